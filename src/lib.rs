@@ -1,0 +1,19 @@
+//! One collective API that uses NCCL where it works and a fast CPU engine everywhere else, and never hangs.
+
+#![deny(unsafe_code)]
+#![warn(missing_docs, missing_debug_implementations)]
+
+mod call;
+mod config;
+mod error;
+mod span;
+mod text;
+mod types;
+
+pub use config::{Backend, Config, Transport};
+pub use error::{Error, ErrorKind, Result};
+pub use types::{DataType, Element, Op};
+
+pub use bytemuck;
+pub use float8::{F8E4M3, F8E5M2};
+pub use half::{bf16, f16};

@@ -1,0 +1,157 @@
+//! Element types and reduction operators.
+
+use std::any::TypeId;
+use std::fmt;
+use std::str::FromStr;
+
+use bytemuck::Pod;
+use float8::{F8E4M3, F8E5M2};
+use half::{bf16, f16};
+
+use crate::{Error, Result, text};
+
+/// A type that the built-in operators can reduce: one for each [`DataType`].
+///
+/// Any [`Pod`] type can be moved between ranks, or reduced with a closure.
+pub trait Element: Pod + Send + Sync + sealed::Sealed {
+    /// This type, named at run time.
+    const DATA_TYPE: DataType;
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+macro_rules! data_types {
+    ($($variant:ident $rust:ident $name:literal,)*) => {
+        /// An element type, named at run time: NCCL's twelve, and the 16-bit integers.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum DataType {
+            $(#[doc = concat!("[`", stringify!($rust), "`](type@", stringify!($rust), ")")] $variant,)*
+        }
+
+        impl DataType {
+            /// Every data type.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// The size of one element in bytes.
+            pub const fn size(self) -> usize {
+                match self {
+                    $(Self::$variant => size_of::<$rust>(),)*
+                }
+            }
+
+            /// The data type that `T` is, if any. This folds to a constant.
+            #[inline]
+            pub(crate) fn of<T: 'static>() -> Option<Self> {
+                $(if TypeId::of::<T>() == TypeId::of::<$rust>() {
+                    return Some(Self::$variant);
+                })*
+                None
+            }
+        }
+
+        impl fmt::Display for DataType {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self {
+                    $(Self::$variant => $name,)*
+                })
+            }
+        }
+
+        $(impl sealed::Sealed for $rust {}
+        impl Element for $rust {
+            const DATA_TYPE: DataType = DataType::$variant;
+        })*
+    };
+}
+
+// The first twelve stand in the order of NCCL's numbers.
+data_types! {
+    I8 i8 "i8",
+    U8 u8 "u8",
+    I32 i32 "i32",
+    U32 u32 "u32",
+    I64 i64 "i64",
+    U64 u64 "u64",
+    F16 f16 "f16",
+    F32 f32 "f32",
+    F64 f64 "f64",
+    Bf16 bf16 "bf16",
+    F8E4M3 F8E4M3 "f8e4m3",
+    F8E5M2 F8E5M2 "f8e5m2",
+    I16 i16 "i16",
+    U16 u16 "u16",
+}
+
+impl DataType {
+    /// Whether this is a floating-point type.
+    pub const fn is_float(self) -> bool {
+        matches!(self, Self::F16 | Self::F32 | Self::F64 | Self::Bf16 | Self::F8E4M3 | Self::F8E5M2)
+    }
+}
+
+impl FromStr for DataType {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        text::choice("a data type", name, Self::ALL)
+    }
+}
+
+/// A built-in reduction operator. The arithmetic is NCCL's on every backend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Op {
+    /// The sum. Integers wrap.
+    Sum,
+    /// The product. Integers wrap.
+    Prod,
+    /// The largest value. A NaN loses to any number.
+    Max,
+    /// The smallest value. A NaN loses to any number.
+    Min,
+    /// The mean. Integers are summed, then divided toward zero. Floats are scaled by 1/n, then summed.
+    Avg,
+    /// Bitwise and, for integers.
+    BitAnd,
+    /// Bitwise or, for integers.
+    BitOr,
+    /// Bitwise exclusive or, for integers.
+    BitXor,
+}
+
+impl Op {
+    /// Every operator.
+    // The first five stand in the order of NCCL's numbers.
+    pub const ALL: &[Self] =
+        &[Self::Sum, Self::Prod, Self::Max, Self::Min, Self::Avg, Self::BitAnd, Self::BitOr, Self::BitXor];
+
+    pub(crate) const fn is_bitwise(self) -> bool {
+        matches!(self, Self::BitAnd | Self::BitOr | Self::BitXor)
+    }
+}
+
+impl fmt::Display for Op {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Sum => "sum",
+            Self::Prod => "prod",
+            Self::Max => "max",
+            Self::Min => "min",
+            Self::Avg => "avg",
+            Self::BitAnd => "bit_and",
+            Self::BitOr => "bit_or",
+            Self::BitXor => "bit_xor",
+        })
+    }
+}
+
+impl FromStr for Op {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        text::choice("an operator", name, Self::ALL)
+    }
+}
