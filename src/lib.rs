@@ -3,6 +3,8 @@
 #![deny(unsafe_code)]
 #![warn(missing_docs, missing_debug_implementations)]
 
+#[doc(hidden)]
+pub mod abi;
 mod call;
 mod config;
 mod error;

@@ -1,0 +1,23 @@
+//! NCCL's C interface: its types, and the one listing of its entry points.
+//!
+//! The libraries under `stubs/` are built from this module, which is why it is reachable from outside
+//! the crate. Only what `nccl_stub::stub` re-exports is stable.
+
+mod config;
+mod entry_points;
+mod types;
+mod version;
+
+pub use config::{CallConfig, CommConfig};
+pub use entry_points::Table;
+pub use types::{NcclId, RawComm, RawStream, RedOp, Residence, ResultCode, TypeCode};
+pub use version::Version;
+
+/// The symbol that tells our drop-in from NVIDIA's library.
+pub const DROP_IN_MARKER: &std::ffi::CStr = c"nccl_stub_drop_in";
+
+/// The color of a rank that takes part in a split but joins no new communicator.
+pub const SPLIT_NO_COLOR: std::ffi::c_int = -1;
+
+/// The flag that has a shrink abandon the parent's pending work first.
+pub const SHRINK_ABORT: std::ffi::c_int = 1;
