@@ -7,6 +7,7 @@
 pub mod abi;
 mod call;
 mod config;
+mod cuda;
 mod error;
 mod span;
 mod text;

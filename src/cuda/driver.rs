@@ -1,0 +1,131 @@
+//! The table of the driver's entry points, and its result codes.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ptr;
+
+use once_cell::sync::OnceCell;
+
+use crate::{Error, ErrorKind, Result};
+
+pub(super) const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
+
+/// A `CUresult`.
+pub(super) type Code = c_uint;
+pub(super) const SUCCESS: Code = 0;
+pub(super) const INVALID_CONTEXT: Code = 201;
+pub(super) const NOT_READY: Code = 600;
+pub(super) const CAPTURE_IMPLICIT: Code = 906;
+
+/// A context, stream or event. The driver's handles are pointers that only it follows.
+pub(super) type Handle = usize;
+
+macro_rules! entry_points {
+    ($($name:ident($($argument:ty),*);)*) => {
+        /// Entry points that every driver since CUDA 11.4 has.
+        #[allow(non_snake_case, reason = "the fields are the symbols")]
+        pub(super) struct Driver {
+            $(pub $name: unsafe extern "system" fn($($argument),*) -> Code,)*
+        }
+
+        impl Driver {
+            #[cfg(feature = "nccl")]
+            fn open() -> Result<Self, Box<dyn std::error::Error>> {
+                // SAFETY: the driver is made to be loaded this way, and each type is that of its symbol.
+                unsafe {
+                    // The table outlives everything, and the driver starts threads: it is never closed.
+                    let library = std::mem::ManuallyDrop::new(libloading::Library::new(LIBRARY)?);
+                    Ok(Self { $($name: *library.get(stringify!($name))?,)* })
+                }
+            }
+        }
+    };
+}
+
+entry_points! {
+    cuInit(c_uint);
+    cuDriverGetVersion(*mut c_int);
+    cuGetErrorName(Code, *mut *const c_char);
+    cuGetErrorString(Code, *mut *const c_char);
+    cuDeviceGetCount(*mut c_int);
+    cuDeviceGet(*mut c_int, c_int);
+    cuDeviceGetName(*mut c_char, c_int, c_int);
+    cuDeviceGetUuid_v2(*mut [u8; 16], c_int);
+    cuDeviceGetAttribute(*mut c_int, c_uint, c_int);
+    cuDevicePrimaryCtxRetain(*mut Handle, c_int);
+    cuDevicePrimaryCtxRelease_v2(c_int);
+    cuCtxGetCurrent(*mut Handle);
+    cuCtxGetDevice(*mut c_int);
+    cuCtxPushCurrent_v2(Handle);
+    cuCtxPopCurrent_v2(*mut Handle);
+    cuStreamGetCtx(Handle, *mut Handle);
+    cuStreamIsCapturing(Handle, *mut c_uint);
+    cuStreamQuery(Handle);
+    cuStreamWaitEvent(Handle, Handle, c_uint);
+    cuEventCreate(*mut Handle, c_uint);
+    cuEventRecord(Handle, Handle);
+    cuEventQuery(Handle);
+    cuEventDestroy_v2(Handle);
+    cuMemAlloc_v2(*mut u64, usize);
+    cuMemFree_v2(u64);
+    cuMemHostRegister_v2(*mut c_void, usize, c_uint);
+    cuMemHostUnregister(*mut c_void);
+    cuMemcpyAsync(u64, u64, usize, Handle);
+    cuPointerGetAttributes(c_uint, *const c_uint, *mut *mut c_void, u64);
+}
+
+/// Calls an entry point, and makes a failure an error that names it.
+macro_rules! call {
+    ($driver:expr, $name:ident($($argument:expr),*)) => {
+        $driver.check(stringify!($name), ($driver.$name)($($argument),*))
+    };
+}
+pub(super) use call;
+
+static DRIVER: OnceCell<Driver> = OnceCell::new();
+
+impl Driver {
+    #[cfg(not(feature = "nccl"))]
+    fn open() -> Result<Self, Box<dyn std::error::Error>> {
+        Err("nccl-stub was built without its `nccl` feature".into())
+    }
+
+    /// Loads the driver if need be. This does not initialise it.
+    #[inline]
+    pub fn get() -> Result<&'static Self> {
+        DRIVER.get_or_try_init(Self::open).map_err(|error| {
+            // libloading keeps the system's reason in the source.
+            let reason = error.source().unwrap_or(&*error);
+            Error::new(ErrorKind::Unavailable, format_args!("the CUDA driver ({LIBRARY}) cannot be loaded: {reason}"))
+        })
+    }
+
+    /// The driver, if something has loaded it into this process.
+    #[inline]
+    pub fn if_loaded() -> Option<&'static Self> {
+        DRIVER.get().or_else(|| super::presence::is_loaded().then(Self::get)?.ok())
+    }
+
+    #[inline]
+    pub fn check(&self, function: &str, code: Code) -> Result<()> {
+        if code == SUCCESS { Ok(()) } else { Err(self.error(function, code)) }
+    }
+
+    /// Whether the answer to a query means that the work has finished.
+    #[inline]
+    pub fn is_ready(&self, function: &str, code: Code) -> Result<bool> {
+        if code == NOT_READY { Ok(false) } else { self.check(function, code).map(|()| true) }
+    }
+
+    #[cold]
+    fn error(&self, function: &str, code: Code) -> Error {
+        let [name, meaning] = [self.cuGetErrorName, self.cuGetErrorString].map(|describe| {
+            let mut text = ptr::null();
+            // SAFETY: the driver writes a pointer to a static C string, or null for a code it does not know.
+            unsafe {
+                describe(code, &mut text);
+                if text.is_null() { format!("code {code}").into() } else { CStr::from_ptr(text).to_string_lossy() }
+            }
+        });
+        Error::new(ErrorKind::Cuda, format_args!("{function} failed: {meaning} ({name})"))
+    }
+}

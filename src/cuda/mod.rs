@@ -1,0 +1,21 @@
+//! The little of the CUDA driver that collectives need, loaded at run time.
+//!
+//! cudarc is not used here, because it panics where the driver is absent. Without the `nccl` feature
+//! everything fails as `Unavailable`, so callers need no `cfg`.
+#![allow(unsafe_code)]
+
+mod context;
+mod driver;
+mod memory;
+mod presence;
+mod probe;
+mod staging;
+mod stream;
+mod wait;
+
+pub(crate) use context::{Context, current_device};
+pub(crate) use memory::{DeviceMemory, Locator, Place, copy};
+pub(crate) use probe::{Gpu, probe};
+pub(crate) use staging::stager;
+pub(crate) use stream::{Event, finish, refuse_capture};
+pub(crate) use wait::{poll_until, release};

@@ -1,0 +1,58 @@
+//! Tells whether the process has loaded the driver, without loading it.
+
+pub(super) use platform::is_loaded;
+
+#[cfg(all(feature = "nccl", target_os = "linux"))]
+mod platform {
+    use std::ffi::{c_int, c_void};
+    use std::sync::atomic::{AtomicU64, Ordering};
+
+    use libloading::os::unix::{Library, RTLD_LAZY};
+
+    use crate::cuda::driver::LIBRARY;
+
+    /// Asking by name searches the disk, so it is done only after the process has loaded something new.
+    #[inline]
+    pub fn is_loaded() -> bool {
+        // Relaxed: a stale value only costs another search.
+        static ABSENT_AT: AtomicU64 = AtomicU64::new(u64::MAX);
+        let loads = loads_so_far();
+        if ABSENT_AT.load(Ordering::Relaxed) == loads {
+            return false;
+        }
+        // SAFETY: with RTLD_NOLOAD no code runs.
+        let loaded = unsafe { Library::open(Some(LIBRARY), RTLD_LAZY | libc::RTLD_NOLOAD) }.is_ok();
+        if !loaded {
+            ABSENT_AT.store(loads, Ordering::Relaxed);
+        }
+        loaded
+    }
+
+    /// How many libraries the process has ever loaded.
+    #[inline]
+    fn loads_so_far() -> u64 {
+        unsafe extern "C" fn first(object: *mut libc::dl_phdr_info, _: usize, loads: *mut c_void) -> c_int {
+            // SAFETY: the loader passes its own record, and the pointer given below.
+            unsafe { *loads.cast::<u64>() = (*object).dlpi_adds };
+            1
+        }
+        let mut loads = 0_u64;
+        // SAFETY: `first` writes a `u64` through the pointer, during this call only.
+        unsafe { libc::dl_iterate_phdr(Some(first), (&raw mut loads).cast()) };
+        loads
+    }
+}
+
+#[cfg(all(feature = "nccl", windows))]
+mod platform {
+    pub fn is_loaded() -> bool {
+        libloading::os::windows::Library::open_already_loaded(crate::cuda::driver::LIBRARY).is_ok()
+    }
+}
+
+#[cfg(not(all(feature = "nccl", any(target_os = "linux", windows))))]
+mod platform {
+    pub fn is_loaded() -> bool {
+        false
+    }
+}

@@ -1,0 +1,49 @@
+//! Bounded waits for a GPU, whose own waits have no deadline.
+
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+use std::{hint, mem, thread};
+
+use crate::Result;
+use crate::span::Patience;
+
+/// Asks `is_done` until it says yes: without a pause at first, then with naps that are a small share of
+/// the time waited, so that they neither slow a short wait nor keep a core busy in a long one.
+pub(crate) fn poll_until(patience: Patience<'_>, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+    const SPIN: Duration = Duration::from_micros(30);
+    const YIELD: Duration = Duration::from_millis(2);
+    const LONGEST_NAP: Duration = Duration::from_millis(4);
+    if is_done()? {
+        return Ok(());
+    }
+    let began = Instant::now();
+    loop {
+        match began.elapsed() {
+            waited if waited < SPIN => hint::spin_loop(),
+            waited if waited < YIELD => thread::yield_now(),
+            waited => {
+                patience(began)?;
+                thread::sleep((waited / 64).min(LONGEST_NAP));
+            }
+        }
+        if is_done()? {
+            return Ok(());
+        }
+    }
+}
+
+/// Drops something whose release waits for the whole device, on a thread that is left behind if the
+/// device is stuck.
+pub(crate) fn release(resource: impl Send + 'static) {
+    const GRACE: Duration = Duration::from_secs(1);
+    let (released, wait) = mpsc::channel::<()>();
+    // If no thread can be started, the resource leaks with the closure.
+    let resource = mem::ManuallyDrop::new(resource);
+    let _ = thread::Builder::new().name("nccl-stub-release".into()).spawn(move || {
+        drop(mem::ManuallyDrop::into_inner(resource));
+        drop(released);
+    });
+    if wait.recv_timeout(GRACE) == Err(mpsc::RecvTimeoutError::Timeout) {
+        tracing::warn!("the GPU is still busy: its memory will be released when it finishes");
+    }
+}
