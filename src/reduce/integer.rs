@@ -1,0 +1,60 @@
+//! Operators on integers, which wrap.
+
+use std::marker::PhantomData;
+
+use super::kernel::{Operator, Unaligned};
+
+macro_rules! operators {
+    ($($name:ident $method:path,)*) => {$(
+        pub(super) struct $name<T>(PhantomData<T>);
+        operators!(@each $name $method: i8 u8 i16 u16 i32 u32 i64 u64);
+    )*};
+    (@each $name:ident $method:path: $($type:ty)*) => {$(
+        const _: () = {
+            #[allow(dead_code, reason = "methods of traits do not name the type")]
+            type Integer = $type;
+            impl Operator for $name<$type> {
+                type Bits = $type;
+
+                #[inline(always)]
+                fn apply(left: $type, right: $type) -> $type {
+                    $method(left, right)
+                }
+            }
+        };
+    )*};
+}
+
+operators! {
+    Sum Integer::wrapping_add,
+    Prod Integer::wrapping_mul,
+    Max Ord::max,
+    Min Ord::min,
+    And std::ops::BitAnd::bitand,
+    Or std::ops::BitOr::bitor,
+    Xor std::ops::BitXor::bitxor,
+}
+
+pub(super) trait Divide {
+    /// # Safety
+    /// `data` covers `count` elements.
+    unsafe fn divide(data: *mut u8, ranks: usize, count: usize);
+}
+
+macro_rules! divide_as {
+    ($($type:ident $wide:ident),*) => {$(
+        impl Divide for $type {
+            unsafe fn divide(data: *mut u8, ranks: usize, count: usize) {
+                // The wider type holds a number of ranks that the element type cannot.
+                let ranks = ranks.clamp(1, i32::MAX as usize) as $wide;
+                let data = data.cast::<Unaligned<$type>>();
+                for index in 0..count {
+                    // SAFETY: the index is below `count`, and `Unaligned` needs no alignment.
+                    unsafe { (*data.add(index)).0 = ($wide::from((*data.add(index)).0) / ranks) as $type };
+                }
+            }
+        }
+    )*};
+}
+
+divide_as!(i8 i32, u8 u32, i16 i32, u16 u32, i32 i32, u32 u32, i64 i64, u64 u64);
