@@ -9,6 +9,8 @@ mod call;
 mod config;
 mod cuda;
 mod error;
+mod launcher;
+mod reduce;
 mod span;
 mod text;
 mod types;

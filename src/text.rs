@@ -17,8 +17,18 @@ pub(crate) fn variable(name: &str) -> Result<Option<String>> {
 
 /// An environment variable read by `parse`. A value that it refuses is an error that says what `accepts`.
 pub(crate) fn parsed<T>(name: &str, accepts: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<Option<T>> {
+    parse_value(name, variable(name)?, accepts, parse)
+}
+
+/// Like [`parsed`], for a value that was already looked up.
+pub(crate) fn parse_value<T>(
+    name: &str,
+    value: Option<String>,
+    accepts: &str,
+    parse: impl FnOnce(&str) -> Option<T>,
+) -> Result<Option<T>> {
     let refuse = |value: &str| Error::config(format_args!("{name}={value:?} is not valid: expected {accepts}"));
-    variable(name)?.map(|value| parse(&value).ok_or_else(|| refuse(&value))).transpose()
+    value.map(|value| parse(&value).ok_or_else(|| refuse(&value))).transpose()
 }
 
 /// The one of `choices` that prints as `text`.
