@@ -10,13 +10,16 @@ mod config;
 mod cuda;
 mod error;
 mod launcher;
+mod os;
 mod reduce;
 mod span;
+pub mod stub;
 mod text;
 mod types;
 
 pub use config::{Backend, Config, Transport};
 pub use error::{Error, ErrorKind, Result};
+pub use stub::NcclStub;
 pub use types::{DataType, Element, Op};
 
 pub use bytemuck;

@@ -14,7 +14,7 @@ pub use types::{NcclId, RawComm, RawStream, RedOp, Residence, ResultCode, TypeCo
 pub use version::Version;
 
 /// The symbol that tells our drop-in from NVIDIA's library.
-pub const DROP_IN_MARKER: &std::ffi::CStr = c"nccl_stub_drop_in";
+pub const DROP_IN_MARKER: &str = "nccl_stub_drop_in";
 
 /// The color of a rank that takes part in a split but joins no new communicator.
 pub const SPLIT_NO_COLOR: std::ffi::c_int = -1;

@@ -1,0 +1,46 @@
+//! The handles that the calling thread's open group has queued calls on.
+
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+
+use super::handle::State;
+use crate::Result;
+
+thread_local! {
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
+    static HELD: RefCell<Vec<Held>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Opens the handle's gate when dropped, so a thread that ends inside a group blocks nobody.
+struct Held(Arc<State>);
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        self.0.release();
+    }
+}
+
+#[inline]
+pub(super) fn is_open() -> bool {
+    DEPTH.get() > 0
+}
+
+pub(super) fn enter() {
+    DEPTH.set(DEPTH.get() + 1);
+}
+
+/// Takes over the gate of `state`, which this thread holds, if a group is open.
+#[inline]
+pub(super) fn hold(state: &Arc<State>) -> bool {
+    is_open() && HELD.try_with(|held| held.borrow_mut().push(Held(state.clone()))).is_ok()
+}
+
+/// Leaves one level. Leaving the outermost opens the gates, and fails if a handle was closed meanwhile.
+pub(super) fn leave() -> Result<()> {
+    DEPTH.set(DEPTH.get().saturating_sub(1));
+    if is_open() {
+        return Ok(());
+    }
+    let release = |held: &RefCell<Vec<Held>>| held.borrow_mut().drain(..).try_for_each(|held| held.0.check_open());
+    HELD.try_with(release).unwrap_or(Ok(()))
+}
