@@ -1,0 +1,69 @@
+//! A `libcuda.so.1` for tests: enough of the driver for nccl-stub, and for cudarc's streams and buffers.
+//!
+//! Each stream is a thread, so work really is asynchronous. Device addresses fault when the host follows
+//! them, fresh memory holds junk, and work on memory that is freed or too short ends the process.
+//!
+//! | Variable | Effect |
+//! |---|---|
+//! | `FAKE_CUDA_DEVICES` | The number of devices; 16 by default, and with 0 `cuInit` fails |
+//! | `FAKE_CUDA_MAJOR` | The compute capability; 9 by default |
+//! | `FAKE_CUDA_DELAY_US` | A pause before each piece of a stream's work |
+//!
+//! Tests launch "kernels" with `cuLaunchHostFunc`, and reach device memory there with `fakeCudaReach`.
+#![allow(non_snake_case, clippy::missing_safety_doc, reason = "the names and contracts are the driver's")]
+
+/// Exports functions whose bodies give a [`Status`].
+macro_rules! exports {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $body:block)*) => {$(
+        #[unsafe(no_mangle)]
+        #[allow(unused_unsafe, clippy::redundant_closure_call)]
+        pub unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
+            // SAFETY: callers keep the driver's contract for their pointers.
+            let status: $crate::Status = (|| unsafe { $body; Ok(()) })();
+            status.err().unwrap_or(0)
+        }
+    )*};
+}
+
+mod device;
+mod memory;
+mod stream;
+
+use std::ffi::{CStr, c_char};
+
+type Status<T = ()> = Result<T, u32>;
+
+const INVALID_VALUE: u32 = 1;
+const NOT_INITIALIZED: u32 = 3;
+const NO_DEVICE: u32 = 100;
+const INVALID_DEVICE: u32 = 101;
+const INVALID_CONTEXT: u32 = 201;
+const INVALID_HANDLE: u32 = 400;
+const NOT_READY: u32 = 600;
+
+fn require(condition: bool, code: u32) -> Status {
+    if condition { Ok(()) } else { Err(code) }
+}
+
+fn setting(name: &str, default: u32) -> u32 {
+    std::env::var(name).map_or(default, |value| value.parse().expect(name))
+}
+
+fn describe(code: u32) -> Status<[&'static CStr; 2]> {
+    Ok(match code {
+        INVALID_VALUE => [c"CUDA_ERROR_INVALID_VALUE", c"invalid argument"],
+        NOT_INITIALIZED => [c"CUDA_ERROR_NOT_INITIALIZED", c"not initialised"],
+        NO_DEVICE => [c"CUDA_ERROR_NO_DEVICE", c"no device"],
+        INVALID_DEVICE => [c"CUDA_ERROR_INVALID_DEVICE", c"invalid device"],
+        INVALID_CONTEXT => [c"CUDA_ERROR_INVALID_CONTEXT", c"invalid context"],
+        INVALID_HANDLE => [c"CUDA_ERROR_INVALID_HANDLE", c"invalid handle"],
+        NOT_READY => [c"CUDA_ERROR_NOT_READY", c"not ready"],
+        _ => return Err(INVALID_VALUE),
+    })
+}
+
+exports! {
+    fn cuGetErrorName(code: u32, text: *mut *const c_char) { *text = describe(code)?[0].as_ptr() }
+    fn cuGetErrorString(code: u32, text: *mut *const c_char) { *text = describe(code)?[1].as_ptr() }
+    fn cuDriverGetVersion(version: *mut i32) { *version = 13000 }
+}

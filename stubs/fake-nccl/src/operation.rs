@@ -1,0 +1,147 @@
+//! Collectives, sends and receives, as work on a stream.
+//!
+//! No operation ends before all its peers have begun theirs, which is the least that NCCL promises.
+
+use std::mem;
+use std::sync::{Arc, OnceLock};
+
+use crate::comm::{COLLECTIVES, Comm};
+use crate::control::refuse;
+use crate::mesh::Tag;
+use crate::{INVALID_ARGUMENT, INVALID_USAGE, Status, arithmetic, cuda};
+
+const DATA: u64 = 1;
+const READY: u64 = 2;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    AllReduce,
+    Reduce,
+    ReduceScatter,
+    Broadcast,
+    AllGather,
+    AllToAll,
+    Gather,
+    Scatter,
+    Send,
+    Recv,
+}
+use Kind::*;
+
+/// A call's arguments. `root` is the peer of a send or receive.
+pub struct Operation {
+    pub kind: Kind,
+    pub buffers: [usize; 2],
+    pub count: usize,
+    pub data_type: i32,
+    pub op: i32,
+    pub root: i32,
+    pub stream: usize,
+    pub scalar: Option<Vec<u8>>,
+}
+
+impl Operation {
+    pub fn checked(mut self, comm: &Comm) -> Status<Self> {
+        self.scalar = comm.scalars.lock().unwrap().get(&self.op).cloned();
+        let has_fp8 = std::env::var("FAKE_CUDA_MAJOR").map_or(true, |major| major.parse::<u32>().unwrap() >= 9);
+        let types = if crate::control::version() < 22400 || self.reduces() && !has_fp8 { 0..10 } else { 0..12 };
+        let is_operator = (0..5).contains(&self.op) || self.scalar.is_some();
+        if !types.contains(&self.data_type) || !is_operator || !(0..comm.ranks as i32).contains(&self.root) {
+            return refuse(INVALID_ARGUMENT, "invalid type, operator or root");
+        }
+        Ok(self)
+    }
+
+    fn reduces(&self) -> bool {
+        matches!(self.kind, AllReduce | Reduce | ReduceScatter)
+    }
+
+    fn len(&self) -> usize {
+        self.count * arithmetic::size(self.data_type)
+    }
+
+    /// What must agree between ranks for the operation to end.
+    fn header(&self) -> Vec<u8> {
+        [self.kind as usize, self.len(), self.root as usize].map(usize::to_ne_bytes).concat()
+    }
+
+    /// What this rank gives to `peer`.
+    fn block_for(&self, comm: &Comm, peer: usize) -> Vec<u8> {
+        let (root, len) = (self.root as usize, self.len());
+        let block = match self.kind {
+            Reduce | Gather if peer != root => return Vec::new(),
+            Broadcast | Scatter if comm.rank != root => return Vec::new(),
+            ReduceScatter | AllToAll | Scatter => cuda::read(self.buffers[0] + peer * len, len),
+            _ => cuda::read(self.buffers[0], len),
+        };
+        arithmetic::prepare(block, self.data_type, self.op, self.scalar.as_deref(), comm.ranks)
+    }
+
+    fn begin(&self, comm: &Comm, tag: Tag) {
+        let peer = self.root as usize;
+        match self.kind {
+            Send => comm.mesh.post(peer, tag, &self.block_for(comm, peer)),
+            Recv => comm.mesh.post(peer, tag, &[]),
+            _ => (0..comm.ranks)
+                .for_each(|peer| comm.mesh.post(peer, tag, &[self.header(), self.block_for(comm, peer)].concat())),
+        }
+    }
+
+    /// `None` if the communicator was aborted first.
+    fn end(&self, comm: &Comm, tag: Tag) -> Option<()> {
+        let (mesh, peer, header) = (&comm.mesh, self.root as usize, self.header());
+        let result = match self.kind {
+            Send => mesh.take(peer, (READY, tag.1))?,
+            Recv => mesh.take(peer, (DATA, tag.1)).filter(|block| block.len() == self.len()).or_else(|| mesh.hang())?,
+            _ => {
+                let block = |peer| Some(mesh.take(peer, tag)?.strip_prefix(&*header).or_else(|| mesh.hang())?.to_vec());
+                let blocks = (0..comm.ranks).map(block).collect::<Option<Vec<_>>>()?;
+                if self.reduces() { arithmetic::reduce(&blocks, self.data_type, self.op) } else { blocks.concat() }
+            }
+        };
+        if !result.is_empty() {
+            cuda::write(self.buffers[1], &result);
+        }
+        Some(())
+    }
+}
+
+/// Puts a group's operations on their streams. They run as one, after the communicator's earlier ones.
+pub fn launch(comm: Arc<Comm>, mut operations: Vec<Operation>) -> Status {
+    let to_self = |kind| operations.iter().filter(|o| o.kind == kind && o.root as usize == comm.rank).count();
+    if to_self(Send) != to_self(Recv) {
+        return refuse(INVALID_USAGE, "a send to self needs its receive in the same group");
+    }
+    operations.retain(|operation| operation.count > 0 || matches!(operation.kind, Send | Recv));
+    let Some(stream) = operations.first().map(|first| first.stream) else { return Ok(()) };
+    let ended = Arc::new(OnceLock::new());
+    let mut awaited = vec![mem::replace(&mut *comm.idle.lock().unwrap(), ended.clone())];
+    let mut other_streams: Vec<_> = operations.iter().map(|o| o.stream).filter(|&other| other != stream).collect();
+    other_streams.sort_unstable();
+    other_streams.dedup();
+    for other in other_streams {
+        let (reached, ended) = (Arc::new(OnceLock::new()), ended.clone());
+        awaited.push(reached.clone());
+        let meet = move || {
+            reached.get_or_init(|| ());
+            ended.wait();
+        };
+        cuda::launch(comm.device, other, Box::new(meet))?;
+    }
+    let tag = |operation: &Operation| match operation.kind {
+        Send => comm.tag(DATA, operation.root as usize),
+        Recv => comm.tag(READY, operation.root as usize),
+        _ => comm.tag(COLLECTIVES, 0),
+    };
+    let tagged: Vec<_> = operations.into_iter().map(|operation| (tag(&operation), operation)).collect();
+    let device = comm.device;
+    let work = move || {
+        awaited.iter().for_each(|mark| *mark.wait());
+        if !comm.mesh.is_closed() {
+            tagged.iter().for_each(|(tag, operation)| operation.begin(&comm, *tag));
+            tagged.iter().try_for_each(|(tag, operation)| operation.end(&comm, *tag));
+        }
+        ended.get_or_init(|| ());
+    };
+    cuda::launch(device, stream, Box::new(work))
+}
