@@ -137,11 +137,17 @@ small_format! {
 small_format! {
     E4M3, u8, fraction 3, bias 7,
     const TOP: u8 = 0x7e;
+    #[cfg(target_arch = "x86_64")]
+    const AVX2: [Option<avx2::Step>; 2] =
+        [Some(avx2::quarter::<Self, 7, ADD>), Some(avx2::quarter::<Self, 7, MULTIPLY>)];
 }
 small_format! {
     E5M2, u8, fraction 2, bias 15,
     const TOP: u8 = 0x7c;
     const LIMIT: u8 = 0x7b;
+    #[cfg(target_arch = "x86_64")]
+    const AVX2: [Option<avx2::Step>; 2] =
+        [Some(avx2::quarter::<Self, 8, ADD>), Some(avx2::quarter::<Self, 8, MULTIPLY>)];
 }
 
 pub(super) const ADD: bool = false;

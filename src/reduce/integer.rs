@@ -5,16 +5,19 @@ use std::marker::PhantomData;
 use super::kernel::{Operator, Unaligned};
 
 macro_rules! operators {
-    ($($name:ident $method:path,)*) => {$(
+    ($($name:ident $method:path, $selects:literal;)*) => {$(
         pub(super) struct $name<T>(PhantomData<T>);
-        operators!(@each $name $method: i8 u8 i16 u16 i32 u32 i64 u64);
+        operators!(@each $name $method, $selects: i8 u8 i16 u16 i32 u32 i64 u64);
     )*};
-    (@each $name:ident $method:path: $($type:ty)*) => {$(
+    (@each $name:ident $method:path, $selects:literal: $($type:ty)*) => {$(
         const _: () = {
             #[allow(dead_code, reason = "methods of traits do not name the type")]
             type Integer = $type;
             impl Operator for $name<$type> {
                 type Bits = $type;
+                #[cfg(target_arch = "x86_64")]
+                const AVX2: Option<super::avx2::Step> =
+                    if $selects && <$type>::BITS == 64 { Some(super::avx2::four_lanes::<Self>) } else { None };
 
                 #[inline(always)]
                 fn apply(left: $type, right: $type) -> $type {
@@ -25,14 +28,15 @@ macro_rules! operators {
     )*};
 }
 
+// The last column says whether the result is one of the operands.
 operators! {
-    Sum Integer::wrapping_add,
-    Prod Integer::wrapping_mul,
-    Max Ord::max,
-    Min Ord::min,
-    And std::ops::BitAnd::bitand,
-    Or std::ops::BitOr::bitor,
-    Xor std::ops::BitXor::bitxor,
+    Sum Integer::wrapping_add, false;
+    Prod Integer::wrapping_mul, false;
+    Max Ord::max, true;
+    Min Ord::min, true;
+    And std::ops::BitAnd::bitand, false;
+    Or std::ops::BitOr::bitor, false;
+    Xor std::ops::BitXor::bitxor, false;
 }
 
 pub(super) trait Divide {
