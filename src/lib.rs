@@ -6,6 +6,9 @@
 #[doc(hidden)]
 pub mod abi;
 mod call;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
 mod config;
 mod cuda;
 mod error;

@@ -1,0 +1,46 @@
+//! The `nccl-stub` command, which both the binary and the Python package call.
+
+mod run;
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use clap::Parser;
+
+/// Checks, starts and measures jobs that use nccl-stub.
+#[derive(Parser)]
+#[command(name = "nccl-stub", bin_name = "nccl-stub", version)]
+enum Command {
+    /// Start ranks of a program on this host
+    Run(run::Options),
+}
+
+/// Runs the command, and returns its exit status. The first of `arguments` is the program's name.
+///
+/// `run` installs signal handlers for good, so call this only to be the whole program.
+#[doc(hidden)]
+pub fn main(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
+    let outcome = match Command::try_parse_from(arguments) {
+        Ok(Command::Run(options)) => run::run(&options),
+        Err(usage) => {
+            let _ = usage.print();
+            Ok(usage.exit_code() as u8)
+        }
+    };
+    outcome.unwrap_or_else(|error| {
+        complain(error);
+        1
+    })
+}
+
+/// Writes one whole line, so that it does not mix with other ranks' output.
+fn complain(message: impl Display) {
+    let _ = io::stderr().write_all(format!("nccl-stub: {message}\n").as_bytes());
+}
+
+fn rank_count(text: &str) -> Result<usize, String> {
+    const MOST: usize = 1024;
+    let count = text.trim().parse().ok().filter(|count| (1..=MOST).contains(count));
+    count.ok_or_else(|| format!("expected a number from 1 to {MOST}"))
+}

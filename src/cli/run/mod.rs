@@ -1,0 +1,93 @@
+//! `nccl-stub run`: starts ranks on this host, and sees that all of them end.
+
+#[cfg_attr(not(unix), path = "portable.rs")]
+#[cfg_attr(unix, path = "unix.rs")]
+mod system;
+
+use std::ffi::OsString;
+use std::io::{self, ErrorKind};
+use std::process::{Command, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+
+use super::complain;
+use crate::{Error, Result, launcher};
+use system::Job;
+
+/// After a rank fails, the others have this long to say what they saw before they are asked to end.
+const TIME_TO_REPORT: Duration = Duration::from_secs(1);
+/// Ranks that were asked to end are killed after this long.
+const TIME_TO_END: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub(super) struct Options {
+    /// How many ranks to start
+    #[arg(short = 'n', long, value_parser = super::rank_count)]
+    ranks: usize,
+    /// Let the other ranks go on when one fails
+    #[arg(long)]
+    keep_going: bool,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+enum Event {
+    /// A rank ended. `status` is what a shell would report.
+    Ended { rank: usize, status: u8, how: String },
+    /// This process got a signal that asks it to end, and passed it on.
+    #[cfg_attr(not(unix), allow(dead_code))]
+    Interrupted { status: u8 },
+}
+
+pub(super) fn run(options: &Options) -> Result<u8> {
+    let mut key = [0; 16];
+    getrandom::fill(&mut key).map_err(|cause| Error::system("make the job's key", cause.into()))?;
+    let (sender, events) = mpsc::channel();
+    let mut job = Job::new(sender).map_err(|cause| Error::system("prepare to watch the ranks", cause))?;
+    for rank in 0..options.ranks {
+        let mut command = Command::new(&options.command[0]);
+        command.args(&options.command[1..]).env(launcher::JOB, hex::encode(key));
+        command.env(launcher::RANK, rank.to_string()).env(launcher::RANKS, options.ranks.to_string());
+        if rank > 0 {
+            command.stdin(Stdio::null());
+        }
+        if let Err(cause) = job.start(rank, command) {
+            complain(format_args!("cannot start {:?} as rank {rank}: {cause}", options.command[0]));
+            return Ok(status_of_failed_start(&cause));
+        }
+    }
+    Ok(supervise(options, &job, &events))
+}
+
+fn status_of_failed_start(cause: &io::Error) -> u8 {
+    if cause.kind() == ErrorKind::NotFound { 127 } else { 126 }
+}
+
+/// Returns the status of the first failure, when all ranks have ended or the rest are to be killed.
+fn supervise(options: &Options, job: &Job, events: &Receiver<Event>) -> u8 {
+    let (mut running, mut failure) = (options.ranks, None);
+    let (mut deadline, mut ending) = (None::<Instant>, false);
+    while running > 0 {
+        let patience = deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()));
+        match events.recv_timeout(patience) {
+            Ok(Event::Ended { rank, status, how }) => {
+                running -= 1;
+                if status != 0 && !ending {
+                    complain(format_args!("rank {rank} {how}"));
+                    failure.get_or_insert(status);
+                    deadline = deadline.or((!options.keep_going).then(|| Instant::now() + TIME_TO_REPORT));
+                }
+                continue;
+            }
+            _ if ending => {
+                complain(format_args!("killing the {running} remaining of {} ranks", options.ranks));
+                break;
+            }
+            Ok(Event::Interrupted { status }) => _ = failure.get_or_insert(status),
+            Err(_) => job.ask_to_end(),
+        }
+        (deadline, ending) = (Some(Instant::now() + TIME_TO_END), true);
+    }
+    failure.unwrap_or(0)
+}

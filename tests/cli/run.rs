@@ -1,0 +1,130 @@
+//! `nccl-stub run`: variables, exit status, signals and clean-up.
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::common::process::{Child, DEADLINE};
+use crate::{NCCL_STUB, check, command, finish};
+
+fn script(options: &str, script: &str) -> Command {
+    let mut command = command(NCCL_STUB, &format!("run {options} -- sh -c"));
+    command.arg(script);
+    command
+}
+
+fn signal(child: &Child, signal: Signal) {
+    kill_process(Pid::from_raw(child.id() as i32).unwrap(), signal).unwrap();
+}
+
+/// Waits until a process is in one of `states`, where `X` also stands for one that is gone.
+#[track_caller]
+fn await_state(id: &str, states: &str) {
+    let deadline = Instant::now() + DEADLINE;
+    let state = || fs::read_to_string(format!("/proc/{id}/stat")).ok()?.rsplit(") ").next()?.chars().next();
+    while !states.contains(state().unwrap_or('X')) {
+        assert!(Instant::now() < deadline, "process {id} is in state {:?}", state());
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// Starts two ranks that each start a process which ignores polite signals, and returns all four ids.
+fn family(then: &str) -> (Child, Vec<String>) {
+    let body = format!("(trap '' INT TERM HUP; exec sleep 300) & echo started $$ $!; {then}");
+    let mut child = Child::spawn(&mut script("-n 2", &body));
+    let ids = [child.expect("started"), child.expect("started")].join(" ");
+    (child, ids.split(' ').map(Into::into).collect())
+}
+
+#[test]
+fn ranks_get_their_numbers_and_one_new_key() {
+    let keys = [0, 1].map(|_| {
+        let output = check(&mut script("-n 3", "echo $NCCL_STUB_RANK/$NCCL_STUB_RANKS $NCCL_STUB_JOB"), 0, "");
+        let mut lines: Vec<_> = output.lines().map(|line| line.split_once(' ').unwrap()).collect();
+        lines.sort_unstable();
+        assert_eq!(lines, ["0/3", "1/3", "2/3"].map(|rank| (rank, lines[0].1)));
+        lines[0].1.to_owned()
+    });
+    assert_ne!(keys[0], keys[1]);
+}
+
+#[test]
+fn arguments_stay_text_and_input_goes_to_rank_0() {
+    check(command(NCCL_STUB, "run -n 1 printf [%s] -n --help").arg("$HOME; a b"), 0, "[-n][--help][$HOME; a b]");
+    let mut child = Child::spawn(&mut script("-n 2", "read line; echo got $NCCL_STUB_RANK:$line"));
+    assert_eq!(child.expect("got"), "1:");
+    child.tell("hello");
+    assert_eq!(child.expect("got"), "0:hello");
+}
+
+#[test]
+fn the_first_failure_ends_the_job_and_gives_its_status() {
+    check(&mut script("-n 3", "[ $NCCL_STUB_RANK = 1 ] && exit 7; sleep 300"), 7, "rank 1 exited with status 7");
+    check(&mut script("-n 2", "[ $NCCL_STUB_RANK = 0 ] && kill -9 $$; sleep 300"), 137, "rank 0 was killed by SIGKILL");
+}
+
+#[test]
+fn survivors_can_keep_going() {
+    check(&mut script("-n 2 --keep-going", "[ $NCCL_STUB_RANK = 0 ] && exit 3; sleep 2; echo finished"), 3, "finished");
+}
+
+#[test]
+fn bad_usage_is_explained() {
+    check(&mut command(NCCL_STUB, "run -n 2 -- /no/such/program"), 127, "cannot start \"/no/such/program\"");
+    check(&mut command(NCCL_STUB, "run -n 2 -- /"), 126, "cannot start \"/\"");
+    check(&mut command(NCCL_STUB, "run -n 0 -- true"), 2, "expected a number from 1 to");
+    check(&mut command(NCCL_STUB, "run -n 99999999 -- true"), 2, "expected a number from 1 to");
+    check(&mut command(NCCL_STUB, "run -n 2"), 2, "COMMAND");
+}
+
+#[test]
+fn signals_reach_every_rank() {
+    let traps = "trap 'echo saved' USR1; trap 'echo interrupted; exit' INT; echo ready; while :; do sleep 0.05; done";
+    let mut child = Child::spawn(&mut script("-n 2", traps));
+    for (line, next) in [("ready", Signal::USR1), ("saved", Signal::INT)] {
+        child.expect(line);
+        child.expect(line);
+        signal(&child, next);
+    }
+    let (code, output) = finish(child);
+    assert_eq!((code, output.matches("interrupted").count()), (130, 2), "{output}");
+}
+
+#[test]
+fn suspending_the_job_suspends_its_ranks() {
+    let (child, ids) = family("wait");
+    signal(&child, Signal::TSTP);
+    ids.iter().chain([&child.id().to_string()]).for_each(|id| await_state(id, "T"));
+    signal(&child, Signal::CONT);
+    ids.iter().for_each(|id| await_state(id, "S"));
+}
+
+#[test]
+fn nohup_is_respected() {
+    let mut child =
+        Child::spawn(command("nohup", "").arg(NCCL_STUB).args(["run", "-n1", "sh", "-c", "echo ready; sleep 1"]));
+    child.expect("ready");
+    signal(&child, Signal::HUP);
+    child.succeed();
+}
+
+#[test]
+fn ranks_that_ignore_signals_are_killed() {
+    let mut child = Child::spawn(&mut script("-n 1", "trap '' TERM; echo ready; sleep 300"));
+    child.expect("ready");
+    signal(&child, Signal::TERM);
+    let (code, output) = finish(child);
+    assert!(code == 143 && output.contains("killing the 1 remaining"), "{code}: {output}");
+}
+
+#[test]
+fn nothing_outlives_the_job_however_it_ends() {
+    for ending in [None, Some(Signal::TERM), Some(Signal::HUP), Some(Signal::KILL)] {
+        let (child, ids) = family(if ending.is_some() { "wait" } else { "exit" });
+        ending.inspect(|&ending| signal(&child, ending));
+        assert_eq!(child.wait().0.success(), ending.is_none());
+        ids.iter().for_each(|id| await_state(id, "XZ"));
+    }
+}
