@@ -149,6 +149,11 @@ impl Call {
         Self { kind: self.kind & !0xff | operation as u64, ..self }
     }
 
+    /// An uneven all-to-all's call as the peer makes it.
+    pub fn mirrored(self) -> Self {
+        Self { count: self.detail, detail: self.count, ..self }
+    }
+
     /// Marks a call whose data NCCL carries, so that it cannot be matched with one on host buffers.
     pub fn on_nccl(self) -> Self {
         Self { kind: self.kind | Self::ON_NCCL, ..self }

@@ -78,7 +78,7 @@ impl Error {
         self.0.kind
     }
 
-    /// The rank at fault, where there is one.
+    /// The rank at fault, where there is one. Of two ranks that disagree, it is the higher.
     pub fn rank(&self) -> Option<usize> {
         self.0.rank
     }
@@ -109,6 +109,14 @@ impl Error {
     #[cold]
     pub(crate) fn system(action: impl Display, cause: io::Error) -> Self {
         Self::new(ErrorKind::System, format_args!("cannot {action}: {cause}"))
+    }
+
+    /// Shows two ranks' calls, the lower rank's first, so that both ranks word it alike.
+    #[cold]
+    pub(crate) fn mismatch<C: Display>(ours: (usize, C), theirs: (usize, C)) -> Self {
+        let ((low, low_call), (high, high_call)) = if ours.0 < theirs.0 { (ours, theirs) } else { (theirs, ours) };
+        let message = format_args!("ranks disagree: rank {low} called {low_call} but rank {high} called {high_call}");
+        Self::new(ErrorKind::Mismatch, message).blaming(high)
     }
 
     pub(crate) fn blaming(mut self, rank: usize) -> Self {

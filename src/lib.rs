@@ -10,17 +10,23 @@ mod call;
 #[doc(hidden)]
 pub mod cli;
 mod config;
+mod cpu;
 mod cuda;
 mod error;
 mod launcher;
 mod os;
+mod pairing;
 mod reduce;
 mod span;
 pub mod stub;
+mod sync;
+mod task;
 mod text;
 mod types;
 
 pub use config::{Backend, Config, Transport};
+pub use cpu::UniqueId;
+pub use task::MAX_RANKS;
 pub use error::{Error, ErrorKind, Result};
 pub use stub::NcclStub;
 pub use types::{DataType, Element, Op};

@@ -1,0 +1,202 @@
+//! Connects every pair of ranks on a roster: by shared memory if that works, and otherwise by TCP.
+//!
+//! The higher rank dials. A pair that shares memory keeps the local socket that carried it as its control
+//! line. Any other pair has two TCP connections, so that control notes never queue behind data.
+
+use std::io::{self, ErrorKind as IoKind};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use super::Connected;
+use super::card::{Card, Doors, Site};
+use super::guest::check_interrupt;
+use super::handshake::{self, Door, Route, Secret};
+use super::reactor::{Job, Reactor, advance};
+use crate::config::Settings;
+use crate::cpu::control::{Control, Line};
+use crate::cpu::plan::Plan;
+use crate::cpu::transport::{Bell, Layout, Link, ShmLink, TcpLink};
+use crate::cpu::wire::Framed;
+use crate::os::{self, Doorbell, Socket};
+use crate::task::Seat;
+use crate::{Error, ErrorKind, Result};
+
+/// How many peers a rank dials at once. This also bounds the descriptors in flight, which the kernel limits.
+const DIALS: usize = 4;
+/// How often a listener may hang up on us before its rank counts as lost.
+const TRIES: usize = 5;
+
+/// What a rank needs to connect.
+pub struct Invitation<'a> {
+    pub seat: Seat,
+    pub cards: &'a [Card],
+    pub doors: Doors,
+    pub secret: Secret,
+    pub site: Site,
+}
+
+/// What one conversation gave for a pair.
+struct Part {
+    peer: usize,
+    line: Option<Socket>,
+    link: Option<Link>,
+}
+
+struct Mesh<'a> {
+    reactor: &'a Reactor,
+    seat: Seat,
+    cards: &'a [Card],
+    secret: Secret,
+    site: &'a Site,
+    settings: &'a Settings,
+    layout: Layout,
+    doorbell: &'a Doorbell,
+}
+
+/// `watch` is called as this waits, and can end the wait with an error.
+pub fn connect(
+    reactor: &Reactor,
+    Invitation { seat, cards, doors, secret, site }: Invitation<'_>,
+    settings: &Settings,
+    watch: &mut dyn FnMut() -> Result<()>,
+) -> Result<Connected> {
+    let (plan, doorbell) = (Plan::new(cards, seat.rank), Doorbell::new().map_err(handshake::out_of_descriptors)?);
+    let mesh = Mesh { reactor, seat, cards, secret, site: &site, settings, layout: plan.layout, doorbell: &doorbell };
+    let (lines, links) = mesh.run(doors, watch)?.into_iter().unzip();
+    let control = Control::new(seat, settings.clone(), Bell::Polled(doorbell));
+    control.connect(lines);
+    Ok(Connected { control, plan, links, secret, site: Some(site) })
+}
+
+impl Mesh<'_> {
+    fn run(&self, doors: Doors, watch: &mut dyn FnMut() -> Result<()>) -> Result<Vec<(Line, Link)>> {
+        let (Seat { rank, ranks }, timeout, began) = (self.seat, self.settings.timeout, Instant::now());
+        let mut pairs: Vec<_> = (0..ranks).map(|_| (Line::None, Link::None)).collect();
+        let (mut local, mut tcp) = (doors.local.map(Door::new), doors.tcp.map(Door::new));
+        let (mut to_dial, mut dials) = ((0..rank).rev(), Vec::<Job<'_, _>>::new());
+        loop {
+            let mut parts = Vec::new();
+            if let Some(door) = &mut local {
+                parts.extend(door.admit(self.reactor, |socket| Box::pin(self.answer_locally(socket)))?);
+            }
+            if let Some(door) = &mut tcp {
+                parts.extend(door.admit(self.reactor, |socket| Box::pin(self.answer_tcp(socket)))?);
+            }
+            let mut index = 0;
+            while let Some(dial) = {
+                dials.extend(to_dial.by_ref().take(DIALS - dials.len()).map(|peer| Box::pin(self.dial(peer)) as Job<'_, _>));
+                dials.get_mut(index)
+            } {
+                match advance(dial) {
+                    Some(part) => {
+                        parts.push(part?);
+                        drop(dials.remove(index));
+                    }
+                    None => index += 1,
+                }
+            }
+            for Part { peer, line, link } in parts {
+                line.into_iter().for_each(|line| pairs[peer].0 = Line::Socket(Mutex::new(Framed::new(line))));
+                link.into_iter().for_each(|link| pairs[peer].1 = link);
+            }
+
+            // Nearest first, as they are dialled, so that a rank that is not yet dialled is not blamed.
+            let is_missing = |&peer: &usize| matches!(pairs[peer], (Line::None, _) | (_, Link::None));
+            let Some(missing) = (0..rank).rev().chain(rank + 1..ranks).find(is_missing) else { return Ok(pairs) };
+            watch().and_then(|()| check_interrupt(self.seat, self.settings))?;
+            if began.elapsed() >= timeout {
+                let predicate = format_args!("did not connect to rank {rank}: it is stopped or cannot be reached (timed out after {timeout:?})");
+                return Err(Error::of_rank(ErrorKind::Timeout, missing, predicate));
+            }
+            self.reactor.wait();
+        }
+    }
+
+    async fn dial(&self, peer: usize) -> Result<Part> {
+        let (own, theirs, rank) = (&self.cards[self.seat.rank], &self.cards[peer], self.seat.rank);
+        let mut obstacle = io::Error::other("one of them is set to use TCP, or cannot share memory");
+        if own.allows_shm && theirs.allows_shm {
+            match self.dial_locally(peer).await {
+                Ok(part) => return Ok(part),
+                Err(cause) if os::is_out_of_descriptors(&cause) => return Err(handshake::out_of_descriptors(cause)),
+                Err(cause) => obstacle = cause,
+            }
+            tracing::debug!(rank, peer, cause = %obstacle, "no shared memory with this peer");
+        }
+        if !(own.allows_tcp && theirs.allows_tcp) {
+            let predicate = format_args!("cannot share memory with rank {rank}, though the shm transport is required: {obstacle}");
+            return Err(Error::of_rank(ErrorKind::Unavailable, peer, predicate));
+        }
+        let (line, data) = (self.dial_tcp(peer, false).await?, self.dial_tcp(peer, true).await?);
+        Ok(Part { peer, line: Some(line), link: Some(Link::Tcp(TcpLink::new(data, self.layout.piece))) })
+    }
+
+    async fn dial_locally(&self, peer: usize) -> io::Result<Part> {
+        let socket = loop {
+            match os::dial_locally(&self.cards[peer].local_name()) {
+                Err(error) if error.kind() == IoKind::WouldBlock => self.reactor.pause(Duration::from_millis(1)).await,
+                outcome => break outcome?,
+            }
+        };
+        handshake::call(self.reactor, &socket, &self.secret, self.route(peer, false)).await?;
+        let accept = || os::accept_memory(&socket, self.layout.bytes(), self.doorbell);
+        let (mapping, bell) = self.reactor.retry(socket.interest(false), accept).await?;
+        Ok(Part { peer, line: Some(socket), link: Some(Link::Shm(ShmLink::mapped(mapping, 1, self.layout, Bell::Polled(bell)))) })
+    }
+
+    async fn answer_locally(&self, socket: Socket) -> io::Result<Part> {
+        let (peer, _) = self.answer(&socket).await?;
+        let mapping = os::offer_memory(&socket, self.layout.bytes(), self.doorbell)?;
+        let bell = self.reactor.retry(socket.interest(false), || os::receive_doorbell(&socket)).await?;
+        Ok(Part { peer, line: Some(socket), link: Some(Link::Shm(ShmLink::mapped(mapping, 0, self.layout, Bell::Polled(bell)))) })
+    }
+
+    async fn dial_tcp(&self, peer: usize, is_data: bool) -> Result<Socket> {
+        let addresses = self.cards[peer].addresses(self.site)?;
+        let knock = |&address| -> Job<'_, _> {
+            Box::pin(async move {
+                let socket = self.reactor.dial(address).await?;
+                self.tune(&socket, is_data)?;
+                handshake::call(self.reactor, &socket, &self.secret, self.route(peer, is_data)).await.map(|()| socket)
+            })
+        };
+        let mut tries = 1;
+        let cause = loop {
+            match self.reactor.first_of(addresses.iter().map(knock)).await {
+                Ok(socket) => return Ok(socket),
+                Err(causes) if tries < TRIES && causes.iter().any(handshake::was_hung_up) => tries += 1,
+                Err(mut causes) => break causes.pop().unwrap_or_else(|| IoKind::AddrNotAvailable.into()),
+            }
+        };
+        if os::is_out_of_descriptors(&cause) {
+            return Err(handshake::out_of_descriptors(cause));
+        }
+        let predicate = format_args!("cannot be reached by rank {} at {addresses:?}: {cause}", self.seat.rank);
+        Err(Error::of_rank(ErrorKind::RankLost, peer, predicate))
+    }
+
+    async fn answer_tcp(&self, socket: Socket) -> io::Result<Part> {
+        let (peer, is_data) = self.answer(&socket).await?;
+        self.tune(&socket, is_data)?;
+        Ok(match is_data {
+            true => Part { peer, line: None, link: Some(Link::Tcp(TcpLink::new(socket, self.layout.piece))) },
+            false => Part { peer, line: Some(socket), link: None },
+        })
+    }
+
+    async fn answer(&self, socket: &Socket) -> io::Result<(usize, bool)> {
+        let route = handshake::answer(self.reactor, socket, &self.secret, self.seat.rank as u32).await?;
+        let (peer, dialers) = (route.from as usize, self.seat.rank + 1..self.seat.ranks);
+        if dialers.contains(&peer) { Ok((peer, route.is_data != 0)) } else { Err(IoKind::InvalidData.into()) }
+    }
+
+    fn route(&self, peer: usize, is_data: bool) -> Route {
+        Route { from: self.seat.rank as u32, to: peer as u32, is_data: is_data.into() }
+    }
+
+    fn tune(&self, socket: &Socket, is_data: bool) -> io::Result<()> {
+        socket.set_tcp_nodelay(true)?;
+        // A data connection may stay full for as long as its reader computes, so only the line is watched.
+        if is_data { Ok(()) } else { socket.watch_host(self.settings.host_timeout) }
+    }
+}

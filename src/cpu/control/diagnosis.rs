@@ -1,0 +1,143 @@
+//! Decides whether a stalled call can still finish, and which rank to name if it cannot.
+//!
+//! One fact carries the reasoning: no rank finishes a collective before every rank has entered it.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use super::{Control, Gone, News, Note, Peer, UNNUMBERED, collectives};
+use crate::{Error, ErrorKind, Result};
+
+/// How long a call stalls after a rank is lost before we ask whether that rank can have finished it.
+const SUSPICION: Duration = Duration::from_millis(50);
+/// How long a call that may yet finish is given once something else has gone wrong.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// A call that can do nothing until a peer acts.
+pub struct Stalled<'a> {
+    pub number: u64,
+    pub waited: Duration,
+    /// The count of alarms as it stood before the call last looked at its links.
+    pub alarms: u64,
+    /// Whether the call waits on this peer, and has everything that the peer ever sent.
+    pub starved_by: &'a dyn Fn(usize) -> bool,
+}
+
+/// The probe that a stalled call has sent, and how long it had waited by then.
+#[derive(Default)]
+pub struct Inquiry(Option<(u64, Duration)>);
+
+impl Control {
+    /// Fails if the alarms so far mean that the call will never finish.
+    pub fn examine(&self, call: &Stalled<'_>, inquiry: &mut Inquiry) -> Result<()> {
+        if let Some(failure) = self.failure().filter(|_| call.waited > GRACE) {
+            return Err(failure);
+        }
+        let news = self.news();
+        // A rank that went since then may have sent what the call needs.
+        if self.alarms() != call.alarms {
+            return Ok(());
+        }
+        let is_collective = call.number != UNNUMBERED;
+        let missed = |&(peer, gone): &(usize, &Gone)| {
+            let (Gone::Left { completed: last } | Gone::Lost { entered: last }) = *gone;
+            is_collective && call.number > last || (call.starved_by)(peer)
+        };
+        if let Some((peer, gone)) = news.departures().filter(missed).min_by_key(|(_, gone)| gone.is_orderly()) {
+            return Err(gone.error(peer));
+        }
+        let Some(lost) = (call.waited > SUSPICION).then(|| news.lost()).flatten() else { return Ok(()) };
+        if !is_collective {
+            return Err(lost);
+        }
+        // The lost rank may just have exited after this very collective, but only if all have entered it.
+        let Some((round, asked)) = inquiry.0 else {
+            drop(news);
+            inquiry.0 = Some((self.probe(), call.waited));
+            return Ok(());
+        };
+        let is_outside = |peer: &Peer| match peer.status.round >= round {
+            true => peer.status.entered < call.number,
+            false => call.waited > asked + GRACE,
+        };
+        if self.present(&news).any(|(_, peer)| is_outside(peer)) { Err(lost) } else { Ok(()) }
+    }
+
+    /// Asks every rank where it is, and names the one that held up a call which reached its deadline.
+    /// Every rank reasons from the same answers, so all name the same rank.
+    pub fn timed_out(&self, number: u64, awaited: Option<usize>) -> Error {
+        let round = self.probe();
+        let patience = Duration::from_millis(250 + 4 * self.seat.ranks as u64);
+        let first = |news: &News, test: &dyn Fn(&Peer) -> bool| {
+            self.present(news).find(|(_, peer)| test(peer)).map(|(rank, _)| rank)
+        };
+        let silent = |news: &News| first(news, &|peer| peer.status.round < round);
+        let news = self.await_news(patience, |news| silent(news).is_none() || self.failure().is_some());
+        let blame = |rank, what: &dyn Display| {
+            Error::of_rank(ErrorKind::Timeout, rank, format_args!("{what} (timed out after {:?})", self.settings.timeout))
+        };
+        if let Some(rank) = silent(&news) {
+            return blame(rank, &"does not answer: it is stopped or cannot be reached");
+        }
+        if number != UNNUMBERED {
+            if let Some(rank) = first(&news, &|peer| peer.status.entered < number) {
+                return blame(rank, &format_args!("is running but has not called collective {number}"));
+            }
+            if let Some(rank) = first(&news, &|peer| peer.status.entered == number && !peer.status.waiting) {
+                return blame(rank, &format_args!("is stuck inside collective {number}"));
+            }
+        }
+        match awaited {
+            Some(rank) => blame(rank, &"has not made the matching call"),
+            None => blame(self.seat.rank, &"did not finish"),
+        }
+    }
+
+    fn probe(&self) -> u64 {
+        let mut news = self.news();
+        news.probes += 1;
+        let round = news.probes;
+        drop(news);
+        self.tell_all(&Note::Probe { round });
+        round
+    }
+
+    fn present<'a>(&self, news: &'a News) -> impl Iterator<Item = (usize, &'a Peer)> + use<'a> {
+        let rank = self.seat.rank;
+        news.peers.iter().enumerate().filter(move |(other, peer)| *other != rank && peer.gone.is_none())
+    }
+}
+
+impl News {
+    fn departures(&self) -> impl Iterator<Item = (usize, &Gone)> {
+        self.peers.iter().enumerate().filter_map(|(rank, peer)| Some((rank, peer.gone.as_ref()?)))
+    }
+
+    /// Names the first rank that went without closing its communicator, if any did.
+    pub fn lost(&self) -> Option<Error> {
+        self.departures().find(|(_, gone)| !gone.is_orderly()).map(|(rank, gone)| gone.error(rank))
+    }
+
+    /// Says how `rank` went, if it has.
+    pub fn departure(&self, rank: usize) -> Option<Error> {
+        self.peers[rank].gone.as_ref().map(|gone| gone.error(rank))
+    }
+}
+
+impl Gone {
+    fn is_orderly(&self) -> bool {
+        matches!(self, Self::Left { .. })
+    }
+
+    fn error(&self, rank: usize) -> Error {
+        match *self {
+            Self::Left { completed } => {
+                let predicate = format_args!("left: it closed its communicator after {}", collectives(completed));
+                Error::of_rank(ErrorKind::RankLeft, rank, predicate)
+            }
+            Self::Lost { .. } => {
+                Error::of_rank(ErrorKind::RankLost, rank, "is lost: its process died, or exited without closing its communicator")
+            }
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Lets algorithms treat host and device spans alike, a piece at a time. Host spans pass straight through.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::config::Settings;
+use crate::cpu::control::{Control, UNNUMBERED};
+use crate::cpu::scratch::Scratch;
+use crate::span::{Patience, Span, Stager, Stream};
+use crate::{Error, ErrorKind, Result, cuda};
+
+pub struct Memory {
+    /// The stream of the task that is running.
+    pub stream: Stream,
+    /// A private copy of the data, for the algorithms that need one.
+    pub work: Scratch,
+    /// Operands that have been multiplied by a factor, one piece for each track.
+    pub scaled: Scratch,
+    /// The partial results of a fold.
+    pub partials: Scratch,
+    control: Arc<Control>,
+    piece: usize,
+    /// Made when the first device span comes.
+    stager: Option<Box<dyn Stager>>,
+}
+
+impl Memory {
+    pub fn new(control: Arc<Control>, piece: usize) -> Self {
+        let [work, scaled, partials] = Default::default();
+        Self { stream: Stream::default(), work, scaled, partials, control, piece, stager: None }
+    }
+
+    /// `piece` in host memory. `next` is what `track` loads after it. See [`Stager`] for tracks.
+    #[inline]
+    pub fn load(&mut self, track: usize, piece: Span, next: Span) -> Result<Span> {
+        let stream = self.stream;
+        self.staged(piece, |stager, patience| stager.load(track, piece, next, stream, patience))
+    }
+
+    /// Host memory in which to make `piece`, before it is [stored](Self::store).
+    #[inline]
+    pub fn room(&mut self, track: usize, piece: Span) -> Result<Span> {
+        self.staged(piece, |stager, patience| stager.room(track, piece.len(), patience))
+    }
+
+    #[inline]
+    pub fn store(&mut self, track: usize, piece: Span) -> Result<()> {
+        let stream = self.stream;
+        self.staged(piece, |stager, _| stager.store(track, piece, stream).map(|()| piece)).map(drop)
+    }
+
+    /// Copies between spans of any length and kind, on this rank's own track.
+    pub fn copy(&mut self, to: Span, from: Span) -> Result<()> {
+        let (track, stream, len) = (self.control.seat.rank, self.stream, self.piece);
+        match (to.on_device(), from.on_device()) {
+            _ if to == from => {}
+            (false, false) => to.copy_from(from),
+            (true, true) => drop(self.staged(to, |stager, _| stager.copy(to, from, stream).map(|()| to))?),
+            _ => {
+                for offset in (0..to.len()).step_by(len) {
+                    let data = self.load(track, from.part(offset, len), from.part(offset + len, len))?;
+                    self.room(track, to.part(offset, len))?.copy_from(data);
+                    self.store(track, to.part(offset, len))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn staged(&mut self, span: Span, stage: impl FnOnce(&mut dyn Stager, Patience<'_>) -> Result<Span>) -> Result<Span> {
+        if !span.on_device() {
+            return Ok(span);
+        }
+        if span.is_empty() {
+            return Ok(Span::EMPTY);
+        }
+        let control = &*self.control;
+        let stager = match &mut self.stager {
+            Some(stager) => stager,
+            absent => absent.insert(cuda::stager(control.seat.ranks, self.piece)?),
+        };
+        stage(&mut **stager, &|began| await_stream(control, began))
+    }
+}
+
+/// Whether a wait for this rank's own stream may go on.
+fn await_stream(control: &Control, began: Instant) -> Result<()> {
+    let (waited, timeout) = (began.elapsed(), control.settings.timeout);
+    if waited > timeout {
+        let predicate = format_args!("waited {timeout:?} for earlier work on its CUDA stream");
+        return Err(Error::of_rank(ErrorKind::Timeout, control.seat.rank, predicate));
+    }
+    // A copy takes less than this, so a call that others have finished is not failed for their later news.
+    if waited > Settings::INTERRUPT_PERIOD {
+        control.check(UNNUMBERED)?;
+        control.check_interrupt()?;
+    }
+    Ok(())
+}

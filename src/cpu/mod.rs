@@ -1,0 +1,20 @@
+//! The CPU engine: a collective library of its own, over shared memory and TCP.
+
+mod algorithm;
+mod bootstrap;
+mod control;
+mod engine;
+mod lane;
+mod plan;
+mod regroup;
+mod scratch;
+mod shrink;
+mod transport;
+mod wire;
+
+pub use bootstrap::UniqueId;
+#[cfg(feature = "cli")]
+pub(crate) use bootstrap::interfaces;
+pub(crate) use control::Control;
+pub(crate) use engine::Engine;
+pub(crate) use scratch::ALIGNMENT;

@@ -1,0 +1,85 @@
+//! Sizes and algorithm choices. Every rank works them out from the same roster, and so agrees.
+
+use std::collections::BTreeSet;
+
+use super::bootstrap::Card;
+use super::transport::Layout;
+
+/// All the shared memory that one rank maps.
+const SHARED_BYTES: usize = 8 << 20;
+/// The most that one round moves, over all peers. Each kind of private scratch is at most this big.
+const ROUND_BYTES: usize = 2 << 20;
+/// The most that the tree algorithm takes, since it works on a private copy.
+const TREE_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Plan {
+    pub layout: Layout,
+    /// Whether any rank names a device or requires NCCL.
+    pub wants_gpu: bool,
+    ranks: usize,
+    /// Whether every link is expected to be shared memory, where a message costs next to nothing.
+    is_local: bool,
+    /// Whether this rank's host has more ranks than processors, so that spinning keeps a peer off its core.
+    /// This alone may differ between ranks.
+    pub is_crowded: bool,
+}
+
+/// How a reduction to all ranks, or to one, is done.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
+    /// Everyone sends everything to everyone: one round, the most bytes.
+    Flat,
+    /// Partners exchange up a tree: log n rounds and messages.
+    Tree,
+    /// Each rank reduces a share and hands it out: the fewest bytes.
+    Shares,
+}
+
+impl Plan {
+    pub fn new(cards: &[Card], rank: usize) -> Self {
+        let ranks = cards.len();
+        let neighbours = || cards.iter().filter(|card| card.host == cards[rank].host);
+        let processors: BTreeSet<_> = neighbours().flat_map(Card::processors).collect();
+        // A piece is read just after it is written, so it and its operands should fit a core's own cache.
+        let cache = cards.iter().map(|card| card.cache).min().unwrap_or_default();
+        let wanted = (cache / 2).clamp(64 << 10, 512 << 10).min(ROUND_BYTES / ranks);
+        Self {
+            layout: Layout::within(SHARED_BYTES / (ranks - 1).max(1), wanted),
+            wants_gpu: cards.iter().any(|card| card.wants_gpu),
+            ranks,
+            is_local: neighbours().count() == ranks && cards.iter().all(|card| card.allows_shm),
+            is_crowded: neighbours().count() > processors.len(),
+        }
+    }
+
+    /// The longest message.
+    #[inline]
+    pub fn piece(&self) -> usize {
+        self.layout.piece
+    }
+
+    /// How long the messages are in which `total` bytes go to a peer.
+    #[inline]
+    pub fn piece_of(&self, total: usize) -> usize {
+        // Several pieces let the receiver copy one out while the sender copies the next in.
+        if self.is_local { (total / 4).next_multiple_of(4096).max(16 << 10).min(self.piece()) } else { self.piece() }
+    }
+
+    /// Whether a message to every peer costs less than log n rounds.
+    #[inline]
+    pub fn is_small(&self) -> bool {
+        self.ranks <= if self.is_local { 8 } else { 3 }
+    }
+
+    #[inline]
+    pub fn method(&self, bytes: usize) -> Method {
+        if self.ranks <= 2 || self.is_small() && bytes <= (32 << 10) / (self.ranks - 1) {
+            Method::Flat
+        } else if !self.is_small() && bytes <= (self.ranks * (8 << 10)).min(TREE_BYTES) {
+            Method::Tree
+        } else {
+            Method::Shares
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Makes a communicator from some of another's ranks.
+#![allow(unsafe_code)]
+
+use std::time::Instant;
+
+use super::bootstrap::{self, Card, Doors};
+use super::control::{News, Note, Offer};
+use super::engine::Engine;
+use super::wire;
+use crate::call::{Call, Operation, Unit};
+use crate::config::Settings;
+use crate::span::Span;
+use crate::task::{Seat, Task};
+use crate::{Error, ErrorKind, Result};
+
+impl Engine {
+    /// Every rank calls this. Those with one color get a communicator, ordered by key and then by old rank.
+    pub fn split(&self, color: Option<u64>, key: i64) -> Result<Option<Self>> {
+        let seat = self.seat();
+        let own = [color.is_some().into(), color.unwrap_or(0), key.cast_unsigned()];
+        let mut all = vec![own; seat.ranks];
+        // SAFETY: the vector outlives the task, and is not otherwise used until it ends.
+        let recv = unsafe { Span::host(all.as_mut_ptr().cast(), size_of_val(&*all)) };
+        let send = recv.part(seat.rank * size_of_val(&own), size_of_val(&own));
+        let mut task = Task::new(Operation::AllGather, seat, Unit::of::<[u64; 3]>(), send, recv, 0)?;
+        task.call = task.call.renamed(Operation::Split);
+        self.run(&mut task)?;
+
+        let mut members: Vec<_> = (0..seat.ranks).filter(|&rank| all[rank][..2] == own[..2]).collect();
+        members.sort_by_key(|&rank| all[rank][2].cast_signed());
+        color.map(|_| self.regroup(&members, true)).transpose()
+    }
+
+    /// The listed ranks call this with the same list, and get a communicator in its order. If it is not
+    /// `strict`, this communicator may have failed already, as when the caller knows whom to leave out.
+    pub fn regroup(&self, members: &[usize], strict: bool) -> Result<Self> {
+        let seat = self.seat();
+        members.iter().try_for_each(|&member| seat.check("member", member))?;
+        if let Some(twice) = (0..members.len()).find(|&index| members[..index].contains(&members[index])) {
+            return Err(Error::argument(format_args!("rank {} is listed twice", members[twice])));
+        }
+        if !members.contains(&seat.rank) {
+            return Err(Error::argument(format_args!("rank {} is not listed: only the listed ranks make this call", seat.rank)));
+        }
+        if strict || self.is_inherited() {
+            self.check()?;
+        }
+        let mut watch = || {
+            let news = self.control.news();
+            let failure = strict.then(|| self.control.failure()).flatten();
+            failure.or_else(|| members.iter().find_map(|&member| news.departure(member))).map_or(Ok(()), Err)
+        };
+        let mut attempt = || {
+            let (card, doors) = Card::new(self.site.as_ref(), self.settings())?;
+            let cards = self.swap_cards(members, card, &mut watch)?;
+            self.connect_members(members, &cards, doors, &mut watch)
+        };
+        // Members may be waiting for us, and have only this communicator to hear from.
+        let child = attempt().map_err(|error| match self.control.fail_in(error.clone(), Some(&"making a sub-communicator")) {
+            first if strict => first,
+            _ => error,
+        })?;
+        child.agree(Call::bare(Operation::Join)).map(|()| child)
+    }
+
+    fn swap_cards(&self, members: &[usize], card: Card, watch: &mut dyn FnMut() -> Result<()>) -> Result<Vec<Card>> {
+        let (control, rank, began) = (&self.control, self.seat().rank, Instant::now());
+        let own = Offer { members: members.to_vec(), card };
+        control.tell(members.iter().copied(), &Note::Offer(own.clone()));
+        let absent = |news: &News| members.iter().copied().find(|&peer| peer != rank && news.peers[peer].offers.is_empty());
+        let differs = |news: &News| {
+            let offers = members.iter().filter_map(|&peer| Some((peer, news.peers[peer].offers.front()?)));
+            let call = |members: &[usize]| format!("subgroup({members:?})");
+            let (peer, theirs) = { offers }.find(|(_, offer)| offer.members != members)?;
+            Some(Error::mismatch((rank, call(members)), (peer, call(&theirs.members))))
+        };
+        loop {
+            let mut news = control.await_news(Settings::INTERRUPT_PERIOD, |news| absent(news).is_none());
+            differs(&news).map_or(Ok(()), Err)?;
+            let Some(absent) = absent(&news) else {
+                let take = |&peer: &usize| news.peers[peer].offers.pop_front().map_or(own.card.clone(), |offer| offer.card);
+                return Ok(members.iter().map(take).collect());
+            };
+            drop(news);
+            watch().and_then(|()| control.check_interrupt())?;
+            if began.elapsed() >= self.settings().timeout {
+                let predicate = format_args!("has not made the matching call (timed out after {:?})", self.settings().timeout);
+                return Err(Error::of_rank(ErrorKind::Timeout, absent, predicate));
+            }
+        }
+    }
+
+    /// Connects `members`, whose cards these are. The others may still be connecting when this returns.
+    pub(super) fn connect_members(
+        &self,
+        members: &[usize],
+        cards: &[Card],
+        doors: Doors,
+        watch: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<Self> {
+        let rank = members.iter().position(|&member| member == self.seat().rank).unwrap_or(members.len());
+        let (seat, settings) = (Seat::new(rank, members.len())?, self.settings());
+        let secret = self.secret.derive(&wire::encode(&cards));
+        // Errors from `watch` already speak of this communicator's ranks, and the others of the new one's.
+        let mut was_watched = false;
+        let watch = &mut || watch().inspect_err(|_| was_watched = true);
+        let connected = match self.site.clone() {
+            Some(site) => bootstrap::connect(&Default::default(), bootstrap::Invitation { seat, cards, doors, secret, site }, settings, watch),
+            None => bootstrap::meet(&hex::encode(secret.prefix::<16>()), seat, settings, watch),
+        };
+        connected.and_then(Self::start).map_err(|error| match error.rank().and_then(|rank| members.get(rank)) {
+            Some(&old) if !was_watched => error.context(format_args!("rank {old} could not take its new place")).blaming(old),
+            _ => error,
+        })
+    }
+}

@@ -1,0 +1,215 @@
+//! The shared-memory protocol between two ranks: a ring of messages each way, and slots that change hands.
+//!
+//! A message is one cache line: its sequence number, its call, and either a few bytes of data or the
+//! number of a slot. Sending a slot gives it to the receiver, who uses it for its own next message,
+//! because writing lines that a core has just read costs a fraction of taking them from another core.
+//! Only a rank that has gathered more than its share hands slots back.
+#![allow(unsafe_code)]
+
+#[cfg(not(loom))]
+use std::{
+    cell::UnsafeCell,
+    sync::atomic::{AtomicU32, AtomicU64, Ordering, fence},
+};
+
+#[cfg(loom)]
+use loom::{
+    cell::UnsafeCell,
+    sync::atomic::{AtomicU32, AtomicU64, Ordering, fence},
+};
+
+use crate::call::Call;
+
+/// The most data that fits in a message's own line.
+pub const INLINE: usize = 32;
+pub const MAX_SLOTS: usize = 8;
+const CELLS: usize = if cfg!(loom) { 2 } else { 16 };
+
+/// What both ranks see. All zeros is the starting state.
+#[repr(C)]
+#[cfg_attr(loom, derive(Default))]
+pub struct Shared([Side; 2]);
+
+/// What one rank writes for the other.
+#[repr(C)]
+#[cfg_attr(loom, derive(Default))]
+struct Side {
+    cells: [Cell; CELLS],
+    /// How many of the other's messages this rank is done with. Read only when their ring looks full.
+    consumed: Apart,
+    /// The slots that this rank has handed back, one bit each.
+    returned: Apart,
+    /// Whether this rank wants its bell rung.
+    sleeping: Apart,
+}
+
+/// Two lines to itself, since processors fetch lines in pairs.
+#[repr(C, align(128))]
+#[cfg_attr(loom, derive(Default))]
+struct Apart(AtomicU32);
+
+#[repr(C, align(64))]
+#[cfg_attr(loom, derive(Default))]
+struct Cell {
+    /// The sequence number, the slot (8 bits) and the length (24 bits). Storing it publishes the body.
+    head: AtomicU64,
+    body: UnsafeCell<Body>,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+#[cfg_attr(loom, derive(bytemuck::Zeroable))]
+pub struct Body {
+    pub call: Call,
+    pub inline: [u8; INLINE],
+}
+
+#[cfg(loom)]
+impl Default for Body {
+    fn default() -> Self {
+        bytemuck::Zeroable::zeroed()
+    }
+}
+
+/// A message that has arrived. It and its slot are this rank's until it is [popped](End::pop).
+pub struct Arrival {
+    pub body: *const Body,
+    pub len: usize,
+    /// Where the data is, if it is longer than [`INLINE`].
+    pub slot: usize,
+}
+
+/// One rank's private view of the pair.
+pub struct End {
+    mine: *const Side,
+    theirs: *const Side,
+    sent: u32,
+    /// How many of our messages the peer had consumed when we last looked.
+    acknowledged: u32,
+    received: u32,
+    /// The slots that we own, the most recently read last.
+    free: [u8; MAX_SLOTS],
+    owned: usize,
+    slots: usize,
+}
+
+// SAFETY: the pointers are to memory that is made to be shared between threads.
+unsafe impl Send for End {}
+
+impl End {
+    /// # Safety
+    /// `shared` is in its starting state and outlives this end, and each `side` (0 or 1) is taken once.
+    /// Both ends give the same even number of `slots`, from 2 to [`MAX_SLOTS`].
+    pub unsafe fn new(shared: *const Shared, side: usize, slots: usize) -> Self {
+        // SAFETY: the caller vouches for the pointer.
+        let sides = unsafe { &(*shared).0 };
+        let free = std::array::from_fn(|index| (side * slots / 2 + index) as u8);
+        let (mine, theirs) = (&raw const sides[side], &raw const sides[1 - side]);
+        Self { mine, theirs, sent: 0, acknowledged: 0, received: 0, free, owned: slots / 2, slots }
+    }
+
+    #[inline]
+    fn sides(&self) -> (&Side, &Side) {
+        // SAFETY: the memory outlives this end, by `new`'s contract.
+        unsafe { (&*self.mine, &*self.theirs) }
+    }
+
+    /// Sends a message of `len` bytes, unless there is no room. `fill` writes the body and, for data that
+    /// is longer than [`INLINE`], the slot whose number it is given.
+    #[inline]
+    pub fn push(&mut self, len: usize, fill: impl FnOnce(*mut Body, usize)) -> bool {
+        if self.sent.wrapping_sub(self.acknowledged) as usize == CELLS {
+            // Acquire: the peer's reads of the cell come before our writes to it.
+            self.acknowledged = self.sides().1.consumed.0.load(Ordering::Acquire);
+            if self.sent.wrapping_sub(self.acknowledged) as usize == CELLS {
+                return false;
+            }
+        }
+        let Some(slot) = (if len > INLINE { self.take_slot() } else { Some(0) }) else { return false };
+        let cell = &self.sides().0.cells[self.sent as usize % CELLS];
+        #[cfg(loom)]
+        cell.body.with_mut(|body| fill(body, slot));
+        #[cfg(not(loom))]
+        fill(cell.body.get(), slot);
+        let sequence = self.sent.wrapping_add(1);
+        // Release: the body and the slot are written before the peer sees the number.
+        cell.head.store(u64::from(sequence) | (slot as u64) << 32 | (len as u64) << 40, Ordering::Release);
+        self.sent = sequence;
+        true
+    }
+
+    #[inline]
+    fn take_slot(&mut self) -> Option<usize> {
+        if self.owned == 0 {
+            let returned = &self.sides().1.returned.0;
+            // Looking first keeps a waiting sender from pulling the line away from the peer.
+            if returned.load(Ordering::Relaxed) == 0 {
+                return None;
+            }
+            // Acquire: the peer's reads of these slots come before our writes to them.
+            let returned = returned.swap(0, Ordering::Acquire);
+            for slot in (0..self.slots).filter(|slot| returned >> slot & 1 == 1) {
+                self.free[self.owned] = slot as u8;
+                self.owned += 1;
+            }
+        }
+        self.owned = self.owned.checked_sub(1)?;
+        Some(self.free[self.owned].into())
+    }
+
+    /// The oldest message that has not been popped.
+    #[inline]
+    pub fn front(&self) -> Option<Arrival> {
+        let cell = &self.sides().1.cells[self.received as usize % CELLS];
+        // Acquire: pairs with the store in `push`.
+        let head = cell.head.load(Ordering::Acquire);
+        (head as u32 == self.received.wrapping_add(1)).then(|| {
+            #[cfg(loom)]
+            let body = cell.body.with(|body| body);
+            #[cfg(not(loom))]
+            let body = cell.body.get().cast_const();
+            Arrival { body, len: (head >> 40) as usize, slot: usize::from((head >> 32) as u8) }
+        })
+    }
+
+    /// Finishes with the message at the front, which came in `slot` or in its own line.
+    #[inline]
+    pub fn pop(&mut self, slot: Option<usize>) {
+        match slot {
+            // Keeping at most three quarters leaves the peer at least one, however one-sided the traffic.
+            Some(slot) if self.owned < self.slots * 3 / 4 => {
+                self.free[self.owned] = slot as u8;
+                self.owned += 1;
+            }
+            Some(slot) => drop(self.sides().0.returned.0.fetch_or(1 << slot, Ordering::Release)),
+            None => {}
+        }
+        self.received = self.received.wrapping_add(1);
+        self.sides().0.consumed.0.store(self.received, Ordering::Release);
+    }
+
+    /// Asks to be woken, or withdraws the request. After asking, a rank calls [`settle`] and looks once
+    /// more before it sleeps.
+    #[inline]
+    pub fn set_sleeping(&self, sleeping: bool) {
+        self.sides().0.sleeping.0.store(sleeping.into(), Ordering::Relaxed);
+    }
+
+    /// Whether the peer's bell must be rung for what was pushed or popped before the last [`settle`].
+    #[inline]
+    pub fn must_wake_peer(&self) -> bool {
+        let sleeping = &self.sides().1.sleeping.0;
+        sleeping.load(Ordering::Relaxed) != 0 && sleeping.swap(0, Ordering::Relaxed) != 0
+    }
+}
+
+/// Stands between a rank's stores and its loads on both sides of a sleep, so that either the sleeper sees
+/// the message or the sender sees the sleeper. One call serves any number of ends.
+#[inline]
+pub fn settle() {
+    fence(Ordering::SeqCst);
+}
+
+#[cfg(all(test, loom))]
+#[path = "ring_model.rs"]
+mod model;

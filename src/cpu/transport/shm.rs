@@ -1,0 +1,128 @@
+//! A link through memory that two ranks share, whether they are processes or threads.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use super::ring::{End, INLINE, MAX_SLOTS, Shared};
+use super::{Bell, Fault, Message};
+use crate::call::Call;
+use crate::cpu::scratch::Scratch;
+use crate::os::Mapping;
+use crate::span::Span;
+
+const PAGE: usize = 4096;
+
+/// How a pair's memory is cut up: the rings, then the slots.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    /// The size of a slot, and so of the longest message.
+    pub piece: usize,
+    slots: usize,
+}
+
+impl Layout {
+    /// Slots as near to `wanted` bytes as fit in `budget`, of which there are at least four.
+    pub fn within(budget: usize, wanted: usize) -> Self {
+        let room = budget / PAGE * PAGE - size_of::<Shared>();
+        let piece = wanted.min(room / 4) / 64 * 64;
+        Self { piece, slots: (room / piece).min(MAX_SLOTS) / 2 * 2 }
+    }
+
+    pub fn bytes(self) -> usize {
+        size_of::<Shared>() + self.slots * self.piece
+    }
+}
+
+/// Keeps a pair's memory alive.
+#[expect(dead_code, reason = "held for its destructor")]
+enum Memory {
+    Mapped(Mapping),
+    Heap(Arc<Scratch>),
+}
+
+pub struct ShmLink {
+    end: End,
+    slots: Span,
+    piece: usize,
+    /// The slot of the message that is lent out.
+    lent: Option<usize>,
+    peer_bell: Arc<Bell>,
+    _memory: Memory,
+}
+
+impl ShmLink {
+    /// This process's end of a fresh mapping of `layout.bytes()`. The peer takes the other `side`.
+    pub fn mapped(mapping: Mapping, side: usize, layout: Layout, peer_bell: Bell) -> Self {
+        // SAFETY: the mapping has that length, and the link keeps it.
+        let span = unsafe { Span::host(mapping.start(), layout.bytes()) };
+        Self::new(span, side, layout, Arc::new(peer_bell), Memory::Mapped(mapping))
+    }
+
+    /// Both ends of a link between two threads, given their bells.
+    pub fn pair(layout: Layout, [first, second]: [Arc<Bell>; 2]) -> [Self; 2] {
+        let mut memory = Scratch::default();
+        let span = memory.take(layout.bytes());
+        let memory = Arc::new(memory);
+        [(0, second), (1, first)].map(|(side, bell)| Self::new(span, side, layout, bell, Memory::Heap(memory.clone())))
+    }
+
+    fn new(span: Span, side: usize, layout: Layout, peer_bell: Arc<Bell>, memory: Memory) -> Self {
+        // SAFETY: both callers give zeroed, aligned memory that `memory` keeps alive, and each side once.
+        let end = unsafe { End::new(span.start().cast(), side, layout.slots) };
+        let slots = span.part(size_of::<Shared>(), usize::MAX);
+        Self { end, slots, piece: layout.piece, lent: None, peer_bell, _memory: memory }
+    }
+
+    #[inline]
+    pub fn send(&mut self, call: &Call, data: Span) -> bool {
+        let (slots, piece) = (self.slots, self.piece);
+        self.end.push(data.len(), |body, slot| {
+            // SAFETY: the ring gives us the body until this closure returns.
+            let body = unsafe { &mut *body };
+            if data.len() > INLINE {
+                slots.part(slot * piece, data.len().min(piece)).copy_from(data);
+                body.call = *call;
+            } else {
+                // Gathering first makes the writes to the line, which the peer is watching, come together.
+                let mut inline = [0; INLINE];
+                // SAFETY: the array is at least that long, and is not otherwise used during the copy.
+                unsafe { Span::host(inline.as_mut_ptr(), data.len()) }.copy_from(data);
+                (body.call, body.inline) = (*call, inline);
+            }
+        })
+    }
+
+    #[inline]
+    pub fn peek(&mut self) -> Result<Option<Message>, Fault> {
+        let Some(arrival) = self.end.front() else { return Ok(None) };
+        self.lent = (arrival.len > INLINE).then_some(arrival.slot);
+        let data = match self.lent {
+            Some(slot) => self.slots.part(slot * self.piece, arrival.len.min(self.piece)),
+            // SAFETY: the body is ours until it is popped, and `len` is within the array.
+            None => unsafe { Span::host((&raw const (*arrival.body).inline).cast(), arrival.len) },
+        };
+        if data.len() != arrival.len {
+            return Err(Fault::Oversized(arrival.len));
+        }
+        // SAFETY: as above.
+        Ok(Some(Message { call: unsafe { (*arrival.body).call }, data }))
+    }
+
+    #[inline]
+    pub fn release(&mut self) {
+        self.end.pop(self.lent.take());
+    }
+
+    #[inline]
+    pub fn set_sleeping(&self, sleeping: bool) {
+        self.end.set_sleeping(sleeping);
+    }
+
+    /// Call after [`settle`](super::settle).
+    #[inline]
+    pub fn wake_peer(&self) {
+        if self.end.must_wake_peer() {
+            self.peer_bell.ring();
+        }
+    }
+}

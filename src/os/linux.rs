@@ -1,0 +1,146 @@
+//! What only Linux offers: anonymous shared memory passed over abstract sockets, and facts about the host.
+//!
+//! Neither has a name in any file system, so nothing is left behind and `/dev/shm` is not needed.
+#![allow(unsafe_code)]
+
+use std::fs::{self, File};
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::event::EventfdFlags;
+use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use socket2::{Domain, SockAddr};
+
+use super::socket::{BACKLOG, Interest, Socket, closed};
+
+/// Wakes a thread that polls it. A peer process can ring it too.
+#[derive(Debug)]
+pub(crate) struct Doorbell(OwnedFd);
+
+impl Doorbell {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+    }
+
+    pub fn ring(&self) {
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+
+    pub fn silence(&self) {
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+
+    pub fn interest(&self) -> Interest {
+        Interest { handle: self.0.as_raw_fd(), writing: false }
+    }
+}
+
+/// Memory that two processes share. It starts as zeros, aligned to a page.
+#[derive(Debug)]
+pub(crate) struct Mapping(MmapRaw);
+
+impl Mapping {
+    pub fn start(&self) -> *mut u8 {
+        self.0.as_mut_ptr()
+    }
+
+    fn of(file: &File, len: usize) -> io::Result<Self> {
+        // Touching a page past the end of the file would be a SIGBUS.
+        if file.metadata()?.len() != len as u64 {
+            return Err(io::Error::other("the shared memory has the wrong size"));
+        }
+        MmapOptions::new().len(len).map_raw(file).map(Self)
+    }
+}
+
+/// Abstract sockets belong to a network namespace, so reaching one is the test for "same host".
+fn address(name: &str) -> io::Result<SockAddr> {
+    SockAddr::unix(format!("\0nccl-stub-{name}"))
+}
+
+pub(crate) fn listen_locally(name: &str) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::UNIX)?;
+    socket.bind(&address(name)?)?;
+    socket2::Socket::listen(&socket, BACKLOG)?;
+    Ok(socket)
+}
+
+/// `WouldBlock` means that the listener's queue is full.
+pub(crate) fn dial_locally(name: &str) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::UNIX)?;
+    socket.connect(&address(name)?)?;
+    Ok(socket)
+}
+
+/// Makes `len` bytes of shared memory, and sends them and `bell` to the other end of `socket`.
+pub(crate) fn offer_memory(socket: &Socket, len: usize, bell: &Doorbell) -> io::Result<Mapping> {
+    // A file size limit applies to this memory too, and passing it raises a signal.
+    if rustix::process::getrlimit(rustix::process::Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
+        return Err(io::ErrorKind::FileTooLarge.into());
+    }
+    let file = File::from(rustix::fs::memfd_create("nccl-stub", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
+    file.set_len(len as u64)?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
+    let mapping = Mapping::of(&file, len)?;
+    send_descriptors(socket, &[file.as_fd(), bell.0.as_fd()])?;
+    Ok(mapping)
+}
+
+/// Takes what [`offer_memory`] sent, and answers with `bell`.
+pub(crate) fn accept_memory(socket: &Socket, len: usize, bell: &Doorbell) -> io::Result<(Mapping, Doorbell)> {
+    let [memory, peer_bell] = receive_descriptors(socket)?;
+    let mapping = Mapping::of(&memory.into(), len)?;
+    send_descriptors(socket, &[bell.0.as_fd()])?;
+    Ok((mapping, Doorbell(peer_bell)))
+}
+
+/// Takes the answer that [`accept_memory`] sent.
+pub(crate) fn receive_doorbell(socket: &Socket) -> io::Result<Doorbell> {
+    receive_descriptors(socket).map(|[bell]| Doorbell(bell))
+}
+
+const SPACE: usize = rustix::cmsg_space!(ScmRights(2));
+
+fn send_descriptors(socket: &Socket, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); SPACE];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(descriptors));
+    rustix::net::sendmsg(&**socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?;
+    Ok(())
+}
+
+fn receive_descriptors<const N: usize>(socket: &Socket) -> io::Result<[OwnedFd; N]> {
+    let mut space = [MaybeUninit::uninit(); SPACE];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let received = rustix::net::recvmsg(&**socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)?;
+    if received.flags.contains(ReturnFlags::CTRUNC) {
+        return Err(rustix::io::Errno::MFILE.into());
+    }
+    let descriptors = control.drain().filter_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(descriptors) => Some(descriptors),
+        _ => None,
+    });
+    descriptors.flatten().collect::<Vec<_>>().try_into().map_err(|_| closed())
+}
+
+/// Text that is the same for all processes under one kernel, whatever their containers.
+pub(crate) fn kernel_identity() -> String {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+}
+
+/// The processors on which this thread may run.
+pub(crate) fn usable_processors() -> Vec<usize> {
+    let Ok(allowed) = rustix::thread::sched_getaffinity(None) else { return Vec::new() };
+    (0..rustix::thread::CpuSet::MAX_CPU).filter(|&processor| allowed.is_set(processor)).collect()
+}
+
+/// The size in bytes of the cache at `level`, as one core sees it.
+pub(crate) fn cache_size(level: usize) -> Option<usize> {
+    // The first level has two entries, data and instructions, so from the second on the index is the level.
+    let size = fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{level}/size")).ok()?;
+    size.trim().strip_suffix('K')?.parse().ok().map(|kibibytes: usize| kibibytes << 10)
+}

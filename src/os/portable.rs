@@ -1,0 +1,81 @@
+//! Stand-ins for what only Linux offers. Processes then talk over TCP; threads still share memory.
+
+use std::io;
+use std::net::{Ipv4Addr, UdpSocket};
+
+use super::socket::{Interest, Socket};
+
+/// Wakes a thread that polls it: a socket that sends to itself, since Windows can poll nothing else.
+#[derive(Debug)]
+pub(crate) struct Doorbell(UdpSocket);
+
+impl Doorbell {
+    pub fn new() -> io::Result<Self> {
+        let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
+        socket.connect(socket.local_addr()?)?;
+        socket.set_nonblocking(true)?;
+        Ok(Self(socket))
+    }
+
+    pub fn ring(&self) {
+        let _ = self.0.send(&[0]);
+    }
+
+    pub fn silence(&self) {
+        while self.0.recv(&mut [0]).is_ok() {}
+    }
+
+    pub fn interest(&self) -> Interest {
+        #[cfg(unix)]
+        let handle = std::os::fd::AsRawFd::as_raw_fd(&self.0);
+        #[cfg(windows)]
+        let handle = std::os::windows::io::AsRawSocket::as_raw_socket(&self.0);
+        Interest { handle, writing: false }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) enum Mapping {}
+
+impl Mapping {
+    pub fn start(&self) -> *mut u8 {
+        match *self {}
+    }
+}
+
+fn unsupported<T>() -> io::Result<T> {
+    Err(io::Error::new(io::ErrorKind::Unsupported, "processes share memory only on Linux"))
+}
+
+pub(crate) fn listen_locally(_name: &str) -> io::Result<Socket> {
+    unsupported()
+}
+
+pub(crate) fn dial_locally(_name: &str) -> io::Result<Socket> {
+    unsupported()
+}
+
+pub(crate) fn offer_memory(_socket: &Socket, _len: usize, _bell: &Doorbell) -> io::Result<Mapping> {
+    unsupported()
+}
+
+pub(crate) fn accept_memory(_socket: &Socket, _len: usize, _bell: &Doorbell) -> io::Result<(Mapping, Doorbell)> {
+    unsupported()
+}
+
+pub(crate) fn receive_doorbell(_socket: &Socket) -> io::Result<Doorbell> {
+    unsupported()
+}
+
+/// With nothing to tell hosts apart, all ranks count as neighbours, which only makes waits less eager.
+pub(crate) fn kernel_identity() -> String {
+    String::new()
+}
+
+pub(crate) fn usable_processors() -> Vec<usize> {
+    (0..std::thread::available_parallelism().map_or(1, usize::from)).collect()
+}
+
+pub(crate) fn cache_size(_level: usize) -> Option<usize> {
+    None
+}

@@ -1,0 +1,195 @@
+//! Non-blocking stream sockets that behave alike on every platform, and waiting on them.
+#![allow(unsafe_code)]
+
+use std::io::{self, ErrorKind, IoSlice};
+use std::mem::MaybeUninit;
+use std::net::SocketAddr;
+use std::ops::Deref;
+#[cfg(unix)]
+use std::os::fd::{AsRawFd, RawFd as Raw};
+#[cfg(windows)]
+use std::os::windows::io::{AsRawSocket, RawSocket as Raw};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::fd::BorrowedFd;
+use socket2::{Domain, MaybeUninitSlice, TcpKeepalive, Type};
+
+use crate::span::Span;
+
+/// A write to a closed socket must not raise SIGPIPE in the host program. Apple's sockets have an
+/// option for that in place of a flag, which socket2 sets.
+#[cfg(all(unix, not(target_vendor = "apple")))]
+const QUIET: i32 = libc::MSG_NOSIGNAL;
+#[cfg(not(all(unix, not(target_vendor = "apple"))))]
+const QUIET: i32 = 0;
+
+/// A non-blocking socket that no child process inherits.
+#[derive(Debug)]
+pub(crate) struct Socket(socket2::Socket);
+
+impl Socket {
+    pub fn new(domain: Domain) -> io::Result<Self> {
+        Self::adopt(socket2::Socket::new(domain, Type::STREAM, None)?)
+    }
+
+    fn adopt(socket: socket2::Socket) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        #[cfg(unix)]
+        super::fork::withhold(socket.as_raw_fd());
+        Ok(Self(socket))
+    }
+
+    /// Listens at `address`. The IPv6 wildcard takes IPv4 too.
+    pub fn listen(address: SocketAddr) -> io::Result<Self> {
+        let socket = Self::new(Domain::for_address(address))?;
+        if address.is_ipv6() {
+            socket.set_only_v6(false)?;
+        }
+        // On Windows this option would let another program take the port, and is not needed to reuse one.
+        socket.set_reuse_address(cfg!(unix))?;
+        socket.bind(&address.into())?;
+        socket.0.listen(BACKLOG)?;
+        Ok(socket)
+    }
+
+    pub fn accept(&self) -> io::Result<Self> {
+        Self::adopt(self.0.accept()?.0)
+    }
+
+    /// Starts to connect. [`connected`](Self::connected) tells how it went.
+    pub fn dial(address: SocketAddr) -> io::Result<Self> {
+        let socket = Self::new(Domain::for_address(address))?;
+        // Without this, a port that the kernel picked for us would be closed to listeners for a minute.
+        socket.set_reuse_address(cfg!(unix))?;
+        match socket.connect(&address.into()) {
+            #[cfg(unix)]
+            Err(error) if error.raw_os_error() == Some(libc::EINPROGRESS) => Ok(socket),
+            Err(error) if error.kind() != ErrorKind::WouldBlock => Err(error),
+            _ => Ok(socket),
+        }
+    }
+
+    /// `WouldBlock` while the connection is still being made.
+    pub fn connected(&self) -> io::Result<()> {
+        self.take_error()?.map_or(Ok(()), Err)?;
+        let peer = self.peer_addr().map_err(|_| ErrorKind::WouldBlock)?;
+        // Dialling a free local port again and again ends up connecting the socket to itself.
+        if self.local_addr()? == peer { Err(ErrorKind::ConnectionRefused.into()) } else { Ok(()) }
+    }
+
+    /// This end's IP address.
+    pub fn local(&self) -> io::Result<SocketAddr> {
+        self.local_addr()?.as_socket().ok_or(ErrorKind::Unsupported.into())
+    }
+
+    /// The other end's IP address.
+    pub fn peer(&self) -> io::Result<SocketAddr> {
+        self.peer_addr()?.as_socket().ok_or(ErrorKind::Unsupported.into())
+    }
+
+    /// Has the kernel close this connection within `timeout` of the other host going silent. A stopped
+    /// or busy process is not affected, because its kernel still answers.
+    pub fn watch_host(&self, timeout: Duration) -> io::Result<()> {
+        let timeout = timeout.min(Duration::from_secs(24 * 3600));
+        let period = (timeout / 10).max(Duration::from_secs(1));
+        self.set_tcp_keepalive(&TcpKeepalive::new().with_time(period).with_interval(period).with_retries(8))?;
+        // The limit is checked when a probe is due, and restarts if we send something during the silence.
+        #[cfg(target_os = "linux")]
+        self.set_tcp_user_timeout(Some(timeout * 2 / 5))?;
+        Ok(())
+    }
+
+    pub fn write(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        match parts {
+            [only] => self.send_with_flags(only, QUIET),
+            _ => self.send_vectored_with_flags(parts, QUIET),
+        }
+    }
+
+    /// Reads into `head`, and then into the host span `tail`. The end of the stream is `UnexpectedEof`.
+    pub fn read(&self, head: &mut [u8], tail: Span) -> io::Result<usize> {
+        // SAFETY: the kernel writes only initialised bytes, and a destination span is writable.
+        let (head, tail) = unsafe {
+            let uninit = |start: *mut u8, len| std::slice::from_raw_parts_mut(start.cast::<MaybeUninit<u8>>(), len);
+            (uninit(head.as_mut_ptr(), head.len()), uninit(tail.start(), tail.len()))
+        };
+        let read = match (head, tail) {
+            (only, []) | ([], only) => self.recv(only)?,
+            (head, tail) => self.recv_vectored(&mut [MaybeUninitSlice::new(head), MaybeUninitSlice::new(tail)])?.0,
+        };
+        if read == 0 { Err(closed()) } else { Ok(read) }
+    }
+
+    pub fn interest(&self, writing: bool) -> Interest {
+        #[cfg(unix)]
+        let handle = self.as_raw_fd();
+        #[cfg(windows)]
+        let handle = self.as_raw_socket();
+        Interest { handle, writing }
+    }
+}
+
+pub(super) const BACKLOG: i32 = 4096;
+
+pub(super) fn closed() -> io::Error {
+    io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed")
+}
+
+/// Whether `error` says that this process is out of descriptors, which no retry will mend.
+pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
+    rustix::io::Errno::from_io_error(error) == Some(rustix::io::Errno::MFILE)
+}
+
+impl Deref for Socket {
+    type Target = socket2::Socket;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+#[cfg(unix)]
+impl Drop for Socket {
+    fn drop(&mut self) {
+        super::fork::forget(self.as_raw_fd());
+    }
+}
+
+/// Something to wait for: a socket that can be read, or one that can be written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Interest {
+    pub(super) handle: Raw,
+    pub(super) writing: bool,
+}
+
+/// Waits for any of a list of [`Interest`]s. The list's memory is reused.
+#[derive(Debug, Default)]
+pub(crate) struct Poller(Vec<PollFd<'static>>);
+
+impl Poller {
+    pub fn with_capacity(capacity: usize) -> Self {
+        Self(Vec::with_capacity(capacity))
+    }
+
+    /// Returns when one is ready, at the timeout or on a signal, with whether each is ready.
+    pub fn wait<I: IntoIterator<Item = Interest>>(
+        &mut self,
+        interests: I,
+        timeout: Duration,
+    ) -> impl Iterator<Item = bool> + use<'_, I> {
+        self.0.clear();
+        self.0.extend(interests.into_iter().map(|Interest { handle, writing }| {
+            // SAFETY: the number is only polled. If its owner has closed it, the answer is a needless wake.
+            let handle = unsafe { BorrowedFd::borrow_raw(handle) };
+            PollFd::from_borrowed_fd(handle, if writing { PollFlags::OUT } else { PollFlags::IN })
+        }));
+        let limit = Timespec::try_from(timeout.min(Duration::from_secs(3600))).ok();
+        let failed = rustix::event::poll(&mut self.0, limit.as_ref()).is_err_and(|errno| errno != rustix::io::Errno::INTR);
+        if failed {
+            // Callers try their sockets again and loop, so a pause is all that is needed to go on.
+            std::thread::sleep(timeout.min(Duration::from_millis(1)));
+        }
+        self.0.iter().map(move |polled| failed || !polled.revents().is_empty())
+    }
+}

@@ -1,0 +1,36 @@
+//! Starts the library's own threads.
+#![allow(unsafe_code)]
+
+use std::thread::{Builder, JoinHandle};
+
+use crate::{Error, Result};
+
+/// Starts a thread that takes none of the signals sent to the host program.
+pub(crate) fn spawn<T: Send + 'static>(name: &str, work: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {
+    // A new thread starts with its parent's mask, so there is no moment at which it could take one.
+    #[cfg(unix)]
+    // SAFETY: the sets are plain data, and are filled in before they are read.
+    let mask = unsafe {
+        let (mut blocked, mut mask) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut blocked);
+        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE] {
+            libc::sigdelset(&mut blocked, fault);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut mask);
+        mask
+    };
+    let thread = Builder::new().name(name.to_owned()).spawn(work);
+    #[cfg(unix)]
+    // SAFETY: this restores the mask that was read above.
+    unsafe {
+        libc::pthread_sigmask(libc::SIG_SETMASK, &mask, std::ptr::null_mut())
+    };
+    thread.map_err(|cause| Error::system("start a thread", cause))
+}
+
+/// A number that no other running thread has, and that is never 0.
+#[inline]
+pub(crate) fn thread_token() -> usize {
+    thread_local!(static TOKEN: u8 = const { 0 });
+    TOKEN.with(|token| std::ptr::from_ref(token).addr())
+}

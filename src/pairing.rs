@@ -1,0 +1,42 @@
+//! The one order in which ranks' operands are combined.
+
+use std::ops::Range;
+
+/// A balanced tree over the ranks, in rank order, that depends on the world size alone.
+///
+/// Its leaves are a power of two. Where there are more ranks than that, the first leaves are pairs of
+/// neighbours: five ranks give `((0 + 1) + 2) + (3 + 4)`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pairing {
+    pub leaves: usize,
+    pairs: usize,
+}
+
+impl Pairing {
+    #[inline]
+    pub fn new(ranks: usize) -> Self {
+        let leaves = 1 << ranks.max(1).ilog2();
+        Self { leaves, pairs: ranks - leaves }
+    }
+
+    /// The one or two ranks at `leaf`.
+    #[inline]
+    pub fn ranks_at(self, leaf: usize) -> Range<usize> {
+        let first = |leaf: usize| leaf + leaf.min(self.pairs);
+        first(leaf)..first(leaf + 1)
+    }
+
+    pub fn leaf_of(self, rank: usize) -> usize {
+        if rank < 2 * self.pairs { rank / 2 } else { rank - self.pairs }
+    }
+
+    /// Every combination as `(left, right)`, lowest first. Each leaves its result with `left`, so the
+    /// last leaves the whole with rank 0.
+    pub fn steps(self) -> impl Iterator<Item = (usize, usize)> {
+        let level = move |level: u32| {
+            let step = move |leaf: usize| (self.ranks_at(leaf).start, self.ranks_at(leaf + (1 << level)).start);
+            (0..self.leaves).step_by(2 << level).map(step)
+        };
+        (0..self.pairs).map(|pair| (2 * pair, 2 * pair + 1)).chain((0..self.leaves.ilog2()).flat_map(level))
+    }
+}

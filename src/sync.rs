@@ -1,0 +1,20 @@
+//! Locking that never panics.
+//!
+//! No lock in this crate is held while its data is half changed, so poisoning carries no news.
+
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Waits until `ready` holds or `timeout` has passed.
+pub(crate) fn wait_until<'a, T>(
+    changed: &Condvar,
+    guard: MutexGuard<'a, T>,
+    timeout: Duration,
+    mut ready: impl FnMut(&mut T) -> bool,
+) -> MutexGuard<'a, T> {
+    changed.wait_timeout_while(guard, timeout, |value| !ready(value)).unwrap_or_else(PoisonError::into_inner).0
+}

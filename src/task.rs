@@ -1,0 +1,352 @@
+//! One checked operation on one rank: what every backend is given to run.
+
+use crate::call::{Call, Operation, Operator, Unit};
+use crate::reduce::Scalar;
+use crate::span::{Span, Stream};
+use crate::{Error, Op, Result};
+
+/// The largest world size. Every pair of ranks keeps a connection, which is what sets the limit.
+pub const MAX_RANKS: usize = 1024;
+
+/// One rank of a world.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Seat {
+    pub rank: usize,
+    pub ranks: usize,
+}
+
+impl Seat {
+    pub fn new(rank: usize, ranks: usize) -> Result<Self> {
+        if !(1..=MAX_RANKS).contains(&ranks) {
+            return Err(Error::argument(format_args!("the world size is {ranks}: expected 1 to {MAX_RANKS}")));
+        }
+        let seat = Self { rank, ranks };
+        seat.check("rank", rank).map(|()| seat)
+    }
+
+    /// Refuses a `rank` outside this world. `role` is what the caller called it.
+    #[inline]
+    pub fn check(self, role: &str, rank: usize) -> Result<()> {
+        if rank < self.ranks {
+            return Ok(());
+        }
+        Err(Error::argument(format_args!("{role} {rank} is out of range: expected 0 to {}", self.ranks - 1)))
+    }
+
+    /// The other ranks, starting with the next one, so that ranks do not all turn to the same peer first.
+    #[inline]
+    pub fn peers(self) -> impl Iterator<Item = usize> {
+        (1..self.ranks).map(move |step| self.after(step))
+    }
+
+    /// The rank `step` places on, round the ring. `step` is at most the world size.
+    #[inline]
+    pub fn after(self, step: usize) -> usize {
+        let rank = self.rank + step;
+        if rank >= self.ranks { rank - self.ranks } else { rank }
+    }
+}
+
+/// How a task combines operands.
+pub(crate) enum Reduction<'a> {
+    None,
+    BuiltIn(Op),
+    /// The sum of each rank's input times that rank's own factor.
+    PreMulSum(Scalar),
+    /// Folds the second host span into the first. They are whole, aligned elements and do not overlap.
+    Closure(&'a mut dyn FnMut(Span, Span) -> Result<()>),
+    /// Enqueues work on the stream that folds the second device span into the first.
+    Kernel(&'a mut dyn FnMut(Span, Span, Stream) -> Result<()>),
+}
+
+/// What a rank sends to one peer and receives from it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Blocks {
+    pub send: Span,
+    pub recv: Span,
+}
+
+/// An operation whose lengths, root and overlaps have been checked.
+pub(crate) struct Task<'a> {
+    pub operation: Operation,
+    pub call: Call,
+    pub seat: Seat,
+    /// Empty where this rank sends nothing.
+    pub send: Span,
+    /// Empty where this rank receives nothing.
+    pub recv: Span,
+    /// The root, or the peer of a send or receive.
+    pub root: usize,
+    pub reduction: Reduction<'a>,
+    /// Orders the work on device spans.
+    pub stream: Stream,
+    /// For the uneven operations, one entry for each rank.
+    uneven: Vec<Blocks>,
+}
+
+impl<'a> Task<'a> {
+    /// A collective with equal blocks, or a send or receive. Buffers that this rank does not use are ignored.
+    /// The spans hold whole elements, and overlap only as NCCL's in-place rules allow.
+    #[inline]
+    pub fn new(operation: Operation, seat: Seat, unit: Unit, send: Span, recv: Span, root: usize) -> Result<Self> {
+        use Operation::*;
+        let at_root = seat.rank == root;
+        let (one, all, if_root) = (1, seat.ranks, |blocks| if at_root { blocks } else { 0 });
+        // The block's length in bytes, and how many blocks this rank sends and receives.
+        let (block, sent, received) = match operation {
+            AllReduce => (send.len(), one, one),
+            Reduce => (send.len(), one, if_root(one)),
+            Broadcast => (recv.len(), if_root(one), one),
+            AllGather => (send.len(), one, all),
+            Gather => (send.len(), one, if_root(all)),
+            ReduceScatter => (recv.len(), all, one),
+            Scatter => (recv.len(), if_root(all), one),
+            AllToAll => (equal_block(send, seat, unit).map_err(|error| error.context(operation))?, all, all),
+            Send => (send.len(), one, 0),
+            Recv => (recv.len(), 0, one),
+            _ => (0, 0, 0),
+        };
+        let used = |span, blocks| if blocks == 0 { Span::EMPTY } else { span };
+        let (send, recv) = (used(send, sent), used(recv, received));
+        let call = Call::new(operation, unit, block / unit.size.max(1));
+        let (role, call) = if matches!(operation, Send | Recv) { ("peer", call) } else { ("root", call.with_root(root)) };
+        let own = |span: Span, blocks| if blocks == all { span.part(seat.rank * block, block) } else { span };
+        (seat.check(role, root))
+            .and_then(|()| check_length("send", send, block.saturating_mul(sent), unit))
+            .and_then(|()| check_length("receive", recv, block.saturating_mul(received), unit))
+            .and_then(|()| check_overlap(send, recv, own(send, sent) == own(recv, received)))
+            .map_err(|error| error.context(operation))?;
+        Ok(Self::unchecked(call, operation, seat, send, recv, root))
+    }
+
+    /// A collective that only checks that all ranks made `call`.
+    pub fn barrier(seat: Seat, call: Call) -> Self {
+        Self::unchecked(call, Operation::Barrier, seat, Span::EMPTY, Span::EMPTY, 0)
+    }
+
+    /// An all-gather-v or a reduce-scatter-v, in which rank `r`'s block has `counts[r]` elements.
+    pub fn counted(
+        operation: Operation,
+        seat: Seat,
+        unit: Unit,
+        send: Span,
+        recv: Span,
+        counts: &[usize],
+    ) -> Result<Self> {
+        let gathers = operation == Operation::AllGatherV;
+        let ((whole_role, whole), (own_role, own)) =
+            if gathers { (("receive", recv), ("send", send)) } else { (("send", send), ("receive", recv)) };
+        let blocks = packed(whole_role, whole, seat, unit, counts)
+            .and_then(|blocks| {
+                check_length(own_role, own, blocks[seat.rank].len(), unit)?;
+                check_overlap(send, recv, own == blocks[seat.rank]).map(|()| blocks)
+            })
+            .map_err(|error| error.context(operation))?;
+        let pair = |block| if gathers { Blocks { send, recv: block } } else { Blocks { send: block, recv } };
+        let call = Call::new(operation, unit, whole.len() / unit.size).with_counts(counts);
+        Ok(Self { uneven: blocks.into_iter().map(pair).collect(), ..Self::unchecked(call, operation, seat, send, recv, 0) })
+    }
+
+    /// An all-to-all-v. Each side is a buffer with its counts and displacements, in elements.
+    pub fn displaced(seat: Seat, unit: Unit, send: Displaced<'_>, recv: Displaced<'_>) -> Result<Self> {
+        let operation = Operation::AllToAllV;
+        let check = || {
+            let (sent, received) = (send.blocks("send", seat, unit)?, recv.blocks("receive", seat, unit)?);
+            check_overlap(send.0, recv.0, false)?;
+            check_apart(&received)?;
+            if sent[seat.rank].len() != received[seat.rank].len() {
+                let (sent, received) = (send.1[seat.rank], recv.1[seat.rank]);
+                return Err(Error::argument(format_args!("this rank sends itself {sent} elements but expects {received}")));
+            }
+            Ok(sent.into_iter().zip(received).map(|(send, recv)| Blocks { send, recv }).collect())
+        };
+        let uneven = check().map_err(|error: Error| error.context(operation))?;
+        Ok(Self { uneven, ..Self::unchecked(Call::new(operation, unit, 0), operation, seat, send.0, recv.0, 0) })
+    }
+
+    /// An exchange of `blocks`, one for each rank, whose lengths the ranks have already told each other.
+    /// `call` is the whole operation of which this is a part. Unlike sends and receives, it is a collective.
+    pub fn listed(seat: Seat, call: Call, blocks: Vec<Blocks>) -> Self {
+        let any = |pick: fn(&Blocks) -> Span| blocks.iter().map(pick).find(|span| span.on_device()).unwrap_or(Span::EMPTY);
+        let (send, recv) = (any(|blocks| blocks.send), any(|blocks| blocks.recv));
+        Self { uneven: blocks, ..Self::unchecked(call, Operation::AllToAllEach, seat, send, recv, 0) }
+    }
+
+    #[inline]
+    fn unchecked(call: Call, operation: Operation, seat: Seat, send: Span, recv: Span, root: usize) -> Self {
+        let (reduction, stream, uneven) = (Reduction::None, Stream::default(), Vec::new());
+        Self { operation, call, seat, send, recv, root, reduction, stream, uneven }
+    }
+
+    /// Gives a reducing collective its operator.
+    #[inline]
+    pub fn reduce_with(&mut self, reduction: Reduction<'a>) -> Result<()> {
+        let unit = self.call.unit();
+        let operator = match reduction {
+            Reduction::None => return Ok(()),
+            Reduction::BuiltIn(op) if op.is_bitwise() && unit.data_type.is_some_and(|each| each.is_float()) => {
+                return Err(Error::argument(format_args!("{}: {op} needs integers, not {unit}", self.operation)));
+            }
+            Reduction::BuiltIn(op) if unit.data_type.is_none() => {
+                return Err(Error::argument(format_args!("{}: {op} needs a built-in data type, not a {unit}", self.operation)));
+            }
+            Reduction::BuiltIn(op) => Operator::BuiltIn(op),
+            Reduction::PreMulSum(_) => Operator::PreMulSum,
+            Reduction::Closure(_) => Operator::Closure,
+            Reduction::Kernel(_) => Operator::Kernel,
+        };
+        self.call = self.call.with_operator(operator);
+        self.reduction = reduction;
+        Ok(())
+    }
+
+    #[inline]
+    pub fn on_device(&self) -> bool {
+        self.send.on_device() || self.recv.on_device()
+    }
+
+    #[inline]
+    pub fn is_point_to_point(&self) -> bool {
+        matches!(self.operation, Operation::Send | Operation::Recv)
+    }
+
+    /// What this rank sends to `peer` and receives from it, itself included, if data went straight there.
+    /// In a reduction, `recv` is where all the peers' operands end up.
+    #[inline]
+    pub fn blocks(&self, peer: usize) -> Blocks {
+        use Operation::*;
+        let block = self.call.count as usize * self.call.unit().size;
+        let nth = |span: Span| span.part(peer * block, block);
+        let if_root = |span| if peer == self.root { span } else { Span::EMPTY };
+        let (send, recv) = match self.operation {
+            AllGatherV | ReduceScatterV | AllToAllV | AllToAllEach => return self.uneven[peer],
+            Reduce => (if_root(self.send), self.recv),
+            Broadcast => (self.send, if_root(self.recv)),
+            AllGather => (self.send, nth(self.recv)),
+            Gather => (if_root(self.send), nth(self.recv)),
+            ReduceScatter => (nth(self.send), self.recv),
+            Scatter => (nth(self.send), if_root(self.recv)),
+            AllToAll => (nth(self.send), nth(self.recv)),
+            _ => (self.send, self.recv),
+        };
+        Blocks { send, recv }
+    }
+
+    /// The fingerprints of this call as sent to `peer`, and as expected from it.
+    #[inline]
+    pub fn calls(&self, peer: usize) -> (Call, Call) {
+        match self.operation {
+            Operation::Recv => (self.call, self.call.renamed(Operation::Send)),
+            Operation::AllToAllV => {
+                let (mut call, Blocks { send, recv }) = (self.call, self.uneven[peer]);
+                let count = |span: Span| (span.len() / self.call.unit().size) as u64;
+                (call.count, call.detail) = (count(send), count(recv));
+                (call, call.mirrored())
+            }
+            _ => (self.call, self.call),
+        }
+    }
+}
+
+impl std::fmt::Display for Task<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.operation {
+            Operation::Send => write!(f, "{} to rank {}", self.call, self.root),
+            Operation::Recv => write!(f, "{} from rank {}", self.call, self.root),
+            Operation::AllToAllV => self.operation.fmt(f),
+            _ => self.call.fmt(f),
+        }
+    }
+}
+
+/// Pairs each of a group's sends to its own rank with the receive that takes it, as `(from, to)`.
+pub(crate) fn sends_to_self(tasks: &[Task<'_>]) -> Result<Vec<(usize, usize)>> {
+    let to_self = |operation| {
+        (0..tasks.len()).filter(move |&at| tasks[at].operation == operation && tasks[at].root == tasks[at].seat.rank)
+    };
+    if to_self(Operation::Send).count() != to_self(Operation::Recv).count() {
+        return Err(Error::argument("a rank that sends to itself must receive from itself in the same group"));
+    }
+    let check = |(from, to): (usize, usize)| match (tasks[from].call, tasks[to].call) {
+        (send, recv) if send == recv.renamed(Operation::Send) => Ok((from, to)),
+        (send, recv) => Err(Error::argument(format_args!("{send} to this rank itself does not match {recv}"))),
+    };
+    to_self(Operation::Send).zip(to_self(Operation::Recv)).map(check).collect()
+}
+
+/// A buffer, and the count and the displacement of each rank's block in it.
+#[derive(Clone, Copy)]
+pub(crate) struct Displaced<'a>(pub Span, pub &'a [usize], pub &'a [usize]);
+
+impl Displaced<'_> {
+    fn blocks(self, role: &str, seat: Seat, unit: Unit) -> Result<Vec<Span>> {
+        let Self(span, counts, displacements) = self;
+        check_one_each(format_args!("{role} counts"), counts, seat)?;
+        check_one_each(format_args!("{role} displacements"), displacements, seat)?;
+        let len = span.len() / unit.size;
+        let block = |(rank, (&count, &start)): (usize, (&usize, &usize))| {
+            if count > 0 && start.saturating_add(count) > len {
+                return Err(Error::argument(format_args!(
+                    "rank {rank}'s block of {count} elements at {start} does not fit the {role} buffer of {len}"
+                )));
+            }
+            Ok(span.part(start.min(len) * unit.size, count * unit.size))
+        };
+        counts.iter().zip(displacements).enumerate().map(block).collect()
+    }
+}
+
+/// Cuts `span` into one block for each rank, end to end.
+pub(crate) fn packed(role: &str, span: Span, seat: Seat, unit: Unit, counts: &[usize]) -> Result<Vec<Span>> {
+    check_one_each("counts", counts, seat)?;
+    let total = counts.iter().fold(0, |total: usize, &count| total.saturating_add(count));
+    check_length(role, span, total.saturating_mul(unit.size), unit)?;
+    let cut = |offset: &mut usize, count: &usize| {
+        let block = span.part(*offset, count * unit.size);
+        *offset += block.len();
+        Some(block)
+    };
+    Ok(counts.iter().scan(0, cut).collect())
+}
+
+/// The length in bytes of each rank's share of `span`.
+pub(crate) fn equal_block(span: Span, seat: Seat, unit: Unit) -> Result<usize> {
+    let (count, ranks) = (span.len() / unit.size, seat.ranks);
+    if count.is_multiple_of(ranks) {
+        return Ok(span.len() / ranks);
+    }
+    Err(Error::argument(format_args!("the buffer has {count} elements: expected a multiple of {ranks}, the world size")))
+}
+
+pub(crate) fn check_one_each<T>(what: impl std::fmt::Display, list: &[T], seat: Seat) -> Result<()> {
+    if list.len() == seat.ranks {
+        return Ok(());
+    }
+    Err(Error::argument(format_args!("there are {} {what}: expected {}, one for each rank", list.len(), seat.ranks)))
+}
+
+#[inline]
+fn check_length(role: &str, span: Span, bytes: usize, unit: Unit) -> Result<()> {
+    if span.len() == bytes {
+        return Ok(());
+    }
+    let (found, expected) = (span.len() / unit.size, bytes / unit.size);
+    Err(Error::argument(format_args!("the {role} buffer has {found} elements: expected {expected}")))
+}
+
+#[inline]
+fn check_overlap(send: Span, recv: Span, in_place: bool) -> Result<()> {
+    if in_place || !send.overlaps(recv) {
+        return Ok(());
+    }
+    Err(Error::argument("the send and receive buffers overlap, but not as an in-place call's do"))
+}
+
+fn check_apart(blocks: &[Span]) -> Result<()> {
+    let mut ranks: Vec<_> = (0..blocks.len()).filter(|&rank| !blocks[rank].is_empty()).collect();
+    ranks.sort_unstable_by_key(|&rank| blocks[rank].start());
+    match ranks.windows(2).find(|pair| blocks[pair[0]].overlaps(blocks[pair[1]])) {
+        Some(pair) => Err(Error::argument(format_args!("the receive blocks of ranks {} and {} overlap", pair[0], pair[1]))),
+        None => Ok(()),
+    }
+}
