@@ -45,7 +45,8 @@ operations! {
     AllToAllV "all_to_all_v",
     BroadcastBytes "broadcast_bytes",
     AllGatherBytes "all_gather_bytes",
-    AllToAllEach "all_to_all_bytes or all_to_all_each",
+    AllToAllBytes "all_to_all_bytes",
+    AllToAllEach "all_to_all_each",
     AllReduceBytes "all_reduce_bytes",
     Split "split",
     Join "join",
@@ -195,7 +196,9 @@ impl fmt::Display for Call {
             return operation.fmt(f);
         }
         match operation {
-            BroadcastBytes | AllGatherBytes | AllToAllEach | AllReduceBytes => write!(f, "{operation}({unit}")?,
+            BroadcastBytes => return write!(f, "{operation}(root {detail})"),
+            AllGatherBytes | AllToAllBytes | AllReduceBytes => return operation.fmt(f),
+            AllToAllEach => write!(f, "{operation}({unit}")?,
             AllToAllV => write!(f, "{operation}(sending {count} and receiving {detail} x {unit}")?,
             _ => write!(f, "{operation}({count} x {unit}")?,
         }
@@ -207,7 +210,7 @@ impl fmt::Display for Call {
             None => {}
         }
         match operation {
-            Reduce | Broadcast | Gather | Scatter | BroadcastBytes => write!(f, ", root {detail}")?,
+            Reduce | Broadcast | Gather | Scatter => write!(f, ", root {detail}")?,
             AllGatherV | ReduceScatterV => write!(f, ", counts with hash {detail:016x}")?,
             _ => {}
         }

@@ -9,6 +9,7 @@ mod call;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+mod comm;
 mod config;
 mod cpu;
 mod cuda;
@@ -24,11 +25,15 @@ mod task;
 mod text;
 mod types;
 
+pub use comm::{
+    Allocate, Buffer, BufferMut, Communicator, Dynamic, Group, RawBuffer, RawBufferMut, Reducer, Request, RequestError,
+    local_rank,
+};
 pub use config::{Backend, Config, Transport};
 pub use cpu::UniqueId;
-pub use task::MAX_RANKS;
 pub use error::{Error, ErrorKind, Result};
 pub use stub::NcclStub;
+pub use task::MAX_RANKS;
 pub use types::{DataType, Element, Op};
 
 pub use bytemuck;

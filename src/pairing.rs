@@ -30,13 +30,14 @@ impl Pairing {
         if rank < 2 * self.pairs { rank / 2 } else { rank - self.pairs }
     }
 
-    /// Every combination as `(left, right)`, lowest first. Each leaves its result with `left`, so the
-    /// last leaves the whole with rank 0.
-    pub fn steps(self) -> impl Iterator<Item = (usize, usize)> {
+    /// Every combination as `(left, right)`, level by level from the lowest. Each leaves its result with
+    /// `left`, so the last leaves the whole with rank 0. Those of one level share no rank.
+    pub fn levels(self) -> impl Iterator<Item = Vec<(usize, usize)>> {
         let level = move |level: u32| {
-            let step = move |leaf: usize| (self.ranks_at(leaf).start, self.ranks_at(leaf + (1 << level)).start);
-            (0..self.leaves).step_by(2 << level).map(step)
+            let step = |leaf: usize| (self.ranks_at(leaf).start, self.ranks_at(leaf + (1 << level)).start);
+            (0..self.leaves).step_by(2 << level).map(step).collect()
         };
-        (0..self.pairs).map(|pair| (2 * pair, 2 * pair + 1)).chain((0..self.leaves.ilog2()).flat_map(level))
+        let pairs = (self.pairs > 0).then(|| (0..self.pairs).map(|pair| (2 * pair, 2 * pair + 1)).collect());
+        pairs.into_iter().chain((0..self.leaves.ilog2()).map(level))
     }
 }

@@ -109,7 +109,8 @@ impl<'a> Task<'a> {
         let used = |span, blocks| if blocks == 0 { Span::EMPTY } else { span };
         let (send, recv) = (used(send, sent), used(recv, received));
         let call = Call::new(operation, unit, block / unit.size.max(1));
-        let (role, call) = if matches!(operation, Send | Recv) { ("peer", call) } else { ("root", call.with_root(root)) };
+        let (role, call) =
+            if matches!(operation, Send | Recv) { ("peer", call) } else { ("root", call.with_root(root)) };
         let own = |span: Span, blocks| if blocks == all { span.part(seat.rank * block, block) } else { span };
         (seat.check(role, root))
             .and_then(|()| check_length("send", send, block.saturating_mul(sent), unit))
@@ -144,7 +145,10 @@ impl<'a> Task<'a> {
             .map_err(|error| error.context(operation))?;
         let pair = |block| if gathers { Blocks { send, recv: block } } else { Blocks { send: block, recv } };
         let call = Call::new(operation, unit, whole.len() / unit.size).with_counts(counts);
-        Ok(Self { uneven: blocks.into_iter().map(pair).collect(), ..Self::unchecked(call, operation, seat, send, recv, 0) })
+        Ok(Self {
+            uneven: blocks.into_iter().map(pair).collect(),
+            ..Self::unchecked(call, operation, seat, send, recv, 0)
+        })
     }
 
     /// An all-to-all-v. Each side is a buffer with its counts and displacements, in elements.
@@ -156,7 +160,9 @@ impl<'a> Task<'a> {
             check_apart(&received)?;
             if sent[seat.rank].len() != received[seat.rank].len() {
                 let (sent, received) = (send.1[seat.rank], recv.1[seat.rank]);
-                return Err(Error::argument(format_args!("this rank sends itself {sent} elements but expects {received}")));
+                return Err(Error::argument(format_args!(
+                    "this rank sends itself {sent} elements but expects {received}"
+                )));
             }
             Ok(sent.into_iter().zip(received).map(|(send, recv)| Blocks { send, recv }).collect())
         };
@@ -167,7 +173,8 @@ impl<'a> Task<'a> {
     /// An exchange of `blocks`, one for each rank, whose lengths the ranks have already told each other.
     /// `call` is the whole operation of which this is a part. Unlike sends and receives, it is a collective.
     pub fn listed(seat: Seat, call: Call, blocks: Vec<Blocks>) -> Self {
-        let any = |pick: fn(&Blocks) -> Span| blocks.iter().map(pick).find(|span| span.on_device()).unwrap_or(Span::EMPTY);
+        let any =
+            |pick: fn(&Blocks) -> Span| blocks.iter().map(pick).find(|span| span.on_device()).unwrap_or(Span::EMPTY);
         let (send, recv) = (any(|blocks| blocks.send), any(|blocks| blocks.recv));
         Self { uneven: blocks, ..Self::unchecked(call, Operation::AllToAllEach, seat, send, recv, 0) }
     }
@@ -188,7 +195,10 @@ impl<'a> Task<'a> {
                 return Err(Error::argument(format_args!("{}: {op} needs integers, not {unit}", self.operation)));
             }
             Reduction::BuiltIn(op) if unit.data_type.is_none() => {
-                return Err(Error::argument(format_args!("{}: {op} needs a built-in data type, not a {unit}", self.operation)));
+                return Err(Error::argument(format_args!(
+                    "{}: {op} needs a built-in data type, not a {unit}",
+                    self.operation
+                )));
             }
             Reduction::BuiltIn(op) => Operator::BuiltIn(op),
             Reduction::PreMulSum(_) => Operator::PreMulSum,
@@ -198,6 +208,14 @@ impl<'a> Task<'a> {
         self.call = self.call.with_operator(operator);
         self.reduction = reduction;
         Ok(())
+    }
+
+    /// [`reduce_with`](Self::reduce_with), for a reducer that is borrowed for less long than the buffers.
+    #[inline]
+    pub fn reduced<'b>(self, reduction: Reduction<'b>) -> Result<Task<'b>> {
+        let Self { operation, call, seat, send, recv, root, stream, uneven, reduction: _ } = self;
+        let mut task = Task { operation, call, seat, send, recv, root, stream, uneven, reduction: Reduction::None };
+        task.reduce_with(reduction).map(|()| task)
     }
 
     #[inline]
@@ -315,7 +333,9 @@ pub(crate) fn equal_block(span: Span, seat: Seat, unit: Unit) -> Result<usize> {
     if count.is_multiple_of(ranks) {
         return Ok(span.len() / ranks);
     }
-    Err(Error::argument(format_args!("the buffer has {count} elements: expected a multiple of {ranks}, the world size")))
+    Err(Error::argument(format_args!(
+        "the buffer has {count} elements: expected a multiple of {ranks}, the world size"
+    )))
 }
 
 pub(crate) fn check_one_each<T>(what: impl std::fmt::Display, list: &[T], seat: Seat) -> Result<()> {
@@ -346,7 +366,9 @@ fn check_apart(blocks: &[Span]) -> Result<()> {
     let mut ranks: Vec<_> = (0..blocks.len()).filter(|&rank| !blocks[rank].is_empty()).collect();
     ranks.sort_unstable_by_key(|&rank| blocks[rank].start());
     match ranks.windows(2).find(|pair| blocks[pair[0]].overlaps(blocks[pair[1]])) {
-        Some(pair) => Err(Error::argument(format_args!("the receive blocks of ranks {} and {} overlap", pair[0], pair[1]))),
+        Some(pair) => {
+            Err(Error::argument(format_args!("the receive blocks of ranks {} and {} overlap", pair[0], pair[1])))
+        }
         None => Ok(()),
     }
 }

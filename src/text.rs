@@ -73,11 +73,6 @@ impl HostPort {
         };
         (is_name || host.parse::<IpAddr>().is_ok()).then(|| Self { host: host.to_owned(), port })
     }
-
-    /// Whether the text itself says "this machine only". A name that merely resolves to loopback does not.
-    pub fn is_loopback(&self) -> bool {
-        self.host.trim_end_matches('.') == "localhost" || self.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
-    }
 }
 
 impl Display for HostPort {

@@ -86,7 +86,13 @@ impl Engine {
         let transports: Vec<_> = links.iter().map(|link| link.transport()).collect();
         let peers_by = |transport| transports.iter().filter(|&&each| each == Some(transport)).count();
         let Seat { rank, ranks } = control.seat;
-        tracing::info!(rank, ranks, shm_peers = peers_by(Transport::Shm), tcp_peers = peers_by(Transport::Tcp), "joined");
+        tracing::info!(
+            rank,
+            ranks,
+            shm_peers = peers_by(Transport::Shm),
+            tcp_peers = peers_by(Transport::Tcp),
+            "joined"
+        );
         Ok(Self {
             monitor: (site.is_some() && ranks > 1).then(|| Monitor::start(control.clone())).transpose()?,
             lane: Mutex::new(Lane::new(control.clone(), plan, links)),
@@ -129,6 +135,14 @@ impl Engine {
             return Err(Error::argument("this communicator was inherited through fork: a child must join its own"));
         }
         self.control.check(UNNUMBERED)
+    }
+
+    /// Like [`check`](Self::check), but lets pass a peer's failure that came after every call made here.
+    pub fn check_so_far(&self) -> Result<()> {
+        match self.control.completed() {
+            completed if completed == 0 || self.is_inherited() => self.check(),
+            completed => self.control.check(completed),
+        }
     }
 
     /// Fails the communicator on every rank, and frees a call that is blocked on another thread.
@@ -181,7 +195,9 @@ impl Engine {
             && size > self.piece
         {
             let (operation, limit) = (task.operation, self.piece);
-            return Err(Error::argument(format_args!("{operation}: an element of {size} bytes is over this world's limit of {limit}")));
+            return Err(Error::argument(format_args!(
+                "{operation}: an element of {size} bytes is over this world's limit of {limit}"
+            )));
         }
         if task.on_device() { cuda::refuse_capture(task.stream) } else { Ok(()) }
     }

@@ -17,4 +17,3 @@ pub use bootstrap::UniqueId;
 pub(crate) use bootstrap::interfaces;
 pub(crate) use control::Control;
 pub(crate) use engine::Engine;
-pub(crate) use scratch::ALIGNMENT;

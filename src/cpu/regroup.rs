@@ -40,7 +40,10 @@ impl Engine {
             return Err(Error::argument(format_args!("rank {} is listed twice", members[twice])));
         }
         if !members.contains(&seat.rank) {
-            return Err(Error::argument(format_args!("rank {} is not listed: only the listed ranks make this call", seat.rank)));
+            return Err(Error::argument(format_args!(
+                "rank {} is not listed: only the listed ranks make this call",
+                seat.rank
+            )));
         }
         if strict || self.is_inherited() {
             self.check()?;
@@ -56,9 +59,11 @@ impl Engine {
             self.connect_members(members, &cards, doors, &mut watch)
         };
         // Members may be waiting for us, and have only this communicator to hear from.
-        let child = attempt().map_err(|error| match self.control.fail_in(error.clone(), Some(&"making a sub-communicator")) {
-            first if strict => first,
-            _ => error,
+        let child = attempt().map_err(|error| {
+            match self.control.fail_in(error.clone(), Some(&"making a sub-communicator")) {
+                first if strict => first,
+                _ => error,
+            }
         })?;
         child.agree(Call::bare(Operation::Join)).map(|()| child)
     }
@@ -67,7 +72,8 @@ impl Engine {
         let (control, rank, began) = (&self.control, self.seat().rank, Instant::now());
         let own = Offer { members: members.to_vec(), card };
         control.tell(members.iter().copied(), &Note::Offer(own.clone()));
-        let absent = |news: &News| members.iter().copied().find(|&peer| peer != rank && news.peers[peer].offers.is_empty());
+        let absent =
+            |news: &News| members.iter().copied().find(|&peer| peer != rank && news.peers[peer].offers.is_empty());
         let differs = |news: &News| {
             let offers = members.iter().filter_map(|&peer| Some((peer, news.peers[peer].offers.front()?)));
             let call = |members: &[usize]| format!("subgroup({members:?})");
@@ -78,13 +84,15 @@ impl Engine {
             let mut news = control.await_news(Settings::INTERRUPT_PERIOD, |news| absent(news).is_none());
             differs(&news).map_or(Ok(()), Err)?;
             let Some(absent) = absent(&news) else {
-                let take = |&peer: &usize| news.peers[peer].offers.pop_front().map_or(own.card.clone(), |offer| offer.card);
+                let take =
+                    |&peer: &usize| news.peers[peer].offers.pop_front().map_or(own.card.clone(), |offer| offer.card);
                 return Ok(members.iter().map(take).collect());
             };
             drop(news);
             watch().and_then(|()| control.check_interrupt())?;
             if began.elapsed() >= self.settings().timeout {
-                let predicate = format_args!("has not made the matching call (timed out after {:?})", self.settings().timeout);
+                let predicate =
+                    format_args!("has not made the matching call (timed out after {:?})", self.settings().timeout);
                 return Err(Error::of_rank(ErrorKind::Timeout, absent, predicate));
             }
         }
@@ -105,11 +113,18 @@ impl Engine {
         let mut was_watched = false;
         let watch = &mut || watch().inspect_err(|_| was_watched = true);
         let connected = match self.site.clone() {
-            Some(site) => bootstrap::connect(&Default::default(), bootstrap::Invitation { seat, cards, doors, secret, site }, settings, watch),
+            Some(site) => bootstrap::connect(
+                &Default::default(),
+                bootstrap::Invitation { seat, cards, doors, secret, site },
+                settings,
+                watch,
+            ),
             None => bootstrap::meet(&hex::encode(secret.prefix::<16>()), seat, settings, watch),
         };
         connected.and_then(Self::start).map_err(|error| match error.rank().and_then(|rank| members.get(rank)) {
-            Some(&old) if !was_watched => error.context(format_args!("rank {old} could not take its new place")).blaming(old),
+            Some(&old) if !was_watched => {
+                error.context(format_args!("rank {old} could not take its new place")).blaming(old)
+            }
             _ => error,
         })
     }

@@ -35,7 +35,8 @@ impl Engine {
         }
         let failure = self.control.abort("it is shrinking the communicator");
         let named = failure.rank().filter(|_| matches!(failure.kind(), ErrorKind::Timeout | ErrorKind::RankLost));
-        let shrinking = Shrinking { old: self, attempt: 0, excluded: named.into_iter().collect(), connected: Vec::new() };
+        let shrinking =
+            Shrinking { old: self, attempt: 0, excluded: named.into_iter().collect(), connected: Vec::new() };
         shrinking.run().map_err(|error| {
             // The others need not wait for this rank any longer.
             self.control.leave();
@@ -54,7 +55,8 @@ impl Shrinking<'_> {
                 control.tell_all(&Note::Commit { attempt });
                 return Ok(new);
             }
-            let newest = control.news().peers.iter().filter_map(|peer| peer.proposals.last()).map(|last| last.attempt).max();
+            let newest =
+                control.news().peers.iter().filter_map(|peer| peer.proposals.last()).map(|last| last.attempt).max();
             self.attempt = newest.unwrap_or(0).max(self.attempt + 1);
             let Err(error) = self.try_once() else { continue };
             // Every new attempt should be one rank smaller, so more than this is a fault that will not pass.
@@ -74,7 +76,8 @@ impl Shrinking<'_> {
         let Some((members, cards)) = self.gather(card)? else { return Ok(()) };
         let mut watch = || {
             let news = old.control.news();
-            let moved_on = |peer| self.has_moved_on(&news, peer).then(|| Error::of_rank(ErrorKind::Aborted, peer, "began again"));
+            let moved_on =
+                |peer| self.has_moved_on(&news, peer).then(|| Error::of_rank(ErrorKind::Aborted, peer, "began again"));
             members.iter().find_map(|&peer| news.departure(peer).or_else(|| moved_on(peer))).map_or(Ok(()), Err)
         };
         let new = old.connect_members(&members, &cards, doors, &mut watch)?;
@@ -103,7 +106,9 @@ impl Shrinking<'_> {
         }
         let mut heard = 0;
         loop {
-            let count = |news: &News| news.peers.iter().map(|peer| peer.proposals.len() + usize::from(peer.gone.is_some())).sum();
+            let count = |news: &News| {
+                news.peers.iter().map(|peer| peer.proposals.len() + usize::from(peer.gone.is_some())).sum()
+            };
             let news = control.await_news(Settings::INTERRUPT_PERIOD, |news| seat.ranks == 1 || count(news) != heard);
             heard = count(&news);
             for (rank, peer) in news.peers.iter().enumerate() {
@@ -112,7 +117,11 @@ impl Shrinking<'_> {
                 }
             }
             if self.excluded.contains(&seat.rank) {
-                return Err(Error::of_rank(ErrorKind::Timeout, seat.rank, "was too late, and the others go on without it"));
+                return Err(Error::of_rank(
+                    ErrorKind::Timeout,
+                    seat.rank,
+                    "was too late, and the others go on without it",
+                ));
             }
             let is_member = |rank: &usize| news.peers[*rank].gone.is_none() && !self.excluded.contains(rank);
             let members: Vec<_> = (0..seat.ranks).filter(is_member).collect();
@@ -126,7 +135,8 @@ impl Shrinking<'_> {
             };
             let absent: Vec<_> = members.iter().copied().filter(|&rank| proposal(rank).is_none()).collect();
             if absent.is_empty() {
-                let cards = members.iter().filter_map(|&rank| proposal(rank)).map(|proposal| proposal.card.clone()).collect();
+                let cards =
+                    members.iter().filter_map(|&rank| proposal(rank)).map(|proposal| proposal.card.clone()).collect();
                 return Ok(Some((members, cards)));
             }
             drop(news);

@@ -24,7 +24,8 @@ impl Decoder {
             return Err(invalid(format_args!("a frame of {len} bytes is over the limit of {MAX_FRAME}")));
         }
         let Some(frame) = rest.get(..len) else { return Ok(None) };
-        let message = postcard::from_bytes(frame).map_err(|cause| invalid(format_args!("a frame is malformed: {cause}")))?;
+        let message =
+            postcard::from_bytes(frame).map_err(|cause| invalid(format_args!("a frame is malformed: {cause}")))?;
         self.0.drain(..PREFIX + len);
         Ok(Some(message))
     }

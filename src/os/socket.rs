@@ -185,7 +185,8 @@ impl Poller {
             PollFd::from_borrowed_fd(handle, if writing { PollFlags::OUT } else { PollFlags::IN })
         }));
         let limit = Timespec::try_from(timeout.min(Duration::from_secs(3600))).ok();
-        let failed = rustix::event::poll(&mut self.0, limit.as_ref()).is_err_and(|errno| errno != rustix::io::Errno::INTR);
+        let failed =
+            rustix::event::poll(&mut self.0, limit.as_ref()).is_err_and(|errno| errno != rustix::io::Errno::INTR);
         if failed {
             // Callers try their sockets again and loop, so a pause is all that is needed to go on.
             std::thread::sleep(timeout.min(Duration::from_millis(1)));

@@ -45,7 +45,13 @@ pub async fn reduce_scatter(
 }
 
 /// A reduce-scatter and then a gather, a window at a time so that the data is still in cache for the second.
-pub async fn shares(lane: &mut Lane, call: Call, fold: &mut Fold<'_>, buffers: Buffers, targets: Targets) -> Result<()> {
+pub async fn shares(
+    lane: &mut Lane,
+    call: Call,
+    fold: &mut Fold<'_>,
+    buffers: Buffers,
+    targets: Targets,
+) -> Result<()> {
     let (seat, piece, len) = (lane.seat, fold.whole(lane.plan.piece()), buffers.send.len());
     // Shares are as equal as whole cache lines allow, so the last window is no straggler.
     let windows = len.div_ceil(piece * seat.ranks);
@@ -101,7 +107,14 @@ fn lend(lane: &mut Lane, peer: usize, call: Call, data: Span, is_first: bool) {
 /// Runs the listed sends, and folds `own` and an operand from every peer into `output`.
 /// Returns the result in host memory.
 #[inline]
-async fn fold_step(lane: &mut Lane, call: Call, fold: &mut Fold<'_>, own: Span, output: Span, is_first: bool) -> Result<Span> {
+async fn fold_step(
+    lane: &mut Lane,
+    call: Call,
+    fold: &mut Fold<'_>,
+    own: Span,
+    output: Span,
+    is_first: bool,
+) -> Result<Span> {
     let seat = lane.seat;
     if is_first || !output.is_empty() {
         for peer in (0..seat.ranks).filter(|&peer| peer != seat.rank) {

@@ -47,7 +47,9 @@ impl<'a> Fold<'a> {
             (&mut Reduction::BuiltIn(op), Some(data_type)) => {
                 match op {
                     Op::Avg if ranks == 1 => {}
-                    Op::Avg if data_type.is_float() => fold.factor = Some((data_type, reduce::reciprocal(data_type, ranks))),
+                    Op::Avg if data_type.is_float() => {
+                        fold.factor = Some((data_type, reduce::reciprocal(data_type, ranks)))
+                    }
                     Op::Avg => fold.mean = Some(data_type),
                     _ => {}
                 }
@@ -55,7 +57,8 @@ impl<'a> Fold<'a> {
             }
             _ => None,
         };
-        let combiner = combiner.ok_or_else(|| Error::argument(format_args!("the CPU engine has no such reducer for {unit}")))?;
+        let combiner =
+            combiner.ok_or_else(|| Error::argument(format_args!("the CPU engine has no such reducer for {unit}")))?;
         Ok(Self { combiner, ..fold })
     }
 

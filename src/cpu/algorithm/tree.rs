@@ -66,7 +66,14 @@ async fn climb(lane: &mut Lane, call: Call, fold: &mut Fold<'_>, pairing: Pairin
 }
 
 /// Sends `given` to `partner`, and folds what the partner gives into `kept`. The two may be the same span.
-async fn trade(lane: &mut Lane, call: Call, fold: &mut Fold<'_>, partner: usize, given: Span, kept: Span) -> Result<()> {
+async fn trade(
+    lane: &mut Lane,
+    call: Call,
+    fold: &mut Fold<'_>,
+    partner: usize,
+    given: Span,
+    kept: Span,
+) -> Result<()> {
     let (piece, position) = (fold.whole(lane.plan.piece()), usize::from(lane.seat.rank > partner));
     for offset in (0..given.len().max(kept.len()).max(1)).step_by(piece) {
         let kept = kept.part(offset, piece);

@@ -84,7 +84,8 @@ fn find(
             }
         }
         if Instant::now() >= deadline {
-            let predicate = format!("opened no rendezvous that answers (timed out after {:?}): {causes}", settings.timeout);
+            let predicate =
+                format!("opened no rendezvous that answers (timed out after {:?}): {causes}", settings.timeout);
             return Err(match meeting.is_open {
                 true => Error::new(ErrorKind::Timeout, format_args!("the id's maker {predicate}")),
                 false => Error::of_rank(ErrorKind::Timeout, 0, predicate),
@@ -129,7 +130,9 @@ impl Visit<'_> {
             self.report(&Report::Overdue(settings.timeout));
             answer = self.next(Instant::now() + REPLY)?;
         }
-        let Some(Answer::Roster(cards)) = answer.filter(|it| matches!(it, Answer::Roster(cards) if cards.len() == ranks)) else {
+        let Some(Answer::Roster(cards)) =
+            answer.filter(|it| matches!(it, Answer::Roster(cards) if cards.len() == ranks))
+        else {
             return Err(self.blame_host(ErrorKind::Timeout, "does not answer: it is stopped or cannot be reached"));
         };
 
@@ -177,7 +180,9 @@ impl Visit<'_> {
                     return Err(error.into());
                 }
                 Ok(answer) => return Ok(Some(answer)),
-                Err(cause) => return Err(self.blame_host(ErrorKind::RankLost, &format!("is lost while joining: {cause}"))),
+                Err(cause) => {
+                    return Err(self.blame_host(ErrorKind::RankLost, &format!("is lost while joining: {cause}")));
+                }
             }
         }
         Ok(None)

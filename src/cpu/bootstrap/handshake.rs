@@ -97,7 +97,10 @@ pub async fn call(reactor: &Reactor, socket: &Socket, secret: &Secret, route: Ro
         return refused("another program listens there");
     }
     if greeting.version != VERSION {
-        return refused(&format!("it speaks wire protocol version {}, and this build version {VERSION}", greeting.version));
+        return refused(&format!(
+            "it speaks wire protocol version {}, and this build version {VERSION}",
+            greeting.version
+        ));
     }
     let claim = Claim { nonce: random().map_err(io::Error::other)?, route };
     let proof = secret.proof(b"caller", &greeting, &claim).finalize().into_bytes().into();
@@ -150,7 +153,10 @@ impl<'a, T> Door<'a, T> {
         while self.callers.len() < Self::MAX_CALLERS || self.callers[0].0.elapsed() > Self::TURN {
             match reactor.attempt(self.listener.interest(false), || self.listener.accept()) {
                 Some(Ok(socket)) => self.callers.push_back((Instant::now(), greet(socket))),
-                Some(Err(cause)) => { failures.push(cause); break; }
+                Some(Err(cause)) => {
+                    failures.push(cause);
+                    break;
+                }
                 None => break,
             }
             if self.callers.len() > Self::MAX_CALLERS {
@@ -159,7 +165,9 @@ impl<'a, T> Door<'a, T> {
         }
         let (mut admitted, was_full) = (Vec::new(), self.callers.len() == Self::MAX_CALLERS);
         self.callers.retain_mut(|(_, job)| {
-            advance(job).map(|outcome| outcome.map(|one| admitted.push(one)).map_err(|cause| failures.push(cause))).is_none()
+            advance(job)
+                .map(|outcome| outcome.map(|one| admitted.push(one)).map_err(|cause| failures.push(cause)))
+                .is_none()
         });
         if was_full && self.callers.len() < Self::MAX_CALLERS {
             reactor.wake_at(Instant::now());

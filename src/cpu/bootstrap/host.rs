@@ -20,7 +20,12 @@ use crate::{Error, ErrorKind, Result};
 /// What a rank says to the rendezvous.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
-    Join { rank: usize, ranks: usize, process: u64, card: Card },
+    Join {
+        rank: usize,
+        ranks: usize,
+        process: u64,
+        card: Card,
+    },
     /// This rank's deadline has come. Only the rendezvous knows whom to name.
     Overdue(Duration),
     Connected,
@@ -45,7 +50,8 @@ pub fn process_token() -> u64 {
 /// Runs the rendezvous of an id, which may outlive any use of it.
 pub fn serve_detached(listener: Socket, secret: Secret, timeout: Duration) -> Result<()> {
     let linger = timeout.min(Duration::from_secs(10));
-    os::spawn("nccl-stub-meet", move || serve(listener, &secret, timeout, &|_| linger, &AtomicBool::new(false))).map(drop)
+    os::spawn("nccl-stub-meet", move || serve(listener, &secret, timeout, &|_| linger, &AtomicBool::new(false)))
+        .map(drop)
 }
 
 /// The rendezvous that rank 0 runs. Dropping it frees the port for the next job.
@@ -89,13 +95,21 @@ struct Rendezvous {
 }
 
 /// After a failure, ranks that come within `linger` are told of it too.
-fn serve(listener: Socket, secret: &Secret, timeout: Duration, linger: &dyn Fn(&Error) -> Duration, dismissed: &AtomicBool) {
+fn serve(
+    listener: Socket,
+    secret: &Secret,
+    timeout: Duration,
+    linger: &dyn Fn(&Error) -> Duration,
+    dismissed: &AtomicBool,
+) {
     let (reactor, began) = (&Reactor::default(), Instant::now());
     let mut door = Some(Door::new(listener));
     let (mut state, mut guests) = (Rendezvous::default(), Vec::<Guest>::new());
     loop {
         let greet = |socket| -> Job<'_, _> {
-            Box::pin(async move { handshake::answer(reactor, &socket, secret, Route::RENDEZVOUS.to).await.map(|_| socket) })
+            Box::pin(
+                async move { handshake::answer(reactor, &socket, secret, Route::RENDEZVOUS.to).await.map(|_| socket) },
+            )
         };
         match door.as_mut().map_or(Ok(Vec::new()), |door| door.admit(reactor, greet)) {
             Ok(sockets) => guests.extend(sockets.into_iter().map(|socket| {
@@ -151,7 +165,9 @@ impl Rendezvous {
             match (report, guest.rank) {
                 (Ok(Report::Join { rank, ranks, process, card }), None) => {
                     (guest.rank, self.arrivals) = (Some(rank), self.arrivals + 1);
-                    Seat::new(rank, ranks).and_then(|seat| self.seat(seat, card)).unwrap_or_else(|error| self.fail(error));
+                    Seat::new(rank, ranks)
+                        .and_then(|seat| self.seat(seat, card))
+                        .unwrap_or_else(|error| self.fail(error));
                     match self.hosted_by {
                         Some(host) => guest.line.send(&wire::encode(&Answer::HostedBy(host))),
                         None => self.hosted_by = (process == process_token()).then_some(rank),
@@ -166,7 +182,8 @@ impl Rendezvous {
                 }
                 (Ok(Report::Connected), Some(_)) => self.connected += 1,
                 (Ok(Report::Failed(error)), rank) => {
-                    (guest.rank, self.arrivals) = (rank.or(Some(usize::MAX)), self.arrivals + usize::from(rank.is_none()));
+                    (guest.rank, self.arrivals) =
+                        (rank.or(Some(usize::MAX)), self.arrivals + usize::from(rank.is_none()));
                     self.fail(error.into());
                 }
                 (_, rank) => {

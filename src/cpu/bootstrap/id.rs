@@ -36,7 +36,11 @@ pub struct UniqueId([u8; LEN]);
 /// What follows the mark and the version.
 #[derive(Serialize, Deserialize)]
 enum Contents {
-    Open { secret: [u8; 16], port: u16, hosts: Vec<Host> },
+    Open {
+        secret: [u8; 16],
+        port: u16,
+        hosts: Vec<Host>,
+    },
     /// `NCCL_COMM_ID`.
     Address(HostPort),
 }
@@ -66,10 +70,16 @@ impl UniqueId {
     /// Opens a rendezvous that is reached at any of `addresses`.
     pub(super) fn open_at(addresses: Vec<IpAddr>, settings: &Settings) -> Result<Self> {
         let is_private = settings.advertise.is_none() && addresses.iter().all(IpAddr::is_loopback);
-        let (listener, port) = network::listen(if is_private { &addresses } else { &[] }, &network::allowed_ports(settings))?;
+        let (listener, port) =
+            network::listen(if is_private { &addresses } else { &[] }, &network::allowed_ports(settings))?;
         let mut hosts: Vec<_> = match listener.local() {
             Ok(bound) if is_private => vec![Host::Ip(bound.ip())],
-            _ => settings.advertise.iter().map(|own| Host::new(&own.host)).chain(addresses.into_iter().map(Host::Ip)).collect(),
+            _ => settings
+                .advertise
+                .iter()
+                .map(|own| Host::new(&own.host))
+                .chain(addresses.into_iter().map(Host::Ip))
+                .collect(),
         };
         let secret = random()?;
         let id = loop {
@@ -111,19 +121,25 @@ impl UniqueId {
         let mut bytes = [0; LEN];
         match postcard::to_slice(&(MARK, VERSION, contents), &mut bytes) {
             Ok(_) => Ok(Self(bytes)),
-            Err(_) => Err(Error::config("the host name is too long for an id: use up to 90 characters, or an IP address")),
+            Err(_) => {
+                Err(Error::config("the host name is too long for an id: use up to 90 characters, or an IP address"))
+            }
         }
     }
 
     fn contents(&self) -> Result<Contents> {
         if !Self::is_marked(&self.0) {
-            return Err(Error::argument("the id was not made by nccl-stub's CPU engine: it is NCCL's own, or not an id"));
+            return Err(Error::argument(
+                "the id was not made by nccl-stub's CPU engine: it is NCCL's own, or not an id",
+            ));
         }
         let damaged = |_| Error::argument("the id is damaged");
         match postcard::take_from_bytes(&self.0[MARK.len()..]).map_err(damaged)? {
             (VERSION, rest) => postcard::from_bytes(rest).map_err(damaged),
             (version, _) => {
-                let message = format_args!("the id is for wire protocol version {version}, and this build speaks version {VERSION}");
+                let message = format_args!(
+                    "the id is for wire protocol version {version}, and this build speaks version {VERSION}"
+                );
                 Err(Error::new(ErrorKind::Protocol, message))
             }
         }

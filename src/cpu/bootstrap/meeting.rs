@@ -53,7 +53,8 @@ impl Meeting {
 
     /// Opens the rendezvous's listener, and gives the addresses at which this host reaches it.
     pub fn listen(&self) -> Result<(Socket, Vec<SocketAddr>)> {
-        let keeps_to_loopback = network::chosen_addresses()?.is_some_and(|chosen| chosen.iter().all(IpAddr::is_loopback));
+        let keeps_to_loopback =
+            network::chosen_addresses()?.is_some_and(|chosen| chosen.iter().all(IpAddr::is_loopback));
         // Otherwise listen everywhere: this host's own idea of its name may be wrong, or it may have none.
         let mut local = Vec::new();
         if self.is_loopback() || keeps_to_loopback {

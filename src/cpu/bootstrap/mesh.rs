@@ -84,7 +84,9 @@ impl Mesh<'_> {
             }
             let mut index = 0;
             while let Some(dial) = {
-                dials.extend(to_dial.by_ref().take(DIALS - dials.len()).map(|peer| Box::pin(self.dial(peer)) as Job<'_, _>));
+                dials.extend(
+                    to_dial.by_ref().take(DIALS - dials.len()).map(|peer| Box::pin(self.dial(peer)) as Job<'_, _>),
+                );
                 dials.get_mut(index)
             } {
                 match advance(dial) {
@@ -105,7 +107,9 @@ impl Mesh<'_> {
             let Some(missing) = (0..rank).rev().chain(rank + 1..ranks).find(is_missing) else { return Ok(pairs) };
             watch().and_then(|()| check_interrupt(self.seat, self.settings))?;
             if began.elapsed() >= timeout {
-                let predicate = format_args!("did not connect to rank {rank}: it is stopped or cannot be reached (timed out after {timeout:?})");
+                let predicate = format_args!(
+                    "did not connect to rank {rank}: it is stopped or cannot be reached (timed out after {timeout:?})"
+                );
                 return Err(Error::of_rank(ErrorKind::Timeout, missing, predicate));
             }
             self.reactor.wait();
@@ -124,7 +128,8 @@ impl Mesh<'_> {
             tracing::debug!(rank, peer, cause = %obstacle, "no shared memory with this peer");
         }
         if !(own.allows_tcp && theirs.allows_tcp) {
-            let predicate = format_args!("cannot share memory with rank {rank}, though the shm transport is required: {obstacle}");
+            let predicate =
+                format_args!("cannot share memory with rank {rank}, though the shm transport is required: {obstacle}");
             return Err(Error::of_rank(ErrorKind::Unavailable, peer, predicate));
         }
         let (line, data) = (self.dial_tcp(peer, false).await?, self.dial_tcp(peer, true).await?);
@@ -141,14 +146,22 @@ impl Mesh<'_> {
         handshake::call(self.reactor, &socket, &self.secret, self.route(peer, false)).await?;
         let accept = || os::accept_memory(&socket, self.layout.bytes(), self.doorbell);
         let (mapping, bell) = self.reactor.retry(socket.interest(false), accept).await?;
-        Ok(Part { peer, line: Some(socket), link: Some(Link::Shm(ShmLink::mapped(mapping, 1, self.layout, Bell::Polled(bell)))) })
+        Ok(Part {
+            peer,
+            line: Some(socket),
+            link: Some(Link::Shm(ShmLink::mapped(mapping, 1, self.layout, Bell::Polled(bell)))),
+        })
     }
 
     async fn answer_locally(&self, socket: Socket) -> io::Result<Part> {
         let (peer, _) = self.answer(&socket).await?;
         let mapping = os::offer_memory(&socket, self.layout.bytes(), self.doorbell)?;
         let bell = self.reactor.retry(socket.interest(false), || os::receive_doorbell(&socket)).await?;
-        Ok(Part { peer, line: Some(socket), link: Some(Link::Shm(ShmLink::mapped(mapping, 0, self.layout, Bell::Polled(bell)))) })
+        Ok(Part {
+            peer,
+            line: Some(socket),
+            link: Some(Link::Shm(ShmLink::mapped(mapping, 0, self.layout, Bell::Polled(bell)))),
+        })
     }
 
     async fn dial_tcp(&self, peer: usize, is_data: bool) -> Result<Socket> {

@@ -130,7 +130,9 @@ pub fn listen(addresses: &[IpAddr], ports: &[u16]) -> Result<(Socket, u16)> {
     Err(match ports {
         [0] => Error::system("listen on a TCP port", last),
         [port] => Error::system(format_args!("listen on port {port}"), last),
-        [first, .., end] => Error::system(format_args!("listen on any port in {first}-{end}: the range is used up"), last),
+        [first, .., end] => {
+            Error::system(format_args!("listen on any port in {first}-{end}: the range is used up"), last)
+        }
         [] => Error::system("listen", last),
     })
 }
@@ -147,7 +149,8 @@ mod tests {
             ("^eth1,docker", &["eth0", "lo"]),
             ("^=eth1,lo,", &["eth0", "eth10", "docker0"]),
         ] {
-            let chosen: Vec<_> = ["eth0", "eth10", "lo", "docker0"].into_iter().filter(|name| matches(filter, name)).collect();
+            let chosen: Vec<_> =
+                ["eth0", "eth10", "lo", "docker0"].into_iter().filter(|name| matches(filter, name)).collect();
             assert_eq!(chosen, expected, "{filter}");
         }
     }

@@ -43,7 +43,8 @@ impl Reactor {
         let timeout = self.alarm.take().map_or(TICK, |alarm| alarm.saturating_duration_since(Instant::now()).min(TICK));
         let (wanted, mut poller) = (self.wanted.take(), Poller::default());
         let ready = poller.wait(wanted.iter().copied(), timeout);
-        self.idle.replace(wanted.iter().zip(ready).filter(|(_, ready)| !ready).map(|(interest, _)| *interest).collect());
+        self.idle
+            .replace(wanted.iter().zip(ready).filter(|(_, ready)| !ready).map(|(interest, _)| *interest).collect());
     }
 
     /// Has the next wait end by `instant`.
@@ -54,7 +55,8 @@ impl Reactor {
     /// Tries `action`. If it would block, the next wait ends when `interest` is ready.
     pub fn attempt<T>(&self, interest: Interest, action: impl FnOnce() -> io::Result<T>) -> Option<io::Result<T>> {
         let outcome = (!self.idle.borrow().contains(&interest)).then(action);
-        let outcome = outcome.filter(|outcome| !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock));
+        let outcome =
+            outcome.filter(|outcome| !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock));
         if outcome.is_none() {
             self.wanted.borrow_mut().push(interest);
         }

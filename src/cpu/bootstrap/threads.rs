@@ -32,7 +32,8 @@ pub fn wire(members: Vec<(Card, Settings)>) -> Result<Vec<Connected>> {
     };
     let mut world: Vec<_> = settings.into_iter().enumerate().map(start).collect();
     for rank in 0..ranks {
-        let line = |peer: usize| if peer == rank { Line::None } else { Line::Thread(Arc::downgrade(&world[peer].control)) };
+        let line =
+            |peer: usize| if peer == rank { Line::None } else { Line::Thread(Arc::downgrade(&world[peer].control)) };
         world[rank].control.connect((0..ranks).map(line).collect());
         for peer in 0..rank {
             let ends = ShmLink::pair(plan.layout, [rank, peer].map(|end| world[end].control.bell.clone()));
@@ -71,10 +72,15 @@ enum State {
 pub fn meet(name: &str, seat: Seat, settings: &Settings, watch: &mut dyn FnMut() -> Result<()>) -> Result<Connected> {
     let (began, (card, _)) = (Instant::now(), Card::new(None, settings)?);
     let mut gatherings = lock(&GATHERINGS);
-    let open = || Gathering { first: seat, state: Mutex::new(State::Waiting(vec![None; seat.ranks])), settled: Condvar::new() };
+    let open = || Gathering {
+        first: seat,
+        state: Mutex::new(State::Waiting(vec![None; seat.ranks])),
+        settled: Condvar::new(),
+    };
     let gathering = gatherings.entry(name.to_owned()).or_insert_with(|| Arc::new(open())).clone();
     // Decides the world's fate, if `decide` can. The name and the state change together, under both locks.
-    let settle = |gatherings: &mut BTreeMap<_, _>, decide: &mut dyn FnMut(&mut Vec<_>) -> Option<Result<Vec<Connected>>>| {
+    let settle = |gatherings: &mut BTreeMap<_, _>,
+                  decide: &mut dyn FnMut(&mut Vec<_>) -> Option<Result<Vec<Connected>>>| {
         let mut state = lock(&gathering.state);
         let State::Waiting(members) = &mut *state else { return };
         let Some(outcome) = decide(members) else { return };

@@ -74,7 +74,11 @@ impl Control {
         let silent = |news: &News| first(news, &|peer| peer.status.round < round);
         let news = self.await_news(patience, |news| silent(news).is_none() || self.failure().is_some());
         let blame = |rank, what: &dyn Display| {
-            Error::of_rank(ErrorKind::Timeout, rank, format_args!("{what} (timed out after {:?})", self.settings.timeout))
+            Error::of_rank(
+                ErrorKind::Timeout,
+                rank,
+                format_args!("{what} (timed out after {:?})", self.settings.timeout),
+            )
         };
         if let Some(rank) = silent(&news) {
             return blame(rank, &"does not answer: it is stopped or cannot be reached");
@@ -135,9 +139,11 @@ impl Gone {
                 let predicate = format_args!("left: it closed its communicator after {}", collectives(completed));
                 Error::of_rank(ErrorKind::RankLeft, rank, predicate)
             }
-            Self::Lost { .. } => {
-                Error::of_rank(ErrorKind::RankLost, rank, "is lost: its process died, or exited without closing its communicator")
-            }
+            Self::Lost { .. } => Error::of_rank(
+                ErrorKind::RankLost,
+                rank,
+                "is lost: its process died, or exited without closing its communicator",
+            ),
         }
     }
 }

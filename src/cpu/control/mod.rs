@@ -33,14 +33,23 @@ pub const UNNUMBERED: u64 = u64::MAX;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Note {
     /// The communicator has failed. The rank that found out had finished this many collectives.
-    Failed { error: WireError, completed: u64 },
-    Left { completed: u64 },
-    Probe { round: u64 },
+    Failed {
+        error: WireError,
+        completed: u64,
+    },
+    Left {
+        completed: u64,
+    },
+    Probe {
+        round: u64,
+    },
     Status(Status),
     Offer(Offer),
     Proposal(Proposal),
     /// Every survivor is connected to the communicator of this attempt to shrink.
-    Commit { attempt: u32 },
+    Commit {
+        attempt: u32,
+    },
 }
 
 /// A rank's answer to a probe.

@@ -37,8 +37,9 @@ impl Drop for Monitor {
 
 fn listen(control: &Control, stop: &AtomicBool, doorbell: &Doorbell) {
     let lines = control.lines().iter().enumerate();
-    let mut open: Vec<_> =
-        lines.filter_map(|(peer, line)| if let Line::Socket(line) = line { Some((peer, line)) } else { None }).collect();
+    let mut open: Vec<_> = lines
+        .filter_map(|(peer, line)| if let Line::Socket(line) = line { Some((peer, line)) } else { None })
+        .collect();
     let mut poller = Poller::default();
     while !stop.load(Ordering::Acquire) {
         let interests = open.iter().map(|(_, line)| lock(line).interest()).chain([doorbell.interest()]);

@@ -68,7 +68,11 @@ impl Memory {
     }
 
     #[inline]
-    fn staged(&mut self, span: Span, stage: impl FnOnce(&mut dyn Stager, Patience<'_>) -> Result<Span>) -> Result<Span> {
+    fn staged(
+        &mut self,
+        span: Span,
+        stage: impl FnOnce(&mut dyn Stager, Patience<'_>) -> Result<Span>,
+    ) -> Result<Span> {
         if !span.on_device() {
             return Ok(span);
         }

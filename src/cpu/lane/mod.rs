@@ -124,7 +124,15 @@ impl Lane {
             self.traffic.messages += data.len().div_ceil(piece).max(1);
             self.traffic.bytes += data.len();
         }
-        self.outgoing.push(Outgoing { peer, call, rest: data, piece, stream: self.memory.stream, loaded: None, done: false });
+        self.outgoing.push(Outgoing {
+            peer,
+            call,
+            rest: data,
+            piece,
+            stream: self.memory.stream,
+            loaded: None,
+            done: false,
+        });
     }
 
     /// Lists a receive of what the peer [sends](Self::send). If the last send listed is from the very
@@ -136,13 +144,29 @@ impl Lane {
             _ => Landing::Copy,
         };
         let piece = self.plan.piece_of(into.len());
-        self.incoming.push(Incoming { peer, call, rest: into, piece, stream: self.memory.stream, landing, done: false });
+        self.incoming.push(Incoming {
+            peer,
+            call,
+            rest: into,
+            piece,
+            stream: self.memory.stream,
+            landing,
+            done: false,
+        });
     }
 
     /// Lists a receive of what the peer [lends](Self::lend), which is as long as `like`.
     #[inline]
     pub fn borrow(&mut self, peer: usize, call: Call, like: Span) {
-        self.incoming.push(Incoming { peer, call, rest: like, piece: usize::MAX, stream: self.memory.stream, landing: Landing::Loan, done: false });
+        self.incoming.push(Incoming {
+            peer,
+            call,
+            rest: like,
+            piece: usize::MAX,
+            stream: self.memory.stream,
+            landing: Landing::Loan,
+            done: false,
+        });
     }
 
     /// Runs the listed sends and receives to their end. Receives advance while sends are blocked and the
@@ -297,7 +321,11 @@ impl Lane {
             Landing::Behind(send) if self.outgoing[send].rest.len() >= rest.len() => return Ok(false),
             Landing::Behind(_) | Landing::Copy => {
                 room.copy_from(message.data);
-                if early.is_some() { self.early.pop(peer) } else { link.release() }
+                if early.is_some() {
+                    self.early.pop(peer)
+                } else {
+                    link.release()
+                }
                 self.memory.stream = receive.stream;
                 self.memory.store(peer, piece)?;
                 receive.rest = rest.part(piece.len(), usize::MAX);

@@ -123,8 +123,14 @@ impl Lane {
     fn review<'a>(&mut self, stall: &'a mut Stall) -> Result<&'a mut LongStall> {
         self.wake_peers();
         let (now, zero, inquiry) = (Instant::now(), Duration::ZERO, Inquiry::default());
-        let stall = (stall.long)
-            .get_or_insert(LongStall { last: now, waited: zero, polled: zero, alarms: 0, inquiry, is_armed: false });
+        let stall = (stall.long).get_or_insert(LongStall {
+            last: now,
+            waited: zero,
+            polled: zero,
+            alarms: 0,
+            inquiry,
+            is_armed: false,
+        });
         // A longer gap means that this process was suspended, most likely along with the whole job.
         stall.waited += (now - std::mem::replace(&mut stall.last, now)).min(Duration::from_secs(1));
 

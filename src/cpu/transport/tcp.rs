@@ -129,4 +129,3 @@ impl TcpLink {
         self.ended.is_none().then(|| self.socket.interest(writing))
     }
 }
-

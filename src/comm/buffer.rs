@@ -1,0 +1,148 @@
+//! What a collective can read and write: the buffer traits, and host memory.
+#![allow(unsafe_code)]
+
+use bytemuck::Pod;
+
+use crate::call::Unit;
+use crate::span::{Span, Stream};
+use crate::{Error, ErrorKind, Result};
+
+/// Memory that a collective can read: a slice, array, `Vec` or boxed slice of any [`Pod`] type, a
+/// [`RawBuffer`](crate::RawBuffer), or with the `cuda` feature one of cudarc's buffers.
+pub trait Buffer: sealed::Read {
+    /// The type of the elements.
+    type Element;
+}
+
+/// Memory that a collective can write.
+pub trait BufferMut: Buffer + sealed::Write {}
+
+/// A buffer in a kind of memory that the library can allocate, to receive data whose length is not known.
+pub trait Allocate: Buffer + sealed::Make<Self::Owned> {
+    /// What is allocated: a `Vec` for host buffers, and a `CudaSlice` for cudarc's.
+    type Owned: BufferMut<Element = Self::Element> + Send;
+}
+
+/// Anything at all, kept for its destructor.
+pub trait Guard {}
+
+impl<T> Guard for T {}
+
+/// A buffer that is borrowed for one call.
+#[expect(missing_debug_implementations, reason = "public only so that the sealed traits can name it")]
+pub struct View<'a> {
+    pub(crate) span: Span,
+    pub(crate) unit: Unit,
+    /// The stream that orders a device buffer's use.
+    pub(crate) stream: Stream,
+    /// What the buffer's owner needs kept until the work is on the stream.
+    pub(crate) guard: Option<Box<dyn Guard + 'a>>,
+}
+
+impl View<'_> {
+    /// A buffer that a call does not have.
+    pub(crate) fn nothing(unit: Unit) -> Self {
+        Self { span: Span::EMPTY, unit, stream: Stream::default(), guard: None }
+    }
+}
+
+pub(super) mod sealed {
+    use super::{Result, View};
+
+    pub trait Read {
+        fn view(&self) -> View<'_>;
+    }
+
+    pub trait Write {
+        fn view_mut(&mut self) -> View<'_>;
+    }
+
+    pub trait Make<Owned> {
+        /// `len` initialised elements in the same kind of memory, and on the same stream.
+        fn make(&self, len: usize) -> Result<Owned>;
+    }
+}
+
+impl<T: Pod> Buffer for [T] {
+    type Element = T;
+}
+
+impl<T: Pod> BufferMut for [T] {}
+
+impl<T: Pod + Send> Allocate for [T] {
+    type Owned = Vec<T>;
+}
+
+impl<T: Pod> sealed::Read for [T] {
+    #[inline]
+    fn view(&self) -> View<'_> {
+        // SAFETY: the view keeps the slice borrowed, and is only ever a source.
+        View { span: unsafe { Span::host(self.as_ptr().cast(), size_of_val(self)) }, ..View::nothing(Unit::of::<T>()) }
+    }
+}
+
+impl<T: Pod> sealed::Write for [T] {
+    #[inline]
+    fn view_mut(&mut self) -> View<'_> {
+        // SAFETY: the view keeps the slice borrowed uniquely, and any bytes make a valid `Pod`.
+        let span = unsafe { Span::host(self.as_mut_ptr().cast(), size_of_val(self)) };
+        View { span, ..View::nothing(Unit::of::<T>()) }
+    }
+}
+
+impl<T: Pod> sealed::Make<Vec<T>> for [T] {
+    fn make(&self, len: usize) -> Result<Vec<T>> {
+        let refused = |()| Error::new(ErrorKind::System, format_args!("cannot allocate {len} x {}", Unit::of::<T>()));
+        bytemuck::try_zeroed_vec(len).map_err(refused)
+    }
+}
+
+/// Makes a type a buffer by way of the one that it holds or points to.
+macro_rules! forward {
+    ($([$($generics:tt)*] $outer:ty => $inner:ty, |$this:ident| $shared:expr $(, $unique:expr)?;)*) => {$(
+        impl<$($generics)*> Buffer for $outer where $inner: Buffer {
+            type Element = <$inner as Buffer>::Element;
+        }
+
+        impl<$($generics)*> sealed::Read for $outer where $inner: Buffer {
+            #[inline]
+            fn view(&self) -> View<'_> {
+                let $this = self;
+                <$inner as sealed::Read>::view($shared)
+            }
+        }
+
+        impl<$($generics)*> Allocate for $outer where $inner: Allocate {
+            type Owned = <$inner as Allocate>::Owned;
+        }
+
+        impl<$($generics)*, Owned> sealed::Make<Owned> for $outer where $inner: sealed::Make<Owned> {
+            fn make(&self, len: usize) -> Result<Owned> {
+                let $this = self;
+                <$inner as sealed::Make<Owned>>::make($shared, len)
+            }
+        }
+
+        forward!(@write [$($generics)*] $outer => $inner, |$this| $($unique)?);
+    )*};
+    (@write [$($generics:tt)*] $outer:ty => $inner:ty, |$this:ident|) => {};
+    (@write [$($generics:tt)*] $outer:ty => $inner:ty, |$this:ident| $unique:expr) => {
+        impl<$($generics)*> BufferMut for $outer where $inner: BufferMut {}
+
+        impl<$($generics)*> sealed::Write for $outer where $inner: BufferMut {
+            #[inline]
+            fn view_mut(&mut self) -> View<'_> {
+                let $this = self;
+                <$inner as sealed::Write>::view_mut($unique)
+            }
+        }
+    };
+}
+
+forward! {
+    [T, const N: usize] [T; N] => [T], |array| array, array;
+    [T] Vec<T> => [T], |vector| vector, vector;
+    [B: ?Sized] Box<B> => B, |boxed| boxed, boxed;
+    [B: ?Sized] &mut B => B, |reference| reference, reference;
+    [B: ?Sized] &B => B, |reference| reference;
+}

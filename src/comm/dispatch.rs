@@ -1,0 +1,69 @@
+//! Sends each task to the CPU engine or to the device side, after whatever runs in the background.
+
+use std::sync::Arc;
+
+use super::device::Device;
+use super::worker::{Job, Worker, await_background};
+use crate::cpu::Engine;
+use crate::task::Task;
+use crate::{Error, Result};
+
+/// What a communicator and its background requests share. The fields are dropped in this order.
+pub(super) struct Shared {
+    /// `None` if this rank names no device.
+    pub device: Option<Device>,
+    pub worker: Worker,
+    pub engine: Arc<Engine>,
+    /// Why the backend is what it is.
+    pub reason: String,
+}
+
+impl Shared {
+    #[inline]
+    pub fn run(&self, task: &mut Task<'_>) -> Result<()> {
+        if task.on_device() {
+            return self.run_group(std::slice::from_mut(task));
+        }
+        self.catch_up()?;
+        self.engine.run(task)
+    }
+
+    pub fn run_group(&self, tasks: &mut [Task<'_>]) -> Result<()> {
+        tasks.iter().try_for_each(|task| self.admit(task))?;
+        match &self.device {
+            Some(device) if tasks.iter().any(Task::on_device) => device.run(self, tasks),
+            _ => self.run_on_cpu(tasks),
+        }
+    }
+
+    pub fn run_on_cpu(&self, tasks: &mut [Task<'_>]) -> Result<()> {
+        self.catch_up()?;
+        Engine::run_together(&mut [(&self.engine, tasks)])
+    }
+
+    pub fn admit(&self, task: &Task<'_>) -> Result<()> {
+        if task.on_device() && self.device.is_none() {
+            return Err(Error::argument("a buffer is on a device, but the communicator's Config names none"));
+        }
+        Ok(())
+    }
+
+    /// Waits for the background jobs, so that ranks make their calls in the order that the caller did.
+    #[inline]
+    pub fn catch_up(&self) -> Result<()> {
+        if self.worker.is_drained() {
+            return Ok(());
+        }
+        self.engine.check()?;
+        await_background(&self.engine.control, |timeout| self.worker.drain_within(timeout))
+    }
+
+    pub fn push_request(&self, job: Job) {
+        self.worker.push(job);
+    }
+
+    /// Waits until the device has done all that was enqueued.
+    pub fn finish_device_work(&self) -> Result<()> {
+        self.device.as_ref().map_or(Ok(()), |device| device.synchronize(self))
+    }
+}

@@ -1,0 +1,84 @@
+//! Operations that run together.
+
+use std::fmt;
+
+use super::Communicator;
+use super::buffer::Guard;
+use super::prepared::Prepared;
+use crate::task::{Reduction, Seat, Task};
+use crate::{Op, Result};
+
+/// Collects the operations of [`Communicator::group`]. Their buffers stay borrowed until it returns.
+pub struct Group<'a> {
+    comm: &'a Communicator,
+    tasks: Vec<Task<'a>>,
+    guards: Vec<Box<dyn Guard + 'a>>,
+}
+
+impl Communicator {
+    /// Runs the operations that `add` lists, together: the collectives in order, then all the sends and
+    /// receives at once. If `add` fails or panics, none is run.
+    ///
+    /// ```
+    /// # let comm = nccl_stub::Communicator::from_env(nccl_stub::Config::new())?;
+    /// let next = (comm.rank() + 1) % comm.ranks();
+    /// let previous = (comm.rank() + comm.ranks() - 1) % comm.ranks();
+    /// let (outbox, mut inbox) = ([comm.rank() as u64], [0]);
+    /// comm.group(|group| {
+    ///     group.send(&outbox, next)?;
+    ///     group.recv(&mut inbox, previous)
+    /// })?;
+    /// assert_eq!(inbox, [previous as u64]);
+    /// # Ok::<(), nccl_stub::Error>(())
+    /// ```
+    ///
+    /// A buffer must outlive the group:
+    ///
+    /// ```compile_fail,E0597
+    /// # let comm = nccl_stub::Communicator::from_env(nccl_stub::Config::new()).unwrap();
+    /// comm.group(|group| {
+    ///     let mut inbox = [0u8; 8];
+    ///     group.recv(&mut inbox, 0)
+    /// });
+    /// ```
+    ///
+    /// And it cannot be used again within it:
+    ///
+    /// ```compile_fail,E0502
+    /// # let comm = nccl_stub::Communicator::from_env(nccl_stub::Config::new()).unwrap();
+    /// let mut data = [0u8; 8];
+    /// let data = &mut data;
+    /// comm.group(|group| {
+    ///     group.recv(data, 0)?;
+    ///     group.send(data, 0)
+    /// });
+    /// ```
+    pub fn group<'a>(&'a self, add: impl FnOnce(&mut Group<'a>) -> Result<()>) -> Result<()> {
+        let mut group = Group { comm: self, tasks: Vec::new(), guards: Vec::new() };
+        add(&mut group)?;
+        group.comm.shared.run_group(&mut group.tasks)
+    }
+}
+
+impl<'a> Group<'a> {
+    pub(super) fn seat(&self) -> Seat {
+        self.comm.seat()
+    }
+
+    pub(super) fn submit(&mut self, Prepared { task, guards }: Prepared<'a>) -> Result<()> {
+        self.tasks.push(task);
+        self.guards.extend(guards.into_iter().flatten());
+        Ok(())
+    }
+
+    pub(super) fn submit_reduction(&mut self, mut prepared: Prepared<'a>, op: Op) -> Result<()> {
+        prepared.task.reduce_with(Reduction::BuiltIn(op))?;
+        self.submit(prepared)
+    }
+}
+
+impl fmt::Debug for Group<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.tasks.iter().map(Task::to_string)).finish()
+    }
+}

@@ -1,0 +1,112 @@
+//! The ways to get a communicator.
+
+use std::sync::Arc;
+use std::thread;
+
+use super::Communicator;
+use super::device::{Device, Lineage};
+use super::dispatch::Shared;
+use crate::cpu::Engine;
+use crate::task::Seat;
+use crate::{Config, Error, ErrorKind, Result, UniqueId, launcher};
+
+/// This process's rank among those that its launcher started on this host, or `None` if no launcher says.
+/// It is the usual choice of [device](Config::device).
+pub fn local_rank() -> Result<Option<usize>> {
+    Ok(launcher::placement()?.and_then(|placement| placement.local_rank))
+}
+
+/// Joining. Each of these returns when all the ranks have joined, or fails on all.
+impl Communicator {
+    /// Joins the job that a launcher started: `nccl-stub run`, `mpirun`, `torchrun` or `srun`.
+    /// With no launcher, this is a world of one.
+    pub fn from_env(config: Config) -> Result<Self> {
+        let settings = config.resolve()?;
+        let engine = match launcher::placement()? {
+            Some(placement) => Engine::join_launched(&placement, &settings)?,
+            None => Engine::alone(&settings)?,
+        };
+        Self::settle(engine, Lineage::Joined)
+    }
+
+    /// Joins the job that `id` names, as `rank` of `ranks`. The ranks may be threads or processes, on any hosts.
+    pub fn join(id: &UniqueId, rank: usize, ranks: usize, config: Config) -> Result<Self> {
+        Self::settle(Engine::join(id, Seat::new(rank, ranks)?, &config.resolve()?)?, Lineage::Joined)
+    }
+
+    /// Joins the threads of this process that give the same `name`, as `rank` of `ranks`. Each thread has
+    /// its own `config`, and so can name its own device. Once all have joined, the name is free again.
+    pub fn join_named(name: &str, rank: usize, ranks: usize, config: Config) -> Result<Self> {
+        Self::settle(Engine::join_named(name, Seat::new(rank, ranks)?, &config.resolve()?)?, Lineage::Joined)
+    }
+
+    /// Makes all `ranks` of a world at once, one for each thread to take.
+    ///
+    /// ```
+    /// use nccl_stub::{Communicator, Config, Op};
+    ///
+    /// std::thread::scope(|scope| {
+    ///     for comm in Communicator::local(4, Config::new()).unwrap() {
+    ///         scope.spawn(move || {
+    ///             let mut total = [comm.rank() as u32];
+    ///             comm.all_reduce_in_place(&mut total, Op::Sum).unwrap();
+    ///             assert_eq!(total, [6]);
+    ///         });
+    ///     }
+    /// });
+    /// ```
+    pub fn local(ranks: usize, config: Config) -> Result<Vec<Self>> {
+        let engines = Engine::local(vec![config.resolve()?; Seat::new(0, ranks)?.ranks])?;
+        let settle = |engine| Self::settle(engine, Lineage::Joined);
+        if !engines[0].wants_gpu {
+            return engines.into_iter().map(settle).collect();
+        }
+        // The ranks must talk to agree on a backend.
+        thread::scope(|scope| {
+            let start = |engine| thread::Builder::new().spawn_scoped(scope, move || settle(engine));
+            let threads = engines.into_iter().map(start).collect::<Result<Vec<_>, _>>();
+            let threads = threads.map_err(|cause| Error::system("start a thread", cause))?;
+            let panicked = |_| Err(Error::new(ErrorKind::Aborted, "a joining thread panicked"));
+            threads.into_iter().map(|thread| thread.join().unwrap_or_else(panicked)).collect()
+        })
+    }
+
+    /// Splits the world by `color`. Every rank calls this; those with no color get no communicator.
+    /// The new ranks are ordered by `key`, and then by their old rank.
+    pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
+        let parent = &*self.shared;
+        parent.catch_up()?;
+        match parent.engine.split(color.map(u64::from), key)? {
+            Some(engine) => Self::settle(engine, Lineage::Split { parent, color, key }).map(Some),
+            None => Device::sit_out_split(parent).map(|()| None),
+        }
+    }
+
+    /// Makes a communicator of `ranks`, in that order. Only those ranks call this, each with the same list.
+    pub fn subgroup(&self, ranks: &[usize]) -> Result<Self> {
+        self.shared.catch_up()?;
+        Self::settle(self.shared.engine.regroup(ranks, true)?, Lineage::Regrouped { parent: &self.shared })
+    }
+
+    /// After a failure, makes a new communicator of the survivors, in their old order. Any rank may have
+    /// died, rank 0 too. This communicator is then of no more use.
+    ///
+    /// The survivors are the ranks that call this. One that has died, has dropped its communicator or was
+    /// named by a timeout is left out at once, and any other at the timeout. They may be one collective
+    /// apart, and a failed call may have written part of its buffers, so their first task is to agree on
+    /// where to resume.
+    pub fn shrink(&self) -> Result<Self> {
+        Self::settle(self.shared.engine.shrink()?, Lineage::Regrouped { parent: &self.shared })
+    }
+
+    fn settle(engine: Engine, lineage: Lineage<'_>) -> Result<Self> {
+        let engine = Arc::new(engine);
+        let (device, reason) = match engine.wants_gpu {
+            true => Device::settle(&engine, lineage)?,
+            false => (None, "no device is named, so there are only host buffers".to_owned()),
+        };
+        let comm = Self { shared: Arc::new(Shared { device, worker: Default::default(), engine, reason }) };
+        tracing::info!(rank = comm.rank(), backend = %comm.backend(), reason = comm.backend_reason(), "chose a backend");
+        Ok(comm)
+    }
+}

@@ -1,0 +1,146 @@
+//! The safe, typed API.
+
+mod buffer;
+mod collectives;
+mod device;
+mod dispatch;
+mod group;
+mod join;
+mod prepared;
+mod raw;
+mod reducer;
+mod request;
+mod unsized_data;
+mod worker;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use buffer::{Allocate, Buffer, BufferMut};
+use dispatch::Shared;
+pub use group::Group;
+pub use join::local_rank;
+use prepared::Prepared;
+pub use raw::{Dynamic, RawBuffer, RawBufferMut};
+pub use reducer::Reducer;
+pub use request::{Request, RequestError};
+
+use crate::call::{Call, Operation};
+use crate::task::{Seat, Task};
+use crate::{Backend, Error, Result, Transport};
+
+/// How long dropping a communicator waits for its requests. After that they end in the background.
+const DROP_GRACE: Duration = Duration::from_secs(5);
+
+/// One rank's handle on a group of ranks.
+///
+/// Host buffers go through the CPU engine. If the [`Config`](crate::Config) names a device, device buffers
+/// go through NCCL where every rank can use it, and through the CPU engine otherwise.
+///
+/// Every wait has a deadline. The first failure reaches every rank, names the rank at fault, and is the
+/// answer to every later call. An argument that is refused before anything is sent is no such failure.
+///
+/// Calls from several threads take turns. Dropping the communicator tells the peers that this rank has
+/// left, or during a panic, that it has aborted.
+pub struct Communicator {
+    shared: Arc<Shared>,
+}
+
+impl Communicator {
+    /// This rank's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.seat().rank
+    }
+
+    /// The world size.
+    pub fn ranks(&self) -> usize {
+        self.seat().ranks
+    }
+
+    /// The device that the [`Config`](crate::Config::device) named.
+    pub fn device(&self) -> Option<usize> {
+        self.shared.engine.settings().device
+    }
+
+    /// What carries device buffers: [`Backend::Nccl`] or [`Backend::Cpu`]. It is the same on every rank.
+    pub fn backend(&self) -> Backend {
+        self.shared.device.as_ref().map_or(Backend::Cpu, device::Device::backend)
+    }
+
+    /// Why the [backend](Self::backend) is what it is, for people to read.
+    pub fn backend_reason(&self) -> &str {
+        &self.shared.reason
+    }
+
+    /// How the CPU engine reaches `peer`: [`Transport::Shm`] or [`Transport::Tcp`]. `None` if that is no peer.
+    pub fn transport(&self, peer: usize) -> Option<Transport> {
+        self.shared.engine.transport(peer)
+    }
+
+    /// The first failure, if there has been one.
+    pub fn failure(&self) -> Option<Error> {
+        self.shared.engine.check().err()
+    }
+
+    /// Returns when every rank has called it. It does not wait for device work.
+    pub fn barrier(&self) -> Result<()> {
+        self.shared.run(&mut Task::barrier(self.seat(), Call::bare(Operation::Barrier)))
+    }
+
+    /// Waits for this rank's requests and device work. Device results can be trusted once this succeeds.
+    pub fn synchronize(&self) -> Result<()> {
+        self.shared.catch_up().and_then(|()| self.shared.finish_device_work())?;
+        self.shared.engine.check_so_far()
+    }
+
+    /// Fails the communicator on every rank, and frees any call that is blocked. Peers get `reason` (up to
+    /// about 2,000 characters). Any thread may call this; only the first failure counts.
+    pub fn abort(&self, reason: &str) {
+        self.shared.engine.abort(reason);
+    }
+
+    #[inline]
+    fn seat(&self) -> Seat {
+        self.shared.engine.seat()
+    }
+
+    #[inline]
+    fn submit(&self, mut prepared: Prepared<'_>) -> Result<()> {
+        self.shared.run(&mut prepared.task)
+    }
+
+    #[inline]
+    fn submit_reduction<T>(&self, prepared: Prepared<'_>, reducer: impl Reducer<T>) -> Result<()> {
+        let Prepared { task, guards: _guards } = prepared;
+        reducer.lend(self.rank(), |reduction| self.shared.run(&mut task.reduced(reduction.0)?))
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        if self.shared.engine.is_inherited() {
+            // The threads that teardown waits for do not exist in a forked child.
+            return std::mem::forget(self.shared.clone());
+        }
+        if std::thread::panicking() {
+            self.abort("it panicked");
+        }
+        self.shared.worker.drain_within(DROP_GRACE);
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Communicator");
+        fields.field("rank", &self.rank()).field("ranks", &self.ranks()).field("backend", &self.backend());
+        fields.finish_non_exhaustive()
+    }
+}
+
+const _: () = {
+    const fn is_shareable<T: Send + Sync>() {}
+    is_shareable::<Communicator>();
+    is_shareable::<Request<Vec<u8>>>();
+    is_shareable::<Error>();
+};

@@ -1,0 +1,126 @@
+//! Buffers whose element type is known only at run time, for bindings and tensor runtimes.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::marker::PhantomData;
+
+use super::buffer::{Buffer, BufferMut, View, sealed};
+use crate::call::Unit;
+use crate::span::{Span, Stream};
+use crate::{DataType, Error, Result};
+
+/// The element type of raw buffers. A closure that reduces them takes bytes.
+#[derive(Debug)]
+pub enum Dynamic {}
+
+#[derive(Clone, Copy, Debug)]
+struct Raw {
+    span: Span,
+    unit: Unit,
+    stream: Stream,
+}
+
+// SAFETY: a raw buffer stands for a byte slice, and is no less shareable than one.
+unsafe impl Sync for Raw {}
+
+impl Raw {
+    fn new(span: Span, unit: Unit, stream: Stream) -> Result<Self> {
+        let (start, len) = (span.start().addr(), span.len());
+        if unit.size == 0 || !len.is_multiple_of(unit.size) {
+            return Err(Error::argument(format_args!("{len} bytes are not a whole number of {unit}s")));
+        }
+        if len > 0 && start == 0 || len > isize::MAX as usize || start.checked_add(len).is_none() {
+            return Err(Error::argument(format_args!("there can be no buffer of {len} bytes at address {start:#x}")));
+        }
+        Ok(Self { span, unit, stream })
+    }
+
+    #[inline]
+    fn view(&self) -> View<'_> {
+        View { span: self.span, unit: self.unit, stream: self.stream, guard: None }
+    }
+}
+
+macro_rules! raw_buffer {
+    ($(#[$docs:meta])* $name:ident, $bytes:ty, $pointer:ty, $as_pointer:ident, $access:literal) => {
+        $(#[$docs])*
+        #[derive(Debug)]
+        pub struct $name<'a>(Raw, PhantomData<$bytes>);
+
+        impl<'a> $name<'a> {
+            /// Host bytes that hold elements of `data_type`, at any alignment.
+            pub fn new(data_type: DataType, bytes: $bytes) -> Result<Self> {
+                // SAFETY: the slice is borrowed for `'a`.
+                unsafe { Self::host(data_type, bytes.$as_pointer().cast(), bytes.len()) }
+            }
+
+            /// `bytes` bytes of host memory at `start`.
+            ///
+            /// # Safety
+            #[doc = concat!("The memory is initialised and ", $access, " during every call that is given this buffer.")]
+            pub unsafe fn host(data_type: DataType, start: $pointer, bytes: usize) -> Result<Self> {
+                // SAFETY: the caller vouches for the memory.
+                let span = unsafe { Span::host(start.cast(), bytes) };
+                Raw::new(span, data_type.into(), Stream::default()).map(|raw| Self(raw, PhantomData))
+            }
+
+            /// `bytes` bytes of CUDA device memory at `address`, whose use is ordered by `stream`
+            /// (a `CUstream`; null is the default stream).
+            ///
+            /// # Safety
+            #[doc = concat!("The memory is on the communicator's device, and is ", $access, " until the stream has")]
+            /// run the work that a call puts on it. The stream lives until then too.
+            pub unsafe fn device(data_type: DataType, address: u64, bytes: usize, stream: *mut c_void) -> Result<Self> {
+                // SAFETY: the caller vouches for the memory.
+                let span = unsafe { Span::device(address, bytes) };
+                Raw::new(span, data_type.into(), Stream(stream.expose_provenance())).map(|raw| Self(raw, PhantomData))
+            }
+
+            /// The same memory as records of `size` bytes, which only a custom reducer can combine.
+            pub fn records(self, size: usize) -> Result<Self> {
+                Raw::new(self.0.span, Unit { data_type: None, size }, self.0.stream).map(|raw| Self(raw, PhantomData))
+            }
+        }
+
+        impl Buffer for $name<'_> {
+            type Element = Dynamic;
+        }
+
+        impl sealed::Read for $name<'_> {
+            #[inline]
+            fn view(&self) -> View<'_> {
+                self.0.view()
+            }
+        }
+    };
+}
+
+raw_buffer! {
+    /// Host or device memory to read, with a run-time data type. A length that is not a whole number of
+    /// elements is refused.
+    RawBuffer, &'a [u8], *const c_void, as_ptr, "written by nothing else"
+}
+
+raw_buffer! {
+    /// Host or device memory to write, with a run-time data type.
+    ///
+    /// ```
+    /// use nccl_stub::{Communicator, Config, DataType, Op, RawBufferMut};
+    ///
+    /// let comm = Communicator::from_env(Config::new())?;
+    /// let mut tensor = [0u8; 24];
+    /// comm.all_reduce_in_place(&mut RawBufferMut::new("bf16".parse()?, &mut tensor)?, Op::Sum)?;
+    /// assert!(RawBufferMut::new(DataType::F64, &mut tensor[..20]).is_err());
+    /// # Ok::<(), nccl_stub::Error>(())
+    /// ```
+    RawBufferMut, &'a mut [u8], *mut c_void, as_mut_ptr, "writable, and used by nothing else"
+}
+
+impl BufferMut for RawBufferMut<'_> {}
+
+impl sealed::Write for RawBufferMut<'_> {
+    #[inline]
+    fn view_mut(&mut self) -> View<'_> {
+        self.0.view()
+    }
+}

@@ -1,0 +1,106 @@
+//! What can combine a reduction's operands.
+#![allow(unsafe_code)]
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use bytemuck::Pod;
+
+use super::raw::Dynamic;
+use crate::span::Span;
+use crate::task::Reduction;
+use crate::{Element, Error, ErrorKind, Op, Result};
+
+/// Combines the operands of a reduction over elements of type `T`: an [`Op`], or a closure.
+///
+/// A closure `|total: &mut [T], next: &[T]|` folds `next` into `total`, element by element. It is called on
+/// parts of the buffers, and must be associative. It need not be commutative: `total` always comes from
+/// lower ranks than `next`. If it panics, the operation fails on every rank.
+///
+/// ```
+/// use nccl_stub::{Communicator, Config};
+///
+/// #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+/// #[repr(C)]
+/// struct Split { gain: f32, feature: u32 }
+///
+/// let comm = Communicator::from_env(Config::new())?;
+/// let mut best = [Split { gain: 0.5, feature: 7 }];
+/// comm.all_reduce_in_place(&mut best, |best: &mut [Split], next: &[Split]| {
+///     best.iter_mut().zip(next).filter(|(best, next)| next.gain > best.gain).for_each(|(best, next)| *best = *next);
+/// })?;
+/// # Ok::<(), nccl_stub::Error>(())
+/// ```
+pub trait Reducer<T>: sealed::Reduce<T> {}
+
+impl<T, R: sealed::Reduce<T>> Reducer<T> for R {}
+
+#[expect(missing_debug_implementations, reason = "public only so that a public trait can name it")]
+pub(super) mod sealed {
+    use crate::Result;
+
+    pub struct Lent<'a>(pub(crate) crate::task::Reduction<'a>);
+
+    pub trait Reduce<T> {
+        /// Calls `run` with this reducer, for the rank numbered `rank`.
+        fn lend(self, rank: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()>;
+    }
+}
+
+use sealed::{Lent, Reduce};
+
+impl<T: Element> Reduce<T> for Op {
+    #[inline]
+    fn lend(self, _: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()> {
+        run(Lent(Reduction::BuiltIn(self)))
+    }
+}
+
+impl Reduce<Dynamic> for Op {
+    #[inline]
+    fn lend(self, rank: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()> {
+        Reduce::<u8>::lend(self, rank, run)
+    }
+}
+
+impl<T: Pod, F: FnMut(&mut [T], &[T])> Reduce<T> for F {
+    fn lend(mut self, rank: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()> {
+        /// What the engine's slots are aligned to.
+        const MAX_ALIGNMENT: usize = 64;
+        if align_of::<T>() > MAX_ALIGNMENT {
+            let alignment = align_of::<T>();
+            return Err(Error::argument(format_args!(
+                "elements aligned to {alignment} bytes are over the limit of {MAX_ALIGNMENT}"
+            )));
+        }
+        run(Lent(Reduction::Closure(&mut |total: Span, next: Span| {
+            // SAFETY: `Reduction::Closure` is given host spans that are whole, aligned elements and do not
+            // overlap, and any bytes make a valid `Pod`.
+            let (total, next) = unsafe {
+                let count = total.len() / size_of::<T>();
+                (
+                    std::slice::from_raw_parts_mut(total.start().cast(), count),
+                    std::slice::from_raw_parts(next.start().cast(), count),
+                )
+            };
+            guarded(rank, "reducer", || self(total, next))
+        })))
+    }
+}
+
+impl<F: FnMut(&mut [u8], &[u8])> Reduce<Dynamic> for F {
+    fn lend(self, rank: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()> {
+        Reduce::<u8>::lend(self, rank, run)
+    }
+}
+
+/// Runs the caller's code, and turns a panic into the error that the other ranks are told.
+pub(super) fn guarded<T>(rank: usize, role: &str, code: impl FnOnce() -> T) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(code)).map_err(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or_else(|| panic.downcast_ref::<&str>().copied());
+        Error::of_rank(
+            ErrorKind::Aborted,
+            rank,
+            format_args!("panicked in its {role}: {}", text.unwrap_or("no message")),
+        )
+    })
+}

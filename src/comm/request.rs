@@ -1,0 +1,210 @@
+//! Operations that run in the background, on buffers that they own meanwhile.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::{Arc, Condvar, Mutex};
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use super::buffer::BufferMut;
+use super::reducer::guarded;
+use super::worker::{Sequel, await_background};
+use super::{Communicator, Reducer};
+use crate::config::LONGEST_WAIT;
+use crate::cpu::Control;
+use crate::sync::{lock, wait_until};
+use crate::{Error, Result};
+
+/// An operation in flight, from [`Communicator::start`]. It gives its buffers back when it ends.
+///
+/// It is a [`Future`], on any executor. Dropping it does not cancel the operation, which the other ranks
+/// count on; the buffers are then dropped when it ends.
+#[must_use = "the buffers and the outcome come back through the request"]
+pub struct Request<B> {
+    slot: Arc<Slot<B>>,
+    control: std::sync::Weak<Control>,
+}
+
+/// Why a [`Request`] failed, with its buffers. `?` turns it into an [`Error`].
+#[derive(thiserror::Error)]
+#[error("{error}")]
+pub struct RequestError<B> {
+    error: Error,
+    buffers: B,
+}
+
+type Outcome<B> = Result<B, RequestError<B>>;
+
+struct Slot<B> {
+    state: Mutex<State<B>>,
+    ended: Condvar,
+}
+
+struct State<B> {
+    outcome: Option<Outcome<B>>,
+    waker: Option<Waker>,
+    callback: Option<Box<dyn FnOnce(Outcome<B>) + Send>>,
+}
+
+/// Background requests.
+impl Communicator {
+    /// Runs `operation` on `buffers` in the background, and returns at once.
+    ///
+    /// Requests run in the order they were started, on a thread that starts with the first, and a blocking
+    /// call made later waits for them. Device work is finished, not just enqueued, when its request ends.
+    ///
+    /// ```
+    /// # let comm = nccl_stub::Communicator::from_env(nccl_stub::Config::new())?;
+    /// let buffers = (vec![1.0f32; 4], vec![0.0; 4 * comm.ranks()]);
+    /// let request = comm.start(buffers, |comm, (own, all)| comm.all_gather(own, all));
+    /// // ...compute...
+    /// let (_, all) = request.wait()?;
+    /// assert!(all.iter().all(|&value| value == 1.0));
+    /// # Ok::<(), nccl_stub::Error>(())
+    /// ```
+    ///
+    /// A request may outlive the caller's frame, so it cannot borrow from it:
+    ///
+    /// ```compile_fail,E0597
+    /// # let comm = nccl_stub::Communicator::from_env(nccl_stub::Config::new()).unwrap();
+    /// let mut data = [0u8; 8];
+    /// std::mem::forget(comm.start_all_reduce(&mut data, nccl_stub::Op::Sum));
+    /// ```
+    pub fn start<B: Send + 'static>(
+        &self,
+        mut buffers: B,
+        operation: impl FnOnce(&Communicator, &mut B) -> Result<()> + Send + 'static,
+    ) -> Request<B> {
+        let state = Mutex::new(State { outcome: None, waker: None, callback: None });
+        let slot = Arc::new(Slot { state, ended: Condvar::new() });
+        let request = Request { slot: slot.clone(), control: Arc::downgrade(&self.shared.engine.control) };
+        if let Err(error) = self.shared.engine.check().and_then(|()| self.shared.worker.start()) {
+            slot.end(Err(RequestError { error, buffers }), self.rank());
+            return request;
+        }
+        let comm = Self { shared: self.shared.clone() };
+        self.shared.push_request(Box::new(move || {
+            let (control, rank) = (&comm.shared.engine.control, comm.rank());
+            let run = || operation(&comm, &mut buffers).and_then(|()| comm.shared.finish_device_work());
+            match guarded(rank, "request", run).unwrap_or_else(|panic| Err(control.fail(panic))) {
+                Ok(()) => slot.end(Ok(buffers), rank),
+                Err(error) => slot.end(Err(RequestError { error, buffers }), rank),
+            }
+        }));
+        request
+    }
+
+    /// [Starts](Self::start) an in-place all-reduce of `buffer`.
+    pub fn start_all_reduce<B>(&self, buffer: B, op: impl Reducer<B::Element> + Send + 'static) -> Request<B>
+    where
+        B: BufferMut + Send + 'static,
+    {
+        self.start(buffer, |comm, buffer| comm.all_reduce_in_place(buffer, op))
+    }
+}
+
+impl<B: 'static> Slot<B> {
+    /// Hands over the outcome. Whatever runs the caller's code is left for the sequel.
+    fn end(self: Arc<Self>, outcome: Outcome<B>, rank: usize) -> Option<Sequel> {
+        let mut state = lock(&self.state);
+        let sequel: Sequel = match (state.callback.take(), state.waker.take()) {
+            (Some(callback), _) => Box::new(move || callback(outcome)),
+            (None, waker) => {
+                state.outcome = Some(outcome);
+                self.ended.notify_all();
+                // If the request was dropped, the buffers go with this last reference.
+                let slot = self.clone();
+                Box::new(move || {
+                    drop(slot);
+                    waker.into_iter().for_each(Waker::wake);
+                })
+            }
+        };
+        Some(Box::new(move || {
+            if let Err(error) = guarded(rank, "callback", sequel) {
+                tracing::error!(%error);
+            }
+        }))
+    }
+}
+
+impl<B> Request<B> {
+    /// Whether the operation has ended, so that [`wait`](Self::wait) would return at once.
+    pub fn is_done(&self) -> bool {
+        lock(&self.slot.state).outcome.is_some()
+    }
+
+    /// Waits for up to `timeout`, and says whether the operation has ended. If not, it goes on as before.
+    #[must_use]
+    pub fn wait_timeout(&self, timeout: Duration) -> bool {
+        let is_done = |state: &mut State<B>| state.outcome.is_some();
+        is_done(&mut wait_until(&self.slot.ended, lock(&self.slot.state), timeout.min(LONGEST_WAIT), is_done))
+    }
+
+    /// Waits for the operation to end, which its own deadline bounds, and returns the buffers.
+    pub fn wait(self) -> Result<B, RequestError<B>> {
+        if let Some(control) = self.control.upgrade() {
+            // An error here has failed the communicator, which ends the operation with that error.
+            let _ = await_background(&control, |timeout| self.wait_timeout(timeout));
+        }
+        loop {
+            if let Some(outcome) = lock(&self.slot.state).outcome.take() {
+                return outcome;
+            }
+            let _ = self.wait_timeout(LONGEST_WAIT);
+        }
+    }
+
+    /// Calls `callback` when the operation ends: on the background thread, or here if it has ended already.
+    /// Later requests wait for the callback, so it should be brief.
+    pub fn on_done(self, callback: impl FnOnce(Result<B, RequestError<B>>) + Send + 'static) {
+        let mut state = lock(&self.slot.state);
+        match state.outcome.take() {
+            None => state.callback = Some(Box::new(callback)),
+            Some(outcome) => {
+                drop(state);
+                callback(outcome);
+            }
+        }
+    }
+}
+
+impl<B> Future for Request<B> {
+    type Output = Result<B, RequestError<B>>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut state = lock(&self.slot.state);
+        state.waker = Some(context.waker().clone());
+        state.outcome.take().map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl<B> fmt::Debug for Request<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request").field("is_done", &self.is_done()).finish()
+    }
+}
+
+impl<B> RequestError<B> {
+    /// Why the request failed.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// The buffers. Those that the operation writes may hold a mix of old and new data.
+    pub fn into_buffers(self) -> B {
+        self.buffers
+    }
+}
+
+impl<B> From<RequestError<B>> for Error {
+    fn from(failed: RequestError<B>) -> Self {
+        failed.error
+    }
+}
+
+impl<B> fmt::Debug for RequestError<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}

@@ -1,0 +1,220 @@
+//! Operations on data whose length the receiver does not know. The ranks swap lengths, then the data.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+
+use super::Communicator;
+use super::buffer::sealed::{Read, Write};
+use super::buffer::{Allocate, Buffer, View};
+use super::prepared::Prepared;
+use super::reducer::guarded;
+use crate::call::{Call, Operation, Unit};
+use crate::config::Settings;
+use crate::pairing::Pairing;
+use crate::span::Span;
+use crate::task::{self, Blocks, Task};
+use crate::{Error, ErrorKind, Result};
+
+/// Below this many bytes, an exchange is over sooner than a thread could start to overlap it.
+const WORTH_A_THREAD: usize = 1 << 20;
+
+/// Operations on data whose length the receiver does not know.
+///
+/// They return new buffers, in the same kind of memory as the one given. What peers can make one call
+/// allocate is bounded by [`Config::max_bytes`](crate::Config::max_bytes); past that, the communicator fails.
+impl Communicator {
+    /// Returns `bytes` as given at `root`. Elsewhere their contents are not used.
+    ///
+    /// ```
+    /// # let comm = nccl_stub::Communicator::from_env(nccl_stub::Config::new())?;
+    /// let model = if comm.rank() == 0 { b"a trained model".to_vec() } else { Vec::new() };
+    /// assert_eq!(comm.broadcast_bytes(&model, 0)?, b"a trained model");
+    /// # Ok::<(), nccl_stub::Error>(())
+    /// ```
+    pub fn broadcast_bytes<B: Allocate<Element = u8> + ?Sized>(&self, bytes: &B, root: usize) -> Result<B::Owned> {
+        self.seat().check("root", root).map_err(|error| error.context(Operation::BroadcastBytes))?;
+        self.whole(Operation::BroadcastBytes, root, bytes, |call| self.spread(call, bytes, bytes.view(), root))
+    }
+
+    /// Returns every rank's `bytes`, in rank order.
+    pub fn all_gather_bytes<B: Allocate<Element = u8> + ?Sized>(&self, bytes: &B) -> Result<Vec<B::Owned>> {
+        self.whole(Operation::AllGatherBytes, 0, bytes, |call| self.swap_all(call, &vec![bytes; self.ranks()]))
+    }
+
+    /// Sends `blocks[r]` to rank `r`, and returns what each rank sent to this one, in rank order.
+    pub fn all_to_all_bytes<B: Allocate<Element = u8>>(&self, blocks: &[B]) -> Result<Vec<B::Owned>> {
+        self.check_blocks(Operation::AllToAllBytes, blocks)?;
+        self.whole(Operation::AllToAllBytes, 0, &blocks[0], |call| self.swap_all(call, blocks))
+    }
+
+    /// Sends `blocks[r]` to rank `r`, and calls `each` with every rank's number and block as it arrives, this
+    /// rank's own first. Later blocks go on arriving while `each` runs. A device block is ready in the order
+    /// of its stream. If `each` panics, the communicator fails.
+    pub fn all_to_all_each<B: Allocate + Sync>(
+        &self,
+        blocks: &[B],
+        mut each: impl FnMut(usize, B::Owned),
+    ) -> Result<()> {
+        self.check_blocks(Operation::AllToAllEach, blocks)?;
+        let (seat, unit) = (self.seat(), blocks[0].view().unit);
+        self.whole(Operation::AllToAllEach, 0, &blocks[0], |call| {
+            let counts = self.swap_counts(call, blocks)?;
+            let exchange = |deliver: &mut dyn FnMut(usize, B::Owned) -> Result<()>| {
+                (0..seat.ranks).try_for_each(|step| {
+                    let (to, from) = (seat.after(step), seat.after(seat.ranks - step));
+                    let mut block = blocks[0].make(counts[from])?;
+                    self.pass(call, vec![(to, blocks[to].view())], vec![(from, block.view_mut())])?;
+                    deliver(from, block)
+                })
+            };
+            let mut deliver = |from, block| guarded(seat.rank, "callback", || each(from, block));
+            // A stream gives device work its overlap, and the background thread's calls cannot move to another.
+            let is_short = counts.iter().sum::<usize>() * unit.size < WORTH_A_THREAD;
+            if is_short || blocks[0].view().span.on_device() || self.shared.worker.is_current() {
+                return exchange(&mut deliver);
+            }
+            thread::scope(|scope| {
+                let (sender, arrivals) = mpsc::channel();
+                // A closed channel means that this rank has failed, which the next step will find.
+                let work = move || exchange(&mut |from, block| sender.send((from, block)).or(Ok(())));
+                let thread = thread::Builder::new()
+                    .spawn_scoped(scope, work)
+                    .map_err(|cause| Error::system("start a thread", cause))?;
+                let control = &self.shared.engine.control;
+                loop {
+                    match arrivals.recv_timeout(Settings::INTERRUPT_PERIOD) {
+                        Ok((from, block)) => deliver(from, block),
+                        Err(RecvTimeoutError::Timeout) => control.check_interrupt(),
+                        Err(RecvTimeoutError::Disconnected) => break,
+                    }
+                    .map_err(|error| control.fail(error))?;
+                }
+                thread.join().unwrap_or_else(|_| Err(control.aborted("it panicked")))
+            })
+        })
+    }
+
+    /// Merges every rank's `bytes`, and returns the result on all. Lengths may differ, and change with
+    /// each merge, as those of quantile sketches do.
+    ///
+    /// `merge` must be associative. Its first argument always comes from lower ranks than its second.
+    /// If it panics, the operation fails on every rank.
+    pub fn all_reduce_bytes<B: Allocate<Element = u8> + ?Sized>(
+        &self,
+        bytes: &B,
+        mut merge: impl FnMut(B::Owned, B::Owned) -> B::Owned,
+    ) -> Result<B::Owned> {
+        let (rank, pairing) = (self.rank(), Pairing::new(self.ranks()));
+        self.whole(Operation::AllReduceBytes, 0, bytes, |call| {
+            let mut total = bytes.make(count(bytes))?;
+            self.pass(call, vec![(rank, bytes.view())], vec![(rank, total.view_mut())])?;
+            for level in pairing.levels() {
+                let to = level.iter().find(|(_, right)| *right == rank).map(|&(left, _)| left);
+                let from = level.iter().find(|(left, _)| *left == rank).map(|&(_, right)| right);
+                let (sent, mut expected) = ([count(&total)], [0]);
+                self.pass(call, one(to, || sent.view()), one(from, || expected.view_mut()))?;
+                self.check_limit(call.unit(), from.map(|from| (from, expected[0])))?;
+                // A rank that sits this level out lists an empty buffer, so that it takes the others' backend.
+                let mut next = bytes.make(expected[0])?;
+                self.pass(call, one(to, || total.view()), vec![(from.unwrap_or(rank), next.view_mut())])?;
+                if from.is_some() {
+                    total = guarded(rank, "reducer", || merge(total, next))?;
+                }
+            }
+            self.spread(call, bytes, total.view(), 0)
+        })
+    }
+
+    fn check_blocks(&self, operation: Operation, blocks: &[impl Buffer]) -> Result<()> {
+        task::check_one_each("blocks", blocks, self.seat()).map_err(|error| error.context(operation))?;
+        let place = |view: View<'_>| (view.span.on_device(), view.stream);
+        if blocks.iter().any(|block| place(block.view()) != place(blocks[0].view())) {
+            return Err(Error::argument(format_args!("{operation}: the blocks are on different streams")));
+        }
+        Ok(())
+    }
+
+    /// Runs the steps of one operation on buffers like `sample`. Once it has begun, any error is everyone's.
+    fn whole<T>(
+        &self,
+        operation: Operation,
+        root: usize,
+        sample: &(impl Buffer + ?Sized),
+        steps: impl FnOnce(Call) -> Result<T>,
+    ) -> Result<T> {
+        let sample = Prepared::single(Operation::Send, self.seat(), sample.view(), 0)
+            .map_err(|error| error.context(operation))?;
+        let call = Call::new(operation, sample.task.call.unit(), 0).with_root(root);
+        self.shared.admit(&sample.task)?;
+        drop(sample);
+        self.shared.engine.check()?;
+        steps(call).map_err(|error| self.shared.engine.control.fail_in(error, Some(&call)))
+    }
+
+    /// Broadcasts `source` from `root` into a new buffer like `like`.
+    fn spread<B: Allocate + ?Sized>(&self, call: Call, like: &B, source: View<'_>, root: usize) -> Result<B::Owned> {
+        let mut len = [source.span.len()];
+        let mut lengths = Prepared::single(Operation::Broadcast, self.seat(), len.view_mut(), root)?;
+        lengths.task.call = lengths.task.call.renamed(call.operation().unwrap_or(Operation::Broadcast));
+        self.submit(lengths)?;
+        self.check_limit(call.unit(), Some((root, len[0])))?;
+        let mut received = like.make(len[0])?;
+        self.submit(Prepared::new(Operation::Broadcast, self.seat(), source, received.view_mut(), root)?)?;
+        Ok(received)
+    }
+
+    fn swap_all<B: Allocate>(&self, call: Call, blocks: &[B]) -> Result<Vec<B::Owned>> {
+        let counts = self.swap_counts(call, blocks)?;
+        let mut received = counts.into_iter().map(|count| blocks[0].make(count)).collect::<Result<Vec<_>>>()?;
+        let sends = blocks.iter().map(Read::view).enumerate().collect();
+        self.pass(call, sends, received.iter_mut().map(Write::view_mut).enumerate().collect())?;
+        Ok(received)
+    }
+
+    /// Tells each rank how long its block is, and returns how long theirs are.
+    fn swap_counts(&self, call: Call, blocks: &[impl Buffer]) -> Result<Vec<usize>> {
+        let (sent, mut counts): (Vec<_>, _) = (blocks.iter().map(count).collect(), vec![0; blocks.len()]);
+        self.pass(
+            call,
+            sent.chunks(1).map(Read::view).enumerate().collect(),
+            counts.chunks_mut(1).map(Write::view_mut).enumerate().collect(),
+        )?;
+        self.check_limit(call.unit(), counts.iter().copied().enumerate()).map(|()| counts)
+    }
+
+    /// Refuses to allocate for `counts`, each from a rank, if they are too much together.
+    fn check_limit(&self, unit: Unit, counts: impl IntoIterator<Item = (usize, usize)>) -> Result<()> {
+        let (limit, own) = (self.shared.engine.settings().max_bytes, self.rank());
+        let sizes = counts
+            .into_iter()
+            .filter(|&(rank, _)| rank != own)
+            .map(|(rank, count)| (count.saturating_mul(unit.size), rank));
+        let (total, (largest, rank)) =
+            sizes.fold((0usize, (0, own)), |(total, most), size| (total.saturating_add(size.0), most.max(size)));
+        if total <= limit {
+            return Ok(());
+        }
+        let predicate =
+            format_args!("sends {largest} of {total} bytes, over rank {own}'s limit of {limit} (NCCL_STUB_MAX_BYTES)");
+        Err(Error::of_rank(ErrorKind::LimitExceeded, rank, predicate))
+    }
+
+    /// One collective step, in which this rank sends to and receives from the listed ranks.
+    fn pass(&self, call: Call, sends: Vec<(usize, View<'_>)>, receives: Vec<(usize, View<'_>)>) -> Result<()> {
+        let mut blocks = vec![Blocks { send: Span::EMPTY, recv: Span::EMPTY }; self.ranks()];
+        sends.iter().for_each(|(to, view)| blocks[*to].send = view.span);
+        receives.iter().for_each(|(from, view)| blocks[*from].recv = view.span);
+        let mut task = Task::listed(self.seat(), call, blocks);
+        task.stream = sends.iter().chain(&receives).next().map(|(_, view)| view.stream).unwrap_or_default();
+        self.shared.run(&mut task)
+    }
+}
+
+fn count(buffer: &(impl Read + ?Sized)) -> usize {
+    let view = buffer.view();
+    view.span.len() / view.unit.size
+}
+
+fn one<'a>(rank: Option<usize>, view: impl FnOnce() -> View<'a>) -> Vec<(usize, View<'a>)> {
+    rank.map(|rank| (rank, view())).into_iter().collect()
+}
