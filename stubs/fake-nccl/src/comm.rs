@@ -86,7 +86,8 @@ impl Comm {
 
     /// Tells `words` to `members`, and gives what each of them told.
     fn exchange(&self, members: &[usize], words: [u64; 2]) -> Status<Vec<[u64; 2]>> {
-        let tag = self.tag(COLLECTIVES, 0);
+        // Each set of members has a channel, so that a shrink leaves the others' count of collectives alone.
+        let tag = self.tag(hash(members), 0);
         members.iter().for_each(|&peer| self.mesh.post(peer, tag, words.map(u64::to_ne_bytes).as_flattened()));
         let decode = |bytes: Vec<u8>| [0, 1].map(|word| u64::from_ne_bytes(bytes.as_chunks().0[word]));
         members.iter().map(|&peer| self.mesh.take(peer, tag).map(decode).ok_or(INTERNAL_ERROR)).collect()
@@ -108,7 +109,7 @@ impl Comm {
     /// Joins the `members` that pass the same colour, ordered by key. Colour -1 joins nothing.
     pub fn divide(&self, members: &[usize], color: i32, key: i32, blocking: bool) -> Status<Handle> {
         let all = self.exchange(members, [color as u64, key as u64])?;
-        let job = hash((self.job, self.tag(COLLECTIVES, 0), color));
+        let job = hash((self.job, self.tag(hash(members), 0), color));
         if color == -1 {
             return Ok(0);
         }
