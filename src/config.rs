@@ -256,6 +256,13 @@ impl Settings {
     /// The longest that a wait may sleep between two calls of [`interrupted`](Self::interrupted).
     pub const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
 
+    /// These settings, with one more reason for a wait to end.
+    pub fn also_interrupted_by(mut self, check: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        let first = self.interrupt.take();
+        self.interrupt = Some(Hidden(Arc::new(move || check() || first.as_ref().is_some_and(|first| (first.0)()))));
+        self
+    }
+
     /// Whether the host program wants the current wait to end.
     pub fn interrupted(&self) -> bool {
         self.interrupt.as_ref().is_some_and(|check| (check.0)())

@@ -31,6 +31,8 @@ pub use comm::{
 };
 pub use config::{Backend, Config, Transport};
 pub use cpu::UniqueId;
+#[doc(hidden)]
+pub use cpu::table::exports as cpu_table;
 pub use error::{Error, ErrorKind, Result};
 pub use stub::NcclStub;
 pub use task::MAX_RANKS;

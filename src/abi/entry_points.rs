@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 
 use super::{CommConfig, NcclId, RawComm, RawStream, RedOp, Residence, ResultCode, TypeCode};
 
-/// Calls the macro `$derive` with every entry point that has a meaning on the host, each as
+/// Calls the macro `$derive` with every entry point that the CPU table has, each as
 /// `rust_name cSymbol(argument: Type, ..) -> Type;`, in three sections:
 ///
 /// - `required`: every supported NCCL has it.
@@ -80,6 +80,7 @@ macro_rules! nccl_entry_points {
                 comm_init_rank_scalable ncclCommInitRankScalable(comm: *mut RawComm, ranks: c_int, rank: c_int,
                     id_count: c_int, ids: *mut NcclId, config: *mut CommConfig) -> ResultCode;
                 comm_revoke ncclCommRevoke(comm: RawComm, flags: c_int) -> ResultCode;
+                group_simulate_end ncclGroupSimulateEnd(estimate: *mut SimInfo) -> ResultCode;
                 all_reduce_config ncclAllReduceConfig(send: *const c_void, recv: *mut c_void, count: usize,
                     data_type: TypeCode, op: RedOp, comm: RawComm, stream: RawStream, config: *const CallConfig)
                     -> ResultCode;

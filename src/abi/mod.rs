@@ -10,11 +10,14 @@ mod version;
 
 pub use config::{CallConfig, CommConfig};
 pub use entry_points::Table;
-pub use types::{NcclId, RawComm, RawStream, RedOp, Residence, ResultCode, TypeCode};
+pub use types::{NcclId, RawComm, RawStream, RedOp, Residence, ResultCode, SimInfo, TypeCode};
 pub use version::Version;
 
 /// The symbol that tells our drop-in from NVIDIA's library.
 pub const DROP_IN_MARKER: &str = "nccl_stub_drop_in";
+
+/// The release whose interface the CPU table and the drop-in offer.
+pub const INTERFACE_VERSION: Version = Version::new(2, 32, 7);
 
 /// The color of a rank that takes part in a split but joins no new communicator.
 pub const SPLIT_NO_COLOR: std::ffi::c_int = -1;

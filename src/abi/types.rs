@@ -143,6 +143,11 @@ impl RawStream {
     pub const DEFAULT: Self = Self(ptr::null_mut());
 }
 
+/// `ncclSimInfo_t`, which is only ever pointed to.
+#[derive(Debug)]
+#[repr(C)]
+pub struct SimInfo([u8; 0]);
+
 /// What the ranks of a new communicator must all be given (`ncclUniqueId`). It holds a secret, so `Debug`
 /// does not show it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

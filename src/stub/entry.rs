@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::Report;
 use crate::abi::{RawComm, ResultCode, Table};
 use crate::config::Settings;
+use crate::cpu::table;
 use crate::{Backend, Error, ErrorKind, Result};
 
 /// How a call that did not fail ended.
@@ -54,6 +55,10 @@ impl Entries {
 
     #[cold]
     fn failure(&self, name: &str, code: ResultCode) -> Error {
+        // The CPU table keeps the error itself, with its kind and the rank at fault.
+        if let Some(error) = table::last_error().filter(|_| self.report.backend == Backend::Cpu) {
+            return error;
+        }
         let kind = if code == ResultCode::TIMEOUT { ErrorKind::Timeout } else { ErrorKind::Nccl };
         let summary = format!("{name} failed with code {}: {}", code.0, self.error_string(code));
         match self.last_error().as_str() {

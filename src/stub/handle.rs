@@ -7,12 +7,13 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicUsize};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
-use std::{fmt, mem, ptr, thread};
+use std::{fmt, mem};
 
 use super::entry::{Entries, Status};
 use super::group;
 use crate::abi::{RawComm, ResultCode};
 use crate::cuda::poll_until;
+use crate::os::{self, Birthplace, thread_token};
 use crate::span::Patience;
 use crate::{Error, ErrorKind, Result};
 
@@ -39,6 +40,7 @@ pub(super) struct State {
     /// For the child of a split or shrink, whose progress shows on its parent.
     parent: Option<Arc<State>>,
     left_parent: AtomicBool,
+    birthplace: Birthplace,
 }
 
 const OPEN: u8 = 0;
@@ -54,6 +56,7 @@ impl CommHandle {
             holder: AtomicUsize::new(0),
             parent: parent.map(|parent| parent.state().clone()),
             left_parent: AtomicBool::new(parent.is_none()),
+            birthplace: Birthplace::here(),
         }))))
     }
 
@@ -204,7 +207,8 @@ impl State {
 
     /// Frees the handle, once, on a thread that can be left behind, because NCCL may never return from that.
     fn close(self: &Arc<Self>, end: u8, patience: Duration) -> Result<()> {
-        if self.life.compare_exchange(OPEN, end, AcqRel, Acquire).is_err() {
+        // A forked child shares the parent's sockets, so freeing its copy would break the parent's communicator.
+        if self.life.compare_exchange(OPEN, end, AcqRel, Acquire).is_err() || self.birthplace.is_inherited() {
             return Ok(());
         }
         if self.entries.is_thread_safe() {
@@ -212,8 +216,7 @@ impl State {
         }
         let (done, outcome) = mpsc::channel();
         let state = self.clone();
-        (thread::Builder::new().name("nccl-stub-close".into()).spawn(move || done.send(state.free(end))))
-            .map_err(|error| Error::system("start the thread that frees an NCCL communicator", error))?;
+        os::spawn("nccl-stub-close", move || done.send(state.free(end)))?;
         if self.holder.load(Relaxed) == thread_token() {
             // This thread's own open group holds the gate, so the handle is freed when that group ends.
             return Ok(());
@@ -250,11 +253,4 @@ impl Drop for Turn<'_> {
     fn drop(&mut self) {
         self.0.release();
     }
-}
-
-/// A number other than 0 that no other live thread has.
-#[inline]
-fn thread_token() -> usize {
-    thread_local!(static MARK: u8 = const { 0 });
-    MARK.with(|mark| ptr::from_ref(mark).addr())
 }

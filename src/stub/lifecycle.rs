@@ -26,7 +26,7 @@ impl NcclStub {
     pub fn get_unique_id(&self) -> Result<NcclId> {
         let mut id = NcclId([0; 128]);
         // SAFETY: the call writes an id to the local.
-        self.0.status("ncclGetUniqueId", unsafe { (self.0.table.get_unique_id)(&mut id) })?;
+        self.0.status("ncclGetUniqueId", self.making(|| unsafe { (self.0.table.get_unique_id)(&mut id) }))?;
         Ok(id)
     }
 

@@ -28,12 +28,32 @@ pub use self::report::{Attempt, Origin, Report};
 pub use crate::abi::{NcclId, RawStream, RedOp, Residence, Version};
 use crate::abi::{ResultCode, Table};
 use crate::config::Settings;
+use crate::cpu::{UniqueId, table};
 use crate::{Backend, Config, Error, ErrorKind, Result};
 
 /// A table of NCCL's entry points, with a thin method for each. Clones share the table.
 ///
 /// The methods have NCCL's names, argument order and rules. Those that take pointers are `unsafe`. One whose
 /// entry point the library lacks fails as [`ErrorKind::Unavailable`].
+///
+/// ```
+/// use nccl_stub::stub::{RawStream, RedOp};
+/// use nccl_stub::{Backend, Config, DataType, NcclStub};
+///
+/// // With NCCL as the backend the calls are the same, and the buffers are on the GPU.
+/// let stub = NcclStub::new(&Config::new().backend(Backend::Cpu))?;
+/// let comms = stub.comm_init_all(&[0, 1])?;
+/// let mut values = [1.0_f32, 2.0];
+/// stub.group_start()?;
+/// for (value, comm) in values.iter_mut().zip(&comms) {
+///     let buffer = std::ptr::from_mut(value).cast();
+///     // SAFETY: each buffer holds one f32, and is left alone until the group has ended.
+///     unsafe { stub.all_reduce(buffer, buffer, 1, DataType::F32, RedOp::SUM, comm, RawStream::DEFAULT)? };
+/// }
+/// stub.group_end()?;
+/// assert_eq!(values, [3.0, 3.0]);
+/// # Ok::<(), nccl_stub::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct NcclStub(Arc<Entries>);
 
@@ -48,7 +68,12 @@ impl NcclStub {
             None if settings.backend == Backend::Nccl => {
                 Err(Error::new(ErrorKind::Unavailable, format_args!("NCCL is required, but {}", report.reason)))
             }
-            None => Err(Error::new(ErrorKind::Unavailable, report.reason)),
+            None => {
+                if settings.library.is_some() && report.library().is_none() && settings.backend == Backend::Auto {
+                    tracing::warn!(reason = report.reason, "the NCCL library that was named is not used");
+                }
+                Ok(Self::with(table::exports::TABLE, report, settings))
+            }
         }
     }
 
@@ -111,13 +136,20 @@ impl NcclStub {
         }
     }
 
-    fn check_id(&self, _id: &NcclId) -> Result<()> {
+    /// NCCL would take one of the CPU backend's ids for an address, and wait there. The CPU table checks for itself.
+    fn check_id(&self, NcclId(bytes): &NcclId) -> Result<()> {
+        if self.backend() == Backend::Nccl && UniqueId::is_marked(bytes) {
+            return Err(Error::argument(
+                "the id was made by nccl-stub's CPU backend, and this rank runs NVIDIA's NCCL: \
+                 every rank must use the same backend",
+            ));
+        }
         Ok(())
     }
 
-    /// Runs a call that makes an id or a communicator.
+    /// Runs a call that makes an id or a communicator, for which the CPU table needs this stub's settings.
     fn making<T>(&self, call: impl FnOnce() -> T) -> T {
-        call()
+        table::with_settings(&self.0.settings, call)
     }
 }
 

@@ -89,7 +89,7 @@ impl Memory {
 }
 
 /// Whether a wait for this rank's own stream may go on.
-fn await_stream(control: &Control, began: Instant) -> Result<()> {
+pub fn await_stream(control: &Control, began: Instant) -> Result<()> {
     let (waited, timeout) = (began.elapsed(), control.settings.timeout);
     if waited > timeout {
         let predicate = format_args!("waited {timeout:?} for earlier work on its CUDA stream");

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use early::EarlySends;
 use memory::Memory;
+pub use memory::await_stream;
 use wait::Stall;
 pub use wait::{block_on, drive_together};
 

@@ -1,0 +1,257 @@
+//! The entry points that move data: each becomes a task for the engine, on host or device memory.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use super::arguments::{check_call_config, natural};
+use super::comm::Comm;
+use super::outcome::{DONE, Failure, Outcome};
+use super::resources::Factor;
+use super::{group, handles};
+use crate::abi::{CallConfig, RawComm, RawStream, RedOp, TypeCode};
+use crate::call::Operation;
+use crate::cpu::Engine;
+use crate::cpu::lane::await_stream;
+use crate::cuda::{self, Context, Locator, Place};
+use crate::reduce::Scalar;
+use crate::span::{Span, Stream};
+use crate::task::{self, Reduction, Task};
+use crate::{DataType, Result};
+
+/// The arguments of any such call.
+struct Request {
+    operation: Operation,
+    send: *const c_void,
+    recv: *const c_void,
+    count: usize,
+    data_type: TypeCode,
+    op: Option<RedOp>,
+    root: c_int,
+    stream: RawStream,
+}
+
+/// Declares each collective and its twin that takes a config.
+macro_rules! collectives {
+    ($($name:ident $with_config:ident $operation:ident $(with $op:ident)? $(at $root:ident)?;)*) => {$(
+        #[inline]
+        #[allow(clippy::too_many_arguments, reason = "NCCL's signature")]
+        pub(super) unsafe fn $name(
+            send: *const c_void, recv: *mut c_void, count: usize, data_type: TypeCode,
+            $($op: RedOp,)? $($root: c_int,)? comm: RawComm, stream: RawStream,
+        ) -> Outcome {
+            let (op, root) = (None $(.or(Some($op)))?, 0 $(| $root)?);
+            let request = Request { operation: Operation::$operation, send, recv, count, data_type, op, root, stream };
+            // SAFETY: the caller vouches for the buffers.
+            unsafe { request.submit(comm) }
+        }
+
+        #[allow(clippy::too_many_arguments, reason = "NCCL's signature")]
+        pub(super) unsafe fn $with_config(
+            send: *const c_void, recv: *mut c_void, count: usize, data_type: TypeCode,
+            $($op: RedOp,)? $($root: c_int,)? comm: RawComm, stream: RawStream, config: *const CallConfig,
+        ) -> Outcome {
+            // SAFETY: the caller vouches for the config and the buffers.
+            unsafe {
+                check_call_config(config)?;
+                $name(send, recv, count, data_type, $($op,)? $($root,)? comm, stream)
+            }
+        }
+    )*};
+}
+
+collectives! {
+    all_reduce all_reduce_config AllReduce with op;
+    reduce reduce_config Reduce with op at root;
+    broadcast broadcast_config Broadcast at root;
+    all_gather all_gather_config AllGather;
+    reduce_scatter reduce_scatter_config ReduceScatter with op;
+    all_to_all all_to_all_config AllToAll;
+    gather gather_config Gather at root;
+    scatter scatter_config Scatter at root;
+}
+
+/// Declares the calls that have one buffer. The task ignores it in whichever role it does not have.
+macro_rules! with_one_buffer {
+    ($($name:ident $operation:ident $pointer:ty;)*) => {$(
+        pub(super) unsafe fn $name(
+            buffer: $pointer, count: usize, data_type: TypeCode, root: c_int, comm: RawComm, stream: RawStream,
+        ) -> Outcome {
+            let (operation, send, recv) = (Operation::$operation, buffer, buffer);
+            // SAFETY: the caller vouches for the buffer.
+            unsafe { Request { operation, send, recv, count, data_type, op: None, root, stream }.submit(comm) }
+        }
+    )*};
+}
+
+with_one_buffer! {
+    bcast Broadcast *mut c_void;
+    send Send *const c_void;
+    recv Recv *mut c_void;
+}
+
+impl Request {
+    /// # Safety
+    /// The buffers that this rank uses are null, or valid until the work is done.
+    #[inline]
+    unsafe fn submit(self, comm: RawComm) -> Outcome {
+        let comm = handles::find(comm)?;
+        let engine = comm.working_engine()?;
+        // SAFETY: the caller's promise.
+        let (mut task, first) = unsafe { self.task(&comm, engine) }?;
+        if self.count == 0 && !task.is_point_to_point() {
+            return DONE;
+        }
+        // The common case allocates nothing.
+        if comm.is_blocking && !group::is_open() && !task.is_point_to_point() {
+            first.run(engine, &mut task)?;
+            return engine.run(&mut task).map_or_else(|error| Err(comm.note(error.into())), |()| DONE);
+        }
+        group::submit(|batch| {
+            let index = batch.transfers.iter().position(|each| Arc::ptr_eq(&each.comm, &comm)).unwrap_or_else(|| {
+                batch.transfers.push(Transfers { comm, tasks: Vec::new(), preparations: Vec::new() });
+                batch.transfers.len() - 1
+            });
+            batch.transfers[index].tasks.push(task);
+            batch.transfers[index].preparations.push(first);
+        })
+    }
+
+    /// # Safety
+    /// As for [`submit`](Self::submit).
+    #[inline]
+    unsafe fn task(&self, comm: &Comm, engine: &Engine) -> Outcome<(Task<'static>, Preparation)> {
+        use Operation::*;
+        let (operation, seat, data_type) = (self.operation, engine.seat(), DataType::try_from(self.data_type)?);
+        let (locator, mut preparation) = (Locator::new(), Preparation::default());
+        let mut span = |buffer: *const c_void, has_a_block_for_each| {
+            let width = data_type.size() * if has_a_block_for_each { seat.ranks } else { 1 };
+            let Some(len) = self.count.checked_mul(width).filter(|&len| len <= isize::MAX as usize) else {
+                return Err(Failure::argument(format_args!("the count is {}: no buffer is that long", self.count)));
+            };
+            // SAFETY: the caller vouches for a buffer that is used, and a null one is refused below.
+            let (span, place) = unsafe { locate(locator, buffer, len) };
+            if place == Place::Pinned {
+                preparation.pinned = Some(span);
+            }
+            Ok(span)
+        };
+        let send = span(self.send, matches!(operation, ReduceScatter | Scatter | AllToAll))?;
+        let recv = span(self.recv, matches!(operation, AllGather | Gather | AllToAll))?;
+        let root = natural(if matches!(operation, Send | Recv) { "the peer" } else { "the root" }, self.root)?;
+        let mut task = Task::new(operation, seat, data_type.into(), send, recv, root)?;
+        for (role, span) in [("send", task.send), ("receive", task.recv)] {
+            if span.start().is_null() {
+                return Err(Failure::argument(format_args!("the {role} buffer is null")));
+            }
+        }
+        task.stream = Stream(self.stream.0.expose_provenance());
+        if let Some(op) = self.op {
+            task.reduce_with(match op.built_in() {
+                Some(op) => Reduction::BuiltIn(op),
+                None => match comm.factor(op, data_type)? {
+                    Factor::Now(scalar) => Reduction::PreMulSum(scalar),
+                    Factor::Later(span) => {
+                        preparation.factor = Some(span);
+                        Reduction::PreMulSum(Scalar::default())
+                    }
+                },
+            })?;
+        }
+        if task.on_device() || preparation.pinned.is_some() {
+            cuda::refuse_capture(task.stream).map_err(Failure::as_usage)?;
+        }
+        Ok((task, preparation))
+    }
+}
+
+/// # Safety
+/// As for [`Span::host`].
+#[inline]
+pub(super) unsafe fn locate(locator: Locator, buffer: *const c_void, len: usize) -> (Span, Place) {
+    let place = if len == 0 { Place::Host } else { locator.place(buffer.cast()) };
+    // SAFETY: the caller's promise.
+    unsafe {
+        match place {
+            Place::Device => (Span::device(buffer.expose_provenance() as u64, len), place),
+            Place::Host | Place::Pinned => (Span::host(buffer.cast(), len), place),
+        }
+    }
+}
+
+/// What must happen just before a task runs.
+#[derive(Default)]
+struct Preparation {
+    /// A pinned buffer. The engine uses it as host memory, so earlier work on the stream must have ended.
+    pinned: Option<Span>,
+    /// Where the factor of a pre-multiplied sum is to be read.
+    factor: Option<Span>,
+}
+
+impl Preparation {
+    #[inline]
+    fn run(&self, engine: &Engine, task: &mut Task<'_>) -> Outcome<()> {
+        if self.pinned.is_none() && self.factor.is_none() {
+            return Ok(());
+        }
+        // The peers are waiting for this call, so they must be told.
+        self.follow_stream(engine, task).map_err(|error| engine.control.fail(error).into())
+    }
+
+    fn follow_stream(&self, engine: &Engine, task: &mut Task<'_>) -> Result<()> {
+        let stream = task.stream;
+        let finish = |buffer| cuda::finish(stream, buffer, &|began| await_stream(&engine.control, began));
+        self.pinned.map_or(Ok(()), finish)?;
+        let Some(factor) = self.factor else { return Ok(()) };
+        if Locator::new().place(factor.start()) != Place::Host {
+            finish(factor)?;
+        }
+        let mut scalar = Scalar::default();
+        // SAFETY: the local outlives the span. A copy to memory that is not pinned is complete when it returns.
+        let copy = unsafe { Span::host(scalar.as_mut_ptr(), factor.len()) };
+        if factor.on_device() {
+            let _entered = Context::of_stream(stream, factor, None)?.enter()?;
+            cuda::copy(copy, factor, stream)?;
+            finish(factor)?;
+        } else {
+            copy.copy_from(factor);
+        }
+        task.reduction = Reduction::PreMulSum(scalar);
+        Ok(())
+    }
+}
+
+/// One communicator's part of a batch.
+pub(super) struct Transfers {
+    pub comm: Arc<Comm>,
+    tasks: Vec<Task<'static>>,
+    preparations: Vec<Preparation>,
+}
+
+// SAFETY: only a closure would tie a task to its thread, and these hold none.
+unsafe impl Send for Transfers {}
+
+impl Transfers {
+    pub fn check(&self) -> Outcome<()> {
+        task::sends_to_self(&self.tasks).map(drop).map_err(Failure::as_usage)
+    }
+
+    /// Whether a task is on `cudaStreamPerThread`, which would be another stream on another thread.
+    pub fn need_their_thread(&self) -> bool {
+        self.tasks.iter().any(|task| task.stream == Stream(2))
+    }
+}
+
+/// Advances every communicator's tasks together, as one thread that drives several ranks needs.
+pub(super) fn run(mut batch: Vec<Transfers>) -> Outcome {
+    let mut groups = Vec::with_capacity(batch.len());
+    let outcome = batch.iter_mut().try_for_each(|Transfers { comm, tasks, preparations }| {
+        let engine = comm.engine()?;
+        preparations.iter().zip(&mut *tasks).try_for_each(|(first, task)| first.run(engine, task))?;
+        groups.push((engine, &mut tasks[..]));
+        Ok(())
+    });
+    match outcome.and_then(|()| Ok(Engine::run_together(&mut groups)?)) {
+        Ok(()) => DONE,
+        Err(failure) => Err(batch.iter().fold(failure, |failure, each| each.comm.note(failure))),
+    }
+}
