@@ -1,0 +1,84 @@
+//! The CPU table, on host buffers.
+
+use std::time::Duration;
+use std::{ptr, thread};
+
+use nccl_stub::stub::{CommHandle, Mode, NcclId, RedOp, Status};
+use nccl_stub::{Backend, Config, DataType, ErrorKind, NcclStub, Result};
+
+use crate::common::process::DEADLINE;
+use crate::tour::{self, STREAM};
+
+fn stub(config: Config) -> NcclStub {
+    NcclStub::new(&config.backend(Backend::Cpu)).unwrap()
+}
+
+fn reduce(stub: &NcclStub, comm: &CommHandle) -> Result<Status> {
+    let value = ptr::from_mut(&mut 1_i32).cast();
+    // SAFETY: the communicator is blocking, so the call is done with the value when it returns.
+    unsafe { stub.all_reduce(value, value, 1, DataType::I32, RedOp::SUM, comm, STREAM) }
+}
+
+#[test]
+fn with_no_usable_nccl_the_same_calls_really_communicate() {
+    let config = Config::new().backend(Backend::Auto).library("/nonexistent/libnccl.so.2").timeout(DEADLINE);
+    let stub = NcclStub::new(&config).unwrap();
+    assert_eq!(stub.backend(), Backend::Cpu);
+    assert!(stub.get_version().unwrap().minor >= 28);
+    assert_eq!(stub.get_error_string(4), "invalid argument");
+    // SAFETY: the tour passes buffers of that length.
+    tour::on_threads(&stub, |_| (), |to, from, bytes| unsafe { to.copy_from(from, bytes) });
+}
+
+#[test]
+fn abort_frees_a_blocked_call_and_spares_other_communicators() {
+    let stub = stub(Config::new().timeout(DEADLINE));
+    let (comms, other) = (stub.comm_init_all(&[0, 0]).unwrap(), stub.comm_init_all(&[0]).unwrap());
+    thread::scope(|scope| {
+        let blocked = scope.spawn(|| reduce(&stub, &comms[0]));
+        thread::sleep(Duration::from_millis(50));
+        for _ in 0..8 {
+            scope.spawn(|| stub.comm_abort(&comms[0]).unwrap());
+        }
+        assert_eq!(blocked.join().unwrap().unwrap_err().kind(), ErrorKind::Aborted);
+    });
+    let told = reduce(&stub, &comms[1]).unwrap_err();
+    assert_eq!((told.kind(), told.rank()), (ErrorKind::Aborted, Some(0)), "{told}");
+    assert_eq!(reduce(&stub, &other[0]).unwrap(), Status::Success);
+}
+
+#[test]
+fn the_configs_timeout_reaches_the_engine() {
+    let stub = stub(Config::new().timeout(Duration::from_secs(1)));
+    let comms = stub.comm_init_all(&[0, 0]).unwrap();
+    let error = reduce(&stub, &comms[0]).unwrap_err();
+    assert_eq!((error.kind(), error.rank()), (ErrorKind::Timeout, Some(1)), "{error}");
+}
+
+#[test]
+fn a_wait_that_timed_out_can_be_repeated() {
+    let stub = stub(Config::new().timeout(DEADLINE));
+    let id = stub.get_unique_id().unwrap();
+    let first = stub.comm_init_rank_config(2, &id, 0, Mode::NonBlocking).unwrap();
+    assert_eq!(stub.comm_get_async_error(&first).unwrap(), Status::InProgress);
+    assert_eq!(stub.busy_wait(&first, Duration::from_millis(20)).unwrap_err().kind(), ErrorKind::Timeout);
+    let _second = stub.comm_init_rank(2, &id, 1).unwrap();
+    stub.busy_wait(&first, Duration::MAX).unwrap();
+}
+
+#[test]
+fn bad_arguments_are_refused() {
+    let stub = stub(Config::new());
+    let refusal = |result: Result<CommHandle>| {
+        let error = result.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+        error.to_string()
+    };
+    assert!(refusal(stub.comm_init_rank(2, &NcclId([7; 128]), 0)).contains("NVIDIA's NCCL"));
+    assert!(refusal(stub.comm_init_rank(2, &NcclId([7; 128]), 2)).contains("the rank is 2"));
+    assert!(stub.group_end().unwrap_err().to_string().contains("no group is open"));
+    let comm = &stub.comm_init_all(&[0]).unwrap()[0];
+    // SAFETY: no buffer is needed for no elements.
+    let error = unsafe { stub.send(ptr::null(), 0, DataType::I16, 0, comm, STREAM) }.unwrap_err();
+    assert_eq!(error.to_string(), "NCCL has no data type for i16");
+}
