@@ -1,0 +1,88 @@
+//! The drop-in, as C programs and the system's loader see it.
+#![cfg(target_os = "linux")]
+
+#[path = "../../../../tests/common/mod.rs"]
+mod common;
+mod header;
+mod program;
+
+use std::collections::BTreeSet;
+use std::process::Command;
+
+use common::fakes;
+use program::{Program, library, nvidia_headers, output_of};
+
+fn exports_of(library: &std::path::Path) -> BTreeSet<String> {
+    let listing = output_of(Command::new("nm").args(["--dynamic", "--defined-only"]).arg(library));
+    listing.lines().filter_map(|line| Some(line.split(' ').nth(2)?.to_owned())).collect()
+}
+
+#[test]
+fn it_exports_nccls_names_and_no_others() {
+    let names = include_str!("symbols.txt").lines().flat_map(|name| [name.to_owned(), format!("p{name}")]);
+    assert_eq!(exports_of(&library()), names.chain([nccl_stub::abi::DROP_IN_MARKER.to_owned()]).collect());
+}
+
+#[test]
+fn it_has_nccls_soname_and_needs_no_gpu_library() {
+    let dynamic = output_of(Command::new("readelf").arg("--dynamic").arg(library()));
+    assert!(dynamic.contains("soname: [libnccl.so.2]") && dynamic.contains("NODELETE"), "{dynamic}");
+    let needed: Vec<_> = dynamic.lines().filter(|line| line.contains("(NEEDED)")).collect();
+    let is_for_gpus = |line: &&str| ["libcu", "libnccl", "libnv"].iter().any(|name| line.contains(name));
+    assert!(!needed.is_empty() && !needed.iter().any(is_for_gpus), "{dynamic}");
+}
+
+#[test]
+fn loading_it_starts_nothing_and_it_survives_dlclose() {
+    assert_eq!(Program::new("loading").run(&[]), "ok\n");
+}
+
+#[test]
+fn nccl_stub_does_not_take_it_for_nccl() {
+    let config = nccl_stub::Config::new().backend(nccl_stub::Backend::Nccl).library(library());
+    assert!(nccl_stub::NcclStub::new(&config).unwrap_err().to_string().contains("it is nccl-stub's drop-in"));
+}
+
+#[test]
+fn the_portable_program_passes_on_host_buffers() {
+    let program = Program::new("portable");
+    for (ranks, transport) in [("1", "auto"), ("2", "auto"), ("3", "auto"), ("3", "tcp")] {
+        let output = output_of(program.command(&["host", ranks], &[]).env("NCCL_STUB_TRANSPORT", transport));
+        assert!(output.ends_with("ok\n"), "{output}");
+    }
+}
+
+#[test]
+fn the_portable_program_passes_on_device_buffers() {
+    let program = Program::new("portable");
+    for ranks in ["1", "2", "3"] {
+        let mut command = program.command(&["device", ranks], &[&fakes::cuda_folder()]);
+        assert!(output_of(command.env("FAKE_CUDA_DELAY_US", "50")).ends_with("ok\n"));
+    }
+}
+
+#[test]
+#[ignore = "needs NCCL's wheels, in the folders that NCCL_WHEELS lists"]
+fn the_portable_program_passes_with_nvidias_headers() {
+    for header in nvidia_headers() {
+        assert!(Program::against("portable", &header).run(&["host", "3"]).ends_with("ok\n"));
+        let theirs = exports_of(&header.with_file_name("lib/libnccl.so.2"));
+        let missing: Vec<_> = theirs.difference(&exports_of(&library())).cloned().collect();
+        assert!(!missing.iter().any(|name| name.starts_with("nccl")), "{missing:?}");
+    }
+}
+
+#[test]
+fn nccls_rules_hold() {
+    assert_eq!(Program::new("rules").run(&[]), "ok\n");
+}
+
+#[test]
+fn misuse_and_failures_get_errors() {
+    assert_eq!(Program::new("safety").run(&[]), "ok\n");
+}
+
+#[test]
+fn streams_keep_their_order_and_capture_is_refused() {
+    assert_eq!(output_of(&mut Program::new("streams").command(&[], &[&fakes::cuda_folder()])), "ok\n");
+}
