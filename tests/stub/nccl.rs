@@ -5,7 +5,7 @@ use std::sync::Barrier;
 use std::time::Duration;
 use std::{ptr, thread};
 
-use nccl_stub::stub::{CommHandle, Mode, RedOp, Status};
+use nccl_stub::stub::{CommHandle, Mode, NcclId, RedOp, Status};
 use nccl_stub::{Backend, Config, DataType, ErrorKind, NcclStub, Result};
 
 use crate::common::fakes::{self, function, nccl_count};
@@ -209,4 +209,27 @@ fn ids_and_handles_of_the_other_backend_are_refused() {
         assert!(user.comm_count(&ready(maker)).unwrap_err().to_string().contains("another backend"));
     }
     assert_eq!(nccl_count("ncclCommInitRank"), 0);
+}
+
+#[test]
+#[ignore = "needs a GPU and NVIDIA's NCCL 2.28 or newer"]
+fn every_entry_point_works_on_real_nccl() {
+    let stub = NcclStub::new(&Config::new().backend(Backend::Nccl)).unwrap();
+    if let Some(role) = role() {
+        let [rank, mode, id] = role.split(' ').collect::<Vec<_>>()[..] else { panic!("{role}") };
+        let mode = if mode == "Blocking" { Mode::Blocking } else { Mode::NonBlocking };
+        use_device(0);
+        let id = NcclId(hex::decode(id).unwrap().try_into().unwrap());
+        return tour::tour(&stub, &id, rank.parse().unwrap(), mode, transfer);
+    }
+    println!("{:#?}", stub.report());
+    for mode in [Mode::Blocking, Mode::NonBlocking] {
+        let id = hex::encode(stub.get_unique_id().unwrap().0);
+        // NCCL lets ranks share a GPU only if it takes them for separate hosts.
+        let start =
+            |rank| Child::spawn(again(format!("{rank} {mode:?} {id}")).env("NCCL_HOSTID", format!("rank-{rank}")));
+        for child in Vec::from_iter((0..tour::RANKS).map(start)) {
+            child.succeed();
+        }
+    }
 }
