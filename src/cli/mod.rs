@@ -1,5 +1,7 @@
 //! The `nccl-stub` command, which both the binary and the Python package call.
 
+mod bench;
+mod doctor;
 mod run;
 
 use std::ffi::OsString;
@@ -8,12 +10,18 @@ use std::io::{self, Write};
 
 use clap::Parser;
 
+use crate::{Error, MAX_RANKS, Result};
+
 /// Checks, starts and measures jobs that use nccl-stub.
 #[derive(Parser)]
 #[command(name = "nccl-stub", bin_name = "nccl-stub", version)]
 enum Command {
+    /// Show what was found on this machine, test it, and say what to do about any problem
+    Doctor(doctor::Options),
     /// Start ranks of a program on this host
     Run(run::Options),
+    /// Time a collective and check its results, with the flags and columns of nccl-tests
+    Bench(bench::Options),
 }
 
 /// Runs the command, and returns its exit status. The first of `arguments` is the program's name.
@@ -22,7 +30,9 @@ enum Command {
 #[doc(hidden)]
 pub fn main(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
     let outcome = match Command::try_parse_from(arguments) {
+        Ok(Command::Doctor(options)) => doctor::run(&options),
         Ok(Command::Run(options)) => run::run(&options),
+        Ok(Command::Bench(options)) => bench::run(&options),
         Err(usage) => {
             let _ = usage.print();
             Ok(usage.exit_code() as u8)
@@ -34,13 +44,17 @@ pub fn main(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) ->
     })
 }
 
+/// Unlike `println`, this does not panic when the reader has gone.
+fn print(line: &str) -> Result<()> {
+    writeln!(io::stdout(), "{line}").map_err(|cause| Error::system("write the output", cause))
+}
+
 /// Writes one whole line, so that it does not mix with other ranks' output.
 fn complain(message: impl Display) {
     let _ = io::stderr().write_all(format!("nccl-stub: {message}\n").as_bytes());
 }
 
 fn rank_count(text: &str) -> Result<usize, String> {
-    const MOST: usize = 1024;
-    let count = text.trim().parse().ok().filter(|count| (1..=MOST).contains(count));
-    count.ok_or_else(|| format!("expected a number from 1 to {MOST}"))
+    let count = text.trim().parse().ok().filter(|count| (1..=MAX_RANKS).contains(count));
+    count.ok_or_else(|| format!("expected a number from 1 to {MAX_RANKS}"))
 }

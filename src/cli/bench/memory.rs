@@ -1,0 +1,59 @@
+//! A buffer on the host, or on a device with a copy on the host to fill and check it through.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::ptr;
+use std::time::{Duration, Instant};
+
+use crate::cuda::{self, Context, DeviceMemory};
+use crate::span::{Span, Stream};
+use crate::{DataType, Error, ErrorKind, RawBufferMut, Result};
+
+pub(super) struct Memory {
+    // Declared first, because freeing it waits for any copy that still uses `host`.
+    device: Option<(DeviceMemory, Context)>,
+    host: Vec<u8>,
+}
+
+impl Memory {
+    pub fn new(device: Option<usize>, bytes: usize) -> Result<Self> {
+        let refused = |()| Error::new(ErrorKind::System, format_args!("cannot allocate a buffer of {bytes} bytes"));
+        let context = device.map(Context::primary).transpose()?;
+        let device =
+            context.map(|context| Ok::<_, Error>((DeviceMemory::new(&context, bytes)?, context))).transpose()?;
+        Ok(Self { device, host: bytemuck::try_zeroed_vec(bytes).map_err(refused)? })
+    }
+
+    pub fn write(&mut self, bytes: usize, fill: impl FnOnce(&mut [u8])) -> Result<()> {
+        fill(&mut self.host[..bytes]);
+        self.copy(bytes, |host, device| (device, host))
+    }
+
+    pub fn read(&mut self, bytes: usize) -> Result<&[u8]> {
+        self.copy(bytes, |host, device| (host, device))?;
+        Ok(&self.host[..bytes])
+    }
+
+    /// Copies to the first span that `direction` returns from the second, and waits for that.
+    fn copy(&mut self, bytes: usize, direction: fn(Span, Span) -> (Span, Span)) -> Result<()> {
+        const PATIENCE: Duration = Duration::from_secs(60);
+        let Some((memory, context)) = &self.device else { return Ok(()) };
+        // SAFETY: both are ours and outlive the copy, which is on the only stream in use.
+        let (host, device) = unsafe { (Span::host(self.host.as_mut_ptr(), self.host.len()), memory.span()) };
+        let (_entered, (to, from)) = (context.enter()?, direction(host.part(0, bytes), device.part(0, bytes)));
+        cuda::copy(to, from, Stream::default())?;
+        cuda::finish(Stream::default(), device, &|start: Instant| match start.elapsed() < PATIENCE {
+            true => Ok(()),
+            false => Err(Error::new(ErrorKind::Timeout, format_args!("a copy took the device over {PATIENCE:?}"))),
+        })
+    }
+
+    pub fn buffer(&mut self, data_type: DataType, bytes: Range<usize>) -> Result<RawBufferMut<'_>> {
+        let Some((memory, _)) = &self.device else { return RawBufferMut::new(data_type, &mut self.host[bytes]) };
+        // SAFETY: the part lies in memory that is used only on the default stream, and is freed after its work.
+        unsafe {
+            let part = memory.span().part(bytes.start, bytes.len());
+            RawBufferMut::device(data_type, part.start().addr() as u64, part.len(), ptr::null_mut())
+        }
+    }
+}
