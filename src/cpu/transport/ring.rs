@@ -3,7 +3,7 @@
 //! A message is one cache line: its sequence number, its call, and either a few bytes of data or the
 //! number of a slot. Sending a slot gives it to the receiver, who uses it for its own next message,
 //! because writing lines that a core has just read costs a fraction of taking them from another core.
-//! Only a rank that has gathered more than its share hands slots back.
+//! Only a rank that has gathered more than its share puts slots aside for whoever runs out.
 #![allow(unsafe_code)]
 
 #[cfg(not(loom))]
@@ -28,7 +28,11 @@ const CELLS: usize = if cfg!(loom) { 2 } else { 16 };
 /// What both ranks see. All zeros is the starting state.
 #[repr(C)]
 #[cfg_attr(loom, derive(Default))]
-pub struct Shared([Side; 2]);
+pub struct Shared {
+    sides: [Side; 2],
+    /// The slots that either rank may take, one bit each.
+    spare: Apart,
+}
 
 /// What one rank writes for the other.
 #[repr(C)]
@@ -37,8 +41,6 @@ struct Side {
     cells: [Cell; CELLS],
     /// How many of the other's messages this rank is done with. Read only when their ring looks full.
     consumed: Apart,
-    /// The slots that this rank has handed back, one bit each.
-    returned: Apart,
     /// Whether this rank wants its bell rung.
     sleeping: Apart,
 }
@@ -83,6 +85,7 @@ pub struct Arrival {
 pub struct End {
     mine: *const Side,
     theirs: *const Side,
+    spare: *const AtomicU32,
     sent: u32,
     /// How many of our messages the peer had consumed when we last looked.
     acknowledged: u32,
@@ -102,16 +105,32 @@ impl End {
     /// Both ends give the same even number of `slots`, from 2 to [`MAX_SLOTS`].
     pub unsafe fn new(shared: *const Shared, side: usize, slots: usize) -> Self {
         // SAFETY: the caller vouches for the pointer.
-        let sides = unsafe { &(*shared).0 };
+        let Shared { sides, spare } = unsafe { &*shared };
         let free = std::array::from_fn(|index| (side * slots / 2 + index) as u8);
         let (mine, theirs) = (&raw const sides[side], &raw const sides[1 - side]);
-        Self { mine, theirs, sent: 0, acknowledged: 0, received: 0, free, owned: slots / 2, slots }
+        Self {
+            mine,
+            theirs,
+            spare: &raw const spare.0,
+            sent: 0,
+            acknowledged: 0,
+            received: 0,
+            free,
+            owned: slots / 2,
+            slots,
+        }
     }
 
     #[inline]
     fn sides(&self) -> (&Side, &Side) {
         // SAFETY: the memory outlives this end, by `new`'s contract.
         unsafe { (&*self.mine, &*self.theirs) }
+    }
+
+    #[inline]
+    fn spare(&self) -> &AtomicU32 {
+        // SAFETY: as for the sides.
+        unsafe { &*self.spare }
     }
 
     /// Sends a message of `len` bytes, unless there is no room. `fill` writes the body and, for data that
@@ -141,14 +160,13 @@ impl End {
     #[inline]
     fn take_slot(&mut self) -> Option<usize> {
         if self.owned == 0 {
-            let returned = &self.sides().1.returned.0;
             // Looking first keeps a waiting sender from pulling the line away from the peer.
-            if returned.load(Ordering::Relaxed) == 0 {
+            if self.spare().load(Ordering::Relaxed) == 0 {
                 return None;
             }
             // Acquire: the peer's reads of these slots come before our writes to them.
-            let returned = returned.swap(0, Ordering::Acquire);
-            for slot in (0..self.slots).filter(|slot| returned >> slot & 1 == 1) {
+            let spare = self.spare().swap(0, Ordering::Acquire);
+            for slot in (0..self.slots).filter(|slot| spare >> slot & 1 == 1) {
                 self.free[self.owned] = slot as u8;
                 self.owned += 1;
             }
@@ -181,7 +199,7 @@ impl End {
                 self.free[self.owned] = slot as u8;
                 self.owned += 1;
             }
-            Some(slot) => drop(self.sides().0.returned.0.fetch_or(1 << slot, Ordering::Release)),
+            Some(slot) => drop(self.spare().fetch_or(1 << slot, Ordering::Release)),
             None => {}
         }
         self.received = self.received.wrapping_add(1);

@@ -105,6 +105,20 @@ fn slots_come_back_under_one_way_traffic() {
 }
 
 #[test]
+fn slots_are_not_stranded_when_the_traffic_turns_round() {
+    model(
+        |rank| {
+            rank.send(IN_SLOT, 1);
+            (2..=3).for_each(|value| rank.receive(value));
+        },
+        |rank| {
+            rank.receive(1);
+            (2..=3).for_each(|value| rank.send(IN_SLOT, value));
+        },
+    );
+}
+
+#[test]
 fn slots_change_hands_in_an_exchange() {
     let exchange = |rank: &mut Rank| {
         for round in [10, 20] {

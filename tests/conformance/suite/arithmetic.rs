@@ -37,10 +37,7 @@ pub fn recorded_vectors(comm: &Communicator, memory: &impl Memory) {
     }
     assert_eq!(tables.values().map(Vec::len).sum::<usize>(), 6780);
     for ((name, op), rows) in tables {
-        let data_type = *DataType::ALL
-            .iter()
-            .find(|each| each.to_string().trim_start_matches("f8") == name.trim_start_matches("f8"))
-            .unwrap();
+        let data_type: DataType = name.parse().unwrap();
         let size = data_type.size();
         let input: Vec<u8> =
             rows.iter().flat_map(|row| row[comm.rank()].to_le_bytes().into_iter().take(size)).collect();
