@@ -11,14 +11,22 @@ use std::ptr::{self, NonNull};
 pub(crate) struct Span {
     start: *mut u8,
     len: usize,
-    on_device: bool,
+    memory: Memory,
+}
+
+/// A whole word, because a span with padding is copied in overlapping pieces, which stalls the processor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(usize)]
+enum Memory {
+    Host,
+    Device,
 }
 
 // SAFETY: whoever makes a span vouches for its memory on any thread that uses it.
 unsafe impl Send for Span {}
 
 impl Span {
-    pub const EMPTY: Self = Self { start: NonNull::dangling().as_ptr(), len: 0, on_device: false };
+    pub const EMPTY: Self = Self { start: NonNull::dangling().as_ptr(), len: 0, memory: Memory::Host };
 
     /// # Safety
     /// While this span or any part of it is in use, the `len` bytes at `start` stay allocated and
@@ -26,13 +34,13 @@ impl Span {
     /// but spans reads them. With `len` 0, `start` may be null.
     #[inline]
     pub unsafe fn host(start: *const u8, len: usize) -> Self {
-        if len == 0 { Self::EMPTY } else { Self { start: start.cast_mut(), len, on_device: false } }
+        if len == 0 { Self::EMPTY } else { Self { start: start.cast_mut(), len, memory: Memory::Host } }
     }
 
     /// # Safety
     /// As for [`host`](Self::host), for CUDA device memory, in the order of the operation's stream.
     pub unsafe fn device(address: u64, len: usize) -> Self {
-        Self { start: ptr::without_provenance_mut(address as usize), len, on_device: true }
+        Self { start: ptr::without_provenance_mut(address as usize), len, memory: Memory::Device }
     }
 
     #[inline]
@@ -52,7 +60,7 @@ impl Span {
 
     #[inline]
     pub fn on_device(self) -> bool {
-        self.on_device
+        self.memory == Memory::Device
     }
 
     /// Up to `len` bytes from `offset`: fewer, or none, where the span ends first.
@@ -66,13 +74,13 @@ impl Span {
     #[inline]
     pub fn overlaps(self, other: Self) -> bool {
         let (this, that) = (self.start.addr(), other.start.addr());
-        self.on_device == other.on_device && this.max(that) < (this + self.len).min(that + other.len)
+        self.memory == other.memory && this.max(that) < (this + self.len).min(that + other.len)
     }
 
     /// Copies a host span of the same length into this one. A span copied onto itself costs nothing.
     #[inline]
     pub fn copy_from(self, source: Self) {
-        debug_assert!(!self.on_device && !source.on_device && self.len == source.len);
+        debug_assert!(!self.on_device() && !source.on_device() && self.len == source.len);
         if self.start != source.start {
             // SAFETY: both are valid by the constructor's contract, and `copy` allows overlap.
             unsafe { ptr::copy(source.start, self.start, self.len.min(source.len)) }
