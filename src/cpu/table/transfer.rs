@@ -15,7 +15,7 @@ use crate::cpu::lane::await_stream;
 use crate::cuda::{self, Context, Locator, Place};
 use crate::reduce::Scalar;
 use crate::span::{Span, Stream};
-use crate::task::{self, Reduction, Task};
+use crate::task::{self, Reduction, Seat, Task};
 use crate::{DataType, Result};
 
 /// The arguments of any such call.
@@ -96,8 +96,14 @@ impl Request {
     unsafe fn submit(self, comm: RawComm) -> Outcome {
         let comm = handles::find(comm)?;
         let engine = comm.working_engine()?;
+        let (seat, data_type) = (engine.seat(), DataType::try_from(self.data_type)?);
+        let root = natural("the root or peer", self.root)?;
+        let mut first = Preparation::default();
         // SAFETY: the caller's promise.
-        let (mut task, first) = unsafe { self.task(&comm, engine) }?;
+        let (send, recv) = unsafe { self.buffers(seat, data_type, &mut first) }?;
+        // A task is large, so it is made here and from then on only lent.
+        let mut task = Task::new(self.operation, seat, data_type.into(), send, recv, root)?;
+        self.complete(&mut task, &comm, data_type, &mut first)?;
         if self.count == 0 && !task.is_point_to_point() {
             return DONE;
         }
@@ -119,16 +125,15 @@ impl Request {
     /// # Safety
     /// As for [`submit`](Self::submit).
     #[inline]
-    unsafe fn task(&self, comm: &Comm, engine: &Engine) -> Outcome<(Task<'static>, Preparation)> {
+    unsafe fn buffers(&self, seat: Seat, data_type: DataType, preparation: &mut Preparation) -> Outcome<(Span, Span)> {
         use Operation::*;
-        let (operation, seat, data_type) = (self.operation, engine.seat(), DataType::try_from(self.data_type)?);
-        let (locator, mut preparation) = (Locator::new(), Preparation::default());
+        let (operation, locator) = (self.operation, Locator::new());
         let mut span = |buffer: *const c_void, has_a_block_for_each| {
             let width = data_type.size() * if has_a_block_for_each { seat.ranks } else { 1 };
             let Some(len) = self.count.checked_mul(width).filter(|&len| len <= isize::MAX as usize) else {
                 return Err(Failure::argument(format_args!("the count is {}: no buffer is that long", self.count)));
             };
-            // SAFETY: the caller vouches for a buffer that is used, and a null one is refused below.
+            // SAFETY: the caller vouches for a buffer that is used, and a null one is refused before use.
             let (span, place) = unsafe { locate(locator, buffer, len) };
             if place == Place::Pinned {
                 preparation.pinned = Some(span);
@@ -137,8 +142,18 @@ impl Request {
         };
         let send = span(self.send, matches!(operation, ReduceScatter | Scatter | AllToAll))?;
         let recv = span(self.recv, matches!(operation, AllGather | Gather | AllToAll))?;
-        let root = natural(if matches!(operation, Send | Recv) { "the peer" } else { "the root" }, self.root)?;
-        let mut task = Task::new(operation, seat, data_type.into(), send, recv, root)?;
+        Ok((send, recv))
+    }
+
+    /// Gives the task its stream and its operator, and refuses what only C callers can get wrong.
+    #[inline]
+    fn complete(
+        &self,
+        task: &mut Task<'_>,
+        comm: &Comm,
+        data_type: DataType,
+        preparation: &mut Preparation,
+    ) -> Outcome<()> {
         for (role, span) in [("send", task.send), ("receive", task.recv)] {
             if span.start().is_null() {
                 return Err(Failure::argument(format_args!("the {role} buffer is null")));
@@ -160,7 +175,7 @@ impl Request {
         if task.on_device() || preparation.pinned.is_some() {
             cuda::refuse_capture(task.stream).map_err(Failure::as_usage)?;
         }
-        Ok((task, preparation))
+        Ok(())
     }
 }
 
