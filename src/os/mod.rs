@@ -5,6 +5,7 @@ pub(crate) mod elf;
 mod fork;
 #[cfg(all(feature = "nccl", target_os = "linux"))]
 pub(crate) mod library;
+mod peer;
 #[cfg_attr(all(target_os = "linux", not(nccl_stub_portable)), path = "linux.rs")]
 #[cfg_attr(not(all(target_os = "linux", not(nccl_stub_portable))), path = "portable.rs")]
 mod platform;
@@ -12,6 +13,7 @@ mod socket;
 mod thread;
 
 pub(crate) use fork::Birthplace;
+pub(crate) use peer::socket_maker;
 pub(crate) use platform::*;
 pub(crate) use socket::{Interest, Poller, Socket, is_out_of_descriptors};
 pub(crate) use thread::{spawn, thread_token};
