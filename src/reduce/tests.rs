@@ -39,8 +39,8 @@ fn from_bytes(bytes: &[u8]) -> u64 {
 /// Combines `pairs` out of place and in place on either side, and checks that all three agree.
 fn combined(set: InstructionSet, data_type: DataType, op: Op, pairs: &[(u64, u64)]) -> Vec<u64> {
     let [apart, on_left, on_right] = [0, 1, 2].map(|target| {
-        let sides: [fn(&(u64, u64)) -> u64; 3] = [|_| 0, |pair| pair.0, |pair| pair.1];
-        let mut buffers = sides.map(|side| Buffer::new(data_type, pairs.iter().map(side)));
+        let mut buffers =
+            [0, 1, 2].map(|side| Buffer::new(data_type, pairs.iter().map(|pair| [0, pair.0, pair.1][side])));
         let pointers = buffers.each_mut().map(Buffer::pointer);
         // SAFETY: each buffer holds one element for each pair.
         unsafe { combine_with(set, data_type, op).unwrap()(pointers[target], pointers[1], pointers[2], pairs.len()) };
