@@ -1,9 +1,14 @@
 //! Runs the command and the examples as users do, alone and under launchers.
 #![cfg(target_os = "linux")]
 
+mod bench;
 #[path = "../common/mod.rs"]
 mod common;
+mod doctor;
+mod examples;
+mod launchers;
 mod run;
+mod training;
 
 use std::process::Command;
 
@@ -15,6 +20,8 @@ const NCCL_STUB: &str = env!("CARGO_BIN_EXE_nccl-stub");
 fn command(program: impl AsRef<std::ffi::OsStr>, arguments: &str) -> Command {
     let mut command = Command::new(program);
     command.args(arguments.split_whitespace()).env("NCCL_SOCKET_IFNAME", "lo").env("NCCL_STUB_TIMEOUT", "60");
+    // Whatever GPU this machine has stays out of it. The fake driver ignores this.
+    command.env("CUDA_VISIBLE_DEVICES", "");
     command
 }
 

@@ -1,0 +1,130 @@
+//! `Communicator::from_env` under real `mpirun`s, and under the variables of torchrun and Slurm.
+
+use std::net::TcpListener;
+use std::process::{self, Command};
+use std::time::Duration;
+use std::{env, thread};
+
+use nccl_stub::{Communicator, Config};
+
+use crate::NCCL_STUB;
+use crate::common::process::{Child, again, again_under, role};
+
+const RANKS: usize = 3;
+
+/// In a child, joins its job and checks that every rank is of that job. Says whether this is a child.
+fn acted_as_a_rank() -> bool {
+    let Some(job) = role().map(|job| job.parse::<usize>().unwrap()) else { return false };
+    // Each job's last rank is late, so that the other job's would take its place if it could.
+    if nccl_stub::local_rank().unwrap() == Some(RANKS - 1) {
+        thread::sleep(Duration::from_millis(400 / job as u64));
+    }
+    let comm = Communicator::from_env(Config::new().timeout(Duration::from_secs(60))).unwrap();
+    let mut everyone = [[0; 2]; RANKS];
+    comm.all_gather(&[[job, comm.rank()]], &mut everyone).unwrap();
+    assert_eq!(everyone, [0, 1, 2].map(|rank| [job, rank]));
+    println!("met the others");
+    true
+}
+
+/// Runs the commands of jobs 1 and 2 at once.
+fn two_jobs(commands: impl Fn(usize) -> Vec<Command>) {
+    if !acted_as_a_rank() {
+        let children: Vec<_> = (1..=2).flat_map(commands).map(|mut command| Child::spawn(&mut command)).collect();
+        let output: String = children.into_iter().map(Child::succeed).collect();
+        assert_eq!(output.matches("met the others").count(), 2 * RANKS, "{output}");
+    }
+}
+
+/// A shell stands between the launcher and each rank, as wrapper scripts do.
+fn under(launcher: &str, options: &str, job: usize) -> Vec<Command> {
+    let words =
+        [launcher].into_iter().chain(options.split(' ')).chain(["-n", "3", "sh", "-c", "\"$@\"; exit $?", "sh"]);
+    vec![again_under(&words.collect::<Vec<_>>(), job)]
+}
+
+/// One command for each rank, with the variables that `assignments` gives for it.
+fn by_hand(job: usize, assignments: impl Fn(usize) -> String) -> Vec<Command> {
+    let rank = |rank| {
+        let mut command = again(job);
+        command.envs(assignments(rank).split_whitespace().map(|word| word.split_once('=').unwrap()));
+        command
+    };
+    (0..RANKS).map(rank).collect()
+}
+
+/// The program that `variable` names, or else Debian's.
+fn installed(variable: &str, debian: &str) -> String {
+    let program = env::var(variable).unwrap_or(debian.into());
+    let runs = role().is_some() || Command::new(&program).arg("--version").output().is_ok();
+    assert!(runs, "{program} is missing: install Debian's openmpi-bin and mpich, or set {variable}");
+    program
+}
+
+#[test]
+fn our_own_launcher() {
+    two_jobs(|job| under(NCCL_STUB, "run", job));
+}
+
+#[test]
+fn open_mpi() {
+    let mpirun = installed("OPEN_MPI_RUN", "mpirun.openmpi");
+    // Two of these that start together race to make one session folder.
+    let folders = [tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap()];
+    two_jobs(|job| {
+        let mut commands = under(&mpirun, "--allow-run-as-root --oversubscribe --bind-to none", job);
+        commands[0].env("TMPDIR", folders[job - 1].path());
+        commands
+    });
+}
+
+#[test]
+fn mpich() {
+    let mpirun = installed("MPICH_RUN", "mpirun.mpich");
+    two_jobs(|job| under(&mpirun, "-hosts localhost", job));
+}
+
+#[test]
+fn torchrun_variables_while_its_store_holds_the_port() {
+    let stores = [0, 1].map(|_| TcpListener::bind("127.0.0.1:0").unwrap());
+    // The first job is on one host, and the second says that it is not.
+    two_jobs(|job| {
+        let (port, local) = (stores[job - 1].local_addr().unwrap().port(), RANKS + 1 - job);
+        by_hand(job, |rank| {
+            format!(
+                "RANK={rank} WORLD_SIZE=3 LOCAL_RANK={rank} LOCAL_WORLD_SIZE={local} MASTER_ADDR=127.0.0.1 \
+                 MASTER_PORT={port} TORCHELASTIC_RUN_ID=none TORCHELASTIC_RESTART_COUNT=0"
+            )
+        })
+    });
+}
+
+#[test]
+fn variables_of_two_steps_in_one_slurm_job() {
+    two_jobs(|step| {
+        let (job, nodes) = (process::id(), ["gpu07", "127.0.0.[1-2]"][step - 1]);
+        by_hand(step, |rank| {
+            format!(
+                "SLURM_JOB_ID={job} SLURM_STEP_ID={step} SLURM_PROCID={rank} SLURM_LOCALID={rank} SLURM_NTASKS=3 \
+                 SLURM_STEP_NUM_TASKS=3 SLURM_STEP_NODELIST={nodes}"
+            )
+        })
+    });
+}
+
+#[test]
+fn an_address_and_no_launcher() {
+    let ports = [0, 1].map(|_| TcpListener::bind("127.0.0.1:0").unwrap()).map(|free| free.local_addr().unwrap().port());
+    let variables = |port, rank| format!("NCCL_STUB_RANK={rank} NCCL_STUB_RANKS=3 NCCL_COMM_ID=LocalHost:{port}");
+    two_jobs(|job| by_hand(job, |rank| variables(ports[job - 1], rank)));
+}
+
+#[test]
+fn a_batch_script_is_alone_and_half_a_launch_is_an_error() {
+    if role().is_some() {
+        return println!("outcome {:?}", Communicator::from_env(Config::new()).map(|comm| comm.ranks()));
+    }
+    let outcome = |variables: &str| Child::spawn(&mut by_hand(1, |_| variables.into())[0]).expect("outcome");
+    assert_eq!(outcome("SLURM_JOB_ID=3 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=4"), "Ok(1)");
+    assert!(outcome("OMPI_COMM_WORLD_RANK=0").contains("OMPI_COMM_WORLD_SIZE is not"));
+}
