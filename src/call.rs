@@ -161,6 +161,11 @@ impl Call {
     }
 
     #[inline]
+    pub fn is_on_nccl(self) -> bool {
+        self.kind & Self::ON_NCCL != 0
+    }
+
+    #[inline]
     pub fn is(self, operation: Operation) -> bool {
         self.kind as u8 == operation as u8
     }
@@ -214,6 +219,6 @@ impl fmt::Display for Call {
             AllGatherV | ReduceScatterV => write!(f, ", counts with hash {detail:016x}")?,
             _ => {}
         }
-        f.write_str(if self.kind & Self::ON_NCCL == 0 { ")" } else { ", on NCCL)" })
+        f.write_str(if self.is_on_nccl() { ", on NCCL)" } else { ")" })
     }
 }

@@ -26,8 +26,8 @@ mod text;
 mod types;
 
 pub use comm::{
-    Allocate, Buffer, BufferMut, Communicator, Dynamic, Group, RawBuffer, RawBufferMut, Reducer, Request, RequestError,
-    local_rank,
+    Allocate, Buffer, BufferMut, Communicator, Dynamic, Group, Kernel, Operands, RawBuffer, RawBufferMut, Reducer,
+    Request, RequestError, local_rank,
 };
 pub use config::{Backend, Config, Transport};
 pub use cpu::UniqueId;
@@ -39,5 +39,7 @@ pub use task::MAX_RANKS;
 pub use types::{DataType, Element, Op};
 
 pub use bytemuck;
+#[cfg(feature = "cuda")]
+pub use cudarc;
 pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};

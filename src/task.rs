@@ -55,8 +55,8 @@ pub(crate) enum Reduction<'a> {
     PreMulSum(Scalar),
     /// Folds the second host span into the first. They are whole, aligned elements and do not overlap.
     Closure(&'a mut dyn FnMut(Span, Span) -> Result<()>),
-    /// Enqueues work on the stream that folds the second device span into the first.
-    Kernel(&'a mut dyn FnMut(Span, Span, Stream) -> Result<()>),
+    /// Enqueues work on the stream that folds the second device span into the first, given their count.
+    Kernel(&'a mut dyn FnMut(Span, Span, usize, Stream) -> Result<()>),
 }
 
 /// What a rank sends to one peer and receives from it.
@@ -223,6 +223,33 @@ impl<'a> Task<'a> {
         self.send.on_device() || self.recv.on_device()
     }
 
+    /// Whether this has device buffers, and uses no host memory.
+    pub fn is_wholly_on_device(&self) -> bool {
+        self.on_device() && [self.send, self.recv].iter().all(|span| span.on_device() || span.is_empty())
+    }
+
+    /// A copy of a send or a receive.
+    pub fn transfer(&self) -> Task<'static> {
+        let Self { call, operation, seat, send, recv, root, stream, .. } = *self;
+        Task { stream, ..Task::unchecked(call, operation, seat, send, recv, root) }
+    }
+
+    /// For a task that NCCL carries, one that moves no data and only checks that the ranks agree on it.
+    pub fn shadow(&self) -> Task<'static> {
+        use Operation::*;
+        let (operation, uneven) = match self.operation {
+            Send | Recv => (self.operation, Vec::new()),
+            AllToAllV => (AllToAllV, self.uneven.clone()),
+            AllReduce | Reduce | Broadcast | AllGather | ReduceScatter => (Barrier, Vec::new()),
+            // These are sends underneath, so each pair of ranks must know that no other send is ahead.
+            _ => (AllToAll, Vec::new()),
+        };
+        Task {
+            uneven,
+            ..Task::unchecked(self.call.on_nccl(), operation, self.seat, Span::EMPTY, Span::EMPTY, self.root)
+        }
+    }
+
     #[inline]
     pub fn is_point_to_point(&self) -> bool {
         matches!(self.operation, Operation::Send | Operation::Recv)
@@ -237,6 +264,7 @@ impl<'a> Task<'a> {
         let nth = |span: Span| span.part(peer * block, block);
         let if_root = |span| if peer == self.root { span } else { Span::EMPTY };
         let (send, recv) = match self.operation {
+            AllToAllV if self.call.is_on_nccl() => (Span::EMPTY, Span::EMPTY),
             AllGatherV | ReduceScatterV | AllToAllV | AllToAllEach => return self.uneven[peer],
             Reduce => (if_root(self.send), self.recv),
             Broadcast => (self.send, if_root(self.recv)),

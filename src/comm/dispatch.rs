@@ -1,6 +1,7 @@
 //! Sends each task to the CPU engine or to the device side, after whatever runs in the background.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::device::Device;
 use super::worker::{Job, Worker, await_background};
@@ -8,11 +9,16 @@ use crate::cpu::Engine;
 use crate::task::Task;
 use crate::{Error, Result};
 
+/// How far the host may run ahead of the checks on its NCCL calls.
+const MAX_UNCHECKED_CALLS: usize = 1024;
+
 /// What a communicator and its background requests share. The fields are dropped in this order.
 pub(super) struct Shared {
     /// `None` if this rank names no device.
     pub device: Option<Device>,
     pub worker: Worker,
+    /// How many of the worker's jobs are requests. The others check calls that NCCL carries.
+    pub requests: Arc<AtomicUsize>,
     pub engine: Arc<Engine>,
     /// Why the backend is what it is.
     pub reason: String,
@@ -58,12 +64,31 @@ impl Shared {
         await_background(&self.engine.control, |timeout| self.worker.drain_within(timeout))
     }
 
+    /// Like [`catch_up`](Self::catch_up), for a call that need not wait for the checks on earlier ones.
+    pub fn await_requests(&self) -> Result<()> {
+        // Acquire: pairs with the end of the last request.
+        let may_overtake = self.requests.load(Ordering::Acquire) == 0 && self.worker.pending() < MAX_UNCHECKED_CALLS;
+        if may_overtake { Ok(()) } else { self.catch_up() }
+    }
+
     pub fn push_request(&self, job: Job) {
-        self.worker.push(job);
+        let requests = self.requests.clone();
+        requests.fetch_add(1, Ordering::Relaxed);
+        self.worker.push(Box::new(move || {
+            let sequel = job();
+            requests.fetch_sub(1, Ordering::Release);
+            sequel
+        }));
     }
 
     /// Waits until the device has done all that was enqueued.
     pub fn finish_device_work(&self) -> Result<()> {
         self.device.as_ref().map_or(Ok(()), |device| device.synchronize(self))
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.device.iter().for_each(|device| device.close(self));
     }
 }

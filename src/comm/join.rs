@@ -77,7 +77,7 @@ impl Communicator {
         let parent = &*self.shared;
         parent.catch_up()?;
         match parent.engine.split(color.map(u64::from), key)? {
-            Some(engine) => Self::settle(engine, Lineage::Split { parent, color, key }).map(Some),
+            Some(engine) => Self::settle(engine, Lineage::Split(parent)).map(Some),
             None => Device::sit_out_split(parent).map(|()| None),
         }
     }
@@ -85,7 +85,7 @@ impl Communicator {
     /// Makes a communicator of `ranks`, in that order. Only those ranks call this, each with the same list.
     pub fn subgroup(&self, ranks: &[usize]) -> Result<Self> {
         self.shared.catch_up()?;
-        Self::settle(self.shared.engine.regroup(ranks, true)?, Lineage::Regrouped { parent: &self.shared })
+        Self::settle(self.shared.engine.regroup(ranks, true)?, Lineage::Subgroup)
     }
 
     /// After a failure, makes a new communicator of the survivors, in their old order. Any rank may have
@@ -96,7 +96,7 @@ impl Communicator {
     /// apart, and a failed call may have written part of its buffers, so their first task is to agree on
     /// where to resume.
     pub fn shrink(&self) -> Result<Self> {
-        Self::settle(self.shared.engine.shrink()?, Lineage::Regrouped { parent: &self.shared })
+        Self::settle(self.shared.engine.shrink()?, Lineage::Shrunk(&self.shared))
     }
 
     fn settle(engine: Engine, lineage: Lineage<'_>) -> Result<Self> {
@@ -105,7 +105,8 @@ impl Communicator {
             true => Device::settle(&engine, lineage)?,
             false => (None, "no device is named, so there are only host buffers".to_owned()),
         };
-        let comm = Self { shared: Arc::new(Shared { device, worker: Default::default(), engine, reason }) };
+        let (worker, requests) = Default::default();
+        let comm = Self { shared: Arc::new(Shared { device, worker, requests, engine, reason }) };
         tracing::info!(rank = comm.rank(), backend = %comm.backend(), reason = comm.backend_reason(), "chose a backend");
         Ok(comm)
     }

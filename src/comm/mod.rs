@@ -2,10 +2,13 @@
 
 mod buffer;
 mod collectives;
+#[cfg(feature = "cuda")]
+mod cudarc_buffers;
 mod device;
 mod dispatch;
 mod group;
 mod join;
+mod kernel;
 mod prepared;
 mod raw;
 mod reducer;
@@ -21,6 +24,7 @@ pub use buffer::{Allocate, Buffer, BufferMut};
 use dispatch::Shared;
 pub use group::Group;
 pub use join::local_rank;
+pub use kernel::{Kernel, Operands};
 use prepared::Prepared;
 pub use raw::{Dynamic, RawBuffer, RawBufferMut};
 pub use reducer::Reducer;

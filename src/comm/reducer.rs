@@ -10,7 +10,8 @@ use crate::span::Span;
 use crate::task::Reduction;
 use crate::{Element, Error, ErrorKind, Op, Result};
 
-/// Combines the operands of a reduction over elements of type `T`: an [`Op`], or a closure.
+/// Combines the operands of a reduction over elements of type `T`: an [`Op`], a closure, or for device
+/// buffers a [`Kernel`](crate::Kernel).
 ///
 /// A closure `|total: &mut [T], next: &[T]|` folds `next` into `total`, element by element. It is called on
 /// parts of the buffers, and must be associative. It need not be commutative: `total` always comes from

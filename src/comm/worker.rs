@@ -54,6 +54,11 @@ impl Worker {
         self.0.has_work.notify_one();
     }
 
+    /// How many jobs are waiting or running.
+    pub fn pending(&self) -> usize {
+        self.0.pending.load(Ordering::Relaxed)
+    }
+
     /// Whether the caller is the background thread itself.
     pub fn is_current(&self) -> bool {
         self.0.thread_token.load(Ordering::Relaxed) == os::thread_token()

@@ -199,6 +199,9 @@ impl Engine {
                 "{operation}: an element of {size} bytes is over this world's limit of {limit}"
             )));
         }
+        if let Reduction::Kernel(_) = task.reduction {
+            return Err(Error::argument(format_args!("{}: a kernel can reduce only device buffers", task.operation)));
+        }
         if task.on_device() { cuda::refuse_capture(task.stream) } else { Ok(()) }
     }
 
@@ -231,7 +234,7 @@ impl Engine {
 #[inline]
 async fn collective(lane: &mut Lane, task: &mut Task<'_>) -> Result<()> {
     (lane.number, lane.memory.stream) = (lane.control.enter(), task.stream);
-    match algorithm::collective(lane, task).await {
+    match algorithm::collective(lane, task).await.and_then(|()| lane.check_nccl_order(task.call)) {
         Ok(()) => {
             lane.control.complete(lane.number);
             Ok(())

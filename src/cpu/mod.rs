@@ -16,5 +16,5 @@ mod wire;
 pub use bootstrap::UniqueId;
 #[cfg(feature = "cli")]
 pub(crate) use bootstrap::interfaces;
-pub(crate) use control::Control;
+pub(crate) use control::{Control, News, UNNUMBERED};
 pub(crate) use engine::Engine;

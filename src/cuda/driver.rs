@@ -61,6 +61,7 @@ entry_points! {
     cuStreamIsCapturing(Handle, *mut c_uint);
     cuStreamQuery(Handle);
     cuStreamWaitEvent(Handle, Handle, c_uint);
+    cuThreadExchangeStreamCaptureMode(*mut c_uint);
     cuEventCreate(*mut Handle, c_uint);
     cuEventRecord(Handle, Handle);
     cuEventQuery(Handle);

@@ -15,7 +15,7 @@ mod wait;
 
 pub(crate) use context::{Context, current_device};
 pub(crate) use memory::{DeviceMemory, Locator, Place, copy};
-pub(crate) use probe::{Gpu, probe};
+pub(crate) use probe::probe;
 pub(crate) use staging::stager;
-pub(crate) use stream::{Event, finish, refuse_capture};
+pub(crate) use stream::{Event, finish, ignore_captures, refuse_capture};
 pub(crate) use wait::{poll_until, release};

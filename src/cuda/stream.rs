@@ -6,9 +6,14 @@ use crate::span::{Patience, Span, Stream};
 use crate::{Error, Result};
 
 impl Stream {
+    /// The calling thread's own default stream.
+    pub(crate) const PER_THREAD: Self = Self(2);
+    /// Stands for a stream that is known not to be of a primary context. It is never given to the driver.
+    pub(crate) const FOREIGN: Self = Self(usize::MAX);
+
     /// Whether this is the null, legacy or per-thread stream, whose meaning depends on the calling thread.
     pub(crate) fn is_default(self) -> bool {
-        self.0 <= 2
+        self.0 <= Self::PER_THREAD.0
     }
 }
 
@@ -28,6 +33,15 @@ pub(crate) fn refuse_capture(stream: Stream) -> Result<()> {
         "the stream is being captured into a CUDA graph, which cannot replay the host's part of this call: \
          make the call outside the capture",
     ))
+}
+
+/// Lets this thread ask about events while another captures a graph, which would otherwise spoil the capture.
+pub(crate) fn ignore_captures() {
+    const RELAXED: u32 = 2;
+    if let Ok(driver) = Driver::get() {
+        // SAFETY: the call swaps the mode with the temporary.
+        unsafe { (driver.cuThreadExchangeStreamCaptureMode)(&mut { RELAXED }) };
+    }
 }
 
 /// Waits for all the work that is on `stream`. `buffer` says which device a default stream is of.

@@ -39,7 +39,7 @@ pub(crate) fn release(resource: impl Send + 'static) {
     let (released, wait) = mpsc::channel::<()>();
     // If no thread can be started, the resource leaks with the closure.
     let resource = mem::ManuallyDrop::new(resource);
-    let _ = thread::Builder::new().name("nccl-stub-release".into()).spawn(move || {
+    let _ = crate::os::spawn("nccl-stub-free", move || {
         drop(mem::ManuallyDrop::into_inner(resource));
         drop(released);
     });

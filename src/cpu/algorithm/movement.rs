@@ -10,7 +10,7 @@ use crate::task::{self, Blocks, Task};
 pub async fn direct(lane: &mut Lane, task: &Task<'_>) -> Result<()> {
     let seat = lane.seat;
     // Uneven blocks are checked pair by pair. Otherwise a large world skips its many empty messages.
-    let greets_all = lane.plan.is_small() || task.operation == Operation::AllToAllV;
+    let greets_all = lane.plan.is_small() || task.operation == Operation::AllToAllV || task.call.is_on_nccl();
     if !greets_all {
         agree(lane, task.call).await?;
     }

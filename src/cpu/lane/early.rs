@@ -39,6 +39,11 @@ impl EarlySends {
         Some(Message { call: *call, data: unsafe { Span::host(data.as_ptr(), data.len()) } })
     }
 
+    /// The sender and the call of each message.
+    pub fn calls(&self) -> impl Iterator<Item = (usize, Call)> {
+        self.messages.iter().map(|&(peer, call, _)| (peer, call))
+    }
+
     pub fn pop(&mut self, peer: usize) {
         let index = self.messages.iter().position(|kept| kept.0 == peer);
         if let Some((_, _, data)) = index.and_then(|index| self.messages.remove(index)) {

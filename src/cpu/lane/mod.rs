@@ -217,6 +217,13 @@ impl Lane {
         Ok(())
     }
 
+    /// Fails if the collective `call` is on NCCL and has overtaken a send there, whose data NCCL might give to it.
+    #[inline]
+    pub fn check_nccl_order(&self, call: Call) -> Result<()> {
+        let overtaken = call.is_on_nccl().then(|| self.early.calls().find(|(_, send)| send.is_on_nccl())).flatten();
+        overtaken.map_or(Ok(()), |send| Err(Error::mismatch((self.seat.rank, call), send)))
+    }
+
     /// Fails the communicator in the middle of `task`, and forgets that task's buffers.
     #[cold]
     pub fn fail(&mut self, error: Error, task: &Task<'_>) -> Error {

@@ -109,6 +109,7 @@ exports! {
     fn cuStreamIsCapturing(handle: Handle, status: *mut u32) {
         *status = Stream::find(handle)?.capturing.load(SeqCst).into()
     }
+    fn cuThreadExchangeStreamCaptureMode(mode: *mut u32) { *mode = 0 }
     fn cuLaunchHostFunc(handle: Handle, function: extern "C" fn(usize), data: usize) {
         Stream::find(handle)?.push(move || function(data))
     }

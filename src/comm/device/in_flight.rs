@@ -1,0 +1,139 @@
+//! Keeps track of the work that calls have put on streams, until it has run.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use crate::call::Call;
+use crate::cpu::{Control, UNNUMBERED};
+use crate::cuda::{Context, Event, poll_until};
+use crate::span::Stream;
+use crate::sync::lock;
+use crate::task::Task;
+use crate::{Error, ErrorKind, Result};
+
+/// Calls on one stream within this time share an event, so that a fast loop needs few.
+const BATCH: Duration = Duration::from_millis(10);
+/// With more batches than this, finished ones are looked for even if nobody waits.
+const TIDY_AT: usize = 16;
+/// Added to the timeout, so that a check on the call, which can name the absent rank, reaches its own first.
+const DIAGNOSIS: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(super) struct InFlight(Mutex<Ledger>);
+
+#[derive(Default)]
+struct Ledger {
+    batches: VecDeque<Batch>,
+    spare_events: Vec<Event>,
+    /// When a batch last finished, which is when the next one's wait began at the earliest.
+    advanced: Option<Instant>,
+}
+
+struct Batch {
+    end: Event,
+    stream: Stream,
+    began: Instant,
+    call: Call,
+    /// For sends and receives, the ranks at their other ends.
+    peers: Vec<usize>,
+}
+
+/// The oldest work that has not finished.
+pub(super) struct Oldest {
+    pub since: Instant,
+    pub call: Call,
+    pub peers: Vec<usize>,
+}
+
+impl InFlight {
+    /// Notes that the work of `tasks` is on their streams.
+    pub fn record(&self, context: &Context, tasks: &[Task<'_>]) -> Result<()> {
+        let (mut ledger, now) = (lock(&self.0), Instant::now());
+        if ledger.batches.len() > TIDY_AT {
+            ledger.advance(&|| Ok(()))?;
+        }
+        let on_device = || tasks.iter().filter(|task| task.on_device());
+        let peers: Vec<_> = on_device().filter(|task| task.is_point_to_point()).map(|task| task.root).collect();
+        let mut recorded = None;
+        for Task { stream, call, .. } in on_device() {
+            if recorded.replace(*stream) == Some(*stream) {
+                continue;
+            }
+            let young = ledger.batches.iter().rev().take_while(|batch| now - batch.began < BATCH);
+            let alike = |batch: &&Batch| batch.stream == *stream && batch.peers == peers;
+            match { young }.find(alike).filter(|_| *stream != Stream::PER_THREAD) {
+                Some(batch) => batch.end.record(*stream)?,
+                None => {
+                    let end = ledger.spare_events.pop().map_or_else(|| Event::new(context), Ok)?;
+                    end.record(*stream)?;
+                    ledger.batches.push_back(Batch {
+                        end,
+                        stream: *stream,
+                        began: now,
+                        call: *call,
+                        peers: peers.clone(),
+                    });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Forgets the work that has finished, provided that `check` still passes afterwards, and gives what is left.
+    pub fn oldest(&self, check: &dyn Fn() -> Result<()>) -> Result<Option<Oldest>> {
+        let mut ledger = lock(&self.0);
+        ledger.advance(check)?;
+        let since = |batch: &Batch| ledger.advanced.map_or(batch.began, |advanced| advanced.max(batch.began));
+        Ok(ledger.batches.front().map(|batch| Oldest {
+            since: since(batch),
+            call: batch.call,
+            peers: batch.peers.clone(),
+        }))
+    }
+
+    /// Waits for the work so far. Any error fails the communicator.
+    pub fn finish(&self, control: &Control, check: &dyn Fn() -> Result<()>) -> Result<()> {
+        let Some(last) = lock(&self.0).batches.back().map(|batch| batch.began) else { return Ok(()) };
+        let is_done = || {
+            let mut ledger = lock(&self.0);
+            ledger.advance(check)?;
+            Ok(ledger.batches.front().is_none_or(|batch| batch.began > last))
+        };
+        let patience = |_| {
+            check().and_then(|()| control.check_interrupt())?;
+            self.oldest(check)?.map_or(Ok(()), |oldest| check_deadline(control, oldest.since, &oldest.peers))
+        };
+        poll_until(&patience, is_done).map_err(|error| {
+            let call = lock(&self.0).batches.front().map(|batch| batch.call);
+            control.fail_in(error, call.as_ref().map(|call| call as _))
+        })
+    }
+}
+
+impl Ledger {
+    fn advance(&mut self, check: &dyn Fn() -> Result<()>) -> Result<()> {
+        while self.batches.front().map_or(Ok(false), |batch| batch.end.is_reached())? {
+            check()?;
+            self.spare_events.extend(self.batches.pop_front().map(|batch| batch.end));
+            self.advanced = Some(Instant::now());
+        }
+        Ok(())
+    }
+}
+
+/// Fails if device work that has waited `since` then is overdue, and names the rank that holds it up if one does.
+pub(super) fn check_deadline(control: &Control, since: Instant, peers: &[usize]) -> Result<()> {
+    let (timeout, rank) = (control.settings.timeout, control.seat.rank);
+    if since.elapsed() < timeout + DIAGNOSIS {
+        return Ok(());
+    }
+    match control.timed_out(UNNUMBERED, peers.iter().copied().find(|&peer| peer != rank)) {
+        error if error.rank() != Some(rank) => Err(error),
+        _ => Err(Error::of_rank(
+            ErrorKind::Timeout,
+            rank,
+            format_args!("waited {timeout:?} for NCCL or its CUDA stream"),
+        )),
+    }
+}

@@ -1,0 +1,104 @@
+//! Turns tasks into NCCL's calls.
+#![allow(unsafe_code)]
+
+use std::ptr;
+
+use super::session::Live;
+use crate::abi::{RawStream, RedOp, TypeCode};
+use crate::call::Operation::*;
+use crate::span::{Span, Stream};
+use crate::stub::Status;
+use crate::task::{Blocks, Reduction, Task};
+use crate::{DataType, Result, cuda};
+
+/// What every rank's NCCL and GPU can do.
+#[derive(Clone, Copy)]
+pub(super) struct Abilities {
+    pub reduces_fp8: bool,
+    /// Whether all-to-all, gather and scatter have entry points. Without, they are sends and receives.
+    pub has_exchanges: bool,
+    pub has_split: bool,
+}
+
+impl Abilities {
+    /// Whether NCCL can compute `task`. Anything can be moved, as bytes.
+    pub fn cover(self, task: &Task<'_>) -> bool {
+        match (&task.reduction, task.call.unit().data_type) {
+            (Reduction::None, _) => true,
+            (_, Some(DataType::F8E4M3 | DataType::F8E5M2)) if !self.reduces_fp8 => false,
+            (&Reduction::BuiltIn(op), Some(data_type)) => !op.is_bitwise() && TypeCode::try_from(data_type).is_ok(),
+            _ => false,
+        }
+    }
+}
+
+impl Live {
+    /// Puts `tasks` on their streams as one group. After an error the communicator must be aborted.
+    pub fn launch(&self, tasks: &[Task<'_>]) -> Result<()> {
+        self.stub.group_start()?;
+        // Some collectives are made of sends, which must come before the caller's own on every rank.
+        let kind = |is_transfer| tasks.iter().filter(move |task| task.is_point_to_point() == is_transfer);
+        let queued = kind(false).chain(kind(true)).try_for_each(|task| self.queue(task));
+        match queued.and(self.stub.group_end())? {
+            Status::Success => Ok(()),
+            Status::InProgress => self.settle(&self.comm),
+        }
+    }
+
+    fn queue(&self, task: &Task<'_>) -> Result<()> {
+        let (stub, comm, root, unit) = (&self.stub, &self.comm, task.root, task.call.unit());
+        // NCCL launches from a thread of its own. The legacy stream waits for, and holds back, the per-thread one.
+        let stream = if task.stream == Stream::PER_THREAD { Stream::default() } else { task.stream };
+        let stream = RawStream(ptr::with_exposed_provenance_mut(stream.0));
+        let (data_type, op) = match (&task.reduction, unit.data_type) {
+            (&Reduction::BuiltIn(op), Some(data_type)) => (data_type, RedOp::try_from(op)?),
+            _ => (DataType::U8, RedOp::SUM),
+        };
+        let count = task.call.count as usize * unit.size / data_type.size();
+        let address = |span: Span| if span.is_empty() { ptr::null_mut() } else { span.start().cast() };
+        let (send, recv) = (address(task.send), address(task.recv));
+        // SAFETY: a task's spans have the lengths that its operation needs, and are valid in its stream's order.
+        let transfer = |peer, Blocks { send, recv }| unsafe {
+            if !send.is_empty() {
+                stub.send(address(send), send.len(), DataType::U8, peer, comm, stream)?;
+            }
+            if !recv.is_empty() {
+                stub.recv(address(recv), recv.len(), DataType::U8, peer, comm, stream)?;
+            }
+            Ok(())
+        };
+        let has_exchanges = self.abilities.has_exchanges;
+        // SAFETY: as above.
+        let status = unsafe {
+            match task.operation {
+                Send | Recv => return transfer(root, Blocks { send: task.send, recv: task.recv }),
+                AllReduce | Reduce | Broadcast | AllGather | ReduceScatter | AllToAll | Gather | Scatter
+                    if count == 0 =>
+                {
+                    return Ok(());
+                }
+                AllReduce => stub.all_reduce(send, recv, count, data_type, op, comm, stream),
+                Reduce => stub.reduce(send, recv, count, data_type, op, root, comm, stream),
+                Broadcast => stub.broadcast(send, recv, count, data_type, root, comm, stream),
+                AllGather => stub.all_gather(send, recv, count, data_type, comm, stream),
+                ReduceScatter => stub.reduce_scatter(send, recv, count, data_type, op, comm, stream),
+                AllToAll if has_exchanges => stub.all_to_all(send, recv, count, data_type, comm, stream),
+                Gather if has_exchanges => stub.gather(send, recv, count, data_type, root, comm, stream),
+                Scatter if has_exchanges => stub.scatter(send, recv, count, data_type, root, comm, stream),
+                ReduceScatterV => {
+                    let blocks = (0..task.seat.ranks).map(|root| (root, task.blocks(root).send));
+                    return blocks.filter(|(_, block)| !block.is_empty()).try_for_each(|(root, block)| {
+                        let count = block.len() / unit.size;
+                        stub.reduce(address(block), recv, count, data_type, op, root, comm, stream).map(drop)
+                    });
+                }
+                _ => {
+                    let own = task.blocks(task.seat.rank);
+                    cuda::copy(own.recv, own.send, task.stream)?;
+                    return task.seat.peers().try_for_each(|peer| transfer(peer, task.blocks(peer)));
+                }
+            }
+        };
+        status.map(drop)
+    }
+}

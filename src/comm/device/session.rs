@@ -1,0 +1,159 @@
+//! A live NCCL communicator, and the watchdog that aborts it when anything goes wrong.
+//!
+//! NCCL notices neither a dead peer nor a mismatch, and its kernel then spins for ever. Only an abort frees the
+//! stream, and the caller may be waiting on that stream and not on us, so it takes a thread.
+
+use std::fmt::Display;
+use std::ops::Deref;
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use super::in_flight::{InFlight, check_deadline};
+use super::launch::Abilities;
+use crate::cpu::Control;
+use crate::cuda::{self, Context};
+use crate::stub::CommHandle;
+use crate::sync::{lock, wait_until};
+use crate::{Error, ErrorKind, NcclStub, Result, os};
+
+const TICK: Duration = Duration::from_millis(25);
+/// How long work may outlast a lost rank, which may have exited after doing its part.
+const SUSPICION: Duration = Duration::from_millis(75);
+/// How long a send may outlast its receiver's orderly leaving.
+const LINGER: Duration = Duration::from_secs(2);
+/// How long the control channel is given to explain an error from NCCL, which names no rank.
+const EXPLANATION: Duration = Duration::from_millis(150);
+/// How long each step of an orderly teardown is given.
+const TEARDOWN: Duration = Duration::from_secs(5);
+
+pub(super) struct Session {
+    live: Arc<Live>,
+    watchdog: Mutex<Option<JoinHandle<()>>>,
+}
+
+pub(super) struct Live {
+    pub stub: NcclStub,
+    pub comm: CommHandle,
+    pub abilities: Abilities,
+    control: Arc<Control>,
+    /// Held for the length of an abort, so that whoever comes second waits for it too.
+    aborting: Mutex<()>,
+    is_closing: Mutex<bool>,
+    closing: Condvar,
+    /// Dropped after the handle, whose resources live in it.
+    _context: Context,
+}
+
+impl Deref for Session {
+    type Target = Live;
+
+    fn deref(&self) -> &Live {
+        &self.live
+    }
+}
+
+impl Session {
+    pub fn start(
+        (stub, comm, context): (NcclStub, CommHandle, Context),
+        abilities: Abilities,
+        control: Arc<Control>,
+        in_flight: Arc<InFlight>,
+    ) -> Result<Self> {
+        let (aborting, is_closing, closing) = Default::default();
+        let live = Arc::new(Live { stub, comm, abilities, control, aborting, is_closing, closing, _context: context });
+        let watched = live.clone();
+        let watchdog = os::spawn("nccl-stub-gpu", move || watched.watch(&in_flight))?;
+        Ok(Self { live, watchdog: Mutex::new(Some(watchdog)) })
+    }
+
+    /// Frees the communicator in bounded time: in good order if it `is_sound`, and otherwise by abort.
+    pub fn close(&self, is_sound: bool) {
+        *lock(&self.is_closing) = true;
+        self.closing.notify_one();
+        let _ = lock(&self.watchdog).take().map(JoinHandle::join);
+        let finish = || {
+            self.stub.comm_finalize(&self.comm)?;
+            self.stub.busy_wait(&self.comm, TEARDOWN)?;
+            self.stub.comm_destroy_within(&self.comm, TEARDOWN)
+        };
+        if !is_sound || self.control.failure().is_some() || finish().is_err() {
+            self.abort();
+        }
+    }
+}
+
+impl Live {
+    /// Waits until NCCL's background work on `comm`, which is this communicator or its child, has ended.
+    pub fn settle(&self, comm: &CommHandle) -> Result<()> {
+        self.stub.busy_wait_with(comm, &|began| {
+            self.check().and_then(|()| self.control.check_interrupt())?;
+            let lost = (began.elapsed() > SUSPICION).then(|| self.control.news().lost()).flatten();
+            lost.map_or_else(|| check_deadline(&self.control, began, &[]), Err)
+        })
+    }
+
+    fn check(&self) -> Result<()> {
+        self.control.failure().map_or(Ok(()), Err)
+    }
+
+    /// Fails the communicator in `operation`. It returns only after the abort, since until then NCCL might yet
+    /// launch work on buffers that the caller is about to free.
+    pub fn give_up(&self, error: Error, operation: &dyn Display) -> Error {
+        let error = self.control.fail_in(self.explained(error), Some(operation));
+        self.abort();
+        error
+    }
+
+    /// NCCL's own errors often come of a peer's death, which the control channel can name.
+    fn explained(&self, error: Error) -> Error {
+        if error.kind() != ErrorKind::Nccl {
+            return error;
+        }
+        let is_explained = |news: &mut _| crate::cpu::News::lost(news).is_some() || self.control.failure().is_some();
+        self.control.await_news(EXPLANATION, is_explained).lost().unwrap_or(error)
+    }
+
+    pub fn abort(&self) {
+        let _aborting = lock(&self.aborting);
+        if !self.comm.is_aborted() {
+            // An aborted kernel may hand its peers junk, so they must have heard of the failure first.
+            thread::sleep(TICK);
+        }
+        if let Err(error) = self.stub.comm_abort(&self.comm) {
+            tracing::warn!(%error, "NCCL's communicator was not freed");
+        }
+    }
+
+    fn watch(&self, in_flight: &InFlight) {
+        cuda::ignore_captures();
+        let mut noticed = None;
+        while !*wait_until(&self.closing, lock(&self.is_closing), TICK, |is_closing| *is_closing) {
+            if self.inspect(in_flight, &mut noticed).is_err() {
+                return self.abort();
+            }
+        }
+    }
+
+    /// `noticed` is when the oldest work began to wait, and when it was first seen to miss a rank.
+    fn inspect(&self, in_flight: &InFlight, noticed: &mut Option<(Instant, Instant)>) -> Result<()> {
+        self.check()?;
+        let oldest = in_flight.oldest(&|| self.check()).map_err(|error| self.control.fail(error))?;
+        let Some(oldest) = oldest else { return Ok(()) };
+        let mut diagnose = || {
+            let news = self.control.news();
+            let departures = oldest.peers.iter().map(|&peer| news.departure(peer)).collect::<Option<Vec<_>>>();
+            let left = departures.and_then(|mut departures| departures.pop()).map(|error| (error, LINGER));
+            if let Some((error, grace)) = news.lost().map(|error| (error, SUSPICION)).or(left) {
+                noticed.take_if(|(since, _)| *since != oldest.since);
+                if noticed.get_or_insert((oldest.since, Instant::now())).1.elapsed() >= grace {
+                    return Err(error);
+                }
+            }
+            drop(news);
+            self.stub.comm_get_async_error(&self.comm).map_err(|error| self.explained(error))?;
+            check_deadline(&self.control, oldest.since, &oldest.peers)
+        };
+        diagnose().map_err(|error| self.control.fail_in(error, Some(&oldest.call)))
+    }
+}

@@ -1,0 +1,114 @@
+//! The operations that need device scratch, which run a window at a time so that the scratch stays bounded.
+#![allow(unsafe_code)]
+
+use crate::call::Operation::*;
+use crate::cuda::{self, Context, DeviceMemory, Event};
+use crate::pairing::Pairing;
+use crate::span::{Span, Stream};
+use crate::task::{Blocks, Reduction, Task};
+use crate::{Error, Result};
+
+const SCRATCH_BYTES: usize = 8 << 20;
+/// What CUDA aligns allocations to, and so what a kernel may expect of its operands.
+const ALIGNMENT: usize = 256;
+
+/// Runs one step in which this rank sends and receives the blocks listed for each rank, itself included.
+type Exchange<'a> = &'a mut dyn FnMut(Vec<Blocks>) -> Result<()>;
+
+/// Device memory that is made at first use, and the end of its last use.
+#[derive(Default)]
+pub(super) struct Scratch(Option<(DeviceMemory, Event)>);
+
+impl Scratch {
+    pub fn lend(&mut self, context: &Context, stream: Stream, work: impl FnOnce(Span) -> Result<()>) -> Result<()> {
+        let (memory, last_use) = match &mut self.0 {
+            Some(made) => made,
+            absent => absent.insert((DeviceMemory::new(context, SCRATCH_BYTES)?, Event::new(context)?)),
+        };
+        last_use.hold_back(stream)?;
+        // SAFETY: the event keeps other streams off the memory, and freeing it waits for the device.
+        work(unsafe { memory.span() }).and(last_use.record(stream))
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(cuda::release);
+    }
+}
+
+/// Whether `task` is an all-to-all in place, which NCCL lacks.
+pub(super) fn is_swap(task: &Task<'_>) -> bool {
+    task.operation == AllToAll && task.send == task.recv
+}
+
+/// Each rank's part of the scratch.
+fn stride(task: &Task<'_>) -> usize {
+    SCRATCH_BYTES / task.seat.ranks / ALIGNMENT * ALIGNMENT
+}
+
+pub(super) fn admit_kernel(task: &Task<'_>) -> Result<()> {
+    let (size, limit) = (task.call.unit().size, stride(task));
+    if !task.is_wholly_on_device() {
+        return Err(Error::argument("a kernel can reduce only device buffers"));
+    }
+    if size > limit {
+        return Err(Error::argument(format_args!("an element of {size} bytes is over this world's limit of {limit}")));
+    }
+    Ok(())
+}
+
+pub(super) fn run(task: &mut Task<'_>, scratch: Span, exchange: Exchange<'_>) -> Result<()> {
+    let stride = stride(task);
+    let slot = |rank: usize, len: usize| scratch.part(rank * stride, len);
+    match std::mem::replace(&mut task.reduction, Reduction::None) {
+        Reduction::Kernel(kernel) => reduce(task, kernel, &slot, exchange),
+        _ => swap(task, &slot, exchange),
+    }
+}
+
+fn swap(task: &Task<'_>, slot: &dyn Fn(usize, usize) -> Span, exchange: Exchange<'_>) -> Result<()> {
+    let (seat, piece) = (task.seat, stride(task));
+    for offset in (0..task.send.len() / seat.ranks).step_by(piece) {
+        let mut blocks = vec![Blocks { send: Span::EMPTY, recv: Span::EMPTY }; seat.ranks];
+        for peer in seat.peers() {
+            let recv = task.blocks(peer).recv.part(offset, piece);
+            blocks[peer] = Blocks { send: slot(peer, recv.len()), recv };
+            cuda::copy(blocks[peer].send, recv, task.stream)?;
+        }
+        exchange(blocks)?;
+    }
+    Ok(())
+}
+
+/// Each rank collects every rank's operand for its own share, folds them in the fixed order, and hands out the result.
+fn reduce(
+    task: &Task<'_>,
+    kernel: &mut dyn FnMut(Span, Span, usize, Stream) -> Result<()>,
+    slot: &dyn Fn(usize, usize) -> Span,
+    exchange: Exchange<'_>,
+) -> Result<()> {
+    let (seat, size) = (task.seat, task.call.unit().size);
+    let (piece, share) = (stride(task) / size * size, (task.send.len() / size).div_ceil(seat.ranks) * size);
+    let scatters = matches!(task.operation, ReduceScatter | ReduceScatterV);
+    let input = |rank| if scatters { task.blocks(rank).send } else { task.send.part(rank * share, share) };
+    let longest = (0..seat.ranks).map(|rank| input(rank).len()).max().unwrap_or(0);
+    for offset in (0..longest).step_by(piece) {
+        let len = input(seat.rank).part(offset, piece).len();
+        let operands = |rank| Blocks { send: input(rank).part(offset, piece), recv: slot(rank, len) };
+        exchange((0..seat.ranks).map(operands).collect())?;
+        for &(left, right) in Pairing::new(seat.ranks).levels().collect::<Vec<_>>().iter().flatten().filter(|_| len > 0)
+        {
+            kernel(slot(left, len), slot(right, len), len / size, task.stream)?;
+        }
+        let results = |rank| Blocks {
+            send: slot(0, if task.operation == AllReduce || rank == task.root { len } else { 0 }),
+            recv: task.recv.part(rank * share, share).part(offset, piece),
+        };
+        match scatters {
+            true => cuda::copy(task.recv.part(offset, len), slot(0, len), task.stream)?,
+            false => exchange((0..seat.ranks).map(results).collect())?,
+        }
+    }
+    Ok(())
+}

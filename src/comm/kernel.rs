@@ -1,0 +1,70 @@
+//! A reducer for device buffers that launches the caller's own GPU kernel.
+
+use std::ffi::c_void;
+use std::fmt::{self, Display};
+
+use super::reducer::guarded;
+use super::reducer::sealed::{Lent, Reduce};
+use crate::task::Reduction;
+use crate::{Error, ErrorKind, Result};
+
+/// A [`Reducer`](crate::Reducer) for device buffers, on either backend.
+///
+/// Its closure launches work on [`Operands::stream`] that folds `next` into `total`, element by element, and
+/// need not wait for it. The rules are those of a host closure: it is called on parts of the buffers, must be
+/// associative, and gets `total` from lower ranks than `next`. An error or a panic fails the operation on every rank.
+///
+/// ```no_run
+/// # use nccl_stub::{Communicator, Kernel, RawBufferMut};
+/// # fn launch_merge(_: u64, _: u64, _: usize, _: *mut std::ffi::c_void) -> std::io::Result<()> { Ok(()) }
+/// # fn merge(comm: &Communicator, splits: &mut RawBufferMut<'_>) -> nccl_stub::Result<()> {
+/// let merge = Kernel::new(|pair| launch_merge(pair.total, pair.next, pair.count, pair.stream));
+/// comm.all_reduce_in_place(splits, merge)?;
+/// comm.synchronize()
+/// # }
+/// ```
+#[derive(Clone, Copy)]
+pub struct Kernel<F>(F);
+
+/// What one launch of a [`Kernel`] combines. The addresses are aligned to 256 bytes, and the device's primary
+/// context is current.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Operands {
+    /// The device address of the first operand, which the result replaces.
+    pub total: u64,
+    /// The device address of the second operand.
+    pub next: u64,
+    /// The number of elements in each, which is at least 1.
+    pub count: usize,
+    /// The buffers' stream (a `CUstream`).
+    pub stream: *mut c_void,
+}
+
+impl<F> Kernel<F> {
+    /// A reducer that calls `launch` for each pair of operands.
+    pub fn new<E: Display>(launch: F) -> Self
+    where
+        F: FnMut(Operands) -> Result<(), E>,
+    {
+        Self(launch)
+    }
+}
+
+impl<T, E: Display, F: FnMut(Operands) -> Result<(), E>> Reduce<T> for Kernel<F> {
+    fn lend(mut self, rank: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()> {
+        run(Lent(Reduction::Kernel(&mut |total, next, count, stream| {
+            let [total, next] = [total, next].map(|span| span.start().addr() as u64);
+            let operands = Operands { total, next, count, stream: std::ptr::with_exposed_provenance_mut(stream.0) };
+            guarded(rank, "reducer", || (self.0)(operands))?.map_err(|cause| {
+                Error::of_rank(ErrorKind::Aborted, rank, format_args!("failed in its reducer: {cause}"))
+            })
+        })))
+    }
+}
+
+impl<F> fmt::Debug for Kernel<F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Kernel(..)")
+    }
+}
