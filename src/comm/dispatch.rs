@@ -48,10 +48,11 @@ impl Shared {
     }
 
     pub fn admit(&self, task: &Task<'_>) -> Result<()> {
-        if task.on_device() && self.device.is_none() {
-            return Err(Error::argument("a buffer is on a device, but the communicator's Config names none"));
+        match &self.device {
+            _ if !task.on_device() => Ok(()),
+            Some(device) => self.engine.check().and_then(|()| device.admit(task)),
+            None => Err(Error::argument("a buffer is on a device, but the communicator's Config names none")),
         }
-        Ok(())
     }
 
     /// Waits for the background jobs, so that ranks make their calls in the order that the caller did.

@@ -3,4 +3,6 @@
 
 #[cfg(target_os = "linux")]
 pub mod fakes;
+#[cfg(all(feature = "cuda", target_os = "linux"))]
+pub mod gpu;
 pub mod process;

@@ -3,6 +3,8 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod cpu;
+#[cfg(all(feature = "cuda", target_os = "linux"))]
+mod device;
 mod memory;
 mod reference;
 mod suite;

@@ -67,15 +67,14 @@ impl Device {
         if self.session.is_some() { Backend::Nccl } else { Backend::Cpu }
     }
 
-    /// Runs a group in which at least one task has a device buffer. If one is refused, none is run.
+    fn context(&self) -> Result<&Context> {
+        self.context.get_or_try_init(|| Context::primary(self.ordinal))
+    }
+
+    /// Runs a group of [admitted](Self::admit) tasks, in which at least one has a device buffer.
     pub fn run(&self, shared: &Shared, tasks: &mut [Task<'_>]) -> Result<()> {
-        shared.engine.check()?;
-        self.refuse_reentry()?;
-        let context = self.context.get_or_try_init(|| Context::primary(self.ordinal))?;
+        let context = self.context()?;
         let _entered = context.enter()?;
-        for task in tasks.iter().filter(|task| task.on_device()) {
-            self.admit(context, task).map_err(|error| error.context(task.operation))?;
-        }
         task::sends_to_self(tasks)?;
         shared.await_requests()?;
 
@@ -124,7 +123,11 @@ impl Device {
         }
     }
 
-    fn admit(&self, context: &Context, task: &Task<'_>) -> Result<()> {
+    /// Refuses, before anything is sent, a task whose device buffers cannot be used.
+    pub fn admit(&self, task: &Task<'_>) -> Result<()> {
+        self.refuse_reentry()?;
+        let context = self.context()?;
+        let _entered = context.enter()?;
         let buffer = if task.recv.on_device() { task.recv } else { task.send };
         if task.stream == Stream::FOREIGN || Context::of_stream(task.stream, buffer, Some(context))? != *context {
             return Err(Error::argument(format_args!(

@@ -1,0 +1,102 @@
+//! The suite on device buffers: through NCCL and staged, on the fakes and on a real GPU.
+
+use std::sync::Arc;
+
+use nccl_stub::cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
+use nccl_stub::{DataType, RawBuffer, RawBufferMut};
+
+use crate::common::fakes;
+use crate::common::gpu::{FAKE_NCCL, FAKE_STAGED, REAL_NCCL, REAL_STAGED, Rig, place, succeed};
+use crate::memory::Memory;
+use crate::suite::{self, Effort};
+
+struct Gpu(Arc<CudaStream>);
+
+impl Gpu {
+    fn address(&self, buffer: &CudaSlice<u8>) -> u64 {
+        buffer.device_ptr(&self.0).0
+    }
+}
+
+impl Memory for Gpu {
+    type Bytes = CudaSlice<u8>;
+
+    fn upload(&self, bytes: &[u8]) -> CudaSlice<u8> {
+        if bytes.is_empty() { self.0.null() } else { self.0.clone_htod(bytes) }.unwrap()
+    }
+
+    fn download(&self, buffer: &CudaSlice<u8>) -> Vec<u8> {
+        if buffer.is_empty() { Vec::new() } else { self.0.clone_dtoh(buffer).unwrap() }
+    }
+
+    fn raw<'a>(&self, buffer: &'a CudaSlice<u8>, data_type: DataType) -> RawBuffer<'a> {
+        // SAFETY: the buffer is borrowed, and is used and freed on this one stream.
+        unsafe { RawBuffer::device(data_type, self.address(buffer), buffer.len(), self.0.cu_stream().cast()) }.unwrap()
+    }
+
+    fn raw_mut<'a>(&self, buffer: &'a mut CudaSlice<u8>, data_type: DataType) -> RawBufferMut<'a> {
+        // SAFETY: as above.
+        unsafe { RawBufferMut::device(data_type, self.address(buffer), buffer.len(), self.0.cu_stream().cast()) }
+            .unwrap()
+    }
+}
+
+/// In a child process, runs the suite and says so.
+fn is_rank(rig: Rig, block_bytes: usize) -> bool {
+    let Some(place) = place() else { return false };
+    let (comm, stream) = place.join();
+    assert_eq!(comm.backend(), rig.backend, "{}", comm.backend_reason());
+    suite::run(&comm, &Gpu(stream), Effort { scenarios: 120 / place.ranks as u32, block_bytes });
+    drop(comm);
+    if rig == FAKE_NCCL {
+        assert!(fakes::nccl_count("ncclAllReduce") > 0);
+        let misuses = ["early use", "use after free", "ncclCommAbort"].map(fakes::nccl_count);
+        assert_eq!(misuses, [0; 3]);
+    }
+    true
+}
+
+#[test]
+fn fake_nccl_conforms() {
+    if !is_rank(FAKE_NCCL, 50_000) {
+        [1, 2, 3, 5, 7].into_iter().for_each(|ranks| FAKE_NCCL.run(ranks, &[]));
+    }
+}
+
+#[test]
+fn an_old_and_slow_fake_nccl_conforms() {
+    if !is_rank(FAKE_NCCL, 20_000) {
+        let folder = tempfile::tempdir().unwrap();
+        let library = folder.path().join("libnccl.so.2");
+        fakes::nccl_without(&["ncclAlltoAll", "ncclGather", "ncclScatter", "ncclCommSplit"], &library);
+        let age = [("FAKE_NCCL_VERSION", "21602"), ("FAKE_CUDA_MAJOR", "8"), ("FAKE_NCCL_JITTER_US", "1000")];
+        succeed(FAKE_NCCL.spawn(3, |_, command| command.envs(age).env("NCCL_STUB_LIBRARY", &library)));
+    }
+}
+
+#[test]
+fn staged_buffers_conform() {
+    if !is_rank(FAKE_STAGED, 600_000) {
+        FAKE_STAGED.run(1, &[]);
+        FAKE_STAGED.run(2, &[("FAKE_CUDA_DELAY_US", "100")]);
+        FAKE_STAGED.run(3, &[]);
+        // Past three ranks, TCP takes the tree algorithms.
+        FAKE_STAGED.run(4, &[("NCCL_STUB_TRANSPORT", "tcp")]);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU and NCCL"]
+fn real_nccl_conforms() {
+    if !is_rank(REAL_NCCL, 600_000) {
+        [1, 2, 3].into_iter().for_each(|ranks| REAL_NCCL.run(ranks, &[]));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn real_staged_buffers_conform() {
+    if !is_rank(REAL_STAGED, 600_000) {
+        [2, 3].into_iter().for_each(|ranks| REAL_STAGED.run(ranks, &[]));
+    }
+}
