@@ -19,6 +19,7 @@ mod os;
 mod pairing;
 mod reduce;
 mod span;
+mod stopwatch;
 pub mod stub;
 mod sync;
 mod task;

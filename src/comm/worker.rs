@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::config::{LONGEST_WAIT, Settings};
 use crate::cpu::Control;
+use crate::stopwatch::Stopwatch;
 use crate::sync::{lock, wait_until};
 use crate::{Error, ErrorKind, Result, os};
 
@@ -115,12 +116,12 @@ impl Drop for Worker {
 /// Calls `wait`, which sleeps for up to the given time on background work, until it says that the work is done.
 /// The work's own waits have deadlines. This adds one for the caller's code in it, and heeds interrupts.
 pub(super) fn await_background(control: &Control, mut wait: impl FnMut(Duration) -> bool) -> Result<()> {
-    let mut progress = (control.completed(), Instant::now());
+    let mut progress = (control.completed(), Stopwatch::start());
     while !wait(Settings::INTERRUPT_PERIOD) {
         control.check_interrupt().map_err(|error| control.fail(error))?;
         if control.completed() != progress.0 {
-            progress = (control.completed(), Instant::now());
-        } else if progress.1.elapsed() > 2 * control.settings.timeout + Duration::from_secs(5) {
+            progress = (control.completed(), Stopwatch::start());
+        } else if progress.1.read() > 2 * control.settings.timeout + Duration::from_secs(5) {
             return Err(control.fail(Error::of_rank(
                 ErrorKind::Timeout,
                 control.seat.rank,

@@ -1,8 +1,6 @@
 //! Makes a communicator from some of another's ranks.
 #![allow(unsafe_code)]
 
-use std::time::Instant;
-
 use super::bootstrap::{self, Card, Doors};
 use super::control::{News, Note, Offer};
 use super::engine::Engine;
@@ -10,6 +8,7 @@ use super::wire;
 use crate::call::{Call, Operation, Unit};
 use crate::config::Settings;
 use crate::span::Span;
+use crate::stopwatch::Stopwatch;
 use crate::task::{Seat, Task};
 use crate::{Error, ErrorKind, Result};
 
@@ -65,11 +64,15 @@ impl Engine {
                 _ => error,
             }
         })?;
-        child.agree(Call::bare(Operation::Join)).map(|()| child)
+        // A member that gave up connecting looks lost to the child, but has told this communicator why.
+        child
+            .agree(Call::bare(Operation::Join))
+            .map_err(|error| self.control.failure().filter(|_| strict).unwrap_or(error))?;
+        Ok(child)
     }
 
     fn swap_cards(&self, members: &[usize], card: Card, watch: &mut dyn FnMut() -> Result<()>) -> Result<Vec<Card>> {
-        let (control, rank, began) = (&self.control, self.seat().rank, Instant::now());
+        let (control, rank, mut waited) = (&self.control, self.seat().rank, Stopwatch::start());
         let own = Offer { members: members.to_vec(), card };
         control.tell(members.iter().copied(), &Note::Offer(own.clone()));
         let absent =
@@ -90,7 +93,7 @@ impl Engine {
             };
             drop(news);
             watch().and_then(|()| control.check_interrupt())?;
-            if began.elapsed() >= self.settings().timeout {
+            if waited.read() >= self.settings().timeout {
                 let predicate =
                     format_args!("has not made the matching call (timed out after {:?})", self.settings().timeout);
                 return Err(Error::of_rank(ErrorKind::Timeout, absent, predicate));
@@ -109,9 +112,6 @@ impl Engine {
         let rank = members.iter().position(|&member| member == self.seat().rank).unwrap_or(members.len());
         let (seat, settings) = (Seat::new(rank, members.len())?, self.settings());
         let secret = self.secret.derive(&wire::encode(&cards));
-        // Errors from `watch` already speak of this communicator's ranks, and the others of the new one's.
-        let mut was_watched = false;
-        let watch = &mut || watch().inspect_err(|_| was_watched = true);
         let connected = match self.site.clone() {
             Some(site) => bootstrap::connect(
                 &Default::default(),
@@ -121,11 +121,15 @@ impl Engine {
             ),
             None => bootstrap::meet(&hex::encode(secret.prefix::<16>()), seat, settings, watch),
         };
-        connected.and_then(Self::start).map_err(|error| match error.rank().and_then(|rank| members.get(rank)) {
-            Some(&old) if !was_watched => {
-                error.context(format_args!("rank {old} could not take its new place")).blaming(old)
+        // What `watch` finds lasts, and speaks of this communicator's ranks. Other errors speak of the new one's.
+        connected.and_then(Self::start).map_err(|error| {
+            match (watch(), error.rank().and_then(|rank| members.get(rank))) {
+                (Err(cause), _) => cause,
+                (Ok(()), Some(&old)) => {
+                    error.context(format_args!("rank {old} could not take its new place")).blaming(old)
+                }
+                _ => error,
             }
-            _ => error,
         })
     }
 }

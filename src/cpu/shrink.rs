@@ -6,13 +6,13 @@
 
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
-use std::time::Instant;
 
 use super::bootstrap::Card;
 use super::control::{News, Note, Proposal};
 use super::engine::Engine;
 use crate::call::{Call, Operation};
 use crate::config::Settings;
+use crate::stopwatch::Stopwatch;
 use crate::{Error, ErrorKind, Result};
 
 struct Shrinking<'a> {
@@ -49,8 +49,8 @@ impl Shrinking<'_> {
     fn run(mut self) -> Result<Engine> {
         let control = &self.old.control;
         loop {
-            let committed = control.news().committed;
-            if let Some(index) = self.connected.iter().position(|(attempt, _)| Some(*attempt) == committed) {
+            let decided = self.decided(&control.news());
+            if let Some(index) = decided {
                 let (attempt, new) = self.connected.swap_remove(index);
                 control.tell_all(&Note::Commit { attempt });
                 return Ok(new);
@@ -92,13 +92,17 @@ impl Shrinking<'_> {
 
     fn has_moved_on(&self, news: &News, peer: usize) -> bool {
         let is_later = news.peers[peer].proposals.last().is_some_and(|last| last.attempt > self.attempt);
-        let is_decided = self.connected.iter().any(|(attempt, _)| Some(*attempt) == news.committed);
-        peer != self.old.seat().rank && (is_later || is_decided)
+        peer != self.old.seat().rank && (is_later || self.decided(news).is_some())
+    }
+
+    /// The place in `connected` of the attempt that is known to have connected everywhere.
+    fn decided(&self, news: &News) -> Option<usize> {
+        self.connected.iter().position(|(attempt, _)| Some(*attempt) == news.committed)
     }
 
     /// Proposes this rank, and returns the attempt's members and their cards, unless it is overtaken.
     fn gather(&mut self, card: Card) -> Result<Option<(Vec<usize>, Vec<Card>)>> {
-        let (control, attempt, began) = (&self.old.control, self.attempt, Instant::now());
+        let (control, attempt, mut waited) = (&self.old.control, self.attempt, Stopwatch::start());
         let (seat, timeout) = (control.seat, control.settings.timeout);
         let own = Proposal { attempt, excluded: self.excluded.iter().copied().collect(), card };
         if !self.excluded.contains(&seat.rank) {
@@ -125,8 +129,7 @@ impl Shrinking<'_> {
             }
             let is_member = |rank: &usize| news.peers[*rank].gone.is_none() && !self.excluded.contains(rank);
             let members: Vec<_> = (0..seat.ranks).filter(is_member).collect();
-            let is_decided = self.connected.iter().any(|(attempt, _)| Some(*attempt) == news.committed);
-            if is_decided || members.iter().any(|&peer| self.has_moved_on(&news, peer)) {
+            if self.decided(&news).is_some() || members.iter().any(|&peer| self.has_moved_on(&news, peer)) {
                 return Ok(None);
             }
             let proposal = |rank: usize| match rank == seat.rank {
@@ -141,7 +144,7 @@ impl Shrinking<'_> {
             }
             drop(news);
             control.check_interrupt()?;
-            if began.elapsed() >= timeout {
+            if waited.read() >= timeout {
                 self.excluded.extend(absent);
                 return Ok(None);
             }

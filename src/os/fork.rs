@@ -27,13 +27,14 @@ impl Birthplace {
 }
 
 #[cfg(unix)]
-pub(super) use unix::{forget, withhold};
+pub(super) use unix::{close_withheld, open_withheld};
 
 #[cfg(unix)]
 mod unix {
     use std::cell::Cell;
     use std::collections::BTreeSet;
-    use std::os::fd::RawFd;
+    use std::io;
+    use std::os::fd::{AsRawFd, RawFd};
     use std::sync::{Mutex, MutexGuard, Once};
 
     use super::{FORKS, Ordering};
@@ -46,14 +47,17 @@ mod unix {
         static FORKING: Cell<Option<MutexGuard<'static, BTreeSet<RawFd>>>> = const { Cell::new(None) };
     }
 
-    /// Keeps `descriptor` from forked children until it is [forgotten](forget).
-    pub fn withhold(descriptor: RawFd) {
+    /// Opens a descriptor that forked children do not get. A fork on another thread waits for `open`.
+    pub fn open_withheld<T: AsRawFd>(open: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
         watch();
-        lock(&WITHHELD).insert(descriptor);
+        let mut withheld = lock(&WITHHELD);
+        open().inspect(|opened| _ = withheld.insert(opened.as_raw_fd()))
     }
 
-    pub fn forget(descriptor: RawFd) {
-        lock(&WITHHELD).remove(&descriptor);
+    pub fn close_withheld(opened: impl AsRawFd) {
+        let mut withheld = lock(&WITHHELD);
+        withheld.remove(&opened.as_raw_fd());
+        drop(opened);
     }
 
     pub fn watch() {

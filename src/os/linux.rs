@@ -15,7 +15,7 @@ use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFl
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use socket2::{Domain, SockAddr};
 
-use super::socket::{BACKLOG, Interest, Socket, closed};
+use super::socket::{BACKLOG, Interest, Socket, clear_of_streams, closed};
 
 /// Wakes a thread that polls it. A peer process can ring it too.
 #[derive(Debug)]
@@ -23,7 +23,7 @@ pub(crate) struct Doorbell(OwnedFd);
 
 impl Doorbell {
     pub fn new() -> io::Result<Self> {
-        Ok(Self(rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+        clear_of_streams(rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?).map(Self)
     }
 
     pub fn ring(&self) {
@@ -83,6 +83,7 @@ pub(crate) fn offer_memory(socket: &Socket, len: usize, bell: &Doorbell) -> io::
         return Err(io::ErrorKind::FileTooLarge.into());
     }
     let file = File::from(rustix::fs::memfd_create("nccl-stub", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
+    let file = clear_of_streams(file)?;
     file.set_len(len as u64)?;
     rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
     let mapping = Mapping::of(&file, len)?;
@@ -90,27 +91,31 @@ pub(crate) fn offer_memory(socket: &Socket, len: usize, bell: &Doorbell) -> io::
     Ok(mapping)
 }
 
-/// Takes what [`offer_memory`] sent, and answers with `bell`.
-pub(crate) fn accept_memory(socket: &Socket, len: usize, bell: &Doorbell) -> io::Result<(Mapping, Doorbell)> {
-    let [memory, peer_bell] = receive_descriptors(socket)?;
-    let mapping = Mapping::of(&memory.into(), len)?;
-    send_descriptors(socket, &[bell.0.as_fd()])?;
-    Ok((mapping, Doorbell(peer_bell)))
+/// Takes what [`offer_memory`] sent.
+pub(crate) fn accept_memory(socket: &Socket, len: usize) -> io::Result<(Mapping, Doorbell)> {
+    let [memory, bell] = receive_descriptors(socket)?;
+    Ok((Mapping::of(&memory.into(), len)?, Doorbell(bell)))
 }
 
-/// Takes the answer that [`accept_memory`] sent.
+pub(crate) fn send_doorbell(socket: &Socket, bell: &Doorbell) -> io::Result<()> {
+    send_descriptors(socket, &[bell.0.as_fd()])
+}
+
 pub(crate) fn receive_doorbell(socket: &Socket) -> io::Result<Doorbell> {
     receive_descriptors(socket).map(|[bell]| Doorbell(bell))
 }
 
 const SPACE: usize = rustix::cmsg_space!(ScmRights(2));
 
+/// `WouldBlock` means that this user has as many descriptors in flight as one process may have open.
 fn send_descriptors(socket: &Socket, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); SPACE];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(descriptors));
-    rustix::net::sendmsg(&**socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?;
-    Ok(())
+    match rustix::net::sendmsg(&**socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL) {
+        Err(rustix::io::Errno::TOOMANYREFS) => Err(io::ErrorKind::WouldBlock.into()),
+        outcome => Ok(outcome.map(drop)?),
+    }
 }
 
 fn receive_descriptors<const N: usize>(socket: &Socket) -> io::Result<[OwnedFd; N]> {
@@ -125,7 +130,7 @@ fn receive_descriptors<const N: usize>(socket: &Socket) -> io::Result<[OwnedFd; 
         RecvAncillaryMessage::ScmRights(descriptors) => Some(descriptors),
         _ => None,
     });
-    descriptors.flatten().collect::<Vec<_>>().try_into().map_err(|_| closed())
+    descriptors.flatten().map(clear_of_streams).collect::<io::Result<Vec<_>>>()?.try_into().map_err(|_| closed())
 }
 
 /// Text that is the same for all processes under one kernel, whatever their containers.

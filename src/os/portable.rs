@@ -12,6 +12,8 @@ pub(crate) struct Doorbell(UdpSocket);
 impl Doorbell {
     pub fn new() -> io::Result<Self> {
         let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
+        #[cfg(unix)]
+        let socket = super::socket::clear_of_streams(socket)?;
         socket.connect(socket.local_addr()?)?;
         socket.set_nonblocking(true)?;
         Ok(Self(socket))
@@ -59,7 +61,11 @@ pub(crate) fn offer_memory(_socket: &Socket, _len: usize, _bell: &Doorbell) -> i
     unsupported()
 }
 
-pub(crate) fn accept_memory(_socket: &Socket, _len: usize, _bell: &Doorbell) -> io::Result<(Mapping, Doorbell)> {
+pub(crate) fn accept_memory(_socket: &Socket, _len: usize) -> io::Result<(Mapping, Doorbell)> {
+    unsupported()
+}
+
+pub(crate) fn send_doorbell(_socket: &Socket, _bell: &Doorbell) -> io::Result<()> {
     unsupported()
 }
 

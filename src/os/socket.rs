@@ -2,11 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::io::{self, ErrorKind, IoSlice};
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::net::SocketAddr;
 use std::ops::Deref;
 #[cfg(unix)]
-use std::os::fd::{AsRawFd, RawFd as Raw};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd as Raw};
 #[cfg(windows)]
 use std::os::windows::io::{AsRawSocket, RawSocket as Raw};
 use std::time::Duration;
@@ -26,18 +26,18 @@ const QUIET: i32 = 0;
 
 /// A non-blocking socket that no child process inherits.
 #[derive(Debug)]
-pub(crate) struct Socket(socket2::Socket);
+pub(crate) struct Socket(ManuallyDrop<socket2::Socket>);
 
 impl Socket {
     pub fn new(domain: Domain) -> io::Result<Self> {
-        Self::adopt(socket2::Socket::new(domain, Type::STREAM, None)?)
+        Self::open(|| socket2::Socket::new(domain, Type::STREAM, None))
     }
 
-    fn adopt(socket: socket2::Socket) -> io::Result<Self> {
-        socket.set_nonblocking(true)?;
+    fn open(open: impl FnOnce() -> io::Result<socket2::Socket>) -> io::Result<Self> {
         #[cfg(unix)]
-        super::fork::withhold(socket.as_raw_fd());
-        Ok(Self(socket))
+        let open = || super::fork::open_withheld(|| open().and_then(clear_of_streams));
+        let socket = Self(ManuallyDrop::new(open()?));
+        socket.set_nonblocking(true).map(|()| socket)
     }
 
     /// Listens at `address`. The IPv6 wildcard takes IPv4 too.
@@ -54,7 +54,7 @@ impl Socket {
     }
 
     pub fn accept(&self) -> io::Result<Self> {
-        Self::adopt(self.0.accept()?.0)
+        Self::open(|| Ok(self.0.accept()?.0))
     }
 
     /// Starts to connect. [`connected`](Self::connected) tells how it went.
@@ -132,6 +132,13 @@ impl Socket {
 
 pub(super) const BACKLOG: i32 = 4096;
 
+/// Moves a new descriptor off the numbers of the standard streams. They are free if the host program has closed
+/// them, but it may still print to them, or open them again.
+#[cfg(unix)]
+pub(super) fn clear_of_streams<T: AsRawFd + rustix::fd::AsFd + From<OwnedFd>>(opened: T) -> io::Result<T> {
+    if opened.as_raw_fd() > 2 { Ok(opened) } else { Ok(rustix::io::fcntl_dupfd_cloexec(opened, 3)?.into()) }
+}
+
 pub(super) fn closed() -> io::Error {
     io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed")
 }
@@ -149,10 +156,12 @@ impl Deref for Socket {
     }
 }
 
-#[cfg(unix)]
 impl Drop for Socket {
     fn drop(&mut self) {
-        super::fork::forget(self.as_raw_fd());
+        // SAFETY: nothing uses the field after this.
+        let _socket = unsafe { ManuallyDrop::take(&mut self.0) };
+        #[cfg(unix)]
+        super::fork::close_withheld(_socket);
     }
 }
 

@@ -2,17 +2,18 @@
 
 use std::io::{self, ErrorKind as IoKind};
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::card::{Card, Site};
 use super::handshake::{self, Route};
 use super::host::{Answer, Hosting, Report, process_token};
 use super::meeting::Meeting;
-use super::reactor::{Job, Reactor, advance};
+use super::reactor::{Job, Reactor, advance_all};
 use super::{Connected, mesh, network};
 use crate::config::Settings;
 use crate::cpu::wire::{self, Framed};
 use crate::os::{self, Socket};
+use crate::stopwatch::Stopwatch;
 use crate::task::Seat;
 use crate::{Error, ErrorKind, Result};
 
@@ -21,17 +22,17 @@ const REPLY: Duration = Duration::from_secs(1);
 
 /// Meets the other ranks and connects to each. It succeeds only once every rank is connected.
 pub fn join(meeting: &Meeting, seat: Seat, settings: &Settings) -> Result<Connected> {
-    let (reactor, deadline) = (&Reactor::default(), Instant::now() + settings.timeout);
+    let (reactor, mut waited) = (&Reactor::default(), Stopwatch::start());
     let (_hosting, addresses) = if seat.rank == 0 && !meeting.is_open {
         let (listener, addresses) = meeting.listen()?;
-        (Some(Hosting::start(listener, meeting.secret, settings.timeout)?), addresses)
+        (Some(Hosting::start(listener, meeting.secret, settings)?), addresses)
     } else {
         (None, meeting.addresses()?)
     };
     let hosted_by = (!meeting.is_open).then_some(0);
-    let line = Framed::new(find(reactor, meeting, &addresses, seat, settings, deadline)?);
+    let line = Framed::new(find(reactor, meeting, &addresses, seat, settings, &mut waited)?);
     let mut visit = Visit { reactor, line, seat, settings, hosted_by, has_verdict: false };
-    visit.run(meeting, deadline).map_err(|error| visit.share(error))
+    visit.run(meeting, settings.timeout.saturating_sub(waited.read())).map_err(|error| visit.share(error))
 }
 
 /// Reaches the rendezvous, waiting for rank 0 to open it if need be.
@@ -41,9 +42,9 @@ fn find(
     addresses: &[SocketAddr],
     seat: Seat,
     settings: &Settings,
-    deadline: Instant,
+    waited: &mut Stopwatch,
 ) -> Result<Socket> {
-    let (began, mut causes) = (Instant::now(), String::from("no answer"));
+    let mut causes = String::from("no answer");
     let knock = |&address: &SocketAddr| -> Job<'_, _> {
         Box::pin(async move {
             let connect = async {
@@ -61,11 +62,9 @@ fn find(
         })
     };
     // Rounds overlap, so that a silent stranger on one candidate port does not stop us trying the others.
-    let mut rounds = vec![(began, round(Duration::ZERO))];
+    let (mut rounds, mut newest) = (vec![round(Duration::ZERO)], Duration::ZERO);
     loop {
-        let mut outcomes = Vec::new();
-        rounds.retain_mut(|(_, round)| advance(round).map(|outcome| outcomes.push(outcome)).is_none());
-        for outcome in outcomes {
+        for outcome in advance_all(&mut rounds) {
             let failures: Vec<(SocketAddr, io::Error)> = match outcome {
                 Ok(socket) => return Ok(socket),
                 Err(failures) => failures,
@@ -83,7 +82,8 @@ fn find(
                 return Err(Error::new(ErrorKind::RankLost, format_args!("{why}: {causes}")));
             }
         }
-        if Instant::now() >= deadline {
+        let now = waited.read();
+        if now >= settings.timeout {
             let predicate =
                 format!("opened no rendezvous that answers (timed out after {:?}): {causes}", settings.timeout);
             return Err(match meeting.is_open {
@@ -92,10 +92,10 @@ fn find(
             });
         }
         check_interrupt(seat, settings)?;
-        if rounds.last().is_none_or(|(started, _)| started.elapsed() > 2 * REPLY) {
-            let pause = (began.elapsed() / 8).clamp(Duration::from_micros(500), Duration::from_millis(100));
+        if rounds.is_empty() || now > newest + 2 * REPLY {
             rounds.truncate(1);
-            rounds.push((Instant::now(), round(pause)));
+            rounds.push(round((now / 8).clamp(Duration::from_micros(500), Duration::from_millis(100))));
+            newest = now;
         } else {
             reactor.wait();
         }
@@ -120,32 +120,33 @@ struct Visit<'a> {
 }
 
 impl Visit<'_> {
-    fn run(&mut self, meeting: &Meeting, deadline: Instant) -> Result<Connected> {
+    fn run(&mut self, meeting: &Meeting, patience: Duration) -> Result<Connected> {
         let (Seat { rank, ranks }, settings) = (self.seat, self.settings);
         let site = self.site(meeting)?;
         let (card, doors) = Card::new(Some(&site), settings)?;
         self.report(&Report::Join { rank, ranks, process: process_token(), card });
-        let mut answer = self.next(deadline)?;
-        if answer.is_none() {
-            self.report(&Report::Overdue(settings.timeout));
-            answer = self.next(Instant::now() + REPLY)?;
-        }
-        let Some(Answer::Roster(cards)) =
-            answer.filter(|it| matches!(it, Answer::Roster(cards) if cards.len() == ranks))
-        else {
-            return Err(self.blame_host(ErrorKind::Timeout, "does not answer: it is stopped or cannot be reached"));
+        let cards = match self.demand(patience)? {
+            Answer::Roster(cards) if cards.len() == ranks => cards,
+            _ => return Err(self.blame_host(ErrorKind::Protocol, "sent no proper roster")),
         };
-
-        // The ranks that miss a connection reach their deadline first, and know whom to name.
-        let deadline = Instant::now() + settings.timeout + REPLY;
         let (reactor, seat) = (self.reactor, self.seat);
         let invitation = mesh::Invitation { seat, cards: &cards, doors, secret: meeting.secret, site };
         let connected = mesh::connect(reactor, invitation, settings, &mut || self.hear().map(drop))?;
         self.report(&Report::Connected);
-        match self.next(deadline)? {
-            Some(_) => Ok(connected),
-            None => Err(self.blame_host(ErrorKind::Timeout, "saw no end to the join: it or another rank is stopped")),
+        // The ranks that miss a connection reach their deadline first, and know whom to name.
+        let verdict = self.demand(settings.timeout + REPLY);
+        // If the rendezvous died while it told the ranks, some have joined, and must not take this one for lost.
+        verdict.inspect_err(|error| drop(connected.control.fail(error.clone()))).map(|_| connected)
+    }
+
+    /// The next answer. If that takes longer than `patience`, the rendezvous is asked whom to name.
+    fn demand(&mut self, patience: Duration) -> Result<Answer> {
+        if let Some(answer) = self.next(patience)? {
+            return Ok(answer);
         }
+        self.report(&Report::Overdue(self.settings.timeout));
+        let silent = "does not answer: it is stopped or cannot be reached";
+        self.next(REPLY)?.ok_or_else(|| self.blame_host(ErrorKind::Timeout, silent))
     }
 
     /// Peers are given the address by which this rank reached the rendezvous, since that one is known to work.
@@ -188,10 +189,11 @@ impl Visit<'_> {
         Ok(None)
     }
 
-    fn next(&mut self, deadline: Instant) -> Result<Option<Answer>> {
+    fn next(&mut self, patience: Duration) -> Result<Option<Answer>> {
+        let mut waited = Stopwatch::start();
         loop {
             let answer = self.hear()?;
-            if answer.is_some() || Instant::now() >= deadline {
+            if answer.is_some() || waited.read() >= patience {
                 return Ok(answer);
             }
             check_interrupt(self.seat, self.settings)?;
@@ -217,6 +219,6 @@ impl Visit<'_> {
         if error.kind() == ErrorKind::Aborted {
             return error;
         }
-        self.next(Instant::now() + REPLY).err().unwrap_or(error)
+        self.next(REPLY).err().unwrap_or(error)
     }
 }

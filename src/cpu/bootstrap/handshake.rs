@@ -135,41 +135,49 @@ pub fn was_hung_up(error: &io::Error) -> bool {
 pub struct Door<'a, T> {
     listener: Socket,
     callers: VecDeque<(Instant, Job<'a, io::Result<T>>)>,
+    capacity: usize,
 }
 
 impl<'a, T> Door<'a, T> {
-    /// Strangers can hold no more descriptors than this.
-    const MAX_CALLERS: usize = 128;
+    /// Strangers can hold no more descriptors than this, besides those meant for the expected callers.
+    const STRANGERS: usize = 128;
     /// When the door is full, a caller that has had this long makes way for the next.
     const TURN: Duration = Duration::from_millis(500);
 
-    pub fn new(listener: Socket) -> Self {
-        Self { listener, callers: VecDeque::new() }
+    /// `expected` callers alone never fill the door, however slow they are.
+    pub fn new(listener: Socket, expected: usize) -> Self {
+        Self { listener, callers: VecDeque::new(), capacity: expected + Self::STRANGERS }
     }
 
-    /// Starts `greet` on each new caller, and returns the results that are in. Callers that fail are dropped.
-    pub fn admit(&mut self, reactor: &Reactor, greet: impl Fn(Socket) -> Job<'a, io::Result<T>>) -> Result<Vec<T>> {
+    /// Starts `greet` on each new caller, and adds the results that are in to `admitted`. Callers that fail are
+    /// dropped.
+    pub fn admit(
+        &mut self,
+        reactor: &Reactor,
+        admitted: &mut Vec<T>,
+        greet: impl Fn(Socket) -> Job<'a, io::Result<T>>,
+    ) -> Result<()> {
         let mut failures = Vec::new();
-        while self.callers.len() < Self::MAX_CALLERS || self.callers[0].0.elapsed() > Self::TURN {
+        while failures.is_empty() && (self.callers.len() < self.capacity || self.callers[0].0.elapsed() > Self::TURN) {
             match reactor.attempt(self.listener.interest(false), || self.listener.accept()) {
                 Some(Ok(socket)) => self.callers.push_back((Instant::now(), greet(socket))),
-                Some(Err(cause)) => {
-                    failures.push(cause);
-                    break;
-                }
+                Some(Err(cause)) => failures.push(cause),
                 None => break,
             }
-            if self.callers.len() > Self::MAX_CALLERS {
+            if self.callers.len() > self.capacity {
                 self.callers.pop_front();
             }
         }
-        let (mut admitted, was_full) = (Vec::new(), self.callers.len() == Self::MAX_CALLERS);
+        let was_full = self.callers.len() == self.capacity;
         self.callers.retain_mut(|(_, job)| {
-            advance(job)
-                .map(|outcome| outcome.map(|one| admitted.push(one)).map_err(|cause| failures.push(cause)))
-                .is_none()
+            match advance(job) {
+                Some(Ok(one)) => admitted.push(one),
+                Some(Err(cause)) => failures.push(cause),
+                None => return true,
+            }
+            false
         });
-        if was_full && self.callers.len() < Self::MAX_CALLERS {
+        if was_full && self.callers.len() < self.capacity {
             reactor.wake_at(Instant::now());
         }
         for cause in failures {
@@ -178,7 +186,7 @@ impl<'a, T> Door<'a, T> {
             }
             tracing::debug!(%cause, "dropped a caller");
         }
-        Ok(admitted)
+        Ok(())
     }
 }
 

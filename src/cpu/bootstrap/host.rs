@@ -1,6 +1,7 @@
 //! The rendezvous: it collects the ranks' cards, sends out the roster, and passes on any failure until
 //! every rank is connected.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::thread::JoinHandle;
@@ -11,9 +12,11 @@ use serde::{Deserialize, Serialize};
 use super::card::Card;
 use super::handshake::{self, Door, Route, Secret};
 use super::reactor::{Job, Reactor};
+use crate::config::Settings;
 use crate::cpu::wire::{self, Framed};
 use crate::error::WireError;
 use crate::os::{self, Socket};
+use crate::stopwatch::Stopwatch;
 use crate::task::Seat;
 use crate::{Error, ErrorKind, Result};
 
@@ -48,9 +51,9 @@ pub fn process_token() -> u64 {
 }
 
 /// Runs the rendezvous of an id, which may outlive any use of it.
-pub fn serve_detached(listener: Socket, secret: Secret, timeout: Duration) -> Result<()> {
-    let linger = timeout.min(Duration::from_secs(10));
-    os::spawn("nccl-stub-meet", move || serve(listener, &secret, timeout, &|_| linger, &AtomicBool::new(false)))
+pub fn serve_detached(listener: Socket, secret: Secret, settings: &Settings) -> Result<()> {
+    let (linger, settings) = (settings.timeout.min(Duration::from_secs(10)), settings.clone());
+    os::spawn("nccl-stub-meet", move || serve(listener, &secret, &settings, &|_| linger, &AtomicBool::new(false)))
         .map(drop)
 }
 
@@ -61,12 +64,12 @@ pub struct Hosting {
 }
 
 impl Hosting {
-    pub fn start(listener: Socket, secret: Secret, timeout: Duration) -> Result<Self> {
+    pub fn start(listener: Socket, secret: Secret, settings: &Settings) -> Result<Self> {
         let dismissed = Arc::new(AtomicBool::new(false));
-        let flag = dismissed.clone();
+        let (flag, settings) = (dismissed.clone(), settings.clone());
         // Rank 0 waits for this thread, so it stays on only where the others are likely to be just behind.
         let linger = |error: &Error| Duration::from_secs((error.kind() == ErrorKind::Mismatch).into());
-        let thread = os::spawn("nccl-stub-meet", move || serve(listener, &secret, timeout, &linger, &flag))?;
+        let thread = os::spawn("nccl-stub-meet", move || serve(listener, &secret, &settings, &linger, &flag))?;
         Ok(Self { dismissed, thread: Some(thread) })
     }
 }
@@ -90,7 +93,7 @@ struct Rendezvous {
     first_rank: usize,
     hosted_by: Option<usize>,
     arrivals: usize,
-    connected: usize,
+    connected: BTreeSet<usize>,
     failure: Option<(Error, Instant)>,
 }
 
@@ -98,28 +101,31 @@ struct Rendezvous {
 fn serve(
     listener: Socket,
     secret: &Secret,
-    timeout: Duration,
+    settings: &Settings,
     linger: &dyn Fn(&Error) -> Duration,
     dismissed: &AtomicBool,
 ) {
-    let (reactor, began) = (&Reactor::default(), Instant::now());
-    let mut door = Some(Door::new(listener));
+    let (reactor, mut unused) = (&Reactor::default(), Stopwatch::start());
+    // A rank that is turned away here calls again, so none needs a place kept for it.
+    let mut door = Some(Door::new(listener, 0));
     let (mut state, mut guests) = (Rendezvous::default(), Vec::<Guest>::new());
+    let greet = |socket: Socket| -> Job<'_, _> {
+        Box::pin(async move {
+            socket.set_tcp_nodelay(true).and_then(|()| socket.watch_host(settings.host_timeout))?;
+            handshake::answer(reactor, &socket, secret, Route::RENDEZVOUS.to).await?;
+            Ok(Guest { line: Framed::new(socket), rank: None })
+        })
+    };
     loop {
-        let greet = |socket| -> Job<'_, _> {
-            Box::pin(
-                async move { handshake::answer(reactor, &socket, secret, Route::RENDEZVOUS.to).await.map(|_| socket) },
-            )
-        };
-        match door.as_mut().map_or(Ok(Vec::new()), |door| door.admit(reactor, greet)) {
-            Ok(sockets) => guests.extend(sockets.into_iter().map(|socket| {
-                let _ = socket.set_tcp_nodelay(true);
-                Guest { line: Framed::new(socket), rank: None }
-            })),
-            Err(error) => state.fail(error.context("the rendezvous failed")),
+        if let Some(Err(error)) = door.as_mut().map(|door| door.admit(reactor, &mut guests, greet)) {
+            state.fail(error.context("the rendezvous failed"));
         }
+        let is_dismissed = dismissed.load(Ordering::Relaxed);
         let hosted_by = state.hosted_by;
         guests.retain_mut(|guest| state.attend(reactor, guest));
+        if is_dismissed {
+            state.fail(Error::of_rank(ErrorKind::Aborted, 0, "gave up joining"));
+        }
 
         // The host's own rank hears last: once it has heard, its process may exit.
         guests.sort_by_key(|guest| guest.rank == state.hosted_by);
@@ -134,7 +140,7 @@ fn serve(
                 return;
             }
         } else if state.cards.is_empty() {
-            if began.elapsed() > timeout || dismissed.load(Ordering::Relaxed) {
+            if unused.read() > settings.timeout {
                 return;
             }
         } else if door.is_some() && state.arrivals == state.cards.len() {
@@ -142,7 +148,7 @@ fn serve(
             door = None;
             announce(&mut guests, &Answer::Roster(state.cards.iter().flatten().cloned().collect()));
             reactor.wake_at(Instant::now());
-        } else if state.connected == state.cards.len() {
+        } else if state.connected.len() == state.cards.len() {
             return announce(&mut guests, &Answer::AllConnected);
         }
         reactor.wait();
@@ -173,14 +179,10 @@ impl Rendezvous {
                         None => self.hosted_by = (process == process_token()).then_some(rank),
                     }
                 }
-                (Ok(Report::Overdue(timeout)), Some(_)) => {
-                    let absent: Vec<_> = (0..self.cards.len()).filter(|&rank| self.cards[rank].is_none()).collect();
-                    // With nobody absent, the roster is already on its way.
-                    if !absent.is_empty() {
-                        self.fail(never_joined(&absent, timeout));
-                    }
+                (Ok(Report::Overdue(timeout)), Some(rank)) => {
+                    self.straggler(rank, timeout).into_iter().for_each(|error| self.fail(error));
                 }
-                (Ok(Report::Connected), Some(_)) => self.connected += 1,
+                (Ok(Report::Connected), Some(rank)) => _ = self.connected.insert(rank),
                 (Ok(Report::Failed(error)), rank) => {
                     (guest.rank, self.arrivals) =
                         (rank.or(Some(usize::MAX)), self.arrivals + usize::from(rank.is_none()));
@@ -188,13 +190,30 @@ impl Rendezvous {
                 }
                 (_, rank) => {
                     if let Some(rank) = rank {
-                        self.fail(Error::of_rank(ErrorKind::RankLost, rank, "is lost: it died while joining"));
+                        self.fail(Error::of_rank(
+                            ErrorKind::RankLost,
+                            rank,
+                            "is lost: it died or its host went silent while joining",
+                        ));
                     }
                     return false;
                 }
             }
         }
         true
+    }
+
+    /// Names the rank that `waiter` is waiting for, unless its answer is already on its way.
+    fn straggler(&self, waiter: usize, timeout: Duration) -> Option<Error> {
+        let mut ranks = 0..self.cards.len();
+        if !self.connected.contains(&waiter) {
+            let absent: Vec<_> = ranks.filter(|&rank| self.cards[rank].is_none()).collect();
+            return (!absent.is_empty()).then(|| never_joined(&absent, timeout));
+        }
+        let predicate = format!("did not finish joining: it is stopped (timed out after {timeout:?})");
+        ranks
+            .find(|rank| !self.connected.contains(rank))
+            .map(|rank| Error::of_rank(ErrorKind::Timeout, rank, predicate))
     }
 
     fn seat(&mut self, seat: Seat, card: Card) -> Result<()> {

@@ -88,7 +88,7 @@ impl UniqueId {
                 outcome => break outcome?,
             };
         };
-        host::serve_detached(listener, id.meeting(settings)?.secret, settings.timeout).map(|()| id)
+        host::serve_detached(listener, id.meeting(settings)?.secret, settings).map(|()| id)
     }
 
     /// The id's bytes, to send to the other ranks.

@@ -11,20 +11,23 @@ use super::Connected;
 use super::card::{Card, Doors, Site};
 use super::guest::check_interrupt;
 use super::handshake::{self, Door, Route, Secret};
-use super::reactor::{Job, Reactor, advance};
+use super::reactor::{Job, Reactor, advance_all};
 use crate::config::Settings;
 use crate::cpu::control::{Control, Line};
 use crate::cpu::plan::Plan;
 use crate::cpu::transport::{Bell, Layout, Link, ShmLink, TcpLink};
 use crate::cpu::wire::Framed;
 use crate::os::{self, Doorbell, Socket};
+use crate::stopwatch::Stopwatch;
 use crate::task::Seat;
 use crate::{Error, ErrorKind, Result};
 
-/// How many peers a rank dials at once. This also bounds the descriptors in flight, which the kernel limits.
+/// How many peers a rank dials at once.
 const DIALS: usize = 4;
 /// How often a listener may hang up on us before its rank counts as lost.
 const TRIES: usize = 5;
+/// A peer that turns us away may only be giving up because of another rank. The true cause has this long to arrive.
+const EXPLANATION: Duration = Duration::from_millis(500);
 
 /// What a rank needs to connect.
 pub struct Invitation<'a> {
@@ -70,32 +73,25 @@ pub fn connect(
 
 impl Mesh<'_> {
     fn run(&self, doors: Doors, watch: &mut dyn FnMut() -> Result<()>) -> Result<Vec<(Line, Link)>> {
-        let (Seat { rank, ranks }, timeout, began) = (self.seat, self.settings.timeout, Instant::now());
+        let (Seat { rank, ranks }, timeout, mut waited) = (self.seat, self.settings.timeout, Stopwatch::start());
         let mut pairs: Vec<_> = (0..ranks).map(|_| (Line::None, Link::None)).collect();
-        let (mut local, mut tcp) = (doors.local.map(Door::new), doors.tcp.map(Door::new));
+        let [mut local, mut tcp] = [doors.local, doors.tcp].map(|door| Some(Door::new(door?, ranks - rank)));
         let (mut to_dial, mut dials) = ((0..rank).rev(), Vec::<Job<'_, _>>::new());
         loop {
             let mut parts = Vec::new();
             if let Some(door) = &mut local {
-                parts.extend(door.admit(self.reactor, |socket| Box::pin(self.answer_locally(socket)))?);
+                door.admit(self.reactor, &mut parts, |socket| Box::pin(self.answer_locally(socket)))?;
             }
             if let Some(door) = &mut tcp {
-                parts.extend(door.admit(self.reactor, |socket| Box::pin(self.answer_tcp(socket)))?);
+                door.admit(self.reactor, &mut parts, |socket| Box::pin(self.answer_tcp(socket)))?;
             }
-            let mut index = 0;
-            while let Some(dial) = {
-                dials.extend(
-                    to_dial.by_ref().take(DIALS - dials.len()).map(|peer| Box::pin(self.dial(peer)) as Job<'_, _>),
-                );
-                dials.get_mut(index)
-            } {
-                match advance(dial) {
-                    Some(part) => {
-                        parts.push(part?);
-                        drop(dials.remove(index));
-                    }
-                    None => index += 1,
-                }
+            for peer in to_dial.by_ref().take(DIALS - dials.len()) {
+                dials.push(Box::pin(self.dial_or_explain(peer)));
+            }
+            for part in advance_all(&mut dials) {
+                parts.push(part?);
+                // There is room for the next dial.
+                self.reactor.wake_at(Instant::now());
             }
             for Part { peer, line, link } in parts {
                 line.into_iter().for_each(|line| pairs[peer].0 = Line::Socket(Mutex::new(Framed::new(line))));
@@ -106,7 +102,7 @@ impl Mesh<'_> {
             let is_missing = |&peer: &usize| matches!(pairs[peer], (Line::None, _) | (_, Link::None));
             let Some(missing) = (0..rank).rev().chain(rank + 1..ranks).find(is_missing) else { return Ok(pairs) };
             watch().and_then(|()| check_interrupt(self.seat, self.settings))?;
-            if began.elapsed() >= timeout {
+            if waited.read() >= timeout {
                 let predicate = format_args!(
                     "did not connect to rank {rank}: it is stopped or cannot be reached (timed out after {timeout:?})"
                 );
@@ -114,6 +110,14 @@ impl Mesh<'_> {
             }
             self.reactor.wait();
         }
+    }
+
+    async fn dial_or_explain(&self, peer: usize) -> Result<Part> {
+        let outcome = self.dial(peer).await;
+        if outcome.as_ref().is_err_and(|error| error.rank().is_some()) {
+            self.reactor.pause(EXPLANATION).await;
+        }
+        outcome
     }
 
     async fn dial(&self, peer: usize) -> Result<Part> {
@@ -137,48 +141,39 @@ impl Mesh<'_> {
     }
 
     async fn dial_locally(&self, peer: usize) -> io::Result<Part> {
-        let socket = loop {
-            match os::dial_locally(&self.cards[peer].local_name()) {
-                Err(error) if error.kind() == IoKind::WouldBlock => self.reactor.pause(Duration::from_millis(1)).await,
-                outcome => break outcome?,
-            }
-        };
+        let socket = self.reactor.insist(|| os::dial_locally(&self.cards[peer].local_name())).await?;
         handshake::call(self.reactor, &socket, &self.secret, self.route(peer, false)).await?;
-        let accept = || os::accept_memory(&socket, self.layout.bytes(), self.doorbell);
+        let accept = || os::accept_memory(&socket, self.layout.bytes());
         let (mapping, bell) = self.reactor.retry(socket.interest(false), accept).await?;
-        Ok(Part {
-            peer,
-            line: Some(socket),
-            link: Some(Link::Shm(ShmLink::mapped(mapping, 1, self.layout, Bell::Polled(bell)))),
-        })
+        self.reactor.insist(|| os::send_doorbell(&socket, self.doorbell)).await?;
+        let link = ShmLink::mapped(mapping, 1, self.layout, Bell::Polled(bell));
+        Ok(Part { peer, line: Some(socket), link: Some(Link::Shm(link)) })
     }
 
     async fn answer_locally(&self, socket: Socket) -> io::Result<Part> {
         let (peer, _) = self.answer(&socket).await?;
-        let mapping = os::offer_memory(&socket, self.layout.bytes(), self.doorbell)?;
+        let mapping = self.reactor.insist(|| os::offer_memory(&socket, self.layout.bytes(), self.doorbell)).await?;
         let bell = self.reactor.retry(socket.interest(false), || os::receive_doorbell(&socket)).await?;
-        Ok(Part {
-            peer,
-            line: Some(socket),
-            link: Some(Link::Shm(ShmLink::mapped(mapping, 0, self.layout, Bell::Polled(bell)))),
-        })
+        let link = ShmLink::mapped(mapping, 0, self.layout, Bell::Polled(bell));
+        Ok(Part { peer, line: Some(socket), link: Some(Link::Shm(link)) })
     }
 
     async fn dial_tcp(&self, peer: usize, is_data: bool) -> Result<Socket> {
         let addresses = self.cards[peer].addresses(self.site)?;
-        let knock = |&address| -> Job<'_, _> {
-            Box::pin(async move {
-                let socket = self.reactor.dial(address).await?;
-                self.tune(&socket, is_data)?;
-                handshake::call(self.reactor, &socket, &self.secret, self.route(peer, is_data)).await.map(|()| socket)
-            })
+        // Addresses race only to connect. If two finished the handshake, the ends might keep different ones.
+        let call = async || {
+            let dials = addresses.iter().map(|&address| Box::pin(self.reactor.dial(address)) as Job<'_, _>);
+            let last = |mut causes: Vec<io::Error>| causes.pop().unwrap_or_else(|| IoKind::AddrNotAvailable.into());
+            let socket = self.reactor.first_of(dials).await.map_err(last)?;
+            self.tune(&socket, is_data)?;
+            handshake::call(self.reactor, &socket, &self.secret, self.route(peer, is_data)).await.map(|()| socket)
         };
         let mut tries = 1;
         let cause = loop {
-            match self.reactor.first_of(addresses.iter().map(knock)).await {
+            match call().await {
                 Ok(socket) => return Ok(socket),
-                Err(causes) if tries < TRIES && causes.iter().any(handshake::was_hung_up) => tries += 1,
-                Err(mut causes) => break causes.pop().unwrap_or_else(|| IoKind::AddrNotAvailable.into()),
+                Err(cause) if tries < TRIES && handshake::was_hung_up(&cause) => tries += 1,
+                Err(cause) => break cause,
             }
         };
         if os::is_out_of_descriptors(&cause) {

@@ -130,10 +130,10 @@ pub fn listen(addresses: &[IpAddr], ports: &[u16]) -> Result<(Socket, u16)> {
     Err(match ports {
         [0] => Error::system("listen on a TCP port", last),
         [port] => Error::system(format_args!("listen on port {port}"), last),
-        [first, .., end] => {
+        [first, .., end] if last.kind() == ErrorKind::AddrInUse => {
             Error::system(format_args!("listen on any port in {first}-{end}: the range is used up"), last)
         }
-        [] => Error::system("listen", last),
+        _ => Error::system("listen on any of the allowed ports", last),
     })
 }
 

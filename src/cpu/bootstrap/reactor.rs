@@ -29,6 +29,13 @@ pub fn advance<T>(job: &mut Job<'_, T>) -> Option<T> {
     }
 }
 
+/// Advances all `jobs`, and takes out those that finish.
+pub fn advance_all<T>(jobs: &mut Vec<Job<'_, T>>) -> Vec<T> {
+    let mut outputs = Vec::new();
+    jobs.retain_mut(|job| advance(job).map(|output| outputs.push(output)).is_none());
+    outputs
+}
+
 /// A loop advances all its jobs, then calls [`wait`](Self::wait).
 #[derive(Default)]
 pub struct Reactor {
@@ -70,6 +77,16 @@ impl Reactor {
 
     pub async fn retry<T>(&self, interest: Interest, mut action: impl FnMut() -> io::Result<T>) -> io::Result<T> {
         poll_fn(|_| self.attempt(interest, &mut action).map_or(Poll::Pending, Poll::Ready)).await
+    }
+
+    /// Like [`retry`](Self::retry), for an action whose readiness cannot be polled.
+    pub async fn insist<T>(&self, mut action: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+        loop {
+            match action() {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => self.pause(TICK).await,
+                outcome => return outcome,
+            }
+        }
     }
 
     pub async fn pause(&self, duration: Duration) {

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::{Arc, Condvar, Mutex};
-use std::time::Instant;
 
 use super::card::Card;
 use super::guest::{self, check_interrupt};
@@ -14,6 +13,7 @@ use crate::config::Settings;
 use crate::cpu::control::{Control, Line};
 use crate::cpu::plan::Plan;
 use crate::cpu::transport::{Bell, Link, ShmLink};
+use crate::stopwatch::Stopwatch;
 use crate::sync::{lock, wait_until};
 use crate::task::Seat;
 use crate::{Error, ErrorKind, Result, Transport, os};
@@ -70,7 +70,7 @@ enum State {
 
 /// Joins the threads that give the same `name`. `watch` is called as this waits, and can end the wait.
 pub fn meet(name: &str, seat: Seat, settings: &Settings, watch: &mut dyn FnMut() -> Result<()>) -> Result<Connected> {
-    let (began, (card, _)) = (Instant::now(), Card::new(None, settings)?);
+    let (mut waited, (card, _)) = (Stopwatch::start(), Card::new(None, settings)?);
     let mut gatherings = lock(&GATHERINGS);
     let open = || Gathering {
         first: seat,
@@ -105,9 +105,10 @@ pub fn meet(name: &str, seat: Seat, settings: &Settings, watch: &mut dyn FnMut()
             return world[seat.rank].take().ok_or_else(|| Error::argument("this rank was taken twice"));
         }
         let trouble = watch().and_then(|()| check_interrupt(seat, settings)).err();
+        let is_overdue = waited.read() >= settings.timeout;
         settle(&mut lock(&GATHERINGS), &mut |members| {
             let absent = || (0..members.len()).filter(|&rank| members[rank].is_none()).collect::<Vec<_>>();
-            let overdue = || (began.elapsed() >= settings.timeout).then(|| never_joined(&absent(), settings.timeout));
+            let overdue = || is_overdue.then(|| never_joined(&absent(), settings.timeout));
             trouble.clone().or_else(overdue).map(Err)
         });
     }

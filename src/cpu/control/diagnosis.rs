@@ -66,6 +66,7 @@ impl Control {
     /// Asks every rank where it is, and names the one that held up a call which reached its deadline.
     /// Every rank reasons from the same answers, so all name the same rank.
     pub fn timed_out(&self, number: u64, awaited: Option<usize>) -> Error {
+        self.set_awaited(awaited);
         let round = self.probe();
         let patience = Duration::from_millis(250 + 4 * self.seat.ranks as u64);
         let first = |news: &News, test: &dyn Fn(&Peer) -> bool| {
@@ -83,17 +84,27 @@ impl Control {
         if let Some(rank) = silent(&news) {
             return blame(rank, &"does not answer: it is stopped or cannot be reached");
         }
-        if number != UNNUMBERED {
-            if let Some(rank) = first(&news, &|peer| peer.status.entered < number) {
-                return blame(rank, &format_args!("is running but has not called collective {number}"));
+        let is_collective = number != UNNUMBERED;
+        let outside = first(&news, &|peer| is_collective && peer.status.entered < number);
+        let inside = first(&news, &|peer| peer.status.entered == number && peer.status.awaited.is_none());
+        let Some(suspect) = outside.or(inside).or(awaited) else { return blame(self.seat.rank, &"did not finish") };
+
+        // The suspect may itself be waiting, as in a pipeline of sends.
+        let next = |rank: usize| if rank == self.seat.rank { awaited } else { news.peers.get(rank)?.status.awaited };
+        let (mut chain, mut last) = (vec![suspect], suspect);
+        while let Some(rank) = next(last) {
+            if let Some(start) = chain.iter().position(|&earlier| earlier == rank) {
+                let mut cycle = chain.split_off(start);
+                cycle.sort_unstable();
+                return blame(cycle[0], &format_args!("is in a deadlock: ranks {cycle:?} wait for each other"));
             }
-            if let Some(rank) = first(&news, &|peer| peer.status.entered == number && !peer.status.waiting) {
-                return blame(rank, &format_args!("is stuck inside collective {number}"));
-            }
+            chain.push(rank);
+            last = rank;
         }
-        match awaited {
-            Some(rank) => blame(rank, &"has not made the matching call"),
-            None => blame(self.seat.rank, &"did not finish"),
+        match Some(last) {
+            rank if rank == outside => blame(last, &format_args!("is running but has not called collective {number}")),
+            rank if rank == inside => blame(last, &format_args!("is stuck inside collective {number}")),
+            _ => blame(last, &"has not made the matching call"),
         }
     }
 

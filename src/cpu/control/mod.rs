@@ -8,7 +8,7 @@ mod latch;
 mod monitor;
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, Weak};
 use std::time::Duration;
 
@@ -57,7 +57,7 @@ pub enum Note {
 pub struct Status {
     round: u64,
     entered: u64,
-    waiting: bool,
+    awaited: Option<usize>,
 }
 
 /// A rank's part in making a communicator of `members`.
@@ -126,7 +126,8 @@ pub struct Control {
 struct Counters {
     entered: AtomicU64,
     completed: AtomicU64,
-    waiting: AtomicBool,
+    /// One more than the peer that a sleeping call waits for, or 0.
+    awaited: AtomicUsize,
 }
 
 impl Control {
@@ -170,9 +171,10 @@ impl Control {
         self.progress.completed.load(Ordering::Relaxed)
     }
 
+    /// Records a peer for which this rank has long been waiting, or that the wait is over.
     #[inline]
-    pub fn set_waiting(&self, waiting: bool) {
-        self.progress.waiting.store(waiting, Ordering::Relaxed);
+    pub fn set_awaited(&self, peer: Option<usize>) {
+        self.progress.awaited.store(peer.map_or(0, |peer| peer + 1), Ordering::Relaxed);
     }
 
     /// Fails if the call with this number must not go on.
@@ -259,8 +261,8 @@ impl Control {
         match note {
             Note::Probe { round } => {
                 let entered = self.progress.entered.load(Ordering::Relaxed);
-                let waiting = self.progress.waiting.load(Ordering::Relaxed);
-                self.tell([from], &Note::Status(Status { round, entered, waiting }));
+                let awaited = self.progress.awaited.load(Ordering::Relaxed).checked_sub(1);
+                self.tell([from], &Note::Status(Status { round, entered, awaited }));
             }
             // The finder has sent its whole part of the collectives that it finished, so they can finish here.
             Note::Failed { error, completed } => drop(self.record(&error.into(), completed)),

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::Lane;
 use crate::config::Settings;
 use crate::cpu::control::{Inquiry, Stalled};
 use crate::cpu::transport::{self, Link};
+use crate::stopwatch::Stopwatch;
 use crate::{Error, ErrorKind, Result};
 
 /// Attempts before the first yield: a few microseconds, which covers a peer that is already on its way.
@@ -31,7 +32,7 @@ pub struct Stall {
 }
 
 struct LongStall {
-    last: Instant,
+    clock: Stopwatch,
     waited: Duration,
     /// The value of `waited` at the last look for an interrupt.
     polled: Duration,
@@ -82,7 +83,7 @@ impl Lane {
     /// Lets the thread drive its other ranks. A wait that is still young asks to be polled again at once.
     pub(super) async fn give_way(&mut self, stall: &mut Stall) -> Result<()> {
         let is_young = self.review(stall)?.waited < YIELDING;
-        self.control.set_waiting(!is_young);
+        self.control.set_awaited(self.awaited().next().filter(|_| !is_young));
         let mut has_yielded = false;
         poll_fn(|context| {
             if std::mem::replace(&mut has_yielded, true) {
@@ -106,7 +107,7 @@ impl Lane {
     }
 
     fn set_sleeping(&self, sleeping: bool) {
-        self.control.set_waiting(sleeping);
+        self.control.set_awaited(self.awaited().next().filter(|_| sleeping));
         // Asking a peer that owes us nothing would only cost a needless wake.
         for (peer, _) in self.listed().filter(|&(_, done)| !(sleeping && done)) {
             if let Link::Shm(link) = &self.links[peer] {
@@ -122,17 +123,16 @@ impl Lane {
     /// Advances the stall's clock, and fails if the wait is hopeless, interrupted or overdue.
     fn review<'a>(&mut self, stall: &'a mut Stall) -> Result<&'a mut LongStall> {
         self.wake_peers();
-        let (now, zero, inquiry) = (Instant::now(), Duration::ZERO, Inquiry::default());
-        let stall = (stall.long).get_or_insert(LongStall {
-            last: now,
+        let (zero, inquiry) = (Duration::ZERO, Inquiry::default());
+        let stall = (stall.long).get_or_insert_with(|| LongStall {
+            clock: Stopwatch::start(),
             waited: zero,
             polled: zero,
             alarms: 0,
             inquiry,
             is_armed: false,
         });
-        // A longer gap means that this process was suspended, most likely along with the whole job.
-        stall.waited += (now - std::mem::replace(&mut stall.last, now)).min(Duration::from_secs(1));
+        stall.waited = stall.clock.read();
 
         let alarms = std::mem::replace(&mut stall.alarms, self.control.alarms());
         if alarms != 0 {
@@ -150,7 +150,6 @@ impl Lane {
             self.check_connections()?;
         }
         if stall.waited >= self.control.settings.timeout {
-            self.control.set_waiting(true);
             return Err(self.control.timed_out(self.number, self.awaited().next()));
         }
         Ok(stall)
