@@ -147,7 +147,7 @@ impl Gone {
     fn error(&self, rank: usize) -> Error {
         match *self {
             Self::Left { completed } => {
-                let predicate = format_args!("left: it closed its communicator after {}", collectives(completed));
+                let predicate = format!("left: it closed its communicator after {}", collectives(completed));
                 Error::of_rank(ErrorKind::RankLeft, rank, predicate)
             }
             Self::Lost { .. } => Error::of_rank(
