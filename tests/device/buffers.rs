@@ -1,0 +1,103 @@
+//! Buffers and streams as callers really have them.
+
+use std::ffi::c_void;
+use std::thread;
+
+use nccl_stub::cudarc::driver::{CudaContext, result, sys};
+use nccl_stub::{ErrorKind, Op};
+
+use crate::common::gpu::{FAKE_NCCL, FAKE_STAGED, Rig, new_stream, place};
+use crate::{assert_blames, assert_sums, on_rigs, reduce_and_wait};
+
+fn calls_follow_their_streams_from_any_thread(rig: Rig) {
+    let Some(place) = place() else {
+        return rig.run(2, &[("FAKE_CUDA_DELAY_US", "300"), ("FAKE_NCCL_JITTER_US", "2000")]);
+    };
+    let (comm, stream) = place.join();
+    let other = stream.context().new_stream().unwrap();
+    for stream in [&stream, &stream.context().default_stream()] {
+        let (input, mut output) = (stream.clone_htod(&[1, 2, 3, 4]).unwrap(), stream.clone_htod(&[9; 4]).unwrap());
+        let on_a_bare_thread = || {
+            comm.all_reduce(&input.slice(1..3), &mut output.slice_mut(2..), Op::Sum).unwrap();
+            comm.all_reduce_in_place(&mut output, Op::Sum).unwrap();
+        };
+        thread::scope(|scope| drop(scope.spawn(on_a_bare_thread)));
+        drop(input);
+        // Only cudarc's record of the buffer's last use orders this read after the calls.
+        assert_eq!(other.clone_dtoh(&output).unwrap(), [18, 18, 8, 12]);
+        comm.synchronize().unwrap();
+    }
+    let leaves_no_context = || comm.synchronize().map(|()| result::ctx::get_current().unwrap().is_none());
+    reduce_and_wait(&comm, &stream).unwrap();
+    assert!(thread::scope(|scope| scope.spawn(leaves_no_context).join().unwrap().unwrap()));
+}
+on_rigs!(calls_follow_their_streams_from_any_thread on both backends);
+
+fn host_and_device_buffers_mix(rig: Rig) {
+    let Some(place) = place() else { return rig.run(2, &[]) };
+    let ((comm, stream), peer) = (place.join(), 1 - place.rank);
+    let (mut total, mut inbox, mut note) =
+        (stream.alloc_zeros::<u32>(2).unwrap(), stream.alloc_zeros::<u32>(2).unwrap(), [0]);
+    let (outbox, own_note, mut flags) =
+        (stream.clone_htod(&[place.rank as u32; 2]).unwrap(), [place.rank], inbox.clone());
+    stream.memcpy_htod(&[1 << place.rank; 2], &mut flags).unwrap();
+    comm.group(|group| {
+        group.send(&outbox, peer)?;
+        group.send(&own_note, peer)?;
+        group.all_reduce(&[5, 6], &mut total, Op::Sum)?;
+        group.all_reduce_in_place(&mut flags, Op::BitOr)?;
+        group.recv(&mut inbox, peer)?;
+        group.recv(&mut note, peer)
+    })
+    .unwrap();
+    comm.synchronize().unwrap();
+    assert_eq!(note, [peer]);
+    assert_eq!(
+        [total, flags, inbox].map(|buffer| stream.clone_dtoh(&buffer).unwrap()),
+        [[10, 12], [3; 2], [peer as u32; 2]]
+    );
+}
+on_rigs!(host_and_device_buffers_mix on both backends);
+
+fn graph_capture_is_refused(rig: Rig) {
+    let Some(place) = place() else { return rig.run(1, &[]) };
+    let (comm, stream) = place.join();
+    // SAFETY: there is one stream, and cudarc's events would spoil the capture.
+    unsafe { stream.context().disable_event_tracking() };
+    let mut data = stream.alloc_zeros::<u8>(8).unwrap();
+    stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+    let errors = [comm.all_reduce_in_place(&mut data, Op::Sum).unwrap_err(), comm.all_gather_bytes(&data).unwrap_err()];
+    // SAFETY: the stream is capturing.
+    unsafe { result::stream::end_capture(stream.cu_stream()) }.unwrap();
+    assert!(errors.iter().all(|error| error.to_string().contains("CUDA graph")), "{errors:?}");
+    assert_sums(&comm, &stream);
+}
+on_rigs!(graph_capture_is_refused on both backends);
+
+#[test]
+fn buffers_of_another_device_are_refused() {
+    let Some(place) = place() else { return [FAKE_NCCL, FAKE_STAGED].into_iter().for_each(|rig| rig.run(1, &[])) };
+    let (comm, stream) = place.join();
+    for foreign in [new_stream(1), CudaContext::new(1).unwrap().default_stream()] {
+        let error = reduce_and_wait(&comm, &foreign).unwrap_err();
+        assert!(error.kind() == ErrorKind::InvalidArgument && error.to_string().contains("device 0"), "{error}");
+    }
+    assert_sums(&comm, &stream);
+}
+
+#[test]
+fn a_stream_that_is_stuck_for_good_blocks_neither_the_call_nor_the_drop() {
+    unsafe extern "C" fn never_return(_: *mut c_void) {
+        loop {
+            thread::park();
+        }
+    }
+    let Some(place) = place() else {
+        let jobs = [FAKE_NCCL, FAKE_STAGED].map(|rig| rig.spawn(1, |_, command| command.env("NCCL_STUB_TIMEOUT", "1")));
+        return jobs.into_iter().for_each(crate::common::gpu::succeed);
+    };
+    let (comm, stream) = place.join();
+    // SAFETY: the function takes no data.
+    unsafe { sys::cuLaunchHostFunc(stream.cu_stream(), Some(never_return), std::ptr::null_mut()) }.result().unwrap();
+    assert_blames(&reduce_and_wait(&comm, &stream).unwrap_err(), ErrorKind::Timeout, 0, &["all_reduce", "CUDA stream"]);
+}
