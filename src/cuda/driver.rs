@@ -5,9 +5,8 @@ use std::ptr;
 
 use once_cell::sync::OnceCell;
 
+use crate::os::{self, CUDA_DRIVER};
 use crate::{Error, ErrorKind, Result};
-
-pub(super) const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 
 /// A `CUresult`.
 pub(super) type Code = c_uint;
@@ -33,7 +32,7 @@ macro_rules! entry_points {
                 // SAFETY: the driver is made to be loaded this way, and each type is that of its symbol.
                 unsafe {
                     // The table outlives everything, and the driver starts threads: it is never closed.
-                    let library = std::mem::ManuallyDrop::new(libloading::Library::new(LIBRARY)?);
+                    let library = std::mem::ManuallyDrop::new(libloading::Library::new(CUDA_DRIVER)?);
                     Ok(Self { $($name: *library.get(stringify!($name))?,)* })
                 }
             }
@@ -96,14 +95,17 @@ impl Driver {
         DRIVER.get_or_try_init(Self::open).map_err(|error| {
             // libloading keeps the system's reason in the source.
             let reason = error.source().unwrap_or(&*error);
-            Error::new(ErrorKind::Unavailable, format_args!("the CUDA driver ({LIBRARY}) cannot be loaded: {reason}"))
+            Error::new(
+                ErrorKind::Unavailable,
+                format_args!("the CUDA driver ({CUDA_DRIVER}) cannot be loaded: {reason}"),
+            )
         })
     }
 
     /// The driver, if something has loaded it into this process.
     #[inline]
     pub fn if_loaded() -> Option<&'static Self> {
-        DRIVER.get().or_else(|| super::presence::is_loaded().then(Self::get)?.ok())
+        DRIVER.get().or_else(|| os::has_cuda_driver().then(Self::get)?.ok())
     }
 
     #[inline]

@@ -7,7 +7,6 @@
 mod context;
 mod driver;
 mod memory;
-mod presence;
 mod probe;
 mod staging;
 mod stream;

@@ -9,11 +9,13 @@ mod peer;
 #[cfg_attr(all(target_os = "linux", not(nccl_stub_portable)), path = "linux.rs")]
 #[cfg_attr(not(all(target_os = "linux", not(nccl_stub_portable))), path = "portable.rs")]
 mod platform;
+mod presence;
 mod socket;
 mod thread;
 
 pub(crate) use fork::Birthplace;
 pub(crate) use peer::socket_maker;
 pub(crate) use platform::*;
+pub(crate) use presence::{CUDA_DRIVER, has_cuda_driver};
 pub(crate) use socket::{Interest, Poller, Socket, is_out_of_descriptors};
 pub(crate) use thread::{spawn, thread_token};

@@ -1,6 +1,10 @@
-//! Tells whether the process has loaded the driver, without loading it.
+//! Tells whether the process has loaded the CUDA driver, without loading it.
+#![allow(unsafe_code)]
 
-pub(super) use platform::is_loaded;
+pub(crate) use platform::has_cuda_driver;
+
+/// The driver's file name.
+pub(crate) const CUDA_DRIVER: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 
 #[cfg(all(feature = "nccl", target_os = "linux"))]
 mod platform {
@@ -9,11 +13,11 @@ mod platform {
 
     use libloading::os::unix::{Library, RTLD_LAZY};
 
-    use crate::cuda::driver::LIBRARY;
+    use super::CUDA_DRIVER;
 
     /// Asking by name searches the disk, so it is done only after the process has loaded something new.
     #[inline]
-    pub fn is_loaded() -> bool {
+    pub fn has_cuda_driver() -> bool {
         // Relaxed: a stale value only costs another search.
         static ABSENT_AT: AtomicU64 = AtomicU64::new(u64::MAX);
         let loads = loads_so_far();
@@ -21,7 +25,7 @@ mod platform {
             return false;
         }
         // SAFETY: with RTLD_NOLOAD no code runs.
-        let loaded = unsafe { Library::open(Some(LIBRARY), RTLD_LAZY | libc::RTLD_NOLOAD) }.is_ok();
+        let loaded = unsafe { Library::open(Some(CUDA_DRIVER), RTLD_LAZY | libc::RTLD_NOLOAD) }.is_ok();
         if !loaded {
             ABSENT_AT.store(loads, Ordering::Relaxed);
         }
@@ -45,14 +49,14 @@ mod platform {
 
 #[cfg(all(feature = "nccl", windows))]
 mod platform {
-    pub fn is_loaded() -> bool {
-        libloading::os::windows::Library::open_already_loaded(crate::cuda::driver::LIBRARY).is_ok()
+    pub fn has_cuda_driver() -> bool {
+        libloading::os::windows::Library::open_already_loaded(super::CUDA_DRIVER).is_ok()
     }
 }
 
 #[cfg(not(all(feature = "nccl", any(target_os = "linux", windows))))]
 mod platform {
-    pub fn is_loaded() -> bool {
+    pub fn has_cuda_driver() -> bool {
         false
     }
 }
