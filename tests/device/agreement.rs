@@ -45,7 +45,9 @@ fn one_rank_without_nccl_takes_all_to_the_cpu_or_fails_all() {
     assert_eq!(outcome(FAKE_AUTO, &[], &[]), "nccl: NCCL 2.28.9 is usable on every rank");
     let absent = ("NCCL_STUB_LIBRARY", "/absent/libnccl.so.2");
     let found = outcome(FAKE_AUTO, &[0, 1, 2, 3], &[absent]);
-    assert!(found.starts_with("cpu: rank 0 cannot use NCCL (nor can 3 other ranks): "), "{found}");
+    assert!(found.starts_with("cpu: no rank can use NCCL: "), "{found}");
+    let found = outcome(FAKE_AUTO, &[1, 3], &[absent]);
+    assert!(found.starts_with("cpu: rank 1 cannot use NCCL (nor can 1 other rank): "), "{found}");
     for (variable, words) in [
         (absent, "/absent/libnccl.so.2"),
         (("FAKE_CUDA_DEVICES", "0"), "CUDA_ERROR_NO_DEVICE"),

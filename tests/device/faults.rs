@@ -4,9 +4,10 @@ use std::io::stdin;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use nccl_stub::{ErrorKind, Op};
+use nccl_stub::{Communicator, Config, ErrorKind, Op};
 
-use crate::common::gpu::{Rig, place, succeed};
+use crate::common::fakes::nccl_count;
+use crate::common::gpu::{FAKE_NCCL, Rig, new_stream, place, succeed};
 use crate::{assert_blames, assert_sums, on_rigs, reduce_and_wait};
 
 /// Returns when the test closes this rank's input, which it does to each rank in turn.
@@ -47,7 +48,7 @@ on_rigs!(a_killed_rank_is_named_and_the_rest_go_on on both backends);
 fn a_death_after_the_calls_were_checked_frees_the_stream() {
     let Some(place) = place() else {
         let stall = |rank| [("FAKE_NCCL_STALL", if rank == 1 { "ncclAllReduce" } else { "" })];
-        let mut ranks = crate::common::gpu::FAKE_NCCL.spawn(2, |rank, command| command.envs(stall(rank)));
+        let mut ranks = FAKE_NCCL.spawn(2, |rank, command| command.envs(stall(rank)));
         ranks[0].expect("checked");
         ranks.pop();
         return succeed(ranks);
@@ -144,7 +145,7 @@ on_rigs!(a_rank_may_close_without_waiting_for_its_last_call on both backends);
 #[test]
 fn a_send_that_is_never_received_fails_when_the_peer_leaves() {
     let Some(place) = place() else {
-        let mut ranks = crate::common::gpu::FAKE_NCCL.spawn(2, |_, command| command);
+        let mut ranks = FAKE_NCCL.spawn(2, |_, command| command);
         ranks[0].expect("sent");
         ranks.reverse();
         return succeed(ranks);
@@ -156,4 +157,18 @@ fn a_send_that_is_never_received_fails_when_the_peer_leaves() {
     comm.send(&stream.alloc_zeros::<u8>(10).unwrap(), 1).unwrap();
     println!("sent");
     assert_blames(&comm.synchronize().unwrap_err(), ErrorKind::RankLeft, 1, &["send"]);
+}
+
+#[test]
+fn threads_that_disagree_never_reach_nccl() {
+    if place().is_none() {
+        return FAKE_NCCL.run(1, &[]);
+    }
+    let rank = |rank| {
+        let comm = Communicator::join_named("threads", rank, 2, Config::new().device(rank)).unwrap();
+        let error = comm.all_reduce_in_place(&mut new_stream(rank).alloc_zeros::<u8>(1 + rank).unwrap(), Op::Sum);
+        assert_blames(&error.unwrap_err(), ErrorKind::Mismatch, 1, &["1 x u8", "2 x u8"]);
+    };
+    thread::scope(|scope| (0..2).for_each(|each| drop(scope.spawn(move || rank(each)))));
+    assert_eq!(nccl_count("ncclAllReduce"), 0);
 }

@@ -18,6 +18,8 @@ pub(super) struct Abilities {
     /// Whether all-to-all, gather and scatter have entry points. Without, they are sends and receives.
     pub has_exchanges: bool,
     pub has_split: bool,
+    /// Whether two ranks are in one process. NCCL then writes straight into the peer's buffer, whatever its length.
+    pub writes_directly: bool,
 }
 
 impl Abilities {
@@ -51,6 +53,8 @@ impl Live {
         let stream = if task.stream == Stream::PER_THREAD { Stream::default() } else { task.stream };
         let stream = RawStream(ptr::with_exposed_provenance_mut(stream.0));
         let (data_type, op) = match (&task.reduction, unit.data_type) {
+            // One rank's reduction is a copy, and NCCL refuses one rank's average of fp8.
+            (&Reduction::BuiltIn(_), Some(data_type)) if task.seat.ranks == 1 => (data_type, RedOp::SUM),
             (&Reduction::BuiltIn(op), Some(data_type)) => (data_type, RedOp::try_from(op)?),
             _ => (DataType::U8, RedOp::SUM),
         };

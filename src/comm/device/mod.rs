@@ -149,7 +149,7 @@ impl Device {
     fn launch(&self, shared: &Shared, context: &Context, tasks: &[Task<'_>]) -> Result<()> {
         let Some(session) = &self.session else { return Ok(()) };
         let turn = self.take_turn();
-        check_calls(shared, tasks)?;
+        check_calls(shared, session, tasks)?;
         self.enqueue(session, &turn, context, tasks)
     }
 
@@ -161,8 +161,8 @@ impl Device {
     fn run_in_windows(&self, shared: &Shared, context: &Context, task: &mut Task<'_>) -> Result<()> {
         let (mut turn, engine) = (self.take_turn(), &shared.engine);
         let (call, seat, stream) = (task.call, task.seat, task.stream);
-        let agree = |task: &Task<'_>| match self.session {
-            Some(_) => check_calls(shared, std::slice::from_ref(task)),
+        let agree = |task: &Task<'_>| match &self.session {
+            Some(session) => check_calls(shared, session, std::slice::from_ref(task)),
             None => engine.agree(call),
         };
         let mut exchange = |blocks| {
@@ -234,13 +234,14 @@ impl Shadows {
 }
 
 /// Has the ranks compare calls that NCCL carries, on the background thread, while NCCL works.
-fn check_calls(shared: &Shared, tasks: &[Task<'_>]) -> Result<()> {
+fn check_calls(shared: &Shared, session: &Session, tasks: &[Task<'_>]) -> Result<()> {
     if shared.engine.seat().ranks == 1 {
         return Ok(());
     }
     let (engine, mut shadows) = (shared.engine.clone(), Shadows(tasks.iter().map(Task::shadow).collect()));
     let mut check = move || shadows.run(&engine);
-    if shared.worker.is_current() {
+    // Where a mismatch could overrun a buffer, the check comes first.
+    if shared.worker.is_current() || session.abilities.writes_directly {
         return check();
     }
     shared.worker.start()?;

@@ -1,6 +1,9 @@
 //! How the ranks agree on a backend. Each decides from the same facts, so all decide alike and give one reason.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::process;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -19,7 +22,7 @@ use crate::cuda::{self, Context};
 use crate::span::Span;
 use crate::stub::{CommHandle, Mode, NcclId};
 use crate::task::Task;
-use crate::{Backend, Error, ErrorKind, NcclStub, Result, text};
+use crate::{Backend, Error, ErrorKind, NcclStub, Result, os, text};
 
 /// Where a communicator came from.
 #[derive(Clone, Copy)]
@@ -37,6 +40,7 @@ struct Equipment {
     version: String,
     /// What NCCL tells GPUs apart by: the UUID, and any `NCCL_HOSTID`.
     gpu: ([u8; 16], Option<String>),
+    process: u64,
     reduces_fp8: bool,
     has_exchanges: bool,
     has_split: bool,
@@ -82,7 +86,7 @@ fn start_nccl(engine: &Engine, lineage: Lineage<'_>, in_flight: &Arc<InFlight>) 
     };
     let is_one_of_several = parent.is_none() && matches!(lineage, Lineage::Split(_) | Lineage::Subgroup);
     let equipped = equip(engine.settings(), is_one_of_several);
-    let all = match poll(engine, "cannot use NCCL", equipped.as_ref().map(|(_, equipment)| equipment))? {
+    let all = match poll(engine, "use NCCL", equipped.as_ref().map(|(_, equipment)| equipment))? {
         Ok(all) => all,
         Err(obstacle) => return Ok(Err(obstacle)),
     };
@@ -109,6 +113,7 @@ fn start_nccl(engine: &Engine, lineage: Lineage<'_>, in_flight: &Arc<InFlight>) 
         reduces_fp8: every(|rank| rank.reduces_fp8),
         has_exchanges: every(|rank| rank.has_exchanges),
         has_split: every(|rank| rank.has_split),
+        writes_directly: BTreeSet::from_iter(all.iter().map(|rank| rank.process)).len() < all.len(),
     };
     let session = Session::start((stub, comm, context?), abilities, engine.control.clone(), in_flight.clone())?;
     Ok(Ok((session, format!("NCCL {} is usable on every rank", all[0].version))))
@@ -130,6 +135,7 @@ fn equip(settings: &Settings, is_one_of_several: bool) -> Result<(NcclStub, Equi
     let equipment = Equipment {
         version: version.to_string(),
         gpu: (gpu.uuid, variable("NCCL_HOSTID")?.map(|host| shortened(&host))),
+        process: BuildHasherDefault::<DefaultHasher>::default().hash_one((os::kernel_identity(), process::id())),
         reduces_fp8: gpu.compute_capability >= (9, 0) && (version.major, version.minor) >= (2, 24),
         has_exchanges: table.all_to_all.is_some() && table.gather.is_some() && table.scatter.is_some(),
         has_split: table.comm_split.is_some(),
@@ -154,14 +160,14 @@ fn clash(all: &[Equipment]) -> Option<Obstacle> {
 /// Starts a new NCCL communicator. One rank's failure would leave the others waiting inside NCCL for good, so
 /// the ranks compare notes until all have finished.
 fn init(engine: &Engine, stub: &NcclStub, context: &Result<Context>) -> Verdict<CommHandle> {
-    const FAILED: &str = "cannot start NCCL";
+    const ACTION: &str = "start NCCL";
     let (seat, timeout, began) = (engine.seat(), engine.settings().timeout, Instant::now());
     let entered = context.as_ref().map_err(Error::clone).and_then(Context::enter);
     let id = entered.as_ref().map_err(Error::clone).and_then(|_| match seat.rank {
         0 => stub.get_unique_id().map(|id| id.0.to_vec()),
         _ => Ok(Vec::new()),
     });
-    let id = match poll::<Vec<u8>>(engine, FAILED, id.as_ref())? {
+    let id = match poll::<Vec<u8>>(engine, ACTION, id.as_ref())? {
         Ok(ids) => NcclId(ids[0].as_slice().try_into().unwrap_or([0; 128])),
         Err(obstacle) => return Ok(Err(obstacle)),
     };
@@ -175,7 +181,7 @@ fn init(engine: &Engine, stub: &NcclStub, context: &Result<Context>) -> Verdict<
             waited => Ok(waited.is_ok()),
         });
         engine.control.check_interrupt()?;
-        match poll(engine, FAILED, is_ready.as_ref())? {
+        match poll(engine, ACTION, is_ready.as_ref())? {
             Ok(ready) if ready.contains(&false) => {}
             Ok(_) => return comm.map(Ok),
             Err(obstacle) => return Ok(Err(obstacle)),
@@ -207,15 +213,19 @@ fn split(
     attempt().map_err(|error| session.give_up(error, &Operation::Split))
 }
 
-/// Every rank's value, or else the first rank that has an error, which `predicate` describes.
-fn poll<T: Serialize + DeserializeOwned>(engine: &Engine, predicate: &str, own: Result<&T, &Error>) -> Verdict<Vec<T>> {
+/// Every rank's value, or else the first rank that has an error, and so cannot do `action`.
+fn poll<T: Serialize + DeserializeOwned>(engine: &Engine, action: &str, own: Result<&T, &Error>) -> Verdict<Vec<T>> {
     let all: Vec<Result<T, String>> = gather(engine, &own.map_err(|error| shortened(&error.to_string())))?;
     let others = match all.iter().filter(|answer| answer.is_err()).count() {
         0 | 1 => String::new(),
         2 => " (nor can 1 other rank)".into(),
         count => format!(" (nor can {} other ranks)", count - 1),
     };
-    let blame = |rank, reason| Obstacle(rank, format!("rank {rank} {predicate}{others}: {reason}"));
+    let is_everyones = all.iter().all(|answer| answer.as_ref().err() == all[0].as_ref().err());
+    let blame = |rank, reason| match is_everyones {
+        true => Obstacle(rank, format!("no rank can {action}: {reason}")),
+        false => Obstacle(rank, format!("rank {rank} cannot {action}{others}: {reason}")),
+    };
     Ok(all.into_iter().enumerate().map(|(rank, answer)| answer.map_err(|reason| blame(rank, reason))).collect())
 }
 

@@ -45,7 +45,9 @@ impl Operation {
         self.scalar = comm.scalars.lock().unwrap().get(&self.op).cloned();
         let has_fp8 = std::env::var("FAKE_CUDA_MAJOR").map_or(true, |major| major.parse::<u32>().unwrap() >= 9);
         let types = if crate::control::version() < 22400 || self.reduces() && !has_fp8 { 0..10 } else { 0..12 };
-        let is_operator = (0..5).contains(&self.op) || self.scalar.is_some();
+        // NCCL has no kernel that scales fp8 for a single rank.
+        let operators = if comm.ranks == 1 && self.data_type >= 10 { 0..4 } else { 0..5 };
+        let is_operator = operators.contains(&self.op) || self.scalar.is_some();
         if !types.contains(&self.data_type) || !is_operator || !(0..comm.ranks as i32).contains(&self.root) {
             return refuse(INVALID_ARGUMENT, "invalid type, operator or root");
         }
