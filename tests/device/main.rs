@@ -22,7 +22,7 @@ fn assert_sums(comm: &Communicator, stream: &Arc<CudaStream>) {
     let mut data = stream.clone_htod(&[comm.rank() as i64 + 1; 100]).unwrap();
     comm.all_reduce_in_place(&mut data, Op::Sum).unwrap();
     comm.synchronize().unwrap();
-    assert_eq!(stream.clone_dtoh(&data).unwrap(), [(1..=comm.ranks() as i64).sum(); 100]);
+    assert_eq!(stream.clone_dtoh(&data).unwrap(), [(1..=comm.ranks() as i64).sum::<i64>(); 100]);
 }
 
 /// Enqueues an all-reduce and waits for it.
