@@ -1,8 +1,12 @@
 //! The drop-in, as C programs and the system's loader see it.
 #![cfg(target_os = "linux")]
 
-#[path = "../../../../tests/common/mod.rs"]
-mod common;
+#[path = "../../../../tests/common"]
+#[allow(dead_code, reason = "these tests use a part")]
+mod common {
+    pub mod fakes;
+    pub mod process;
+}
 mod header;
 mod program;
 
