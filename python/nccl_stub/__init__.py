@@ -1,0 +1,40 @@
+"""One collective API that uses NCCL where it works and a fast CPU engine everywhere else, and never hangs."""
+
+import os
+
+from . import _native
+from ._communicator import Communicator
+from ._errors import Error, InvalidArgumentError
+from ._group import Group, Request
+from ._id import UniqueId
+
+__all__ = [
+    "Communicator",
+    "Error",
+    "Group",
+    "InvalidArgumentError",
+    "Request",
+    "UniqueId",
+    "dropin_path",
+    "local_rank",
+]
+__version__: str = _native.VERSION
+
+
+def local_rank() -> int | None:
+    """This process's rank among those that its launcher started on this host, or None if no launcher says.
+
+    It is the usual choice of `device`.
+    """
+    return _native.local_rank()
+
+
+def dropin_path() -> str:
+    """The path of the wheel's `libnccl.so.2`, which runs programs written for NCCL on the CPU engine.
+
+    It is alone in its folder and off the library path, so nothing loads it unless it is told to.
+    """
+    path = os.path.join(os.path.dirname(os.path.abspath(__file__)), "lib", "libnccl.so.2")
+    if not os.path.exists(path):
+        raise Error(f"there is no {path}: only Linux wheels carry the drop-in", "unavailable")
+    return path

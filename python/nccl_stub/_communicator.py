@@ -1,0 +1,201 @@
+"""One rank's handle on a group of ranks."""
+
+from __future__ import annotations
+
+from . import _native
+from ._collectives import Collectives
+from ._errors import describe
+from ._group import Group, Request
+from ._id import UniqueId
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+    from typing import Any, NoReturn, Self, TypeVar, Unpack
+
+    from ._errors import Error
+    from ._types import Array, Config, Op
+
+    T = TypeVar("T")
+
+
+class Communicator(Collectives):
+    """One rank's handle on a group of ranks. Get one from `from_env`, `join`, `join_named` or `local`.
+
+    Host arrays go through the CPU engine, and are done when the call returns. If the communicator names a
+    `device`, device tensors go through NCCL where every rank can use it, and through the CPU engine otherwise.
+    They are ordered on their library's current stream, and `synchronize` awaits them.
+
+    Every wait has a deadline, releases the GIL and obeys Ctrl-C. The first failure reaches every rank as an
+    `Error` that names the rank at fault, and is the answer to every later call.
+
+    Leaving a `with` block synchronizes and closes the communicator. If the block raised, the peers are told why.
+    """
+
+    __module__ = "nccl_stub"
+
+    def __init__(self, native: _native.Communicator | None = None, /) -> None:
+        if not isinstance(native, _native.Communicator):
+            raise TypeError("get a Communicator from its from_env, join, join_named or local")
+        self._native = native
+        self._submit = native.run
+
+    @classmethod
+    def from_env(cls, **config: Unpack[Config]) -> Self:
+        """Joins the job that `nccl-stub run`, mpirun, torchrun or srun started, or else is a world of one."""
+        return cls(_native.Communicator.from_env(_native.Config(config)))
+
+    @classmethod
+    def join(cls, id: UniqueId, rank: int, ranks: int, **config: Unpack[Config]) -> Self:
+        """Joins the job that `id` names, as `rank` of `ranks`. The ranks may be threads or processes, anywhere."""
+        if not isinstance(id, UniqueId):
+            raise TypeError(f"the id is of type {type(id).__name__}: use UniqueId.from_bytes or UniqueId.parse")
+        return cls(_native.Communicator.join(bytes(id), rank, ranks, _native.Config(config)))
+
+    @classmethod
+    def join_named(cls, name: str, rank: int, ranks: int, **config: Unpack[Config]) -> Self:
+        """Joins the threads of this process that give the same `name`. Each can name its own device."""
+        return cls(_native.Communicator.join_named(name, rank, ranks, _native.Config(config)))
+
+    @classmethod
+    def local(cls, ranks: int, **config: Unpack[Config]) -> list[Self]:
+        """Makes all `ranks` of a world at once, one for each thread to take."""
+        return [cls(native) for native in _native.Communicator.local(ranks, _native.Config(config))]
+
+    def split(self, color: int | None, key: int = 0) -> Self | None:
+        """Splits the world by `color`. Every rank calls this, and those with no color get no communicator.
+
+        The new ranks are ordered by `key`, and then by their old rank.
+        """
+        native = self._native.split(color, key)
+        return None if native is None else type(self)(native)
+
+    def subgroup(self, ranks: Iterable[int]) -> Self:
+        """Makes a communicator of `ranks`, in that order. Only those ranks call this, each with the same list."""
+        return type(self)(self._native.subgroup(ranks))
+
+    def shrink(self) -> Self:
+        """After a failure, makes a communicator of the ranks that call this, in their old order.
+
+        They may be one collective apart, so their first task is to agree on where to resume.
+        """
+        return type(self)(self._native.shrink())
+
+    @property
+    def rank(self) -> int:
+        """This rank's number, from 0."""
+        return self._native.rank
+
+    @property
+    def ranks(self) -> int:
+        """The world size."""
+        return self._native.ranks
+
+    @property
+    def device(self) -> int | None:
+        """The CUDA device that was named at join."""
+        return self._native.device
+
+    @property
+    def backend(self) -> str:
+        """What carries device tensors: "nccl" or "cpu". It is the same on every rank."""
+        return self._native.backend
+
+    @property
+    def backend_reason(self) -> str:
+        """Why the backend is what it is, for people to read."""
+        return self._native.backend_reason
+
+    def transport(self, peer: int) -> str | None:
+        """How the CPU engine reaches `peer`: "shm" or "tcp". None if that is no peer."""
+        return self._native.transport(peer)
+
+    def failure(self) -> Error | None:
+        """The first failure, if there has been one."""
+        return self._native.failure()
+
+    def barrier(self) -> None:
+        """Returns when every rank has called it. It does not wait for device work."""
+        self._native.barrier()
+
+    def synchronize(self) -> None:
+        """Waits for this rank's requests and device work. Device results can be trusted once this returns."""
+        self._native.synchronize()
+
+    def group(self) -> Group:
+        """Collects operations in a `with` block, and runs them together when it ends."""
+        return Group(self._native)
+
+    def start(self, add: Callable[[Group], object]) -> Request:
+        """Calls `add` to fill a group, and runs that in the background.
+
+        Requests run in the order they were started, and a blocking call made later waits for them.
+        """
+        return self.group()._start(add)
+
+    def start_all_reduce(self, buffer: Array, op: Op = "sum") -> Request:
+        """Starts an in-place all-reduce of `buffer`."""
+        return self.start(lambda group: group.all_reduce_in_place(buffer, op))
+
+    def broadcast_bytes(self, data: bytes | None, root: int = 0) -> bytes:
+        """Returns `data` as given at `root`. Elsewhere it may be None."""
+        return self._native.broadcast_bytes(_as_bytes(data) if self.rank == root else b"", root)
+
+    def all_gather_bytes(self, data: bytes) -> list[bytes]:
+        """Returns every rank's `data`, in rank order. Lengths may differ."""
+        return self._native.all_gather_bytes(_as_bytes(data))
+
+    def all_to_all_bytes(self, blocks: Iterable[bytes]) -> list[bytes]:
+        """Sends `blocks[r]` to rank `r`, and returns what each rank sent to this one, in rank order."""
+        return self._native.all_to_all_bytes([_as_bytes(block) for block in blocks])
+
+    def all_reduce_bytes(self, data: bytes, merge: Callable[[bytes, bytes], bytes]) -> bytes:
+        """Merges every rank's `data`, and returns the result on all.
+
+        `merge` must be associative. Its first argument comes from lower ranks than its second.
+        If it raises, the communicator fails.
+        """
+        return self._native.all_reduce_bytes(_as_bytes(data), merge)
+
+    def broadcast_object(self, value: Any, root: int = 0) -> Any:
+        """Returns a copy of `value` as given at `root`. It travels pickled, so the ranks must trust each other."""
+        import pickle
+
+        return pickle.loads(self.broadcast_bytes(pickle.dumps(value) if self.rank == root else None, root))
+
+    def all_gather_object(self, value: T) -> list[T]:
+        """Returns a copy of every rank's `value`, in rank order. They travel pickled."""
+        import pickle
+
+        return [pickle.loads(data) for data in self.all_gather_bytes(pickle.dumps(value))]
+
+    def abort(self, reason: str) -> None:
+        """Fails the communicator on every rank, and frees any blocked call. Any thread may call this."""
+        self._native.abort(reason)
+
+    def close(self) -> None:
+        """Tells the peers that this rank has left, and frees everything. Closing again does nothing."""
+        self._native.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if error is None:
+                self._native.finish()
+            elif not (isinstance(error, SystemExit) and error.code in (None, 0)):
+                self.abort(describe(error))
+        finally:
+            self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Communicator cannot be pickled or copied: send a UniqueId, and join in the other process")
+
+    def __repr__(self) -> str:
+        return f"Communicator(rank={self.rank}, ranks={self.ranks}, backend={self.backend!r})"
+
+
+def _as_bytes(data: Any) -> bytes:
+    # bytes() alone would turn a number into that many zeros.
+    return data if isinstance(data, bytes) else bytes(memoryview(data))

@@ -1,0 +1,48 @@
+"""Asks a tensor for its DLPack capsule, and chooses the CUDA stream that orders its use."""
+
+import sys
+from typing import Any, NamedTuple
+
+_CUDA_DEVICE_TYPES = (2, 13)
+# DLPack's names for two choices of stream.
+_NO_ORDERING, _LEGACY_STREAM = -1, 1
+_PER_THREAD_STREAM = 2
+
+
+class Exported(NamedTuple):
+    """What the native module reads, and keeps while it uses the memory."""
+
+    capsule: object
+    # Whether this is a PyTorch or CuPy array: those are mutable, and their current stream is known.
+    is_familiar: bool
+    stream: int
+    stream_owner: object
+
+
+def export(tensor: Any) -> Exported:
+    """Exports `tensor` without a copy."""
+    device_type, ordinal = tensor.__dlpack_device__()
+    on_device = device_type in _CUDA_DEVICE_TYPES
+    is_torch, is_cupy = _is_instance(tensor, "torch", "Tensor"), _is_instance(tensor, "cupy", "ndarray")
+    if is_torch and tensor.is_neg():
+        raise BufferError("its negation is still pending: call resolve_neg()")
+    stream, owner = 0, None
+    if on_device and is_torch:
+        owner = sys.modules["torch"].cuda.current_stream(ordinal)
+        stream = owner.cuda_stream
+    elif on_device and is_cupy:
+        owner = sys.modules["cupy"].cuda.get_current_stream(ordinal)
+        # On the background thread that number means another stream. The legacy one is ordered with them all.
+        stream = 0 if owner.ptr == _PER_THREAD_STREAM else owner.ptr
+    # Any other library is asked to make the array ready on the legacy stream.
+    ordering = {"stream": _LEGACY_STREAM if owner is None else _NO_ORDERING} if on_device else {}
+    try:
+        capsule = tensor.__dlpack__(**ordering, max_version=(1, 1), copy=False)
+    except TypeError:
+        # The protocol's way to find a library that predates DLPack 1.0.
+        capsule = tensor.__dlpack__(**ordering)
+    return Exported(capsule, is_torch or is_cupy, stream, owner)
+
+
+def _is_instance(tensor: object, library: str, name: str) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get(library), name, ()))

@@ -1,0 +1,254 @@
+//! The crate's communicator and requests, held for Python.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use nccl_stub::{ErrorKind, Result, UniqueId};
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::{PyBytes, PyTuple};
+
+use crate::config::Config;
+use crate::error::{OrRaise, integer, integers, refusal};
+use crate::operation::Operation;
+use crate::waiting::{defer, wait};
+
+type Number<'a, 'py> = &'a Bound<'py, PyAny>;
+
+/// A call keeps its own reference, so one thread may close the communicator while another is inside it.
+#[pyclass(frozen, module = "nccl_stub._native")]
+pub struct Communicator {
+    open: Mutex<Option<Arc<nccl_stub::Communicator>>>,
+    told: Told,
+    #[pyo3(get)]
+    rank: usize,
+    #[pyo3(get)]
+    ranks: usize,
+    #[pyo3(get)]
+    device: Option<usize>,
+    #[pyo3(get)]
+    backend: String,
+    #[pyo3(get)]
+    backend_reason: String,
+}
+
+impl From<nccl_stub::Communicator> for Communicator {
+    fn from(comm: nccl_stub::Communicator) -> Self {
+        Self {
+            rank: comm.rank(),
+            ranks: comm.ranks(),
+            device: comm.device(),
+            backend: comm.backend().to_string(),
+            backend_reason: comm.backend_reason().to_owned(),
+            open: Mutex::new(Some(Arc::new(comm))),
+            told: Told::default(),
+        }
+    }
+}
+
+/// Whether the user knows that the communicator has failed, so that leaving its `with` block need not say so again.
+#[derive(Clone, Default)]
+struct Told(Arc<AtomicBool>);
+
+impl Told {
+    fn set(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+
+    #[inline]
+    fn note<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.inspect_err(|error| {
+            if error.kind() != ErrorKind::InvalidArgument {
+                self.set();
+            }
+        })
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Communicator {
+    pub fn share(&self, py: Python<'_>) -> PyResult<Arc<nccl_stub::Communicator>> {
+        let comm = lock(&self.open).clone();
+        comm.ok_or_else(|| refusal(py, "the communicator is closed"))
+    }
+
+    /// Runs `call` without the GIL, and drops its reference there too, in case it is the last.
+    #[inline]
+    fn call<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&nccl_stub::Communicator) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        let comm = self.share(py)?;
+        wait(py, move || self.told.note(call(&comm)))
+    }
+}
+
+#[pymethods]
+impl Communicator {
+    #[staticmethod]
+    fn from_env(py: Python<'_>, config: &Config) -> PyResult<Self> {
+        wait(py, || nccl_stub::Communicator::from_env(config.0.clone())).map(Self::from)
+    }
+
+    #[staticmethod]
+    fn join(py: Python<'_>, id: &[u8], rank: Number, ranks: Number, config: &Config) -> PyResult<Self> {
+        let (id, (rank, ranks)) = (UniqueId::from_bytes(id).or_raise(py)?, seat(rank, ranks)?);
+        wait(py, || nccl_stub::Communicator::join(&id, rank, ranks, config.0.clone())).map(Self::from)
+    }
+
+    #[staticmethod]
+    fn join_named(py: Python<'_>, name: &str, rank: Number, ranks: Number, config: &Config) -> PyResult<Self> {
+        let (rank, ranks) = seat(rank, ranks)?;
+        wait(py, || nccl_stub::Communicator::join_named(name, rank, ranks, config.0.clone())).map(Self::from)
+    }
+
+    #[staticmethod]
+    fn local(py: Python<'_>, ranks: Number, config: &Config) -> PyResult<Vec<Self>> {
+        let ranks = integer("the world size", ranks)?;
+        let comms = wait(py, || nccl_stub::Communicator::local(ranks, config.0.clone()))?;
+        Ok(comms.into_iter().map(Self::from).collect())
+    }
+
+    fn split(&self, py: Python<'_>, color: Option<Number>, key: Number) -> PyResult<Option<Self>> {
+        let (color, key) = (color.map(|color| integer("color", color)).transpose()?, integer("key", key)?);
+        Ok(self.call(py, |comm| comm.split(color, key))?.map(Self::from))
+    }
+
+    fn subgroup(&self, py: Python<'_>, ranks: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let ranks = integers("rank", ranks)?;
+        self.call(py, |comm| comm.subgroup(&ranks)).map(Self::from)
+    }
+
+    fn shrink(&self, py: Python<'_>) -> PyResult<Self> {
+        self.told.set();
+        self.call(py, |comm| comm.shrink()).map(Self::from)
+    }
+
+    fn transport(&self, py: Python<'_>, peer: Number) -> PyResult<Option<String>> {
+        let peer = integer("peer", peer)?;
+        self.call(py, |comm| Ok(comm.transport(peer).map(|transport| transport.to_string())))
+    }
+
+    fn failure(&self, py: Python<'_>) -> PyResult<Option<PyErr>> {
+        let outcome = self.call(py, |comm| Ok(comm.failure().map_or(Ok(()), Err)))?;
+        Ok(self.told.note(outcome).or_raise(py).err())
+    }
+
+    fn barrier(&self, py: Python<'_>) -> PyResult<()> {
+        self.call(py, |comm| comm.barrier())
+    }
+
+    fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
+        self.call(py, |comm| comm.synchronize())
+    }
+
+    fn abort(&self, py: Python<'_>, reason: &Bound<'_, pyo3::types::PyString>) {
+        let (comm, reason) = (lock(&self.open).clone(), reason.to_string_lossy());
+        self.told.set();
+        py.detach(|| comm.into_iter().for_each(|comm| comm.abort(&reason)));
+    }
+
+    /// Raises the failure of requests or device work that would otherwise go unseen.
+    fn finish(&self, py: Python<'_>) -> PyResult<()> {
+        let is_over = self.told.0.load(Ordering::Relaxed) || lock(&self.open).is_none();
+        if is_over { Ok(()) } else { self.synchronize(py) }
+    }
+
+    fn close(&self, py: Python<'_>) {
+        // Teardown waits for the background thread, which needs the GIL to release arrays.
+        let comm = lock(&self.open).take();
+        py.detach(|| drop(comm));
+    }
+
+    #[pyo3(signature = (name, /, *arguments))]
+    fn run(&self, py: Python<'_>, name: &str, arguments: &Bound<'_, PyTuple>) -> PyResult<()> {
+        let operation = self.prepare(name, arguments)?;
+        self.call(py, |comm| operation.run(comm).and_then(|()| await_if(operation.must_be_awaited(), comm)))
+    }
+
+    fn prepare(&self, name: &str, arguments: &Bound<'_, PyTuple>) -> PyResult<Operation> {
+        Operation::new(name, arguments, self.device)
+    }
+
+    fn run_group(&self, py: Python<'_>, operations: Vec<Py<Operation>>) -> PyResult<()> {
+        let must_wait = operations.iter().any(|operation| operation.get().must_be_awaited());
+        self.call(py, |comm| Operation::run_together(&operations, comm).and_then(|()| await_if(must_wait, comm)))
+    }
+
+    fn start_group(&self, py: Python<'_>, operations: Vec<Py<Operation>>) -> PyResult<Request> {
+        let started =
+            self.call(py, |comm| Ok(comm.start(operations, |comm, all| Operation::run_together(all, comm))))?;
+        Ok(Request { started: Mutex::new(Some(started)), outcome: OnceLock::new(), told: self.told.clone() })
+    }
+
+    fn broadcast_bytes(&self, py: Python<'_>, data: &[u8], root: Number) -> PyResult<Vec<u8>> {
+        let root = integer("root", root)?;
+        self.call(py, |comm| comm.broadcast_bytes(data, root))
+    }
+
+    fn all_gather_bytes(&self, py: Python<'_>, data: &[u8]) -> PyResult<Vec<Vec<u8>>> {
+        self.call(py, |comm| comm.all_gather_bytes(data))
+    }
+
+    fn all_to_all_bytes(&self, py: Python<'_>, blocks: Vec<PyBackedBytes>) -> PyResult<Vec<Vec<u8>>> {
+        let blocks: Vec<&[u8]> = blocks.iter().map(AsRef::as_ref).collect();
+        self.call(py, |comm| comm.all_to_all_bytes(&blocks))
+    }
+
+    fn all_reduce_bytes(&self, py: Python<'_>, data: &[u8], merge: Py<PyAny>) -> PyResult<Vec<u8>> {
+        self.call(py, |comm| {
+            comm.all_reduce_bytes(data, |total, next| {
+                let merged = Python::attach(|py| {
+                    let merged = merge.bind(py).call1((PyBytes::new(py, &total), PyBytes::new(py, &next)));
+                    merged.and_then(|merged| Ok(merged.extract::<PyBackedBytes>()?.to_vec())).map_err(|error| {
+                        let reason = format!("its reducer raised {error}");
+                        defer(error);
+                        reason
+                    })
+                });
+                // The abort fails every later step, so no rank receives the empty result.
+                merged.map_err(|reason| comm.abort(&reason)).unwrap_or_default()
+            })
+        })
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        Python::try_attach(|py| self.close(py));
+    }
+}
+
+fn seat(rank: Number, ranks: Number) -> PyResult<(usize, usize)> {
+    Ok((integer("rank", rank)?, integer("the world size", ranks)?))
+}
+
+fn await_if(must_wait: bool, comm: &nccl_stub::Communicator) -> Result<()> {
+    if must_wait { comm.synchronize() } else { Ok(()) }
+}
+
+#[pyclass(frozen, module = "nccl_stub._native")]
+pub struct Request {
+    started: Mutex<Option<nccl_stub::Request<Vec<Py<Operation>>>>>,
+    outcome: OnceLock<Result<()>>,
+    told: Told,
+}
+
+#[pymethods]
+impl Request {
+    fn is_done(&self) -> bool {
+        self.outcome.get().is_some() || lock(&self.started).as_ref().is_some_and(|request| request.is_done())
+    }
+
+    fn wait(&self, py: Python<'_>) -> PyResult<()> {
+        let finish = || {
+            let request = lock(&self.started).take();
+            request.map_or(Ok(()), |request| Ok(request.wait().map(drop)?))
+        };
+        wait(py, || self.told.note(self.outcome.get_or_init(finish).clone()))
+    }
+}

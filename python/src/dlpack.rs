@@ -1,0 +1,127 @@
+//! Reads the tensor in a DLPack capsule. The capsule is kept and not consumed, so it frees the tensor itself.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::slice;
+
+use nccl_stub::DataType;
+use pyo3::exceptions::PyBufferError;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyCapsule;
+
+use crate::array::{Export, Item, OnDevice, Owner};
+
+const READ_ONLY: u64 = 1;
+const IS_COPY: u64 = 2;
+
+/// `DLTensor`, which is also how the unversioned `DLManagedTensor` starts.
+#[repr(C)]
+struct Tensor {
+    data: *mut c_void,
+    device_type: i32,
+    device_id: i32,
+    dimensions: i32,
+    code: u8,
+    bits: u8,
+    lanes: u16,
+    shape: *const i64,
+    strides: *const i64,
+    byte_offset: u64,
+}
+
+/// `DLManagedTensorVersioned`.
+#[repr(C)]
+struct Versioned {
+    major: u32,
+    minor: u32,
+    manager: *mut c_void,
+    deleter: *mut c_void,
+    flags: u64,
+    tensor: Tensor,
+}
+
+pub fn export(object: &Bound<'_, PyAny>) -> PyResult<Export> {
+    static EXPORT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let exported = EXPORT.import(object.py(), "nccl_stub._dlpack", "export")?.call1((object,))?;
+    let capsule = exported.getattr("capsule")?.cast_into::<PyCapsule>()?;
+    let is_familiar: bool = exported.getattr("is_familiar")?.extract()?;
+    let (tensor, flags) = if capsule.is_valid_checked(Some(c"dltensor")) {
+        // SAFETY: DLPack gives this name to a capsule that holds a live tensor.
+        let tensor = unsafe { capsule.pointer_checked(Some(c"dltensor"))?.cast::<Tensor>().as_ref() };
+        // The old format cannot say that an array is immutable, as JAX's are.
+        (tensor, if is_familiar { 0 } else { READ_ONLY })
+    } else {
+        let pointer = capsule.pointer_checked(Some(c"dltensor_versioned"))?;
+        // SAFETY: every version starts with its major number, and the rest is read only if that is ours.
+        let versioned = match unsafe { pointer.cast::<u32>().read() } {
+            // SAFETY: as above.
+            1 => unsafe { pointer.cast::<Versioned>().as_ref() },
+            major => return Err(PyBufferError::new_err(format!("its DLPack version is {major}: expected 1"))),
+        };
+        (&versioned.tensor, versioned.flags)
+    };
+    if flags & IS_COPY != 0 {
+        return Err(PyBufferError::new_err("its library exported a copy"));
+    }
+    let device = match tensor.device_type {
+        // Plain and pinned host memory.
+        1 | 3 => None,
+        // CUDA's plain and managed memory.
+        2 | 13 => Some(OnDevice {
+            ordinal: tensor.device_id as usize,
+            stream: exported.getattr("stream")?.extract()?,
+            is_own_stream: is_familiar,
+        }),
+        other => {
+            return Err(PyBufferError::new_err(format!(
+                "its DLPack device type is {other}: expected the host or CUDA"
+            )));
+        }
+    };
+    let count = tensor.axes(tensor.shape).iter().product::<i64>() as usize;
+    let item = tensor.item();
+    Ok(Export {
+        address: tensor.data.expose_provenance() + tensor.byte_offset as usize,
+        bytes: count * item.map_or(0, Item::size),
+        item: item.ok_or_else(|| format!("DLPack type {} of {} x {} bits", tensor.code, tensor.lanes, tensor.bits)),
+        is_contiguous: count == 0 || tensor.is_row_major(),
+        is_read_only: flags & READ_ONLY != 0,
+        device,
+        owner: Owner::Object(exported.unbind()),
+    })
+}
+
+impl Tensor {
+    fn axes(&self, numbers: *const i64) -> &[i64] {
+        if numbers.is_null() || self.dimensions <= 0 {
+            return &[];
+        }
+        // SAFETY: the shape and the strides each have a number for each dimension, and live as long as the tensor.
+        unsafe { slice::from_raw_parts(numbers, self.dimensions as usize) }
+    }
+
+    /// No strides mean row-major. An axis of one element may have any stride.
+    fn is_row_major(&self) -> bool {
+        let axes = self.axes(self.shape).iter().zip(self.axes(self.strides));
+        axes.rev()
+            .try_fold(1, |step, (&length, &stride)| (length == 1 || stride == step).then(|| step * length))
+            .is_some()
+    }
+
+    fn item(&self) -> Option<Item> {
+        let size = (self.lanes == 1 && self.bits.is_multiple_of(8)).then_some(usize::from(self.bits / 8))?;
+        match (self.code, size) {
+            (0, _) => Item::number('i', size),
+            (1, _) => Item::number('u', size),
+            (2, _) => Item::number('f', size),
+            (4, 2) => Some(Item::Number(DataType::Bf16)),
+            (5, 4 | 8 | 16) => Some(Item::Complex(size)),
+            (6, 1) => Some(Item::Bool),
+            // NCCL's e4m3 is the finite one, `e4m3fn`.
+            (10, 1) => Some(Item::Number(DataType::F8E4M3)),
+            (12, 1) => Some(Item::Number(DataType::F8E5M2)),
+            _ => None,
+        }
+    }
+}

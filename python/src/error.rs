@@ -1,0 +1,56 @@
+//! Turns the crate's errors, and bad arguments, into the package's exceptions.
+
+use std::fmt::Display;
+
+use nccl_stub::ErrorKind;
+use pyo3::exceptions::PyOverflowError;
+use pyo3::prelude::*;
+
+pub trait OrRaise<T> {
+    fn or_raise(self, py: Python<'_>) -> PyResult<T>;
+}
+
+impl<T> OrRaise<T> for nccl_stub::Result<T> {
+    #[inline]
+    fn or_raise(self, py: Python<'_>) -> PyResult<T> {
+        self.map_err(|error| exception(py, error.kind(), error.rank(), &error))
+    }
+}
+
+/// An argument that is refused before anything is sent.
+pub fn refusal(py: Python<'_>, message: impl Display) -> PyErr {
+    exception(py, ErrorKind::InvalidArgument, None, message)
+}
+
+#[cold]
+pub fn exception(py: Python<'_>, kind: ErrorKind, rank: Option<usize>, message: impl Display) -> PyErr {
+    let class = if kind == ErrorKind::InvalidArgument { "InvalidArgumentError" } else { "Error" };
+    let arguments = (message.to_string(), snake_case(&format!("{kind:?}")), rank);
+    let made = py.import("nccl_stub._errors").and_then(|errors| errors.call_method1(class, arguments));
+    made.map_or_else(|failure| failure, PyErr::from_value)
+}
+
+fn snake_case(name: &str) -> String {
+    let mut words = String::new();
+    for letter in name.chars() {
+        words.extend((letter.is_uppercase() && !words.is_empty()).then_some('_'));
+        words.push(letter.to_ascii_lowercase());
+    }
+    words
+}
+
+/// An integer argument. One that does not fit is refused by name, where Python would only say that it overflows.
+#[inline]
+pub fn integer<'py, T>(role: &str, value: &Bound<'py, PyAny>) -> PyResult<T>
+where
+    T: for<'a> FromPyObject<'a, 'py, Error = PyErr>,
+{
+    value.extract().map_err(|error: PyErr| match error.is_instance_of::<PyOverflowError>(value.py()) {
+        true => refusal(value.py(), format_args!("{role} {value} is out of range")),
+        false => error,
+    })
+}
+
+pub fn integers(role: &str, values: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
+    values.try_iter()?.map(|value| integer(role, &value?)).collect()
+}

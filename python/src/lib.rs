@@ -1,0 +1,41 @@
+//! `nccl_stub._native`: what the Python package cannot do in Python. The package is the public API.
+
+#![deny(unsafe_code)]
+
+mod array;
+mod communicator;
+mod config;
+mod dlpack;
+mod error;
+mod lightgbm;
+mod logging;
+mod operation;
+mod waiting;
+
+#[pyo3::pymodule]
+mod _native {
+    use std::ffi::OsString;
+
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::communicator::{Communicator, Request};
+    #[pymodule_export]
+    use crate::config::{Config, check_id, new_id, parse_id};
+    use crate::error::OrRaise;
+    #[pymodule_export]
+    use crate::lightgbm::{attach_lightgbm, detach_lightgbm};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pyfunction]
+    fn local_rank(py: Python<'_>) -> PyResult<Option<usize>> {
+        nccl_stub::local_rank().or_raise(py)
+    }
+
+    #[pyfunction]
+    fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+        py.detach(|| nccl_stub::cli::main(arguments))
+    }
+}

@@ -1,0 +1,77 @@
+//! Passes the crate's `tracing` events to Python's `nccl_stub` logger.
+//!
+//! Events come from threads that must not wait for the GIL, so they queue until a call returns to Python.
+
+use std::fmt::{Debug, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, PoisonError};
+
+use pyo3::prelude::*;
+use tracing::field::Field;
+use tracing::span::{Attributes, Id, Record};
+use tracing::{Event, Level, Metadata, Subscriber};
+
+/// Events past this many are dropped, if no call returns to take them.
+const MOST_QUEUED: usize = 1024;
+
+static QUEUE: Mutex<Vec<(Level, String)>> = Mutex::new(Vec::new());
+/// Spares each call the lock. The lock orders the events themselves.
+static HAS_EVENTS: AtomicBool = AtomicBool::new(false);
+
+/// The extension has its own copy of `tracing`, so this takes no other library's events.
+pub fn start() {
+    let _already_started = tracing::subscriber::set_global_default(Queue);
+}
+
+#[inline]
+pub fn flush(py: Python<'_>) -> PyResult<()> {
+    if HAS_EVENTS.load(Ordering::Relaxed) { deliver(py) } else { Ok(()) }
+}
+
+#[cold]
+fn deliver(py: Python<'_>) -> PyResult<()> {
+    HAS_EVENTS.store(false, Ordering::Relaxed);
+    let events = std::mem::take(&mut *QUEUE.lock().unwrap_or_else(PoisonError::into_inner));
+    let logger = py.import("nccl_stub._logging")?.getattr("logger")?;
+    for (level, text) in events {
+        let method = match level {
+            Level::ERROR => "error",
+            Level::WARN => "warning",
+            _ => "info",
+        };
+        logger.call_method1(method, ("%s", text))?;
+    }
+    Ok(())
+}
+
+struct Queue;
+
+impl Subscriber for Queue {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        metadata.is_event() && *metadata.level() <= Level::INFO
+    }
+
+    fn event(&self, event: &Event<'_>) {
+        let mut text = String::new();
+        event.record(&mut |field: &Field, value: &dyn Debug| {
+            let _ = match field.name() {
+                "message" => write!(text, "{value:?}"),
+                name => write!(text, " {name}={value:?}"),
+            };
+        });
+        let mut queue = QUEUE.lock().unwrap_or_else(PoisonError::into_inner);
+        if queue.len() < MOST_QUEUED {
+            queue.push((*event.metadata().level(), text.trim_start().to_owned()));
+        }
+        HAS_EVENTS.store(true, Ordering::Relaxed);
+    }
+
+    fn new_span(&self, _: &Attributes<'_>) -> Id {
+        Id::from_u64(1)
+    }
+
+    fn record(&self, _: &Id, _: &Record<'_>) {}
+    fn record_follows_from(&self, _: &Id, _: &Id) {}
+    fn enter(&self, _: &Id) {}
+    fn exit(&self, _: &Id) {}
+}

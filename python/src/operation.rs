@@ -1,0 +1,178 @@
+//! One operation on arrays, checked and ready to run without the GIL.
+
+use nccl_stub::{Communicator, Group, Op, Result};
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use crate::array::{Array, Item};
+use crate::error::{OrRaise, integer, integers, refusal};
+
+/// What a Python argument is for.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Source,
+    Target,
+    Operator,
+    Root,
+    Counts,
+}
+
+#[pyclass(frozen, module = "nccl_stub._native")]
+pub struct Operation {
+    method: Method,
+    source: Array,
+    target: Array,
+    op: Op,
+    /// The root or the peer.
+    root: usize,
+    /// The lists of counts and displacements, in the method's order.
+    lists: Vec<Vec<usize>>,
+}
+
+/// Lists the methods that a communicator and a group share, with the roles of their arguments in order.
+macro_rules! methods {
+    ($($name:ident($($role:ident $($list:literal)?),*);)*) => {
+        #[expect(non_camel_case_types, reason = "they are the methods' own names")]
+        #[derive(Clone, Copy)]
+        enum Method { $($name),* }
+
+        fn signature(name: &str) -> Option<(Method, &'static [Role])> {
+            match name {
+                $(stringify!($name) => Some((Method::$name, &[$(Role::$role),*])),)*
+                _ => None,
+            }
+        }
+
+        impl Operation {
+            pub fn run(&self, comm: &Communicator) -> Result<()> {
+                let (source, mut target) = self.buffers()?;
+                match self.method {
+                    $(Method::$name => comm.$name($(argument!(self, (&source), (&mut target), $role $($list)?)),*),)*
+                }
+            }
+
+            fn add_to<'a>(&self, group: &mut Group<'a>, (source, target): &'a mut Buffers<'_>) -> Result<()> {
+                match self.method {
+                    $(Method::$name => group.$name($(argument!(self, (&*source), target, $role $($list)?)),*),)*
+                }
+            }
+        }
+    };
+}
+
+macro_rules! argument {
+    ($this:ident, $source:expr, $target:expr, Source) => {
+        $source
+    };
+    ($this:ident, $source:expr, $target:expr, Target) => {
+        $target
+    };
+    ($this:ident, $source:expr, $target:expr, Operator) => {
+        $this.op
+    };
+    ($this:ident, $source:expr, $target:expr, Root) => {
+        $this.root
+    };
+    ($this:ident, $source:expr, $target:expr, Counts $list:literal) => {
+        &$this.lists[$list]
+    };
+}
+
+methods! {
+    all_reduce(Source, Target, Operator);
+    all_reduce_in_place(Target, Operator);
+    reduce(Source, Target, Operator, Root);
+    reduce_in_place(Target, Operator, Root);
+    broadcast(Source, Target, Root);
+    broadcast_in_place(Target, Root);
+    all_gather(Source, Target);
+    all_gather_in_place(Target);
+    reduce_scatter(Source, Target, Operator);
+    reduce_scatter_in_place(Target, Operator);
+    all_to_all(Source, Target);
+    all_to_all_in_place(Target);
+    gather(Source, Target, Root);
+    gather_in_place(Target, Root);
+    scatter(Source, Target, Root);
+    scatter_in_place(Target, Root);
+    all_gather_v(Source, Target, Counts 0);
+    all_gather_v_in_place(Target, Counts 0);
+    reduce_scatter_v(Source, Target, Counts 0, Operator);
+    reduce_scatter_v_in_place(Target, Counts 0, Operator);
+    all_to_all_v(Source, Counts 0, Counts 1, Target, Counts 2, Counts 3);
+    send(Source, Root);
+    recv(Target, Root);
+}
+
+type Buffers<'a> = (nccl_stub::RawBuffer<'a>, nccl_stub::RawBufferMut<'a>);
+
+impl Operation {
+    /// Reads the arguments of the method `name`, for a communicator on `device`.
+    pub fn new(name: &str, arguments: &Bound<'_, PyTuple>, device: Option<usize>) -> PyResult<Self> {
+        let py = arguments.py();
+        let refuse = |why: std::fmt::Arguments<'_>| refusal(py, format_args!("{name}: {why}"));
+        let (method, roles) = signature(name)
+            .filter(|(_, roles)| roles.len() == arguments.len())
+            .ok_or_else(|| refuse(format_args!("there is no such method with {} arguments", arguments.len())))?;
+        let has_two = roles.contains(&Role::Source) && roles.contains(&Role::Target);
+        let is_rooted = roles.contains(&Role::Root);
+        let array = |value: &Bound<'_, PyAny>, writes, side| match has_two {
+            true if is_rooted && value.is_none() => Ok(None),
+            true => Array::new(value, writes, device, format_args!("{name}: the {side} buffer")).map(Some),
+            false => Array::new(value, writes, device, format_args!("{name}: the buffer")).map(Some),
+        };
+        let (mut source, mut target, mut op, mut root, mut lists) = (None, None, None, 0, Vec::new());
+        for (role, value) in roles.iter().zip(arguments.iter_borrowed()) {
+            match role {
+                Role::Source => source = array(&value, false, "send")?,
+                Role::Target => target = array(&value, true, "receive")?,
+                Role::Operator => op = Some(operator(&value)?),
+                Role::Root => root = integer("rank", &value)?,
+                Role::Counts => lists.push(integers("the count or displacement", &value)?),
+            }
+        }
+        // The crate ignores a buffer that this rank does not use, if it is of the same type.
+        let (source, target) = match (source, target) {
+            (Some(source), Some(target)) => (source, target),
+            (None, Some(target)) => (target.empty_like(), target),
+            (Some(source), None) => {
+                let target = source.empty_like();
+                (source, target)
+            }
+            (None, None) => return Err(refuse(format_args!("both buffers are None"))),
+        };
+        match (source.item, target.item, op) {
+            (sent, received, _) if sent != received => {
+                Err(refuse(format_args!("the send buffer holds {sent} but the receive buffer {received}")))
+            }
+            (item @ (Item::Bool | Item::Complex(_)), _, Some(op)) => {
+                Err(refuse(format_args!("{op} needs integers or floats, not {item}")))
+            }
+            _ => Ok(Self { method, source, target, op: op.unwrap_or(Op::Sum), root, lists }),
+        }
+    }
+
+    fn buffers(&self) -> Result<Buffers<'_>> {
+        Ok((self.source.source()?, self.target.target()?))
+    }
+
+    /// Whether an array's library would not wait for this operation's device work, so that the call has to.
+    pub fn must_be_awaited(&self) -> bool {
+        [&self.source, &self.target].iter().any(|array| array.device.is_some_and(|place| !place.is_own_stream))
+    }
+
+    pub fn run_together(operations: &[Py<Self>], comm: &Communicator) -> Result<()> {
+        let operations = operations.iter().map(Py::get);
+        let mut buffers = operations.clone().map(Self::buffers).collect::<Result<Vec<_>>>()?;
+        let mut each = operations.zip(&mut buffers);
+        comm.group(|group| each.try_for_each(|(operation, buffers)| operation.add_to(group, buffers)))
+    }
+}
+
+fn operator(name: &Bound<'_, PyAny>) -> PyResult<Op> {
+    match name.extract()? {
+        // Parsing allocates, which the default need not pay for.
+        "sum" => Ok(Op::Sum),
+        other => other.parse().or_raise(name.py()),
+    }
+}

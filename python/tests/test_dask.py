@@ -1,0 +1,103 @@
+"""One rank on each worker of a real cluster, on loopback."""
+
+import os
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import distributed
+import nccl_stub
+import nccl_stub.dask
+import pytest
+from support import DEADLINE, ROOT, output_of
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {"n_workers": 3, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
+        yield client
+
+
+def run(client, function, *args, **options):
+    return nccl_stub.dask.run(client, function, *args, timeout=10 * DEADLINE, **options)
+
+
+def assert_idle(client):
+    """No rank is left running, long before its timeout."""
+    deadline = time.monotonic() + DEADLINE
+    while any(client.run(lambda dask_worker: len(dask_worker.active_keys)).values()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_results_come_in_rank_order_and_futures_are_resolved(client):
+    def gather(comm, own, shared):
+        return distributed.get_worker().address, comm.all_gather_object(own + shared)
+
+    workers = sorted(client.nthreads(), reverse=True)[:2]
+    results = run(client, gather, client.submit(int, "100"), each=client.map(abs, [-1, -2]), workers=workers)
+    assert results == [(worker, [101, 102]) for worker in workers]
+
+
+def test_two_jobs_share_workers_that_have_one_thread(client):
+    with ThreadPoolExecutor(2) as pool:
+        jobs = pool.map(lambda job: run(client, lambda comm: comm.all_gather_object(job)), "ab")
+    assert list(jobs) == [[[job] * 3] * 3 for job in "ab"]
+
+
+def test_the_first_real_failure_is_raised(client):
+    def fail(comm):
+        if comm.rank == 2:
+            # The peers' reports reach the client first.
+            comm.abort("giving up")
+            time.sleep(0.3)
+            raise KeyError("no such column")
+        comm.barrier()
+
+    with pytest.raises(KeyError, match="no such column") as raised:
+        run(client, fail)
+    assert "rank 2" in raised.value.__notes__[0]
+
+
+def test_a_rank_that_never_starts_does_not_leave_the_others_waiting(client):
+    def load():
+        time.sleep(0.5)
+        raise FileNotFoundError("part 1")
+
+    # A worker with a busy thread would only delay its rank, so the failing task runs on that rank's own worker.
+    failing = client.submit(load, workers=sorted(client.nthreads())[1])
+    with pytest.raises(FileNotFoundError, match="part 1"):
+        run(client, lambda comm, part: comm.barrier(), each=[0, failing, 2])
+    assert_idle(client)
+
+
+@pytest.mark.parametrize(
+    "options, cause",
+    [({"each": [1]}, "expected 3"), ({"workers": []}, "no workers"), ({"workers": ["nowhere"]}, "no worker at")],
+)
+def test_bad_arguments_are_refused(client, options, cause):
+    with pytest.raises(nccl_stub.InvalidArgumentError, match=cause):
+        run(client, print, **options)
+
+
+@pytest.mark.parametrize("ranks", [2, 1], ids=["seen by a peer", "seen by the client"])
+def test_a_killed_worker_is_named(client, ranks):
+    def die(comm):
+        if comm.rank == ranks - 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        comm.barrier()
+
+    workers = sorted(client.nthreads())[:ranks]
+    with pytest.raises(nccl_stub.Error) as raised:
+        run(client, die, workers=workers)
+    assert (raised.value.kind, raised.value.rank) == ("rank_lost", ranks - 1)
+    while workers[-1] in client.nthreads():
+        time.sleep(0.05)
+    client.wait_for_workers(3, timeout=DEADLINE)
+
+
+def test_the_example_trains_lightgbm():
+    output = output_of([sys.executable, str(ROOT / "python/examples/dask_lightgbm.py")])
+    assert "50 trees on 2 workers" in output and float(output.split()[-1]) > 0.88
