@@ -11,7 +11,7 @@ pub(crate) fn variable(name: &str) -> Result<Option<String>> {
     match env::var(name) {
         Ok(value) => Ok(Some(value.trim().to_owned()).filter(|value| !value.is_empty())),
         Err(VarError::NotPresent) => Ok(None),
-        Err(VarError::NotUnicode(value)) => Err(Error::config(format_args!("{name}={value:?} is not UTF-8"))),
+        Err(VarError::NotUnicode(_)) => Err(Error::config(format_args!("{name} is not UTF-8"))),
     }
 }
 

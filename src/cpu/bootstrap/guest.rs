@@ -1,7 +1,7 @@
 //! A rank's side of the rendezvous.
 
 use std::io::{self, ErrorKind as IoKind};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use super::card::{Card, Site};
@@ -157,11 +157,14 @@ impl Visit<'_> {
         let bind = match network::chosen_addresses()? {
             _ if self.settings.advertise.is_some() => None,
             _ if meeting.is_loopback() => Some(own),
-            Some(chosen) if chosen.contains(&own) && !own.is_loopback() => Some(own),
-            Some(chosen) if chosen.iter().all(std::net::IpAddr::is_loopback) => chosen.first().copied(),
+            Some(chosen) => {
+                // Rank 0 came by loopback, but the address that it is known by works for the others.
+                let known = || meeting.addresses().unwrap_or_default().into_iter().map(|address| address.ip());
+                let fits = |address: &IpAddr| chosen.contains(address) && !address.is_loopback();
+                Some(own).filter(fits).or_else(|| known().find(fits)).or(chosen.first().copied())
+            }
             // On the rendezvous's host, any address would have worked. Each peer uses the one that it knows.
-            _ if own.is_loopback() || own == rendezvous => None,
-            Some(chosen) => chosen.first().copied(),
+            None if own.is_loopback() || own == rendezvous => None,
             None => Some(own),
         };
         Ok(Site { bind, rendezvous })
