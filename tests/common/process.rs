@@ -25,10 +25,14 @@ pub fn again(role: impl ToString) -> Command {
 
 /// Like [`again`], behind a wrapper such as `ip netns exec NAME`.
 pub fn again_under(wrapper: &[&str], role: impl ToString) -> Command {
+    test_under(thread::current().name().expect("called on the test's thread"), wrapper, role)
+}
+
+/// Like [`again_under`], for any `test` of this binary.
+pub fn test_under(test: &str, wrapper: &[&str], role: impl ToString) -> Command {
     let mut words = wrapper.iter().map(Into::into).chain([env::current_exe().unwrap().into_os_string()]);
     let mut command = Command::new(words.next().unwrap());
-    let test = thread::current().name().expect("called on the test's thread").to_owned();
-    command.args(words).args([&test, "--exact", "--include-ignored", "--nocapture", "--quiet"]);
+    command.args(words).args([test, "--exact", "--include-ignored", "--nocapture", "--quiet"]);
     command.env(ROLE, role.to_string()).env("NCCL_SOCKET_IFNAME", "lo").env("NCCL_RAS_ENABLE", "0");
     command
 }

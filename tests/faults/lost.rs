@@ -1,0 +1,123 @@
+//! Ranks that die, abort, panic or leave.
+
+use std::time::Duration;
+
+use nccl_stub::ErrorKind::{Aborted, RankLeft, RankLost};
+use rustix::process::Signal;
+
+use crate::harness::*;
+
+#[test]
+fn every_survivor_names_a_rank_killed_in_mid_collective() {
+    // Nine ranks use the tree, where most never exchange with the victim.
+    for (ranks, victim, count) in [(2, 1, 1), (4, 0, 500_000), (4, 2, 1), (9, 0, 1), (9, 8, 50_000)] {
+        for &medium in PROCESSES {
+            let mut job = Job::joined(medium, ranks, PATIENT);
+            job.tell(Order::Sum { count, times: usize::MAX });
+            let_them_block();
+            let killed = job.remove(victim).signal(Signal::KILL);
+            let noticed = job.blames(RankLost, victim, "is lost");
+            report(format_args!("{medium:?}, rank {victim} of {ranks} killed"), killed, noticed);
+            // Alone, a call can only end by failing at once.
+            job[0].refuses(SUM).is(RankLost, "is lost").of(victim);
+            job.iter_mut().for_each(Rank::leaves_nothing);
+        }
+    }
+}
+
+#[test]
+fn a_death_is_reported_while_another_rank_is_merely_late() {
+    for (ranks, order) in [(3, SUM), (9, SUM), (3, Order::Receive(1)), (3, Order::Request), (3, Order::Split)] {
+        each(PROCESSES, |medium| {
+            let mut job = Job::joined(medium, ranks, PATIENT);
+            let mut late = job.remove(1);
+            job[..ranks - 2].iter_mut().for_each(|rank| rank.tell(order.clone()));
+            // The victim has sent its part, so the others are waiting only for the late rank.
+            let mut victim = job.pop().unwrap();
+            victim.tell(order.clone());
+            let_them_block();
+            let killed = victim.signal(Signal::KILL);
+            let noticed = job.blames(RankLost, ranks - 1, "is lost");
+            report(format_args!("{medium:?}, {order:?} of {ranks}, one killed and one late"), killed, noticed);
+            eventually(|| late.ask(Order::Check).contains("is lost").then_some(()).ok_or("it was not told".into()));
+        });
+    }
+}
+
+#[test]
+fn a_rank_that_died_between_calls_fails_the_next() {
+    each(PROCESSES, |medium| {
+        let mut job = Job::joined(medium, 3, PATIENT);
+        job.ask(SUM);
+        drop(job.remove(0));
+        job.tell(SUM);
+        job.blames(RankLost, 0, "is lost");
+    });
+}
+
+#[test]
+fn peers_get_the_reason_of_an_abort_or_a_panic() {
+    each(MEDIA, |medium| {
+        for (order, reason) in [(Order::AbortSoon(Duration::ZERO, 1), "out of memory"), (Order::Panic, "panicked")] {
+            let mut job = Job::joined(medium, 4, PATIENT);
+            let mut culprit = job.remove(2);
+            job.tell(SUM);
+            let_them_block();
+            culprit.ask(order);
+            job.blames(Aborted, 2, reason);
+        }
+    });
+}
+
+#[test]
+fn eight_threads_abort_a_blocked_call_and_all_get_one_reason() {
+    each(MEDIA, |medium| {
+        let mut job = Job::joined(medium, 3, PATIENT);
+        let mut late = job.remove(2);
+        job[0].ask(Order::AbortSoon(Duration::from_millis(100), 8));
+        job.tell(SUM);
+        let failures = [job[0].fails(), job[1].fails(), late.refuses(SUM)];
+        let reasons = failures.map(|it| it.is(Aborted, "out of memory").of(0).message);
+        let reasons = reasons.each_ref().map(|message| message.split_once("thread").unwrap().1);
+        assert_eq!(reasons, [reasons[0]; 3]);
+        job.ask(Order::Drop);
+    });
+}
+
+#[test]
+fn peers_are_told_when_a_rank_left_the_loop_early() {
+    each(MEDIA, |medium| {
+        let mut job = Job::joined(medium, 4, PATIENT);
+        let mut leaver = job.remove(1);
+        job.tell(Order::Sum { count: 1000, times: 10 });
+        leaver.ask(Order::Sum { count: 1000, times: 7 });
+        leaver.ask(Order::Drop);
+        job.blames(RankLeft, 1, "after 7 collectives");
+    });
+}
+
+#[test]
+fn leaving_straight_after_the_last_collective_is_no_error() {
+    each(MEDIA, |medium| {
+        let mut job = Job::new(medium, 3);
+        for round in 0..1000u64.div_ceil(MEDIA.len() as u64) {
+            let meet = job.meet();
+            job.start_joining(&meet, 3, PATIENT);
+            job.tell(Order::Wander { seed: round, until: 1 });
+            job.tell(Order::Drop);
+            (0..3).for_each(|_| drop(job.succeeds()));
+        }
+    });
+}
+
+#[test]
+fn exiting_straight_after_the_last_collective_is_no_error() {
+    each(PROCESSES, |medium| {
+        for (ranks, count) in [(3, 1), (3, 200_000), (9, 1), (9, 50_000)].repeat(2) {
+            let mut job = Job::joined(medium, ranks, PATIENT);
+            job.tell(Order::Sum { count, times: 1 });
+            job.tell(Order::Exit);
+            job.succeeds();
+        }
+    });
+}

@@ -1,0 +1,21 @@
+//! What happens when ranks die, stop, disagree or live in awkward places, with real processes and signals.
+//!
+//! `cargo test --test faults -- --ignored root::` runs the tests that make namespaces, as root.
+//! With `--nocapture`, tests print how soon each fault showed.
+#![cfg(target_os = "linux")]
+
+#[path = "../common/mod.rs"]
+mod common;
+mod disagreeing;
+mod guest;
+mod harness;
+mod joining;
+mod lost;
+mod root;
+mod scale;
+mod settings;
+mod shrink;
+mod slow;
+mod soak;
+mod strangers;
+mod valgrind;

@@ -1,0 +1,5 @@
+//! Tests in containers and networks of their own making. All need root, util-linux, iproute2 and nftables.
+
+mod containers;
+mod host;
+mod networks;

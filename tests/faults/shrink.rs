@@ -1,0 +1,135 @@
+//! Survivors that carry on without the others.
+
+use std::time::Duration;
+
+use nccl_stub::ErrorKind::{Aborted, InvalidArgument, Mismatch, RankLost, Timeout};
+use rustix::process::Signal;
+
+use crate::harness::*;
+
+#[test]
+fn a_job_shrinks_again_and_again_down_to_one() {
+    each(&[PROCESSES, &[Medium::Mixed]].concat(), |medium| {
+        let mut job = Job::joined(medium, 6, PATIENT);
+        for victim in [0, 4, 1, 0, 0] {
+            job.tell(TRAIN);
+            drop(job.remove(victim));
+            job.blames(RankLost, victim, "is lost");
+            job.shrinks();
+        }
+        job[0].leaves_nothing();
+    });
+}
+
+#[test]
+fn two_ranks_die_at_once() {
+    each(PROCESSES, |medium| {
+        let mut job = Job::joined(medium, 5, PATIENT);
+        job.tell(TRAIN);
+        let victims = [job.remove(3), job.remove(0)];
+        victims.iter().for_each(|victim| _ = victim.signal(Signal::KILL));
+        for rank in job.iter_mut() {
+            assert!(matches!(rank.fails().is(RankLost, "is lost").rank, Some(0 | 3)));
+        }
+        job.shrinks();
+    });
+}
+
+#[test]
+fn a_stopped_rank_is_left_out_and_told_so_when_it_wakes() {
+    each(PROCESSES, |medium| {
+        each(&[true, false], |was_named| {
+            let mut job = Job::joined(medium, 4, BRIEF);
+            let mut stopped = job.remove(0);
+            stopped.stop();
+            if was_named {
+                job.tell(SUM);
+                job.blames(Timeout, 0, "it is stopped");
+            }
+            job.shrinks();
+            stopped.signal(Signal::CONT);
+            stopped.refuses(Order::Shrink).is(Timeout, "go on without it").of(0);
+            job.ask(SUM);
+        });
+    });
+}
+
+#[test]
+fn a_rank_dies_while_the_others_wait_for_it_to_shrink() {
+    each(PROCESSES, |medium| {
+        let mut job = Job::joined(medium, 5, PATIENT);
+        drop(job.remove(4));
+        let second = job.remove(0);
+        job.tell(Order::Shrink);
+        let_them_block();
+        drop(second);
+        job.has_shrunk();
+    });
+}
+
+#[test]
+fn a_rank_that_has_offered_to_shrink_dies_or_stops() {
+    each(PROCESSES, |medium| {
+        each(&[(Signal::KILL, PATIENT), (Signal::STOP, BRIEF)], |(signal, timeout)| {
+            let mut job = Job::joined(medium, 4, timeout);
+            let mut victim = job.remove(1);
+            victim.tell(Order::Shrink);
+            let_them_block();
+            victim.stop();
+            job.tell(Order::Shrink);
+            let_them_block();
+            victim.signal(signal);
+            job.has_shrunk();
+        });
+    });
+}
+
+#[test]
+fn ranks_that_panic_or_leave_are_left_out() {
+    each(MEDIA, |medium| {
+        let mut job = Job::joined(medium, 5, PATIENT);
+        let mut panicker = job.remove(0);
+        job.tell(SUM);
+        panicker.ask(Order::Panic);
+        job.blames(Aborted, 0, "panicked");
+        job.shrinks();
+        job.remove(2).ask(Order::Drop);
+        job.shrinks();
+    });
+}
+
+#[test]
+fn a_rank_that_never_calls_is_left_out() {
+    each(MEDIA, |medium| {
+        let mut job = Job::joined(medium, 3, BRIEF);
+        let mut idle = job.remove(1);
+        job.shrinks();
+        idle.refuses(Order::Shrink).is(Timeout, "go on without it");
+        idle.refuses(Order::Shrink).is(InvalidArgument, "already");
+    });
+}
+
+#[test]
+fn all_carry_on_after_a_mismatch_or_an_abort() {
+    each(MEDIA, |medium| {
+        let mut job = Job::joined(medium, 3, PATIENT);
+        job.iter_mut().enumerate().for_each(|(rank, each)| each.tell(Order::Differ(Difference::Type, rank == 2)));
+        job.blames(Mismatch, 2, "f32");
+        job.shrinks();
+        job[1].ask(Order::AbortSoon(Duration::ZERO, 1));
+        job.tell(TRAIN);
+        job.blames(Aborted, 1, "out of memory");
+        job.shrinks();
+    });
+}
+
+#[test]
+fn ranks_that_timed_out_on_each_other_do_not_part_ways() {
+    each(MEDIA, |medium| {
+        let mut job = Job::joined(medium, 2, BRIEF);
+        (0..2).for_each(|rank| job[rank].tell(Order::Receive(1 - rank)));
+        job.blames(Timeout, 0, "deadlock: ranks [0, 1]");
+        job.remove(0).refuses(Order::Shrink).is(Timeout, "go on without it");
+        job.shrinks();
+    });
+}

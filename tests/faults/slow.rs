@@ -1,0 +1,108 @@
+//! Ranks that are late, absent or stopped.
+
+use std::thread::sleep;
+use std::time::{Duration, SystemTime};
+
+use nccl_stub::ErrorKind::Timeout;
+use rustix::process::Signal;
+
+use crate::harness::*;
+
+#[test]
+fn all_name_the_same_stopped_rank_at_the_deadline() {
+    each(PROCESSES, |medium| {
+        each(&[(4, 0), (4, 2), (9, 5)], |(ranks, victim)| {
+            let mut job = Job::joined(medium, ranks, BRIEF);
+            job.tell(TRAIN);
+            let (mut stopped, began) = (job.remove(victim), SystemTime::now());
+            stopped.stop();
+            let noticed = job.blames(Timeout, victim, "it is stopped");
+            assert!(report(format_args!("{medium:?}, stopped, timeout {BRIEF:?}"), began, noticed) >= BRIEF);
+            stopped.signal(Signal::CONT);
+            stopped.fails().is(Timeout, "it is stopped").of(victim);
+        });
+    });
+}
+
+#[test]
+fn all_name_the_same_rank_that_never_calls() {
+    each(MEDIA, |medium| {
+        let cases =
+            [(4, &SUM, "has not called"), (9, &SUM, "has not called"), (3, &Order::Receive(2), "matching call")];
+        each(&cases, |(ranks, order, words)| {
+            let mut job = Job::joined(medium, ranks, BRIEF);
+            let _idle = job.remove(2);
+            job.tell(order.clone());
+            job.blames(Timeout, 2, words);
+        });
+    });
+}
+
+#[test]
+fn a_chain_of_waits_is_followed_to_its_end() {
+    each(MEDIA, |medium| {
+        let mut job = Job::joined(medium, 4, BRIEF);
+        let _idle = job.remove(3);
+        // Rank 0 reaches its deadline first.
+        for rank in 0..3 {
+            job[rank].tell(Order::Receive(rank + 1));
+            let_them_block();
+        }
+        job.blames(Timeout, 3, "has not made the matching call");
+    });
+}
+
+#[test]
+fn a_late_rank_is_no_failure_and_waiting_for_it_is_cheap() {
+    const LATE: Duration = Duration::from_secs(5);
+    let time = |rank: &mut Rank| Duration::from_micros(rank.ask(Order::ProcessorTime).parse().unwrap());
+    each(PROCESSES, |medium| {
+        each(&["join", "collective", "full buffers"], |wait| {
+            // The late rank outlasts the host timeout, which its kernel must meet for it.
+            let variables = [("NCCL_STUB_TRANSPORT", &*format!("{medium:?}")), ("NCCL_STUB_HOST_TIMEOUT", "2")];
+            let mut job = Job::of((0..3).map(|_| Rank::with(&variables)));
+            let meet = if wait == "join" { job.meet() } else { Meet::Launcher };
+            let order = |rank| match wait {
+                "join" => meet.join(rank, 3, PATIENT),
+                "collective" => SUM,
+                _ => Order::Sum { count: 1 << 20, times: 1 },
+            };
+            if wait != "join" {
+                job.join(PATIENT);
+            }
+            let before = time(&mut job[0]);
+            (0..2).for_each(|rank| job[rank].tell(order(rank)));
+            sleep(LATE);
+            job[2].tell(order(2));
+            job.succeeds();
+            let share = (time(&mut job[0]) - before).div_duration_f64(LATE);
+            println!("{medium:?}, {wait}: a waiter used {:.2}% of a core", 100.0 * share);
+            assert!(share < 0.02 || wait == "full buffers");
+        });
+    });
+}
+
+#[test]
+fn a_job_that_is_suspended_past_its_timeout_carries_on() {
+    each(PROCESSES, |medium| {
+        each(&[None, Some(&SUM), Some(&Order::Request), Some(&Order::Shrink)], |order| {
+            let mut job = Job::new(medium, 3);
+            let meet = job.meet();
+            if order.is_some() {
+                job.start_joining(&meet, 3, BRIEF);
+                job.succeeds();
+            }
+            let order = |rank| order.cloned().unwrap_or_else(|| meet.join(rank, 3, BRIEF));
+            (0..2).for_each(|rank| job[rank].tell(order(rank)));
+            let_them_block();
+            job.iter().for_each(Rank::stop);
+            sleep(2 * BRIEF);
+            job.iter().for_each(|rank| _ = rank.signal(Signal::CONT));
+            let_them_block();
+            job[2].tell(order(2));
+            job.succeeds();
+            assert!(job.ask(Order::Transports).iter().all(|letters| letters.len() == 3));
+            job.ask(SUM);
+        });
+    });
+}
