@@ -20,6 +20,9 @@ use crate::stopwatch::Stopwatch;
 use crate::task::Seat;
 use crate::{Error, ErrorKind, Result};
 
+/// How long a join that has found a mismatch stays open, so that the ranks just behind are shown it too.
+pub const MISMATCH_LINGER: Duration = Duration::from_secs(1);
+
 /// What a rank says to the rendezvous.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
@@ -68,7 +71,7 @@ impl Hosting {
         let dismissed = Arc::new(AtomicBool::new(false));
         let (flag, settings) = (dismissed.clone(), settings.clone());
         // Rank 0 waits for this thread, so it stays on only where the others are likely to be just behind.
-        let linger = |error: &Error| Duration::from_secs((error.kind() == ErrorKind::Mismatch).into());
+        let linger = |error: &Error| if error.kind() == ErrorKind::Mismatch { MISMATCH_LINGER } else { Duration::ZERO };
         let thread = os::spawn("nccl-stub-meet", move || serve(listener, &secret, &settings, &linger, &flag))?;
         Ok(Self { dismissed, thread: Some(thread) })
     }

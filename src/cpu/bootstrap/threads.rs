@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, Ipv6Addr};
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
 
 use super::card::Card;
 use super::guest::{self, check_interrupt};
 use super::handshake::{Secret, random};
-use super::host::{check_seat, never_joined};
+use super::host::{MISMATCH_LINGER, check_seat, never_joined};
 use super::{Connected, UniqueId};
 use crate::config::Settings;
 use crate::cpu::control::{Control, Line};
@@ -59,6 +59,7 @@ static GATHERINGS: Mutex<BTreeMap<String, Arc<Gathering>>> = Mutex::new(BTreeMap
 
 struct Gathering {
     first: Seat,
+    mismatch: OnceLock<Error>,
     state: Mutex<State>,
     settled: Condvar,
 }
@@ -71,9 +72,10 @@ enum State {
 /// Joins the threads that give the same `name`. `watch` is called as this waits, and can end the wait.
 pub fn meet(name: &str, seat: Seat, settings: &Settings, watch: &mut dyn FnMut() -> Result<()>) -> Result<Connected> {
     let (mut waited, (card, _)) = (Stopwatch::start(), Card::new(None, settings)?);
-    let mut gatherings = lock(&GATHERINGS);
+    let (mut patience, mut gatherings) = (settings.timeout, lock(&GATHERINGS));
     let open = || Gathering {
         first: seat,
+        mismatch: OnceLock::new(),
         state: Mutex::new(State::Waiting(vec![None; seat.ranks])),
         settled: Condvar::new(),
     };
@@ -89,11 +91,18 @@ pub fn meet(name: &str, seat: Seat, settings: &Settings, watch: &mut dyn FnMut()
         gathering.settled.notify_all();
     };
     settle(&mut gatherings, &mut |members: &mut Vec<Option<_>>| {
-        if let Err(error) = check_seat(gathering.first, seat, |rank| members[rank].is_some()) {
-            return Some(Err(error));
+        match check_seat(gathering.first, seat, |rank| members[rank].is_some()) {
+            Ok(()) => members[seat.rank] = Some((card.clone(), settings.clone())),
+            Err(error) => {
+                patience = patience.min(MISMATCH_LINGER);
+                _ = gathering.mismatch.set(error);
+            }
         }
-        members[seat.rank] = Some((card.clone(), settings.clone()));
-        members.iter().all(Option::is_some).then(|| wire(members.drain(..).flatten().collect()))
+        let outcome = |members: &mut Vec<_>| match gathering.mismatch.get() {
+            Some(error) => Err(error.clone()),
+            None => wire(members.drain(..).flatten().collect()),
+        };
+        members.iter().all(Option::is_some).then(|| outcome(members))
     });
     drop(gatherings);
 
@@ -105,10 +114,14 @@ pub fn meet(name: &str, seat: Seat, settings: &Settings, watch: &mut dyn FnMut()
             return world[seat.rank].take().ok_or_else(|| Error::argument("this rank was taken twice"));
         }
         let trouble = watch().and_then(|()| check_interrupt(seat, settings)).err();
-        let is_overdue = waited.read() >= settings.timeout;
+        let is_overdue = waited.read() >= patience;
         settle(&mut lock(&GATHERINGS), &mut |members| {
             let absent = || (0..members.len()).filter(|&rank| members[rank].is_none()).collect::<Vec<_>>();
-            let overdue = || is_overdue.then(|| never_joined(&absent(), settings.timeout));
+            let overdue = || {
+                is_overdue.then(|| {
+                    gathering.mismatch.get().cloned().unwrap_or_else(|| never_joined(&absent(), settings.timeout))
+                })
+            };
             trouble.clone().or_else(overdue).map(Err)
         });
     }
