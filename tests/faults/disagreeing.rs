@@ -32,9 +32,11 @@ fn every_rank_is_shown_both_calls() {
 #[test]
 fn a_rank_number_given_twice_fails_the_join() {
     each(MEDIA, |medium| {
-        let mut job = Job::new(medium, 2);
+        let mut job = Job::new(medium, 3);
         let meet = job.meet();
-        job.tell(meet.join(1, 3, PATIENT));
+        job[1..].iter_mut().for_each(|rank| rank.tell(meet.join(1, 3, PATIENT)));
+        let_them_block();
+        job[0].tell(meet.join(0, 3, PATIENT));
         job.blames(Mismatch, 1, "joined twice");
     });
 }

@@ -191,6 +191,8 @@ impl Plan {
         };
         let is_named = match failure.rank {
             _ if self.fault == Fault::Mismatch => failure.message.contains(&format!("rank {} called", self.victim)),
+            // A name is free once its join has failed, so a thread that comes after that finds nobody.
+            _ if is_joining && self.medium == Medium::Threads && failure.has_kind(Timeout) => true,
             Some(rank) => rank == self.victim,
             // Until the maker of the id has joined, nobody knows which rank it is.
             None => is_joining && self.victim == 0 && failure.message.contains(" id"),
