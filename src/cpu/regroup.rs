@@ -59,6 +59,7 @@ impl Engine {
         };
         // Members may be waiting for us, and have only this communicator to hear from.
         let child = attempt().map_err(|error| {
+            let error = self.control.second_opinion(error, members);
             match self.control.fail_in(error.clone(), Some(&"making a sub-communicator")) {
                 first if strict => first,
                 _ => error,

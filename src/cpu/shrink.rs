@@ -80,14 +80,17 @@ impl Shrinking<'_> {
                 |peer| self.has_moved_on(&news, peer).then(|| Error::of_rank(ErrorKind::Aborted, peer, "began again"));
             members.iter().find_map(|&peer| news.departure(peer).or_else(|| moved_on(peer))).map_or(Ok(()), Err)
         };
-        let new = old.connect_members(&members, &cards, doors, &mut watch)?;
+        let new = old.connect_members(&members, &cards, doors, &mut watch);
+        let new = new.map_err(|error| old.control.second_opinion(error, &members))?;
         let agreed = new.agree(Call::bare(Operation::Join));
         self.connected.push((attempt, new));
         let as_old = |error: Error| match error.rank() {
             Some(rank) => error.blaming(members[rank.min(members.len() - 1)]),
             None => error,
         };
-        agreed.map_err(as_old).map(|()| old.control.news().committed = Some(attempt))
+        agreed.map_err(|error| old.control.second_opinion(as_old(error), &members))?;
+        old.control.news().committed = Some(attempt);
+        Ok(())
     }
 
     fn has_moved_on(&self, news: &News, peer: usize) -> bool {

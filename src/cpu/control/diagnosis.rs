@@ -13,6 +13,8 @@ const SUSPICION: Duration = Duration::from_millis(50);
 /// How long a call that may yet finish is given once something else has gone wrong.
 const GRACE: Duration = Duration::from_secs(2);
 
+const SILENT: &str = "does not answer: it is stopped or cannot be reached";
+
 /// A call that can do nothing until a peer acts.
 pub struct Stalled<'a> {
     pub number: u64,
@@ -68,21 +70,14 @@ impl Control {
     pub fn timed_out(&self, number: u64, awaited: Option<usize>) -> Error {
         self.set_awaited(awaited);
         let round = self.probe();
-        let patience = Duration::from_millis(250 + 4 * self.seat.ranks as u64);
         let first = |news: &News, test: &dyn Fn(&Peer) -> bool| {
             self.present(news).find(|(_, peer)| test(peer)).map(|(rank, _)| rank)
         };
         let silent = |news: &News| first(news, &|peer| peer.status.round < round);
-        let news = self.await_news(patience, |news| silent(news).is_none() || self.failure().is_some());
-        let blame = |rank, what: &dyn Display| {
-            Error::of_rank(
-                ErrorKind::Timeout,
-                rank,
-                format_args!("{what} (timed out after {:?})", self.settings.timeout),
-            )
-        };
+        let news = self.await_news(self.patience(), |news| silent(news).is_none() || self.failure().is_some());
+        let blame = |rank, what: &dyn Display| self.overdue(rank, what);
         if let Some(rank) = silent(&news) {
-            return blame(rank, &"does not answer: it is stopped or cannot be reached");
+            return blame(rank, &SILENT);
         }
         let is_collective = number != UNNUMBERED;
         let outside = first(&news, &|peer| is_collective && peer.status.entered < number);
@@ -106,6 +101,30 @@ impl Control {
             rank if rank == inside => blame(last, &format_args!("is stuck inside collective {number}")),
             _ => blame(last, &"has not made the matching call"),
         }
+    }
+
+    /// Corrects a timeout that came as `members` were making a new communicator. The rank that it names may only
+    /// have been waiting for a stopped one, which this communicator's lines can tell.
+    pub fn second_opinion(&self, error: Error, members: &[usize]) -> Error {
+        if error.kind() != ErrorKind::Timeout {
+            return error;
+        }
+        let round = self.probe();
+        let silent = |news: &News| {
+            let is_silent = |(rank, peer): &(usize, &Peer)| members.contains(rank) && peer.status.round < round;
+            self.present(news).find(is_silent).map(|(rank, _)| rank)
+        };
+        let news = self.await_news(self.patience(), |news| silent(news).is_none());
+        silent(&news).map_or(error, |rank| self.overdue(rank, &SILENT))
+    }
+
+    /// How long a running rank may take to answer a probe on a busy host.
+    fn patience(&self) -> Duration {
+        Duration::from_millis(500 + 4 * self.seat.ranks as u64)
+    }
+
+    fn overdue(&self, rank: usize, what: &dyn Display) -> Error {
+        Error::of_rank(ErrorKind::Timeout, rank, format_args!("{what} (timed out after {:?})", self.settings.timeout))
     }
 
     fn probe(&self) -> u64 {
