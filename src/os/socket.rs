@@ -91,6 +91,11 @@ impl Socket {
     /// Has the kernel close this connection within `timeout` of the other host going silent. A stopped
     /// or busy process is not affected, because its kernel still answers.
     pub fn watch_host(&self, timeout: Duration) -> io::Result<()> {
+        // This host cannot vanish from itself, and the probes of a large local world would overflow loopback's queue.
+        let peer = self.peer()?.ip().to_canonical();
+        if peer.is_loopback() || peer == self.local()?.ip().to_canonical() {
+            return Ok(());
+        }
         let timeout = timeout.min(Duration::from_secs(24 * 3600));
         let period = (timeout / 10).max(Duration::from_secs(1));
         self.set_tcp_keepalive(&TcpKeepalive::new().with_time(period).with_interval(period).with_retries(8))?;

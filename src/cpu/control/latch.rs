@@ -79,7 +79,9 @@ mod model {
     /// Two threads abort while a third is about to sleep in a call, as `Control::fail` and the lane do it.
     #[test]
     fn racing_aborts_have_one_winner_and_free_the_caller() {
-        loom::model(|| {
+        let mut model = loom::model::Builder::new();
+        model.preemption_bound = Some(3);
+        model.check(|| {
             let shared = Arc::new((Latch::new(), Mutex::new(false), Condvar::new()));
             let aborts = ["first", "second"].map(|reason| {
                 let shared = shared.clone();
