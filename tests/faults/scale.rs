@@ -8,6 +8,7 @@ use nccl_stub::MAX_RANKS;
 use crate::harness::*;
 
 #[test]
+#[ignore = "keeps two cores busy for half a minute, which would starve the other tests"]
 fn two_hundred_and_fifty_six_processes_fit_the_usual_descriptor_limit() {
     for &medium in PROCESSES {
         let mut job = Job::new(medium, 256);

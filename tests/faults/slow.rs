@@ -58,9 +58,7 @@ fn a_late_rank_is_no_failure_and_waiting_for_it_is_cheap() {
     let time = |rank: &mut Rank| Duration::from_micros(rank.ask(Order::ProcessorTime).parse().unwrap());
     each(PROCESSES, |medium| {
         each(&["join", "collective", "full buffers"], |wait| {
-            // The late rank outlasts the host timeout, which its kernel must meet for it.
-            let variables = [("NCCL_STUB_TRANSPORT", &*format!("{medium:?}")), ("NCCL_STUB_HOST_TIMEOUT", "2")];
-            let mut job = Job::of((0..3).map(|_| Rank::with(&variables)));
+            let mut job = Job::new(medium, 3);
             let meet = if wait == "join" { job.meet() } else { Meet::Launcher };
             let order = |rank| match wait {
                 "join" => meet.join(rank, 3, PATIENT),

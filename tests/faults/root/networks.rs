@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use nccl_stub::ErrorKind::{RankLost, System};
+use rustix::process::Signal;
 
 use super::host::{Host, job_on};
 use crate::harness::*;
@@ -110,6 +111,19 @@ fn tiny_socket_buffers_carry_64_megabytes() {
     let mut job = job_on([&first, &second], &[]);
     job.join(PATIENT);
     job.ask(Order::Sum { count: 8 << 20, times: 1 });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_rank_that_pauses_for_longer_than_the_host_timeout_is_not_lost() {
+    let [first, second] = Host::pair();
+    let mut job = job_on([&first, &second], &[("NCCL_STUB_HOST_TIMEOUT", "2")]);
+    job.join(PATIENT);
+    job[1].stop();
+    job.tell(Order::Sum { count: 1 << 20, times: 1 });
+    std::thread::sleep(Duration::from_secs(4));
+    job[1].signal(Signal::CONT);
+    job.succeeds();
 }
 
 #[test]
