@@ -1,0 +1,154 @@
+//! One rank of the comparison with other libraries. `compare.py` builds the peers' shims and launches it.
+//!
+//! All contenders run in the same processes, turn by turn, so that each ratio is of two times taken under the
+//! same conditions. The input is rewritten before each sample and every result is checked.
+
+mod contenders;
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use clap::Parser;
+use contenders::{Collective, Contender, DropIn, Peer};
+use nccl_stub::{Communicator, Config, Op};
+
+#[derive(Parser)]
+struct Arguments {
+    /// The peer's shim.
+    #[arg(long)]
+    peer: Option<PathBuf>,
+    #[arg(long)]
+    drop_in: Option<PathBuf>,
+    /// An empty folder in which a peer's ranks can meet.
+    #[arg(long, default_value = ".")]
+    folder: PathBuf,
+    #[arg(long, value_delimiter = ',')]
+    collectives: Vec<Collective>,
+    /// Bytes in the larger of a call's buffers.
+    #[arg(long, value_delimiter = ',')]
+    sizes: Vec<usize>,
+    /// Starts the buffers this many floats past a page boundary.
+    #[arg(long, default_value_t = 0)]
+    offset: usize,
+    /// About how long to spend on each collective and size.
+    #[arg(long, default_value_t = 1.0)]
+    seconds: f64,
+    /// Passed by `cargo bench`.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+/// Values repeat after this many floats.
+const PERIOD: usize = 1021;
+
+fn value(rank: usize, sample: usize, index: usize) -> f32 {
+    ((index + 7 * sample) % PERIOD + rank) as f32
+}
+
+/// One collective at one size.
+struct Case<'a> {
+    comm: &'a Communicator,
+    collective: Collective,
+    /// Floats in one rank's block.
+    count: usize,
+    /// Calls in a sample. A short call takes little longer than reading the clock does.
+    calls: usize,
+    send: &'a mut [f32],
+    recv: &'a mut [f32],
+}
+
+impl Case<'_> {
+    /// The microseconds that one call took on this rank.
+    fn sample(&mut self, contender: &dyn Contender, sample: usize) -> f64 {
+        let in_place = matches!(self.collective, Collective::AllReduceInPlace | Collective::Broadcast);
+        let period: Vec<_> = (0..PERIOD).map(|index| value(self.comm.rank(), sample, index)).collect();
+        let input = if in_place { &mut *self.recv } else { &mut *self.send };
+        input.chunks_mut(PERIOD).for_each(|part| part.copy_from_slice(&period[..part.len()]));
+        // The second barrier finds every rank awake, so that they all leave it together.
+        (0..2).for_each(|_| self.comm.barrier().unwrap());
+        let began = Instant::now();
+        (0..self.calls).for_each(|_| contender.run(self.collective, self.send, self.recv, self.count));
+        let elapsed = began.elapsed();
+        // Checking must not take a core from a rank that is still being timed.
+        self.comm.barrier().unwrap();
+        self.check(sample);
+        elapsed.as_secs_f64() * 1e6 / self.calls as f64
+    }
+
+    fn check(&self, sample: usize) {
+        let (rank, ranks, count) = (self.comm.rank(), self.comm.ranks(), self.count);
+        let sum = |index| (0..ranks).map(|from| value(from, sample, index)).sum::<f32>();
+        for (from, block) in self.recv.chunks(count).enumerate() {
+            let (head, rest) = block.split_at(count.min(PERIOD));
+            for (index, &found) in head.iter().enumerate() {
+                let expected = match self.collective {
+                    Collective::AllReduce => sum(index),
+                    Collective::AllReduceInPlace => sum(index) * (ranks as f32).powi(self.calls as i32 - 1),
+                    Collective::AllGather => value(from, sample, index),
+                    Collective::ReduceScatter => sum(rank * count + index),
+                    Collective::Broadcast => value(0, sample, index),
+                    Collective::AllToAll => value(from, sample, rank * count + index),
+                };
+                assert!((found - expected).abs() <= expected * 1e-5, "{:?}: {found} is not {expected}", self.collective);
+            }
+            let head: &[u8] = bytemuck::cast_slice(head);
+            assert!(rest.chunks(PERIOD).all(|part| head.starts_with(bytemuck::cast_slice(part))), "{:?}", self.collective);
+        }
+    }
+}
+
+fn quantile(mut values: Vec<f64>, fraction: f64) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[((values.len() - 1) as f64 * fraction).round() as usize]
+}
+
+fn main() {
+    let arguments = Arguments::parse();
+    let Some(shim) = &arguments.peer else { return println!("Run benches/peers/compare.py, which launches this.") };
+    let comm = &Communicator::from_env(Config::new()).unwrap();
+    let peer = Peer::start(shim, comm, &arguments.folder);
+    let drop_in = arguments.drop_in.as_ref().map(|path| DropIn::start(path, comm));
+    let mut contenders: Vec<(&str, &dyn Contender)> = vec![("peer", &peer), ("rust", comm)];
+    contenders.extend(drop_in.as_ref().map(|drop_in| ("drop-in", drop_in as _)));
+
+    let most = arguments.sizes.iter().max().unwrap() / 4 + comm.ranks() + arguments.offset + 1024;
+    let mut buffers = [vec![0.0f32; most], vec![0.0; most]];
+    for (&collective, &bytes) in arguments.collectives.iter().flat_map(|each| arguments.sizes.iter().map(move |size| (each, size))) {
+        let blocks = match collective {
+            Collective::AllGather => [1, comm.ranks()],
+            Collective::ReduceScatter => [comm.ranks(), 1],
+            Collective::AllToAll => [comm.ranks(); 2],
+            _ => [1, 1],
+        };
+        let count = (bytes / 4).div_ceil(blocks[0].max(blocks[1]));
+        let [send, recv] = buffers.each_mut().map(|buffer| {
+            let start = buffer.as_ptr().align_offset(4096) + arguments.offset;
+            &mut buffer[start..]
+        });
+        let (send, recv) = (&mut send[..count * blocks[0]], &mut recv[..count * blocks[1]]);
+        let case = &mut Case { comm, collective, count, calls: if bytes <= 4096 { 16 } else { 1 }, send, recv };
+
+        let (mut times, began) = (vec![Vec::new(); contenders.len()], Instant::now());
+        for round in 0.. {
+            for turn in 0..contenders.len() {
+                let index = (round + turn) % contenders.len();
+                let time = case.sample(contenders[index].1, round * contenders.len() + turn);
+                // The first rounds warm up.
+                times[index].extend((round >= 2).then_some(time));
+            }
+            let mut is_enough = [u8::from(round >= 12 && began.elapsed().as_secs_f64() > arguments.seconds)];
+            comm.broadcast_in_place(&mut is_enough, 0).unwrap();
+            if is_enough == [1] {
+                break;
+            }
+        }
+        // A collective takes as long as its slowest rank.
+        times.iter_mut().for_each(|times| comm.all_reduce_in_place(times, Op::Max).unwrap());
+        for ((name, _), own) in contenders.iter().zip(&times).filter(|_| comm.rank() == 0) {
+            let speedup = quantile(times[0].iter().zip(own).map(|(peer, own)| peer / own).collect(), 0.5);
+            let [median, p99] = [0.5, 0.99].map(|fraction| quantile(own.clone(), fraction));
+            println!("result {collective:?} {bytes} {name} {median:.3} {p99:.3} {speedup:.3} {}", own.len());
+        }
+    }
+    comm.barrier().unwrap();
+}
