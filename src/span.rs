@@ -77,6 +77,17 @@ impl Span {
         self.memory == other.memory && this.max(that) < (this + self.len).min(that + other.len)
     }
 
+    /// Asks the processor to fetch these bytes. It is a hint, so they may be changing meanwhile.
+    #[inline]
+    pub fn prefetch(self) {
+        #[cfg(target_arch = "x86_64")]
+        for offset in (0..self.len).step_by(64) {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            // SAFETY: a prefetch accesses nothing, and every x86-64 processor has it.
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(self.start.wrapping_add(offset).cast()) }
+        }
+    }
+
     /// Copies a host span of the same length into this one. A span copied onto itself costs nothing.
     #[inline]
     pub fn copy_from(self, source: Self) {

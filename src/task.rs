@@ -25,7 +25,7 @@ impl Seat {
     }
 
     /// Refuses a `rank` outside this world. `role` is what the caller called it.
-    #[inline]
+    #[inline(always)]
     pub fn check(self, role: &str, rank: usize) -> Result<()> {
         if rank < self.ranks {
             return Ok(());
@@ -87,7 +87,7 @@ pub(crate) struct Task<'a> {
 impl<'a> Task<'a> {
     /// A collective with equal blocks, or a send or receive. Buffers that this rank does not use are ignored.
     /// The spans hold whole elements, and overlap only as NCCL's in-place rules allow.
-    #[inline]
+    #[inline(always)]
     pub fn new(operation: Operation, seat: Seat, unit: Unit, send: Span, recv: Span, root: usize) -> Result<Self> {
         use Operation::*;
         let at_root = seat.rank == root;
@@ -179,14 +179,14 @@ impl<'a> Task<'a> {
         Self { uneven: blocks, ..Self::unchecked(call, Operation::AllToAllEach, seat, send, recv, 0) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn unchecked(call: Call, operation: Operation, seat: Seat, send: Span, recv: Span, root: usize) -> Self {
         let (reduction, stream, uneven) = (Reduction::None, Stream::default(), Vec::new());
         Self { operation, call, seat, send, recv, root, reduction, stream, uneven }
     }
 
     /// Gives a reducing collective its operator.
-    #[inline]
+    #[inline(always)]
     pub fn reduce_with(&mut self, reduction: Reduction<'a>) -> Result<()> {
         let unit = self.call.unit();
         let operator = match reduction {
@@ -211,7 +211,7 @@ impl<'a> Task<'a> {
     }
 
     /// [`reduce_with`](Self::reduce_with), for a reducer that is borrowed for less long than the buffers.
-    #[inline]
+    #[inline(always)]
     pub fn reduced<'b>(self, reduction: Reduction<'b>) -> Result<Task<'b>> {
         let Self { operation, call, seat, send, recv, root, stream, uneven, reduction: _ } = self;
         let mut task = Task { operation, call, seat, send, recv, root, stream, uneven, reduction: Reduction::None };
@@ -373,7 +373,7 @@ pub(crate) fn check_one_each<T>(what: impl std::fmt::Display, list: &[T], seat: 
     Err(Error::argument(format_args!("there are {} {what}: expected {}, one for each rank", list.len(), seat.ranks)))
 }
 
-#[inline]
+#[inline(always)]
 fn check_length(role: &str, span: Span, bytes: usize, unit: Unit) -> Result<()> {
     if span.len() == bytes {
         return Ok(());
@@ -382,7 +382,7 @@ fn check_length(role: &str, span: Span, bytes: usize, unit: Unit) -> Result<()> 
     Err(Error::argument(format_args!("the {role} buffer has {found} elements: expected {expected}")))
 }
 
-#[inline]
+#[inline(always)]
 fn check_overlap(send: Span, recv: Span, in_place: bool) -> Result<()> {
     if in_place || !send.overlaps(recv) {
         return Ok(());

@@ -25,7 +25,7 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    #[inline]
+    #[inline(always)]
     pub fn run(&self, task: &mut Task<'_>) -> Result<()> {
         if task.on_device() {
             return self.run_group(std::slice::from_mut(task));

@@ -14,7 +14,7 @@ pub(super) struct Prepared<'a> {
 
 impl<'a> Prepared<'a> {
     /// A call with two buffers, from whose spans `build` makes the task.
-    #[inline]
+    #[inline(always)]
     pub fn with(
         operation: Operation,
         send: View<'a>,
@@ -39,16 +39,16 @@ impl<'a> Prepared<'a> {
         Ok(Self { task, guards: [send.guard, recv.guard] })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn new(operation: Operation, seat: Seat, send: View<'a>, recv: View<'a>, root: usize) -> Result<Self> {
-        Self::with(operation, send, recv, |unit, send, recv| Task::new(operation, seat, unit, send, recv, root))
+        Self::with(operation, send, recv, #[inline(always)] |unit, send, recv| Task::new(operation, seat, unit, send, recv, root))
     }
 
     /// A call with one buffer.
-    #[inline]
+    #[inline(always)]
     pub fn single(operation: Operation, seat: Seat, buffer: View<'a>, root: usize) -> Result<Self> {
         use Operation::*;
-        Self::with(operation, buffer.twin(), buffer, |unit, whole, _| {
+        Self::with(operation, buffer.twin(), buffer, #[inline(always)] |unit, whole, _| {
             let own = || {
                 let block = task::equal_block(whole, seat, unit).map_err(|error| error.context(operation))?;
                 Ok::<_, Error>(whole.part(seat.rank * block, block))

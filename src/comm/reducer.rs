@@ -50,14 +50,14 @@ pub(super) mod sealed {
 use sealed::{Lent, Reduce};
 
 impl<T: Element> Reduce<T> for Op {
-    #[inline]
+    #[inline(always)]
     fn lend(self, _: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()> {
         run(Lent(Reduction::BuiltIn(self)))
     }
 }
 
 impl Reduce<Dynamic> for Op {
-    #[inline]
+    #[inline(always)]
     fn lend(self, rank: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()> {
         Reduce::<u8>::lend(self, rank, run)
     }

@@ -129,7 +129,7 @@ impl Engine {
     }
 
     /// Fails if the communicator has failed or was inherited.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self) -> Result<()> {
         if self.is_inherited() {
             return Err(Error::argument("this communicator was inherited through fork: a child must join its own"));
@@ -153,14 +153,15 @@ impl Engine {
     }
 
     /// Runs one task to its end. Device spans are staged, and their results follow in stream order.
-    #[inline]
     pub fn run(&self, task: &mut Task<'_>) -> Result<()> {
         if task.is_point_to_point() {
             return Self::run_together(&mut [(self, std::slice::from_mut(task))]);
         }
         self.admit(task)?;
-        let mut turn = self.take_turn(false)?;
-        block_on(collective(&mut turn.lane, task))
+        let lane = &mut *self.take_turn(false)?.lane;
+        lane.number = lane.control.enter();
+        let outcome = algorithm::all_reduce_pair(lane, task).unwrap_or_else(|| run_steps(lane, task));
+        conclude(lane, task, outcome)
     }
 
     /// Returns when every rank has made `call`.
@@ -189,7 +190,7 @@ impl Engine {
     }
 
     /// Refuses, before anything is sent, what this engine cannot run.
-    #[inline]
+    #[inline(always)]
     fn admit(&self, task: &Task<'_>) -> Result<()> {
         if let (Reduction::Closure(_), size) = (&task.reduction, task.call.unit().size)
             && size > self.piece
@@ -205,7 +206,7 @@ impl Engine {
         if task.on_device() { cuda::refuse_capture(task.stream) } else { Ok(()) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_turn(&self, is_cooperative: bool) -> Result<Turn<'_>> {
         self.check()?;
         let thread = os::thread_token();
@@ -231,10 +232,21 @@ impl Engine {
     }
 }
 
-#[inline]
 async fn collective(lane: &mut Lane, task: &mut Task<'_>) -> Result<()> {
-    (lane.number, lane.memory.stream) = (lane.control.enter(), task.stream);
-    match algorithm::collective(lane, task).await.and_then(|()| lane.check_nccl_order(task.call)) {
+    lane.number = lane.control.enter();
+    let outcome = algorithm::collective(lane, task).await;
+    conclude(lane, task, outcome)
+}
+
+/// Kept out of line, so that the short path does not pay for its stack frame.
+#[inline(never)]
+fn run_steps(lane: &mut Lane, task: &mut Task<'_>) -> Result<()> {
+    block_on(algorithm::collective(lane, task))
+}
+
+#[inline]
+fn conclude(lane: &mut Lane, task: &Task<'_>, outcome: Result<()>) -> Result<()> {
+    match outcome {
         Ok(()) => {
             lane.control.complete(lane.number);
             Ok(())

@@ -1,13 +1,13 @@
 //! Combines operands that are all at hand, in the fixed order.
 #![allow(unsafe_code)]
 
-use crate::call::Unit;
+use crate::call::{Operation, Unit};
 use crate::cpu::lane::Lane;
 use crate::cpu::scratch::ALIGNMENT;
 use crate::pairing::Pairing;
 use crate::reduce::{self, Combine, Scalar};
 use crate::span::Span;
-use crate::task::Reduction;
+use crate::task::{Reduction, Task};
 use crate::{DataType, Error, Op, Result};
 
 /// Operands are folded a block at a time, so that partial results never leave the first-level cache.
@@ -153,6 +153,24 @@ impl<'a> Fold<'a> {
         }
         Ok(())
     }
+}
+
+/// Sums, or the like, a short host buffer between two ranks: the commonest call, and the one whose time is
+/// all overhead. It sends what [`flat`](super::direct::flat) would. Other tasks get `None`, untouched.
+#[inline(always)]
+pub fn all_reduce_pair(lane: &mut Lane, task: &Task<'_>) -> Option<Result<()>> {
+    let (&Reduction::BuiltIn(op), Operation::AllReduce, 2) = (&task.reduction, task.operation, task.seat.ranks) else {
+        return None;
+    };
+    if op == Op::Avg || task.on_device() || task.send.len() > lane.plan.piece() {
+        return None;
+    }
+    let kernel = reduce::combine(task.call.unit().data_type?, op)?;
+    Some(lane.swap(1 - task.seat.rank, &task.call, task.send, |theirs| {
+        // SAFETY: all three are host spans of that many elements, the same or apart. Built-in operators
+        // give the same bits whichever operand comes first.
+        unsafe { kernel(task.recv.start(), task.send.start(), theirs.start(), task.call.count as usize) }
+    }))
 }
 
 /// One block of every operand.

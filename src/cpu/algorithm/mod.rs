@@ -10,6 +10,7 @@ mod movement;
 mod tree;
 
 use fold::Fold;
+pub use fold::all_reduce_pair;
 pub use movement::point_to_point;
 
 use super::lane::Lane;
@@ -43,12 +44,14 @@ impl Targets {
 #[inline]
 pub async fn collective(lane: &mut Lane, task: &mut Task<'_>) -> Result<()> {
     use Operation::*;
+    lane.memory.stream = task.stream;
     match task.operation {
         AllReduce | Reduce | ReduceScatter | ReduceScatterV => reduction(lane, task).await,
         Barrier => agree(lane, task.call).await,
         Broadcast if !lane.plan.is_small() => movement::broadcast(lane, task).await,
         _ => movement::direct(lane, task).await,
-    }
+    }?;
+    lane.check_nccl_order(task.call)
 }
 
 #[inline]

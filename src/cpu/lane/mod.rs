@@ -3,6 +3,7 @@
 
 mod early;
 mod memory;
+mod swap;
 mod wait;
 
 use std::sync::Arc;

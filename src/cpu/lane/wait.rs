@@ -16,9 +16,9 @@ use crate::stopwatch::Stopwatch;
 use crate::{Error, ErrorKind, Result};
 
 /// Attempts before the first yield: a few microseconds, which covers a peer that is already on its way.
-const SPINS: u32 = 256;
+const SPINS: u32 = 128;
 /// Attempts before peers are woken, which covers one trip of a cache line.
-const SPINS_BEFORE_WAKING: u32 = 32;
+const SPINS_BEFORE_WAKING: u32 = 16;
 /// Waking a sleeper takes tens of microseconds, which is negligible only after a wait about this long.
 const YIELDING: Duration = Duration::from_millis(2);
 /// How long the control channel is given to explain why a data connection ended.
@@ -49,8 +49,8 @@ impl Lane {
             stall.spins += 1;
             if stall.spins >= SPINS_BEFORE_WAKING {
                 self.wake_peers();
-                std::hint::spin_loop();
             }
+            std::hint::spin_loop();
             return Ok(());
         }
         self.rest(stall)

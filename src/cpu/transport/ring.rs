@@ -135,7 +135,7 @@ impl End {
 
     /// Sends a message of `len` bytes, unless there is no room. `fill` writes the body and, for data that
     /// is longer than [`INLINE`], the slot whose number it is given.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, len: usize, fill: impl FnOnce(*mut Body, usize)) -> bool {
         if self.sent.wrapping_sub(self.acknowledged) as usize == CELLS {
             // Acquire: the peer's reads of the cell come before our writes to it.

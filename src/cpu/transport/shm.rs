@@ -11,6 +11,8 @@ use crate::os::Mapping;
 use crate::span::Span;
 
 const PAGE: usize = 4096;
+/// Watching more of a slot than this would take lines from the peer while it still writes them.
+const WATCHED: usize = 512;
 
 /// How a pair's memory is cut up: the rings, then the slots.
 #[derive(Clone, Copy, Debug)]
@@ -46,6 +48,8 @@ pub struct ShmLink {
     piece: usize,
     /// The slot of the message that is lent out.
     lent: Option<usize>,
+    /// The slot that was last sent.
+    given: usize,
     peer_bell: Arc<Bell>,
     _memory: Memory,
 }
@@ -70,10 +74,10 @@ impl ShmLink {
         // SAFETY: both callers give zeroed, aligned memory that `memory` keeps alive, and each side once.
         let end = unsafe { End::new(span.start().cast(), side, layout.slots) };
         let slots = span.part(size_of::<Shared>(), usize::MAX);
-        Self { end, slots, piece: layout.piece, lent: None, peer_bell, _memory: memory }
+        Self { end, slots, piece: layout.piece, lent: None, given: 0, peer_bell, _memory: memory }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, call: &Call, data: Span) -> bool {
         let (slots, piece) = (self.slots, self.piece);
         self.end.push(data.len(), |body, slot| {
@@ -81,7 +85,7 @@ impl ShmLink {
             let body = unsafe { &mut *body };
             if data.len() > INLINE {
                 slots.part(slot * piece, data.len().min(piece)).copy_from(data);
-                body.call = *call;
+                (body.call, self.given) = (*call, slot);
             } else {
                 // Gathering first makes the writes to the line, which the peer is watching, come together.
                 let mut inline = [0; INLINE];
@@ -92,7 +96,27 @@ impl ShmLink {
         })
     }
 
-    #[inline]
+    /// The start of where the peer will most likely put `len` bytes: the slot that it was last given.
+    #[inline(always)]
+    pub fn likely_slot(&self, len: usize) -> Span {
+        self.slots.part(self.given * self.piece, if len > INLINE { len.min(WATCHED) } else { 0 })
+    }
+
+    /// Looks up to `looks` times for a message, and says whether one is here. Watching `likely` too
+    /// brings the data along with the message, instead of one trip after it.
+    #[inline(always)]
+    pub fn watch(&self, likely: Span, looks: u32) -> bool {
+        for _ in 0..looks {
+            likely.prefetch();
+            if self.end.front().is_some() {
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        false
+    }
+
+    #[inline(always)]
     pub fn peek(&mut self) -> Result<Option<Message>, Fault> {
         let Some(arrival) = self.end.front() else { return Ok(None) };
         self.lent = (arrival.len > INLINE).then_some(arrival.slot);
@@ -108,7 +132,7 @@ impl ShmLink {
         Ok(Some(Message { call: unsafe { (*arrival.body).call }, data }))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self) {
         self.end.pop(self.lent.take());
     }
