@@ -1,1 +1,28 @@
-fn main(){}
+//! What a call costs before any rank is waited for: an 8-byte all-reduce in a world of one, through each API.
+
+use std::hint::black_box;
+use std::ptr::null_mut;
+
+use criterion::{Criterion, criterion_group, criterion_main};
+use nccl_stub::{Backend, Communicator, Config, DataType, NcclStub, Op};
+
+fn dispatch(criterion: &mut Criterion) {
+    let (send, mut recv) = ([1.0f32; 2], [0.0; 2]);
+    let comm = Communicator::local(1, Config::new()).unwrap().remove(0);
+    criterion.bench_function("Communicator", |bencher| {
+        bencher.iter(|| comm.all_reduce(black_box(&send), &mut recv, Op::Sum).unwrap());
+    });
+
+    let stub = NcclStub::new(&Config::new().backend(Backend::Cpu)).unwrap();
+    let handle = stub.comm_init_rank(1, &stub.get_unique_id().unwrap(), 0).unwrap();
+    let (send, recv, sum) = (send.as_ptr().cast(), recv.as_mut_ptr().cast(), Op::Sum.try_into().unwrap());
+    criterion.bench_function("NcclStub on the CPU table", |bencher| {
+        // SAFETY: both buffers hold two floats, and the call is done when it returns.
+        bencher.iter(|| {
+            unsafe { stub.all_reduce(black_box(send), recv, 2, DataType::F32, sum, &handle, null_mut()) }.unwrap()
+        });
+    });
+}
+
+criterion_group!(benches, dispatch);
+criterion_main!(benches);

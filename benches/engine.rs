@@ -21,7 +21,10 @@ fn main() {
     println!("8 ranks join and finish an all-reduce: {:.1} ms (median of 21)", median(joins));
     for (case, ranks, size) in [("memory-1024", 2, "1 GiB"), ("memory-16", 8, "16 MiB"), ("memory-16", 64, "16 MiB")] {
         let figures = world(case, ranks);
-        println!("{ranks} ranks, {size}: at most {:.1} MiB shared and {:.1} MiB private for a rank", figures[0], figures[1]);
+        println!(
+            "{ranks} ranks, {size}: at most {:.1} MiB shared and {:.1} MiB private for a rank",
+            figures[0], figures[1]
+        );
     }
     println!("A rank that waits 5 s uses {:.2}% of a core", world("waiting", 2)[0]);
     for (case, way) in [("custom", "out of place"), ("custom-in-place", "in place")] {
@@ -29,7 +32,10 @@ fn main() {
     }
     for (case, work) in [("overlap-sleep", "waits, as on a GPU or a disk"), ("overlap-compute", "computes")] {
         let figures = world(case, 2);
-        println!("A background all-reduce of 16 MiB ({:.1} ms) is {:.0}% hidden while the caller {work}", figures[1], figures[0]);
+        println!(
+            "A background all-reduce of 16 MiB ({:.1} ms) is {:.0}% hidden while the caller {work}",
+            figures[1], figures[0]
+        );
     }
 }
 
@@ -49,7 +55,8 @@ fn world(case: &str, ranks: usize) -> Vec<f64> {
     let lines: Vec<_> = children.iter_mut().map(|(_, lines)| lines.next().unwrap()).collect();
     let elapsed = began.elapsed().as_secs_f64() * 1e3;
     children.into_iter().for_each(|(mut child, _)| assert!(child.wait().unwrap().success()));
-    let figures = lines.iter().map(|line| line.split_whitespace().map(|word| word.parse().unwrap()).collect::<Vec<f64>>());
+    let figures =
+        lines.iter().map(|line| line.split_whitespace().map(|word| word.parse().unwrap()).collect::<Vec<f64>>());
     let largest = figures.reduce(|most, next| most.iter().zip(next).map(|(most, next)| most.max(next)).collect());
     if case == "start-up" { vec![elapsed] } else { largest.unwrap() }
 }
@@ -114,7 +121,11 @@ fn custom(comm: &Communicator, in_place: bool) -> Vec<f64> {
     let (mut send, mut recv) = (vec![0.0f32; MIB / 4], vec![0.0; MIB / 4]);
     let add = |total: &mut [f32], next: &[f32]| total.iter_mut().zip(next).for_each(|(total, next)| *total += next);
     let mut sample = |is_custom| {
-        if in_place { recv.fill(1.0) } else { send.fill(1.0) }
+        if in_place {
+            recv.fill(1.0)
+        } else {
+            send.fill(1.0)
+        }
         let seconds = time(comm, || {
             match (is_custom, in_place) {
                 (true, true) => comm.all_reduce_in_place(&mut recv, add),

@@ -250,6 +250,12 @@ impl<'a> Task<'a> {
         }
     }
 
+    /// Whether the caller's code runs in this task, and so may panic on one rank after the others have all they need.
+    #[inline]
+    pub fn needs_closing_round(&self) -> bool {
+        self.call.operator() == Some(Operator::Closure)
+    }
+
     #[inline]
     pub fn is_point_to_point(&self) -> bool {
         matches!(self.operation, Operation::Send | Operation::Recv)

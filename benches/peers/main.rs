@@ -1,7 +1,7 @@
 //! One rank of the comparison with other libraries. `compare.py` builds the peers' shims and launches it.
 //!
 //! All contenders run in the same processes, turn by turn, so that each ratio is of two times taken under the
-//! same conditions. The input is rewritten before each sample and every result is checked.
+//! same conditions. Both buffers are rewritten before each sample and every result is checked.
 
 mod contenders;
 
@@ -62,6 +62,8 @@ impl Case<'_> {
     fn sample(&mut self, contender: &dyn Contender, sample: usize) -> f64 {
         let in_place = matches!(self.collective, Collective::AllReduceInPlace | Collective::Broadcast);
         let period: Vec<_> = (0..PERIOD).map(|index| value(self.comm.rank(), sample, index)).collect();
+        // Otherwise a contender would start with the output in whichever core's cache the last one left it.
+        self.recv.fill(-1.0);
         let input = if in_place { &mut *self.recv } else { &mut *self.send };
         input.chunks_mut(PERIOD).for_each(|part| part.copy_from_slice(&period[..part.len()]));
         // The second barrier finds every rank awake, so that they all leave it together.
@@ -89,10 +91,18 @@ impl Case<'_> {
                     Collective::Broadcast => value(0, sample, index),
                     Collective::AllToAll => value(from, sample, rank * count + index),
                 };
-                assert!((found - expected).abs() <= expected * 1e-5, "{:?}: {found} is not {expected}", self.collective);
+                assert!(
+                    (found - expected).abs() <= expected * 1e-5,
+                    "{:?}: {found} is not {expected}",
+                    self.collective
+                );
             }
             let head: &[u8] = bytemuck::cast_slice(head);
-            assert!(rest.chunks(PERIOD).all(|part| head.starts_with(bytemuck::cast_slice(part))), "{:?}", self.collective);
+            assert!(
+                rest.chunks(PERIOD).all(|part| head.starts_with(bytemuck::cast_slice(part))),
+                "{:?}",
+                self.collective
+            );
         }
     }
 }
@@ -113,7 +123,9 @@ fn main() {
 
     let most = arguments.sizes.iter().max().unwrap() / 4 + comm.ranks() + arguments.offset + 1024;
     let mut buffers = [vec![0.0f32; most], vec![0.0; most]];
-    for (&collective, &bytes) in arguments.collectives.iter().flat_map(|each| arguments.sizes.iter().map(move |size| (each, size))) {
+    for (&collective, &bytes) in
+        arguments.collectives.iter().flat_map(|each| arguments.sizes.iter().map(move |size| (each, size)))
+    {
         let blocks = match collective {
             Collective::AllGather => [1, comm.ranks()],
             Collective::ReduceScatter => [comm.ranks(), 1],

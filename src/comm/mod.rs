@@ -117,7 +117,11 @@ impl Communicator {
     #[inline(always)]
     fn submit_reduction<T>(&self, prepared: Prepared<'_>, reducer: impl Reducer<T>) -> Result<()> {
         let Prepared { task, guards: _guards } = prepared;
-        reducer.lend(self.rank(), #[inline(always)] |reduction| self.shared.run(&mut task.reduced(reduction.0)?))
+        reducer.lend(
+            self.rank(),
+            #[inline(always)]
+            |reduction| self.shared.run(&mut task.reduced(reduction.0)?),
+        )
     }
 }
 

@@ -41,25 +41,37 @@ impl<'a> Prepared<'a> {
 
     #[inline(always)]
     pub fn new(operation: Operation, seat: Seat, send: View<'a>, recv: View<'a>, root: usize) -> Result<Self> {
-        Self::with(operation, send, recv, #[inline(always)] |unit, send, recv| Task::new(operation, seat, unit, send, recv, root))
+        Self::with(
+            operation,
+            send,
+            recv,
+            #[inline(always)]
+            |unit, send, recv| Task::new(operation, seat, unit, send, recv, root),
+        )
     }
 
     /// A call with one buffer.
     #[inline(always)]
     pub fn single(operation: Operation, seat: Seat, buffer: View<'a>, root: usize) -> Result<Self> {
         use Operation::*;
-        Self::with(operation, buffer.twin(), buffer, #[inline(always)] |unit, whole, _| {
-            let own = || {
-                let block = task::equal_block(whole, seat, unit).map_err(|error| error.context(operation))?;
-                Ok::<_, Error>(whole.part(seat.rank * block, block))
-            };
-            let (send, recv) = match operation {
-                AllGather | Gather => (own()?, whole),
-                ReduceScatter | Scatter => (whole, own()?),
-                _ => (whole, whole),
-            };
-            Task::new(operation, seat, unit, send, recv, root)
-        })
+        Self::with(
+            operation,
+            buffer.twin(),
+            buffer,
+            #[inline(always)]
+            |unit, whole, _| {
+                let own = || {
+                    let block = task::equal_block(whole, seat, unit).map_err(|error| error.context(operation))?;
+                    Ok::<_, Error>(whole.part(seat.rank * block, block))
+                };
+                let (send, recv) = match operation {
+                    AllGather | Gather => (own()?, whole),
+                    ReduceScatter | Scatter => (whole, own()?),
+                    _ => (whole, whole),
+                };
+                Task::new(operation, seat, unit, send, recv, root)
+            },
+        )
     }
 
     pub fn counted(operation: Operation, seat: Seat, send: View<'a>, recv: View<'a>, counts: &[usize]) -> Result<Self> {

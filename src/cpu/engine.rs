@@ -160,7 +160,7 @@ impl Engine {
         self.admit(task)?;
         let lane = &mut *self.take_turn(false)?.lane;
         lane.number = lane.control.enter();
-        let outcome = algorithm::all_reduce_pair(lane, task).unwrap_or_else(|| run_steps(lane, task));
+        let outcome = algorithm::try_pair(lane, task).unwrap_or_else(|| run_steps(lane, task));
         conclude(lane, task, outcome)
     }
 

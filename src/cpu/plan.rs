@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::bootstrap::Card;
 use super::transport::Layout;
+use crate::call::{Call, Operation};
 
 /// All the shared memory that one rank maps.
 const SHARED_BYTES: usize = 8 << 20;
@@ -59,11 +60,25 @@ impl Plan {
         self.layout.piece
     }
 
-    /// How long the messages are in which `total` bytes go to a peer.
+    /// The length of the fewest, most even messages that carry `total` bytes in whole elements of `size`.
+    /// After a short last message, the rest of its slot would be left in the wrong core's cache.
+    #[inline(always)]
+    pub fn even_piece(&self, total: usize, size: usize) -> usize {
+        if total <= self.piece() {
+            return total.max(1);
+        }
+        let most = self.piece() - self.piece() % size;
+        total.div_ceil(total.div_ceil(most)).next_multiple_of(64).next_multiple_of(size).min(most)
+    }
+
+    /// How long the messages are in which `call` sends `total` bytes to a peer that only copies them.
     #[inline]
-    pub fn piece_of(&self, total: usize) -> usize {
-        // Several pieces let the receiver copy one out while the sender copies the next in.
-        if self.is_local { (total / 4).next_multiple_of(4096).max(16 << 10).min(self.piece()) } else { self.piece() }
+    pub fn piece_of(&self, call: Call, total: usize) -> usize {
+        // A receiver with nothing to send would sit idle while a long piece was written.
+        if self.is_local && [Operation::Broadcast, Operation::Send].into_iter().any(|one_way| call.is(one_way)) {
+            return (total / 8).next_multiple_of(4096).max(32 << 10).min(self.piece());
+        }
+        self.even_piece(total, 1)
     }
 
     /// Whether a message to every peer costs less than log n rounds.

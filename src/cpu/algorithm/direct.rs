@@ -10,7 +10,7 @@ use crate::span::Span;
 /// Every rank sends its whole input to each rank that wants the result.
 #[inline]
 pub async fn flat(lane: &mut Lane, call: Call, fold: &mut Fold<'_>, buffers: Buffers, targets: Targets) -> Result<()> {
-    let (seat, piece) = (lane.seat, fold.whole(lane.plan.piece()));
+    let (seat, piece) = (lane.seat, lane.plan.even_piece(buffers.send.len(), fold.size));
     let mut offset = 0;
     loop {
         let (input, output) = (buffers.send.part(offset, piece), buffers.recv.part(offset, piece));
@@ -34,8 +34,8 @@ pub async fn reduce_scatter(
     block: impl Fn(usize) -> Span,
     recv: Span,
 ) -> Result<()> {
-    let piece = fold.whole(lane.plan.piece());
     let longest = (0..lane.seat.ranks).map(|rank| block(rank).len()).max().unwrap_or(0);
+    let piece = lane.plan.even_piece(longest, fold.size);
     for offset in (0..longest.max(1)).step_by(piece) {
         let pieces = |rank| (block(rank).part(offset, piece), block(rank).part(offset + piece, piece));
         let own = hand_out(lane, call, fold, pieces, offset == 0)?;

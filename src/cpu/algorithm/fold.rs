@@ -1,13 +1,13 @@
 //! Combines operands that are all at hand, in the fixed order.
 #![allow(unsafe_code)]
 
-use crate::call::{Operation, Unit};
+use crate::call::Unit;
 use crate::cpu::lane::Lane;
 use crate::cpu::scratch::ALIGNMENT;
 use crate::pairing::Pairing;
 use crate::reduce::{self, Combine, Scalar};
 use crate::span::Span;
-use crate::task::{Reduction, Task};
+use crate::task::Reduction;
 use crate::{DataType, Error, Op, Result};
 
 /// Operands are folded a block at a time, so that partial results never leave the first-level cache.
@@ -34,7 +34,7 @@ pub struct Fold<'a> {
 impl<'a> Fold<'a> {
     pub const NONE: Self = Self { combiner: Combiner::None, size: 1, factor: None, mean: None };
 
-    #[inline]
+    #[inline(always)]
     pub fn new(reduction: &'a mut Reduction<'_>, unit: Unit, ranks: usize) -> Result<Self> {
         let mut fold = Self { size: unit.size, ..Self::NONE };
         let kernel = |data_type, op| reduce::combine(data_type, op).map(Combiner::Kernel);
@@ -95,7 +95,7 @@ impl<'a> Fold<'a> {
     pub fn run(&mut self, lane: &mut Lane, out: Span, own: Span, position: usize, count: usize) -> Result<()> {
         if let (2, Combiner::Kernel(_)) = (count, &self.combiner) {
             let (left, right) = if position == 0 { (own, lane.loan(0)) } else { (lane.loan(0), own) };
-            return self.combine(out, left, right, Span::EMPTY);
+            return self.combine(out, left, right);
         }
         self.run_in_blocks(lane, out, own, position, count)
     }
@@ -104,15 +104,15 @@ impl<'a> Fold<'a> {
         let pairing = Pairing::new(count);
         let block = self.whole(BLOCK).max(self.size);
         let stride = block.next_multiple_of(ALIGNMENT);
-        let partials = lane.memory.partials.take((pairing.leaves.ilog2() as usize + 2) * stride);
+        let partials = lane.memory.partials.take((pairing.leaves.ilog2() as usize + 1) * stride);
         for offset in (0..out.len()).step_by(block) {
             let operand = |index: usize| {
                 let whole = if index == position { own } else { lane.loan(index - usize::from(index > position)) };
                 whole.part(offset, block)
             };
             let out = out.part(offset, block);
-            let tree = Operands { pairing, operand: &operand, stride, spare: partials.part(0, out.len()) };
-            out.copy_from(self.subtree(&tree, 0, pairing.leaves, out, partials.part(stride, usize::MAX))?);
+            let tree = Operands { pairing, operand: &operand, stride };
+            out.copy_from(self.subtree(&tree, 0, pairing.leaves, out, partials)?);
         }
         Ok(())
     }
@@ -131,46 +131,30 @@ impl<'a> Fold<'a> {
             let left = self.subtree(tree, first, half, partials.part(0, out.len()), partials)?;
             (left, self.subtree(tree, first + half, half, deeper.part(0, out.len()), deeper)?)
         };
-        self.combine(out, left, right, tree.spare).map(|()| out)
+        self.combine(out, left, right).map(|()| out)
     }
 
-    /// `out` may be either operand. A closure then needs `spare`.
-    #[inline]
-    fn combine(&mut self, out: Span, left: Span, right: Span, spare: Span) -> Result<()> {
+    /// `out` may be either operand.
+    #[inline(always)]
+    pub fn combine(&mut self, out: Span, left: Span, right: Span) -> Result<()> {
         match &mut self.combiner {
             Combiner::Kernel(kernel) => {
                 let count = out.len().min(left.len()).min(right.len()) >> self.size.trailing_zeros();
                 // SAFETY: all three are host spans of at least that many elements, the same or apart.
                 unsafe { kernel(out.start(), left.start(), right.start(), count) }
             }
+            Combiner::Closure(_) if out.is_empty() => {}
             Combiner::Closure(closure) => {
-                let next = if out == right { spare } else { right };
-                next.copy_from(right);
-                out.copy_from(left);
-                closure(out, next)?;
+                // Where the right operand is the output, the left is a loan or a partial result, and ours to change.
+                let total = if out == right { left } else { out };
+                total.copy_from(left);
+                closure(total, right)?;
+                out.copy_from(total);
             }
             Combiner::None => {}
         }
         Ok(())
     }
-}
-
-/// Sums, or the like, a short host buffer between two ranks: the commonest call, and the one whose time is
-/// all overhead. It sends what [`flat`](super::direct::flat) would. Other tasks get `None`, untouched.
-#[inline(always)]
-pub fn all_reduce_pair(lane: &mut Lane, task: &Task<'_>) -> Option<Result<()>> {
-    let (&Reduction::BuiltIn(op), Operation::AllReduce, 2) = (&task.reduction, task.operation, task.seat.ranks) else {
-        return None;
-    };
-    if op == Op::Avg || task.on_device() || task.send.len() > lane.plan.piece() {
-        return None;
-    }
-    let kernel = reduce::combine(task.call.unit().data_type?, op)?;
-    Some(lane.swap(1 - task.seat.rank, &task.call, task.send, |theirs| {
-        // SAFETY: all three are host spans of that many elements, the same or apart. Built-in operators
-        // give the same bits whichever operand comes first.
-        unsafe { kernel(task.recv.start(), task.send.start(), theirs.start(), task.call.count as usize) }
-    }))
 }
 
 /// One block of every operand.
@@ -179,5 +163,4 @@ struct Operands<'a> {
     operand: &'a dyn Fn(usize) -> Span,
     /// The distance between partial results.
     stride: usize,
-    spare: Span,
 }

@@ -7,11 +7,12 @@
 mod direct;
 mod fold;
 mod movement;
+mod pair;
 mod tree;
 
 use fold::Fold;
-pub use fold::all_reduce_pair;
 pub use movement::point_to_point;
+pub use pair::try_pair;
 
 use super::lane::Lane;
 use super::plan::Method;
@@ -68,8 +69,7 @@ async fn reduction(lane: &mut Lane, task: &mut Task<'_>) -> Result<()> {
         Method::Tree => tree::reduce(lane, call, fold, buffers).await?,
         Method::Shares => direct::shares(lane, call, fold, buffers, targets).await?,
     }
-    // The caller's code may have panicked on one rank after the others had all they needed.
-    if matches!(reduction, Reduction::Closure(_)) { agree(lane, call).await } else { Ok(()) }
+    if task.needs_closing_round() { agree(lane, call).await } else { Ok(()) }
 }
 
 /// Returns when every rank has made `call`.

@@ -46,12 +46,12 @@ async fn climb(lane: &mut Lane, call: Call, fold: &mut Fold<'_>, pairing: Pairin
     let partner = |level: usize| pairing.ranks_at(leaf ^ 1 << level).start;
     let mut halves = [(Span::EMPTY, Span::EMPTY); MAX_RANKS.ilog2() as usize];
     let (mut mine, mut halvings) = (work, 0);
-    for level in 0..pairing.leaves.ilog2() as usize {
+    for (level, half) in halves.iter_mut().enumerate().take(pairing.leaves.ilog2() as usize) {
         let (mut given, middle) = (mine, fold.whole(mine.len() / 2));
         if mine.len() >= WORTH_HALVING {
             let (low, high) = (mine.part(0, middle), mine.part(middle, usize::MAX));
             (mine, given) = if leaf >> level & 1 == 0 { (low, high) } else { (high, low) };
-            halves[level] = (mine, given);
+            *half = (mine, given);
             halvings += 1;
         }
         trade(lane, call, fold, partner(level), given, mine).await?;

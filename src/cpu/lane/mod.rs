@@ -3,7 +3,7 @@
 
 mod early;
 mod memory;
-mod swap;
+mod trade;
 mod wait;
 
 use std::sync::Arc;
@@ -11,6 +11,7 @@ use std::sync::Arc;
 use early::EarlySends;
 use memory::Memory;
 pub use memory::await_stream;
+pub use trade::Cuts;
 use wait::Stall;
 pub use wait::{block_on, drive_together};
 
@@ -110,7 +111,7 @@ impl Lane {
     /// Lists `data` to be sent. Sends to one peer must be listed next to each other, and go in order.
     #[inline]
     pub fn send(&mut self, peer: usize, call: Call, data: Span) {
-        self.push_send(peer, call, data, self.plan.piece_of(data.len()));
+        self.push_send(peer, call, data, self.plan.piece_of(call, data.len()));
     }
 
     /// Lists a send of at most one piece, as a single message that the peer can [`borrow`](Self::borrow).
@@ -145,7 +146,7 @@ impl Lane {
             Some(last) if last.rest == into && !into.is_empty() => Landing::Behind(self.outgoing.len() - 1),
             _ => Landing::Copy,
         };
-        let piece = self.plan.piece_of(into.len());
+        let piece = self.plan.piece_of(call, into.len());
         self.incoming.push(Incoming {
             peer,
             call,
@@ -206,6 +207,11 @@ impl Lane {
             self.owes_wakes = true;
         }
         self.wake_peers();
+        self.clear_lists();
+    }
+
+    #[inline]
+    fn clear_lists(&mut self) {
         self.outgoing.clear();
         self.incoming.clear();
     }
@@ -228,8 +234,7 @@ impl Lane {
     /// Fails the communicator in the middle of `task`, and forgets that task's buffers.
     #[cold]
     pub fn fail(&mut self, error: Error, task: &Task<'_>) -> Error {
-        self.outgoing.clear();
-        self.incoming.clear();
+        self.clear_lists();
         self.control.fail_in(error, Some(task))
     }
 

@@ -1,6 +1,7 @@
 //! Ordered, non-blocking message links between pairs of ranks.
 
 mod bell;
+mod cold;
 mod ring;
 mod shm;
 mod tcp;

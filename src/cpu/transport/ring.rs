@@ -137,14 +137,34 @@ impl End {
     /// is longer than [`INLINE`], the slot whose number it is given.
     #[inline(always)]
     pub fn push(&mut self, len: usize, fill: impl FnOnce(*mut Body, usize)) -> bool {
+        if !self.has_room() {
+            return false;
+        }
+        let slot = if len > INLINE { self.take_slot() } else { Some(0) };
+        let Some(slot) = slot else { return false };
+        self.publish(slot, len, fill);
+        true
+    }
+
+    /// Pops the front message, and sends a message in its `slot`. There must [be room](Self::has_room).
+    #[inline]
+    pub fn pop_and_push(&mut self, slot: usize, len: usize, fill: impl FnOnce(*mut Body, usize)) {
+        self.publish(slot, len, fill);
+        self.pop(None);
+    }
+
+    /// Whether the ring can take another message.
+    #[inline(always)]
+    pub fn has_room(&mut self) -> bool {
         if self.sent.wrapping_sub(self.acknowledged) as usize == CELLS {
             // Acquire: the peer's reads of the cell come before our writes to it.
             self.acknowledged = self.sides().1.consumed.0.load(Ordering::Acquire);
-            if self.sent.wrapping_sub(self.acknowledged) as usize == CELLS {
-                return false;
-            }
         }
-        let Some(slot) = (if len > INLINE { self.take_slot() } else { Some(0) }) else { return false };
+        self.sent.wrapping_sub(self.acknowledged) as usize != CELLS
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, slot: usize, len: usize, fill: impl FnOnce(*mut Body, usize)) {
         let cell = &self.sides().0.cells[self.sent as usize % CELLS];
         #[cfg(loom)]
         cell.body.with_mut(|body| fill(body, slot));
@@ -154,7 +174,6 @@ impl End {
         // Release: the body and the slot are written before the peer sees the number.
         cell.head.store(u64::from(sequence) | (slot as u64) << 32 | (len as u64) << 40, Ordering::Release);
         self.sent = sequence;
-        true
     }
 
     #[inline]

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use super::cold::ColdWriter;
 use super::ring::{End, INLINE, MAX_SLOTS, Shared};
 use super::{Bell, Fault, Message};
 use crate::call::Call;
@@ -11,7 +12,7 @@ use crate::os::Mapping;
 use crate::span::Span;
 
 const PAGE: usize = 4096;
-/// Watching more of a slot than this would take lines from the peer while it still writes them.
+/// Watching for more data than this would take lines from the peer while it still writes them.
 const WATCHED: usize = 512;
 
 /// How a pair's memory is cut up: the rings, then the slots.
@@ -50,6 +51,9 @@ pub struct ShmLink {
     lent: Option<usize>,
     /// The slot that was last sent.
     given: usize,
+    /// How much of each slot this rank has read since it last wrote it, and so has in its own cache.
+    warm: [usize; MAX_SLOTS],
+    cold: ColdWriter,
     peer_bell: Arc<Bell>,
     _memory: Memory,
 }
@@ -74,32 +78,52 @@ impl ShmLink {
         // SAFETY: both callers give zeroed, aligned memory that `memory` keeps alive, and each side once.
         let end = unsafe { End::new(span.start().cast(), side, layout.slots) };
         let slots = span.part(size_of::<Shared>(), usize::MAX);
-        Self { end, slots, piece: layout.piece, lent: None, given: 0, peer_bell, _memory: memory }
+        Self {
+            end,
+            slots,
+            piece: layout.piece,
+            lent: None,
+            given: 0,
+            warm: [0; MAX_SLOTS],
+            cold: ColdWriter::default(),
+            peer_bell,
+            _memory: memory,
+        }
     }
 
     #[inline(always)]
     pub fn send(&mut self, call: &Call, data: Span) -> bool {
         let (slots, piece) = (self.slots, self.piece);
-        self.end.push(data.len(), |body, slot| {
-            // SAFETY: the ring gives us the body until this closure returns.
-            let body = unsafe { &mut *body };
-            if data.len() > INLINE {
-                slots.part(slot * piece, data.len().min(piece)).copy_from(data);
-                (body.call, self.given) = (*call, slot);
-            } else {
-                // Gathering first makes the writes to the line, which the peer is watching, come together.
-                let mut inline = [0; INLINE];
-                // SAFETY: the array is at least that long, and is not otherwise used during the copy.
-                unsafe { Span::host(inline.as_mut_ptr(), data.len()) }.copy_from(data);
-                (body.call, body.inline) = (*call, inline);
-            }
-        })
+        self.end.push(
+            data.len(),
+            #[inline(always)]
+            |body, slot| {
+                // SAFETY: the ring gives us the body until this closure returns.
+                let body = unsafe { &mut *body };
+                if data.len() > INLINE {
+                    let room = slots.part(slot * piece, data.len().min(piece));
+                    let is_warm = std::mem::take(&mut self.warm[slot % MAX_SLOTS]) >= data.len() / 2;
+                    if is_warm {
+                        room.copy_from(data)
+                    } else {
+                        self.cold.write(room, data)
+                    }
+                    (body.call, self.given) = (*call, slot);
+                } else {
+                    // Gathering first makes the writes to the line, which the peer is watching, come together.
+                    let mut inline = [0; INLINE];
+                    // SAFETY: the array is at least that long, and is not otherwise used during the copy.
+                    unsafe { Span::host(inline.as_mut_ptr(), data.len()) }.copy_from(data);
+                    (body.call, body.inline) = (*call, inline);
+                }
+            },
+        )
     }
 
-    /// The start of where the peer will most likely put `len` bytes: the slot that it was last given.
+    /// Where the peer will most likely put `len` bytes: the slot that it was last given.
     #[inline(always)]
     pub fn likely_slot(&self, len: usize) -> Span {
-        self.slots.part(self.given * self.piece, if len > INLINE { len.min(WATCHED) } else { 0 })
+        self.slots.part(self.given * self.piece, if (INLINE + 1..=WATCHED).contains(&len) { len } else { 0 })
     }
 
     /// Looks up to `looks` times for a message, and says whether one is here. Watching `likely` too
@@ -121,7 +145,10 @@ impl ShmLink {
         let Some(arrival) = self.end.front() else { return Ok(None) };
         self.lent = (arrival.len > INLINE).then_some(arrival.slot);
         let data = match self.lent {
-            Some(slot) => self.slots.part(slot * self.piece, arrival.len.min(self.piece)),
+            Some(slot) => {
+                self.warm[slot % MAX_SLOTS] = arrival.len;
+                self.slots.part(slot * self.piece, arrival.len.min(self.piece))
+            }
             // SAFETY: the body is ours until it is popped, and `len` is within the array.
             None => unsafe { Span::host((&raw const (*arrival.body).inline).cast(), arrival.len) },
         };
@@ -135,6 +162,21 @@ impl ShmLink {
     #[inline(always)]
     pub fn release(&mut self) {
         self.end.pop(self.lent.take());
+    }
+
+    /// Whether `len` bytes can be written over the lent message and [sent back](Self::send_back).
+    #[inline(always)]
+    pub fn can_send_back(&mut self, len: usize) -> bool {
+        len > INLINE && self.lent.is_some() && self.end.has_room()
+    }
+
+    /// Releases the lent message, and sends the first `len` bytes of its slot as they are now.
+    #[inline]
+    pub fn send_back(&mut self, call: &Call, len: usize) {
+        self.given = self.lent.take().unwrap_or_default();
+        self.warm[self.given % MAX_SLOTS] = 0;
+        // SAFETY: the ring gives us the body until this closure returns.
+        self.end.pop_and_push(self.given, len, |body, _| unsafe { (*body).call = *call });
     }
 
     #[inline]

@@ -1,0 +1,69 @@
+//! Writes to a slot whose lines the peer's core still holds, as in one-way traffic.
+//!
+//! Where the two cores share a cache, ordinary stores are best. Where they do not, taking each line from
+//! the other core is several times slower than streaming it to memory. Which holds can change whenever a
+//! thread or a virtual processor is moved, so a link times both ways and keeps to the quicker.
+#![allow(unsafe_code)]
+
+use std::time::Instant;
+
+use crate::span::Span;
+
+/// Below this, the clock and the fence cost more than the choice can save.
+const WORTH_CHOOSING: usize = 8 << 10;
+/// One write in this many goes the way that has been losing.
+const RETRY: u32 = 64;
+
+#[derive(Default)]
+pub struct ColdWriter {
+    writes: u32,
+    /// The nanoseconds that a KiB last took, with ordinary stores and with streaming ones.
+    costs: [u64; 2],
+}
+
+impl ColdWriter {
+    /// Copies into `slot`, which starts on a cache line.
+    #[inline]
+    pub fn write(&mut self, slot: Span, data: Span) {
+        if data.len() < WORTH_CHOOSING || !cfg!(target_arch = "x86_64") {
+            slot.copy_from(data)
+        } else {
+            self.choose(slot, data)
+        }
+    }
+
+    fn choose(&mut self, slot: Span, data: Span) {
+        // Streaming also slows the reader, who must then go to memory, so it has to win clearly.
+        let streaming_wins = self.costs[0] > 2 * self.costs[1];
+        self.writes = self.writes.wrapping_add(1);
+        let (streams, began) = (streaming_wins != self.writes.is_multiple_of(RETRY), Instant::now());
+        let streamed = if streams { stream(slot, data) } else { 0 };
+        slot.part(streamed, usize::MAX).copy_from(data.part(streamed, usize::MAX));
+        let (cost, last) =
+            ((began.elapsed().as_nanos() as u64) / (data.len() as u64 >> 10), &mut self.costs[usize::from(streams)]);
+        // A write that was interrupted, or met fresh pages, must not settle the matter by itself.
+        *last = if *last == 0 { cost } else { cost.min(2 * *last) };
+    }
+}
+
+/// Streams the whole lines of `data` to `slot`, and returns how many bytes that was.
+#[cfg(target_arch = "x86_64")]
+fn stream(slot: Span, data: Span) -> usize {
+    use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+
+    let len = if slot.start().addr().is_multiple_of(64) { slot.len().min(data.len()) / 64 * 64 } else { 0 };
+    // SAFETY: both are host spans of at least `len` bytes, the slot is aligned, and SSE2 is part of x86-64.
+    // The fence orders these stores before whatever publishes them, which nothing else would.
+    unsafe {
+        for offset in (0..len).step_by(16) {
+            _mm_stream_si128(slot.start().add(offset).cast(), _mm_loadu_si128(data.start().add(offset).cast()));
+        }
+        _mm_sfence();
+    }
+    len
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn stream(_slot: Span, _data: Span) -> usize {
+    0
+}
