@@ -12,7 +12,7 @@ use crate::reference::{mix, noise};
 use crate::suite::{self, Effort};
 
 #[derive(Clone, Copy, Debug)]
-enum World {
+pub enum World {
     /// Threads that give the same name.
     Named,
     /// Joined by id, so that memory is shared as it is between processes.
@@ -22,7 +22,7 @@ enum World {
     Mixed,
 }
 
-const WORLDS: [World; 4] = [World::Named, World::Shm, World::Tcp, World::Mixed];
+pub const WORLDS: [World; 4] = [World::Named, World::Shm, World::Tcp, World::Mixed];
 const SHARES_MEMORY: bool = cfg!(all(target_os = "linux", not(nccl_stub_portable)));
 
 impl World {
@@ -35,7 +35,7 @@ impl World {
     }
 
     /// Runs `body` on a thread for each rank, and returns the results in rank order.
-    fn run<T: Send>(self, ranks: usize, config: Config, body: impl Fn(&Communicator) -> T + Sync) -> Vec<T> {
+    pub fn run<T: Send>(self, ranks: usize, config: Config, body: impl Fn(&Communicator) -> T + Sync) -> Vec<T> {
         let (id, config) = (UniqueId::new().unwrap(), &config.timeout(DEADLINE));
         let rank = |rank| {
             let config = config.clone().transport(self.transport(rank));

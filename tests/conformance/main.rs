@@ -1,5 +1,6 @@
 //! One suite, run on every backend and transport, against a serial reference.
 
+mod allocation;
 #[path = "../common/mod.rs"]
 mod common;
 mod cpu;

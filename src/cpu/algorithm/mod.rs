@@ -8,6 +8,8 @@ mod direct;
 mod fold;
 mod movement;
 mod pair;
+#[cfg(test)]
+mod tests;
 mod tree;
 
 use fold::Fold;

@@ -3,11 +3,23 @@
 #![allow(unsafe_code)]
 
 use crate::call::{Operation, Unit};
+use crate::config::Settings;
 use crate::cpu::Engine;
+use crate::cpu::bootstrap::{Card, wire};
 use crate::cpu::lane::Traffic;
 use crate::span::Span;
 use crate::task::{Reduction, Task};
 use crate::{Config, Op, Transport};
+
+/// Threads whose cards claim a host each, so that they choose the algorithms that a cluster would.
+fn as_if_on_many_hosts(ranks: usize, settings: &Settings) -> Vec<Engine> {
+    let member = |rank: usize| {
+        let (mut card, _) = Card::new(None, settings).unwrap();
+        card.host = (rank as u64).to_le_bytes();
+        (card, settings.clone())
+    };
+    wire((0..ranks).map(member).collect()).unwrap().into_iter().map(|rank| Engine::start(rank).unwrap()).collect()
+}
 
 /// Runs an all-reduce on every rank from this one thread, and returns the most that any rank did.
 fn all_reduce(world: &[Engine], bytes: usize) -> Traffic {
@@ -19,7 +31,8 @@ fn all_reduce(world: &[Engine], bytes: usize) -> Traffic {
         [task.reduced(Reduction::BuiltIn(Op::Sum)).unwrap()]
     };
     let mut tasks: Vec<_> = world.iter().zip(&mut buffers).map(task).collect();
-    Engine::run_together(&mut world.iter().zip(tasks.iter_mut().map(|task| &mut task[..])).collect::<Vec<_>>()).unwrap();
+    Engine::run_together(&mut world.iter().zip(tasks.iter_mut().map(|task| &mut task[..])).collect::<Vec<_>>())
+        .unwrap();
     let expected = vec![world.len() as u64; bytes / 8];
     assert!(buffers.iter().all(|buffer| *buffer == expected));
     world.iter().map(Engine::take_traffic).fold(Traffic::default(), |most, next| Traffic {
@@ -34,7 +47,7 @@ fn traffic_is_logarithmic_when_small_and_near_the_least_when_large() {
     const LARGE: usize = 5 << 18;
     for ranks in [8usize, 12, 32, 100, 256] {
         let config = Config::new().transport(Transport::Shm).timeout(std::time::Duration::from_secs(90));
-        let world = Engine::local_as_if_apart(vec![config.resolve().unwrap(); ranks]);
+        let world = as_if_on_many_hosts(ranks, &config.resolve().unwrap());
         let [small, medium, large] = [8, 32 << 10, LARGE].map(|bytes| all_reduce(&world, bytes));
         let (levels, least) = (ranks.ilog2() as usize, 2.0 * (ranks - 1) as f64 / ranks as f64 * LARGE as f64);
         let share = large.bytes as f64 / least;
