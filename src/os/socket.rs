@@ -91,7 +91,7 @@ impl Socket {
     /// Has the kernel close this connection within `timeout` of the other host going silent. A stopped
     /// or busy process is not affected, because its kernel still answers.
     pub fn watch_host(&self, timeout: Duration) -> io::Result<()> {
-        // This host cannot vanish from itself, and the probes of a large local world would overflow loopback's queue.
+        // This host cannot vanish from itself, and a large local world's probes swamp it until some go unanswered.
         let peer = self.peer()?.ip().to_canonical();
         if peer.is_loopback() || peer == self.local()?.ip().to_canonical() {
             return Ok(());

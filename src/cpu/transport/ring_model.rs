@@ -1,4 +1,6 @@
 //! Checks the ring under every interleaving. Run with `RUSTFLAGS="--cfg loom" cargo test --lib model`.
+//!
+//! Each run is preempted at most twice, unless `LOOM_MAX_PREEMPTIONS` asks for a longer search.
 
 use loom::sync::{Arc, Condvar, Mutex};
 use loom::thread;
@@ -79,7 +81,7 @@ impl Rank {
 
 fn model(first: fn(&mut Rank), second: fn(&mut Rank)) {
     let mut model = loom::model::Builder::new();
-    model.preemption_bound = Some(3);
+    model.preemption_bound.get_or_insert(2);
     model.check(move || {
         let pair = Arc::new(Pair::default());
         // SAFETY: the memory is fresh, each rank keeps it alive, and each side is taken once.

@@ -57,7 +57,9 @@ fn the_interface_that_is_named_is_the_one_used() {
 fn ipv6_alone_is_enough() {
     let (first, second) = (Host::new(), Host::new());
     first.link(&second, "eth0", ["fd00::1/64", "fd00::2/64"]);
-    [&first, &second].map(|host| host.run("ip address del 127.0.0.1/8 dev lo"));
+    for host in [&first, &second] {
+        host.run("ip address del 127.0.0.1/8 dev lo");
+    }
     works(job_on([&first, &second, &first], &[TCP]), None);
     works(job_on([&first, &second, &first], &[TCP, ("NCCL_COMM_ID", "[FD00::1]:5000")]), Some(Meet::Address));
 }
@@ -82,8 +84,9 @@ const ONLY_REPLIES: &str = "policy drop; iifname lo accept; tcp flags & (syn|ack
 #[ignore = "needs root"]
 fn a_firewall_needs_only_the_port_range_open() {
     let [first, second] = Host::pair();
-    [&first, &second]
-        .map(|host| host.firewall("filter hook input", &format!("{ONLY_REPLIES}; tcp dport 5000-5002 accept")));
+    for host in [&first, &second] {
+        host.firewall("filter hook input", &format!("{ONLY_REPLIES}; tcp dport 5000-5002 accept"));
+    }
     works(job_on([&first, &second, &first, &second], &[("NCCL_STUB_PORTS", "5000-5002")]), None);
 }
 
@@ -106,8 +109,9 @@ fn a_rank_behind_a_forwarder_advertises_it() {
 #[ignore = "needs root"]
 fn tiny_socket_buffers_carry_64_megabytes() {
     let [first, second] = Host::pair();
-    [&first, &second]
-        .map(|host| host.run("for way in r w; do echo 4096 4096 4096 > /proc/sys/net/ipv4/tcp_${way}mem; done"));
+    for host in [&first, &second] {
+        host.run("for way in r w; do echo 4096 4096 4096 > /proc/sys/net/ipv4/tcp_${way}mem; done");
+    }
     let mut job = job_on([&first, &second], &[]);
     job.join(PATIENT);
     job.ask(Order::Sum { count: 8 << 20, times: 1 });
