@@ -1,4 +1,4 @@
-"""Types for annotations. Only type checkers import this, since `typing` is slow to load."""
+"""Types for annotations. `import nccl_stub` leaves this out, since `typing` is slow to load."""
 
 from collections.abc import Callable
 from os import PathLike

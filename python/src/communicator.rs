@@ -158,10 +158,13 @@ impl Communicator {
         if is_over { Ok(()) } else { self.synchronize(py) }
     }
 
-    fn close(&self, py: Python<'_>) {
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
         // Teardown waits for the background thread, which needs the GIL to release arrays.
         let comm = lock(&self.open).take();
-        py.detach(|| drop(comm));
+        wait(py, || {
+            drop(comm);
+            Ok(())
+        })
     }
 
     #[pyo3(signature = (name, /, *arguments))]
@@ -219,7 +222,9 @@ impl Communicator {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        Python::try_attach(|py| self.close(py));
+        // This may run while an exception is in flight, so it calls no Python code.
+        let comm = lock(&self.open).take();
+        Python::try_attach(|py| py.detach(|| drop(comm)));
     }
 }
 

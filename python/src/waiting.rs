@@ -1,6 +1,7 @@
 //! Waits without the GIL, and lets Ctrl-C end them.
 
 use std::cell::Cell;
+use std::ffi::c_ulong;
 
 use pyo3::prelude::*;
 
@@ -33,7 +34,7 @@ pub fn defer(error: PyErr) {
 
 /// The check for `Config::interrupt`: runs Python's signal handlers, then the user's own check.
 pub fn interrupt_check(py: Python<'_>, own: Option<Py<PyAny>>) -> PyResult<impl Fn() -> bool + Send + Sync + use<>> {
-    let main: u64 = py.import("threading")?.call_method0("main_thread")?.getattr("ident")?.extract()?;
+    let main: c_ulong = py.import("threading")?.call_method0("main_thread")?.getattr("ident")?.extract()?;
     Ok(move || {
         // Only the main thread runs handlers, so the others have no reason to ask for the GIL.
         if own.is_none() && thread_ident() != main {
@@ -48,7 +49,7 @@ pub fn interrupt_check(py: Python<'_>, own: Option<Py<PyAny>>) -> PyResult<impl 
 }
 
 #[allow(unsafe_code)]
-fn thread_ident() -> u64 {
+fn thread_ident() -> c_ulong {
     // SAFETY: the function takes nothing, and may be called without the GIL.
-    unsafe { pyo3::ffi::PyThread_get_thread_ident() }.into()
+    unsafe { pyo3::ffi::PyThread_get_thread_ident() }
 }

@@ -99,7 +99,8 @@ def device_tensors(backend, expected):
 
 @pytest.mark.parametrize("backend, expected", [("auto", "nccl"), ("cpu", "cpu"), ("auto", "cpu")])
 def test_device_tensors(backend, expected):
-    launched(2, device_tensors, backend, expected, NCCL_IB_DISABLE="1", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    jax = {"JAX_PLATFORMS": "cuda", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    launched(2, device_tensors, backend, expected, NCCL_IB_DISABLE="1", **jax)
 
 
 def share_nccl(is_torch_first):
