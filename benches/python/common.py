@@ -13,6 +13,9 @@ def join(ranks: int) -> nccl_stub.Communicator:
         environment = os.environ | {"NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         launcher = [sys.executable, "-m", "nccl_stub", "run", "-n", str(ranks), "--"]
         os.execve(sys.executable, [*launcher, sys.executable, *sys.argv], environment)
+    # The peers' native code prints notes that no setting silences, and they would break up the table.
+    sys.stdout = os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     return nccl_stub.Communicator.from_env(timeout=600)
 
 

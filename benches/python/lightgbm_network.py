@@ -44,6 +44,8 @@ def train(comm: nccl_stub.Communicator, params: dict[str, Any], rows: Rows, *, o
     if over_sockets:
         with socket.create_server(("127.0.0.1", 0)) as reserved:
             ports = comm.all_gather_object(reserved.getsockname()[1])
+        # Otherwise LightGBM could connect to a peer's reservation.
+        comm.barrier()
         network = {"machines": [f"127.0.0.1:{port}" for port in ports], "local_listen_port": ports[comm.rank]}
         booster = lightgbm.train(params | network, lightgbm.Dataset(*rows), callbacks=callbacks).free_network()
     else:
