@@ -208,7 +208,9 @@ impl Engine {
 
     #[inline(always)]
     fn take_turn(&self, is_cooperative: bool) -> Result<Turn<'_>> {
-        self.check()?;
+        if self.is_inherited() {
+            self.check()?;
+        }
         let thread = os::thread_token();
         let lane = match self.lane.try_lock() {
             Ok(lane) => Ok(lane),
@@ -218,9 +220,14 @@ impl Engine {
                 return Err(Error::argument("a communicator cannot be called from inside one of its own calls"));
             }
             // The holder's wait has a deadline, so this one has too.
-            Err(TryLockError::WouldBlock) => self.lane.lock(),
+            Err(TryLockError::WouldBlock) => {
+                self.check()?;
+                self.lane.lock()
+            }
         };
         let mut lane = lane.map_err(|_: PoisonError<_>| self.control.abort("it panicked inside a call"))?;
+        // Only now, because the last holder may have failed, and left a message of its call on a link.
+        self.control.check(UNNUMBERED)?;
         self.holder.store(thread, Ordering::Relaxed);
         lane.is_cooperative = is_cooperative;
         Ok(Turn { lane, holder: &self.holder })
