@@ -2,18 +2,21 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use super::buffer::BufferMut;
+use super::dispatch::Shared;
 use super::reducer::guarded;
 use super::worker::{Sequel, await_background};
 use super::{Communicator, Reducer};
 use crate::config::LONGEST_WAIT;
-use crate::cpu::Control;
 use crate::sync::{lock, wait_until};
 use crate::{Error, Result};
+
+/// How long an operation is given to end once a wait for it has failed the communicator.
+const GRACE: Duration = Duration::from_secs(5);
 
 /// An operation in flight, from [`Communicator::start`]. It gives its buffers back when it ends.
 ///
@@ -22,7 +25,8 @@ use crate::{Error, Result};
 #[must_use = "the buffers and the outcome come back through the request"]
 pub struct Request<B> {
     slot: Arc<Slot<B>>,
-    control: std::sync::Weak<Control>,
+    /// The operation keeps this alive until it has ended.
+    shared: Weak<Shared>,
 }
 
 /// Why a [`Request`] failed, with its buffers. `?` turns it into an [`Error`].
@@ -30,7 +34,7 @@ pub struct Request<B> {
 #[error("{error}")]
 pub struct RequestError<B> {
     error: Error,
-    buffers: B,
+    buffers: Option<B>,
 }
 
 type Outcome<B> = Result<B, RequestError<B>>;
@@ -41,6 +45,7 @@ struct Slot<B> {
 }
 
 struct State<B> {
+    has_ended: bool,
     outcome: Option<Outcome<B>>,
     waker: Option<Waker>,
     callback: Option<Box<dyn FnOnce(Outcome<B>) + Send>>,
@@ -75,11 +80,11 @@ impl Communicator {
         mut buffers: B,
         operation: impl FnOnce(&Communicator, &mut B) -> Result<()> + Send + 'static,
     ) -> Request<B> {
-        let state = Mutex::new(State { outcome: None, waker: None, callback: None });
+        let state = Mutex::new(State { has_ended: false, outcome: None, waker: None, callback: None });
         let slot = Arc::new(Slot { state, ended: Condvar::new() });
-        let request = Request { slot: slot.clone(), control: Arc::downgrade(&self.shared.engine.control) };
+        let request = Request { slot: slot.clone(), shared: Arc::downgrade(&self.shared) };
         if let Err(error) = self.shared.engine.check().and_then(|()| self.shared.worker.start()) {
-            slot.end(Err(RequestError { error, buffers }), self.rank());
+            slot.end(Err(RequestError { error, buffers: Some(buffers) }), self.rank());
             return request;
         }
         let comm = Self { shared: self.shared.clone() };
@@ -88,7 +93,7 @@ impl Communicator {
             let run = || operation(&comm, &mut buffers).and_then(|()| comm.shared.finish_device_work());
             match guarded(rank, "request", run).unwrap_or_else(|panic| Err(control.fail(panic))) {
                 Ok(()) => slot.end(Ok(buffers), rank),
-                Err(error) => slot.end(Err(RequestError { error, buffers }), rank),
+                Err(error) => slot.end(Err(RequestError { error, buffers: Some(buffers) }), rank),
             }
         }));
         request
@@ -107,6 +112,7 @@ impl<B: 'static> Slot<B> {
     /// Hands over the outcome. Whatever runs the caller's code is left for the sequel.
     fn end(self: Arc<Self>, outcome: Outcome<B>, rank: usize) -> Option<Sequel> {
         let mut state = lock(&self.state);
+        state.has_ended = true;
         let sequel: Sequel = match (state.callback.take(), state.waker.take()) {
             (Some(callback), _) => Box::new(move || callback(outcome)),
             (None, waker) => {
@@ -131,42 +137,60 @@ impl<B: 'static> Slot<B> {
 impl<B> Request<B> {
     /// Whether the operation has ended, so that [`wait`](Self::wait) would return at once.
     pub fn is_done(&self) -> bool {
-        lock(&self.slot.state).outcome.is_some()
+        lock(&self.slot.state).has_ended
     }
 
     /// Waits for up to `timeout`, and says whether the operation has ended. If not, it goes on as before.
     #[must_use]
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
-        let is_done = |state: &mut State<B>| state.outcome.is_some();
+        let is_done = |state: &mut State<B>| state.has_ended;
         is_done(&mut wait_until(&self.slot.ended, lock(&self.slot.state), timeout.min(LONGEST_WAIT), is_done))
     }
 
-    /// Waits for the operation to end, which its own deadline bounds, and returns the buffers.
+    /// Waits for the operation to end, and returns the buffers.
+    ///
+    /// If the caller's own code holds the operation up for twice the timeout, the communicator fails, and the
+    /// error comes without the buffers. Requests and callbacks share a thread, so they cannot wait for a later request.
     pub fn wait(self) -> Result<B, RequestError<B>> {
-        if let Some(control) = self.control.upgrade() {
-            // An error here has failed the communicator, which ends the operation with that error.
-            let _ = await_background(&control, |timeout| self.wait_timeout(timeout));
+        let waited = self.shared.upgrade().filter(|_| !self.is_done()).map_or(Ok(()), |shared| self.await_end(&shared));
+        let outcome = lock(&self.slot.state).outcome.take();
+        outcome.unwrap_or_else(|| Err(RequestError { error: waited.err().unwrap_or_else(spent), buffers: None }))
+    }
+
+    fn await_end(&self, shared: &Shared) -> Result<()> {
+        if shared.engine.is_inherited() {
+            return shared.engine.check();
         }
-        loop {
-            if let Some(outcome) = lock(&self.slot.state).outcome.take() {
-                return outcome;
-            }
-            let _ = self.wait_timeout(LONGEST_WAIT);
+        if shared.worker.is_current() {
+            return Err(Error::argument("a request or callback cannot wait for a request that runs after it"));
         }
+        await_background(&shared.engine.control, |timeout| self.wait_timeout(timeout))
+            .inspect_err(|_| _ = self.wait_timeout(GRACE))
     }
 
     /// Calls `callback` when the operation ends: on the background thread, or here if it has ended already.
-    /// Later requests wait for the callback, so it should be brief.
+    /// Later requests wait for the callback, so it should be brief. Collectives made in it have no fixed
+    /// place among this rank's others.
     pub fn on_done(self, callback: impl FnOnce(Result<B, RequestError<B>>) + Send + 'static) {
         let mut state = lock(&self.slot.state);
-        match state.outcome.take() {
-            None => state.callback = Some(Box::new(callback)),
-            Some(outcome) => {
-                drop(state);
-                callback(outcome);
-            }
+        if !state.has_ended {
+            state.callback = Some(Box::new(callback));
+            return;
         }
+        let outcome = state.take_outcome();
+        drop(state);
+        callback(outcome);
     }
+}
+
+impl<B> State<B> {
+    fn take_outcome(&mut self) -> Outcome<B> {
+        self.outcome.take().unwrap_or_else(|| Err(RequestError { error: spent(), buffers: None }))
+    }
+}
+
+fn spent() -> Error {
+    Error::argument("the request has been awaited to its end already")
 }
 
 impl<B> Future for Request<B> {
@@ -174,8 +198,11 @@ impl<B> Future for Request<B> {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let mut state = lock(&self.slot.state);
+        if state.has_ended {
+            return Poll::Ready(state.take_outcome());
+        }
         state.waker = Some(context.waker().clone());
-        state.outcome.take().map_or(Poll::Pending, Poll::Ready)
+        Poll::Pending
     }
 }
 
@@ -192,7 +219,9 @@ impl<B> RequestError<B> {
     }
 
     /// The buffers. Those that the operation writes may hold a mix of old and new data.
-    pub fn into_buffers(self) -> B {
+    ///
+    /// `None` if [`wait`](Request::wait) gave up on an operation that still has them, or if they were returned before.
+    pub fn into_buffers(self) -> Option<B> {
         self.buffers
     }
 }

@@ -233,7 +233,7 @@ fn a_failed_request_gives_its_buffers_back() {
     for (value, result) in (1..).zip([first.wait(), outcome.recv_timeout(DEADLINE).unwrap(), late()]) {
         let failed = result.unwrap_err();
         assert!(failed.error().to_string().contains("rank 1 aborted after 0 collectives: no more rows"), "{failed}");
-        assert_eq!(failed.into_buffers(), [value]);
+        assert_eq!(failed.into_buffers().unwrap(), [value]);
     }
     assert_eq!(comms[0].synchronize().unwrap_err().rank(), Some(1));
 }

@@ -9,3 +9,4 @@ mod device;
 mod memory;
 mod reference;
 mod suite;
+mod waits;

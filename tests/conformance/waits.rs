@@ -1,0 +1,70 @@
+//! Calls that wait for this rank's own threads and requests, and not for a peer.
+
+use std::pin::Pin;
+use std::sync::mpsc;
+use std::task::{Context, Poll, Waker};
+use std::thread;
+use std::time::Duration;
+
+use nccl_stub::{Communicator, Config, ErrorKind, Op};
+
+use crate::common::process::DEADLINE;
+
+fn alone(timeout: Duration) -> Communicator {
+    Communicator::local(1, Config::new().timeout(timeout)).unwrap().remove(0)
+}
+
+#[test]
+fn a_call_that_waited_its_turn_behind_a_failure_fails() {
+    let comms = Communicator::local(2, Config::new().timeout(DEADLINE)).unwrap();
+    let (entered, is_inside) = mpsc::channel();
+    thread::scope(|scope| {
+        scope.spawn(|| comms[1].all_reduce_in_place(&mut [1u8], |_: &mut [u8], _: &[u8]| {}).unwrap_err());
+        scope.spawn(|| {
+            let explode = |_: &mut [u8], _: &[u8]| {
+                entered.send(()).unwrap();
+                thread::sleep(Duration::from_millis(200));
+                panic!("bad gradient");
+            };
+            comms[0].all_reduce_in_place(&mut [1u8], explode).unwrap_err()
+        });
+        is_inside.recv_timeout(DEADLINE).unwrap();
+        // The peer's operand for the first call is still on the link, and looks just like one for this.
+        let (mut data, add) = ([5u8], |total: &mut [u8], next: &[u8]| total[0] += next[0]);
+        assert_eq!(comms[0].all_reduce_in_place(&mut data, add).unwrap_err().kind(), ErrorKind::Aborted);
+        assert_eq!(data, [5]);
+    });
+}
+
+#[test]
+fn a_request_cannot_wait_for_a_later_one() {
+    let comm = alone(DEADLINE);
+    let outer = comm.start((), |comm, ()| comm.start_all_reduce([1u8], Op::Sum).wait().map(drop).map_err(Into::into));
+    assert!(outer.wait_timeout(DEADLINE));
+    assert_eq!(outer.wait().unwrap_err().error().kind(), ErrorKind::InvalidArgument);
+    comm.barrier().unwrap();
+}
+
+#[test]
+fn a_request_that_was_awaited_does_not_wait_again() {
+    let comm = alone(DEADLINE);
+    let mut request = comm.start_all_reduce([1u8], Op::Sum);
+    assert!(request.wait_timeout(DEADLINE));
+    let polled = Pin::new(&mut request).poll(&mut Context::from_waker(Waker::noop()));
+    assert!(matches!(polled, Poll::Ready(Ok([1]))) && request.is_done());
+    assert_eq!(request.wait().unwrap_err().into_buffers(), None);
+    comm.barrier().unwrap();
+}
+
+#[test]
+fn a_wait_for_a_stuck_request_has_a_deadline() {
+    let (comm, (release, gate)) = (alone(Duration::from_millis(100)), mpsc::channel::<()>());
+    let stuck = move |_: &Communicator, _: &mut [u8; 1]| {
+        let _ = gate.recv_timeout(DEADLINE);
+        Ok(())
+    };
+    let failed = comm.start([1u8], stuck).wait().unwrap_err();
+    assert_eq!(failed.error().kind(), ErrorKind::Timeout);
+    assert_eq!(failed.into_buffers(), None);
+    drop(release);
+}
