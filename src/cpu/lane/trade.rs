@@ -95,6 +95,8 @@ impl Lane {
         self.borrow(peer, *call, data);
         block_on(self.exchange())?;
         let loan = self.loan(0);
+        // Our message may have left only just now, for a peer that is asleep.
+        self.wake_peers();
         self.clear_lists();
         Ok(loan)
     }
