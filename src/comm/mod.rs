@@ -17,6 +17,7 @@ mod unsized_data;
 mod worker;
 
 use std::fmt;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -137,6 +138,10 @@ impl Drop for Communicator {
         self.shared.worker.drain_within(DROP_GRACE);
     }
 }
+
+// A panic inside a call fails the communicator, so nothing half changed can be seen afterwards.
+impl UnwindSafe for Communicator {}
+impl RefUnwindSafe for Communicator {}
 
 impl fmt::Debug for Communicator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
