@@ -8,7 +8,7 @@ use crate::config::Settings;
 use crate::{Backend, Config, Result, cuda};
 
 /// What was searched and found, and why the backend is what it is.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Report {
     /// [`Backend::Nccl`] if a library loads and the driver offers the device, and otherwise [`Backend::Cpu`].
@@ -90,7 +90,9 @@ impl Report {
 
 /// The report, and NCCL's table if it is usable on the settings' device, or with none named, on the first.
 pub(super) fn survey(settings: &Settings) -> (Report, Option<Table>) {
-    let mut report = Report { backend: Backend::Cpu, ..Report::default() };
+    let (reason, attempts, version, absent_entry_points, driver_version, devices) = Default::default();
+    let mut report =
+        Report { backend: Backend::Cpu, reason, attempts, version, absent_entry_points, driver_version, devices };
     if settings.backend == Backend::Cpu {
         report.reason = "the backend is set to cpu".into();
         return (report, None);
