@@ -252,7 +252,7 @@ impl Transfers {
 
     /// Whether a task is on `cudaStreamPerThread`, which would be another stream on another thread.
     pub fn need_their_thread(&self) -> bool {
-        self.tasks.iter().any(|task| task.stream == Stream(2))
+        self.tasks.iter().any(|task| task.stream == Stream::PER_THREAD)
     }
 }
 
