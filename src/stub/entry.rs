@@ -29,6 +29,12 @@ pub(super) struct Entries {
 }
 
 impl Entries {
+    /// The same for all tables of one library, and for no others.
+    #[inline]
+    pub fn library(&self) -> usize {
+        self.table.comm_abort as usize
+    }
+
     /// Whether any thread may make any call on a handle at any time, and every call ends in bounded time.
     /// The CPU table is built so, and its abort must overlap a blocked call in order to free it.
     #[inline]

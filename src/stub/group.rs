@@ -3,11 +3,14 @@
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
+use super::entry::Entries;
 use super::handle::State;
-use crate::Result;
+use crate::{Error, Result};
 
 thread_local! {
     static DEPTH: Cell<usize> = const { Cell::new(0) };
+    /// The library that has the open group.
+    static LIBRARY: Cell<usize> = const { Cell::new(0) };
     static HELD: RefCell<Vec<Held>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -21,11 +24,20 @@ impl Drop for Held {
 }
 
 #[inline]
-pub(super) fn is_open() -> bool {
+pub(crate) fn is_open() -> bool {
     DEPTH.get() > 0
 }
 
-pub(super) fn enter() {
+/// Each library counts its own groups, so another's end would open the gates while the calls are still queued.
+pub(super) fn check_library(entries: &Entries) -> Result<()> {
+    if is_open() && LIBRARY.get() != entries.library() {
+        return Err(Error::argument("this thread has a group open in a stub with another backend or library"));
+    }
+    Ok(())
+}
+
+pub(super) fn enter(entries: &Entries) {
+    LIBRARY.set(entries.library());
     DEPTH.set(DEPTH.get() + 1);
 }
 

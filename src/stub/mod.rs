@@ -21,6 +21,7 @@ use std::sync::Arc;
 
 use self::entry::Entries;
 pub use self::entry::Status;
+pub(crate) use self::group::is_open as is_group_open;
 pub use self::handle::CommHandle;
 use self::handle::State;
 pub use self::lifecycle::Mode;
@@ -129,7 +130,7 @@ impl NcclStub {
     #[inline]
     fn own<'a>(&self, comm: &'a CommHandle) -> Result<&'a Arc<State>> {
         let state = comm.state();
-        if std::ptr::fn_addr_eq(state.entries.table.comm_abort, self.0.table.comm_abort) {
+        if state.entries.library() == self.0.library() {
             Ok(state)
         } else {
             Err(Error::argument("the communicator was made by a stub with another backend or library"))

@@ -78,14 +78,16 @@ impl NcclStub {
     /// Has this thread's calls queued until the matching [`group_end`](Self::group_end), which must follow
     /// even after an error. Groups nest. Until then, other threads wait for the communicators in the group.
     pub fn group_start(&self) -> Result<()> {
+        group::check_library(&self.0)?;
         // SAFETY: the call has no arguments.
         self.0.status("ncclGroupStart", unsafe { (self.0.table.group_start)() })?;
-        group::enter();
+        group::enter(&self.0);
         Ok(())
     }
 
     /// Ends a group. The outermost end starts all the queued calls together.
     pub fn group_end(&self) -> Result<Status> {
+        group::check_library(&self.0)?;
         // SAFETY: this thread holds the gates of the queued handles, and the queued calls vouched for their buffers.
         let status = self.0.status("ncclGroupEnd", unsafe { (self.0.table.group_end)() });
         group::leave().and(status)

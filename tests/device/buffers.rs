@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::thread;
 
 use nccl_stub::cudarc::driver::{CudaContext, result, sys};
-use nccl_stub::{ErrorKind, Op};
+use nccl_stub::{Config, ErrorKind, NcclStub, Op};
 
 use crate::common::gpu::{FAKE_NCCL, FAKE_STAGED, Rig, new_stream, place};
 use crate::{assert_blames, assert_sums, on_rigs, reduce_and_wait};
@@ -32,6 +32,16 @@ fn calls_follow_their_streams_from_any_thread(rig: Rig) {
     assert!(thread::scope(|scope| scope.spawn(leaves_no_context).join().unwrap().unwrap()));
 }
 on_rigs!(calls_follow_their_streams_from_any_thread on both backends);
+
+fn a_group_of_the_stub_cannot_hold_a_call_back(rig: Rig) {
+    let Some(place) = place() else { return rig.run(2, &[]) };
+    let ((comm, stream), stub) = (place.join(), NcclStub::new(&Config::new()).unwrap());
+    stub.group_start().unwrap();
+    assert_eq!(reduce_and_wait(&comm, &stream).unwrap_err().kind(), ErrorKind::InvalidArgument);
+    stub.group_end().unwrap();
+    assert_sums(&comm, &stream);
+}
+on_rigs!(a_group_of_the_stub_cannot_hold_a_call_back on NCCL);
 
 fn host_and_device_buffers_mix(rig: Rig) {
     let Some(place) = place() else { return rig.run(2, &[]) };

@@ -21,7 +21,7 @@ use crate::cuda::{self, Context};
 use crate::span::Stream;
 use crate::sync::lock;
 use crate::task::{self, Reduction, Task};
-use crate::{Backend, Error, Result, os};
+use crate::{Backend, Error, Result, os, stub};
 
 pub(super) struct Device {
     ordinal: usize,
@@ -126,6 +126,10 @@ impl Device {
     /// Refuses, before anything is sent, a task whose device buffers cannot be used.
     pub fn admit(&self, task: &Task<'_>) -> Result<()> {
         self.refuse_reentry()?;
+        if self.session.is_some() && stub::is_group_open() {
+            // NCCL would put the work off until that group ends, when the buffers may be gone.
+            return Err(Error::argument("device buffers cannot be used while this thread has an NcclStub group open"));
+        }
         let context = self.context()?;
         let _entered = context.enter()?;
         let buffer = if task.recv.on_device() { task.recv } else { task.send };

@@ -20,7 +20,7 @@ use crate::config::Settings;
 use crate::cpu::Engine;
 use crate::cuda::{self, Context};
 use crate::span::Span;
-use crate::stub::{CommHandle, Mode, NcclId};
+use crate::stub::{self, CommHandle, Mode, NcclId};
 use crate::task::Task;
 use crate::{Backend, Error, ErrorKind, NcclStub, Result, os, text};
 
@@ -127,6 +127,9 @@ fn equip(settings: &Settings, is_one_of_several: bool) -> Result<(NcclStub, Equi
     let stub = NcclStub::nccl_on(ordinal, settings)?;
     if variable("NCCL_COMM_BLOCKING")?.is_some_and(|value| value == "1") {
         return refuse("NCCL_COMM_BLOCKING=1 would leave NCCL's calls without a deadline");
+    }
+    if stub::is_group_open() {
+        return refuse("its thread has an NcclStub group open, which would hold back NCCL's init");
     }
     if is_one_of_several && variable("NCCL_COMM_ID")?.is_some() {
         return refuse("NCCL_COMM_ID gives all new NCCL communicators one address, so only a split of one is safe");
