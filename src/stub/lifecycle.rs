@@ -1,5 +1,6 @@
 //! The calls that make, query, wait for and end communicators.
 
+use std::collections::BTreeSet;
 use std::ffi::c_int;
 use std::ptr;
 use std::sync::atomic::AtomicPtr;
@@ -9,7 +10,8 @@ use super::{CommHandle, NcclStub, Status, group, integer, present};
 use crate::abi::{CommConfig, NcclId, RawComm, ResultCode, SHRINK_ABORT, SPLIT_NO_COLOR};
 use crate::cuda::poll_until;
 use crate::span::Patience;
-use crate::{Error, Result};
+use crate::task::Seat;
+use crate::{Backend, Error, Result};
 
 /// Whether a communicator's calls may return before their work is on the stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -114,7 +116,12 @@ impl NcclStub {
     pub fn comm_shrink(&self, comm: &CommHandle, excluded: &[usize], abort_pending: bool) -> Result<CommHandle> {
         const NAME: &str = "ncclCommShrink";
         let shrink = present(self.0.table.comm_shrink, NAME)?;
-        let mut excluded = excluded.iter().map(|&rank| integer("a rank", rank)).collect::<Result<Vec<_>>>()?;
+        // NCCL takes the list's length for the number of ranks that go, and indexes by what is left.
+        let excluded = BTreeSet::from_iter(excluded.iter().copied());
+        if let (Backend::Nccl, Some(&highest)) = (self.backend(), excluded.last()) {
+            Seat { rank: 0, ranks: self.comm_count(comm)? }.check("excluded rank", highest)?;
+        }
+        let mut excluded = excluded.into_iter().map(|rank| integer("a rank", rank)).collect::<Result<Vec<_>>>()?;
         let count = integer("the number of excluded ranks", excluded.len())?;
         let flags = if abort_pending { SHRINK_ABORT } else { 0 };
         let child = CommHandle::new(&self.0, RawComm::NULL, Some(comm));

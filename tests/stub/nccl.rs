@@ -212,6 +212,27 @@ fn ids_and_handles_of_the_other_backend_are_refused() {
 }
 
 #[test]
+fn only_the_library_that_has_a_group_can_end_it() {
+    let Some(nccl) = with_fakes(&[]) else { return };
+    let cpu = NcclStub::new(&Config::new().backend(Backend::Cpu)).unwrap();
+    nccl.group_start().unwrap();
+    for error in [cpu.group_start().unwrap_err(), cpu.group_end().unwrap_err()] {
+        assert!(error.to_string().contains("group open in a stub with another backend"), "{error}");
+    }
+    assert_eq!(nccl.comm_init_all(&[0]).unwrap_err().kind(), ErrorKind::InvalidArgument);
+    nccl.group_end().unwrap();
+    cpu.group_start().and_then(|()| cpu.group_end()).unwrap();
+}
+
+#[test]
+fn a_rank_that_does_not_exist_is_not_passed_to_shrink() {
+    let Some(stub) = with_fakes(&[]) else { return };
+    let error = stub.comm_shrink(&ready(&stub), &[1], false).unwrap_err();
+    assert_eq!(error.to_string(), "excluded rank 1 is out of range: expected 0 to 0");
+    assert_eq!(nccl_count("ncclCommShrink"), 0);
+}
+
+#[test]
 #[ignore = "needs a GPU and NVIDIA's NCCL 2.28 or newer"]
 fn every_entry_point_works_on_real_nccl() {
     let stub = NcclStub::new(&Config::new().backend(Backend::Nccl)).unwrap();

@@ -64,7 +64,7 @@ pub fn tour(stub: &NcclStub, id: &NcclId, rank: usize, mode: Mode, transfer: Tra
             stub.comm_destroy(child).unwrap();
         }
         if rank != 0 {
-            let child = &stub.comm_shrink(comm, &[0], false).unwrap();
+            let child = &stub.comm_shrink(comm, &[0, 0], false).unwrap();
             stub.busy_wait(child, DEADLINE).unwrap();
             check(child, stub.all_gather(send, recv, 1, I32, child, STREAM), &[10, 20]);
             stub.comm_destroy(child).unwrap();
