@@ -62,7 +62,10 @@ impl Shared {
             return Ok(());
         }
         self.engine.check()?;
-        await_background(&self.engine.control, |timeout| self.worker.drain_within(timeout))
+        // A request that is busy with the caller's own code would not notice an abort.
+        let is_over = |timeout| self.worker.drain_within(timeout) || self.engine.check().is_err();
+        await_background(&self.engine.control, is_over)?;
+        if self.worker.is_drained() { Ok(()) } else { self.engine.check() }
     }
 
     /// Like [`catch_up`](Self::catch_up), for a call that need not wait for the checks on earlier ones.

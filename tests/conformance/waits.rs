@@ -6,7 +6,7 @@ use std::task::{Context, Poll, Waker};
 use std::thread;
 use std::time::Duration;
 
-use nccl_stub::{Communicator, Config, ErrorKind, Op};
+use nccl_stub::{Communicator, Config, ErrorKind, Op, Request};
 
 use crate::common::process::DEADLINE;
 
@@ -56,14 +56,34 @@ fn a_request_that_was_awaited_does_not_wait_again() {
     comm.barrier().unwrap();
 }
 
-#[test]
-fn a_wait_for_a_stuck_request_has_a_deadline() {
-    let (comm, (release, gate)) = (alone(Duration::from_millis(100)), mpsc::channel::<()>());
-    let stuck = move |_: &Communicator, _: &mut [u8; 1]| {
+/// A request that stays in its own code until the sender is dropped.
+fn start_stuck(comm: &Communicator) -> (Request<[u8; 1]>, mpsc::Sender<()>) {
+    let (release, gate) = mpsc::channel();
+    let request = comm.start([1], move |_, _| {
         let _ = gate.recv_timeout(DEADLINE);
         Ok(())
-    };
-    let failed = comm.start([1u8], stuck).wait().unwrap_err();
+    });
+    (request, release)
+}
+
+#[test]
+fn an_abort_frees_a_call_behind_a_stuck_request() {
+    let comm = alone(DEADLINE);
+    let (request, _release) = start_stuck(&comm);
+    thread::scope(|scope| {
+        let blocked = scope.spawn(|| comm.barrier());
+        thread::sleep(Duration::from_millis(100));
+        comm.abort("no more rows");
+        assert_eq!(blocked.join().unwrap().unwrap_err().kind(), ErrorKind::Aborted);
+    });
+    assert!(!request.is_done());
+}
+
+#[test]
+fn a_wait_for_a_stuck_request_has_a_deadline() {
+    let comm = alone(Duration::from_millis(100));
+    let (request, release) = start_stuck(&comm);
+    let failed = request.wait().unwrap_err();
     assert_eq!(failed.error().kind(), ErrorKind::Timeout);
     assert_eq!(failed.into_buffers(), None);
     drop(release);
