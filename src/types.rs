@@ -28,7 +28,7 @@ macro_rules! data_types {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum DataType {
-            $(#[doc = concat!("[`", stringify!($rust), "`](type@", stringify!($rust), ")")] $variant,)*
+            $(#[doc = concat!("The [`Element`] type `", stringify!($rust), "`.")] $variant,)*
         }
 
         impl DataType {
