@@ -126,7 +126,11 @@ def report(name: str, suite: Suite, results: Results) -> bool:
     print(f"\n### {name}\n\n| Collective | Size | {suite.peer}, us | Rust API, us | Speed-up | Drop-in speed-up |")
     print("|---|--:|--:|--:|--:|--:|")
     for (collective, size), row in results.items():
-        cells = [time_text(row["peer"]), time_text(row["rust"]), *(f"{row[n].speedup:.2f}" for n in ("rust", "drop-in"))]
+        cells = [
+            time_text(row["peer"]),
+            time_text(row["rust"]),
+            *(f"{row[n].speedup:.2f}" for n in ("rust", "drop-in")),
+        ]
         print(f"| {collective} | {size_text(size)} | {' | '.join(cells)} |")
     holds = True
     for contender in ("rust", "drop-in"):
@@ -134,7 +138,9 @@ def report(name: str, suite: Suite, results: Results) -> bool:
         least, mean = min(speedups), geometric_mean(speedups)
         is_met = least >= suite.target[0] and mean >= suite.target[1]
         verdict = "met" if is_met else "MISSED"
-        print(f"\n{contender}: least {least:.2f}, geometric mean {mean:.2f}; target {suite.target} {verdict}", flush=True)
+        print(
+            f"\n{contender}: least {least:.2f}, geometric mean {mean:.2f}; target {suite.target} {verdict}", flush=True
+        )
         holds &= is_met
     return holds
 
