@@ -1,4 +1,25 @@
 //! One collective API that uses NCCL where it works and a fast CPU engine everywhere else, and never hangs.
+//!
+//! Most programs need only [`Communicator`]:
+//!
+//! ```
+//! use nccl_stub::{Communicator, Config, Op};
+//!
+//! // Under a launcher this joins its job. Otherwise it is a world of one.
+//! let comm = Communicator::from_env(Config::new())?;
+//! let mut histogram = vec![1i64; 256];
+//! comm.all_reduce_in_place(&mut histogram, Op::Sum)?;
+//! assert_eq!(histogram[0], comm.ranks() as i64);
+//! # Ok::<(), nccl_stub::Error>(())
+//! ```
+//!
+//! [`NcclStub`] is the layer below, for code that is already shaped around NCCL's C calls.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `nccl` (default) | Loading NCCL and the CUDA driver at run time. Without it the same API runs on the CPU |
+//! | `cuda` | cudarc's buffers as arguments. It needs no CUDA toolkit to build, and no driver to run |
+//! | `cli` | The `nccl-stub` command |
 
 #![deny(unsafe_code)]
 #![warn(missing_docs, missing_debug_implementations)]
@@ -44,3 +65,11 @@ pub use bytemuck;
 pub use cudarc;
 pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
+
+/// Runs the manual's examples as doctests.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/backends.md")]
+#[doc = include_str!("../docs/gpu.md")]
+#[doc = include_str!("../docs/guide.md")]
+mod manual {}

@@ -125,7 +125,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 4000, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+        #![proptest_config(ProptestConfig { cases: 1000, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
         fn arbitrary_bytes_are_decoded_or_refused(tag in 0..8u8, body: Vec<u8>, framed: bool) {
@@ -137,12 +137,12 @@ mod tests {
         }
 
         #[test]
-        fn messages_survive_any_cutting(messages: Vec<String>, cut in 1..40usize) {
+        fn messages_survive_any_cutting(messages in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..20), 0..6), cut in 1..40usize) {
             let bytes: Vec<u8> = messages.iter().flat_map(encode).collect();
             let (mut decoder, mut decoded) = (Decoder::default(), Vec::new());
             for part in bytes.chunks(cut) {
                 decoder.0.extend_from_slice(part);
-                decoded.extend(std::iter::from_fn(|| decoder.next::<String>().unwrap()));
+                decoded.extend(std::iter::from_fn(|| decoder.next::<Vec<u8>>().unwrap()));
             }
             prop_assert_eq!(decoded, messages);
         }

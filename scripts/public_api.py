@@ -1,0 +1,77 @@
+#!/usr/bin/env python3
+"""Prints everything that programs may rely on: the Rust API, the Python API, the flags and the variables.
+
+CI compares this with docs/public-api.txt, whose lines are kept for good. The C API is the drop-in's header,
+which its own test compares. Run with Rust 1.90, since each rustdoc words a few signatures in its own way.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import html
+import json
+import re
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def output(*command: str) -> str:
+    return subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def plain(markup: str) -> str:
+    spaced = re.sub(r"<div|<summary.*?</summary>", lambda tag: " <div" if tag[0] == "<div" else "", markup)
+    words = " ".join(html.unescape(re.sub(r"<[^>]*>", "", spaced)).split())
+    return words.replace("( ", "(").replace(", )", ")").rstrip(",")
+
+
+def rust() -> Iterator[str]:
+    output("cargo", "doc", "--quiet", "--no-deps", "--lib", "--features", "cuda")
+    target = json.loads(output("cargo", "metadata", "--no-deps", "--format-version", "1"))["target_directory"]
+    folder = Path(target, "doc", "nccl_stub")
+    for link, name in re.findall(r'<li><a href="([^"#]+)">([^<]+)</a></li>', (folder / "all.html").read_text()):
+        # What follows comes from other crates' blanket implementations.
+        page = (folder / link).read_text().split('<h2 id="blanket-implementations"')[0]
+        for markup in re.findall(r'class="(?:rust item-decl|code-header)">(.*?)</(?:pre|h3|h4)>', page, re.S):
+            if not re.search(r"\b(Freeze|StructuralPartialEq)\b", line := plain(markup)):
+                yield f"rust {name}: {line}"
+    for markup in re.findall(r"<code>(pub use .*?)</code>", (folder / "index.html").read_text()):
+        yield f"rust {plain(markup)}"
+
+
+def definitions(scope: str, body: list[ast.stmt]) -> Iterator[str]:
+    for node in body:
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
+            yield f"python {scope}.{node.name}({', '.join(map(ast.unparse, node.bases))})"
+            yield from definitions(f"{scope}.{node.name}", node.body)
+        elif isinstance(node, ast.FunctionDef) and not re.fullmatch(r"_(?!_).*", node.name):
+            returns = ast.unparse(node.returns) if node.returns else "None"
+            yield f"python {scope}.{node.name}({ast.unparse(node.args)}) -> {returns}"
+        elif isinstance(node, ast.AnnAssign) and not ast.unparse(node.target).startswith("_"):
+            yield f"python {scope}.{ast.unparse(node.target)}: {ast.unparse(node.annotation)}"
+
+
+def python() -> Iterator[str]:
+    for path in sorted((ROOT / "python" / "nccl_stub").glob("*.py*")):
+        yield from definitions(path.stem, ast.parse(path.read_text()).body)
+
+
+def flags(command: str) -> Iterator[str]:
+    for subcommand in ("doctor", "run", "bench"):
+        for flag in re.findall(r"^ +((?:-\w, )?--?[\w-]+(?: <\w+>)?)", output(command, subcommand, "--help"), re.M):
+            yield f"command {subcommand} {flag}"
+
+
+def variables() -> Iterator[str]:
+    names = {name for path in ROOT.glob("src/**/*.rs") for name in re.findall(r'"(NCCL_STUB_\w+)"', path.read_text())}
+    return (f"variable {name}" for name in sorted(names))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("command", help="the path of a built nccl-stub")
+    print(*sorted({*rust(), *python(), *flags(parser.parse_args().command), *variables()}), sep="\n")
