@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Prints everything that programs may rely on: the Rust API, the Python API, the flags and the variables.
+"""Lists everything that programs may rely on: the Rust API, the Python API, the flags and the variables.
 
-CI compares this with docs/public-api.txt, whose lines are kept for good. The C API is the drop-in's header,
+The listing is docs/public-api.txt, whose lines are kept for good. The C API is the drop-in's header,
 which its own test compares. Run with Rust 1.90, since each rustdoc words a few signatures in its own way.
 """
 
@@ -9,14 +9,17 @@ from __future__ import annotations
 
 import argparse
 import ast
+import difflib
 import html
 import json
 import re
 import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+LISTING = ROOT / "docs" / "public-api.txt"
 
 
 def output(*command: str) -> str:
@@ -71,7 +74,18 @@ def variables() -> Iterator[str]:
     return (f"variable {name}" for name in sorted(names))
 
 
-if __name__ == "__main__":
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", help="the path of a built nccl-stub")
-    print(*sorted({*rust(), *python(), *flags(parser.parse_args().command), *variables()}), sep="\n")
+    parser.add_argument("--check", action="store_true", help="show how the listing differs, and do not rewrite it")
+    arguments = parser.parse_args()
+    lines = sorted({*rust(), *python(), *flags(arguments.command), *variables()})
+    if not arguments.check:
+        LISTING.write_text("\n".join(lines) + "\n")
+    changes = list(difflib.unified_diff(LISTING.read_text().splitlines(), lines, str(LISTING), "now", n=0, lineterm=""))
+    print(*changes or ["The public API is as listed."], sep="\n")
+    return 1 if changes else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
