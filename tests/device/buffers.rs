@@ -33,6 +33,27 @@ fn calls_follow_their_streams_from_any_thread(rig: Rig) {
 }
 on_rigs!(calls_follow_their_streams_from_any_thread on both backends);
 
+fn a_send_to_self_follows_the_streams_of_both_buffers(rig: Rig) {
+    let Some(place) = place() else { return rig.run(1, &[("FAKE_CUDA_DELAY_US", "20000")]) };
+    let (comm, stream) = place.join();
+    let other = stream.context().new_stream().unwrap();
+    let (source, mut on_device) = (stream.clone_htod(&[7u8; 4]).unwrap(), other.alloc_zeros::<u8>(4).unwrap());
+    let [mut first, mut second] = [(); 2].map(|()| stream.clone_htod(&[0u8; 4]).unwrap());
+    let mut on_host = [0u8; 4];
+    // Each outbox is filled only after other work on its stream.
+    let fill = |outbox: &mut _| (0..5).for_each(|_| stream.memcpy_dtod(&source, outbox).unwrap());
+    let delay = || fill(&mut stream.alloc_zeros::<u8>(4).unwrap());
+    delay();
+    fill(&mut first);
+    comm.group(|group| group.send(&first, 0).and_then(|()| group.recv(&mut on_host, 0))).unwrap();
+    assert_eq!(on_host, [7; 4]);
+    delay();
+    fill(&mut second);
+    comm.group(|group| group.send(&second, 0).and_then(|()| group.recv(&mut on_device, 0))).unwrap();
+    assert_eq!(other.clone_dtoh(&on_device).unwrap(), [7; 4]);
+}
+on_rigs!(a_send_to_self_follows_the_streams_of_both_buffers: fake FAKE_STAGED);
+
 fn a_group_of_the_stub_cannot_hold_a_call_back(rig: Rig) {
     let Some(place) = place() else { return rig.run(2, &[]) };
     let ((comm, stream), stub) = (place.join(), NcclStub::new(&Config::new()).unwrap());

@@ -53,7 +53,7 @@ pub async fn point_to_point(lane: &mut Lane, tasks: &[Task<'_>]) -> Result<()> {
     let rank = lane.seat.rank;
     for (from, to) in task::sends_to_self(tasks)? {
         lane.memory.stream = tasks[to].stream;
-        lane.memory.copy(tasks[to].recv, tasks[from].send)?;
+        lane.memory.copy_across(tasks[to].recv, tasks[from].send, tasks[from].stream)?;
     }
     let mut others: Vec<_> = tasks.iter().filter(|task| task.is_point_to_point() && task.root != rank).collect();
     others.sort_by_key(|task| task.root);

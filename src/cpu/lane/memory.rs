@@ -51,14 +51,23 @@ impl Memory {
 
     /// Copies between spans of any length and kind, on this rank's own track.
     pub fn copy(&mut self, to: Span, from: Span) -> Result<()> {
+        self.copy_across(to, from, self.stream)
+    }
+
+    /// Like [`copy`](Self::copy), from a span whose use is ordered by the stream `source`.
+    pub fn copy_across(&mut self, to: Span, from: Span, source: Stream) -> Result<()> {
         let (track, stream, len) = (self.control.seat.rank, self.stream, self.piece);
         match (to.on_device(), from.on_device()) {
             _ if to == from => {}
             (false, false) => to.copy_from(from),
-            (true, true) => drop(self.staged(to, |stager, _| stager.copy(to, from, stream).map(|()| to))?),
+            (true, true) if source == stream => {
+                self.staged(to, |stager, _| stager.copy(to, from, stream).map(|()| to))?;
+            }
             _ => {
                 for offset in (0..to.len()).step_by(len) {
-                    let data = self.load(track, from.part(offset, len), from.part(offset + len, len))?;
+                    let (piece, next) = (from.part(offset, len), from.part(offset + len, len));
+                    let data =
+                        self.staged(piece, |stager, patience| stager.load(track, piece, next, source, patience))?;
                     self.room(track, to.part(offset, len))?.copy_from(data);
                     self.store(track, to.part(offset, len))?;
                 }
