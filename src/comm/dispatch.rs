@@ -50,7 +50,10 @@ impl Shared {
     pub fn admit(&self, task: &Task<'_>) -> Result<()> {
         match &self.device {
             _ if !task.on_device() => Ok(()),
-            Some(device) => self.engine.check().and_then(|()| device.admit(task)),
+            Some(device) => {
+                self.engine.check().map_err(|error| self.engine.control.turned_away(error, task))?;
+                device.admit(task)
+            }
             None => Err(Error::argument("a buffer is on a device, but the communicator's Config names none")),
         }
     }

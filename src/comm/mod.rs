@@ -95,8 +95,10 @@ impl Communicator {
 
     /// Waits for this rank's requests and device work. Device results can be trusted once this succeeds.
     pub fn synchronize(&self) -> Result<()> {
-        self.shared.catch_up().and_then(|()| self.shared.finish_device_work())?;
-        self.shared.engine.check_so_far()
+        let shared = &self.shared;
+        (shared.catch_up().and_then(|()| shared.finish_device_work()))
+            .and_then(|()| shared.engine.check_so_far())
+            .map_err(|error| shared.engine.control.turned_away(error, &"synchronize"))
     }
 
     /// Fails the communicator on every rank, and frees any call that is blocked. Peers get `reason` (up to

@@ -158,7 +158,7 @@ impl Engine {
             return Self::run_together(&mut [(self, std::slice::from_mut(task))]);
         }
         self.admit(task)?;
-        let lane = &mut *self.take_turn(false)?.lane;
+        let lane = &mut *self.take_turn(false).map_err(|error| self.control.turned_away(error, task))?.lane;
         lane.number = lane.control.enter();
         let outcome = algorithm::try_pair(lane, task).unwrap_or_else(|| run_steps(lane, task));
         conclude(lane, task, outcome)
@@ -177,13 +177,13 @@ impl Engine {
             task::sends_to_self(tasks)?;
         }
         if let [(engine, tasks)] = groups {
-            return block_on(group(&mut engine.take_turn(false)?.lane, tasks));
+            return block_on(group(&mut engine.take_turn_for(tasks, false)?.lane, tasks));
         }
         // Threads take lanes in one order, so that two groups cannot each hold what the other needs.
         groups.sort_by_key(|(engine, _)| std::ptr::from_ref(*engine));
         let mut operations: Vec<Pin<Box<dyn Future<Output = _>>>> = Vec::new();
         for (engine, tasks) in groups {
-            let mut turn = engine.take_turn(true)?;
+            let mut turn = engine.take_turn_for(tasks, true)?;
             operations.push(Box::pin(async move { group(&mut turn.lane, tasks).await }));
         }
         drive_together(operations)
@@ -204,6 +204,11 @@ impl Engine {
             return Err(Error::argument(format_args!("{}: a kernel can reduce only device buffers", task.operation)));
         }
         if task.on_device() { cuda::refuse_capture(task.stream) } else { Ok(()) }
+    }
+
+    fn take_turn_for(&self, tasks: &[Task<'_>], is_cooperative: bool) -> Result<Turn<'_>> {
+        let name = |error| tasks.iter().take(1).fold(error, |error, first| self.control.turned_away(error, first));
+        self.take_turn(is_cooperative).map_err(name)
     }
 
     #[inline(always)]

@@ -88,3 +88,12 @@ fn a_wait_for_a_stuck_request_has_a_deadline() {
     assert_eq!(failed.into_buffers(), None);
     drop(release);
 }
+
+#[test]
+fn a_failure_between_calls_is_named_for_the_next() {
+    let comm = alone(DEADLINE);
+    comm.abort("no more rows");
+    let error = comm.all_reduce_in_place(&mut [1u8], Op::Sum).unwrap_err().to_string();
+    assert!(error.starts_with("all_reduce(1 x u8, sum) failed: rank 0 aborted"), "{error}");
+    assert_eq!(comm.barrier().unwrap_err().to_string(), error);
+}

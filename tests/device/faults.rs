@@ -35,7 +35,9 @@ fn a_killed_rank_is_named_and_the_rest_go_on(rig: Rig) {
     println!("reducing");
     let error = std::iter::repeat_with(step).find_map(Result::err).unwrap();
     println!("failed");
-    assert_blames(&error, ErrorKind::RankLost, victim, &["all_reduce"]);
+    // The news may come during either call.
+    let operation = if error.to_string().starts_with("synchronize") { "synchronize" } else { "all_reduce" };
+    assert_blames(&error, ErrorKind::RankLost, victim, &[operation]);
     assert_eq!(reduce_and_wait(&comm, &stream).unwrap_err().rank(), Some(victim));
     let survivors = comm.shrink().unwrap();
     assert_eq!((survivors.ranks(), survivors.backend()), (2, rig.backend));

@@ -204,6 +204,15 @@ impl Control {
         self.latch.reported(operation).unwrap_or(error)
     }
 
+    /// What turned `operation` away before it began. If that is the failure, and it came between calls, this names it.
+    #[cold]
+    pub fn turned_away(&self, error: Error, operation: &dyn std::fmt::Display) -> Error {
+        match error.kind() {
+            crate::ErrorKind::InvalidArgument => error,
+            _ => self.latch.reported(Some(operation)).unwrap_or(error),
+        }
+    }
+
     /// Says whether this is the first failure.
     fn record(&self, error: &Error, spared: u64) -> bool {
         let is_first = self.latch.set(error, spared);
