@@ -15,18 +15,31 @@ const ALIGNMENT: usize = 256;
 /// Runs one step in which this rank sends and receives the blocks listed for each rank, itself included.
 type Exchange<'a> = &'a mut dyn FnMut(Vec<Blocks>) -> Result<()>;
 
-/// Device memory that is made at first use, and the end of its last use.
+/// Device memory that is made at first use.
 #[derive(Default)]
-pub(super) struct Scratch(Option<(DeviceMemory, Event)>);
+pub(super) struct Scratch(Option<Made>);
+
+struct Made {
+    memory: DeviceMemory,
+    last_use: Event,
+}
+
+impl Drop for Made {
+    fn drop(&mut self) {
+        // The stream may be destroyed with its work still to run. After an error the context runs nothing more.
+        let _ = self.last_use.wait(&|_| Ok(()));
+    }
+}
 
 impl Scratch {
     pub fn lend(&mut self, context: &Context, stream: Stream, work: impl FnOnce(Span) -> Result<()>) -> Result<()> {
-        let (memory, last_use) = match &mut self.0 {
+        let Made { memory, last_use } = match &mut self.0 {
             Some(made) => made,
-            absent => absent.insert((DeviceMemory::new(context, SCRATCH_BYTES)?, Event::new(context)?)),
+            absent => absent
+                .insert(Made { memory: DeviceMemory::new(context, SCRATCH_BYTES)?, last_use: Event::new(context)? }),
         };
         last_use.hold_back(stream)?;
-        // SAFETY: the event keeps other streams off the memory, and freeing it waits for the device.
+        // SAFETY: the event keeps other streams off the memory, and it is freed only after that event.
         work(unsafe { memory.span() }).and(last_use.record(stream))
     }
 }
