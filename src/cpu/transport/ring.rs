@@ -53,7 +53,8 @@ struct Apart(AtomicU32);
 #[repr(C, align(64))]
 #[cfg_attr(loom, derive(Default))]
 struct Cell {
-    /// The sequence number, the slot (8 bits) and the length (24 bits). Storing it publishes the body.
+    /// From the low end: the sequence number (8 bits), the slot (4), the length (20), and how many messages
+    /// the sender has consumed (32). Storing it publishes the body.
     head: AtomicU64,
     body: UnsafeCell<Body>,
 }
@@ -79,6 +80,7 @@ pub struct Arrival {
     pub len: usize,
     /// Where the data is, if it is longer than [`INLINE`].
     pub slot: usize,
+    consumed: u32,
 }
 
 /// One rank's private view of the pair.
@@ -171,8 +173,9 @@ impl End {
         #[cfg(not(loom))]
         fill(cell.body.get(), slot);
         let sequence = self.sent.wrapping_add(1);
+        let head = u64::from(sequence as u8) | (slot as u64) << 8 | (len as u64) << 12 | u64::from(self.received) << 32;
         // Release: the body and the slot are written before the peer sees the number.
-        cell.head.store(u64::from(sequence) | (slot as u64) << 32 | (len as u64) << 40, Ordering::Release);
+        cell.head.store(head, Ordering::Release);
         self.sent = sequence;
     }
 
@@ -200,13 +203,27 @@ impl End {
         let cell = &self.sides().1.cells[self.received as usize % CELLS];
         // Acquire: pairs with the store in `push`.
         let head = cell.head.load(Ordering::Acquire);
-        (head as u32 == self.received.wrapping_add(1)).then(|| {
+        (head as u8 == self.received.wrapping_add(1) as u8).then(|| {
             #[cfg(loom)]
             let body = cell.body.with(|body| body);
             #[cfg(not(loom))]
             let body = cell.body.get().cast_const();
-            Arrival { body, len: (head >> 40) as usize, slot: usize::from((head >> 32) as u8) }
+            Arrival {
+                body,
+                len: (head as u32 >> 12) as usize,
+                slot: (head >> 8 & 0xf) as usize,
+                consumed: (head >> 32) as u32,
+            }
         })
+    }
+
+    /// Learns from `arrival` what the peer has consumed, which in two-way traffic saves ever asking.
+    /// The counts wrap, so it must be less than four billion of our messages old.
+    #[inline]
+    pub fn heed(&mut self, arrival: &Arrival) {
+        if self.sent.wrapping_sub(arrival.consumed) < self.sent.wrapping_sub(self.acknowledged) {
+            self.acknowledged = arrival.consumed;
+        }
     }
 
     /// Finishes with the message at the front, which came in `slot` or in its own line.

@@ -73,6 +73,7 @@ impl Rank {
                 assert_eq!((*arrival.body).call.count, value);
                 assert!(slot.is_none_or(|slot| pair.slots[slot].with(|data| *data) == value));
             }
+            end.heed(&arrival);
             end.pop(slot);
             Some(())
         });

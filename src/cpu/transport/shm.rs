@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::cold::ColdWriter;
 use super::ring::{End, INLINE, MAX_SLOTS, Shared};
 use super::{Bell, Fault, Message};
-use crate::call::Call;
+use crate::call::{Call, Operation};
 use crate::cpu::scratch::Scratch;
 use crate::os::Mapping;
 use crate::span::Span;
@@ -156,7 +156,12 @@ impl ShmLink {
             return Err(Fault::Oversized(arrival.len));
         }
         // SAFETY: as above.
-        Ok(Some(Message { call: unsafe { (*arrival.body).call }, data }))
+        let call = unsafe { (*arrival.body).call };
+        // A send can lie unread for any length of time, and a collective's message only during that collective.
+        if !call.is(Operation::Send) {
+            self.end.heed(&arrival);
+        }
+        Ok(Some(Message { call, data }))
     }
 
     #[inline(always)]
