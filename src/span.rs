@@ -127,6 +127,9 @@ pub(crate) trait Stager: Send {
     /// Starts to copy `track`'s room into `piece`. The room stays readable until the next is asked for.
     fn store(&mut self, track: usize, piece: Span, stream: Stream) -> crate::Result<()>;
 
+    /// Starts to copy what `track` last loaded, as it is now, into `piece`.
+    fn store_loaded(&mut self, track: usize, piece: Span, stream: Stream) -> crate::Result<()>;
+
     /// Starts a copy from one device span to another.
     fn copy(&mut self, to: Span, from: Span, stream: Stream) -> crate::Result<()>;
 }

@@ -80,12 +80,12 @@ impl Stager for Staging {
     fn load(&mut self, track: usize, piece: Span, next: Span, stream: Stream, patience: Patience<'_>) -> Result<Span> {
         let Track { loads, ahead, .. } = &mut self.tracks[track];
         let is_fetched = ahead.take() == Some((piece, stream));
-        let mut fetch = |slot: &mut Slot, piece: Span| {
-            slot.settle(patience)?;
-            self.copier.start(slot, piece, stream, |host| copy(host, piece, stream))
-        };
+        let mut fetch =
+            |slot: &mut Slot, piece| self.copier.start(slot, piece, stream, |host| copy(host, piece, stream));
         loads.swap();
+        // In the middle of a sequence, the slots' last copies are on this stream, which keeps them in order.
         if !is_fetched {
+            loads.slots.iter_mut().try_for_each(|slot| slot.settle(patience))?;
             fetch(loads.current(), piece)?;
         }
         fetch(loads.spare(), next)?;
@@ -108,6 +108,11 @@ impl Stager for Staging {
         let Track { stores, stored, .. } = &mut self.tracks[track];
         *stored = true;
         self.copier.start(stores.current(), piece, stream, |host| copy(piece, host, stream))
+    }
+
+    fn store_loaded(&mut self, track: usize, piece: Span, stream: Stream) -> Result<()> {
+        self.overwrite(piece);
+        self.copier.start(self.tracks[track].loads.current(), piece, stream, |host| copy(piece, host, stream))
     }
 
     fn copy(&mut self, to: Span, from: Span, stream: Stream) -> Result<()> {

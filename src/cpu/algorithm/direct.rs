@@ -122,15 +122,16 @@ async fn fold_step(
         }
     }
     lane.exchange().await?;
-    let result = lane.memory.room(seat.rank, output)?;
-    if !result.is_empty() {
-        // A sleeping peer should not have to wait for a long fold, but a short one is quicker than the fence.
-        if result.len() > 4096 {
-            lane.wake_peers();
+    lane.produce(output, own, |lane, result| {
+        if !result.is_empty() {
+            // A sleeping peer should not have to wait for a long fold, but a short one is quicker than the fence.
+            if result.len() > 4096 {
+                lane.wake_peers();
+            }
+            fold.run(lane, result, own, seat.rank, seat.ranks)?;
+            fold.conclude(result, seat.ranks);
         }
-        fold.run(lane, result, own, seat.rank, seat.ranks)?;
-        fold.conclude(result, seat.ranks);
-    }
-    lane.finish();
-    lane.memory.store(seat.rank, output).map(|()| result)
+        lane.finish();
+        Ok(())
+    })
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::Lane;
 use crate::config::Settings;
 use crate::cpu::control::{Control, UNNUMBERED};
 use crate::cpu::scratch::Scratch;
@@ -20,6 +21,8 @@ pub struct Memory {
     pub partials: Scratch,
     control: Arc<Control>,
     piece: usize,
+    /// The track and the host copy of the last load, if that was from a device.
+    last_staged: Option<(usize, Span)>,
     /// Made when the first device span comes.
     stager: Option<Box<dyn Stager>>,
 }
@@ -27,14 +30,16 @@ pub struct Memory {
 impl Memory {
     pub fn new(control: Arc<Control>, piece: usize) -> Self {
         let [work, scaled, partials] = Default::default();
-        Self { stream: Stream::default(), work, scaled, partials, control, piece, stager: None }
+        Self { stream: Stream::default(), work, scaled, partials, control, piece, last_staged: None, stager: None }
     }
 
     /// `piece` in host memory. `next` is what `track` loads after it. See [`Stager`] for tracks.
     #[inline]
     pub fn load(&mut self, track: usize, piece: Span, next: Span) -> Result<Span> {
         let stream = self.stream;
-        self.staged(piece, |stager, patience| stager.load(track, piece, next, stream, patience))
+        let loaded = self.staged(piece, |stager, patience| stager.load(track, piece, next, stream, patience))?;
+        self.last_staged = piece.on_device().then_some((track, loaded));
+        Ok(loaded)
     }
 
     /// Host memory in which to make `piece`, before it is [stored](Self::store).
@@ -94,6 +99,27 @@ impl Memory {
             absent => absent.insert(cuda::stager(control.seat.ranks, self.piece)?),
         };
         stage(&mut **stager, &|began| await_stream(control, began))
+    }
+}
+
+impl Lane {
+    /// Has `make` write `piece` in host memory, stores it, and returns that memory. Where `operand` is the
+    /// staged copy that was just loaded, `make` is given that to overwrite, since it is already in cache.
+    #[inline]
+    pub fn produce(
+        &mut self,
+        piece: Span,
+        operand: Span,
+        make: impl FnOnce(&mut Self, Span) -> Result<()>,
+    ) -> Result<Span> {
+        let (track, stream) = (self.seat.rank, self.memory.stream);
+        if piece.on_device() && piece.len() == operand.len() && self.memory.last_staged == Some((track, operand)) {
+            make(self, operand)?;
+            return self.memory.staged(piece, |stager, _| stager.store_loaded(track, piece, stream).map(|()| operand));
+        }
+        let room = self.memory.room(track, piece)?;
+        make(self, room)?;
+        self.memory.store(track, piece).map(|()| room)
     }
 }
 
