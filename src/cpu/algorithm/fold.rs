@@ -37,12 +37,11 @@ impl<'a> Fold<'a> {
     #[inline(always)]
     pub fn new(reduction: &'a mut Reduction<'_>, unit: Unit, ranks: usize) -> Result<Self> {
         let mut fold = Self { size: unit.size, ..Self::NONE };
-        let kernel = |data_type, op| reduce::combine(data_type, op).map(Combiner::Kernel);
         let combiner = match (reduction, unit.data_type) {
             (Reduction::Closure(closure), _) => Some(Combiner::Closure(&mut **closure)),
             (&mut Reduction::PreMulSum(factor), Some(data_type)) => {
                 fold.factor = Some((data_type, factor));
-                kernel(data_type, Op::Sum)
+                reduce::combine(data_type, Op::Sum).map(Combiner::Kernel)
             }
             (&mut Reduction::BuiltIn(op), Some(data_type)) => {
                 match op {
@@ -53,7 +52,7 @@ impl<'a> Fold<'a> {
                     Op::Avg => fold.mean = Some(data_type),
                     _ => {}
                 }
-                kernel(data_type, op)
+                reduce::combine(data_type, op).map(Combiner::Kernel)
             }
             _ => None,
         };
@@ -147,6 +146,7 @@ impl<'a> Fold<'a> {
             Combiner::Closure(closure) => {
                 // Where the right operand is the output, the left is a loan or a partial result, and ours to change.
                 let total = if out == right { left } else { out };
+                right.prefetch();
                 total.copy_from(left);
                 closure(total, right)?;
                 out.copy_from(total);
