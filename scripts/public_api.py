@@ -39,7 +39,7 @@ def rust() -> Iterator[str]:
     for link, name in re.findall(r'<li><a href="([^"#]+)">([^<]+)</a></li>', (folder / "all.html").read_text()):
         # What follows comes from other crates' blanket implementations.
         page = (folder / link).read_text().split('<h2 id="blanket-implementations"')[0]
-        for markup in re.findall(r'class="(?:rust item-decl|code-header)">(.*?)</(?:pre|h3|h4)>', page, re.S):
+        for markup in re.findall(r'class="(?:rust item-decl|code-header)">(.*?)</(?:pre|h3|h4)>', page, re.DOTALL):
             if not re.search(r"\b(Freeze|StructuralPartialEq)\b", line := plain(markup)):
                 yield f"rust {name}: {line}"
     for markup in re.findall(r"<code>(pub use .*?)</code>", (folder / "index.html").read_text()):
@@ -65,7 +65,9 @@ def python() -> Iterator[str]:
 
 def flags(command: str) -> Iterator[str]:
     for subcommand in ("doctor", "run", "bench"):
-        for flag in re.findall(r"^ +((?:-\w, )?--?[\w-]+(?: <\w+>)?)", output(command, subcommand, "--help"), re.M):
+        for flag in re.findall(
+            r"^ +((?:-\w, )?--?[\w-]+(?: <\w+>)?)", output(command, subcommand, "--help"), re.MULTILINE
+        ):
             yield f"command {subcommand} {flag}"
 
 

@@ -93,6 +93,14 @@ fn signals_reach_every_rank() {
 }
 
 #[test]
+fn a_rank_that_has_only_just_started_is_not_left_behind() {
+    for _ in 0..50 {
+        let mut child = Child::spawn(&mut script("-n 1", "echo started $$; kill -9 $PPID; exec sleep 300"));
+        await_state(&child.expect("started"), "XZ");
+    }
+}
+
+#[test]
 fn suspending_the_job_suspends_its_ranks() {
     let (child, ids) = family("wait");
     signal(&child, Signal::TSTP);

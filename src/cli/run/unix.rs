@@ -1,6 +1,7 @@
 //! Ranks as process groups, which end with this process however it ends.
 
 use std::io::{self, IsTerminal, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdin, Command, Stdio};
 use std::sync::mpsc::Sender;
@@ -62,13 +63,13 @@ impl Job {
         if rank == 0 && io::stdin().is_terminal() {
             command.stdin(Stdio::piped());
         }
+        if let Some(keeper) = &self.keeper.stdin {
+            enrol(&mut command, keeper.as_fd().try_clone_to_owned()?);
+        }
         let mut ranks = self.ranks.lock();
         let mut child = command.process_group(0).spawn()?;
         let (id, input, events) = (Pid::from_child(&child), child.stdin.take(), self.events.clone());
         ranks.push(child);
-        if let Some(keeper) = &mut self.keeper.stdin {
-            keeper.write_all(format!("{}\n", id.as_raw_nonzero()).as_bytes())?;
-        }
         if let Some(input) = input {
             thread::Builder::new().spawn(move || pass_on_typing(input))?;
         }
@@ -93,6 +94,19 @@ impl Drop for Job {
             let _ = rank.wait();
         }
     }
+}
+
+/// Has the rank give its own id to the keeper before it runs, so that there is no moment at which killing
+/// this process would leave it behind.
+#[allow(unsafe_code)]
+fn enrol(command: &mut Command, keeper: OwnedFd) {
+    let tell = move || {
+        let mut line = io::Cursor::new([0; 16]);
+        writeln!(line, "{}", std::process::id())?;
+        Ok(rustix::io::write(&keeper, &line.get_ref()[..line.position() as usize]).map(drop)?)
+    };
+    // SAFETY: between fork and exec this allocates nothing and takes no lock.
+    unsafe { command.pre_exec(tell) };
 }
 
 fn await_end(rank: usize, id: Pid) -> Event {
