@@ -1,9 +1,9 @@
 //! What a call costs before any rank is waited for: an 8-byte all-reduce in a world of one, through each API.
 
 use std::hint::black_box;
-use std::ptr::null_mut;
 
 use criterion::{Criterion, criterion_group, criterion_main};
+use nccl_stub::stub::RawStream;
 use nccl_stub::{Backend, Communicator, Config, DataType, NcclStub, Op};
 
 fn dispatch(criterion: &mut Criterion) {
@@ -19,7 +19,8 @@ fn dispatch(criterion: &mut Criterion) {
     criterion.bench_function("NcclStub on the CPU table", |bencher| {
         // SAFETY: both buffers hold two floats, and the call is done when it returns.
         bencher.iter(|| {
-            unsafe { stub.all_reduce(black_box(send), recv, 2, DataType::F32, sum, &handle, null_mut()) }.unwrap()
+            unsafe { stub.all_reduce(black_box(send), recv, 2, DataType::F32, sum, &handle, RawStream::DEFAULT) }
+                .unwrap()
         });
     });
 }

@@ -5,7 +5,8 @@ use nccl_stub::{Backend, Communicator, Config, ErrorKind, NcclStub, Op};
 fn main() -> nccl_stub::Result<()> {
     let config = Config::new().device(0).timeout(std::time::Duration::from_secs(60));
     let comms = Communicator::local(3, config.clone())?;
-    let requests: Vec<_> = comms.iter().map(|comm| comm.start_all_reduce([comm.rank() as f32 + 1.0], Op::Sum)).collect();
+    let requests: Vec<_> =
+        comms.iter().map(|comm| comm.start_all_reduce([comm.rank() as f32 + 1.0], Op::Sum)).collect();
     for (comm, request) in comms.iter().zip(requests) {
         assert_eq!((request.wait()?, comm.backend()), ([6.0], Backend::Cpu));
     }
