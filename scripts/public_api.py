@@ -40,27 +40,39 @@ def rust() -> Iterator[str]:
         # What follows comes from other crates' blanket implementations.
         page = (folder / link).read_text().split('<h2 id="blanket-implementations"')[0]
         for markup in re.findall(r'class="(?:rust item-decl|code-header)">(.*?)</(?:pre|h3|h4)>', page, re.DOTALL):
-            if not re.search(r"\b(Freeze|StructuralPartialEq)\b", line := plain(markup)):
+            # A trait's methods follow from its `impl` line, and these two traits are not stable.
+            if re.match(r"pub |impl|#", line := plain(markup)) and not re.search("Freeze|StructuralPartialEq", line):
                 yield f"rust {name}: {line}"
     for markup in re.findall(r"<code>(pub use .*?)</code>", (folder / "index.html").read_text()):
         yield f"rust {plain(markup)}"
 
 
-def definitions(scope: str, body: list[ast.stmt]) -> Iterator[str]:
+def definitions(scope: str, body: list[ast.stmt], classes: dict[str, ast.ClassDef]) -> Iterator[str]:
     for node in body:
-        if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
-            yield f"python {scope}.{node.name}({', '.join(map(ast.unparse, node.bases))})"
-            yield from definitions(f"{scope}.{node.name}", node.body)
+        if isinstance(node, ast.ClassDef):
+            bases = [ast.unparse(base) for base in node.bases]
+            inherited = [member for base in bases if base in classes for member in classes[base].body]
+            yield f"python {scope}.{node.name}({', '.join(base for base in bases if base != 'Collectives')})"
+            yield from definitions(f"{scope}.{node.name}", inherited + node.body, classes)
         elif isinstance(node, ast.FunctionDef) and not re.fullmatch(r"_(?!_).*", node.name):
-            returns = ast.unparse(node.returns) if node.returns else "None"
-            yield f"python {scope}.{node.name}({ast.unparse(node.args)}) -> {returns}"
-        elif isinstance(node, ast.AnnAssign) and not ast.unparse(node.target).startswith("_"):
-            yield f"python {scope}.{ast.unparse(node.target)}: {ast.unparse(node.annotation)}"
+            # Constructors that take the extension's objects are for the package itself.
+            if not re.search(r"\b_[a-z]", arguments := ast.unparse(node.args)):
+                yield f"python {scope}.{node.name}({arguments}) -> {ast.unparse(node.returns or ast.Constant(None))}"
+        elif isinstance(node, ast.AnnAssign) and not (name := ast.unparse(node.target)).startswith("_"):
+            yield f"python {scope}.{name}: {ast.unparse(node.annotation)}"
 
 
 def python() -> Iterator[str]:
-    for path in sorted((ROOT / "python" / "nccl_stub").glob("*.py*")):
-        yield from definitions(path.stem, ast.parse(path.read_text()).body)
+    modules = {path.stem: ast.parse(path.read_text()).body for path in ROOT.glob("python/nccl_stub/*.py")}
+    inner = [node for name, body in modules.items() if name.startswith("_") for node in body]
+    classes = {node.name: node for node in inner if isinstance(node, ast.ClassDef)}
+    listed = next(n.value for n in modules["__init__"] if isinstance(n, ast.Assign) and "__all__" in ast.unparse(n))
+    exported = ast.literal_eval(listed)
+    yield from (f"python nccl_stub.{name}" for name in exported)
+    yield from definitions("nccl_stub", [node for node in inner if getattr(node, "name", "") in exported], classes)
+    for name in (name for name in modules if not name.startswith("_")):
+        functions: list[ast.stmt] = [node for node in modules[name] if isinstance(node, ast.FunctionDef)]
+        yield from definitions(f"nccl_stub.{name}", functions, classes)
 
 
 def flags(command: str) -> Iterator[str]:
