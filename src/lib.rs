@@ -63,7 +63,9 @@ pub use types::{DataType, Element, Op};
 pub use bytemuck;
 #[cfg(feature = "cuda")]
 pub use cudarc;
+#[doc(no_inline)]
 pub use float8::{F8E4M3, F8E5M2};
+#[doc(no_inline)]
 pub use half::{bf16, f16};
 
 /// Runs the manual's examples as doctests.

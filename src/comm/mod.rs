@@ -1,5 +1,6 @@
 //! The safe, typed API.
 
+mod apply;
 mod buffer;
 mod collectives;
 #[cfg(feature = "cuda")]

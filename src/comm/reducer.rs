@@ -5,8 +5,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use bytemuck::Pod;
 
+use super::apply;
 use super::raw::Dynamic;
-use crate::span::Span;
 use crate::task::Reduction;
 use crate::{Element, Error, ErrorKind, Op, Result};
 
@@ -73,24 +73,20 @@ impl<T: Pod, F: FnMut(&mut [T], &[T])> Reduce<T> for F {
                 "elements aligned to {alignment} bytes are over the limit of {MAX_ALIGNMENT}"
             )));
         }
-        run(Lent(Reduction::Closure(&mut |total: Span, next: Span| {
-            // SAFETY: `Reduction::Closure` is given host spans that are whole, aligned elements and do not
-            // overlap, and any bytes make a valid `Pod`.
-            let (total, next) = unsafe {
-                let count = total.len() / size_of::<T>();
-                (
-                    std::slice::from_raw_parts_mut(total.start().cast(), count),
-                    std::slice::from_raw_parts(next.start().cast(), count),
-                )
-            };
-            guarded(rank, "reducer", || self(total, next))
+        run(Lent(Reduction::Closure(&mut |out, left, right| {
+            // SAFETY: these are the spans that `Reduction::Closure` is given.
+            guarded(rank, "reducer", || unsafe { apply::in_blocks(&mut self, out, left, right) })
         })))
     }
 }
 
 impl<F: FnMut(&mut [u8], &[u8])> Reduce<Dynamic> for F {
-    fn lend(self, rank: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()> {
-        Reduce::<u8>::lend(self, rank, run)
+    fn lend(mut self, rank: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()> {
+        // Only the engine knows the size of these elements, so what it gives is not cut up any further.
+        run(Lent(Reduction::Closure(&mut |out, left, right| {
+            // SAFETY: these are the spans that `Reduction::Closure` is given.
+            guarded(rank, "reducer", || unsafe { apply::whole(&mut self, out, left, right) })
+        })))
     }
 }
 

@@ -19,8 +19,9 @@ pub(crate) enum Reduction<'a> {
     BuiltIn(Op),
     /// The sum of each rank's input times that rank's own factor.
     PreMulSum(Scalar),
-    /// Folds the second host span into the first. They are whole, aligned elements and do not overlap.
-    Closure(&'a mut dyn FnMut(Span, Span) -> Result<()>),
+    /// Sets the first host span to the second combined with the third. They are equally long, and hold whole,
+    /// aligned elements. The first may be either of the others; if it is the third, the second may be overwritten.
+    Closure(&'a mut dyn FnMut(Span, Span, Span) -> Result<()>),
     /// Enqueues work on the stream that folds the second device span into the first, given their count.
     Kernel(&'a mut dyn FnMut(Span, Span, usize, Stream) -> Result<()>),
 }

@@ -15,7 +15,7 @@ const BLOCK: usize = 8 << 10;
 
 enum Combiner<'a> {
     Kernel(Combine),
-    Closure(&'a mut dyn FnMut(Span, Span) -> Result<()>),
+    Closure(&'a mut dyn FnMut(Span, Span, Span) -> Result<()>),
     /// For a call with no data.
     None,
 }
@@ -133,7 +133,7 @@ impl<'a> Fold<'a> {
         self.combine(out, left, right).map(|()| out)
     }
 
-    /// `out` may be either operand.
+    /// `out` may be either operand. Where it is `right`, `left` is a loan or a partial result, and may be overwritten.
     #[inline(always)]
     pub fn combine(&mut self, out: Span, left: Span, right: Span) -> Result<()> {
         match &mut self.combiner {
@@ -142,15 +142,7 @@ impl<'a> Fold<'a> {
                 // SAFETY: all three are host spans of at least that many elements, the same or apart.
                 unsafe { kernel(out.start(), left.start(), right.start(), count) }
             }
-            Combiner::Closure(_) if out.is_empty() => {}
-            Combiner::Closure(closure) => {
-                // Where the right operand is the output, the left is a loan or a partial result, and ours to change.
-                let total = if out == right { left } else { out };
-                right.prefetch();
-                total.copy_from(left);
-                closure(total, right)?;
-                out.copy_from(total);
-            }
+            Combiner::Closure(closure) => closure(out, left, right)?,
             Combiner::None => {}
         }
         Ok(())
