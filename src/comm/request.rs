@@ -89,6 +89,8 @@ impl Communicator {
         }
         let comm = Self { shared: self.shared.clone() };
         self.shared.push_request(Box::new(move || {
+            // Where no core is free, waking this thread takes the caller's, and the caller has work to start first.
+            std::thread::yield_now();
             let (control, rank) = (&comm.shared.engine.control, comm.rank());
             let run = || operation(&comm, &mut buffers).and_then(|()| comm.shared.finish_device_work());
             match guarded(rank, "request", run).unwrap_or_else(|panic| Err(control.fail(panic))) {
