@@ -141,6 +141,34 @@ fn float_sums_have_the_same_bits_whatever_the_size_transport_or_collective() {
     }
 }
 
+/// Each element becomes a number whose decimal digits are the ranks, which shows any operand out of order.
+fn ranks_are_spelled_in_order<const N: usize>(comm: &Communicator) {
+    let append = |total: &mut [[u64; N]], next: &[[u64; N]]| {
+        for (total, next) in total.as_flattened_mut().iter_mut().zip(next.as_flattened()) {
+            *total = *total * 10u64.pow(next.ilog10() + 1) + next;
+        }
+    };
+    let expected = (1..=comm.ranks() as u64).fold(0, |digits, rank| digits * 10 + rank);
+    for count in [1, 23, 70_001 / N] {
+        let mut own = vec![[comm.rank() as u64 + 1; N]; count];
+        let mut apart = own.clone();
+        comm.all_reduce(&own, &mut apart, append).unwrap();
+        comm.all_reduce_in_place(&mut own, append).unwrap();
+        assert!(own.iter().chain(&apart).all(|element| *element == [expected; N]), "{count} x {N}");
+    }
+}
+
+#[test]
+fn typed_closures_get_whole_elements_of_any_size_in_rank_order() {
+    for (world, ranks) in [(World::Named, 2), (World::Tcp, 2), (World::Named, 5)] {
+        world.run(ranks, Config::new(), |comm| {
+            ranks_are_spelled_in_order::<1>(comm);
+            ranks_are_spelled_in_order::<3>(comm);
+            ranks_are_spelled_in_order::<50>(comm);
+        });
+    }
+}
+
 #[test]
 fn a_short_send_may_be_received_after_a_collective() {
     for world in WORLDS {
