@@ -17,8 +17,8 @@ fn dispatch(criterion: &mut Criterion) {
     let handle = stub.comm_init_rank(1, &stub.get_unique_id().unwrap(), 0).unwrap();
     let (send, recv, sum) = (send.as_ptr().cast(), recv.as_mut_ptr().cast(), Op::Sum.try_into().unwrap());
     criterion.bench_function("NcclStub on the CPU table", |bencher| {
-        // SAFETY: both buffers hold two floats, and the call is done when it returns.
         bencher.iter(|| {
+            // SAFETY: both buffers hold two floats, and the call is done when it returns.
             unsafe { stub.all_reduce(black_box(send), recv, 2, DataType::F32, sum, &handle, RawStream::DEFAULT) }
                 .unwrap()
         });
