@@ -134,5 +134,5 @@ pub(crate) trait Stager: Send {
     fn copy(&mut self, to: Span, from: Span, stream: Stream) -> crate::Result<()>;
 }
 
-/// Given when a wait began, says whether it may go on.
-pub(crate) type Patience<'a> = &'a dyn Fn(std::time::Instant) -> crate::Result<()>;
+/// Given how long a wait has lasted, says whether it may go on.
+pub(crate) type Patience<'a> = &'a dyn Fn(std::time::Duration) -> crate::Result<()>;

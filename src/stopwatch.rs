@@ -13,6 +13,12 @@ pub(crate) struct Stopwatch {
     waited: Duration,
 }
 
+impl Default for Stopwatch {
+    fn default() -> Self {
+        Self::start()
+    }
+}
+
 impl Stopwatch {
     pub fn start() -> Self {
         Self { last_read: Instant::now(), waited: Duration::ZERO }

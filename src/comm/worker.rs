@@ -116,11 +116,11 @@ impl Drop for Worker {
 /// Calls `wait`, which sleeps for up to the given time on background work, until it says that the work is done.
 /// The work's own waits have deadlines. This adds one for the caller's code in it, and heeds interrupts.
 pub(super) fn await_background(control: &Control, mut wait: impl FnMut(Duration) -> bool) -> Result<()> {
-    let mut progress = (control.completed(), Stopwatch::start());
+    let mut progress = (control.headway(), Stopwatch::start());
     while !wait(Settings::INTERRUPT_PERIOD) {
         control.check_interrupt().map_err(|error| control.fail(error))?;
-        if control.completed() != progress.0 {
-            progress = (control.completed(), Stopwatch::start());
+        if control.headway() != progress.0 {
+            progress = (control.headway(), Stopwatch::start());
         } else if progress.1.read() > 2 * control.settings.timeout + Duration::from_secs(5) {
             return Err(control.fail(Error::of_rank(
                 ErrorKind::Timeout,

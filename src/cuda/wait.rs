@@ -1,11 +1,12 @@
 //! Bounded waits for a GPU, whose own waits have no deadline.
 
 use std::sync::mpsc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{hint, mem, thread};
 
 use crate::Result;
 use crate::span::Patience;
+use crate::stopwatch::Stopwatch;
 
 /// Asks `is_done` until it says yes: without a pause at first, then with naps that are a small share of
 /// the time waited, so that they neither slow a short wait nor keep a core busy in a long one.
@@ -16,13 +17,13 @@ pub(crate) fn poll_until(patience: Patience<'_>, mut is_done: impl FnMut() -> Re
     if is_done()? {
         return Ok(());
     }
-    let began = Instant::now();
+    let mut clock = Stopwatch::start();
     loop {
-        match began.elapsed() {
+        match clock.read() {
             waited if waited < SPIN => hint::spin_loop(),
             waited if waited < YIELD => thread::yield_now(),
             waited => {
-                patience(began)?;
+                patience(waited)?;
                 thread::sleep((waited / 64).min(LONGEST_NAP));
             }
         }

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::Report;
 use crate::abi::{RawComm, ResultCode, Table};
@@ -84,10 +84,9 @@ impl Entries {
     }
 
     /// Lets a wait for `what` go on until `timeout`, or until the host program interrupts it.
-    pub fn patience(&self, timeout: Duration, what: &str) -> impl Fn(Instant) -> Result<()> {
+    pub fn patience(&self, timeout: Duration, what: &str) -> impl Fn(Duration) -> Result<()> {
         let asked_at = Cell::new(Duration::ZERO);
-        move |began| {
-            let waited = began.elapsed();
+        move |waited| {
             if waited >= timeout {
                 let message = format_args!("timed out after {timeout:?} waiting for {what}");
                 return Err(Error::new(ErrorKind::Timeout, message));

@@ -143,7 +143,7 @@ impl State {
     pub fn take_turn(&self) -> Result<Option<Turn<'_>>> {
         self.try_turn().map(Ok).unwrap_or_else(|| {
             let patience = self.entries.patience(self.entries.settings.timeout, "another thread's call to end");
-            self.wait_for_turn(&|began| self.check_open().and_then(|()| patience(began)))
+            self.wait_for_turn(&|waited| self.check_open().and_then(|()| patience(waited)))
         })
     }
 

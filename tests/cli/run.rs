@@ -4,7 +4,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 
 use crate::common::process::{Child, DEADLINE};
 use crate::{NCCL_STUB, check, command, finish};
@@ -13,10 +13,6 @@ fn script(options: &str, script: &str) -> Command {
     let mut command = command(NCCL_STUB, &format!("run {options} -- sh -c"));
     command.arg(script);
     command
-}
-
-fn signal(child: &Child, signal: Signal) {
-    kill_process(Pid::from_raw(child.id() as i32).unwrap(), signal).unwrap();
 }
 
 /// Waits until a process is in one of `states`, where `X` also stands for one that is gone.
@@ -86,7 +82,7 @@ fn signals_reach_every_rank() {
     for (line, next) in [("ready", Signal::USR1), ("saved", Signal::INT)] {
         child.expect(line);
         child.expect(line);
-        signal(&child, next);
+        child.signal(next);
     }
     let (code, output) = finish(child);
     assert_eq!((code, output.matches("interrupted").count()), (130, 2), "{output}");
@@ -103,9 +99,9 @@ fn a_rank_that_has_only_just_started_is_not_left_behind() {
 #[test]
 fn suspending_the_job_suspends_its_ranks() {
     let (child, ids) = family("wait");
-    signal(&child, Signal::TSTP);
+    child.signal(Signal::TSTP);
     ids.iter().chain([&child.id().to_string()]).for_each(|id| await_state(id, "T"));
-    signal(&child, Signal::CONT);
+    child.signal(Signal::CONT);
     ids.iter().for_each(|id| await_state(id, "S"));
 }
 
@@ -114,7 +110,7 @@ fn nohup_is_respected() {
     let mut child =
         Child::spawn(command("nohup", "").arg(NCCL_STUB).args(["run", "-n1", "sh", "-c", "echo ready; sleep 1"]));
     child.expect("ready");
-    signal(&child, Signal::HUP);
+    child.signal(Signal::HUP);
     child.succeed();
 }
 
@@ -122,7 +118,7 @@ fn nohup_is_respected() {
 fn ranks_that_ignore_signals_are_killed() {
     let mut child = Child::spawn(&mut script("-n 1", "trap '' TERM; echo ready; sleep 300"));
     child.expect("ready");
-    signal(&child, Signal::TERM);
+    child.signal(Signal::TERM);
     let (code, output) = finish(child);
     assert!(code == 143 && output.contains("killing the 1 remaining"), "{code}: {output}");
 }
@@ -131,7 +127,7 @@ fn ranks_that_ignore_signals_are_killed() {
 fn nothing_outlives_the_job_however_it_ends() {
     for ending in [None, Some(Signal::TERM), Some(Signal::HUP), Some(Signal::KILL)] {
         let (child, ids) = family(if ending.is_some() { "wait" } else { "exit" });
-        ending.inspect(|&ending| signal(&child, ending));
+        ending.inspect(|&ending| child.signal(ending));
         assert_eq!(child.wait().0.success(), ending.is_none());
         ids.iter().for_each(|id| await_state(id, "XZ"));
     }

@@ -61,6 +61,11 @@ impl Child {
         self.process.id()
     }
 
+    #[cfg(unix)]
+    pub fn signal(&self, signal: rustix::process::Signal) {
+        rustix::process::kill_process(rustix::process::Pid::from_child(&self.process), signal).unwrap();
+    }
+
     /// Writes a line to the child's standard input.
     pub fn tell(&mut self, line: &str) {
         writeln!(self.process.stdin.as_mut().unwrap(), "{line}").unwrap();
@@ -114,4 +119,13 @@ impl Drop for Child {
         let _ = self.process.kill();
         let _ = self.process.wait();
     }
+}
+
+/// Stops all of `children` for a `time`, as Ctrl-Z or a scheduler does.
+#[cfg(unix)]
+pub fn suspend(children: &[Child], time: Duration) {
+    use rustix::process::Signal;
+    children.iter().for_each(|child| child.signal(Signal::STOP));
+    thread::sleep(time);
+    children.iter().for_each(|child| child.signal(Signal::CONT));
 }

@@ -90,6 +90,26 @@ fn a_wait_for_a_stuck_request_has_a_deadline() {
 }
 
 #[test]
+fn a_long_request_that_keeps_sending_is_not_stuck() {
+    let comms = Communicator::local(2, Config::new().timeout(Duration::from_millis(500))).unwrap();
+    // Seven seconds in all, which is over the deadline for a stuck request.
+    let requests: Vec<_> = (comms.iter())
+        .map(|comm| {
+            comm.start(0, |comm, total| {
+                let (peer, mut inbox) = (1 - comm.rank(), [0u32]);
+                for _ in 0..140 {
+                    thread::sleep(Duration::from_millis(50));
+                    comm.send(&[1u32], peer).and_then(|()| comm.recv(&mut inbox, peer))?;
+                    *total += inbox[0];
+                }
+                Ok(())
+            })
+        })
+        .collect();
+    requests.into_iter().for_each(|request| assert_eq!(request.wait().unwrap(), 140));
+}
+
+#[test]
 fn a_failure_between_calls_is_named_for_the_next() {
     let comm = alone(DEADLINE);
     comm.abort("no more rows");

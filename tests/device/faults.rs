@@ -8,6 +8,7 @@ use nccl_stub::{Communicator, Config, ErrorKind, Op};
 
 use crate::common::fakes::nccl_count;
 use crate::common::gpu::{FAKE_NCCL, Rig, new_stream, place, succeed};
+use crate::common::process::suspend;
 use crate::{assert_blames, assert_sums, on_rigs, reduce_and_wait};
 
 /// Returns when the test closes this rank's input, which it does to each rank in turn.
@@ -80,6 +81,28 @@ fn an_absent_rank_is_named_at_the_deadline(rig: Rig) {
     assert_blames(&comm.synchronize().unwrap_err(), ErrorKind::Timeout, 2, &["rank 2", "all_reduce"]);
 }
 on_rigs!(an_absent_rank_is_named_at_the_deadline on NCCL);
+
+fn a_job_that_is_suspended_past_its_timeout_carries_on(rig: Rig) {
+    let Some(place) = place() else {
+        let mut ranks = rig.spawn(2, |_, command| command.env("NCCL_STUB_TIMEOUT", "5"));
+        ranks[0].expect("enqueued");
+        suspend(&ranks, Duration::from_secs(7));
+        thread::sleep(Duration::from_millis(200));
+        ranks[1].tell("go on");
+        return succeed(ranks);
+    };
+    let (comm, stream) = place.join();
+    assert_sums(&comm, &stream);
+    if place.rank == 1 {
+        idle();
+    }
+    let mut data = stream.clone_htod(&[1_u32]).unwrap();
+    comm.all_reduce_in_place(&mut data, Op::Sum).unwrap();
+    println!("enqueued");
+    comm.synchronize().unwrap();
+    assert_eq!(stream.clone_dtoh(&data).unwrap(), [2]);
+}
+on_rigs!(a_job_that_is_suspended_past_its_timeout_carries_on on NCCL);
 
 fn ranks_that_disagree_see_both_calls(rig: Rig) {
     const CASES: [(&str, [&str; 2]); 8] = [

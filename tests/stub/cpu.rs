@@ -82,3 +82,29 @@ fn bad_arguments_are_refused() {
     let error = unsafe { stub.send(ptr::null(), 0, DataType::I16, 0, comm, STREAM) }.unwrap_err();
     assert_eq!(error.to_string(), "NCCL has no data type for i16");
 }
+
+#[test]
+#[cfg(unix)]
+fn busy_wait_leaves_out_the_time_that_the_process_is_suspended() {
+    use crate::common::process::{Child, again, role, suspend};
+    const TIMEOUT: Duration = Duration::from_secs(2);
+    if role().is_none() {
+        let mut child = Child::spawn(&mut again("waiter"));
+        child.expect("waiting");
+        thread::sleep(TIMEOUT / 20);
+        suspend(std::slice::from_ref(&child), TIMEOUT);
+        thread::sleep(TIMEOUT / 20);
+        child.tell("join");
+        return drop(child.succeed());
+    }
+    let stub = stub(Config::new().timeout(DEADLINE));
+    let id = stub.get_unique_id().unwrap();
+    let early = stub.comm_init_rank_config(2, &id, 0, Mode::NonBlocking).unwrap();
+    thread::scope(|scope| {
+        let late =
+            scope.spawn(|| std::io::stdin().read_line(&mut String::new()).map(|_| stub.comm_init_rank(2, &id, 1)));
+        println!("waiting");
+        stub.busy_wait(&early, TIMEOUT).unwrap();
+        late.join().unwrap().unwrap().unwrap();
+    });
+}

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 use std::ptr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::cuda::{self, Context, DeviceMemory};
 use crate::span::{Span, Stream};
@@ -42,7 +42,7 @@ impl Memory {
         let (host, device) = unsafe { (Span::host(self.host.as_mut_ptr(), self.host.len()), memory.span()) };
         let (_entered, (to, from)) = (context.enter()?, direction(host.part(0, bytes), device.part(0, bytes)));
         cuda::copy(to, from, Stream::default())?;
-        cuda::finish(Stream::default(), device, &|start: Instant| match start.elapsed() < PATIENCE {
+        cuda::finish(Stream::default(), device, &|waited| match waited < PATIENCE {
             true => Ok(()),
             false => Err(Error::new(ErrorKind::Timeout, format_args!("a copy took the device over {PATIENCE:?}"))),
         })

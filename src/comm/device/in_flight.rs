@@ -2,12 +2,13 @@
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::call::Call;
 use crate::cpu::{Control, UNNUMBERED};
 use crate::cuda::{Context, Event, poll_until};
 use crate::span::Stream;
+use crate::stopwatch::Stopwatch;
 use crate::sync::lock;
 use crate::task::Task;
 use crate::{Error, ErrorKind, Result};
@@ -24,16 +25,18 @@ pub(super) struct InFlight(Mutex<Ledger>);
 
 #[derive(Default)]
 struct Ledger {
+    /// The times here are its readings. Whoever waits for the work, or watches it, reads it often enough.
+    clock: Stopwatch,
     batches: VecDeque<Batch>,
     spare_events: Vec<Event>,
     /// When a batch last finished, which is when the next one's wait began at the earliest.
-    advanced: Option<Instant>,
+    advanced: Duration,
 }
 
 struct Batch {
     end: Event,
     stream: Stream,
-    began: Instant,
+    began: Duration,
     call: Call,
     /// For sends and receives, the ranks at their other ends.
     peers: Vec<usize>,
@@ -41,7 +44,8 @@ struct Batch {
 
 /// The oldest work that has not finished.
 pub(super) struct Oldest {
-    pub since: Instant,
+    pub since: Duration,
+    pub waited: Duration,
     pub call: Call,
     pub peers: Vec<usize>,
 }
@@ -49,7 +53,8 @@ pub(super) struct Oldest {
 impl InFlight {
     /// Notes that the work of `tasks` is on their streams.
     pub fn record(&self, context: &Context, tasks: &[Task<'_>]) -> Result<()> {
-        let (mut ledger, now) = (lock(&self.0), Instant::now());
+        let mut ledger = lock(&self.0);
+        let now = ledger.clock.read();
         if ledger.batches.len() > TIDY_AT {
             ledger.advance(&|| Ok(()))?;
         }
@@ -84,11 +89,10 @@ impl InFlight {
     pub fn oldest(&self, check: &dyn Fn() -> Result<()>) -> Result<Option<Oldest>> {
         let mut ledger = lock(&self.0);
         ledger.advance(check)?;
-        let since = |batch: &Batch| ledger.advanced.map_or(batch.began, |advanced| advanced.max(batch.began));
-        Ok(ledger.batches.front().map(|batch| Oldest {
-            since: since(batch),
-            call: batch.call,
-            peers: batch.peers.clone(),
+        let now = ledger.clock.read();
+        Ok(ledger.batches.front().map(|batch| {
+            let since = ledger.advanced.max(batch.began);
+            Oldest { since, waited: now - since, call: batch.call, peers: batch.peers.clone() }
         }))
     }
 
@@ -102,7 +106,7 @@ impl InFlight {
         };
         let patience = |_| {
             check().and_then(|()| control.check_interrupt())?;
-            self.oldest(check)?.map_or(Ok(()), |oldest| check_deadline(control, oldest.since, &oldest.peers))
+            self.oldest(check)?.map_or(Ok(()), |oldest| check_deadline(control, oldest.waited, &oldest.peers))
         };
         poll_until(&patience, is_done).map_err(|error| {
             let call = lock(&self.0).batches.front().map(|batch| batch.call);
@@ -116,16 +120,16 @@ impl Ledger {
         while self.batches.front().map_or(Ok(false), |batch| batch.end.is_reached())? {
             check()?;
             self.spare_events.extend(self.batches.pop_front().map(|batch| batch.end));
-            self.advanced = Some(Instant::now());
+            self.advanced = self.clock.read();
         }
         Ok(())
     }
 }
 
-/// Fails if device work that has waited `since` then is overdue, and names the rank that holds it up if one does.
-pub(super) fn check_deadline(control: &Control, since: Instant, peers: &[usize]) -> Result<()> {
+/// Fails if device work that has `waited` this long is overdue, and names the rank that holds it up if one does.
+pub(super) fn check_deadline(control: &Control, waited: Duration, peers: &[usize]) -> Result<()> {
     let (timeout, rank) = (control.settings.timeout, control.seat.rank);
-    if since.elapsed() < timeout + DIAGNOSIS {
+    if waited < timeout + DIAGNOSIS {
         return Ok(());
     }
     match control.timed_out(UNNUMBERED, peers.iter().copied().find(|&peer| peer != rank)) {

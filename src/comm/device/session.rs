@@ -7,7 +7,7 @@ use std::fmt::Display;
 use std::ops::Deref;
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::in_flight::{InFlight, check_deadline};
 use super::launch::Abilities;
@@ -86,10 +86,10 @@ impl Session {
 impl Live {
     /// Waits until NCCL's background work on `comm`, which is this communicator or its child, has ended.
     pub fn settle(&self, comm: &CommHandle) -> Result<()> {
-        self.stub.busy_wait_with(comm, &|began| {
+        self.stub.busy_wait_with(comm, &|waited| {
             self.check().and_then(|()| self.control.check_interrupt())?;
-            let lost = (began.elapsed() > SUSPICION).then(|| self.control.news().lost()).flatten();
-            lost.map_or_else(|| check_deadline(&self.control, began, &[]), Err)
+            let lost = (waited > SUSPICION).then(|| self.control.news().lost()).flatten();
+            lost.map_or_else(|| check_deadline(&self.control, waited, &[]), Err)
         })
     }
 
@@ -135,8 +135,8 @@ impl Live {
         }
     }
 
-    /// `noticed` is when the oldest work began to wait, and when it was first seen to miss a rank.
-    fn inspect(&self, in_flight: &InFlight, noticed: &mut Option<(Instant, Instant)>) -> Result<()> {
+    /// `noticed` is when the oldest work began to wait, and how long it had waited when first seen to miss a rank.
+    fn inspect(&self, in_flight: &InFlight, noticed: &mut Option<(Duration, Duration)>) -> Result<()> {
         self.check()?;
         let oldest = in_flight.oldest(&|| self.check()).map_err(|error| self.control.fail(error))?;
         let Some(oldest) = oldest else { return Ok(()) };
@@ -146,13 +146,13 @@ impl Live {
             let left = departures.and_then(|mut departures| departures.pop()).map(|error| (error, LINGER));
             if let Some((error, grace)) = news.lost().map(|error| (error, SUSPICION)).or(left) {
                 noticed.take_if(|(since, _)| *since != oldest.since);
-                if noticed.get_or_insert((oldest.since, Instant::now())).1.elapsed() >= grace {
+                if oldest.waited >= noticed.get_or_insert((oldest.since, oldest.waited)).1 + grace {
                     return Err(error);
                 }
             }
             drop(news);
             self.stub.comm_get_async_error(&self.comm).map_err(|error| self.explained(error))?;
-            check_deadline(&self.control, oldest.since, &oldest.peers)
+            check_deadline(&self.control, oldest.waited, &oldest.peers)
         };
         diagnose().map_err(|error| self.control.fail_in(error, Some(&oldest.call)))
     }

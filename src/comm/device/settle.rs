@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::process;
 use std::sync::Arc;
-use std::time::Instant;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -20,6 +19,7 @@ use crate::config::Settings;
 use crate::cpu::Engine;
 use crate::cuda::{self, Context};
 use crate::span::Span;
+use crate::stopwatch::Stopwatch;
 use crate::stub::{self, CommHandle, Mode, NcclId};
 use crate::task::Task;
 use crate::{Backend, Error, ErrorKind, NcclStub, Result, os, text};
@@ -164,7 +164,7 @@ fn clash(all: &[Equipment]) -> Option<Obstacle> {
 /// the ranks compare notes until all have finished.
 fn init(engine: &Engine, stub: &NcclStub, context: &Result<Context>) -> Verdict<CommHandle> {
     const ACTION: &str = "start NCCL";
-    let (seat, timeout, began) = (engine.seat(), engine.settings().timeout, Instant::now());
+    let (seat, timeout, mut waited) = (engine.seat(), engine.settings().timeout, Stopwatch::start());
     let entered = context.as_ref().map_err(Error::clone).and_then(Context::enter);
     let id = entered.as_ref().map_err(Error::clone).and_then(|_| match seat.rank {
         0 => stub.get_unique_id().map(|id| id.0.to_vec()),
@@ -178,10 +178,10 @@ fn init(engine: &Engine, stub: &NcclStub, context: &Result<Context>) -> Verdict<
     loop {
         let is_ready = comm.clone().and_then(|comm| match stub.busy_wait(&comm, Settings::INTERRUPT_PERIOD / 2) {
             Err(error) if error.kind() != ErrorKind::Timeout => Err(error),
-            Err(_) if began.elapsed() >= timeout => {
+            Err(_) if waited.read() >= timeout => {
                 Err(Error::new(ErrorKind::Timeout, format_args!("its init was still in progress after {timeout:?}")))
             }
-            waited => Ok(waited.is_ok()),
+            outcome => Ok(outcome.is_ok()),
         });
         engine.control.check_interrupt()?;
         match poll(engine, ACTION, is_ready.as_ref())? {

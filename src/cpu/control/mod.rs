@@ -126,6 +126,8 @@ pub struct Control {
 struct Counters {
     entered: AtomicU64,
     completed: AtomicU64,
+    /// Counts the times that any call, numbered or not, has moved data.
+    steps: AtomicU64,
     /// One more than the peer that a sleeping call waits for, or 0.
     awaited: AtomicUsize,
 }
@@ -169,6 +171,17 @@ impl Control {
 
     pub fn completed(&self) -> u64 {
         self.progress.completed.load(Ordering::Relaxed)
+    }
+
+    /// Notes that a call has moved data. Only the thread that holds the lane calls this.
+    #[inline]
+    pub fn step(&self) {
+        self.progress.steps.store(self.progress.steps.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+    }
+
+    /// A number that grows for as long as this rank's calls get anywhere.
+    pub fn headway(&self) -> u64 {
+        self.completed() + self.progress.steps.load(Ordering::Relaxed)
     }
 
     /// Records a peer for which this rank has long been waiting, or that the wait is over.

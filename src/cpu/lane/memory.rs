@@ -1,7 +1,7 @@
 //! Lets algorithms treat host and device spans alike, a piece at a time. Host spans pass straight through.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::Duration;
 
 use super::Lane;
 use crate::config::Settings;
@@ -98,7 +98,7 @@ impl Memory {
             Some(stager) => stager,
             absent => absent.insert(cuda::stager(control.seat.ranks, self.piece)?),
         };
-        stage(&mut **stager, &|began| await_stream(control, began))
+        stage(&mut **stager, &|waited| await_stream(control, waited))
     }
 }
 
@@ -124,8 +124,8 @@ impl Lane {
 }
 
 /// Whether a wait for this rank's own stream may go on.
-pub fn await_stream(control: &Control, began: Instant) -> Result<()> {
-    let (waited, timeout) = (began.elapsed(), control.settings.timeout);
+pub fn await_stream(control: &Control, waited: Duration) -> Result<()> {
+    let timeout = control.settings.timeout;
     if waited > timeout {
         let predicate = format_args!("waited {timeout:?} for earlier work on its CUDA stream");
         return Err(Error::of_rank(ErrorKind::Timeout, control.seat.rank, predicate));

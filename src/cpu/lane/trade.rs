@@ -63,6 +63,7 @@ impl Lane {
                 return Ok(());
             }
             offset += piece;
+            self.control.step();
             self.control.check(self.number)?;
         }
     }

@@ -99,6 +99,7 @@ impl Lane {
 
     #[inline]
     pub(super) fn end_stall(&mut self, stall: &mut Stall) {
+        self.control.step();
         stall.spins = 0;
         if stall.long.as_ref().is_some_and(|stall| stall.waited >= YIELDING) {
             self.set_sleeping(false);

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicU8, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::outcome::{DONE, Failure, Outcome};
 use super::resources::Resources;
@@ -164,7 +164,7 @@ impl Comm {
         }
         drop(stopping);
         let overdue = || Error::new(ErrorKind::Timeout, format_args!("its background work still runs after {GRACE:?}"));
-        let patience = |began: Instant| if began.elapsed() < GRACE { Ok(()) } else { Err(overdue()) };
+        let patience = |waited| if waited < GRACE { Ok(()) } else { Err(overdue()) };
         poll_until(&patience, || Ok(!self.is_busy()))?;
         DONE
     }

@@ -214,7 +214,7 @@ impl Preparation {
 
     fn follow_stream(&self, engine: &Engine, task: &mut Task<'_>) -> Result<()> {
         let stream = task.stream;
-        let finish = |buffer| cuda::finish(stream, buffer, &|began| await_stream(&engine.control, began));
+        let finish = |buffer| cuda::finish(stream, buffer, &|waited| await_stream(&engine.control, waited));
         self.pinned.map_or(Ok(()), finish)?;
         let Some(factor) = self.factor else { return Ok(()) };
         if Locator::new().place(factor.start()) != Place::Host {
