@@ -14,10 +14,12 @@ mod library {
 }
 
 use std::hint::black_box;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+use std::{iter, slice};
 
 use criterion::{Criterion, Throughput};
 use library::error::{Error, Result};
+use library::reduce::Combine;
 use library::types::{DataType, Op};
 use library::{reduce, text};
 
@@ -42,26 +44,78 @@ fn tuned_add(out: &mut [f32], left: &[f32], right: &[f32]) {
     plain_add(out, left, right);
 }
 
-fn kernels(criterion: &mut Criterion, bytes: usize) {
-    use DataType::*;
-    let mut group = criterion.benchmark_group(format!("{bytes} bytes"));
-    group.throughput(Throughput::Bytes(bytes as u64));
-    // These bytes are an ordinary number in every type. The gaps keep the three buffers in different cache sets.
-    let (floats, stride) = (bytes / 4, bytes.next_multiple_of(4096) / 4 + 256);
-    let mut memory = vec![f32::from_bits(0x3c3c_3c3c); 3 * stride + 16];
-    let start = memory.as_ptr().align_offset(64);
-    let (inputs, out) = memory[start..].split_at_mut(2 * stride);
-    let (out, left, right) = (&mut out[..floats], &inputs[..floats], &inputs[stride..][..floats]);
+/// [`tuned_add`] with a kernel's signature.
+unsafe fn plain_kernel(out: *mut u8, left: *const u8, right: *const u8, count: usize) {
+    // SAFETY: `Buffers` gives three aligned buffers that are apart.
+    unsafe {
+        let [left, right] = [left, right].map(|input| slice::from_raw_parts(input.cast(), count));
+        tuned_add(slice::from_raw_parts_mut(out.cast(), count), left, right);
+    }
+}
 
-    group.bench_function("plain f32 add", |bencher| bencher.iter(|| tuned_add(black_box(out), left, right)));
+struct Kernel {
+    name: String,
+    data_type: DataType,
+    combine: Combine,
+}
+
+/// The plain loop, and then ours.
+fn kernels() -> Vec<Kernel> {
+    use DataType::*;
     let wide = [F32, F64, I32, I64].into_iter().flat_map(|wide| [Op::Sum, Op::Min, Op::Max].map(|op| (wide, op)));
-    for (data_type, op) in wide.chain([F16, Bf16, F8E4M3, F8E5M2].map(|narrow| (narrow, Op::Sum))) {
-        let (kernel, count) = (reduce::combine(data_type, op).unwrap(), bytes / data_type.size());
-        group.bench_function(format!("{data_type} {op}"), |bencher| {
+    let ours = wide.chain([F16, Bf16, F8E4M3, F8E5M2].map(|narrow| (narrow, Op::Sum))).map(|(data_type, op)| Kernel {
+        name: format!("{data_type} {op}"),
+        data_type,
+        combine: reduce::combine(data_type, op).unwrap(),
+    });
+    iter::once(Kernel { name: "plain f32 add".into(), data_type: F32, combine: plain_kernel }).chain(ours).collect()
+}
+
+/// Two operands and a result.
+struct Buffers {
+    memory: Vec<u8>,
+    bytes: usize,
+    /// The gaps keep the three in different cache sets.
+    stride: usize,
+}
+
+impl Buffers {
+    fn new(bytes: usize) -> Self {
+        let stride = bytes.next_multiple_of(4096) + 1024;
+        // This byte, repeated, is an ordinary number in every type.
+        Self { memory: vec![0x3c; 3 * stride + 64], bytes, stride }
+    }
+
+    fn run(&mut self, kernel: &Kernel, times: u64) -> Duration {
+        let start = self.memory.as_mut_ptr();
+        let [left, right, out] = [0, 1, 2].map(|nth| start.wrapping_add(start.align_offset(64) + nth * self.stride));
+        let (count, began) = (self.bytes / kernel.data_type.size(), Instant::now());
+        for _ in 0..times {
             // SAFETY: the three buffers are apart, and each holds `bytes` bytes.
-            bencher
-                .iter(|| unsafe { kernel(out.as_mut_ptr().cast(), left.as_ptr().cast(), right.as_ptr().cast(), count) })
-        });
+            unsafe { black_box(kernel.combine)(out, left, right, count) };
+        }
+        began.elapsed()
+    }
+
+    /// The median ratio of two kernels' times, taken turn by turn so that a drifting machine cancels out.
+    fn ratio(&mut self, kernel: &Kernel, base: &Kernel) -> f64 {
+        let times = (4 << 20) / self.bytes as u64 + 1;
+        let mut ratios: Vec<_> =
+            (0..101).map(|_| self.run(kernel, times).div_duration_f64(self.run(base, times))).collect();
+        *ratios.select_nth_unstable_by(50, f64::total_cmp).1
+    }
+}
+
+const SIZES: [usize; 4] = [4 << 10, 64 << 10, 1 << 20, 16 << 20];
+
+/// Compares the narrow floats with our `f32` sum, and the others with the plain loop, as their targets do.
+fn print_ratios(kernels: &[Kernel]) {
+    println!("\n{:16}{:16}{}", "kernel", "against", SIZES.map(|bytes| format!("{:>6} KiB", bytes >> 10)).concat());
+    let mut buffers = SIZES.map(Buffers::new);
+    for kernel in &kernels[1..] {
+        let base = &kernels[usize::from(kernel.data_type.size() < 4)];
+        let ratios = buffers.each_mut().map(|buffers| format!("{:10.2}", buffers.ratio(kernel, base)));
+        println!("{:16}{:16}{}", kernel.name, base.name, ratios.concat());
     }
 }
 
@@ -72,8 +126,17 @@ fn main() {
     criterion.bench_function("choose a kernel", |bencher| {
         bencher.iter(|| reduce::combine(black_box(DataType::F32), black_box(Op::Sum)))
     });
-    for bytes in [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20] {
-        kernels(&mut criterion, bytes);
+    let kernels = kernels();
+    for bytes in iter::once(8).chain(SIZES) {
+        let (mut group, mut buffers) = (criterion.benchmark_group(format!("{bytes} bytes")), Buffers::new(bytes));
+        group.throughput(Throughput::Bytes(bytes as u64));
+        for kernel in &kernels {
+            group.bench_function(&kernel.name, |bencher| bencher.iter_custom(|times| buffers.run(kernel, times)));
+        }
     }
     criterion.final_summary();
+    // `cargo test --benches` runs this file unoptimised.
+    if !cfg!(debug_assertions) {
+        print_ratios(&kernels);
+    }
 }

@@ -1,42 +1,12 @@
-//! Kernels for x86-64 processors with AVX2 and F16C.
+//! Steps for x86-64 processors with AVX2 and F16C.
 
 use std::arch::x86_64::*;
 
 use bytemuck::Pod;
 
-use super::environment;
-use super::float::{Format, MULTIPLY};
-use super::kernel::{Operator, elements};
-
-/// An operator on 32 bytes of elements. It needs AVX2 and F16C.
-pub(super) type Step = unsafe fn(__m256i, __m256i) -> __m256i;
-
-/// # Safety
-/// As for [`elements`], on a processor with AVX2 and F16C.
-#[target_feature(enable = "avx2,f16c")]
-pub(super) unsafe fn kernel<O: Operator, const BROADCAST: bool>(
-    mut out: *mut u8,
-    mut left: *const u8,
-    mut right: *const u8,
-    mut count: usize,
-) {
-    let _standard = O::ROUNDS.then(environment::Standard::enter);
-    let lanes = 32 / size_of::<O::Bits>();
-    // SAFETY: a step is taken only while `lanes` elements remain, and loads and stores need no alignment.
-    unsafe {
-        if let Some(step) = O::AVX2 {
-            let repeated = BROADCAST.then(|| [right.cast::<O::Bits>().read_unaligned(); 32]);
-            let repeated = repeated.map(|elements| _mm256_loadu_si256(elements.as_ptr().cast()));
-            while count >= lanes {
-                let operand = repeated.unwrap_or_else(|| _mm256_loadu_si256(right.cast()));
-                _mm256_storeu_si256(out.cast(), step(_mm256_loadu_si256(left.cast()), operand));
-                (out, left, count) = (out.add(32), left.add(32), count - lanes);
-                right = right.add(if BROADCAST { 0 } else { 32 });
-            }
-        }
-        elements::<O, BROADCAST>(out, left, right, count);
-    }
-}
+use super::float::{Format, LARGER, MULTIPLY};
+use super::kernel::Operator;
+use super::vector::Guess;
 
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -44,34 +14,57 @@ fn arithmetic<const KIND: bool>(left: __m256, right: __m256) -> __m256 {
     if KIND == MULTIPLY { _mm256_mul_ps(left, right) } else { _mm256_add_ps(left, right) }
 }
 
-/// Replaces each 16-bit NaN with `0x7fff`.
+/// All ones wherever either has a NaN.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn one_nan(values: __m256i, infinity: i16) -> __m256i {
-    let nan = _mm256_set1_epi16(i16::MAX);
-    _mm256_blendv_epi8(values, nan, _mm256_cmpgt_epi16(_mm256_and_si256(values, nan), _mm256_set1_epi16(infinity)))
+fn any_nan(left: __m256, right: __m256) -> __m256i {
+    _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(left, right))
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+pub(super) fn single<const KIND: bool>(left: __m256i, right: __m256i) -> Guess {
+    Guess::of(arithmetic::<KIND>(_mm256_castsi256_ps(left), _mm256_castsi256_ps(right)))
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+pub(super) fn double<const KIND: bool>(left: __m256i, right: __m256i) -> Guess {
+    let (left, right) = (_mm256_castsi256_pd(left), _mm256_castsi256_pd(right));
+    Guess::of(if KIND == MULTIPLY { _mm256_mul_pd(left, right) } else { _mm256_add_pd(left, right) })
+}
+
+/// Of two zeros, the instructions give the second. Asking both ways round gives both signs to choose from.
+#[inline]
+#[target_feature(enable = "avx2")]
+pub(super) fn double_extreme<const KIND: bool>(left: __m256i, right: __m256i) -> Guess {
+    let (left, right) = (_mm256_castsi256_pd(left), _mm256_castsi256_pd(right));
+    if KIND == LARGER {
+        let doubt = _mm256_castpd_si256(_mm256_cmp_pd::<_CMP_UNORD_Q>(left, right));
+        return Guess { doubt, ..Guess::of(_mm256_and_pd(_mm256_max_pd(left, right), _mm256_max_pd(right, left))) };
+    }
+    // They also give the second if either is a NaN, so every NaN shows here.
+    Guess::of(_mm256_or_pd(_mm256_min_pd(left, right), _mm256_min_pd(right, left)))
 }
 
 /// The sum, or the product times `factor`, of sixteen pairs of `f16`.
 #[inline]
 #[target_feature(enable = "avx2,f16c")]
-fn halves<const KIND: bool>(left: __m256i, right: __m256i, factor: f32) -> __m256i {
+fn halves<const KIND: bool>(left: __m256i, right: __m256i, factor: f32) -> Guess {
     let eight = |left, right| {
-        let mut exact = arithmetic::<KIND>(_mm256_cvtph_ps(left), _mm256_cvtph_ps(right));
-        if KIND == MULTIPLY && factor != 1.0 {
-            exact = _mm256_mul_ps(exact, _mm256_set1_ps(factor));
-        }
-        _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(exact)
+        let exact = arithmetic::<KIND>(_mm256_cvtph_ps(left), _mm256_cvtph_ps(right));
+        if KIND == MULTIPLY && factor != 1.0 { _mm256_mul_ps(exact, _mm256_set1_ps(factor)) } else { exact }
     };
+    let round = |exact| _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(exact);
     let low = eight(_mm256_castsi256_si128(left), _mm256_castsi256_si128(right));
     let high = eight(_mm256_extracti128_si256::<1>(left), _mm256_extracti128_si256::<1>(right));
-    _mm256_set_m128i(high, low)
+    Guess { values: _mm256_set_m128i(round(high), round(low)), doubt: any_nan(low, high) }
 }
 
 #[inline]
 #[target_feature(enable = "avx2,f16c")]
-pub(super) fn half<const KIND: bool>(left: __m256i, right: __m256i) -> __m256i {
-    one_nan(halves::<KIND>(left, right, 1.0), 0x7c00)
+pub(super) fn half<const KIND: bool>(left: __m256i, right: __m256i) -> Guess {
+    halves::<KIND>(left, right, 1.0)
 }
 
 /// Computes 8-bit floats as `f16`, whose last `SHIFT` fraction bits they lack.
@@ -82,13 +75,13 @@ pub(super) fn half<const KIND: bool>(left: __m256i, right: __m256i) -> __m256i {
 pub(super) fn quarter<F: Format<Bits = u8>, const SHIFT: i32, const KIND: bool>(
     left: __m256i,
     right: __m256i,
-) -> __m256i {
+) -> Guess {
     let (words, bytes) = (|value| _mm256_set1_epi16(value), |value: u8| _mm256_set1_epi8(value as i8));
     let widen = |high_bytes| match SHIFT {
         8 => high_bytes,
         _ => _mm256_and_si256(_mm256_srai_epi16::<1>(high_bytes), words(!0x4000)),
     };
-    let sixteen = |left, right| halves::<KIND>(widen(left), widen(right), if SHIFT == 8 { 1.0 } else { 256.0 });
+    let sixteen = |left, right| halves::<KIND>(widen(left), widen(right), if SHIFT == 8 { 1.0 } else { 256.0 }).values;
     let zero = _mm256_setzero_si256();
     let low = sixteen(_mm256_unpacklo_epi8(zero, left), _mm256_unpacklo_epi8(zero, right));
     let high = sixteen(_mm256_unpackhi_epi8(zero, left), _mm256_unpackhi_epi8(zero, right));
@@ -108,29 +101,28 @@ pub(super) fn quarter<F: Format<Bits = u8>, const SHIFT: i32, const KIND: bool>(
     };
     let sign = _mm256_and_si256(_mm256_packs_epi16(low, high), bytes(0x80));
     let number = _mm256_or_si256(_mm256_min_epu8(magnitude, bytes(F::LIMIT)), sign);
-    _mm256_blendv_epi8(bytes(0x7f), number, _mm256_cmpeq_epi8(nan, zero))
+    Guess::of(_mm256_blendv_epi8(bytes(0x7f), number, _mm256_cmpeq_epi8(nan, zero)))
 }
 
 /// Applies `O` to four 64-bit lanes. In place, the plain loop would choose a masked store, which is slow on AMD.
 #[inline]
 #[target_feature(enable = "avx2")]
-pub(super) fn four_lanes<O: Operator<Bits: Pod>>(left: __m256i, right: __m256i) -> __m256i {
+pub(super) fn four_lanes<O: Operator<Bits: Pod>>(left: __m256i, right: __m256i) -> Guess {
     let [left, right]: [[O::Bits; 4]; 2] = bytemuck::cast([left, right]);
-    bytemuck::cast([0, 1, 2, 3].map(|lane| O::apply(left[lane], right[lane])))
+    Guess::of([0, 1, 2, 3].map(|lane| O::apply(left[lane], right[lane])))
 }
 
 /// Works on the even and the odd elements where they lie, and rounds all sixteen results at once.
 #[inline]
 #[target_feature(enable = "avx2")]
-pub(super) fn bfloat<const KIND: bool>(left: __m256i, right: __m256i) -> __m256i {
+pub(super) fn bfloat<const KIND: bool>(left: __m256i, right: __m256i) -> Guess {
     let evens = |pairs| _mm256_castsi256_ps(_mm256_slli_epi32::<16>(pairs));
     let odds = |pairs| _mm256_castsi256_ps(_mm256_and_si256(pairs, _mm256_set1_epi32(!0xffff)));
-    let even = _mm256_castps_si256(arithmetic::<KIND>(evens(left), evens(right)));
-    let odd = _mm256_castps_si256(arithmetic::<KIND>(odds(left), odds(right)));
+    let (even, odd) = (arithmetic::<KIND>(evens(left), evens(right)), arithmetic::<KIND>(odds(left), odds(right)));
+    let (doubt, even, odd) = (any_nan(even, odd), _mm256_castps_si256(even), _mm256_castps_si256(odd));
     let kept = _mm256_blend_epi16::<0xaa>(_mm256_srli_epi32::<16>(even), odd);
     let dropped = _mm256_blend_epi16::<0xaa>(even, _mm256_slli_epi32::<16>(odd));
     // Round up if what is dropped is over a half, or is a half and what is kept is odd.
-    // A NaN comes from an operand or is the default one, so it drops only zeros.
     let tie_broken = _mm256_subs_epu16(dropped, _mm256_andnot_si256(kept, _mm256_set1_epi16(1)));
-    one_nan(_mm256_add_epi16(kept, _mm256_srli_epi16::<15>(tie_broken)), 0x7f80)
+    Guess { values: _mm256_add_epi16(kept, _mm256_srli_epi16::<15>(tie_broken)), doubt }
 }

@@ -6,9 +6,9 @@
 use std::marker::PhantomData;
 use std::ops::{Add, Mul};
 
-#[cfg(target_arch = "x86_64")]
-use super::avx2;
 use super::kernel::Operator;
+#[cfg(target_arch = "x86_64")]
+use super::{avx2, avx512, vector::Step};
 
 /// A binary floating-point format.
 pub(super) trait Format {
@@ -23,7 +23,12 @@ pub(super) trait Format {
     const LIMIT: Self::Bits = Self::TOP;
     /// The steps for [`ADD`] and [`MULTIPLY`].
     #[cfg(target_arch = "x86_64")]
-    const AVX2: [Option<avx2::Step>; 2] = [None; 2];
+    const AVX2: [Option<Step>; 2];
+    /// The steps for [`SMALLER`] and [`LARGER`]. They compare floats, so flush-to-zero would affect them.
+    #[cfg(target_arch = "x86_64")]
+    const EXTREME_AVX2: [Option<Step>; 2] = [None; 2];
+    #[cfg(target_arch = "x86_64")]
+    const EXTREME_AVX512: [Option<Step>; 2] = [None; 2];
 
     fn widen(bits: Self::Bits) -> Self::Wide;
     /// Rounds to nearest even.
@@ -31,13 +36,17 @@ pub(super) trait Format {
 }
 
 macro_rules! native_format {
-    ($name:ident, $float:ident, $bits:ident) => {
+    ($name:ident, $float:ident, $bits:ident, $($steps:ident = $module:ident::$step:ident),*) => {
         pub(super) struct $name;
 
         impl Format for $name {
             type Bits = $bits;
             type Wide = $float;
             const TOP: $bits = $float::INFINITY.to_bits();
+            $(
+                #[cfg(target_arch = "x86_64")]
+                const $steps: [Option<Step>; 2] = [Some($module::$step::<false>), Some($module::$step::<true>)];
+            )*
 
             #[inline(always)]
             fn widen(bits: $bits) -> $float {
@@ -52,8 +61,15 @@ macro_rules! native_format {
     };
 }
 
-native_format!(Single, f32, u32);
-native_format!(Double, f64, u64);
+native_format!(Single, f32, u32, AVX2 = avx2::single, EXTREME_AVX512 = avx512::single_extreme);
+native_format!(
+    Double,
+    f64,
+    u64,
+    AVX2 = avx2::double,
+    EXTREME_AVX2 = avx2::double_extreme,
+    EXTREME_AVX512 = avx512::double_extreme
+);
 
 pub(super) struct Bfloat;
 
@@ -62,7 +78,7 @@ impl Format for Bfloat {
     type Wide = f32;
     const TOP: u16 = 0x7f80;
     #[cfg(target_arch = "x86_64")]
-    const AVX2: [Option<avx2::Step>; 2] = [Some(avx2::bfloat::<ADD>), Some(avx2::bfloat::<MULTIPLY>)];
+    const AVX2: [Option<Step>; 2] = [Some(avx2::bfloat::<ADD>), Some(avx2::bfloat::<MULTIPLY>)];
 
     #[inline(always)]
     fn widen(bits: u16) -> f32 {
@@ -132,13 +148,13 @@ small_format! {
     Half, u16, fraction 10, bias 15,
     const TOP: u16 = 0x7c00;
     #[cfg(target_arch = "x86_64")]
-    const AVX2: [Option<avx2::Step>; 2] = [Some(avx2::half::<ADD>), Some(avx2::half::<MULTIPLY>)];
+    const AVX2: [Option<Step>; 2] = [Some(avx2::half::<ADD>), Some(avx2::half::<MULTIPLY>)];
 }
 small_format! {
     E4M3, u8, fraction 3, bias 7,
     const TOP: u8 = 0x7e;
     #[cfg(target_arch = "x86_64")]
-    const AVX2: [Option<avx2::Step>; 2] =
+    const AVX2: [Option<Step>; 2] =
         [Some(avx2::quarter::<Self, 7, ADD>), Some(avx2::quarter::<Self, 7, MULTIPLY>)];
 }
 small_format! {
@@ -146,7 +162,7 @@ small_format! {
     const TOP: u8 = 0x7c;
     const LIMIT: u8 = 0x7b;
     #[cfg(target_arch = "x86_64")]
-    const AVX2: [Option<avx2::Step>; 2] =
+    const AVX2: [Option<Step>; 2] =
         [Some(avx2::quarter::<Self, 8, ADD>), Some(avx2::quarter::<Self, 8, MULTIPLY>)];
 }
 
@@ -160,7 +176,7 @@ impl<F: Format, const KIND: bool> Operator for Rounded<F, KIND> {
     type Bits = F::Bits;
     const ROUNDS: bool = true;
     #[cfg(target_arch = "x86_64")]
-    const AVX2: Option<avx2::Step> = F::AVX2[KIND as usize];
+    const AVX2: Option<Step> = F::AVX2[KIND as usize];
 
     #[inline(always)]
     fn apply(left: F::Bits, right: F::Bits) -> F::Bits {
@@ -179,6 +195,12 @@ macro_rules! extreme {
     ($($format:ident $bits:ident $signed:ident),*) => {$(
         impl<const KIND: bool> Operator for Extreme<$format, KIND> {
             type Bits = $bits;
+            #[cfg(target_arch = "x86_64")]
+            const ROUNDS: bool = Self::AVX2.is_some() || Self::AVX512.is_some();
+            #[cfg(target_arch = "x86_64")]
+            const AVX2: Option<Step> = $format::EXTREME_AVX2[KIND as usize];
+            #[cfg(target_arch = "x86_64")]
+            const AVX512: Option<Step> = $format::EXTREME_AVX512[KIND as usize];
 
             // Read as signed integers, bit patterns run from -0 through -infinity and the negative NaNs, then from
             // +0 through +infinity and the positive NaNs. So the later one is the maximum if it is a positive

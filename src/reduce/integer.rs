@@ -16,8 +16,10 @@ macro_rules! operators {
             impl Operator for $name<$type> {
                 type Bits = $type;
                 #[cfg(target_arch = "x86_64")]
-                const AVX2: Option<super::avx2::Step> =
+                const AVX2: Option<super::vector::Step> =
                     if $selects && <$type>::BITS == 64 { Some(super::avx2::four_lanes::<Self>) } else { None };
+                #[cfg(target_arch = "x86_64")]
+                const AVX512: Option<super::vector::Step> = Self::AVX2;
 
                 #[inline(always)]
                 fn apply(left: $type, right: $type) -> $type {

@@ -12,32 +12,53 @@ pub(super) trait Operator {
 
     /// Handles 32 bytes at once, where the compiler does not find the best instructions by itself.
     #[cfg(target_arch = "x86_64")]
-    const AVX2: Option<super::avx2::Step> = None;
+    const AVX2: Option<super::vector::Step> = None;
+    /// The same, where AVX-512 has better ones.
+    #[cfg(target_arch = "x86_64")]
+    const AVX512: Option<super::vector::Step> = None;
 
     fn apply(left: Self::Bits, right: Self::Bits) -> Self::Bits;
 }
 
 /// Instructions that this processor is known to have.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct InstructionSet {
+pub(super) struct InstructionSet(Level);
+
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+enum Level {
+    /// What the build target guarantees: SSE2 on x86-64, NEON on AArch64.
+    Baseline,
     #[cfg(target_arch = "x86_64")]
-    avx2: bool,
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
 }
 
 impl InstructionSet {
-    /// What the build target guarantees: SSE2 on x86-64, NEON on AArch64.
     #[cfg(test)]
-    pub const BASELINE: Self = Self {
-        #[cfg(target_arch = "x86_64")]
-        avx2: false,
-    };
+    pub const BASELINE: Self = Self(Level::Baseline);
 
     #[inline]
     pub fn best() -> Self {
-        Self {
-            #[cfg(target_arch = "x86_64")]
-            avx2: is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c"),
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
+            let has_more = is_x86_feature_detected!("avx512vl") && is_x86_feature_detected!("avx512dq");
+            return Self(if has_more { Level::Avx512 } else { Level::Avx2 });
         }
+        Self(Level::Baseline)
+    }
+
+    /// All that this processor can run.
+    #[cfg(test)]
+    pub fn available() -> Vec<Self> {
+        let all = [
+            Level::Baseline,
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2,
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512,
+        ];
+        all.into_iter().filter(|&level| level <= Self::best().0).map(Self).collect()
     }
 
     pub fn pairwise<O: Operator>(self) -> Combine {
@@ -50,11 +71,13 @@ impl InstructionSet {
     }
 
     fn kernel<O: Operator, const BROADCAST: bool>(self) -> Combine {
-        #[cfg(target_arch = "x86_64")]
-        if self.avx2 {
-            return super::avx2::kernel::<O, BROADCAST>;
+        match self.0 {
+            Level::Baseline => baseline::<O, BROADCAST>,
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 if const { O::AVX512.is_some() } => super::vector::avx512::<O, BROADCAST>,
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 | Level::Avx512 => super::vector::avx2::<O, BROADCAST>,
         }
-        baseline::<O, BROADCAST>
     }
 }
 

@@ -5,12 +5,16 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod environment;
 mod float;
 mod integer;
 mod kernel;
 #[cfg(test)]
 mod tests;
+#[cfg(target_arch = "x86_64")]
+mod vector;
 
 use crate::{DataType, Op};
 use float::{Bfloat, Double, E4M3, E5M2, Extreme, Format, Half, Rounded, Single};

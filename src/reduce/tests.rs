@@ -6,13 +6,6 @@ use half::{bf16, f16};
 
 use super::*;
 
-/// The distinct variants that this processor can run.
-fn instruction_sets() -> Vec<InstructionSet> {
-    let mut sets = vec![InstructionSet::BASELINE, InstructionSet::best()];
-    sets.dedup();
-    sets
-}
-
 /// Elements at an odd address, between two bytes that must not change.
 struct Buffer(DataType, Vec<u8>);
 
@@ -183,8 +176,9 @@ fn every_recorded_row_matches_alone_and_tiled() {
     assert_eq!(groups.values().map(Vec::len).sum::<usize>(), 6780);
     for ((data_type, op), rows) in groups {
         let tiled = rows.repeat(3);
-        for (set, rows) in
-            instruction_sets().into_iter().flat_map(|set| rows.chunks(1).chain([&*tiled]).map(move |rows| (set, rows)))
+        for (set, rows) in InstructionSet::available()
+            .into_iter()
+            .flat_map(|set| rows.chunks(1).chain([&*tiled]).map(move |rows| (set, rows)))
         {
             let pairs: Vec<_> = rows.iter().map(|row| row.0).collect();
             let results = if op == Op::Avg {
@@ -210,7 +204,25 @@ fn every_variant_gives_the_reference_bits() {
             let passes_on = matches!(op, Op::Min | Op::Max) && same(data_type, result, expected);
             assert!(result == expected || passes_on, "{data_type} {op} {pair:x?} gave {result:x}, not {expected:x}");
         }
-        assert!(combined(InstructionSet::best(), data_type, op, &pairs) == results, "{data_type} {op}");
+        for set in InstructionSet::available() {
+            assert!(combined(set, data_type, op, &pairs) == results, "{data_type} {op} with {set:?}");
+        }
+    }
+}
+
+/// A NaN sends its whole block another way, which would hide a fault in how its neighbours are treated.
+#[test]
+fn a_pair_alone_among_numbers_gives_the_same_bits() {
+    for (data_type, op) in every_kernel().filter(|(data_type, _)| data_type.is_float() && data_type.size() > 1) {
+        let (one, lanes) = (encode(data_type, 1.0), 256 / data_type.size());
+        let surround = |(nth, &pair): (usize, &(u64, u64))| {
+            (0..lanes).map(move |lane| if lane == nth % lanes { pair } else { (one, one) })
+        };
+        let pairs: Vec<_> = samples(data_type)[..1000].iter().enumerate().flat_map(surround).collect();
+        let expected = combined(InstructionSet::BASELINE, data_type, op, &pairs);
+        for set in InstructionSet::available().into_iter().skip(1) {
+            assert!(combined(set, data_type, op, &pairs) == expected, "{data_type} {op} with {set:?}");
+        }
     }
 }
 
@@ -219,7 +231,7 @@ fn length_and_position_change_no_bit() {
     for (data_type, op) in every_kernel() {
         let pairs = &samples(data_type)[..700];
         let whole = combined(InstructionSet::BASELINE, data_type, op, pairs);
-        for set in instruction_sets() {
+        for set in InstructionSet::available() {
             assert_eq!(combined(set, data_type, op, &[]), [0; 0]);
             for length in [3, 17, 167] {
                 let pieces: Vec<_> =
@@ -237,7 +249,7 @@ fn scaling_is_a_product_with_one_element() {
         let values = || pairs.iter().rev().take(301).map(|pair| pair.0);
         for (_, factor) in pairs.iter().copied().take(26) {
             let expected: Vec<_> = values().map(|value| reference(data_type, Op::Prod, (value, factor))).collect();
-            for set in instruction_sets() {
+            for set in InstructionSet::available() {
                 assert!(
                     scaled(set, data_type, values(), factor) == expected,
                     "{data_type} times {factor:x} with {set:?}"
@@ -288,7 +300,7 @@ fn the_hosts_floating_point_settings_are_ignored_and_kept() {
     let unusual = if cfg!(target_arch = "x86_64") { 0xffc0 } else { 0x01c0_0000 };
     for (data_type, op) in every_kernel().filter(|(data_type, _)| data_type.is_float()) {
         let pairs = &samples(data_type)[..1000];
-        for set in instruction_sets() {
+        for set in InstructionSet::available() {
             let compute = || (combined(set, data_type, op, pairs), reciprocal(data_type, 3));
             let expected = compute();
             environment::write(unusual);

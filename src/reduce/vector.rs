@@ -1,0 +1,113 @@
+//! The loop around the hand-written steps for x86-64.
+//!
+//! NCCL's rules for NaN would cost more than the arithmetic does. So a step may ignore them and say where it is in
+//! doubt, and a block with any doubt is done again by the operator's plain definition.
+
+use std::arch::x86_64::*;
+
+use bytemuck::{NoUninit, cast};
+
+use super::environment;
+use super::kernel::{Operator, elements};
+
+/// An operator on 32 bytes of elements.
+pub(super) type Step = unsafe fn(__m256i, __m256i) -> Guess;
+
+/// A step's results. They are right unless a byte of `doubt` has its top bit set, or one is an `f32` or `f64` NaN.
+#[derive(Clone, Copy)]
+pub(super) struct Guess {
+    pub values: __m256i,
+    pub doubt: __m256i,
+}
+
+impl Guess {
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    pub fn of(values: impl NoUninit) -> Self {
+        Self { values: cast(values), doubt: _mm256_setzero_si256() }
+    }
+}
+
+/// One comparison finds a NaN in either of two vectors.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn doubt_in<O: Operator>(first: Guess, second: Guess) -> __m256i {
+    let nans = match (O::ROUNDS, size_of::<O::Bits>()) {
+        (true, 4) => cast(_mm256_cmp_ps::<_CMP_UNORD_Q>(cast(first.values), cast(second.values))),
+        (true, 8) => cast(_mm256_cmp_pd::<_CMP_UNORD_Q>(cast(first.values), cast(second.values))),
+        _ => _mm256_setzero_si256(),
+    };
+    _mm256_or_si256(nans, _mm256_or_si256(first.doubt, second.doubt))
+}
+
+macro_rules! kernel {
+    ($name:ident, $features:literal, $step:ident) => {
+        /// # Safety
+        /// As for [`elements`], on a processor with these features.
+        #[target_feature(enable = $features)]
+        pub(super) unsafe fn $name<O: Operator, const BROADCAST: bool>(
+            out: *mut u8,
+            left: *const u8,
+            right: *const u8,
+            count: usize,
+        ) {
+            let _standard = O::ROUNDS.then(environment::Standard::enter);
+            // SAFETY: the contract is the same. A block is taken only if all of it is in the buffers.
+            unsafe {
+                let Some(step) = O::$step else { return plainly::<O, BROADCAST>(out, left, right, count) };
+                let repeated = BROADCAST.then(|| [right.cast::<O::Bits>().read_unaligned(); 32]);
+                let repeated = repeated.map(|elements| _mm256_loadu_si256(elements.as_ptr().cast()));
+                let (mut out, mut left, mut right, mut count) = (out, left, right, count);
+                macro_rules! blocks_of {
+                    ($vectors:literal) => {
+                        let (bytes, lanes) = ($vectors * 32, $vectors * 32 / size_of::<O::Bits>());
+                        while count >= lanes {
+                            let mut guesses = [Guess::of(_mm256_setzero_si256()); $vectors];
+                            let mut doubt = _mm256_setzero_si256();
+                            for (nth, guess) in guesses.iter_mut().enumerate() {
+                                let load = |from: *const u8| _mm256_loadu_si256(from.add(32 * nth).cast());
+                                *guess = step(load(left), repeated.unwrap_or_else(|| load(right)));
+                            }
+                            for two in guesses.chunks(2) {
+                                doubt = _mm256_or_si256(doubt, doubt_in::<O>(two[0], two[two.len() - 1]));
+                            }
+                            if _mm256_movemask_epi8(doubt) == 0 {
+                                for (nth, guess) in guesses.iter().enumerate() {
+                                    _mm256_storeu_si256(out.add(32 * nth).cast(), guess.values);
+                                }
+                            } else {
+                                again::<O, BROADCAST>(out, left, right, lanes);
+                            }
+                            (out, left, count) = (out.add(bytes), left.add(bytes), count - lanes);
+                            right = right.add(if BROADCAST { 0 } else { bytes });
+                        }
+                    };
+                }
+                blocks_of!(8);
+                blocks_of!(1);
+                if count > 0 {
+                    plainly::<O, BROADCAST>(out, left, right, count);
+                }
+            }
+        }
+    };
+}
+
+kernel!(avx2, "avx2,f16c", AVX2);
+// Only 32-byte vectors are used, since wider ones lower the clock of some processors, for the host program too.
+kernel!(avx512, "avx2,f16c,avx512f,avx512vl,avx512dq", AVX512);
+
+/// Kept out of line, so that it is never compiled for wider vectors.
+#[inline(never)]
+#[target_feature(enable = "avx2,f16c")]
+unsafe fn plainly<O: Operator, const BROADCAST: bool>(out: *mut u8, left: *const u8, right: *const u8, count: usize) {
+    // SAFETY: the contract is the same.
+    unsafe { elements::<O, BROADCAST>(out, left, right, count) }
+}
+
+#[cold]
+#[target_feature(enable = "avx2,f16c")]
+unsafe fn again<O: Operator, const BROADCAST: bool>(out: *mut u8, left: *const u8, right: *const u8, count: usize) {
+    // SAFETY: the contract is the same.
+    unsafe { plainly::<O, BROADCAST>(out, left, right, count) }
+}
