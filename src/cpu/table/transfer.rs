@@ -93,8 +93,8 @@ impl Request {
     /// # Safety
     /// The buffers that this rank uses are null, or valid until the work is done.
     #[inline]
-    unsafe fn submit(self, comm: RawComm) -> Outcome {
-        let comm = handles::find(comm)?;
+    unsafe fn submit(self, handle: RawComm) -> Outcome {
+        let comm = handles::borrow(handle)?;
         let engine = comm.working_engine()?;
         let (seat, data_type) = (engine.seat(), DataType::try_from(self.data_type)?);
         let root = natural("the root or peer", self.root)?;
@@ -112,6 +112,7 @@ impl Request {
             first.run(engine, &mut task)?;
             return engine.run(&mut task).map_or_else(|error| Err(comm.note(error.into())), |()| DONE);
         }
+        let comm = handles::find(handle)?;
         group::submit(|batch| {
             let index = batch.transfers.iter().position(|each| Arc::ptr_eq(&each.comm, &comm)).unwrap_or_else(|| {
                 batch.transfers.push(Transfers { comm, tasks: Vec::new(), preparations: Vec::new() });
