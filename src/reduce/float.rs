@@ -8,7 +8,7 @@ use std::ops::{Add, Mul};
 
 use super::kernel::Operator;
 #[cfg(target_arch = "x86_64")]
-use super::{avx2, avx512, vector::Step};
+use super::{avx2, avx512, vector::Step, wide};
 
 /// A binary floating-point format.
 pub(super) trait Format {
@@ -24,6 +24,8 @@ pub(super) trait Format {
     /// The steps for [`ADD`] and [`MULTIPLY`].
     #[cfg(target_arch = "x86_64")]
     const AVX2: [Option<Step>; 2];
+    #[cfg(target_arch = "x86_64")]
+    const WIDE: [Option<wide::Step>; 2] = [None; 2];
     /// The steps for [`SMALLER`] and [`LARGER`]. They compare floats, so flush-to-zero would affect them.
     #[cfg(target_arch = "x86_64")]
     const EXTREME_AVX2: [Option<Step>; 2] = [None; 2];
@@ -79,6 +81,8 @@ impl Format for Bfloat {
     const TOP: u16 = 0x7f80;
     #[cfg(target_arch = "x86_64")]
     const AVX2: [Option<Step>; 2] = [Some(avx2::bfloat::<ADD>), Some(avx2::bfloat::<MULTIPLY>)];
+    #[cfg(target_arch = "x86_64")]
+    const WIDE: [Option<wide::Step>; 2] = [Some(wide::bfloat::<ADD>), Some(wide::bfloat::<MULTIPLY>)];
 
     #[inline(always)]
     fn widen(bits: u16) -> f32 {
@@ -149,6 +153,8 @@ small_format! {
     const TOP: u16 = 0x7c00;
     #[cfg(target_arch = "x86_64")]
     const AVX2: [Option<Step>; 2] = [Some(avx2::half::<ADD>), Some(avx2::half::<MULTIPLY>)];
+    #[cfg(target_arch = "x86_64")]
+    const WIDE: [Option<wide::Step>; 2] = [Some(wide::half::<ADD>), Some(wide::half::<MULTIPLY>)];
 }
 small_format! {
     E4M3, u8, fraction 3, bias 7,
@@ -177,6 +183,8 @@ impl<F: Format, const KIND: bool> Operator for Rounded<F, KIND> {
     const ROUNDS: bool = true;
     #[cfg(target_arch = "x86_64")]
     const AVX2: Option<Step> = F::AVX2[KIND as usize];
+    #[cfg(target_arch = "x86_64")]
+    const WIDE: Option<wide::Step> = F::WIDE[KIND as usize];
 
     #[inline(always)]
     fn apply(left: F::Bits, right: F::Bits) -> F::Bits {

@@ -16,6 +16,9 @@ pub(super) trait Operator {
     /// The same, where AVX-512 has better ones.
     #[cfg(target_arch = "x86_64")]
     const AVX512: Option<super::vector::Step> = None;
+    /// Handles 64 bytes at once, for operators that are bound by arithmetic and not by memory.
+    #[cfg(target_arch = "x86_64")]
+    const WIDE: Option<super::wide::Step> = None;
 
     fn apply(left: Self::Bits, right: Self::Bits) -> Self::Bits;
 }
@@ -32,6 +35,9 @@ enum Level {
     Avx2,
     #[cfg(target_arch = "x86_64")]
     Avx512,
+    /// AVX-512 of Ice Lake, Zen 4 or later, where 64-byte vectors cost little or none of the clock.
+    #[cfg(target_arch = "x86_64")]
+    Wide,
 }
 
 impl InstructionSet {
@@ -43,7 +49,12 @@ impl InstructionSet {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
             let has_more = is_x86_feature_detected!("avx512vl") && is_x86_feature_detected!("avx512dq");
-            return Self(if has_more { Level::Avx512 } else { Level::Avx2 });
+            let is_recent = is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vbmi2");
+            return Self(match (has_more, is_recent) {
+                (true, true) => Level::Wide,
+                (true, false) => Level::Avx512,
+                (false, _) => Level::Avx2,
+            });
         }
         Self(Level::Baseline)
     }
@@ -57,6 +68,8 @@ impl InstructionSet {
             Level::Avx2,
             #[cfg(target_arch = "x86_64")]
             Level::Avx512,
+            #[cfg(target_arch = "x86_64")]
+            Level::Wide,
         ];
         all.into_iter().filter(|&level| level <= Self::best().0).map(Self).collect()
     }
@@ -74,9 +87,11 @@ impl InstructionSet {
         match self.0 {
             Level::Baseline => baseline::<O, BROADCAST>,
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512 if const { O::AVX512.is_some() } => super::vector::avx512::<O, BROADCAST>,
+            Level::Wide if const { O::WIDE.is_some() && !BROADCAST } => super::wide::kernel::<O>,
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2 | Level::Avx512 => super::vector::avx2::<O, BROADCAST>,
+            Level::Avx512 | Level::Wide if const { O::AVX512.is_some() } => super::vector::avx512::<O, BROADCAST>,
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 | Level::Avx512 | Level::Wide => super::vector::avx2::<O, BROADCAST>,
         }
     }
 }

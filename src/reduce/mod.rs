@@ -15,6 +15,8 @@ mod kernel;
 mod tests;
 #[cfg(target_arch = "x86_64")]
 mod vector;
+#[cfg(target_arch = "x86_64")]
+mod wide;
 
 use crate::{DataType, Op};
 use float::{Bfloat, Double, E4M3, E5M2, Extreme, Format, Half, Rounded, Single};

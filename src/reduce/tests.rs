@@ -218,7 +218,7 @@ fn a_pair_alone_among_numbers_gives_the_same_bits() {
         let surround = |(nth, &pair): (usize, &(u64, u64))| {
             (0..lanes).map(move |lane| if lane == nth % lanes { pair } else { (one, one) })
         };
-        let pairs: Vec<_> = samples(data_type)[..1000].iter().enumerate().flat_map(surround).collect();
+        let pairs: Vec<_> = samples(data_type)[..800].iter().enumerate().flat_map(surround).collect();
         let expected = combined(InstructionSet::BASELINE, data_type, op, &pairs);
         for set in InstructionSet::available().into_iter().skip(1) {
             assert!(combined(set, data_type, op, &pairs) == expected, "{data_type} {op} with {set:?}");

@@ -94,7 +94,7 @@ macro_rules! kernel {
 }
 
 kernel!(avx2, "avx2,f16c", AVX2);
-// Only 32-byte vectors are used, since wider ones lower the clock of some processors, for the host program too.
+// These vectors are 32 bytes too, since wider ones lower the clock of early processors, for the host program as well.
 kernel!(avx512, "avx2,f16c,avx512f,avx512vl,avx512dq", AVX512);
 
 /// Kept out of line, so that it is never compiled for wider vectors.
