@@ -1,7 +1,6 @@
 //! Times each reduce kernel beside a plain `f32` add loop over the same bytes.
 //!
-//! `cargo bench --bench kernels` runs it. The plain loop uses AVX2 where there is one; set
-//! `RUSTFLAGS="-C target-cpu=native"` to tune it further.
+//! `cargo bench --bench kernels` runs it. The plain loop uses the widest vectors that the processor has.
 
 // The kernels are private, so their source is compiled in, with the modules that it needs.
 #[path = "../src"]
@@ -33,13 +32,21 @@ fn plain_add(out: &mut [f32], left: &[f32], right: &[f32]) {
 #[inline(never)]
 fn tuned_add(out: &mut [f32], left: &[f32], right: &[f32]) {
     #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
-        #[target_feature(enable = "avx2")]
-        fn wide_add(out: &mut [f32], left: &[f32], right: &[f32]) {
-            plain_add(out, left, right);
+    {
+        macro_rules! add_with {
+            ($feature:tt) => {
+                if is_x86_feature_detected!($feature) {
+                    #[target_feature(enable = $feature)]
+                    fn wide_add(out: &mut [f32], left: &[f32], right: &[f32]) {
+                        plain_add(out, left, right);
+                    }
+                    // SAFETY: the processor has the feature.
+                    return unsafe { wide_add(out, left, right) };
+                }
+            };
         }
-        // SAFETY: the processor has AVX2.
-        return unsafe { wide_add(out, left, right) };
+        add_with!("avx512f");
+        add_with!("avx2");
     }
     plain_add(out, left, right);
 }
