@@ -7,6 +7,7 @@ use bytemuck::Pod;
 use super::float::{Format, LARGER, MULTIPLY};
 use super::kernel::Operator;
 use super::vector::Guess;
+pub(super) use super::vector::Step;
 
 #[inline]
 #[target_feature(enable = "avx2")]

@@ -6,10 +6,11 @@ use std::arch::x86_64::*;
 
 use super::float::LARGER;
 use super::vector::Guess;
+pub(super) use super::vector::Step;
 
 /// Which operand to choose, with its own sign.
-const MINIMUM: i32 = 0b0100;
-const MAXIMUM: i32 = 0b0101;
+pub(super) const MINIMUM: i32 = 0b0100;
+pub(super) const MAXIMUM: i32 = 0b0101;
 
 #[inline]
 #[target_feature(enable = "avx512vl,avx512dq")]

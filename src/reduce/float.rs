@@ -31,6 +31,8 @@ pub(super) trait Format {
     const EXTREME_AVX2: [Option<Step>; 2] = [None; 2];
     #[cfg(target_arch = "x86_64")]
     const EXTREME_AVX512: [Option<Step>; 2] = [None; 2];
+    #[cfg(target_arch = "x86_64")]
+    const EXTREME_WIDE: [Option<wide::Step>; 2] = [None; 2];
 
     fn widen(bits: Self::Bits) -> Self::Wide;
     /// Rounds to nearest even.
@@ -47,7 +49,8 @@ macro_rules! native_format {
             const TOP: $bits = $float::INFINITY.to_bits();
             $(
                 #[cfg(target_arch = "x86_64")]
-                const $steps: [Option<Step>; 2] = [Some($module::$step::<false>), Some($module::$step::<true>)];
+                const $steps: [Option<$module::Step>; 2] =
+                    [Some($module::$step::<false>), Some($module::$step::<true>)];
             )*
 
             #[inline(always)]
@@ -63,14 +66,24 @@ macro_rules! native_format {
     };
 }
 
-native_format!(Single, f32, u32, AVX2 = avx2::single, EXTREME_AVX512 = avx512::single_extreme);
+native_format!(
+    Single,
+    f32,
+    u32,
+    AVX2 = avx2::single,
+    WIDE = wide::single,
+    EXTREME_AVX512 = avx512::single_extreme,
+    EXTREME_WIDE = wide::single_extreme
+);
 native_format!(
     Double,
     f64,
     u64,
     AVX2 = avx2::double,
+    WIDE = wide::double,
     EXTREME_AVX2 = avx2::double_extreme,
-    EXTREME_AVX512 = avx512::double_extreme
+    EXTREME_AVX512 = avx512::double_extreme,
+    EXTREME_WIDE = wide::double_extreme
 );
 
 pub(super) struct Bfloat;
@@ -209,6 +222,8 @@ macro_rules! extreme {
             const AVX2: Option<Step> = $format::EXTREME_AVX2[KIND as usize];
             #[cfg(target_arch = "x86_64")]
             const AVX512: Option<Step> = $format::EXTREME_AVX512[KIND as usize];
+            #[cfg(target_arch = "x86_64")]
+            const WIDE: Option<wide::Step> = $format::EXTREME_WIDE[KIND as usize];
 
             // Read as signed integers, bit patterns run from -0 through -infinity and the negative NaNs, then from
             // +0 through +infinity and the positive NaNs. So the later one is the maximum if it is a positive

@@ -20,6 +20,8 @@ macro_rules! operators {
                     if $selects && <$type>::BITS == 64 { Some(super::avx2::four_lanes::<Self>) } else { None };
                 #[cfg(target_arch = "x86_64")]
                 const AVX512: Option<super::vector::Step> = Self::AVX2;
+                #[cfg(target_arch = "x86_64")]
+                const WIDE: Option<super::wide::Step> = Some(super::wide::lanes::<Self>);
 
                 #[inline(always)]
                 fn apply(left: $type, right: $type) -> $type {

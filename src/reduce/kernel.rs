@@ -16,7 +16,7 @@ pub(super) trait Operator {
     /// The same, where AVX-512 has better ones.
     #[cfg(target_arch = "x86_64")]
     const AVX512: Option<super::vector::Step> = None;
-    /// Handles 64 bytes at once, for operators that are bound by arithmetic and not by memory.
+    /// Handles 64 bytes at once.
     #[cfg(target_arch = "x86_64")]
     const WIDE: Option<super::wide::Step> = None;
 

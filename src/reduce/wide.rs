@@ -1,22 +1,34 @@
-//! 16-bit floats in 64-byte vectors, which halves the conversions that take most of their time.
+//! The loop and the steps in 64-byte vectors, for recent x86-64 processors.
 
 use std::arch::x86_64::*;
 
-use super::float::MULTIPLY;
-use super::kernel::Operator;
-use super::{environment, vector};
+use super::float::{LARGER, MULTIPLY};
+use super::kernel::{Operator, elements};
+use super::{avx512, environment, vector};
 
-/// An operator on 64 bytes of elements. It is given a mask, and must clear a bit of it if a result is a NaN.
+/// An operator on 64 bytes of elements. If a result is a 16-bit NaN, it must clear a bit of the mask.
 pub(super) type Step = unsafe fn(__m512i, __m512i, &mut __mmask16) -> __m512i;
 
-/// Leaves blocks with a NaN, and the end, to the AVX2 kernel.
+const VECTORS: usize = 4;
+const BLOCK: usize = VECTORS * 64;
+
+/// Leaves blocks with a NaN, and the end, to the 32-byte kernel.
 ///
 /// # Safety
-/// As for [`Combine`](super::Combine), on a processor with these features.
-#[target_feature(enable = "avx2,f16c,avx512f,avx512bw")]
+/// As for [`Combine`](super::Combine), on a processor with the features of [`blocks`].
 pub(super) unsafe fn kernel<O: Operator>(out: *mut u8, left: *const u8, right: *const u8, count: usize) {
-    const VECTORS: usize = 4;
-    let (_standard, lanes) = (environment::Standard::enter(), VECTORS * 64 / size_of::<O::Bits>());
+    let kernel = if count < BLOCK / size_of::<O::Bits>() { narrow::<O>() } else { blocks::<O> };
+    // SAFETY: the contract is the same.
+    unsafe { kernel(out, left, right, count) }
+}
+
+fn narrow<O: Operator>() -> super::Combine {
+    if const { O::AVX512.is_some() } { vector::avx512::<O, false> } else { vector::avx2::<O, false> }
+}
+
+#[target_feature(enable = "avx2,f16c,avx512f,avx512bw,avx512dq")]
+unsafe fn blocks<O: Operator>(out: *mut u8, left: *const u8, right: *const u8, count: usize) {
+    let (_standard, lanes) = (O::ROUNDS.then(environment::Standard::enter), BLOCK / size_of::<O::Bits>());
     let (mut out, mut left, mut right, mut count) = (out, left, right, count);
     // SAFETY: the contract is the same. A block is taken only if all of it is in the buffers.
     unsafe {
@@ -28,13 +40,12 @@ pub(super) unsafe fn kernel<O: Operator>(out: *mut u8, left: *const u8, right: *
                 let load = |from: *const u8| _mm512_loadu_si512(from.add(64 * nth).cast());
                 *result = step(load(left), load(right), &mut numbers);
             }
-            if numbers == !0 {
+            if numbers == !0 && !has_nan::<O>(results) {
                 out.cast::<[__m512i; VECTORS]>().write_unaligned(results);
             } else {
                 narrowly::<O>(out, left, right, lanes);
             }
-            let bytes = VECTORS * 64;
-            (out, left, right, count) = (out.add(bytes), left.add(bytes), right.add(bytes), count - lanes);
+            (out, left, right, count) = (out.add(BLOCK), left.add(BLOCK), right.add(BLOCK), count - lanes);
         }
         if count > 0 {
             narrowly::<O>(out, left, right, count);
@@ -43,9 +54,64 @@ pub(super) unsafe fn kernel<O: Operator>(out: *mut u8, left: *const u8, right: *
 }
 
 #[cold]
+#[inline(never)]
 unsafe fn narrowly<O: Operator>(out: *mut u8, left: *const u8, right: *const u8, count: usize) {
     // SAFETY: the contract is the same.
-    unsafe { vector::avx2::<O, false>(out, left, right, count) }
+    unsafe { narrow::<O>()(out, left, right, count) }
+}
+
+/// Whether the results are `f32` or `f64`, with a NaN among them.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn has_nan<O: Operator>(results: [__m512i; VECTORS]) -> bool {
+    match (O::ROUNDS, size_of::<O::Bits>()) {
+        (true, 4) => {
+            let [a, b, c, d] = results.map(|result| _mm512_castsi512_ps(result));
+            _mm512_mask_cmp_ps_mask::<_CMP_ORD_Q>(_mm512_cmp_ps_mask::<_CMP_ORD_Q>(a, b), c, d) != !0
+        }
+        (true, 8) => {
+            let [a, b, c, d] = results.map(|result| _mm512_castsi512_pd(result));
+            _mm512_mask_cmp_pd_mask::<_CMP_ORD_Q>(_mm512_cmp_pd_mask::<_CMP_ORD_Q>(a, b), c, d) != !0
+        }
+        _ => false,
+    }
+}
+
+/// The operator's plain definition, which the compiler vectorises.
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw,avx512dq")]
+pub(super) fn lanes<O: Operator>(mut left: __m512i, right: __m512i, _: &mut __mmask16) -> __m512i {
+    let out = (&raw mut left).cast();
+    // SAFETY: both variables hold 64 bytes.
+    unsafe { elements::<O, false>(out, out, (&raw const right).cast(), 64 / size_of::<O::Bits>()) };
+    left
+}
+
+macro_rules! native_steps {
+    ($rounded:ident, $extreme:ident, $from:ident, $to:ident, $add:ident, $multiply:ident, $range:ident) => {
+        #[inline]
+        #[target_feature(enable = "avx512f")]
+        pub(super) fn $rounded<const KIND: bool>(left: __m512i, right: __m512i, _: &mut __mmask16) -> __m512i {
+            let (left, right) = ($from(left), $from(right));
+            $to(if KIND == MULTIPLY { $multiply(left, right) } else { $add(left, right) })
+        }
+
+        #[inline]
+        #[target_feature(enable = "avx512dq")]
+        pub(super) fn $extreme<const KIND: bool>(left: __m512i, right: __m512i, _: &mut __mmask16) -> __m512i {
+            $to(match KIND {
+                LARGER => $range::<{ avx512::MAXIMUM }>($from(left), $from(right)),
+                _ => $range::<{ avx512::MINIMUM }>($from(left), $from(right)),
+            })
+        }
+    };
+}
+
+native_steps! {
+    single, single_extreme, _mm512_castsi512_ps, _mm512_castps_si512, _mm512_add_ps, _mm512_mul_ps, _mm512_range_ps
+}
+native_steps! {
+    double, double_extreme, _mm512_castsi512_pd, _mm512_castpd_si512, _mm512_add_pd, _mm512_mul_pd, _mm512_range_pd
 }
 
 /// Two vectors of sums or products.
