@@ -6,6 +6,8 @@
 mod diagnosis;
 mod latch;
 mod monitor;
+#[cfg(all(test, not(loom)))]
+mod tests;
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
@@ -211,8 +213,10 @@ impl Control {
     #[cold]
     pub fn fail_in(&self, error: Error, operation: Option<&dyn std::fmt::Display>) -> Error {
         let error = error.or_of_rank(self.seat.rank);
-        if self.record(&error, 0) {
-            self.tell_all(&Note::Failed { error: (&error).into(), completed: self.completed() });
+        // An earlier failure may have spared the call that ends here. Peers must learn that it cannot finish after all.
+        let was_spared = self.check(self.completed() + 1).is_ok();
+        if self.record(&error, 0) || was_spared {
+            self.pass_on_failure();
         }
         self.latch.reported(operation).unwrap_or(error)
     }
@@ -253,10 +257,14 @@ impl Control {
 
     /// Tells the peers that this rank is done, and passes on the failure in case its finder could not.
     pub fn leave(&self) {
+        self.pass_on_failure();
+        self.tell_all(&Note::Left { completed: self.completed() });
+    }
+
+    fn pass_on_failure(&self) {
         if let Some(error) = self.latch.cause() {
             self.tell_all(&Note::Failed { error: (&error).into(), completed: self.completed() });
         }
-        self.tell_all(&Note::Left { completed: self.completed() });
     }
 
     pub fn tell_all(&self, note: &Note) {
