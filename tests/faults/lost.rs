@@ -76,6 +76,8 @@ fn eight_threads_abort_a_blocked_call_and_all_get_one_reason() {
         let mut late = job.remove(2);
         job[0].ask(Order::AbortSoon(Duration::from_millis(100), 8));
         job.tell(SUM);
+        // Until the news reaches it, the late rank could finish the sum with what the others sent.
+        eventually(|| late.ask(Order::Check).contains("aborted").then_some(()).ok_or("it was not told".into()));
         let failures = [job[0].fails(), job[1].fails(), late.refuses(SUM)];
         let reasons = failures.map(|it| it.is(Aborted, "out of memory").of(0).message);
         let reasons = reasons.each_ref().map(|message| message.split_once("thread").unwrap().1);
