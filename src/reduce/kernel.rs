@@ -89,9 +89,9 @@ impl InstructionSet {
             #[cfg(target_arch = "x86_64")]
             Level::Wide if const { O::WIDE.is_some() && !BROADCAST } => super::wide::kernel::<O>,
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512 | Level::Wide if const { O::AVX512.is_some() } => super::vector::avx512::<O, BROADCAST>,
+            Level::Avx512 | Level::Wide => super::vector::best::<O, BROADCAST>(),
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2 | Level::Avx512 | Level::Wide => super::vector::avx2::<O, BROADCAST>,
+            Level::Avx2 => super::vector::avx2::<O, BROADCAST>,
         }
     }
 }

@@ -97,6 +97,11 @@ kernel!(avx2, "avx2,f16c", AVX2);
 // These vectors are 32 bytes too, since wider ones lower the clock of early processors, for the host program as well.
 kernel!(avx512, "avx2,f16c,avx512f,avx512vl,avx512dq", AVX512);
 
+/// The better of the two kernels for `O`, on a processor that has the features of both.
+pub(super) fn best<O: Operator, const BROADCAST: bool>() -> super::Combine {
+    if const { O::AVX512.is_some() } { avx512::<O, BROADCAST> } else { avx2::<O, BROADCAST> }
+}
+
 /// Kept out of line, so that it is never compiled for wider vectors.
 #[inline(never)]
 #[target_feature(enable = "avx2,f16c")]

@@ -17,13 +17,9 @@ const BLOCK: usize = VECTORS * 64;
 /// # Safety
 /// As for [`Combine`](super::Combine), on a processor with the features of [`blocks`].
 pub(super) unsafe fn kernel<O: Operator>(out: *mut u8, left: *const u8, right: *const u8, count: usize) {
-    let kernel = if count < BLOCK / size_of::<O::Bits>() { narrow::<O>() } else { blocks::<O> };
+    let kernel = if count < BLOCK / size_of::<O::Bits>() { vector::best::<O, false>() } else { blocks::<O> };
     // SAFETY: the contract is the same.
     unsafe { kernel(out, left, right, count) }
-}
-
-fn narrow<O: Operator>() -> super::Combine {
-    if const { O::AVX512.is_some() } { vector::avx512::<O, false> } else { vector::avx2::<O, false> }
 }
 
 #[target_feature(enable = "avx2,f16c,avx512f,avx512bw,avx512dq")]
@@ -57,7 +53,7 @@ unsafe fn blocks<O: Operator>(out: *mut u8, left: *const u8, right: *const u8, c
 #[inline(never)]
 unsafe fn narrowly<O: Operator>(out: *mut u8, left: *const u8, right: *const u8, count: usize) {
     // SAFETY: the contract is the same.
-    unsafe { narrow::<O>()(out, left, right, count) }
+    unsafe { vector::best::<O, false>()(out, left, right, count) }
 }
 
 /// Whether the results are `f32` or `f64`, with a NaN among them.
