@@ -4,6 +4,9 @@
 //! number of a slot. Sending a slot gives it to the receiver, who uses it for its own next message,
 //! because writing lines that a core has just read costs a fraction of taking them from another core.
 //! Only a rank that has gathered more than its share puts slots aside for whoever runs out.
+//!
+//! Two *roving* cells change hands for the same reason. Each rank starts with one, uses them in the order that it
+//! got them, and turns to its ring only when it holds neither. So in an even exchange the rings lie idle.
 #![allow(unsafe_code)]
 
 #[cfg(not(loom))]
@@ -30,8 +33,9 @@ const CELLS: usize = if cfg!(loom) { 2 } else { 16 };
 #[cfg_attr(loom, derive(Default))]
 pub struct Shared {
     sides: [Side; 2],
+    roving: [Apart<Cell>; 2],
     /// The slots that either rank may take, one bit each.
-    spare: Apart,
+    spare: Apart<AtomicU32>,
 }
 
 /// What one rank writes for the other.
@@ -40,23 +44,38 @@ pub struct Shared {
 struct Side {
     cells: [Cell; CELLS],
     /// How many of the other's messages this rank is done with. Read only when their ring looks full.
-    consumed: Apart,
+    consumed: Apart<AtomicU32>,
     /// Whether this rank wants its bell rung.
-    sleeping: Apart,
+    sleeping: Apart<AtomicU32>,
 }
 
 /// Two lines to itself, since processors fetch lines in pairs.
 #[repr(C, align(128))]
 #[cfg_attr(loom, derive(Default))]
-struct Apart(AtomicU32);
+struct Apart<T>(T);
 
 #[repr(C, align(64))]
 #[cfg_attr(loom, derive(Default))]
 struct Cell {
-    /// From the low end: the sequence number (8 bits), the slot (4), the length (20), and how many messages
+    /// From the low end: a mark (9 bits), the slot (3), the length (20), and how many of the ring's messages
     /// the sender has consumed (32). Storing it publishes the body.
     head: AtomicU64,
     body: UnsafeCell<Body>,
+}
+
+const MARK: u64 = 0x1ff;
+
+/// The mark of the message that follows `count` others in a ring.
+#[inline]
+fn ring_mark(count: u32) -> u64 {
+    u64::from(count.wrapping_add(1)) & MARK
+}
+
+/// The mark of a rank's message that follows `count` in its ring and `roved` in roving cells. The ranks write
+/// a roving cell by turns, so the last bit tells this message from the reader's own, which it replaces.
+#[inline]
+fn roving_mark(count: u32, roved: u32) -> u64 {
+    u64::from(count << 1 | !roved & 1) & MARK
 }
 
 #[repr(C)]
@@ -88,6 +107,14 @@ pub struct End {
     mine: *const Side,
     theirs: *const Side,
     spare: *const AtomicU32,
+    /// The roving cell that we start with, and then the peer's.
+    roving: [*const Cell; 2],
+    /// How many messages we have sent in roving cells, and how many we have popped from them.
+    roved_out: u32,
+    roved_in: u32,
+    /// Whether the message last found at the front is in a roving cell.
+    is_front_roving: bool,
+    /// This and the next two count the messages in the rings.
     sent: u32,
     /// How many of our messages the peer had consumed when we last looked.
     acknowledged: u32,
@@ -107,13 +134,17 @@ impl End {
     /// Both ends give the same even number of `slots`, from 2 to [`MAX_SLOTS`].
     pub unsafe fn new(shared: *const Shared, side: usize, slots: usize) -> Self {
         // SAFETY: the caller vouches for the pointer.
-        let Shared { sides, spare } = unsafe { &*shared };
+        let Shared { sides, roving, spare } = unsafe { &*shared };
         let free = std::array::from_fn(|index| (side * slots / 2 + index) as u8);
         let (mine, theirs) = (&raw const sides[side], &raw const sides[1 - side]);
         Self {
             mine,
             theirs,
             spare: &raw const spare.0,
+            roving: [side, 1 - side].map(|nth| &raw const roving[nth].0),
+            roved_out: 0,
+            roved_in: 0,
+            is_front_roving: false,
             sent: 0,
             acknowledged: 0,
             received: 0,
@@ -133,6 +164,19 @@ impl End {
     fn spare(&self) -> &AtomicU32 {
         // SAFETY: as for the sides.
         unsafe { &*self.spare }
+    }
+
+    /// The roving cell that takes our message number `nth` among such messages, and the peer's before and after it.
+    #[inline]
+    fn roving(&self, nth: u32) -> &Cell {
+        // SAFETY: as for the sides.
+        unsafe { &*self.roving[nth as usize % 2] }
+    }
+
+    /// How many roving cells are ours: 0, 1 or 2.
+    #[inline]
+    fn roving_held(&self) -> u32 {
+        self.roved_in.wrapping_sub(self.roved_out).wrapping_add(1)
     }
 
     /// Sends a message of `len` bytes, unless there is no room. `fill` writes the body and, for data that
@@ -155,9 +199,12 @@ impl End {
         self.pop(None);
     }
 
-    /// Whether the ring can take another message.
+    /// Whether there is a cell for another message.
     #[inline(always)]
     pub fn has_room(&mut self) -> bool {
+        if self.roving_held() > 0 {
+            return true;
+        }
         if self.sent.wrapping_sub(self.acknowledged) as usize == CELLS {
             // Acquire: the peer's reads of the cell come before our writes to it.
             self.acknowledged = self.sides().1.consumed.0.load(Ordering::Acquire);
@@ -167,16 +214,19 @@ impl End {
 
     #[inline(always)]
     fn publish(&mut self, slot: usize, len: usize, fill: impl FnOnce(*mut Body, usize)) {
-        let cell = &self.sides().0.cells[self.sent as usize % CELLS];
+        let (sent, roved, roves) = (self.sent, self.roved_out, self.roving_held() > 0);
+        (self.sent, self.roved_out) = (sent.wrapping_add((!roves).into()), roved.wrapping_add(roves.into()));
+        let (cell, mark) = match roves {
+            true => (self.roving(roved), roving_mark(sent, roved)),
+            false => (&self.sides().0.cells[sent as usize % CELLS], ring_mark(sent)),
+        };
         #[cfg(loom)]
         cell.body.with_mut(|body| fill(body, slot));
         #[cfg(not(loom))]
         fill(cell.body.get(), slot);
-        let sequence = self.sent.wrapping_add(1);
-        let head = u64::from(sequence as u8) | (slot as u64) << 8 | (len as u64) << 12 | u64::from(self.received) << 32;
-        // Release: the body and the slot are written before the peer sees the number.
+        let head = mark | (slot as u64) << 9 | (len as u64) << 12 | u64::from(self.received) << 32;
+        // Release: the body and the slot are written before the peer sees the mark.
         cell.head.store(head, Ordering::Release);
-        self.sent = sequence;
     }
 
     #[inline]
@@ -198,23 +248,28 @@ impl End {
     }
 
     /// The oldest message that has not been popped.
-    #[inline]
-    pub fn front(&self) -> Option<Arrival> {
-        let cell = &self.sides().1.cells[self.received as usize % CELLS];
-        // Acquire: pairs with the store in `push`.
-        let head = cell.head.load(Ordering::Acquire);
-        (head as u8 == self.received.wrapping_add(1) as u8).then(|| {
-            #[cfg(loom)]
-            let body = cell.body.with(|body| body);
-            #[cfg(not(loom))]
-            let body = cell.body.get().cast_const();
-            Arrival {
-                body,
-                len: (head as u32 >> 12) as usize,
-                slot: (head >> 8 & 0xf) as usize,
-                consumed: (head >> 32) as u32,
-            }
-        })
+    #[inline(always)]
+    pub fn front(&mut self) -> Option<Arrival> {
+        // Acquire: pairs with the store in `publish`.
+        let look = |cell: &Cell, mark| {
+            let head = cell.head.load(Ordering::Acquire);
+            (head & MARK == mark).then(|| {
+                #[cfg(loom)]
+                let body = cell.body.with(|body| body);
+                #[cfg(not(loom))]
+                let body = cell.body.get().cast_const();
+                let (len, slot) = ((head as u32 >> 12) as usize, (head >> 9) as usize % MAX_SLOTS);
+                Arrival { body, len, slot, consumed: (head >> 32) as u32 }
+            })
+        };
+        // The ring is read first, so that a roving message which was sent before the ring's is seen too.
+        let in_ring = look(&self.sides().1.cells[self.received as usize % CELLS], ring_mark(self.received));
+        let roving = match self.roving_held() {
+            2 => None,
+            _ => look(self.roving(!self.roved_in), roving_mark(self.received, self.roved_in)),
+        };
+        self.is_front_roving = roving.is_some();
+        roving.or(in_ring)
     }
 
     /// Learns from `arrival` what the peer has consumed, which in two-way traffic saves ever asking.
@@ -238,8 +293,12 @@ impl End {
             Some(slot) => drop(self.spare().fetch_or(1 << slot, Ordering::Release)),
             None => {}
         }
-        self.received = self.received.wrapping_add(1);
-        self.sides().0.consumed.0.store(self.received, Ordering::Release);
+        if self.is_front_roving {
+            self.roved_in = self.roved_in.wrapping_add(1);
+        } else {
+            self.received = self.received.wrapping_add(1);
+            self.sides().0.consumed.0.store(self.received, Ordering::Release);
+        }
     }
 
     /// Asks to be woken, or withdraws the request. After asking, a rank calls [`settle`] and looks once
@@ -267,3 +326,7 @@ pub fn settle() {
 #[cfg(all(test, loom))]
 #[path = "ring_model.rs"]
 mod model;
+
+#[cfg(all(test, not(loom)))]
+#[path = "ring_tests.rs"]
+mod tests;

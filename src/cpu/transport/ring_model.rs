@@ -96,7 +96,22 @@ fn model(first: fn(&mut Rank), second: fn(&mut Rank)) {
 
 #[test]
 fn a_full_ring_makes_the_sender_wait_and_loses_nothing() {
-    model(|rank| (1..=3).for_each(|value| rank.send(8, value)), |rank| (1..=3).for_each(|value| rank.receive(value)));
+    model(|rank| (1..=4).for_each(|value| rank.send(8, value)), |rank| (1..=4).for_each(|value| rank.receive(value)));
+}
+
+#[test]
+fn messages_keep_their_order_as_they_switch_between_the_ring_and_the_roving_cells() {
+    model(
+        |rank| {
+            (1..=2).for_each(|value| rank.send(8, value));
+            rank.receive(9);
+            (3..=4).for_each(|value| rank.send(8, value));
+        },
+        |rank| {
+            rank.send(8, 9);
+            (1..=4).for_each(|value| rank.receive(value));
+        },
+    );
 }
 
 #[test]

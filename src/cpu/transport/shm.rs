@@ -108,14 +108,12 @@ impl ShmLink {
                     } else {
                         self.cold.write(room, data)
                     }
-                    (body.call, self.given) = (*call, slot);
+                    self.given = slot;
                 } else {
-                    // Gathering first makes the writes to the line, which the peer is watching, come together.
-                    let mut inline = [0; INLINE];
                     // SAFETY: the array is at least that long, and is not otherwise used during the copy.
-                    unsafe { Span::host(inline.as_mut_ptr(), data.len()) }.copy_from(data);
-                    (body.call, body.inline) = (*call, inline);
+                    unsafe { Span::host(body.inline.as_mut_ptr(), data.len()) }.copy_from(data);
                 }
+                body.call = *call;
             },
         )
     }
@@ -129,7 +127,7 @@ impl ShmLink {
     /// Looks up to `looks` times for a message, and says whether one is here. Watching `likely` too
     /// brings the data along with the message, instead of one trip after it.
     #[inline(always)]
-    pub fn watch(&self, likely: Span, looks: u32) -> bool {
+    pub fn watch(&mut self, likely: Span, looks: u32) -> bool {
         for _ in 0..looks {
             likely.prefetch();
             if self.end.front().is_some() {
