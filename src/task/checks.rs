@@ -64,7 +64,8 @@ pub(super) fn check_length(role: &str, span: Span, bytes: usize, unit: Unit) -> 
         return Ok(());
     }
     let (found, expected) = (span.len() / unit.size, bytes / unit.size);
-    Err(Error::argument(format_args!("the {role} buffer has {found} elements: expected {expected}")))
+    // The braces make a copy, so that a call that passes need not store the original.
+    Err(Error::argument(format_args!("the {} buffer has {found} elements: expected {expected}", { role })))
 }
 
 #[inline(always)]

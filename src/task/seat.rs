@@ -27,7 +27,13 @@ impl Seat {
         if rank < self.ranks {
             return Ok(());
         }
-        Err(Error::argument(format_args!("{role} {rank} is out of range: expected 0 to {}", self.ranks - 1)))
+        // The braces make copies, so that a call that passes need not store the originals.
+        Err(Error::argument(format_args!(
+            "{} {} is out of range: expected 0 to {}",
+            { role },
+            { rank },
+            self.ranks - 1
+        )))
     }
 
     /// The other ranks, starting with the next one, so that ranks do not all turn to the same peer first.

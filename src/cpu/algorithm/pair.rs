@@ -21,21 +21,38 @@ pub fn try_pair(lane: &mut Lane, task: &mut Task<'_>) -> Option<Result<()>> {
     }
     match (task.operation, &task.reduction) {
         (_, Reduction::BuiltIn(crate::Op::Avg) | Reduction::PreMulSum(_)) => None,
-        (AllReduce, Reduction::BuiltIn(_)) => Some(reduce(lane, task, task.send, task.send)),
-        (AllReduce | ReduceScatter, _) => Some(reduce_blocks(lane, task)),
+        (AllReduce, Reduction::BuiltIn(_)) if task.send.len() <= STRIDE => Some(reduce_at_once(lane, task)),
+        (AllReduce | ReduceScatter, _) => Some(reduce(lane, task)),
         (AllGather | AllToAll | Barrier, _) if !task.call.is_on_nccl() => Some(shift(lane, task)),
         _ => None,
     }
 }
 
-/// Trades `given` for the peer's operand, and folds that and `own` into the task's output.
+/// An all-reduce that is one short message each way.
 #[inline(always)]
-fn reduce(lane: &mut Lane, task: &mut Task<'_>, given: Span, own: Span) -> Result<()> {
-    let (rank, recv) = (task.seat.rank, task.recv);
+fn reduce_at_once(lane: &mut Lane, task: &mut Task<'_>) -> Result<()> {
+    let Task { seat, call, send, recv, reduction, .. } = task;
+    lane.trade_once(
+        1 - seat.rank,
+        call,
+        *send,
+        #[inline(always)]
+        || Fold::new(reduction, call.unit(), 2),
+        // The order of a built-in operator's operands changes no bit.
+        #[inline(always)]
+        |fold, theirs| fold?.combine(*recv, *send, theirs),
+    )
+}
+
+/// Trades the peer's block of the input for its part of ours, and folds that into the output.
+#[inline(never)]
+fn reduce(lane: &mut Lane, task: &mut Task<'_>) -> Result<()> {
+    let (rank, peer, recv) = (task.seat.rank, 1 - task.seat.rank, task.recv);
+    let (given, own) = (task.blocks(peer).send, task.blocks(rank).send);
     let mut fold = Fold::new(&mut task.reduction, task.call.unit(), 2)?;
     let cuts = Cuts { piece: lane.plan.even_piece(given.len(), fold.size), stride: fold.whole(STRIDE).max(fold.size) };
     lane.trade(
-        1 - rank,
+        peer,
         &task.call,
         given,
         cuts,
@@ -45,13 +62,7 @@ fn reduce(lane: &mut Lane, task: &mut Task<'_>, given: Span, own: Span) -> Resul
             let (left, right) = if rank == 0 { (own, theirs) } else { (theirs, own) };
             fold.combine(recv.part(offset, theirs.len()), left, right)
         },
-    )
-}
-
-#[inline(never)]
-fn reduce_blocks(lane: &mut Lane, task: &mut Task<'_>) -> Result<()> {
-    let (rank, peer) = (task.seat.rank, 1 - task.seat.rank);
-    reduce(lane, task, task.blocks(peer).send, task.blocks(rank).send)?;
+    )?;
     if task.needs_closing_round() {
         lane.trade(peer, &task.call, Span::EMPTY, Cuts { piece: STRIDE, stride: STRIDE }, |_, _| Ok(()))?;
     }

@@ -5,10 +5,10 @@
 //! the other core overlap those from memory.
 
 use super::{Lane, block_on};
-use crate::Result;
 use crate::call::Call;
 use crate::cpu::transport::{self, Link};
 use crate::span::Span;
+use crate::{Error, Result};
 
 /// How often to look for the peer's message before waiting in earnest: a microsecond or two.
 const LOOKS: u32 = 64;
@@ -41,9 +41,9 @@ impl Lane {
     ) -> Result<()> {
         let (mut offset, mut has_sent) = (0, false);
         loop {
-            let theirs = self.obtain(peer, call, data.part(offset, piece), has_sent)?;
+            let theirs = self.obtain(peer, call, data.part(offset, piece), has_sent, || ())?.0;
             let (next, Link::Shm(link)) = (data.part(offset + piece, piece), &mut self.links[peer]) else {
-                return Err(crate::Error::argument("a trade needs shared memory"));
+                return Err(unshared());
             };
             has_sent = link.can_send_back(next.len());
             if has_sent {
@@ -68,24 +68,48 @@ impl Lane {
         }
     }
 
-    /// Sends `data` unless that is done, and borrows the peer's message of the same length.
+    /// A trade of at most one piece. What `prepare` makes for `take` costs no time, since the messages travel meanwhile.
     #[inline(always)]
-    fn obtain(&mut self, peer: usize, call: &Call, data: Span, mut has_sent: bool) -> Result<Span> {
-        if let Link::Shm(link) = &mut self.links[peer] {
-            let likely = link.likely_slot(data.len());
-            has_sent = has_sent || link.send(call, data);
-            // The fence waits for our message to leave, which takes as long as the peer's does to arrive.
-            transport::settle();
-            link.wake_peer();
-            if has_sent
-                && link.watch(likely, if self.plan.is_crowded { 1 } else { LOOKS })
-                && let Ok(Some(message)) = link.peek()
-                && (message.call, message.data.len()) == (*call, data.len())
-            {
-                return Ok(message.data);
-            }
+    pub fn trade_once<T>(
+        &mut self,
+        peer: usize,
+        call: &Call,
+        data: Span,
+        prepare: impl FnOnce() -> T,
+        take: impl FnOnce(T, Span) -> Result<()>,
+    ) -> Result<()> {
+        let (theirs, prepared) = self.obtain(peer, call, data, false, prepare)?;
+        take(prepared, theirs)?;
+        self.links[peer].release();
+        self.owes_wakes = true;
+        Ok(())
+    }
+
+    /// Sends `data` unless that is done, runs `meanwhile`, and borrows the peer's message of the same length.
+    #[inline(always)]
+    fn obtain<T>(
+        &mut self,
+        peer: usize,
+        call: &Call,
+        data: Span,
+        mut has_sent: bool,
+        meanwhile: impl FnOnce() -> T,
+    ) -> Result<(Span, T)> {
+        let Link::Shm(link) = &mut self.links[peer] else { return Err(unshared()) };
+        let likely = link.likely_slot(data.len());
+        has_sent = has_sent || link.send(call, data);
+        let made = meanwhile();
+        // The fence waits for our message to leave, which takes as long as the peer's does to arrive.
+        transport::settle();
+        link.wake_peer();
+        if has_sent
+            && link.watch(likely, if self.plan.is_crowded { 1 } else { LOOKS })
+            && let Ok(Some(message)) = link.peek()
+            && (message.call, message.data.len()) == (*call, data.len())
+        {
+            return Ok((message.data, made));
         }
-        self.obtain_slowly(peer, call, data, has_sent)
+        Ok((self.obtain_slowly(peer, call, data, has_sent)?, made))
     }
 
     #[inline(never)]
@@ -101,4 +125,9 @@ impl Lane {
         self.clear_lists();
         Ok(loan)
     }
+}
+
+#[cold]
+fn unshared() -> Error {
+    Error::argument("a trade needs shared memory")
 }

@@ -14,7 +14,9 @@ pub(super) fn non_null<T>(what: &str, pointer: *const T) -> Outcome<NonNull<T>> 
 
 #[inline]
 pub(super) fn natural(what: &str, number: c_int) -> Outcome<usize> {
-    usize::try_from(number).map_err(|_| Failure::argument(format_args!("{what} is {number}: expected 0 or more")))
+    // The braces make copies, so that a call that passes need not store the originals.
+    let refusal = |_| Failure::argument(format_args!("{} is {}: expected 0 or more", { what }, { number }));
+    usize::try_from(number).map_err(refusal)
 }
 
 /// Writes what `make` gives to `out`. Nothing is made for a null pointer.

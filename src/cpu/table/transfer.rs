@@ -33,7 +33,6 @@ struct Request {
 /// Declares each collective and its twin that takes a config.
 macro_rules! collectives {
     ($($name:ident $with_config:ident $operation:ident $(with $op:ident)? $(at $root:ident)?;)*) => {$(
-        #[inline]
         #[allow(clippy::too_many_arguments, reason = "NCCL's signature")]
         pub(super) unsafe fn $name(
             send: *const c_void, recv: *mut c_void, count: usize, data_type: TypeCode,
@@ -92,7 +91,7 @@ with_one_buffer! {
 impl Request {
     /// # Safety
     /// The buffers that this rank uses are null, or valid until the work is done.
-    #[inline]
+    #[inline(always)]
     unsafe fn submit(self, handle: RawComm) -> Outcome {
         let comm = handles::borrow(handle)?;
         let engine = comm.working_engine()?;
@@ -112,42 +111,34 @@ impl Request {
             first.run(engine, &mut task)?;
             return engine.run(&mut task).map_or_else(|error| Err(comm.note(error.into())), |()| DONE);
         }
-        let comm = handles::find(handle)?;
-        group::submit(|batch| {
-            let index = batch.transfers.iter().position(|each| Arc::ptr_eq(&each.comm, &comm)).unwrap_or_else(|| {
-                batch.transfers.push(Transfers { comm, tasks: Vec::new(), preparations: Vec::new() });
-                batch.transfers.len() - 1
-            });
-            batch.transfers[index].tasks.push(task);
-            batch.transfers[index].preparations.push(first);
-        })
+        enqueue(handle, task, first)
     }
 
     /// # Safety
     /// As for [`submit`](Self::submit).
-    #[inline]
+    #[inline(always)]
     unsafe fn buffers(&self, seat: Seat, data_type: DataType, preparation: &mut Preparation) -> Outcome<(Span, Span)> {
         use Operation::*;
         let (operation, locator) = (self.operation, Locator::new());
-        let mut span = |buffer: *const c_void, has_a_block_for_each| {
+        let len = |has_a_block_for_each| {
             let width = data_type.size() * if has_a_block_for_each { seat.ranks } else { 1 };
-            let Some(len) = self.count.checked_mul(width).filter(|&len| len <= isize::MAX as usize) else {
-                return Err(Failure::argument(format_args!("the count is {}: no buffer is that long", self.count)));
-            };
-            // SAFETY: the caller vouches for a buffer that is used, and a null one is refused before use.
-            let (span, place) = unsafe { locate(locator, buffer, len) };
-            if place == Place::Pinned {
-                preparation.pinned = Some(span);
-            }
-            Ok(span)
+            self.count.checked_mul(width).filter(|&len| len <= isize::MAX as usize)
         };
-        let send = span(self.send, matches!(operation, ReduceScatter | Scatter | AllToAll))?;
-        let recv = span(self.recv, matches!(operation, AllGather | Gather | AllToAll))?;
+        let sent = len(matches!(operation, ReduceScatter | Scatter | AllToAll));
+        let Some((sent, received)) = sent.zip(len(matches!(operation, AllGather | Gather | AllToAll))) else {
+            // The braces make a copy, so that the request can stay in registers.
+            return Err(Failure::argument(format_args!("the count is {}: no buffer is that long", { self.count })));
+        };
+        // SAFETY: the caller vouches for a buffer that is used, and a null one is refused before use.
+        let ((send, send_place), (recv, recv_place)) =
+            unsafe { (locate(locator, self.send, sent), locate(locator, self.recv, received)) };
+        preparation.pinned =
+            (recv_place == Place::Pinned).then_some(recv).or((send_place == Place::Pinned).then_some(send));
         Ok((send, recv))
     }
 
     /// Gives the task its stream and its operator, and refuses what only C callers can get wrong.
-    #[inline]
+    #[inline(always)]
     fn complete(
         &self,
         task: &mut Task<'_>,
@@ -155,10 +146,9 @@ impl Request {
         data_type: DataType,
         preparation: &mut Preparation,
     ) -> Outcome<()> {
-        for (role, span) in [("send", task.send), ("receive", task.recv)] {
-            if span.start().is_null() {
-                return Err(Failure::argument(format_args!("the {role} buffer is null")));
-            }
+        if task.send.start().is_null() || task.recv.start().is_null() {
+            let role = if task.send.start().is_null() { "send" } else { "receive" };
+            return Err(Failure::argument(format_args!("the {role} buffer is null")));
         }
         task.stream = Stream(self.stream.0.expose_provenance());
         if let Some(op) = self.op {
@@ -180,9 +170,22 @@ impl Request {
     }
 }
 
+#[inline(never)]
+fn enqueue(handle: RawComm, task: Task<'static>, first: Preparation) -> Outcome {
+    let comm = handles::find(handle)?;
+    group::submit(|batch| {
+        let index = batch.transfers.iter().position(|each| Arc::ptr_eq(&each.comm, &comm)).unwrap_or_else(|| {
+            batch.transfers.push(Transfers { comm, tasks: Vec::new(), preparations: Vec::new() });
+            batch.transfers.len() - 1
+        });
+        batch.transfers[index].tasks.push(task);
+        batch.transfers[index].preparations.push(first);
+    })
+}
+
 /// # Safety
 /// As for [`Span::host`].
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn locate(locator: Locator, buffer: *const c_void, len: usize) -> (Span, Place) {
     let place = if len == 0 { Place::Host } else { locator.place(buffer.cast()) };
     // SAFETY: the caller's promise.
@@ -204,7 +207,7 @@ struct Preparation {
 }
 
 impl Preparation {
-    #[inline]
+    #[inline(always)]
     fn run(&self, engine: &Engine, task: &mut Task<'_>) -> Outcome<()> {
         if self.pinned.is_none() && self.factor.is_none() {
             return Ok(());
@@ -213,6 +216,7 @@ impl Preparation {
         self.follow_stream(engine, task).map_err(|error| engine.control.fail(error).into())
     }
 
+    #[inline(never)]
     fn follow_stream(&self, engine: &Engine, task: &mut Task<'_>) -> Result<()> {
         let stream = task.stream;
         let finish = |buffer| cuda::finish(stream, buffer, &|waited| await_stream(&engine.control, waited));
