@@ -1,4 +1,4 @@
-//! Writes to a slot whose lines the peer's core still holds, as in one-way traffic.
+//! Slots that one core writes while the other still holds their lines, as in one-way traffic.
 //!
 //! Where the two cores share a cache, ordinary stores are best. Where they do not, taking each line from
 //! the other core is several times slower than streaming it to memory. Which holds can change whenever a
@@ -33,8 +33,8 @@ impl ColdWriter {
     }
 
     fn choose(&mut self, slot: Span, data: Span) {
-        // Streaming also slows the reader, who must then go to memory, so it has to win clearly.
-        let streaming_wins = self.costs[0] > 2 * self.costs[1];
+        // The reader of a streamed slot must go to memory, which takes about four times as long as the writing did.
+        let streaming_wins = self.costs[0] > 4 * self.costs[1];
         self.writes = self.writes.wrapping_add(1);
         let (streams, began) = (streaming_wins != self.writes.is_multiple_of(RETRY), Instant::now());
         let streamed = if streams { stream(slot, data) } else { 0 };
@@ -43,6 +43,20 @@ impl ColdWriter {
             ((began.elapsed().as_nanos() as u64) / (data.len() as u64 >> 10), &mut self.costs[usize::from(streams)]);
         // A write that was interrupted, or met fresh pages, must not settle the matter by itself.
         *last = if *last == 0 { cost } else { cost.min(2 * *last) };
+    }
+}
+
+/// Prepares a slot that has been read for the peer to write again. What it held is lost.
+///
+/// An AMD core takes a line that the other has written several times as fast as one that it has only read.
+pub fn hand_back(slot: Span) {
+    #[cfg(target_arch = "x86_64")]
+    let is_amd = is_x86_feature_detected!("sse4a");
+    #[cfg(not(target_arch = "x86_64"))]
+    let is_amd = false;
+    if is_amd {
+        // SAFETY: the slot is a host span that is still ours, and each offset is within it.
+        (0..slot.len()).step_by(64).for_each(|offset| unsafe { slot.start().add(offset).write(0) });
     }
 }
 

@@ -281,12 +281,18 @@ impl End {
         }
     }
 
+    /// Whether the next slot that is popped stays with this rank. Keeping at most three quarters leaves the peer
+    /// at least one, however one-sided the traffic.
+    #[inline]
+    pub fn keeps_next_slot(&self) -> bool {
+        self.owned < self.slots * 3 / 4
+    }
+
     /// Finishes with the message at the front, which came in `slot` or in its own line.
     #[inline]
     pub fn pop(&mut self, slot: Option<usize>) {
         match slot {
-            // Keeping at most three quarters leaves the peer at least one, however one-sided the traffic.
-            Some(slot) if self.owned < self.slots * 3 / 4 => {
+            Some(slot) if self.keeps_next_slot() => {
                 self.free[self.owned] = slot as u8;
                 self.owned += 1;
             }

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::cold::ColdWriter;
+use super::cold::{self, ColdWriter};
 use super::ring::{End, INLINE, MAX_SLOTS, Shared};
 use super::{Bell, Fault, Message};
 use crate::call::{Call, Operation};
@@ -164,6 +164,11 @@ impl ShmLink {
 
     #[inline(always)]
     pub fn release(&mut self) {
+        if let Some(slot) = self.lent
+            && !self.end.keeps_next_slot()
+        {
+            cold::hand_back(self.slots.part(slot * self.piece, self.warm[slot % MAX_SLOTS].min(self.piece)));
+        }
         self.end.pop(self.lent.take());
     }
 
