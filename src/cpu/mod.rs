@@ -9,6 +9,7 @@ mod plan;
 mod regroup;
 mod scratch;
 mod shrink;
+mod streaming;
 pub(crate) mod table;
 mod transport;
 mod wire;

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::bootstrap::Card;
+use super::streaming;
 use super::transport::Layout;
 use crate::call::{Call, Operation};
 
@@ -22,8 +23,10 @@ pub struct Plan {
     /// Whether every link is expected to be shared memory, where a message costs next to nothing.
     is_local: bool,
     /// Whether this rank's host has more ranks than processors, so that spinning keeps a peer off its core.
-    /// This alone may differ between ranks.
+    /// Only this and the next may differ between ranks.
     pub is_crowded: bool,
+    /// The shortest output that a pair of ranks writes past the cache, since their four buffers would fill it.
+    pub streamed_from: usize,
 }
 
 /// How a reduction to all ranks, or to one, is done.
@@ -51,6 +54,11 @@ impl Plan {
             ranks,
             is_local: neighbours().count() == ranks && cards.iter().all(|card| card.allows_shm),
             is_crowded: neighbours().count() > processors.len(),
+            // Some other processors stream more slowly than they copy.
+            streamed_from: cards[rank]
+                .shared_cache
+                .filter(|_| streaming::is_amd())
+                .map_or(usize::MAX, |cache| cache / 4),
         }
     }
 
@@ -67,7 +75,10 @@ impl Plan {
         if total <= self.piece() {
             return total.max(1);
         }
-        let most = self.piece() - self.piece() % size;
+        // Buffers too long for a core's cache would push full slots out of it on their way through.
+        let is_long = self.ranks == 2 && self.is_local && total >= 8 * self.piece();
+        let most = if is_long { (self.piece() / 4).max(size) } else { self.piece() };
+        let most = most - most % size;
         total.div_ceil(total.div_ceil(most)).next_multiple_of(64).next_multiple_of(size).min(most)
     }
 

@@ -6,12 +6,15 @@ use super::fold::Fold;
 use crate::Result;
 use crate::call::Operation::*;
 use crate::cpu::lane::{Cuts, Lane};
+use crate::cpu::streaming;
 use crate::span::Span;
 use crate::task::{Reduction, Task};
 
 /// Short enough that a part is refilled while the processor still waits for the next. With less than a page,
 /// buffers that come from memory take up to 1.7 times as long.
 const STRIDE: usize = 4096;
+/// The same for a streamed output, whose every part ends with a fence.
+const STREAMED_STRIDE: usize = 32 << 10;
 
 /// Runs `task` to its end if it is one of these, and otherwise leaves it untouched.
 #[inline(always)]
@@ -73,10 +76,13 @@ fn reduce(lane: &mut Lane, task: &mut Task<'_>) -> Result<()> {
 fn shift(lane: &mut Lane, task: &Task<'_>) -> Result<()> {
     let peer = 1 - task.seat.rank;
     let (own, other) = (task.blocks(task.seat.rank), task.blocks(peer));
-    let cuts = Cuts { piece: lane.plan.piece_of(task.call, other.send.len()), stride: STRIDE };
+    let streams = task.recv.len() >= lane.plan.streamed_from;
+    let copy = |to: Span, from| if streams { streaming::copy(to, from) } else { to.copy_from(from) };
+    let stride = if streams { STREAMED_STRIDE } else { STRIDE };
+    let cuts = Cuts { piece: lane.plan.piece_of(task.call, other.send.len()), stride };
     lane.trade(peer, &task.call, other.send, cuts, |offset, theirs| {
-        other.recv.part(offset, theirs.len()).copy_from(theirs);
-        own.recv.part(offset, theirs.len()).copy_from(own.send.part(offset, theirs.len()));
+        copy(other.recv.part(offset, theirs.len()), theirs);
+        copy(own.recv.part(offset, theirs.len()), own.send.part(offset, theirs.len()));
         Ok(())
     })
 }

@@ -7,6 +7,7 @@
 
 use std::time::Instant;
 
+use crate::cpu::streaming;
 use crate::span::Span;
 
 /// Below this, the clock and the fence cost more than the choice can save.
@@ -37,8 +38,11 @@ impl ColdWriter {
         let streaming_wins = self.costs[0] > 4 * self.costs[1];
         self.writes = self.writes.wrapping_add(1);
         let (streams, began) = (streaming_wins != self.writes.is_multiple_of(RETRY), Instant::now());
-        let streamed = if streams { stream(slot, data) } else { 0 };
-        slot.part(streamed, usize::MAX).copy_from(data.part(streamed, usize::MAX));
+        if streams {
+            streaming::copy(slot, data)
+        } else {
+            slot.copy_from(data)
+        }
         let (cost, last) =
             ((began.elapsed().as_nanos() as u64) / (data.len() as u64 >> 10), &mut self.costs[usize::from(streams)]);
         // A write that was interrupted, or met fresh pages, must not settle the matter by itself.
@@ -50,34 +54,8 @@ impl ColdWriter {
 ///
 /// An AMD core takes a line that the other has written several times as fast as one that it has only read.
 pub fn hand_back(slot: Span) {
-    #[cfg(target_arch = "x86_64")]
-    let is_amd = is_x86_feature_detected!("sse4a");
-    #[cfg(not(target_arch = "x86_64"))]
-    let is_amd = false;
-    if is_amd {
+    if streaming::is_amd() {
         // SAFETY: the slot is a host span that is still ours, and each offset is within it.
         (0..slot.len()).step_by(64).for_each(|offset| unsafe { slot.start().add(offset).write(0) });
     }
-}
-
-/// Streams the whole lines of `data` to `slot`, and returns how many bytes that was.
-#[cfg(target_arch = "x86_64")]
-fn stream(slot: Span, data: Span) -> usize {
-    use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
-
-    let len = if slot.start().addr().is_multiple_of(64) { slot.len().min(data.len()) / 64 * 64 } else { 0 };
-    // SAFETY: both are host spans of at least `len` bytes, the slot is aligned, and SSE2 is part of x86-64.
-    // The fence orders these stores before whatever publishes them, which nothing else would.
-    unsafe {
-        for offset in (0..len).step_by(16) {
-            _mm_stream_si128(slot.start().add(offset).cast(), _mm_loadu_si128(data.start().add(offset).cast()));
-        }
-        _mm_sfence();
-    }
-    len
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-fn stream(_slot: Span, _data: Span) -> usize {
-    0
 }
