@@ -76,7 +76,7 @@ impl Plan {
             return total.max(1);
         }
         // Buffers too long for a core's cache would push full slots out of it on their way through.
-        let is_long = self.ranks == 2 && self.is_local && total >= 8 * self.piece();
+        let is_long = self.ranks == 2 && self.is_local && total >= 4 * self.piece();
         let most = if is_long { (self.piece() / 4).max(size) } else { self.piece() };
         let most = most - most % size;
         total.div_ceil(total.div_ceil(most)).next_multiple_of(64).next_multiple_of(size).min(most)
