@@ -1,5 +1,6 @@
 //! The loop and the steps in 64-byte vectors, for recent x86-64 processors.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::float::{LARGER, MULTIPLY};
@@ -28,23 +29,27 @@ unsafe fn blocks<O: Operator>(out: *mut u8, left: *const u8, right: *const u8, c
     let (mut out, mut left, mut right, mut count) = (out, left, right, count);
     // SAFETY: the contract is the same. A block is taken only if all of it is in the buffers.
     unsafe {
-        while let Some(step) = O::WIDE
-            && count >= lanes
-        {
-            let (mut results, mut numbers) = ([_mm512_setzero_si512(); VECTORS], !0);
-            for (nth, result) in results.iter_mut().enumerate() {
-                let load = |from: *const u8| _mm512_loadu_si512(from.add(64 * nth).cast());
-                *result = step(load(left), load(right), &mut numbers);
-            }
-            if numbers == !0 && !has_nan::<O>(results) {
+        while count > 0 {
+            // With no call in this loop, a step's constants stay in registers.
+            while let Some(step) = O::WIDE
+                && count >= lanes
+            {
+                let (mut results, mut numbers) = ([_mm512_setzero_si512(); VECTORS], !0);
+                for (nth, result) in results.iter_mut().enumerate() {
+                    let load = |from: *const u8| _mm512_loadu_si512(from.add(64 * nth).cast());
+                    *result = step(load(left), load(right), &mut numbers);
+                }
+                if numbers != !0 || has_nan::<O>(results) {
+                    break;
+                }
                 out.cast::<[__m512i; VECTORS]>().write_unaligned(results);
-            } else {
-                narrowly::<O>(out, left, right, lanes);
+                (out, left, right, count) = (out.add(BLOCK), left.add(BLOCK), right.add(BLOCK), count - lanes);
             }
-            (out, left, right, count) = (out.add(BLOCK), left.add(BLOCK), right.add(BLOCK), count - lanes);
-        }
-        if count > 0 {
-            narrowly::<O>(out, left, right, count);
+            if count > 0 {
+                let (taken, bytes) = (count.min(lanes), count.min(lanes) * size_of::<O::Bits>());
+                narrowly::<O>(out, left, right, taken);
+                (out, left, right, count) = (out.add(bytes), left.add(bytes), right.add(bytes), count - taken);
+            }
         }
     }
 }
@@ -139,9 +144,29 @@ pub(super) fn bfloat<const KIND: bool>(left: __m512i, right: __m512i, numbers: &
         [_mm512_castsi512_ps(_mm512_slli_epi32::<16>(pairs)), _mm512_castsi512_ps(_mm512_and_si512(pairs, high))]
     };
     let [even, odd] = arithmetic::<KIND>(widen(left), widen(right), numbers);
-    let (even, odd) = (_mm512_castps_si512(even), _mm512_castps_si512(odd));
-    let kept = _mm512_mask_blend_epi16(0xaaaa_aaaa, _mm512_srli_epi32::<16>(even), odd);
-    let dropped = _mm512_mask_blend_epi16(0xaaaa_aaaa, even, _mm512_slli_epi32::<16>(odd));
-    let tie_broken = _mm512_subs_epu16(dropped, _mm512_andnot_si512(kept, _mm512_set1_epi16(1)));
-    _mm512_add_epi16(kept, _mm512_srli_epi16::<15>(tie_broken))
+    let mut rounded = _mm512_castps_si512(odd);
+    // The compiler would trade these five instructions for more and slower ones.
+    // SAFETY: they touch only the registers named, and need only this function's features.
+    unsafe {
+        asm!(
+            // Gather each result's high half, which is kept, and its low half, which is dropped.
+            "vpshufb {kept}{{{low}}}, {even}, {swap}",
+            "vpshufb {even}{{{high}}}, {odd}, {swap}",
+            // `even | kept & one` is over a half just if rounding to nearest even goes up.
+            "vpternlogd {even}, {kept}, {one}, 0xf8",
+            "vpcmpnleuw {up}, {even}, {half}",
+            "vpaddw {kept}{{{up}}}, {kept}, {one}",
+            kept = inout(zmm_reg) rounded,
+            even = inout(zmm_reg) even => _,
+            odd = in(zmm_reg) odd,
+            swap = in(zmm_reg) _mm512_set4_epi32(0x0d0c_0f0e, 0x0908_0b0a, 0x0504_0706, 0x0100_0302),
+            one = in(zmm_reg) _mm512_set1_epi16(1),
+            half = in(zmm_reg) _mm512_set1_epi16(i16::MIN),
+            low = in(kreg) 0x3333_3333_3333_3333_u64,
+            high = in(kreg) 0xcccc_cccc_cccc_cccc_u64,
+            up = out(kreg) _,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    rounded
 }
