@@ -239,8 +239,8 @@ impl Engine {
     }
 
     #[cfg(test)]
-    pub(super) fn take_traffic(&self) -> super::lane::Traffic {
-        std::mem::take(&mut crate::sync::lock(&self.lane).traffic)
+    pub(super) fn lane(&self) -> MutexGuard<'_, Lane> {
+        crate::sync::lock(&self.lane)
     }
 }
 

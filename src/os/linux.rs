@@ -144,6 +144,11 @@ pub(crate) fn usable_processors() -> Vec<usize> {
     (0..rustix::thread::CpuSet::MAX_CPU).filter(|&processor| allowed.is_set(processor)).collect()
 }
 
+/// The processor on which this thread is running.
+pub(crate) fn current_processor() -> Option<usize> {
+    Some(rustix::thread::sched_getcpu())
+}
+
 /// The size in bytes of the cache at `level`, as one core sees it.
 pub(crate) fn cache_size(level: usize) -> Option<usize> {
     // The first level has two entries, data and instructions, so from the second on the index is the level.

@@ -82,6 +82,10 @@ pub(crate) fn usable_processors() -> Vec<usize> {
     (0..std::thread::available_parallelism().map_or(1, usize::from)).collect()
 }
 
+pub(crate) fn current_processor() -> Option<usize> {
+    None
+}
+
 pub(crate) fn cache_size(_level: usize) -> Option<usize> {
     None
 }

@@ -35,10 +35,12 @@ fn all_reduce(world: &[Engine], bytes: usize) -> Traffic {
         .unwrap();
     let expected = vec![world.len() as u64; bytes / 8];
     assert!(buffers.iter().all(|buffer| *buffer == expected));
-    world.iter().map(Engine::take_traffic).fold(Traffic::default(), |most, next| Traffic {
-        rounds: most.rounds.max(next.rounds),
-        messages: most.messages.max(next.messages),
-        bytes: most.bytes.max(next.bytes),
+    world.iter().map(|engine| std::mem::take(&mut engine.lane().traffic)).fold(Traffic::default(), |most, next| {
+        Traffic {
+            rounds: most.rounds.max(next.rounds),
+            messages: most.messages.max(next.messages),
+            bytes: most.bytes.max(next.bytes),
+        }
     })
 }
 

@@ -82,6 +82,8 @@ pub struct Lane {
     early: EarlySends,
     /// Whether a peer may be asleep that has not been told of what we did.
     owes_wakes: bool,
+    /// Whether a wait starts by spinning. That is futile if the peer needs this processor.
+    spins: bool,
     poller: Poller,
     #[cfg(test)]
     pub traffic: Traffic,
@@ -102,6 +104,7 @@ impl Lane {
             incoming: Vec::with_capacity(seat.ranks),
             early: EarlySends::default(),
             owes_wakes: false,
+            spins: !plan.is_crowded,
             poller: Poller::with_capacity(2 * seat.ranks),
             #[cfg(test)]
             traffic: Traffic::default(),

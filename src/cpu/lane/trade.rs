@@ -103,7 +103,7 @@ impl Lane {
         transport::settle();
         link.wake_peer();
         if has_sent
-            && link.watch(likely, if self.plan.is_crowded { 1 } else { LOOKS })
+            && link.watch(likely, if self.spins { LOOKS } else { 1 })
             && let Ok(Some(message)) = link.peek()
             && (message.call, message.data.len()) == (*call, data.len())
         {

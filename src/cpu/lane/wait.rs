@@ -13,7 +13,7 @@ use crate::config::Settings;
 use crate::cpu::control::{Inquiry, Stalled};
 use crate::cpu::transport::{self, Link};
 use crate::stopwatch::Stopwatch;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, os};
 
 /// Attempts before the first yield: a few microseconds, which covers a peer that is already on its way.
 const SPINS: u32 = 128;
@@ -45,7 +45,7 @@ struct LongStall {
 impl Lane {
     #[inline]
     pub(super) fn idle(&mut self, stall: &mut Stall) -> Result<()> {
-        if stall.spins < SPINS && !self.plan.is_crowded {
+        if stall.spins < SPINS && self.spins {
             stall.spins += 1;
             if stall.spins >= SPINS_BEFORE_WAKING {
                 self.wake_peers();
@@ -58,6 +58,9 @@ impl Lane {
 
     #[inline(never)]
     fn rest(&mut self, stall: &mut Stall) -> Result<()> {
+        if stall.long.is_none() && !self.plan.is_crowded {
+            self.spins = !self.shares_processor();
+        }
         let stall = self.review(stall)?;
         if stall.waited < YIELDING {
             thread::yield_now();
@@ -78,6 +81,16 @@ impl Lane {
             stall.is_armed = false;
         }
         Ok(())
+    }
+
+    /// Whether a listed peer is on this rank's processor. A scheduler can leave it there for many milliseconds,
+    /// even while another is idle.
+    fn shares_processor(&self) -> bool {
+        let Some(here) = os::current_processor() else { return false };
+        let is_here =
+            |(peer, _): &(usize, _)| matches!(&self.links[*peer], Link::Shm(link) if link.shares_processor(here));
+        // Counting asks every peer, so that each learns where this rank is.
+        self.listed().filter(is_here).count() > 0
     }
 
     /// Lets the thread drive its other ranks. A wait that is still young asks to be polled again at once.
@@ -211,5 +224,44 @@ pub fn drive_together(mut operations: Vec<Pin<Box<dyn Future<Output = Result<()>
             nap = (nap + nap / 16).clamp(YIELDING / 16, Duration::from_millis(10));
             thread::sleep(nap);
         }
+    }
+}
+
+#[cfg(all(test, target_os = "linux", not(nccl_stub_portable)))]
+mod tests {
+    use rustix::thread::{CpuSet, sched_setaffinity};
+
+    use super::*;
+    use crate::Config;
+    use crate::call::{Call, Operation};
+    use crate::cpu::Engine;
+
+    /// Moves each rank to its processor, makes each wait for the other, and says which of them then spin.
+    fn spinners(world: &[Engine], processors: [usize; 2]) -> [bool; 2] {
+        thread::scope(|scope| {
+            for (rank, engine) in world.iter().enumerate() {
+                scope.spawn(move || {
+                    let mut only = CpuSet::new();
+                    only.set(processors[rank]);
+                    sched_setaffinity(None, &only).unwrap();
+                    for late in [0, 1].repeat(5) {
+                        if rank == late {
+                            thread::sleep(Duration::from_millis(20));
+                        }
+                        engine.agree(Call::bare(Operation::Barrier)).unwrap();
+                    }
+                });
+            }
+        });
+        [0, 1].map(|rank| world[rank].lane().spins)
+    }
+
+    #[test]
+    fn ranks_spin_only_while_they_are_on_different_processors() {
+        let settings = Config::new().timeout(Duration::from_secs(60)).resolve().unwrap();
+        let (world, usable) = (Engine::local(vec![settings; 2]).unwrap(), os::usable_processors());
+        let (first, last) = (usable[0], usable[usable.len() - 1]);
+        assert_eq!(spinners(&world, [first, first]), [false; 2]);
+        assert_eq!(spinners(&world, [first, last]), [first != last; 2]);
     }
 }

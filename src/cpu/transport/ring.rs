@@ -47,6 +47,8 @@ struct Side {
     consumed: Apart<AtomicU32>,
     /// Whether this rank wants its bell rung.
     sleeping: Apart<AtomicU32>,
+    /// One more than the processor on which this rank last waited in vain, or 0.
+    processor: Apart<AtomicU32>,
 }
 
 /// Two lines to itself, since processors fetch lines in pairs.
@@ -312,6 +314,16 @@ impl End {
     #[inline]
     pub fn set_sleeping(&self, sleeping: bool) {
         self.sides().0.sleeping.0.store(sleeping.into(), Ordering::Relaxed);
+    }
+
+    /// Tells the peer where this rank is running, and says whether the peer last told of the same place.
+    pub fn shares_processor(&self, processor: usize) -> bool {
+        let (here, (mine, theirs)) = (processor as u32 + 1, self.sides());
+        // Relaxed: it is only a hint. Looking first leaves the line in the peer's cache.
+        if mine.processor.0.load(Ordering::Relaxed) != here {
+            mine.processor.0.store(here, Ordering::Relaxed);
+        }
+        theirs.processor.0.load(Ordering::Relaxed) == here
     }
 
     /// Whether the peer's bell must be rung for what was pushed or popped before the last [`settle`].

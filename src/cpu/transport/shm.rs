@@ -192,6 +192,10 @@ impl ShmLink {
         self.end.set_sleeping(sleeping);
     }
 
+    pub fn shares_processor(&self, processor: usize) -> bool {
+        self.end.shares_processor(processor)
+    }
+
     /// Call after [`settle`](super::settle).
     #[inline]
     pub fn wake_peer(&self) {
