@@ -221,10 +221,13 @@ impl State {
             // This thread's own open group holds the gate, so the handle is freed when that group ends.
             return Ok(());
         }
-        outcome.recv_timeout(patience).unwrap_or_else(|_| {
-            let name = if end == ABORTED { "ncclCommAbort" } else { "ncclCommDestroy" };
+        let name = if end == ABORTED { "ncclCommAbort" } else { "ncclCommDestroy" };
+        let overdue = || {
             let message = format_args!("{name} did not finish within {patience:?}, and goes on in the background");
-            Err(Error::new(ErrorKind::Timeout, message))
+            Error::new(ErrorKind::Timeout, message)
+        };
+        poll_until(&|waited| if waited < patience { Ok(()) } else { Err(overdue()) }, || {
+            outcome.try_recv().map_or(Ok(false), |freed| freed.map(|()| true))
         })
     }
 
