@@ -169,6 +169,39 @@ fn typed_closures_get_whole_elements_of_any_size_in_rank_order() {
     }
 }
 
+/// A pair cuts long buffers into shorter pieces, and may write them past the cache. A group takes the general path.
+#[test]
+fn a_pair_moves_long_unaligned_buffers_whichever_path_each_rank_takes() {
+    let block =
+        |from: usize, to: usize| (0..251).map(|at| (at + 3 * from + to) as u8).collect::<Vec<_>>().repeat(50_001);
+    World::Shm.run(2, Config::new(), |comm| {
+        let (rank, len) = (comm.rank(), block(0, 0).len());
+        let (send, mut memory) = ([block(rank, 0), block(rank, 1)].concat(), vec![0; 2 * len + 5]);
+        let recv = &mut memory[5..];
+        for grouping_rank in [1, 2] {
+            macro_rules! call {
+                ($method:ident($($argument:expr),*)) => {
+                    match rank == grouping_rank {
+                        true => comm.group(|group| group.$method($($argument),*)).unwrap(),
+                        false => comm.$method($($argument),*).unwrap(),
+                    }
+                };
+            }
+            call!(all_to_all(&send, &mut *recv));
+            assert!(*recv == [block(0, rank), block(1, rank)].concat());
+            call!(all_gather(&send[..len], &mut *recv));
+            assert!(*recv == [block(0, 0), block(1, 0)].concat());
+            recv[(1 - rank) * len..][..len].fill(0);
+            call!(all_gather_in_place(&mut *recv));
+            assert!(*recv == [block(0, 0), block(1, 0)].concat());
+            call!(all_reduce(&send[..len / 4], &mut recv[..len / 4], Op::Max));
+            assert!(recv[..len / 4] == block(1, 0)[..len / 4]);
+            call!(broadcast(&send, &mut *recv, 1));
+            assert!(*recv == [block(1, 0), block(1, 1)].concat());
+        }
+    });
+}
+
 #[test]
 fn a_short_send_may_be_received_after_a_collective() {
     for world in WORLDS {
