@@ -60,6 +60,37 @@ unsafe fn plain_kernel(out: *mut u8, left: *const u8, right: *const u8, count: u
     }
 }
 
+/// Loops that make an `f16` sum's three conversions and nothing else, to show how much of its time they are.
+#[cfg(target_arch = "x86_64")]
+fn conversions() -> Vec<Kernel> {
+    use std::arch::{asm, x86_64::*};
+
+    macro_rules! converting {
+        ($feature:tt, $class:ident, $half:ident, $bytes:literal, $widen:ident, $narrow:ident) => {{
+            #[target_feature(enable = $feature)]
+            unsafe fn convert(out: *mut u8, left: *const u8, right: *const u8, count: usize) {
+                for block in 0..count * 2 / (4 * $bytes) {
+                    for at in [0, 1, 2, 3].map(|nth| (4 * block + nth) * $bytes) {
+                        // SAFETY: `Buffers` gives three aligned buffers, and the assembly is empty.
+                        unsafe {
+                            let (mut kept, other) = ($widen(*left.add(at).cast()), $widen(*right.add(at).cast()));
+                            asm!("/* {} {} */", inout($class) kept, in($class) other, options(pure, nomem, nostack));
+                            // Converting straight to memory is slower.
+                            let mut result = $narrow::<_MM_FROUND_TO_NEAREST_INT>(kept);
+                            asm!("/* {} */", inout($half) result, options(pure, nomem, nostack));
+                            *out.add(at).cast() = result;
+                        }
+                    }
+                }
+            }
+            let name = format!("f16 casts x{}", $bytes / 2);
+            is_x86_feature_detected!($feature).then_some(Kernel { name, data_type: DataType::F16, combine: convert })
+        }};
+    }
+    let narrow = converting!("f16c", ymm_reg, xmm_reg, 16, _mm256_cvtph_ps, _mm256_cvtps_ph);
+    narrow.into_iter().chain(converting!("avx512f", zmm_reg, ymm_reg, 32, _mm512_cvtph_ps, _mm512_cvtps_ph)).collect()
+}
+
 struct Kernel {
     name: String,
     data_type: DataType,
@@ -144,6 +175,8 @@ fn main() {
     criterion.final_summary();
     // `cargo test --benches` runs this file unoptimised.
     if !cfg!(debug_assertions) {
+        #[cfg(target_arch = "x86_64")]
+        let kernels: Vec<_> = kernels.into_iter().chain(conversions()).collect();
         print_ratios(&kernels);
     }
 }
