@@ -76,6 +76,7 @@ pub struct Lane {
     pub number: u64,
     /// Whether a wait hands control back to the caller, who has other ranks to drive.
     pub is_cooperative: bool,
+    has_sockets: bool,
     links: Vec<Link>,
     outgoing: Vec<Outgoing>,
     incoming: Vec<Incoming>,
@@ -99,6 +100,7 @@ impl Lane {
             control,
             number: 0,
             is_cooperative: false,
+            has_sockets: links.iter().any(|link| matches!(link, Link::Tcp(_))),
             links,
             outgoing: Vec::with_capacity(seat.ranks),
             incoming: Vec::with_capacity(seat.ranks),

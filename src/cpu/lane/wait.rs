@@ -17,6 +17,8 @@ use crate::{Error, ErrorKind, Result, os};
 
 /// Attempts before the first yield: a few microseconds, which covers a peer that is already on its way.
 const SPINS: u32 = 128;
+/// What one attempt counts for if it may make system calls.
+const SOCKET_SPINS: u32 = 16;
 /// Attempts before peers are woken, which covers one trip of a cache line.
 const SPINS_BEFORE_WAKING: u32 = 16;
 /// Waking a sleeper takes tens of microseconds, which is negligible only after a wait about this long.
@@ -46,7 +48,7 @@ impl Lane {
     #[inline]
     pub(super) fn idle(&mut self, stall: &mut Stall) -> Result<()> {
         if stall.spins < SPINS && self.spins {
-            stall.spins += 1;
+            stall.spins += if self.has_sockets { SOCKET_SPINS } else { 1 };
             if stall.spins >= SPINS_BEFORE_WAKING {
                 self.wake_peers();
             }
