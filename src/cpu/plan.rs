@@ -45,14 +45,16 @@ impl Plan {
         let ranks = cards.len();
         let neighbours = || cards.iter().filter(|card| card.host == cards[rank].host);
         let processors: BTreeSet<_> = neighbours().flat_map(Card::processors).collect();
-        // A piece is read just after it is written, so it and its operands should fit a core's own cache.
+        let is_local = neighbours().count() == ranks && cards.iter().all(|card| card.allows_shm);
+        // In shared memory a piece is read just after it is written, so it and its operands should fit a core's
+        // own cache. Over TCP each piece costs a trip, so the fewer the better.
         let cache = cards.iter().map(|card| card.cache).min().unwrap_or_default();
-        let wanted = (cache / 2).clamp(64 << 10, 512 << 10).min(ROUND_BYTES / ranks);
+        let wanted = if is_local { (cache / 2).clamp(64 << 10, 512 << 10) } else { ROUND_BYTES };
         Self {
-            layout: Layout::within(SHARED_BYTES / (ranks - 1).max(1), wanted),
+            layout: Layout::within(SHARED_BYTES / (ranks - 1).max(1), wanted.min(ROUND_BYTES / ranks)),
             wants_gpu: cards.iter().any(|card| card.wants_gpu),
             ranks,
-            is_local: neighbours().count() == ranks && cards.iter().all(|card| card.allows_shm),
+            is_local,
             is_crowded: neighbours().count() > processors.len(),
             // Some other processors stream more slowly than they copy.
             streamed_from: cards[rank]

@@ -88,6 +88,13 @@ impl Socket {
         self.peer_addr()?.as_socket().ok_or(ErrorKind::Unsupported.into())
     }
 
+    /// For a connection within one host, which has no network to spare: BBR would still spread out each burst.
+    pub fn stop_pacing(&self) {
+        // Linux lets any user choose Reno, and without it the connection is only slower.
+        #[cfg(target_os = "linux")]
+        let _ = self.set_tcp_congestion(b"reno");
+    }
+
     /// Has the kernel close this connection within `timeout` of the other host going silent. A stopped
     /// or busy process is not affected, because its kernel still answers.
     pub fn watch_host(&self, timeout: Duration) -> io::Result<()> {

@@ -165,7 +165,7 @@ impl Mesh<'_> {
             let dials = addresses.iter().map(|&address| Box::pin(self.reactor.dial(address)) as Job<'_, _>);
             let last = |mut causes: Vec<io::Error>| causes.pop().unwrap_or_else(|| IoKind::AddrNotAvailable.into());
             let socket = self.reactor.first_of(dials).await.map_err(last)?;
-            self.tune(&socket, is_data)?;
+            self.tune(&socket, peer, is_data)?;
             handshake::call(self.reactor, &socket, &self.secret, self.route(peer, is_data)).await.map(|()| socket)
         };
         let mut tries = 1;
@@ -185,7 +185,7 @@ impl Mesh<'_> {
 
     async fn answer_tcp(&self, socket: Socket) -> io::Result<Part> {
         let (peer, is_data) = self.answer(&socket).await?;
-        self.tune(&socket, is_data)?;
+        self.tune(&socket, peer, is_data)?;
         Ok(match is_data {
             true => Part { peer, line: None, link: Some(Link::Tcp(TcpLink::new(socket, self.layout.piece))) },
             false => Part { peer, line: Some(socket), link: None },
@@ -202,8 +202,11 @@ impl Mesh<'_> {
         Route { from: self.seat.rank as u32, to: peer as u32, is_data: is_data.into() }
     }
 
-    fn tune(&self, socket: &Socket, is_data: bool) -> io::Result<()> {
+    fn tune(&self, socket: &Socket, peer: usize, is_data: bool) -> io::Result<()> {
         socket.set_tcp_nodelay(true)?;
+        if self.cards[peer].host == self.cards[self.seat.rank].host {
+            socket.stop_pacing();
+        }
         // A data connection may stay full for as long as its reader computes, so only the line is watched.
         if is_data { Ok(()) } else { socket.watch_host(self.settings.host_timeout) }
     }

@@ -25,6 +25,8 @@ use crate::call::Call;
 
 /// The most data that fits in a message's own line.
 pub const INLINE: usize = 32;
+/// The longest message that a cell can announce.
+pub const MAX_LEN: usize = (1 << 20) - 1;
 pub const MAX_SLOTS: usize = 8;
 const CELLS: usize = if cfg!(loom) { 2 } else { 16 };
 

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::cold::{self, ColdWriter};
-use super::ring::{End, INLINE, MAX_SLOTS, Shared};
+use super::ring::{End, INLINE, MAX_LEN, MAX_SLOTS, Shared};
 use super::{Bell, Fault, Message};
 use crate::call::{Call, Operation};
 use crate::cpu::scratch::Scratch;
@@ -27,7 +27,7 @@ impl Layout {
     /// Slots as near to `wanted` bytes as fit in `budget`, of which there are at least four.
     pub fn within(budget: usize, wanted: usize) -> Self {
         let room = budget / PAGE * PAGE - size_of::<Shared>();
-        let piece = wanted.min(room / 4) / 64 * 64;
+        let piece = wanted.min(room / 4).min(MAX_LEN) / 64 * 64;
         Self { piece, slots: (room / piece).min(MAX_SLOTS) / 2 * 2 }
     }
 
