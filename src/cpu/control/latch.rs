@@ -28,6 +28,16 @@ struct Failure {
     named: Option<Error>,
 }
 
+impl Failure {
+    /// Names `operation` in it, unless one has been.
+    fn name(&mut self, operation: Option<&dyn Display>) -> &Error {
+        if let (None, Some(operation)) = (&self.named, operation) {
+            self.named = Some(self.cause.clone().context(format_args!("{operation} failed")));
+        }
+        self.named.as_ref().unwrap_or(&self.cause)
+    }
+}
+
 impl Latch {
     pub fn new() -> Self {
         Self { spared: AtomicU64::new(u64::MAX), failure: Mutex::new(None) }
@@ -37,13 +47,14 @@ impl Latch {
         self.failure.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Fails every call numbered above `spared`, and says whether this is the first failure.
-    pub fn set(&self, error: &Error, spared: u64) -> bool {
+    /// Fails every call numbered above `spared`, and says whether this is the first failure. The `operation` that
+    /// found it is named at once, or a thread that is only waiting for that operation could name its own.
+    pub fn set(&self, error: &Error, spared: u64, operation: Option<&dyn Display>) -> bool {
         let mut failure = self.failure();
         // Relaxed: a reader that sees this then takes the lock, which orders the rest.
         self.spared.fetch_min(spared.min(u64::MAX - 1), Ordering::Relaxed);
         let is_first = failure.is_none();
-        failure.get_or_insert_with(|| Failure { cause: error.clone(), named: None });
+        failure.get_or_insert_with(|| Failure { cause: error.clone(), named: None }).name(operation);
         is_first
     }
 
@@ -55,12 +66,7 @@ impl Latch {
     /// The failure as callers see it.
     #[cold]
     pub fn reported(&self, operation: Option<&dyn Display>) -> Option<Error> {
-        let mut failure = self.failure();
-        let Failure { cause, named } = failure.as_mut()?;
-        if let (None, Some(operation)) = (&named, operation) {
-            *named = Some(cause.clone().context(format_args!("{operation} failed")));
-        }
-        Some(named.as_ref().unwrap_or(cause).clone())
+        self.failure().as_mut().map(|failure| failure.name(operation).clone())
     }
 
     /// The failure as peers are told it.
@@ -76,6 +82,18 @@ mod model {
 
     use super::*;
 
+    #[test]
+    fn a_failure_names_the_operation_that_found_it_and_not_one_that_waited() {
+        loom::model(|| {
+            let latch = Arc::new(Latch::new());
+            let finder = latch.clone();
+            let finder = thread::spawn(move || finder.set(&Error::argument("lost"), 0, Some(&"all_reduce")));
+            let early = latch.reported(Some(&"synchronize"));
+            finder.join().unwrap();
+            assert_eq!(early.or(latch.reported(None)).unwrap().to_string(), "all_reduce failed: lost");
+        });
+    }
+
     /// Two threads abort while a third is about to sleep in a call, as `Control::fail` and the lane do it.
     #[test]
     fn racing_aborts_have_one_winner_and_free_the_caller() {
@@ -87,7 +105,7 @@ mod model {
                 let shared = shared.clone();
                 thread::spawn(move || {
                     let (latch, rung, ringing) = &*shared;
-                    let won = latch.set(&Error::argument(reason), 0);
+                    let won = latch.set(&Error::argument(reason), 0, None);
                     *rung.lock().unwrap() = true;
                     ringing.notify_one();
                     won.then_some(reason)

@@ -215,10 +215,10 @@ impl Control {
         let error = error.or_of_rank(self.seat.rank);
         // An earlier failure may have spared the call that ends here. Peers must learn that it cannot finish after all.
         let was_spared = self.check(self.completed() + 1).is_ok();
-        if self.record(&error, 0) || was_spared {
+        if self.record(&error, 0, operation) || was_spared {
             self.pass_on_failure();
         }
-        self.latch.reported(operation).unwrap_or(error)
+        self.latch.reported(None).unwrap_or(error)
     }
 
     /// What turned `operation` away before it began. If that is the failure, and it came between calls, this names it.
@@ -231,8 +231,8 @@ impl Control {
     }
 
     /// Says whether this is the first failure.
-    fn record(&self, error: &Error, spared: u64) -> bool {
-        let is_first = self.latch.set(error, spared);
+    fn record(&self, error: &Error, spared: u64, operation: Option<&dyn std::fmt::Display>) -> bool {
+        let is_first = self.latch.set(error, spared, operation);
         self.raise_alarm(self.news());
         if is_first {
             tracing::warn!(rank = self.seat.rank, %error, "the communicator failed");
@@ -295,7 +295,7 @@ impl Control {
                 self.tell([from], &Note::Status(Status { round, entered, awaited }));
             }
             // The finder has sent its whole part of the collectives that it finished, so they can finish here.
-            Note::Failed { error, completed } => drop(self.record(&error.into(), completed)),
+            Note::Failed { error, completed } => drop(self.record(&error.into(), completed, None)),
             Note::Left { completed } => self.depart(from, Gone::Left { completed }),
             Note::Status(status) => self.news().peers[from].status = status,
             Note::Offer(offer) => self.news().peers[from].offers.push_back(offer),
