@@ -146,7 +146,9 @@ pub(crate) fn usable_processors() -> Vec<usize> {
 
 /// The processor on which this thread is running.
 pub(crate) fn current_processor() -> Option<usize> {
-    Some(rustix::thread::sched_getcpu())
+    // rustix's version finds the vDSO by itself, which crashes under Valgrind.
+    // SAFETY: the call takes no arguments.
+    usize::try_from(unsafe { libc::sched_getcpu() }).ok()
 }
 
 /// The size in bytes of the cache at `level`, as one core sees it.
