@@ -34,12 +34,14 @@ pub fn copy(to: Span, from: Span) {
 unsafe fn stream(to: *mut u8, from: *const u8, len: usize) {
     use std::arch::x86_64::{_mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
 
-    for offset in (0..len).step_by(32) {
-        // SAFETY: the caller's promise.
-        unsafe { _mm256_stream_si256(to.add(offset).cast(), _mm256_loadu_si256(from.add(offset).cast())) };
+    // SAFETY: the caller's promise.
+    unsafe {
+        for offset in (0..len).step_by(32) {
+            _mm256_stream_si256(to.add(offset).cast(), _mm256_loadu_si256(from.add(offset).cast()));
+        }
+        // Nothing else would order these stores before whatever publishes them.
+        _mm_sfence();
     }
-    // Nothing else would order these stores before whatever publishes them.
-    _mm_sfence();
 }
 
 #[cfg(test)]
