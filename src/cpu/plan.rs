@@ -6,6 +6,7 @@ use super::bootstrap::Card;
 use super::streaming;
 use super::transport::Layout;
 use crate::call::{Call, Operation};
+use crate::os;
 
 /// All the shared memory that one rank maps.
 const SHARED_BYTES: usize = 8 << 20;
@@ -50,17 +51,15 @@ impl Plan {
         // own cache. Over TCP each piece costs a trip, so the fewer the better.
         let cache = cards.iter().map(|card| card.cache).min().unwrap_or_default();
         let wanted = if is_local { (cache / 2).clamp(64 << 10, 512 << 10) } else { ROUND_BYTES };
+        // Some other processors stream more slowly than they copy.
+        let shared_cache = if streaming::is_amd() { os::cache_size(3) } else { None };
         Self {
             layout: Layout::within(SHARED_BYTES / (ranks - 1).max(1), wanted.min(ROUND_BYTES / ranks)),
             wants_gpu: cards.iter().any(|card| card.wants_gpu),
             ranks,
             is_local,
             is_crowded: neighbours().count() > processors.len(),
-            // Some other processors stream more slowly than they copy.
-            streamed_from: cards[rank]
-                .shared_cache
-                .filter(|_| streaming::is_amd())
-                .map_or(usize::MAX, |cache| cache / 4),
+            streamed_from: shared_cache.map_or(usize::MAX, |cache| cache / 4),
         }
     }
 

@@ -20,8 +20,6 @@ pub struct Card {
     processors: Vec<u64>,
     /// The size of a core's own cache, in bytes.
     pub cache: usize,
-    /// The size of the cache that it shares with other cores, if that is known.
-    pub shared_cache: Option<usize>,
     pub allows_shm: bool,
     pub allows_tcp: bool,
     /// Whether the rank names a device or requires NCCL.
@@ -59,7 +57,6 @@ impl Card {
             host: Secret::from_text(&["host", &os::kernel_identity()]).prefix(),
             processors,
             cache: os::cache_size(2).unwrap_or(512 << 10),
-            shared_cache: os::cache_size(3),
             allows_shm: settings.transport != Transport::Tcp,
             allows_tcp: settings.transport != Transport::Shm,
             wants_gpu: settings.device.is_some() || settings.backend == Backend::Nccl,
