@@ -17,4 +17,4 @@ pub(crate) use memory::{DeviceMemory, Locator, Place, copy};
 pub(crate) use probe::probe;
 pub(crate) use staging::stager;
 pub(crate) use stream::{Event, finish, ignore_captures, refuse_capture};
-pub(crate) use wait::{poll_until, release};
+pub(crate) use wait::{poll_until, release, within};

@@ -4,9 +4,14 @@ use std::sync::mpsc;
 use std::time::Duration;
 use std::{hint, mem, thread};
 
-use crate::Result;
 use crate::span::Patience;
 use crate::stopwatch::Stopwatch;
+use crate::{Error, Result};
+
+/// Patience that lasts for `limit`, and then ends with the error that `overdue` makes.
+pub(crate) fn within(limit: Duration, overdue: impl Fn() -> Error) -> impl Fn(Duration) -> Result<()> {
+    move |waited| if waited < limit { Ok(()) } else { Err(overdue()) }
+}
 
 /// Asks `is_done` until it says yes: without a pause at first, then with naps that are a small share of
 /// the time waited, so that they neither slow a short wait nor keep a core busy in a long one.

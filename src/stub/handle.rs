@@ -12,7 +12,7 @@ use std::{fmt, mem};
 use super::entry::{Entries, Status};
 use super::group;
 use crate::abi::{RawComm, ResultCode};
-use crate::cuda::poll_until;
+use crate::cuda::{poll_until, within};
 use crate::os::{self, Birthplace, thread_token};
 use crate::span::Patience;
 use crate::{Error, ErrorKind, Result};
@@ -226,9 +226,7 @@ impl State {
             let message = format_args!("{name} did not finish within {patience:?}, and goes on in the background");
             Error::new(ErrorKind::Timeout, message)
         };
-        poll_until(&|waited| if waited < patience { Ok(()) } else { Err(overdue()) }, || {
-            outcome.try_recv().map_or(Ok(false), |freed| freed.map(|()| true))
-        })
+        poll_until(&within(patience, overdue), || outcome.try_recv().map_or(Ok(false), |freed| freed.map(|()| true)))
     }
 
     fn free(&self, end: u8) -> Result<()> {

@@ -42,10 +42,13 @@ impl Memory {
         let (host, device) = unsafe { (Span::host(self.host.as_mut_ptr(), self.host.len()), memory.span()) };
         let (_entered, (to, from)) = (context.enter()?, direction(host.part(0, bytes), device.part(0, bytes)));
         cuda::copy(to, from, Stream::default())?;
-        cuda::finish(Stream::default(), device, &|waited| match waited < PATIENCE {
-            true => Ok(()),
-            false => Err(Error::new(ErrorKind::Timeout, format_args!("a copy took the device over {PATIENCE:?}"))),
-        })
+        cuda::finish(
+            Stream::default(),
+            device,
+            &cuda::within(PATIENCE, || {
+                Error::new(ErrorKind::Timeout, format_args!("a copy took the device over {PATIENCE:?}"))
+            }),
+        )
     }
 
     pub fn buffer(&mut self, data_type: DataType, bytes: Range<usize>) -> Result<RawBufferMut<'_>> {

@@ -9,7 +9,7 @@ use super::outcome::{DONE, Failure, Outcome};
 use super::resources::Resources;
 use crate::abi::ResultCode;
 use crate::cpu::Engine;
-use crate::cuda::poll_until;
+use crate::cuda::{poll_until, within};
 use crate::sync::lock;
 use crate::{Error, ErrorKind};
 
@@ -164,8 +164,7 @@ impl Comm {
         }
         drop(stopping);
         let overdue = || Error::new(ErrorKind::Timeout, format_args!("its background work still runs after {GRACE:?}"));
-        let patience = |waited| if waited < GRACE { Ok(()) } else { Err(overdue()) };
-        poll_until(&patience, || Ok(!self.is_busy()))?;
+        poll_until(&within(GRACE, overdue), || Ok(!self.is_busy()))?;
         DONE
     }
 }
