@@ -8,7 +8,6 @@
 mod library {
     pub mod error;
     pub mod reduce;
-    pub mod text;
     pub mod types;
 }
 
@@ -18,9 +17,9 @@ use std::{iter, slice};
 
 use criterion::{Criterion, Throughput};
 use library::error::{Error, Result};
+use library::reduce;
 use library::reduce::Combine;
 use library::types::{DataType, Op};
-use library::{reduce, text};
 
 #[inline(always)]
 fn plain_add(out: &mut [f32], left: &[f32], right: &[f32]) {

@@ -24,27 +24,19 @@
 #![deny(unsafe_code)]
 #![warn(missing_docs, missing_debug_implementations)]
 
-#[doc(hidden)]
-pub mod abi;
-mod call;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
 mod comm;
 mod config;
-mod cpu;
 mod cuda;
+mod engine;
 mod error;
-mod launcher;
+mod memory;
+mod nccl;
+mod operation;
 mod os;
-mod pairing;
 mod reduce;
-mod span;
-mod stopwatch;
-pub mod stub;
-mod sync;
-mod task;
-mod text;
 mod types;
 
 pub use comm::{
@@ -52,12 +44,12 @@ pub use comm::{
     Request, RequestError, local_rank,
 };
 pub use config::{Backend, Config, Transport};
-pub use cpu::UniqueId;
-#[doc(hidden)]
-pub use cpu::table::exports as cpu_table;
+pub use engine::UniqueId;
 pub use error::{Error, ErrorKind, Result};
-pub use stub::NcclStub;
-pub use task::MAX_RANKS;
+pub use nccl::stub::{self, NcclStub};
+#[doc(hidden)]
+pub use nccl::{abi, emulation::exports as cpu_table};
+pub use operation::MAX_RANKS;
 pub use types::{DataType, Element, Op};
 
 pub use bytemuck;

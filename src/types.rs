@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 
-use crate::{Error, Result, text};
+use crate::{Error, Result};
 
 /// A type that the built-in operators can reduce: one for each [`DataType`].
 ///
@@ -96,7 +96,7 @@ impl FromStr for DataType {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        text::choice("a data type", name, Self::ALL)
+        choice("a data type", name, Self::ALL)
     }
 }
 
@@ -152,6 +152,18 @@ impl FromStr for Op {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        text::choice("an operator", name, Self::ALL)
+        choice("an operator", name, Self::ALL)
+    }
+}
+
+/// The one of `choices` that prints as `text`.
+pub(crate) fn choice<T: Copy + fmt::Display>(what: &str, text: &str, choices: &[T]) -> Result<T> {
+    let names = || choices.iter().map(T::to_string);
+    match names().position(|name| name.eq_ignore_ascii_case(text.trim())) {
+        Some(index) => Ok(choices[index]),
+        None => {
+            let names = names().collect::<Vec<_>>().join(", ");
+            Err(Error::argument(format_args!("{text:?} is not {what}: expected one of {names}")))
+        }
     }
 }

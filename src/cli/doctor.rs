@@ -6,8 +6,9 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::bench::{Case, Collective, Workspace, on_threads};
-use crate::stub::{Attempt, Origin, Report};
-use crate::{Backend, Communicator, Config, DataType, Error, ErrorKind, Op, Result, Transport, cpu, launcher};
+use crate::config::launcher;
+use crate::nccl::stub::{Attempt, Origin, Report};
+use crate::{Backend, Communicator, Config, DataType, Error, ErrorKind, Op, Result, Transport, engine};
 
 const SELF_TEST_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -87,7 +88,7 @@ impl Findings {
         self.driver_version = report.driver_version.map(|(major, minor)| format!("{major}.{minor}"));
         self.searched = report.attempts.iter().map(Searched::from).collect();
         (self.absent_entry_points, self.devices) = (report.absent_entry_points.clone(), report.devices.clone());
-        let interfaces = self.or_problem(cpu::interfaces()).into_iter();
+        let interfaces = self.or_problem(engine::interfaces()).into_iter();
         self.interfaces = interfaces.map(|(name, address)| Interface { name, address: address.to_string() }).collect();
         let placement = self.or_problem(launcher::placement());
         self.launcher = placement.map(|found| Launched { name: found.launcher, rank: found.rank, ranks: found.ranks });

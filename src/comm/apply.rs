@@ -6,7 +6,7 @@ use std::slice;
 
 use bytemuck::Pod;
 
-use crate::span::Span;
+use crate::memory::Span;
 
 /// Few enough bytes to stay in vector registers.
 const BLOCK: usize = 256;
@@ -17,7 +17,7 @@ struct Block([MaybeUninit<u8>; BLOCK]);
 /// Sets `out` to `left` combined with `right`, by a copy and one call of `fold`.
 ///
 /// # Safety
-/// The spans are as [`Reduction::Closure`](crate::task::Reduction::Closure) says, for elements of type `T`.
+/// The spans are as [`Reduction::Closure`](crate::operation::Reduction::Closure) says, for elements of type `T`.
 #[inline(always)]
 pub(super) unsafe fn whole<T: Pod>(fold: &mut impl FnMut(&mut [T], &[T]), out: Span, left: Span, right: Span) {
     if out.is_empty() {

@@ -3,8 +3,8 @@
 
 use bytemuck::Pod;
 
-use crate::call::Unit;
-use crate::span::{Span, Stream};
+use crate::memory::{Span, Stream};
+use crate::operation::Unit;
 use crate::{Error, ErrorKind, Result};
 
 /// Memory that a collective can read: a slice, array, `Vec` or boxed slice of any [`Pod`] type, a

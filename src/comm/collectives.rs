@@ -4,8 +4,8 @@ use super::buffer::{Buffer, BufferMut};
 use super::group::Group;
 use super::prepared::Prepared;
 use super::{Communicator, Reducer};
-use crate::call::Operation::*;
-use crate::task::{Displaced, Task};
+use crate::operation::Operation::*;
+use crate::operation::{Displaced, Task};
 use crate::{Op, Result};
 
 macro_rules! collectives {
@@ -14,112 +14,112 @@ macro_rules! collectives {
         #[inline]
         pub fn all_reduce<B, R>(self: $receiver, send: &$($borrow)? B, recv: &$($borrow)? mut R, op: $reducer) -> Result<()>
         where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized {
-            self.submit_reduction(Prepared::new(AllReduce, self.seat(), send.view(), recv.view_mut(), 0)?, op)
+            self.submit_reduction(Prepared::new(AllReduce, self.world(), send.view(), recv.view_mut(), 0)?, op)
         }
 
         /// [`all_reduce`](Self::all_reduce), with the result in place of the input.
         #[inline]
         pub fn all_reduce_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, op: $reducer) -> Result<()> {
-            self.submit_reduction(Prepared::single(AllReduce, self.seat(), buffer.view_mut(), 0)?, op)
+            self.submit_reduction(Prepared::single(AllReduce, self.world(), buffer.view_mut(), 0)?, op)
         }
 
         /// Reduces every rank's `send` into `recv` at `root`. Elsewhere `recv` is not used, and may be empty.
         pub fn reduce<B, R>(self: $receiver, send: &$($borrow)? B, recv: &$($borrow)? mut R, op: $reducer, root: usize) -> Result<()>
         where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized {
-            self.submit_reduction(Prepared::new(Reduce, self.seat(), send.view(), recv.view_mut(), root)?, op)
+            self.submit_reduction(Prepared::new(Reduce, self.world(), send.view(), recv.view_mut(), root)?, op)
         }
 
         /// [`reduce`](Self::reduce), with the result in place of the root's input.
         pub fn reduce_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, op: $reducer, root: usize) -> Result<()> {
-            self.submit_reduction(Prepared::single(Reduce, self.seat(), buffer.view_mut(), root)?, op)
+            self.submit_reduction(Prepared::single(Reduce, self.world(), buffer.view_mut(), root)?, op)
         }
 
         /// Copies `send` at `root` to every rank's `recv`. Elsewhere `send` is not used, and may be empty.
         pub fn broadcast<B, R>(self: $receiver, send: &$($borrow)? B, recv: &$($borrow)? mut R, root: usize) -> Result<()>
         where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized {
-            self.submit(Prepared::new(Broadcast, self.seat(), send.view(), recv.view_mut(), root)?)
+            self.submit(Prepared::new(Broadcast, self.world(), send.view(), recv.view_mut(), root)?)
         }
 
         /// Copies `buffer` at `root` to every other rank's.
         pub fn broadcast_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, root: usize) -> Result<()> {
-            self.submit(Prepared::single(Broadcast, self.seat(), buffer.view_mut(), root)?)
+            self.submit(Prepared::single(Broadcast, self.world(), buffer.view_mut(), root)?)
         }
 
         /// Puts every rank's `send` end to end, in rank order, in every rank's `recv`.
         pub fn all_gather<B, R>(self: $receiver, send: &$($borrow)? B, recv: &$($borrow)? mut R) -> Result<()>
         where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized {
-            self.submit(Prepared::new(AllGather, self.seat(), send.view(), recv.view_mut(), 0)?)
+            self.submit(Prepared::new(AllGather, self.world(), send.view(), recv.view_mut(), 0)?)
         }
 
         /// [`all_gather`](Self::all_gather), where `buffer` has a block for each rank and holds this rank's already.
         pub fn all_gather_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B) -> Result<()> {
-            self.submit(Prepared::single(AllGather, self.seat(), buffer.view_mut(), 0)?)
+            self.submit(Prepared::single(AllGather, self.world(), buffer.view_mut(), 0)?)
         }
 
         /// Reduces every rank's `send`, which has a block for each rank, and gives each rank its block in `recv`.
         pub fn reduce_scatter<B, R>(self: $receiver, send: &$($borrow)? B, recv: &$($borrow)? mut R, op: $reducer) -> Result<()>
         where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized {
-            self.submit_reduction(Prepared::new(ReduceScatter, self.seat(), send.view(), recv.view_mut(), 0)?, op)
+            self.submit_reduction(Prepared::new(ReduceScatter, self.world(), send.view(), recv.view_mut(), 0)?, op)
         }
 
         /// [`reduce_scatter`](Self::reduce_scatter), with the result in place of this rank's own block.
         pub fn reduce_scatter_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, op: $reducer) -> Result<()> {
-            self.submit_reduction(Prepared::single(ReduceScatter, self.seat(), buffer.view_mut(), 0)?, op)
+            self.submit_reduction(Prepared::single(ReduceScatter, self.world(), buffer.view_mut(), 0)?, op)
         }
 
         /// Sends each rank its block of `send`, and receives each rank's into that rank's block of `recv`.
         pub fn all_to_all<B, R>(self: $receiver, send: &$($borrow)? B, recv: &$($borrow)? mut R) -> Result<()>
         where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized {
-            self.submit(Prepared::new(AllToAll, self.seat(), send.view(), recv.view_mut(), 0)?)
+            self.submit(Prepared::new(AllToAll, self.world(), send.view(), recv.view_mut(), 0)?)
         }
 
         /// [`all_to_all`](Self::all_to_all), with each block received in place of the one sent.
         pub fn all_to_all_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B) -> Result<()> {
-            self.submit(Prepared::single(AllToAll, self.seat(), buffer.view_mut(), 0)?)
+            self.submit(Prepared::single(AllToAll, self.world(), buffer.view_mut(), 0)?)
         }
 
         /// Puts every rank's `send` end to end in `recv` at `root`. Elsewhere `recv` is not used, and may be empty.
         pub fn gather<B, R>(self: $receiver, send: &$($borrow)? B, recv: &$($borrow)? mut R, root: usize) -> Result<()>
         where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized {
-            self.submit(Prepared::new(Gather, self.seat(), send.view(), recv.view_mut(), root)?)
+            self.submit(Prepared::new(Gather, self.world(), send.view(), recv.view_mut(), root)?)
         }
 
         /// [`gather`](Self::gather), where every rank's `buffer` has a block for each rank and holds its own already.
         pub fn gather_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, root: usize) -> Result<()> {
-            self.submit(Prepared::single(Gather, self.seat(), buffer.view_mut(), root)?)
+            self.submit(Prepared::single(Gather, self.world(), buffer.view_mut(), root)?)
         }
 
         /// Gives each rank its block of `send` at `root`. Elsewhere `send` is not used, and may be empty.
         pub fn scatter<B, R>(self: $receiver, send: &$($borrow)? B, recv: &$($borrow)? mut R, root: usize) -> Result<()>
         where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized {
-            self.submit(Prepared::new(Scatter, self.seat(), send.view(), recv.view_mut(), root)?)
+            self.submit(Prepared::new(Scatter, self.world(), send.view(), recv.view_mut(), root)?)
         }
 
         /// [`scatter`](Self::scatter), where every rank's `buffer` has a block for each rank and receives its own.
         pub fn scatter_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, root: usize) -> Result<()> {
-            self.submit(Prepared::single(Scatter, self.seat(), buffer.view_mut(), root)?)
+            self.submit(Prepared::single(Scatter, self.world(), buffer.view_mut(), root)?)
         }
 
         /// [`all_gather`](Self::all_gather) of uneven blocks: rank `r` sends `counts[r]` elements.
         pub fn all_gather_v<B, R>(self: $receiver, send: &$($borrow)? B, recv: &$($borrow)? mut R, counts: &[usize]) -> Result<()>
         where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized {
-            self.submit(Prepared::counted(AllGatherV, self.seat(), send.view(), recv.view_mut(), counts)?)
+            self.submit(Prepared::counted(AllGatherV, self.world(), send.view(), recv.view_mut(), counts)?)
         }
 
         /// [`all_gather_v`](Self::all_gather_v), where `buffer` holds this rank's block already.
         pub fn all_gather_v_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, counts: &[usize]) -> Result<()> {
-            self.submit(Prepared::counted_in_place(AllGatherV, self.seat(), buffer.view_mut(), counts)?)
+            self.submit(Prepared::counted_in_place(AllGatherV, self.world(), buffer.view_mut(), counts)?)
         }
 
         /// [`reduce_scatter`](Self::reduce_scatter) of uneven blocks: rank `r` receives `counts[r]` elements.
         pub fn reduce_scatter_v<B, R>(self: $receiver, send: &$($borrow)? B, recv: &$($borrow)? mut R, counts: &[usize], op: $reducer) -> Result<()>
         where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized {
-            self.submit_reduction(Prepared::counted(ReduceScatterV, self.seat(), send.view(), recv.view_mut(), counts)?, op)
+            self.submit_reduction(Prepared::counted(ReduceScatterV, self.world(), send.view(), recv.view_mut(), counts)?, op)
         }
 
         /// [`reduce_scatter_v`](Self::reduce_scatter_v), with the result in place of this rank's own block.
         pub fn reduce_scatter_v_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, counts: &[usize], op: $reducer) -> Result<()> {
-            self.submit_reduction(Prepared::counted_in_place(ReduceScatterV, self.seat(), buffer.view_mut(), counts)?, op)
+            self.submit_reduction(Prepared::counted_in_place(ReduceScatterV, self.world(), buffer.view_mut(), counts)?, op)
         }
 
         /// [`all_to_all`](Self::all_to_all) of uneven blocks. Each side lists, for each rank, its block's count and
@@ -134,10 +134,10 @@ macro_rules! collectives {
             recv_displacements: &[usize],
         ) -> Result<()>
         where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized {
-            let seat = self.seat();
+            let world = self.world();
             self.submit(Prepared::with(AllToAllV, send.view(), recv.view_mut(), |unit, send, recv| {
                 let send = Displaced(send, send_counts, send_displacements);
-                Task::displaced(seat, unit, send, Displaced(recv, recv_counts, recv_displacements))
+                Task::displaced(world, unit, send, Displaced(recv, recv_counts, recv_displacements))
             })?)
         }
 
@@ -146,12 +146,12 @@ macro_rules! collectives {
         /// This may wait until the peer receives, so ranks that send to each other do it in a
         /// [group](Communicator::group). Messages between two ranks arrive in order.
         pub fn send<B: Buffer + ?Sized>(self: $receiver, buffer: &$($borrow)? B, peer: usize) -> Result<()> {
-            self.submit(Prepared::single(Send, self.seat(), buffer.view(), peer)?)
+            self.submit(Prepared::single(Send, self.world(), buffer.view(), peer)?)
         }
 
         /// Receives into `buffer` what `peer` [sends](Self::send).
         pub fn recv<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, peer: usize) -> Result<()> {
-            self.submit(Prepared::single(Recv, self.seat(), buffer.view_mut(), peer)?)
+            self.submit(Prepared::single(Recv, self.world(), buffer.view_mut(), peer)?)
         }
     };
 }

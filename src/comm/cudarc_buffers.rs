@@ -9,8 +9,8 @@ use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, De
 use cudarc::driver::{DeviceSlice, SyncOnDrop, ValidAsZeroBits};
 
 use super::buffer::{Allocate, Buffer, BufferMut, View, sealed};
-use crate::call::Unit;
-use crate::span::{Span, Stream};
+use crate::memory::{Span, Stream};
+use crate::operation::Unit;
 use crate::{Error, ErrorKind, Result};
 
 /// The guard records the buffer's use when it is dropped, which is after the work is on the stream.

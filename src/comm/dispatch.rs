@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::device::Device;
 use super::worker::{Job, Worker, await_background};
-use crate::cpu::Engine;
-use crate::task::Task;
+use crate::engine::Engine;
+use crate::operation::Task;
 use crate::{Error, Result};
 
 /// How far the host may run ahead of the checks on its NCCL calls.

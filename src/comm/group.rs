@@ -5,7 +5,7 @@ use std::fmt;
 use super::Communicator;
 use super::buffer::Guard;
 use super::prepared::Prepared;
-use crate::task::{Reduction, Seat, Task};
+use crate::operation::{Reduction, Task, World};
 use crate::{Op, Result};
 
 /// Collects the operations of [`Communicator::group`]. Their buffers stay borrowed until it returns.
@@ -61,8 +61,8 @@ impl Communicator {
 }
 
 impl<'a> Group<'a> {
-    pub(super) fn seat(&self) -> Seat {
-        self.comm.seat()
+    pub(super) fn world(&self) -> World {
+        self.comm.world()
     }
 
     pub(super) fn submit(&mut self, Prepared { task, guards }: Prepared<'a>) -> Result<()> {

@@ -6,9 +6,10 @@ use std::thread;
 use super::Communicator;
 use super::device::{Device, Lineage};
 use super::dispatch::Shared;
-use crate::cpu::Engine;
-use crate::task::Seat;
-use crate::{Config, Error, ErrorKind, Result, UniqueId, launcher};
+use crate::config::launcher;
+use crate::engine::Engine;
+use crate::operation::World;
+use crate::{Config, Error, ErrorKind, Result, UniqueId};
 
 /// This process's rank among those that its launcher started on this host, or `None` if no launcher says.
 /// It is the usual choice of [device](Config::device).
@@ -26,18 +27,18 @@ impl Communicator {
             Some(placement) => Engine::join_launched(&placement, &settings)?,
             None => Engine::alone(&settings)?,
         };
-        Self::settle(engine, Lineage::Joined)
+        Self::from_engine(engine, Lineage::Joined)
     }
 
     /// Joins the job that `id` names, as `rank` of `ranks`. The ranks may be threads or processes, on any hosts.
     pub fn join(id: &UniqueId, rank: usize, ranks: usize, config: Config) -> Result<Self> {
-        Self::settle(Engine::join(id, Seat::new(rank, ranks)?, &config.resolve()?)?, Lineage::Joined)
+        Self::from_engine(Engine::join(id, World::new(rank, ranks)?, &config.resolve()?)?, Lineage::Joined)
     }
 
     /// Joins the threads of this process that give the same `name`, as `rank` of `ranks`. Each thread has
     /// its own `config`, and so can name its own device. Once all have joined, the name is free again.
     pub fn join_named(name: &str, rank: usize, ranks: usize, config: Config) -> Result<Self> {
-        Self::settle(Engine::join_named(name, Seat::new(rank, ranks)?, &config.resolve()?)?, Lineage::Joined)
+        Self::from_engine(Engine::join_named(name, World::new(rank, ranks)?, &config.resolve()?)?, Lineage::Joined)
     }
 
     /// Makes all `ranks` of a world at once, one for each thread to take.
@@ -56,14 +57,14 @@ impl Communicator {
     /// });
     /// ```
     pub fn local(ranks: usize, config: Config) -> Result<Vec<Self>> {
-        let engines = Engine::local(vec![config.resolve()?; Seat::new(0, ranks)?.ranks])?;
-        let settle = |engine| Self::settle(engine, Lineage::Joined);
+        let engines = Engine::local(vec![config.resolve()?; World::new(0, ranks)?.ranks])?;
+        let finish = |engine| Self::from_engine(engine, Lineage::Joined);
         if !engines[0].wants_gpu {
-            return engines.into_iter().map(settle).collect();
+            return engines.into_iter().map(finish).collect();
         }
         // The ranks must talk to agree on a backend.
         thread::scope(|scope| {
-            let start = |engine| thread::Builder::new().spawn_scoped(scope, move || settle(engine));
+            let start = |engine| thread::Builder::new().spawn_scoped(scope, move || finish(engine));
             let threads = engines.into_iter().map(start).collect::<Result<Vec<_>, _>>();
             let threads = threads.map_err(|cause| Error::system("start a thread", cause))?;
             let panicked = |_| Err(Error::new(ErrorKind::Aborted, "a joining thread panicked"));
@@ -77,7 +78,7 @@ impl Communicator {
         let parent = &*self.shared;
         parent.catch_up()?;
         match parent.engine.split(color.map(u64::from), key)? {
-            Some(engine) => Self::settle(engine, Lineage::Split(parent)).map(Some),
+            Some(engine) => Self::from_engine(engine, Lineage::Split(parent)).map(Some),
             None => Device::sit_out_split(parent).map(|()| None),
         }
     }
@@ -85,7 +86,7 @@ impl Communicator {
     /// Makes a communicator of `ranks`, in that order. Only those ranks call this, each with the same list.
     pub fn subgroup(&self, ranks: &[usize]) -> Result<Self> {
         self.shared.catch_up()?;
-        Self::settle(self.shared.engine.regroup(ranks, true)?, Lineage::Subgroup)
+        Self::from_engine(self.shared.engine.regroup(ranks, true)?, Lineage::Subgroup)
     }
 
     /// After a failure, makes a new communicator of the survivors, in their old order. Any rank may have
@@ -96,13 +97,13 @@ impl Communicator {
     /// apart, and a failed call may have written part of its buffers, so their first task is to agree on
     /// where to resume.
     pub fn shrink(&self) -> Result<Self> {
-        Self::settle(self.shared.engine.shrink()?, Lineage::Shrunk(&self.shared))
+        Self::from_engine(self.shared.engine.shrink()?, Lineage::Shrunk(&self.shared))
     }
 
-    fn settle(engine: Engine, lineage: Lineage<'_>) -> Result<Self> {
+    fn from_engine(engine: Engine, lineage: Lineage<'_>) -> Result<Self> {
         let engine = Arc::new(engine);
         let (device, reason) = match engine.wants_gpu {
-            true => Device::settle(&engine, lineage)?,
+            true => Device::choose_backend(&engine, lineage)?,
             false => (None, "no device is named, so there are only host buffers".to_owned()),
         };
         let (worker, requests) = Default::default();

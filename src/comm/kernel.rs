@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 
 use super::reducer::guarded;
 use super::reducer::sealed::{Lent, Reduce};
-use crate::task::Reduction;
+use crate::operation::Reduction;
 use crate::{Error, ErrorKind, Result};
 
 /// A [`Reducer`](crate::Reducer) for device buffers, on either backend.

@@ -32,8 +32,8 @@ pub use raw::{Dynamic, RawBuffer, RawBufferMut};
 pub use reducer::Reducer;
 pub use request::{Request, RequestError};
 
-use crate::call::{Call, Operation};
-use crate::task::{Seat, Task};
+use crate::operation::{Call, Operation};
+use crate::operation::{Task, World};
 use crate::{Backend, Error, Result, Transport};
 
 /// How long dropping a communicator waits for its requests. After that they end in the background.
@@ -56,12 +56,12 @@ pub struct Communicator {
 impl Communicator {
     /// This rank's number, from 0.
     pub fn rank(&self) -> usize {
-        self.seat().rank
+        self.world().rank
     }
 
     /// The world size.
     pub fn ranks(&self) -> usize {
-        self.seat().ranks
+        self.world().ranks
     }
 
     /// The device that the [`Config`](crate::Config::device) named.
@@ -91,7 +91,7 @@ impl Communicator {
 
     /// Returns when every rank has called it. It does not wait for device work.
     pub fn barrier(&self) -> Result<()> {
-        self.shared.run(&mut Task::barrier(self.seat(), Call::bare(Operation::Barrier)))
+        self.shared.run(&mut Task::barrier(self.world(), Call::bare(Operation::Barrier)))
     }
 
     /// Waits for this rank's requests and device work. Device results can be trusted once this succeeds.
@@ -109,8 +109,8 @@ impl Communicator {
     }
 
     #[inline]
-    fn seat(&self) -> Seat {
-        self.shared.engine.seat()
+    fn world(&self) -> World {
+        self.shared.engine.world()
     }
 
     #[inline]

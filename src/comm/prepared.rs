@@ -1,9 +1,9 @@
 //! Turns a call's buffers into a checked task.
 
 use super::buffer::{Guard, View};
-use crate::call::Operation;
-use crate::span::Span;
-use crate::task::{self, Seat, Task};
+use crate::memory::Span;
+use crate::operation::Operation;
+use crate::operation::{self, Task, World};
 use crate::{Error, Result};
 
 /// A task, and what must be kept until it has run or is on its stream.
@@ -19,7 +19,7 @@ impl<'a> Prepared<'a> {
         operation: Operation,
         send: View<'a>,
         recv: View<'a>,
-        build: impl FnOnce(crate::call::Unit, Span, Span) -> Result<Task<'a>>,
+        build: impl FnOnce(crate::operation::Unit, Span, Span) -> Result<Task<'a>>,
     ) -> Result<Self> {
         let refuse = |why: std::fmt::Arguments<'_>| Err(Error::argument(format_args!("{operation}: {why}")));
         if send.unit != recv.unit {
@@ -40,19 +40,19 @@ impl<'a> Prepared<'a> {
     }
 
     #[inline(always)]
-    pub fn new(operation: Operation, seat: Seat, send: View<'a>, recv: View<'a>, root: usize) -> Result<Self> {
+    pub fn new(operation: Operation, world: World, send: View<'a>, recv: View<'a>, root: usize) -> Result<Self> {
         Self::with(
             operation,
             send,
             recv,
             #[inline(always)]
-            |unit, send, recv| Task::new(operation, seat, unit, send, recv, root),
+            |unit, send, recv| Task::new(operation, world, unit, send, recv, root),
         )
     }
 
     /// A call with one buffer.
     #[inline(always)]
-    pub fn single(operation: Operation, seat: Seat, buffer: View<'a>, root: usize) -> Result<Self> {
+    pub fn single(operation: Operation, world: World, buffer: View<'a>, root: usize) -> Result<Self> {
         use Operation::*;
         Self::with(
             operation,
@@ -61,29 +61,35 @@ impl<'a> Prepared<'a> {
             #[inline(always)]
             |unit, whole, _| {
                 let own = || {
-                    let block = task::equal_block(whole, seat, unit).map_err(|error| error.context(operation))?;
-                    Ok::<_, Error>(whole.part(seat.rank * block, block))
+                    let block = operation::equal_block(whole, world, unit).map_err(|error| error.context(operation))?;
+                    Ok::<_, Error>(whole.part(world.rank * block, block))
                 };
                 let (send, recv) = match operation {
                     AllGather | Gather => (own()?, whole),
                     ReduceScatter | Scatter => (whole, own()?),
                     _ => (whole, whole),
                 };
-                Task::new(operation, seat, unit, send, recv, root)
+                Task::new(operation, world, unit, send, recv, root)
             },
         )
     }
 
-    pub fn counted(operation: Operation, seat: Seat, send: View<'a>, recv: View<'a>, counts: &[usize]) -> Result<Self> {
-        Self::with(operation, send, recv, |unit, send, recv| Task::counted(operation, seat, unit, send, recv, counts))
+    pub fn counted(
+        operation: Operation,
+        world: World,
+        send: View<'a>,
+        recv: View<'a>,
+        counts: &[usize],
+    ) -> Result<Self> {
+        Self::with(operation, send, recv, |unit, send, recv| Task::counted(operation, world, unit, send, recv, counts))
     }
 
-    pub fn counted_in_place(operation: Operation, seat: Seat, buffer: View<'a>, counts: &[usize]) -> Result<Self> {
+    pub fn counted_in_place(operation: Operation, world: World, buffer: View<'a>, counts: &[usize]) -> Result<Self> {
         Self::with(operation, buffer.twin(), buffer, |unit, whole, _| {
-            let own =
-                task::packed("whole", whole, seat, unit, counts).map_err(|error| error.context(operation))?[seat.rank];
+            let own = operation::packed("whole", whole, world, unit, counts)
+                .map_err(|error| error.context(operation))?[world.rank];
             let (send, recv) = if operation == Operation::AllGatherV { (own, whole) } else { (whole, own) };
-            Task::counted(operation, seat, unit, send, recv, counts)
+            Task::counted(operation, world, unit, send, recv, counts)
         })
     }
 }

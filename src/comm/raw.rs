@@ -5,8 +5,8 @@ use std::ffi::c_void;
 use std::marker::PhantomData;
 
 use super::buffer::{Buffer, BufferMut, View, sealed};
-use crate::call::Unit;
-use crate::span::{Span, Stream};
+use crate::memory::{Span, Stream};
+use crate::operation::Unit;
 use crate::{DataType, Error, Result};
 
 /// The element type of raw buffers. A closure that reduces them takes bytes.

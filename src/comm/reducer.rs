@@ -7,7 +7,7 @@ use bytemuck::Pod;
 
 use super::apply;
 use super::raw::Dynamic;
-use crate::task::Reduction;
+use crate::operation::Reduction;
 use crate::{Element, Error, ErrorKind, Op, Result};
 
 /// Combines the operands of a reduction over elements of type `T`: an [`Op`], a closure, or for device
@@ -39,7 +39,7 @@ impl<T, R: sealed::Reduce<T>> Reducer<T> for R {}
 pub(super) mod sealed {
     use crate::Result;
 
-    pub struct Lent<'a>(pub(crate) crate::task::Reduction<'a>);
+    pub struct Lent<'a>(pub(crate) crate::operation::Reduction<'a>);
 
     pub trait Reduce<T> {
         /// Calls `run` with this reducer, for the rank numbered `rank`.

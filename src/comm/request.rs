@@ -12,7 +12,7 @@ use super::reducer::guarded;
 use super::worker::{Sequel, await_background};
 use super::{Communicator, Reducer};
 use crate::config::LONGEST_WAIT;
-use crate::sync::{lock, wait_until};
+use crate::os::{lock, wait_until};
 use crate::{Error, Result};
 
 /// How long an operation is given to end once a wait for it has failed the communicator.

@@ -8,11 +8,11 @@ use super::buffer::sealed::{Read, Write};
 use super::buffer::{Allocate, Buffer, View};
 use super::prepared::Prepared;
 use super::reducer::guarded;
-use crate::call::{Call, Operation, Unit};
 use crate::config::Settings;
-use crate::pairing::Pairing;
-use crate::span::Span;
-use crate::task::{self, Blocks, Task};
+use crate::memory::Span;
+use crate::operation::{self, Blocks, Task};
+use crate::operation::{Call, Operation, Unit};
+use crate::reduce::Pairing;
 use crate::{Error, ErrorKind, Result};
 
 /// Below this many bytes, an exchange is over sooner than a thread could start to overlap it.
@@ -32,7 +32,7 @@ impl Communicator {
     /// # Ok::<(), nccl_stub::Error>(())
     /// ```
     pub fn broadcast_bytes<B: Allocate<Element = u8> + ?Sized>(&self, bytes: &B, root: usize) -> Result<B::Owned> {
-        self.seat().check("root", root).map_err(|error| error.context(Operation::BroadcastBytes))?;
+        self.world().check("root", root).map_err(|error| error.context(Operation::BroadcastBytes))?;
         self.whole(Operation::BroadcastBytes, root, bytes, |call| self.spread(call, bytes, bytes.view(), root))
     }
 
@@ -56,18 +56,18 @@ impl Communicator {
         mut each: impl FnMut(usize, B::Owned),
     ) -> Result<()> {
         self.check_blocks(Operation::AllToAllEach, blocks)?;
-        let (seat, unit) = (self.seat(), blocks[0].view().unit);
+        let (world, unit) = (self.world(), blocks[0].view().unit);
         self.whole(Operation::AllToAllEach, 0, &blocks[0], |call| {
             let counts = self.swap_counts(call, blocks)?;
             let exchange = |deliver: &mut dyn FnMut(usize, B::Owned) -> Result<()>| {
-                (0..seat.ranks).try_for_each(|step| {
-                    let (to, from) = (seat.after(step), seat.after(seat.ranks - step));
+                (0..world.ranks).try_for_each(|step| {
+                    let (to, from) = (world.after(step), world.after(world.ranks - step));
                     let mut block = blocks[0].make(counts[from])?;
                     self.pass(call, vec![(to, blocks[to].view())], vec![(from, block.view_mut())])?;
                     deliver(from, block)
                 })
             };
-            let mut deliver = |from, block| guarded(seat.rank, "callback", || each(from, block));
+            let mut deliver = |from, block| guarded(world.rank, "callback", || each(from, block));
             // A stream gives device work its overlap, and the background thread's calls cannot move to another.
             let is_short = counts.iter().sum::<usize>() * unit.size < WORTH_A_THREAD;
             if is_short || blocks[0].view().span.on_device() || self.shared.worker.is_current() {
@@ -126,7 +126,7 @@ impl Communicator {
     }
 
     fn check_blocks(&self, operation: Operation, blocks: &[impl Buffer]) -> Result<()> {
-        task::check_one_each("blocks", blocks, self.seat()).map_err(|error| error.context(operation))?;
+        operation::check_one_each("blocks", blocks, self.world()).map_err(|error| error.context(operation))?;
         let place = |view: View<'_>| (view.span.on_device(), view.stream);
         if blocks.iter().any(|block| place(block.view()) != place(blocks[0].view())) {
             return Err(Error::argument(format_args!("{operation}: the blocks are on different streams")));
@@ -142,7 +142,7 @@ impl Communicator {
         sample: &(impl Buffer + ?Sized),
         steps: impl FnOnce(Call) -> Result<T>,
     ) -> Result<T> {
-        let sample = Prepared::single(Operation::Send, self.seat(), sample.view(), 0)
+        let sample = Prepared::single(Operation::Send, self.world(), sample.view(), 0)
             .map_err(|error| error.context(operation))?;
         let call = Call::new(operation, sample.task.call.unit(), 0).with_root(root);
         self.shared.admit(&sample.task)?;
@@ -154,12 +154,12 @@ impl Communicator {
     /// Broadcasts `source` from `root` into a new buffer like `like`.
     fn spread<B: Allocate + ?Sized>(&self, call: Call, like: &B, source: View<'_>, root: usize) -> Result<B::Owned> {
         let mut len = [source.span.len()];
-        let mut lengths = Prepared::single(Operation::Broadcast, self.seat(), len.view_mut(), root)?;
+        let mut lengths = Prepared::single(Operation::Broadcast, self.world(), len.view_mut(), root)?;
         lengths.task.call = lengths.task.call.renamed(call.operation().unwrap_or(Operation::Broadcast));
         self.submit(lengths)?;
         self.check_limit(call.unit(), Some((root, len[0])))?;
         let mut received = like.make(len[0])?;
-        self.submit(Prepared::new(Operation::Broadcast, self.seat(), source, received.view_mut(), root)?)?;
+        self.submit(Prepared::new(Operation::Broadcast, self.world(), source, received.view_mut(), root)?)?;
         Ok(received)
     }
 
@@ -204,7 +204,7 @@ impl Communicator {
         let mut blocks = vec![Blocks { send: Span::EMPTY, recv: Span::EMPTY }; self.ranks()];
         sends.iter().for_each(|(to, view)| blocks[*to].send = view.span);
         receives.iter().for_each(|(from, view)| blocks[*from].recv = view.span);
-        let mut task = Task::listed(self.seat(), call, blocks);
+        let mut task = Task::listed(self.world(), call, blocks);
         task.stream = sends.iter().chain(&receives).next().map(|(_, view)| view.stream).unwrap_or_default();
         self.shared.run(&mut task)
     }

@@ -7,9 +7,9 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use crate::config::{LONGEST_WAIT, Settings};
-use crate::cpu::Control;
-use crate::stopwatch::Stopwatch;
-use crate::sync::{lock, wait_until};
+use crate::engine::Control;
+use crate::os::Stopwatch;
+use crate::os::{lock, wait_until};
 use crate::{Error, ErrorKind, Result, os};
 
 /// Work for the thread. What it returns is run once the job no longer counts as pending.
@@ -124,7 +124,7 @@ pub(super) fn await_background(control: &Control, mut wait: impl FnMut(Duration)
         } else if progress.1.read() > 2 * control.settings.timeout + Duration::from_secs(5) {
             return Err(control.fail(Error::of_rank(
                 ErrorKind::Timeout,
-                control.seat.rank,
+                control.world.rank,
                 "is stuck in a background request",
             )));
         }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::driver::{Driver, Handle, SUCCESS, call};
 use super::{memory, probe};
 use crate::Result;
-use crate::span::{Span, Stream};
+use crate::memory::{Span, Stream};
 
 /// A context. A primary one is kept alive by this value; any other is its owner's to keep.
 #[derive(Clone)]

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_uint, c_void};
 use super::Context;
 use super::driver::{Driver, SUCCESS, call};
 use crate::Result;
-use crate::span::{Span, Stream};
+use crate::memory::{Span, Stream};
 
 /// Where a pointer leads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

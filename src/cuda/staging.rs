@@ -5,7 +5,7 @@ use std::mem;
 use super::driver::{Driver, call};
 use super::{Context, Event, copy, release};
 use crate::Result;
-use crate::span::{Patience, Span, Stager, Stream};
+use crate::memory::{Patience, Span, Stager, Stream};
 
 /// A stager for `tracks` sequences of pieces, which pins four pieces for each.
 pub(crate) fn stager(tracks: usize, piece_bytes: usize) -> Result<Box<dyn Stager>> {

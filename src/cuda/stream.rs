@@ -2,7 +2,7 @@
 
 use super::driver::{CAPTURE_IMPLICIT, Driver, Handle, INVALID_CONTEXT, call};
 use super::{Context, poll_until};
-use crate::span::{Patience, Span, Stream};
+use crate::memory::{Patience, Span, Stream};
 use crate::{Error, Result};
 
 impl Stream {

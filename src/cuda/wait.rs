@@ -4,8 +4,8 @@ use std::sync::mpsc;
 use std::time::Duration;
 use std::{hint, mem, thread};
 
-use crate::span::Patience;
-use crate::stopwatch::Stopwatch;
+use crate::memory::Patience;
+use crate::os::Stopwatch;
 use crate::{Error, Result};
 
 /// Patience that lasts for `limit`, and then ends with the error that `overdue` makes.

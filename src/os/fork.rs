@@ -38,7 +38,7 @@ mod unix {
     use std::sync::{Mutex, MutexGuard, Once};
 
     use super::{FORKS, Ordering};
-    use crate::sync::lock;
+    use crate::os::lock;
 
     static WITHHELD: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 

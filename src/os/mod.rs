@@ -11,6 +11,8 @@ mod peer;
 mod platform;
 mod presence;
 mod socket;
+mod stopwatch;
+mod sync;
 mod thread;
 
 pub(crate) use fork::Birthplace;
@@ -18,4 +20,6 @@ pub(crate) use peer::socket_maker;
 pub(crate) use platform::*;
 pub(crate) use presence::{CUDA_DRIVER, has_cuda_driver};
 pub(crate) use socket::{Interest, Poller, Socket, is_out_of_descriptors};
+pub(crate) use stopwatch::Stopwatch;
+pub(crate) use sync::{lock, wait_until};
 pub(crate) use thread::{spawn, thread_token};

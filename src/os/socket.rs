@@ -15,8 +15,6 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fd::BorrowedFd;
 use socket2::{Domain, MaybeUninitSlice, TcpKeepalive, Type};
 
-use crate::span::Span;
-
 /// A write to a closed socket must not raise SIGPIPE in the host program. Apple's sockets have an
 /// option for that in place of a flag, which socket2 sets.
 #[cfg(all(unix, not(target_vendor = "apple")))]
@@ -119,12 +117,12 @@ impl Socket {
         }
     }
 
-    /// Reads into `head`, and then into the host span `tail`. The end of the stream is `UnexpectedEof`.
-    pub fn read(&self, head: &mut [u8], tail: Span) -> io::Result<usize> {
-        // SAFETY: the kernel writes only initialised bytes, and a destination span is writable.
+    /// Reads into `head`, and then into `tail`. The end of the stream is `UnexpectedEof`.
+    pub fn read(&self, head: &mut [u8], tail: &mut [u8]) -> io::Result<usize> {
+        // SAFETY: the kernel writes only initialised bytes.
         let (head, tail) = unsafe {
             let uninit = |start: *mut u8, len| std::slice::from_raw_parts_mut(start.cast::<MaybeUninit<u8>>(), len);
-            (uninit(head.as_mut_ptr(), head.len()), uninit(tail.start(), tail.len()))
+            (uninit(head.as_mut_ptr(), head.len()), uninit(tail.as_mut_ptr(), tail.len()))
         };
         let read = match (head, tail) {
             (only, []) | ([], only) => self.recv(only)?,

@@ -11,6 +11,7 @@ mod environment;
 mod float;
 mod integer;
 mod kernel;
+mod pairing;
 #[cfg(test)]
 mod tests;
 #[cfg(target_arch = "x86_64")]
@@ -22,6 +23,7 @@ use crate::{DataType, Op};
 use float::{Bfloat, Double, E4M3, E5M2, Extreme, Format, Half, Rounded, Single};
 use integer::{And, Max, Min, Or, Prod, Sum, Xor};
 use kernel::InstructionSet;
+pub(crate) use pairing::Pairing;
 
 /// Sets each `out[i]` to `left[i]` combined with `right[i]`. Swapping the operands changes no bit.
 ///

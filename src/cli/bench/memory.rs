@@ -6,7 +6,7 @@ use std::ptr;
 use std::time::Duration;
 
 use crate::cuda::{self, Context, DeviceMemory};
-use crate::span::{Span, Stream};
+use crate::memory::{Span, Stream};
 use crate::{DataType, Error, ErrorKind, RawBufferMut, Result};
 
 pub(super) struct Memory {

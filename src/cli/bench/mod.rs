@@ -10,7 +10,8 @@ use std::{iter, thread};
 use clap::builder::RangedU64ValueParser;
 
 use super::print;
-use crate::{Communicator, Config, DataType, Error, ErrorKind, Op, Result, launcher};
+use crate::config::launcher;
+use crate::{Communicator, Config, DataType, Error, ErrorKind, Op, Result};
 pub(super) use case::{Case, Collective, Workspace};
 
 /// The largest size that may be asked for. Each rank holds two buffers of it.

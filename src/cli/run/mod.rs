@@ -11,7 +11,8 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use super::complain;
-use crate::{Error, Result, launcher};
+use crate::config::launcher;
+use crate::{Error, Result};
 use system::Job;
 
 /// After a rank fails, the others have this long to say what they saw before they are asked to end.

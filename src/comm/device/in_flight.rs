@@ -4,13 +4,13 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use crate::call::Call;
-use crate::cpu::{Control, UNNUMBERED};
 use crate::cuda::{Context, Event, poll_until};
-use crate::span::Stream;
-use crate::stopwatch::Stopwatch;
-use crate::sync::lock;
-use crate::task::Task;
+use crate::engine::{Control, UNNUMBERED};
+use crate::memory::Stream;
+use crate::operation::Call;
+use crate::operation::Task;
+use crate::os::Stopwatch;
+use crate::os::lock;
 use crate::{Error, ErrorKind, Result};
 
 /// Calls on one stream within this time share an event, so that a fast loop needs few.
@@ -128,7 +128,7 @@ impl Ledger {
 
 /// Fails if device work that has `waited` this long is overdue, and names the rank that holds it up if one does.
 pub(super) fn check_deadline(control: &Control, waited: Duration, peers: &[usize]) -> Result<()> {
-    let (timeout, rank) = (control.settings.timeout, control.seat.rank);
+    let (timeout, rank) = (control.settings.timeout, control.world.rank);
     if waited < timeout + DIAGNOSIS {
         return Ok(());
     }

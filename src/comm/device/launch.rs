@@ -4,11 +4,11 @@
 use std::ptr;
 
 use super::session::Live;
-use crate::abi::{RawStream, RedOp, TypeCode};
-use crate::call::Operation::*;
-use crate::span::{Span, Stream};
-use crate::stub::Status;
-use crate::task::{Blocks, Reduction, Task};
+use crate::memory::{Span, Stream};
+use crate::nccl::abi::{RawStream, RedOp, TypeCode};
+use crate::nccl::stub::Status;
+use crate::operation::Operation::*;
+use crate::operation::{Blocks, Reduction, Task};
 use crate::{DataType, Result, cuda};
 
 /// What every rank's NCCL and GPU can do.
@@ -54,7 +54,7 @@ impl Live {
         let stream = RawStream(ptr::with_exposed_provenance_mut(stream.0));
         let (data_type, op) = match (&task.reduction, unit.data_type) {
             // One rank's reduction is a copy, and NCCL refuses one rank's average of fp8.
-            (&Reduction::BuiltIn(_), Some(data_type)) if task.seat.ranks == 1 => (data_type, RedOp::SUM),
+            (&Reduction::BuiltIn(_), Some(data_type)) if task.world.ranks == 1 => (data_type, RedOp::SUM),
             (&Reduction::BuiltIn(op), Some(data_type)) => (data_type, RedOp::try_from(op)?),
             _ => (DataType::U8, RedOp::SUM),
         };
@@ -90,16 +90,16 @@ impl Live {
                 Gather if has_exchanges => stub.gather(send, recv, count, data_type, root, comm, stream),
                 Scatter if has_exchanges => stub.scatter(send, recv, count, data_type, root, comm, stream),
                 ReduceScatterV => {
-                    let blocks = (0..task.seat.ranks).map(|root| (root, task.blocks(root).send));
+                    let blocks = (0..task.world.ranks).map(|root| (root, task.blocks(root).send));
                     return blocks.filter(|(_, block)| !block.is_empty()).try_for_each(|(root, block)| {
                         let count = block.len() / unit.size;
                         stub.reduce(address(block), recv, count, data_type, op, root, comm, stream).map(drop)
                     });
                 }
                 _ => {
-                    let own = task.blocks(task.seat.rank);
+                    let own = task.blocks(task.world.rank);
                     cuda::copy(own.recv, own.send, task.stream)?;
-                    return task.seat.peers().try_for_each(|peer| transfer(peer, task.blocks(peer)));
+                    return task.world.peers().try_for_each(|peer| transfer(peer, task.blocks(peer)));
                 }
             }
         };

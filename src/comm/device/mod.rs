@@ -1,9 +1,9 @@
 //! A communicator's device side: the choice of backend, and the route that device buffers take.
 
+mod backend;
 mod in_flight;
 mod launch;
 mod session;
-mod settle;
 mod windows;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -11,16 +11,16 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use once_cell::sync::OnceCell;
 
+pub(super) use self::backend::Lineage;
 use self::in_flight::InFlight;
 use self::session::Session;
-pub(super) use self::settle::Lineage;
 use self::windows::Scratch;
 use super::dispatch::Shared;
-use crate::cpu::Engine;
 use crate::cuda::{self, Context};
-use crate::span::Stream;
-use crate::sync::lock;
-use crate::task::{self, Reduction, Task};
+use crate::engine::Engine;
+use crate::memory::Stream;
+use crate::operation::{self, Reduction, Task};
+use crate::os::lock;
 use crate::{Backend, Error, Result, os, stub};
 
 pub(super) struct Device {
@@ -75,7 +75,7 @@ impl Device {
     pub fn run(&self, shared: &Shared, tasks: &mut [Task<'_>]) -> Result<()> {
         let context = self.context()?;
         let _entered = context.enter()?;
-        task::sends_to_self(tasks)?;
+        operation::sends_to_self(tasks)?;
         shared.await_requests()?;
 
         if tasks.iter().all(|task| self.route(task) == Route::Nccl) {
@@ -98,7 +98,7 @@ impl Device {
         let on_nccl: Vec<_> = transfers().filter(|task| is_on_nccl(task)).map(Task::transfer).collect();
         let mut on_engine: Vec<_> =
             transfers().map(|task| if is_on_nccl(task) { task.shadow() } else { task.transfer() }).collect();
-        task::sends_to_self(&on_engine)?;
+        operation::sends_to_self(&on_engine)?;
         // The engine goes first: a launch may wait for a peer, and only the engine can say why that never ends.
         if !on_engine.is_empty() {
             self.stage(shared, context, &mut on_engine)?;
@@ -164,13 +164,13 @@ impl Device {
 
     fn run_in_windows(&self, shared: &Shared, context: &Context, task: &mut Task<'_>) -> Result<()> {
         let (mut turn, engine) = (self.take_turn(), &shared.engine);
-        let (call, seat, stream) = (task.call, task.seat, task.stream);
+        let (call, world, stream) = (task.call, task.world, task.stream);
         let agree = |task: &Task<'_>| match &self.session {
             Some(session) => check_calls(shared, session, std::slice::from_ref(task)),
             None => engine.agree(call),
         };
         let mut exchange = |blocks| {
-            let mut step = Task::listed(seat, call, blocks);
+            let mut step = Task::listed(world, call, blocks);
             step.stream = stream;
             match &self.session {
                 Some(session) => session.launch(&[step]),
@@ -239,7 +239,7 @@ impl Shadows {
 
 /// Has the ranks compare calls that NCCL carries, on the background thread, while NCCL works.
 fn check_calls(shared: &Shared, session: &Session, tasks: &[Task<'_>]) -> Result<()> {
-    if shared.engine.seat().ranks == 1 {
+    if shared.engine.world().ranks == 1 {
         return Ok(());
     }
     let (engine, mut shadows) = (shared.engine.clone(), Shadows(tasks.iter().map(Task::shadow).collect()));

@@ -11,10 +11,10 @@ use std::time::Duration;
 
 use super::in_flight::{InFlight, check_deadline};
 use super::launch::Abilities;
-use crate::cpu::Control;
 use crate::cuda::{self, Context};
-use crate::stub::CommHandle;
-use crate::sync::{lock, wait_until};
+use crate::engine::Control;
+use crate::nccl::stub::CommHandle;
+use crate::os::{lock, wait_until};
 use crate::{Error, ErrorKind, NcclStub, Result, os};
 
 const TICK: Duration = Duration::from_millis(25);
@@ -110,7 +110,7 @@ impl Live {
         if error.kind() != ErrorKind::Nccl {
             return error;
         }
-        let is_explained = |news: &mut _| crate::cpu::News::lost(news).is_some() || self.control.failure().is_some();
+        let is_explained = |news: &mut _| crate::engine::News::lost(news).is_some() || self.control.failure().is_some();
         self.control.await_news(EXPLANATION, is_explained).lost().unwrap_or(error)
     }
 

@@ -1,11 +1,11 @@
 //! The operations that need device scratch, which run a window at a time so that the scratch stays bounded.
 #![allow(unsafe_code)]
 
-use crate::call::Operation::*;
 use crate::cuda::{self, Context, DeviceMemory, Event};
-use crate::pairing::Pairing;
-use crate::span::{Span, Stream};
-use crate::task::{Blocks, Reduction, Task};
+use crate::memory::{Span, Stream};
+use crate::operation::Operation::*;
+use crate::operation::{Blocks, Reduction, Task};
+use crate::reduce::Pairing;
 use crate::{Error, Result};
 
 const SCRATCH_BYTES: usize = 8 << 20;
@@ -57,7 +57,7 @@ pub(super) fn is_swap(task: &Task<'_>) -> bool {
 
 /// Each rank's part of the scratch.
 fn stride(task: &Task<'_>) -> usize {
-    SCRATCH_BYTES / task.seat.ranks / ALIGNMENT * ALIGNMENT
+    SCRATCH_BYTES / task.world.ranks / ALIGNMENT * ALIGNMENT
 }
 
 pub(super) fn admit_kernel(task: &Task<'_>) -> Result<()> {
@@ -81,10 +81,10 @@ pub(super) fn run(task: &mut Task<'_>, scratch: Span, exchange: Exchange<'_>) ->
 }
 
 fn swap(task: &Task<'_>, slot: &dyn Fn(usize, usize) -> Span, exchange: Exchange<'_>) -> Result<()> {
-    let (seat, piece) = (task.seat, stride(task));
-    for offset in (0..task.send.len() / seat.ranks).step_by(piece) {
-        let mut blocks = vec![Blocks { send: Span::EMPTY, recv: Span::EMPTY }; seat.ranks];
-        for peer in seat.peers() {
+    let (world, piece) = (task.world, stride(task));
+    for offset in (0..task.send.len() / world.ranks).step_by(piece) {
+        let mut blocks = vec![Blocks { send: Span::EMPTY, recv: Span::EMPTY }; world.ranks];
+        for peer in world.peers() {
             let recv = task.blocks(peer).recv.part(offset, piece);
             blocks[peer] = Blocks { send: slot(peer, recv.len()), recv };
             cuda::copy(blocks[peer].send, recv, task.stream)?;
@@ -101,16 +101,17 @@ fn reduce(
     slot: &dyn Fn(usize, usize) -> Span,
     exchange: Exchange<'_>,
 ) -> Result<()> {
-    let (seat, size) = (task.seat, task.call.unit().size);
-    let (piece, share) = (stride(task) / size * size, (task.send.len() / size).div_ceil(seat.ranks) * size);
+    let (world, size) = (task.world, task.call.unit().size);
+    let (piece, share) = (stride(task) / size * size, (task.send.len() / size).div_ceil(world.ranks) * size);
     let scatters = matches!(task.operation, ReduceScatter | ReduceScatterV);
     let input = |rank| if scatters { task.blocks(rank).send } else { task.send.part(rank * share, share) };
-    let longest = (0..seat.ranks).map(|rank| input(rank).len()).max().unwrap_or(0);
+    let longest = (0..world.ranks).map(|rank| input(rank).len()).max().unwrap_or(0);
     for offset in (0..longest).step_by(piece) {
-        let len = input(seat.rank).part(offset, piece).len();
+        let len = input(world.rank).part(offset, piece).len();
         let operands = |rank| Blocks { send: input(rank).part(offset, piece), recv: slot(rank, len) };
-        exchange((0..seat.ranks).map(operands).collect())?;
-        for &(left, right) in Pairing::new(seat.ranks).levels().collect::<Vec<_>>().iter().flatten().filter(|_| len > 0)
+        exchange((0..world.ranks).map(operands).collect())?;
+        for &(left, right) in
+            Pairing::new(world.ranks).levels().collect::<Vec<_>>().iter().flatten().filter(|_| len > 0)
         {
             kernel(slot(left, len), slot(right, len), len / size, task.stream)?;
         }
@@ -120,7 +121,7 @@ fn reduce(
         };
         match scatters {
             true => cuda::copy(task.recv.part(offset, len), slot(0, len), task.stream)?,
-            false => exchange((0..seat.ranks).map(results).collect())?,
+            false => exchange((0..world.ranks).map(results).collect())?,
         }
     }
     Ok(())

@@ -1,0 +1,260 @@
+//! How the ranks agree on a backend. Each decides from the same facts, so all decide alike and give one reason.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::process;
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::Device;
+use super::in_flight::InFlight;
+use super::launch::Abilities;
+use super::session::Session;
+use crate::comm::dispatch::Shared;
+use crate::config::Settings;
+use crate::config::text;
+use crate::cuda::{self, Context};
+use crate::engine::Engine;
+use crate::memory::Span;
+use crate::nccl::stub::{self, CommHandle, Mode, NcclId};
+use crate::operation::Task;
+use crate::operation::{Operation, Unit};
+use crate::os::Stopwatch;
+use crate::{Backend, Error, ErrorKind, NcclStub, Result, os};
+
+/// Where a communicator came from.
+#[derive(Clone, Copy)]
+pub(in crate::comm) enum Lineage<'a> {
+    Joined,
+    /// Every rank of the parent takes part, also those with no color, which get no engine.
+    Split(&'a Shared),
+    Subgroup,
+    Shrunk(&'a Shared),
+}
+
+/// What a rank that could use NCCL tells the others.
+#[derive(Serialize, Deserialize)]
+struct Equipment {
+    version: String,
+    /// What NCCL tells GPUs apart by: the UUID, and any `NCCL_HOSTID`.
+    gpu: ([u8; 16], Option<String>),
+    process: u64,
+    reduces_fp8: bool,
+    has_exchanges: bool,
+    has_split: bool,
+}
+
+/// Why NCCL is not used, and the rank that it is down to.
+struct Obstacle(usize, String);
+
+type Verdict<T> = Result<Result<T, Obstacle>>;
+
+impl Device {
+    /// Agrees on a backend with the other ranks, and gives the reason. All call this if any wants a GPU.
+    pub(in crate::comm) fn choose_backend(
+        engine: &Arc<Engine>,
+        lineage: Lineage<'_>,
+    ) -> Result<(Option<Self>, String)> {
+        let (settings, in_flight) = (engine.settings(), Arc::<InFlight>::default());
+        let is_required = gather(engine, &(settings.backend == Backend::Nccl))?.contains(&true);
+        let (session, reason) =
+            match start_nccl(engine, lineage, &in_flight).map_err(|error| engine.control.fail(error))? {
+                Ok((session, reason)) => (Some(session), reason),
+                Err(Obstacle(rank, reason)) if is_required => {
+                    return Err(Error::new(ErrorKind::Unavailable, format_args!("NCCL is required, but {reason}"))
+                        .blaming(rank));
+                }
+                Err(Obstacle(_, reason)) => (None, reason),
+            };
+        Ok((settings.device.map(|ordinal| Self::new(ordinal, session, in_flight)), reason))
+    }
+
+    /// Takes part in a split from which this rank gets no communicator.
+    pub(in crate::comm) fn sit_out_split(parent: &Shared) -> Result<()> {
+        splittable(parent).map_or(Ok(()), |(device, session)| split(parent, device, session, None).map(drop))
+    }
+}
+
+fn start_nccl(engine: &Engine, lineage: Lineage<'_>, in_flight: &Arc<InFlight>) -> Verdict<(Session, String)> {
+    let parent = match lineage {
+        Lineage::Split(parent) => splittable(parent).map(|(device, session)| (parent, device, session)),
+        Lineage::Shrunk(parent) => {
+            // Its stuck kernels would hold up the new communicator's init.
+            parent.device.iter().flat_map(|device| &device.session).for_each(|session| session.abort());
+            None
+        }
+        Lineage::Joined | Lineage::Subgroup => None,
+    };
+    let is_one_of_several = parent.is_none() && matches!(lineage, Lineage::Split(_) | Lineage::Subgroup);
+    let equipped = equip(engine.settings(), is_one_of_several);
+    let all = match poll(engine, "use NCCL", equipped.as_ref().map(|(_, equipment)| equipment))? {
+        Ok(all) => all,
+        Err(obstacle) => return Ok(Err(obstacle)),
+    };
+    if let Some(obstacle) = clash(&all) {
+        return Ok(Err(obstacle));
+    }
+    let (stub, _) = equipped?;
+    let context = Context::primary(engine.settings().device.unwrap_or_default());
+    let made = match parent {
+        Some((parent, device, session)) => {
+            // Colors may be too big for NCCL. The old rank of each child's first rank serves as well.
+            let color = gather(engine, &parent.engine.world().rank)?[0];
+            let comm = split(parent, device, session, Some((color, engine.world().rank)))?;
+            Ok(comm.ok_or_else(|| Error::new(ErrorKind::Nccl, "the split made no communicator"))?)
+        }
+        None => init(engine, &stub, &context)?,
+    };
+    let comm = match made {
+        Ok(comm) => comm,
+        Err(obstacle) => return Ok(Err(obstacle)),
+    };
+    let every = |has: fn(&Equipment) -> bool| all.iter().all(has);
+    let abilities = Abilities {
+        reduces_fp8: every(|rank| rank.reduces_fp8),
+        has_exchanges: every(|rank| rank.has_exchanges),
+        has_split: every(|rank| rank.has_split),
+        writes_directly: BTreeSet::from_iter(all.iter().map(|rank| rank.process)).len() < all.len(),
+    };
+    let session = Session::start((stub, comm, context?), abilities, engine.control.clone(), in_flight.clone())?;
+    Ok(Ok((session, format!("NCCL {} is usable on every rank", all[0].version))))
+}
+
+/// This rank's NCCL, or why it has none. `is_one_of_several` says that other communicators may start meanwhile.
+fn equip(settings: &Settings, is_one_of_several: bool) -> Result<(NcclStub, Equipment)> {
+    let refuse = |reason| Err(Error::new(ErrorKind::Unavailable, reason));
+    let variable = |name| text::parsed(name, "text", |value| Some(value.to_owned()));
+    let Some(ordinal) = settings.device else { return refuse("its Config names no device") };
+    let stub = NcclStub::nccl_on(ordinal, settings)?;
+    if variable("NCCL_COMM_BLOCKING")?.is_some_and(|value| value == "1") {
+        return refuse("NCCL_COMM_BLOCKING=1 would leave NCCL's calls without a deadline");
+    }
+    if stub::is_group_open() {
+        return refuse("its thread has an NcclStub group open, which would hold back NCCL's init");
+    }
+    if is_one_of_several && variable("NCCL_COMM_ID")?.is_some() {
+        return refuse("NCCL_COMM_ID gives all new NCCL communicators one address, so only a split of one is safe");
+    }
+    let (gpu, version, table) = (cuda::probe(ordinal)?, stub.get_version()?, stub.table());
+    let equipment = Equipment {
+        version: version.to_string(),
+        gpu: (gpu.uuid, variable("NCCL_HOSTID")?.map(|host| shortened(&host))),
+        process: BuildHasherDefault::<DefaultHasher>::default().hash_one((os::kernel_identity(), process::id())),
+        reduces_fp8: gpu.compute_capability >= (9, 0) && (version.major, version.minor) >= (2, 24),
+        has_exchanges: table.all_to_all.is_some() && table.gather.is_some() && table.scatter.is_some(),
+        has_split: table.comm_split.is_some(),
+    };
+    Ok((stub, equipment))
+}
+
+/// What NCCL would refuse about these ranks together.
+fn clash(all: &[Equipment]) -> Option<Obstacle> {
+    all.iter().enumerate().find_map(|(rank, Equipment { version, gpu, .. })| {
+        let reason = match all[..rank].iter().position(|earlier| earlier.gpu == *gpu) {
+            _ if *version != all[0].version => {
+                format!("rank {rank} has NCCL {version} and rank 0 has {}", all[0].version)
+            }
+            Some(twin) => format!("rank {rank} shares a GPU with rank {twin}, which NCCL refuses"),
+            None => return None,
+        };
+        Some(Obstacle(rank, reason))
+    })
+}
+
+/// Starts a new NCCL communicator. One rank's failure would leave the others waiting inside NCCL for good, so
+/// the ranks compare notes until all have finished.
+fn init(engine: &Engine, stub: &NcclStub, context: &Result<Context>) -> Verdict<CommHandle> {
+    const ACTION: &str = "start NCCL";
+    let (world, timeout, mut waited) = (engine.world(), engine.settings().timeout, Stopwatch::start());
+    let entered = context.as_ref().map_err(Error::clone).and_then(Context::enter);
+    let id = entered.as_ref().map_err(Error::clone).and_then(|_| match world.rank {
+        0 => stub.get_unique_id().map(|id| id.0.to_vec()),
+        _ => Ok(Vec::new()),
+    });
+    let id = match poll::<Vec<u8>>(engine, ACTION, id.as_ref())? {
+        Ok(ids) => NcclId(ids[0].as_slice().try_into().unwrap_or([0; 128])),
+        Err(obstacle) => return Ok(Err(obstacle)),
+    };
+    let comm = stub.comm_init_rank_config(world.ranks, &id, world.rank, Mode::NonBlocking);
+    loop {
+        let is_ready = comm.clone().and_then(|comm| match stub.busy_wait(&comm, Settings::INTERRUPT_PERIOD / 2) {
+            Err(error) if error.kind() != ErrorKind::Timeout => Err(error),
+            Err(_) if waited.read() >= timeout => {
+                Err(Error::new(ErrorKind::Timeout, format_args!("its init was still in progress after {timeout:?}")))
+            }
+            outcome => Ok(outcome.is_ok()),
+        });
+        engine.control.check_interrupt()?;
+        match poll(engine, ACTION, is_ready.as_ref())? {
+            Ok(ready) if ready.contains(&false) => {}
+            Ok(_) => return comm.map(Ok),
+            Err(obstacle) => return Ok(Err(obstacle)),
+        }
+    }
+}
+
+fn splittable(parent: &Shared) -> Option<(&Device, &Session)> {
+    let device = parent.device.as_ref()?;
+    Some((device, device.session.as_ref().filter(|session| session.abilities.has_split)?))
+}
+
+/// Splits the parent's NCCL communicator, by color and new rank. A failure here is the parent's.
+fn split(
+    parent: &Shared,
+    device: &Device,
+    session: &Session,
+    place: Option<(usize, usize)>,
+) -> Result<Option<CommHandle>> {
+    // NCCL splits only a communicator that has no work outstanding.
+    device.synchronize(parent)?;
+    let _turn = device.take_turn();
+    let (color, key) = place.unzip();
+    let attempt = || {
+        let _entered = Context::primary(device.ordinal)?.enter()?;
+        let child = session.stub.comm_split(&session.comm, color, key.unwrap_or(0) as i32)?;
+        session.settle(child.as_ref().unwrap_or(&session.comm)).map(|()| child)
+    };
+    attempt().map_err(|error| session.give_up(error, &Operation::Split))
+}
+
+/// Every rank's value, or else the first rank that has an error, and so cannot do `action`.
+fn poll<T: Serialize + DeserializeOwned>(engine: &Engine, action: &str, own: Result<&T, &Error>) -> Verdict<Vec<T>> {
+    let all: Vec<Result<T, String>> = gather(engine, &own.map_err(|error| shortened(&error.to_string())))?;
+    let others = match all.iter().filter(|answer| answer.is_err()).count() {
+        0 | 1 => String::new(),
+        2 => " (nor can 1 other rank)".into(),
+        count => format!(" (nor can {} other ranks)", count - 1),
+    };
+    let is_everyones = all.iter().all(|answer| answer.as_ref().err() == all[0].as_ref().err());
+    let blame = |rank, reason| match is_everyones {
+        true => Obstacle(rank, format!("no rank can {action}: {reason}")),
+        false => Obstacle(rank, format!("rank {rank} cannot {action}{others}: {reason}")),
+    };
+    Ok(all.into_iter().enumerate().map(|(rank, answer)| answer.map_err(|reason| blame(rank, reason))).collect())
+}
+
+/// The room for one rank's note.
+type Note = [u8; 1024];
+
+fn shortened(text: &str) -> String {
+    let room = size_of::<Note>() - 128;
+    text.char_indices().take_while(|(at, _)| *at < room).map(|(_, character)| character).collect()
+}
+
+/// Every rank's value.
+fn gather<T: DeserializeOwned>(engine: &Engine, own: &impl Serialize) -> Result<Vec<T>> {
+    let (world, garbled) =
+        (engine.world(), |cause| Error::new(ErrorKind::Protocol, format_args!("a note is garbled: {cause}")));
+    let mut notes: Vec<Note> = vec![[0; size_of::<Note>()]; world.ranks];
+    postcard::to_slice(own, &mut notes[world.rank]).map_err(garbled)?;
+    // SAFETY: the vector outlives the task, and is not otherwise used until it ends.
+    let all = unsafe { Span::host(notes.as_mut_ptr().cast(), size_of_val(&*notes)) };
+    let own = all.part(world.rank * size_of::<Note>(), size_of::<Note>());
+    let mut task = Task::new(Operation::AllGather, world, Unit::of::<Note>(), own, all, 0)?;
+    task.call = task.call.renamed(Operation::Join);
+    engine.run(&mut task)?;
+    notes.iter().map(|note| postcard::from_bytes(note).map_err(garbled)).collect()
+}

@@ -1,0 +1,195 @@
+//! Proves, both ways, that the two ends of a connection hold the job's secret.
+//!
+//! The listener speaks first, so a caller that has reached some other service sends it nothing.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind as IoKind};
+use std::time::{Duration, Instant};
+
+use bytemuck::{Pod, Zeroable};
+use hmac::{Hmac, KeyInit, Mac};
+use sha2::Sha256;
+
+use super::reactor::{Job, Reactor, advance};
+use crate::os::{self, Socket};
+use crate::{Error, Result};
+
+/// Opens every connection and every id.
+pub const MARK: [u8; 8] = *b"ncclstub";
+/// Changes with any change to the wire. It is sent in native order, as data is, so it checks that too.
+pub const VERSION: u32 = 1;
+
+pub fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|cause| Error::system("get random bytes", cause.into()))?;
+    Ok(bytes)
+}
+
+#[derive(Clone, Copy)]
+pub struct Secret([u8; 32]);
+
+impl Secret {
+    /// A secret that is as hard to guess as `parts` are.
+    pub fn from_text(parts: &[&str]) -> Self {
+        parts.iter().fold(Self([0; 32]), |secret, part| secret.derive(part.as_bytes()))
+    }
+
+    pub fn derive(&self, bytes: &[u8]) -> Self {
+        Self(self.mac().chain_update(bytes).finalize().into_bytes().into())
+    }
+
+    /// The first bytes, for a value that was derived to be shown.
+    pub fn prefix<const N: usize>(&self) -> [u8; N] {
+        std::array::from_fn(|index| self.0[index])
+    }
+
+    fn mac(&self) -> Hmac<Sha256> {
+        // HMAC pads a key with zeros to a block, and the form that takes a whole block cannot fail.
+        Hmac::new(&std::array::from_fn::<u8, 64, _>(|index| self.0.get(index).copied().unwrap_or(0)).into())
+    }
+
+    fn proof(&self, speaker: &[u8; 6], challenge: &Greeting, claim: &Claim) -> Hmac<Sha256> {
+        self.mac().chain_update(speaker).chain_update(challenge.nonce).chain_update(bytemuck::bytes_of(claim))
+    }
+}
+
+/// This layout stays the same in every version, so that a different one can be refused by name.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Greeting {
+    mark: [u8; 8],
+    version: u32,
+    nonce: [u8; 16],
+}
+
+/// Who is calling whom, and what for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Route {
+    pub from: u32,
+    pub to: u32,
+    pub is_data: u32,
+}
+
+impl Route {
+    pub const RENDEZVOUS: Self = Self { from: u32::MAX, to: u32::MAX, is_data: 0 };
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Claim {
+    nonce: [u8; 16],
+    route: Route,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Proven {
+    claim: Claim,
+    proof: [u8; 32],
+}
+
+/// The caller's side. `InvalidData` means that the listener is not of this job.
+pub async fn call(reactor: &Reactor, socket: &Socket, secret: &Secret, route: Route) -> io::Result<()> {
+    let refused = |why: &str| Err(io::Error::new(IoKind::InvalidData, why));
+    let greeting: Greeting = reactor.read(socket).await?;
+    if greeting.mark != MARK {
+        return refused("another program listens there");
+    }
+    if greeting.version != VERSION {
+        return refused(&format!(
+            "it speaks wire protocol version {}, and this build version {VERSION}",
+            greeting.version
+        ));
+    }
+    let claim = Claim { nonce: random().map_err(io::Error::other)?, route };
+    let proof = secret.proof(b"caller", &greeting, &claim).finalize().into_bytes().into();
+    reactor.write(socket, &Proven { claim, proof }).await?;
+    let answer: [u8; 32] = reactor.read(socket).await?;
+    match secret.proof(b"answer", &greeting, &claim).verify_slice(&answer) {
+        Ok(()) => Ok(()),
+        Err(_) => refused("it belongs to another job, or NCCL_STUB_TOKEN differs"),
+    }
+}
+
+/// The listener's side, for the rank numbered `to`.
+pub async fn answer(reactor: &Reactor, socket: &Socket, secret: &Secret, to: u32) -> io::Result<Route> {
+    let greeting = Greeting { mark: MARK, version: VERSION, nonce: random().map_err(io::Error::other)? };
+    reactor.write(socket, &greeting).await?;
+    let Proven { claim, proof } = reactor.read(socket).await?;
+    if secret.proof(b"caller", &greeting, &claim).verify_slice(&proof).is_err() || claim.route.to != to {
+        // A plain no lets a rank with the wrong token say so, rather than try until its deadline.
+        reactor.write(socket, &[0u8; 32]).await?;
+        return Err(IoKind::PermissionDenied.into());
+    }
+    let answer: [u8; 32] = secret.proof(b"answer", &greeting, &claim).finalize().into_bytes().into();
+    reactor.write(socket, &answer).await.map(|()| claim.route)
+}
+
+/// Whether a listener hung up during the handshake, as a crowded or closing one does. Another try may work.
+pub fn was_hung_up(error: &io::Error) -> bool {
+    matches!(error.kind(), IoKind::UnexpectedEof | IoKind::ConnectionReset | IoKind::BrokenPipe)
+}
+
+/// A listener, and the callers that have yet to prove themselves.
+pub struct Acceptor<'a, T> {
+    listener: Socket,
+    callers: VecDeque<(Instant, Job<'a, io::Result<T>>)>,
+    capacity: usize,
+}
+
+impl<'a, T> Acceptor<'a, T> {
+    /// Strangers can hold no more descriptors than this, besides those meant for the expected callers.
+    const STRANGERS: usize = 128;
+    /// When the door is full, a caller that has had this long makes way for the next.
+    const TURN: Duration = Duration::from_millis(500);
+
+    /// `expected` callers alone never fill the door, however slow they are.
+    pub fn new(listener: Socket, expected: usize) -> Self {
+        Self { listener, callers: VecDeque::new(), capacity: expected + Self::STRANGERS }
+    }
+
+    /// Starts `greet` on each new caller, and adds the results that are in to `admitted`. Callers that fail are
+    /// dropped.
+    pub fn admit(
+        &mut self,
+        reactor: &Reactor,
+        admitted: &mut Vec<T>,
+        greet: impl Fn(Socket) -> Job<'a, io::Result<T>>,
+    ) -> Result<()> {
+        let mut failures = Vec::new();
+        while failures.is_empty() && (self.callers.len() < self.capacity || self.callers[0].0.elapsed() > Self::TURN) {
+            match reactor.attempt(self.listener.interest(false), || self.listener.accept()) {
+                Some(Ok(socket)) => self.callers.push_back((Instant::now(), greet(socket))),
+                Some(Err(cause)) => failures.push(cause),
+                None => break,
+            }
+            if self.callers.len() > self.capacity {
+                self.callers.pop_front();
+            }
+        }
+        let was_full = self.callers.len() == self.capacity;
+        self.callers.retain_mut(|(_, job)| {
+            match advance(job) {
+                Some(Ok(one)) => admitted.push(one),
+                Some(Err(cause)) => failures.push(cause),
+                None => return true,
+            }
+            false
+        });
+        if was_full && self.callers.len() < self.capacity {
+            reactor.wake_at(Instant::now());
+        }
+        for cause in failures {
+            if os::is_out_of_descriptors(&cause) {
+                return Err(out_of_descriptors(cause));
+            }
+            tracing::debug!(%cause, "dropped a caller");
+        }
+        Ok(())
+    }
+}
+
+pub fn out_of_descriptors(cause: io::Error) -> Error {
+    Error::system("connect to every rank, which takes up to three descriptors for each (see `ulimit -n`)", cause)
+}

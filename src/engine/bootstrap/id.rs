@@ -1,0 +1,196 @@
+//! The 128 bytes by which ranks find each other.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::handshake::{MARK, Secret, VERSION, random};
+use super::network::{self, Host};
+use super::rendezvous::Meeting;
+use super::server;
+use crate::config::Settings;
+use crate::config::launcher::Place;
+use crate::config::text::{self, HostPort};
+use crate::{Config, Error, ErrorKind, Result};
+
+const LEN: usize = 128;
+
+/// Where one job's ranks meet, and the secret that lets them in.
+///
+/// One process makes it and hands it to every rank, as [bytes](Self::as_bytes) or as text. That process
+/// need not be a rank, but must live until all have joined. An id serves one join. Whoever has it can join
+/// the job, so `Debug` does not show it.
+///
+/// ```
+/// use nccl_stub::UniqueId;
+///
+/// let id = UniqueId::new()?;
+/// assert_eq!(id.to_string().parse::<UniqueId>()?, id);
+/// # Ok::<(), nccl_stub::Error>(())
+/// ```
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct UniqueId([u8; LEN]);
+
+/// What follows the mark and the version.
+#[derive(Serialize, Deserialize)]
+enum Contents {
+    Open {
+        secret: [u8; 16],
+        port: u16,
+        hosts: Vec<Host>,
+    },
+    /// `NCCL_COMM_ID`.
+    Address(HostPort),
+}
+
+impl UniqueId {
+    /// Makes an id with the environment's settings. See [`with_config`](Self::with_config).
+    pub fn new() -> Result<Self> {
+        Self::with_config(&Config::new())
+    }
+
+    /// Makes an id, and starts a thread that introduces the ranks to each other. The thread ends when
+    /// they have all joined, or at the timeout.
+    ///
+    /// With `NCCL_COMM_ID` set this starts nothing and gives the same id everywhere, as NCCL does.
+    pub fn with_config(config: &Config) -> Result<Self> {
+        Self::open(&config.resolve()?)
+    }
+
+    pub(crate) fn open(settings: &Settings) -> Result<Self> {
+        let with_port = |text: &str| HostPort::parse(text).filter(|address| address.port.is_some());
+        match text::parsed("NCCL_COMM_ID", "host:port or [IPv6]:port", with_port)? {
+            Some(address) => Self::encode(&Contents::Address(address)),
+            None => Self::open_at(network::interfaces()?.into_iter().map(|(_, address)| address).collect(), settings),
+        }
+    }
+
+    /// Opens a rendezvous that is reached at any of `addresses`.
+    pub(super) fn open_at(addresses: Vec<IpAddr>, settings: &Settings) -> Result<Self> {
+        let is_private = settings.advertise.is_none() && addresses.iter().all(IpAddr::is_loopback);
+        let (listener, port) =
+            network::listen(if is_private { &addresses } else { &[] }, &network::allowed_ports(settings))?;
+        let mut hosts: Vec<_> = match listener.local() {
+            Ok(bound) if is_private => vec![Host::Ip(bound.ip())],
+            _ => settings
+                .advertise
+                .iter()
+                .map(|own| Host::new(&own.host))
+                .chain(addresses.into_iter().map(Host::Ip))
+                .collect(),
+        };
+        let secret = random()?;
+        let id = loop {
+            match Self::encode(&Contents::Open { secret, port, hosts: hosts.clone() }) {
+                Err(_) if hosts.len() > 1 => hosts.pop(),
+                outcome => break outcome?,
+            };
+        };
+        server::serve_detached(listener, id.meeting(settings)?.secret, settings).map(|()| id)
+    }
+
+    /// The id's bytes, to send to the other ranks.
+    pub fn as_bytes(&self) -> &[u8; 128] {
+        &self.0
+    }
+
+    /// An id from the 128 bytes that [`as_bytes`](Self::as_bytes) gave.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let wrong_length = |_| Error::argument(format_args!("the id has {} bytes: expected {LEN}", bytes.len()));
+        let id = Self(bytes.try_into().map_err(wrong_length)?);
+        id.contents().map(|_| id)
+    }
+
+    /// Whether `bytes` are one of our ids, as opposed to one of NCCL's.
+    pub(crate) fn is_marked(bytes: &[u8]) -> bool {
+        bytes.starts_with(&MARK)
+    }
+
+    pub(crate) fn meeting(&self, settings: &Settings) -> Result<Meeting> {
+        Ok(match self.contents()? {
+            Contents::Open { secret, port, hosts } => {
+                Meeting { hosts, ports: vec![port], secret: Secret::from_text(&["id"]).derive(&secret), is_open: true }
+            }
+            Contents::Address(address) => Meeting::at(&Place::Address(address), settings),
+        })
+    }
+
+    fn encode(contents: &Contents) -> Result<Self> {
+        let mut bytes = [0; LEN];
+        match postcard::to_slice(&(MARK, VERSION, contents), &mut bytes) {
+            Ok(_) => Ok(Self(bytes)),
+            Err(_) => {
+                Err(Error::config("the host name is too long for an id: use up to 90 characters, or an IP address"))
+            }
+        }
+    }
+
+    fn contents(&self) -> Result<Contents> {
+        if !Self::is_marked(&self.0) {
+            return Err(Error::argument(
+                "the id was not made by nccl-stub's CPU engine: it is NCCL's own, or not an id",
+            ));
+        }
+        let damaged = |_| Error::argument("the id is damaged");
+        match postcard::take_from_bytes(&self.0[MARK.len()..]).map_err(damaged)? {
+            (VERSION, rest) => postcard::from_bytes(rest).map_err(damaged),
+            (version, _) => {
+                let message = format_args!(
+                    "the id is for wire protocol version {version}, and this build speaks version {VERSION}"
+                );
+                Err(Error::new(ErrorKind::Protocol, message))
+            }
+        }
+    }
+}
+
+/// The id as 256 hexadecimal digits.
+impl fmt::Display for UniqueId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&hex::encode(self.0))
+    }
+}
+
+impl FromStr for UniqueId {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let digits: String = text.split_whitespace().collect();
+        let not_hex = |cause| Error::argument(format_args!("the id is not {} hexadecimal digits: {cause}", 2 * LEN));
+        Self::from_bytes(&hex::decode(digits).map_err(not_hex)?)
+    }
+}
+
+impl fmt::Debug for UniqueId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("UniqueId(..)")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn id() -> UniqueId {
+        UniqueId::encode(&Contents::Address(HostPort::parse("node:1").unwrap())).unwrap()
+    }
+
+    #[test]
+    fn text_is_read_whatever_its_case_and_spacing() {
+        let text = id().to_string().to_uppercase();
+        assert_eq!(format!(" {}\r\n{} \n", &text[..80], &text[80..]).parse::<UniqueId>().unwrap(), id());
+    }
+
+    #[test]
+    fn what_is_not_an_id_is_refused_with_the_cause() {
+        let mut newer = id().0;
+        newer[MARK.len()] = 9;
+        for (bytes, cause) in [(&newer[..], "version 9"), (&[7; 128], "NCCL's own"), (&newer[..100], "100 bytes")] {
+            let error = UniqueId::from_bytes(bytes).unwrap_err().to_string();
+            assert!(error.contains(cause), "{error}");
+        }
+        assert!("xyz".parse::<UniqueId>().unwrap_err().to_string().contains("hexadecimal"));
+    }
+}

@@ -1,0 +1,101 @@
+//! What a rank tells the others about itself, and the listeners that it speaks of.
+
+use std::net::{IpAddr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+use super::handshake::{Secret, random};
+use super::network::{self, Host};
+use crate::config::Settings;
+use crate::os::{self, Socket};
+use crate::{Backend, Error, ErrorKind, Result, Transport};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PeerInfo {
+    /// Names the rank's local listener, and makes every roster unlike any other.
+    nonce: [u8; 16],
+    /// The same for ranks that share processors.
+    pub host: [u8; 8],
+    /// The processors that the rank may use, one bit each.
+    processors: Vec<u64>,
+    /// The size of a core's own cache, in bytes.
+    pub cache: usize,
+    pub allows_shm: bool,
+    pub allows_tcp: bool,
+    /// Whether the rank names a device or requires NCCL.
+    pub wants_gpu: bool,
+    /// The host, unless it is the rendezvous's, and the port.
+    address: (Option<Host>, u16),
+}
+
+/// A rank's place on the network.
+#[derive(Clone, Debug)]
+pub struct Site {
+    /// Where to listen; `None` for every interface.
+    pub bind: Option<IpAddr>,
+    /// The address at which this rank reached the rendezvous, and so the ranks on that host.
+    pub rendezvous: IpAddr,
+}
+
+/// The listeners of a rank that is joining. They close once it is connected.
+#[derive(Default)]
+pub struct Listeners {
+    pub local: Option<Socket>,
+    pub tcp: Option<Socket>,
+}
+
+impl PeerInfo {
+    /// Describes the calling thread, and opens its listeners at `site`. A world of threads has no site.
+    pub fn new(site: Option<&Site>, settings: &Settings) -> Result<(Self, Listeners)> {
+        let mut processors = Vec::new();
+        for processor in os::usable_processors() {
+            processors.resize(processor / 64 + 1, 0);
+            processors[processor / 64] |= 1 << (processor % 64);
+        }
+        let mut card = Self {
+            nonce: random()?,
+            host: Secret::from_text(&["host", &os::kernel_identity()]).prefix(),
+            processors,
+            cache: os::cache_size(2).unwrap_or(512 << 10),
+            allows_shm: settings.transport != Transport::Tcp,
+            allows_tcp: settings.transport != Transport::Shm,
+            wants_gpu: settings.device.is_some() || settings.backend == Backend::Nccl,
+            address: (None, 0),
+        };
+        let mut listeners = Listeners::default();
+        let Some(site) = site else { return Ok((card, listeners)) };
+        if card.allows_shm {
+            match os::listen_locally(&card.local_name()) {
+                Ok(listener) => listeners.local = Some(listener),
+                Err(_) if card.allows_tcp => card.allows_shm = false,
+                Err(cause) => {
+                    let message = format_args!("shared memory is required, but cannot be offered: {cause}");
+                    return Err(Error::new(ErrorKind::Unavailable, message));
+                }
+            }
+        }
+        if card.allows_tcp {
+            let (listener, port) = network::listen(site.bind.as_slice(), &network::allowed_ports(settings))?;
+            listeners.tcp = Some(listener);
+            card.address = match &settings.advertise {
+                Some(advertised) => (Some(Host::new(&advertised.host)), advertised.port.unwrap_or(port)),
+                None => (site.bind.map(Host::Ip), port),
+            };
+        }
+        Ok((card, listeners))
+    }
+
+    pub fn local_name(&self) -> String {
+        hex::encode(self.nonce)
+    }
+
+    /// Where a rank at `site` can dial this one.
+    pub fn addresses(&self, site: &Site) -> Result<Vec<SocketAddr>> {
+        let (host, port) = &self.address;
+        host.as_ref().unwrap_or(&Host::Ip(site.rendezvous)).resolve(*port)
+    }
+
+    pub fn processors(&self) -> impl Iterator<Item = usize> {
+        (0..self.processors.len() * 64).filter(|processor| self.processors[processor / 64] >> (processor % 64) & 1 == 1)
+    }
+}

@@ -1,0 +1,133 @@
+//! An even exchange with one peer in shared memory, without the lists that a general step keeps.
+//!
+//! While a rank reads the peer's piece out of a slot, it writes its own next piece in behind, and then sends
+//! the slot back. Each line is then written while it is still in the first-level cache, and the reads from
+//! the other core overlap those from memory.
+
+use super::{Endpoint, block_on};
+use crate::engine::transport::{self, Link};
+use crate::memory::Span;
+use crate::operation::Call;
+use crate::{Error, Result};
+
+/// How often to look for the peer's message before waiting in earnest: a microsecond or two.
+const LOOKS: u32 = 64;
+
+/// How a [trade](Endpoint::trade) is cut up.
+#[derive(Clone, Copy)]
+pub struct Cuts {
+    /// The length of a message.
+    pub piece: usize,
+    /// How much of a slot is read before it is refilled.
+    pub stride: usize,
+}
+
+impl Endpoint {
+    #[inline]
+    pub fn shares_memory_with(&self, peer: usize) -> bool {
+        matches!(self.links[peer], Link::Shm(_))
+    }
+
+    /// Sends `peer` the host span `data`, and gives `take` as much from it, part by part with their offsets.
+    /// By then that part of `data` has been sent. On the wire this is what the general steps send. It blocks.
+    #[inline(always)]
+    pub fn trade(
+        &mut self,
+        peer: usize,
+        call: &Call,
+        data: Span,
+        Cuts { piece, stride }: Cuts,
+        mut take: impl FnMut(usize, Span) -> Result<()>,
+    ) -> Result<()> {
+        let (mut offset, mut has_sent) = (0, false);
+        loop {
+            let theirs = self.obtain(peer, call, data.part(offset, piece), has_sent, || ())?.0;
+            let (next, Link::Shm(link)) = (data.part(offset + piece, piece), &mut self.links[peer]) else {
+                return Err(unshared());
+            };
+            has_sent = link.can_send_back(next.len());
+            if has_sent {
+                for start in (0..theirs.len()).step_by(stride) {
+                    take(offset + start, theirs.part(start, stride))?;
+                    let refill = next.part(start, stride);
+                    theirs.part(start, refill.len()).copy_from(refill);
+                }
+                link.send_back(call, next.len());
+            } else {
+                take(offset, theirs)?;
+                link.release();
+            }
+            if next.is_empty() {
+                // A peer that sleeps for the room just freed is woken by the next step, which is what it sends to.
+                self.owes_wakes = true;
+                return Ok(());
+            }
+            offset += piece;
+            self.control.step();
+            self.control.check(self.number)?;
+        }
+    }
+
+    /// A trade of at most one piece. What `prepare` makes for `take` costs no time, since the messages travel meanwhile.
+    #[inline(always)]
+    pub fn trade_once<T>(
+        &mut self,
+        peer: usize,
+        call: &Call,
+        data: Span,
+        prepare: impl FnOnce() -> T,
+        take: impl FnOnce(T, Span) -> Result<()>,
+    ) -> Result<()> {
+        let (theirs, prepared) = self.obtain(peer, call, data, false, prepare)?;
+        take(prepared, theirs)?;
+        self.links[peer].release();
+        self.owes_wakes = true;
+        Ok(())
+    }
+
+    /// Sends `data` unless that is done, runs `meanwhile`, and borrows the peer's message of the same length.
+    #[inline(always)]
+    fn obtain<T>(
+        &mut self,
+        peer: usize,
+        call: &Call,
+        data: Span,
+        mut has_sent: bool,
+        meanwhile: impl FnOnce() -> T,
+    ) -> Result<(Span, T)> {
+        let Link::Shm(link) = &mut self.links[peer] else { return Err(unshared()) };
+        let likely = link.likely_slot(data.len());
+        has_sent = has_sent || link.send(call, data);
+        let made = meanwhile();
+        // The fence waits for our message to leave, which takes as long as the peer's does to arrive.
+        transport::sleep_fence();
+        link.wake_peer();
+        if has_sent
+            && link.watch(likely, if self.spins { LOOKS } else { 1 })
+            && let Ok(Some(message)) = link.peek()
+            && (message.call, message.data.len()) == (*call, data.len())
+        {
+            return Ok((message.data, made));
+        }
+        Ok((self.obtain_slowly(peer, call, data, has_sent)?, made))
+    }
+
+    #[inline(never)]
+    fn obtain_slowly(&mut self, peer: usize, call: &Call, data: Span, has_sent: bool) -> Result<Span> {
+        if !has_sent {
+            self.lend(peer, *call, data);
+        }
+        self.borrow(peer, *call, data);
+        block_on(self.exchange())?;
+        let loan = self.loan(0);
+        // Our message may have left only just now, for a peer that is asleep.
+        self.wake_peers();
+        self.clear_lists();
+        Ok(loan)
+    }
+}
+
+#[cold]
+fn unshared() -> Error {
+    Error::argument("a trade needs shared memory")
+}

@@ -1,0 +1,20 @@
+//! The CPU engine: a collective library of its own, over shared memory and TCP.
+
+mod algorithm;
+mod bootstrap;
+mod control;
+mod endpoint;
+mod plan;
+mod rank;
+mod regroup;
+mod shrink;
+mod split;
+mod transport;
+mod wire;
+
+pub use bootstrap::UniqueId;
+#[cfg(feature = "cli")]
+pub(crate) use bootstrap::interfaces;
+pub(crate) use control::{Control, News, UNNUMBERED};
+pub(crate) use endpoint::await_stream;
+pub(crate) use rank::Engine;

@@ -1,0 +1,155 @@
+//! Length-prefixed frames for everything but collectives' data: the rendezvous and the control channel.
+
+use std::io::{self, ErrorKind, IoSlice};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::os::{Interest, Socket};
+
+/// The largest frame. The roster of the largest world, with the longest host names, fits.
+const MAX_FRAME: usize = 1 << 20;
+const PREFIX: usize = size_of::<u32>();
+
+/// Cuts a stream of bytes into messages.
+#[derive(Default)]
+struct Decoder(Vec<u8>);
+
+impl Decoder {
+    fn next<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
+        let Some((prefix, rest)) = self.0.split_first_chunk::<PREFIX>() else { return Ok(None) };
+        let len = u32::from_le_bytes(*prefix) as usize;
+        if len > MAX_FRAME {
+            return Err(invalid(format_args!("a frame of {len} bytes is over the limit of {MAX_FRAME}")));
+        }
+        let Some(frame) = rest.get(..len) else { return Ok(None) };
+        let message =
+            postcard::from_bytes(frame).map_err(|cause| invalid(format_args!("a frame is malformed: {cause}")))?;
+        self.0.drain(..PREFIX + len);
+        Ok(Some(message))
+    }
+}
+
+fn invalid(message: impl ToString) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, message.to_string())
+}
+
+/// A message as a frame. Encoding once serves any number of peers.
+pub fn encode(message: &impl Serialize) -> Vec<u8> {
+    // Our messages hold nothing that postcard refuses; an empty frame would be refused by the peer.
+    let body = postcard::to_stdvec(message).unwrap_or_default();
+    [&(body.len() as u32).to_le_bytes()[..], &body].concat()
+}
+
+/// A connection that carries frames and never blocks.
+pub struct Framed {
+    socket: Socket,
+    inbox: Decoder,
+    outbox: Vec<u8>,
+}
+
+impl Framed {
+    pub fn new(socket: Socket) -> Self {
+        Self { socket, inbox: Decoder::default(), outbox: Vec::new() }
+    }
+
+    pub fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    /// Sends what the socket will take now, and keeps the rest. A broken connection shows when reading.
+    pub fn send(&mut self, frame: &[u8]) {
+        // A peer that has read nothing for this long is past needing more news.
+        if self.outbox.len() <= MAX_FRAME {
+            self.outbox.extend_from_slice(frame);
+        }
+        self.flush();
+    }
+
+    /// Sends more of what was kept, and says whether that was all.
+    pub fn flush(&mut self) -> bool {
+        while !self.outbox.is_empty() {
+            match self.socket.write(&[IoSlice::new(&self.outbox)]) {
+                Ok(written) => drop(self.outbox.drain(..written)),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return false,
+                Err(_) => self.outbox.clear(),
+            }
+        }
+        true
+    }
+
+    /// The next message, if one is here. The end of the stream is an error.
+    pub fn receive<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
+        self.flush();
+        loop {
+            if let Some(message) = self.inbox.next()? {
+                return Ok(Some(message));
+            }
+            let mut bytes = [0; 2048];
+            match self.socket.read(&mut bytes, &mut []) {
+                Ok(read) => self.inbox.0.extend_from_slice(&bytes[..read]),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// What to wait for before [`receive`](Self::receive) can do more. While something is left to send,
+    /// that is room to send it, so a waiter must also look now and then.
+    pub fn interest(&self) -> Interest {
+        self.socket.interest(!self.outbox.is_empty())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::engine::bootstrap::{Answer, Report};
+    use crate::engine::control::Note;
+
+    /// Decodes until the bytes run out or are refused, and checks that nothing was left unexamined.
+    fn drain<T: DeserializeOwned>(bytes: &[u8]) {
+        let mut decoder = Decoder(bytes.to_vec());
+        loop {
+            let before = decoder.0.len();
+            match decoder.next::<T>() {
+                Ok(Some(_)) => assert!(decoder.0.len() < before),
+                Ok(None) => return assert!(before < PREFIX + MAX_FRAME && decoder.0.len() == before),
+                Err(error) => return assert_eq!(error.kind(), ErrorKind::InvalidData),
+            }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 1000, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn arbitrary_bytes_are_decoded_or_refused(tag in 0..8u8, body: Vec<u8>, framed: bool) {
+            let prefix = if framed { (body.len() as u32 + 1).to_le_bytes().to_vec() } else { vec![] };
+            let bytes = [prefix, vec![tag], body].concat();
+            drain::<Note>(&bytes);
+            drain::<Report>(&bytes);
+            drain::<Answer>(&bytes);
+        }
+
+        #[test]
+        fn messages_survive_any_cutting(messages in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..20), 0..6), cut in 1..40usize) {
+            let bytes: Vec<u8> = messages.iter().flat_map(encode).collect();
+            let (mut decoder, mut decoded) = (Decoder::default(), Vec::new());
+            for part in bytes.chunks(cut) {
+                decoder.0.extend_from_slice(part);
+                decoded.extend(std::iter::from_fn(|| decoder.next::<Vec<u8>>().unwrap()));
+            }
+            prop_assert_eq!(decoded, messages);
+        }
+    }
+
+    #[test]
+    fn an_oversized_frame_is_refused_before_it_arrives() {
+        let error = Decoder((MAX_FRAME as u32 + 1).to_le_bytes().to_vec()).next::<Note>().unwrap_err();
+        assert!(error.to_string().contains("over the limit"), "{error}");
+    }
+}

@@ -1,0 +1,175 @@
+//! What stands behind a handle: an engine, and the states that NCCL's interface adds to it.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::{AtomicU8, AtomicUsize};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use super::outcome::{DONE, Failure, Outcome};
+use super::resources::Resources;
+use crate::cuda::{poll_until, within};
+use crate::engine::Engine;
+use crate::nccl::abi::ResultCode;
+use crate::os::lock;
+use crate::{Error, ErrorKind};
+
+const ABORTED: &str = "it called ncclCommAbort";
+
+/// Ways in which a communicator stops taking work, as bits.
+#[derive(Clone, Copy)]
+pub(super) enum End {
+    Finalized = 1,
+    Revoked = 2,
+    Aborted = 4,
+}
+
+pub(super) struct Comm {
+    pub is_blocking: bool,
+    pub device: usize,
+    pub resources: Mutex<Resources>,
+    /// Absent until it has joined.
+    engine: OnceLock<Engine>,
+    ends: AtomicU8,
+    /// How many jobs are running. It is apart so that a job can let go of the communicator before it is seen to end.
+    jobs: Arc<AtomicUsize>,
+    /// What ended one of this rank's calls for good.
+    failure: Mutex<Option<Failure>>,
+    /// Keeps a stop from missing an engine that arrives at the same time.
+    stopping: Mutex<()>,
+}
+
+/// Keeps a communicator in progress.
+pub(super) struct Busy(Arc<AtomicUsize>);
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        // Release: whoever sees the job end also sees its results.
+        self.0.fetch_sub(1, Release);
+    }
+}
+
+impl Comm {
+    pub fn new(is_blocking: bool, device: usize) -> Arc<Self> {
+        let (resources, engine, ends, jobs, failure, stopping) = Default::default();
+        Arc::new(Self { is_blocking, device, resources, engine, ends, jobs, failure, stopping })
+    }
+
+    pub fn start(&self, engine: Engine) -> Outcome<()> {
+        let _stopping = lock(&self.stopping);
+        if self.has(End::Aborted) {
+            return Err(engine.control.abort(ABORTED).into());
+        }
+        self.engine.get_or_init(|| engine);
+        Ok(())
+    }
+
+    pub fn busy(&self) -> Busy {
+        self.jobs.fetch_add(1, AcqRel);
+        Busy(self.jobs.clone())
+    }
+
+    #[inline]
+    fn is_busy(&self) -> bool {
+        self.jobs.load(Acquire) > 0
+    }
+
+    pub fn has(&self, end: End) -> bool {
+        self.ends.load(Acquire) & end as u8 != 0
+    }
+
+    pub fn mark(&self, end: End) {
+        self.ends.fetch_or(end as u8, AcqRel);
+    }
+
+    fn is_stopped(&self) -> bool {
+        self.has(End::Revoked) || self.has(End::Aborted)
+    }
+
+    /// The engine, whatever it is doing.
+    #[inline]
+    pub fn engine(&self) -> Outcome<&Engine> {
+        self.engine.get().ok_or_else(|| lock(&self.failure).clone().unwrap_or_else(in_progress))
+    }
+
+    /// The engine, unless a job is running on it.
+    #[inline]
+    pub fn idle_engine(&self) -> Outcome<&Engine> {
+        if self.is_busy() { Err(in_progress()) } else { self.engine() }
+    }
+
+    /// The engine, if it may be given data to move.
+    #[inline]
+    pub fn working_engine(&self) -> Outcome<&Engine> {
+        match self.ends.load(Acquire) {
+            0 => self.idle_engine(),
+            _ if self.has(End::Aborted) => Err(Failure::usage("the communicator was aborted")),
+            _ if self.has(End::Revoked) => Err(Failure::usage("the communicator was revoked")),
+            _ => Err(Failure::argument("the communicator was finalized")),
+        }
+    }
+
+    /// What `ncclCommGetAsyncError` reports.
+    pub fn state(&self) -> Outcome {
+        if self.is_busy() {
+            return Ok(ResultCode::IN_PROGRESS);
+        }
+        match (self.engine.get(), lock(&self.failure).clone()) {
+            (_, Some(failure)) => Err(failure),
+            (Some(_), None) if self.has(End::Revoked) => DONE,
+            (None, None) => Ok(ResultCode::IN_PROGRESS),
+            // Programs often end with an abort, so a peer's is no error until a call here needs that peer.
+            (Some(engine), None) => match engine.check() {
+                Err(error) if error.kind() != ErrorKind::Aborted => Err(error.into()),
+                _ => DONE,
+            },
+        }
+    }
+
+    /// Keeps a call's failure as the communicator's state, unless the call was only refused.
+    #[cold]
+    pub fn note(&self, mut failure: Failure) -> Failure {
+        if self.is_stopped() && failure.code == ResultCode::REMOTE_ERROR {
+            failure.code = ResultCode::INVALID_USAGE;
+        }
+        if self.engine.get().is_none_or(|engine| engine.check().is_err() && !self.has(End::Revoked)) {
+            self.fail(&failure);
+        }
+        failure
+    }
+
+    pub fn fail(&self, failure: &Failure) {
+        lock(&self.failure).get_or_insert_with(|| failure.clone());
+    }
+
+    /// Stops the work, and leaves a communicator that can only be split, shrunk or freed.
+    pub fn revoke(&self, reason: &str) -> Outcome {
+        self.engine()?;
+        self.mark(End::Revoked);
+        // Whatever failed before is no longer news, and would hide how a split or shrink ends.
+        self.stop(reason).inspect(|_| *lock(&self.failure) = None)
+    }
+
+    pub fn abort(&self) -> Outcome {
+        self.mark(End::Aborted);
+        self.stop(ABORTED)
+    }
+
+    /// Ends the calls in flight, here and on the peers, and waits until no job uses the caller's memory.
+    fn stop(&self, reason: &str) -> Outcome {
+        /// A job notices within the engine's period for interrupts, so this is only a backstop.
+        const GRACE: Duration = Duration::from_secs(5);
+        let stopping = lock(&self.stopping);
+        if let Some(engine) = self.engine.get() {
+            engine.abort(reason);
+        }
+        drop(stopping);
+        let overdue = || Error::new(ErrorKind::Timeout, format_args!("its background work still runs after {GRACE:?}"));
+        poll_until(&within(GRACE, overdue), || Ok(!self.is_busy()))?;
+        DONE
+    }
+}
+
+#[cold]
+pub(super) fn in_progress() -> Failure {
+    Failure::argument("the communicator is still in progress: poll ncclCommGetAsyncError until it is not")
+}

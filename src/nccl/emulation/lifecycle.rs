@@ -1,0 +1,75 @@
+//! The entry points that ask about a communicator, or end it.
+
+use std::ffi::c_int;
+
+use super::arguments::answer;
+use super::comm::{Comm, End, in_progress};
+use super::handles;
+use super::outcome::{DONE, Failure, Outcome};
+use crate::nccl::abi::{RawComm, ResultCode};
+use crate::operation::World;
+
+/// # Safety
+/// `out` is null or writable.
+unsafe fn query(comm: RawComm, out: *mut c_int, pick: impl FnOnce(&Comm, World) -> usize) -> Outcome {
+    let comm = handles::find(comm)?;
+    // SAFETY: the caller's promise.
+    unsafe { answer(out, || Ok(pick(&comm, comm.idle_engine()?.world()) as c_int)) }
+}
+
+pub(super) unsafe fn comm_count(comm: RawComm, ranks: *mut c_int) -> Outcome {
+    // SAFETY: the caller vouches for the pointer.
+    unsafe { query(comm, ranks, |_, world| world.ranks) }
+}
+
+pub(super) unsafe fn comm_user_rank(comm: RawComm, rank: *mut c_int) -> Outcome {
+    // SAFETY: the caller vouches for the pointer.
+    unsafe { query(comm, rank, |_, world| world.rank) }
+}
+
+pub(super) unsafe fn comm_cu_device(comm: RawComm, device: *mut c_int) -> Outcome {
+    // SAFETY: the caller vouches for the pointer.
+    unsafe { query(comm, device, |comm, _| comm.device) }
+}
+
+pub(super) unsafe fn comm_get_async_error(comm: RawComm, state: *mut ResultCode) -> Outcome {
+    let code = handles::find(comm)?.state().inspect_err(Failure::remember).unwrap_or_else(|failure| failure.code);
+    // SAFETY: the caller vouches for the pointer.
+    unsafe { answer(state, || Ok(code)) }
+}
+
+/// There is never work to flush: what is not in progress is done, or already on its stream.
+pub(super) fn comm_finalize(comm: RawComm) -> Outcome {
+    if comm == RawComm::NULL {
+        return DONE;
+    }
+    let comm = handles::find(comm)?;
+    comm.working_engine().map_err(|failure| Failure::from(failure.error))?;
+    comm.state().inspect(|_| comm.mark(End::Finalized))
+}
+
+/// Unlike NCCL's, this also frees a communicator that has failed.
+pub(super) fn comm_destroy(comm: RawComm) -> Outcome {
+    if comm == RawComm::NULL {
+        return DONE;
+    }
+    if matches!(handles::find(comm)?.state(), Ok(ResultCode::IN_PROGRESS)) {
+        return Err(in_progress());
+    }
+    handles::take(comm).and(DONE)
+}
+
+pub(super) fn comm_abort(comm: RawComm) -> Outcome {
+    if comm == RawComm::NULL {
+        return DONE;
+    }
+    handles::take(comm)?.abort()
+}
+
+pub(super) fn comm_revoke(comm: RawComm, flags: c_int) -> Outcome {
+    let comm = handles::find(comm)?;
+    if flags != 0 {
+        return Err(Failure::argument(format_args!("the flags are {flags}: expected 0")));
+    }
+    comm.revoke("it revoked the communicator")
+}

@@ -1,0 +1,58 @@
+//! The engine behind NCCL's C interface: what `NcclStub` falls back to, and what the drop-in exports.
+//!
+//! Each entry point is a plain function in one of these files, which returns an [`outcome::Outcome`].
+//! [`exports`] wraps them all in C's calling convention.
+#![allow(unsafe_code)]
+
+mod arguments;
+mod comm;
+mod group;
+mod handles;
+mod joining;
+mod lifecycle;
+mod outcome;
+mod resources;
+mod transfer;
+
+pub(crate) use joining::with_settings;
+pub(crate) use outcome::last_error;
+
+/// The CPU table's functions, under the names that [`nccl_entry_points`](crate::nccl_entry_points) gives them.
+pub mod exports {
+    use std::ffi::{c_char, c_int, c_void};
+
+    use super::outcome::guarded;
+    pub use super::outcome::refuse;
+    use crate::nccl::abi::*;
+
+    mod calls {
+        pub(super) use crate::nccl::emulation::{
+            group::*, joining::*, lifecycle::*, outcome::*, resources::*, transfer::*,
+        };
+    }
+
+    macro_rules! functions {
+        ($($section:ident { $($name:ident $symbol:ident($($argument:ident: $type:ty),*) -> $result:ty;)* })*) => {$($(
+            #[doc = concat!("`", stringify!($symbol), "`.\n\n# Safety\nPointers are null, or as NCCL needs them.")]
+            #[inline]
+            #[allow(unused_unsafe, clippy::redundant_closure, reason = "some of the calls need neither")]
+            pub unsafe extern "C" fn $name($($argument: $type),*) -> $result {
+                // SAFETY: passed on to the caller.
+                guarded(stringify!($symbol), || unsafe { calls::$name($($argument),*) })
+            }
+        )*)*};
+    }
+
+    macro_rules! table {
+        (
+            required { $($name:ident $symbol:ident $arguments:tt -> $result:ty;)* }
+            optional { $($newer:ident $newer_symbol:ident $newer_arguments:tt -> $newer_result:ty;)* }
+            exported $exported:tt
+        ) => {
+            pub(crate) static TABLE: Table = Table { $($name,)* $($newer: Some($newer),)* };
+        };
+    }
+
+    crate::nccl_entry_points!(functions);
+    crate::nccl_entry_points!(table);
+}

@@ -1,0 +1,157 @@
+//! The entry points for what callers make and later give back: operators, registrations and memory.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::{c_int, c_void};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{io, ptr};
+
+use super::arguments::{answer, non_null};
+use super::comm::Comm;
+use super::handles;
+use super::outcome::{DONE, Failure, Outcome};
+use super::transfer::locate;
+use crate::cuda::{self, Context, DeviceMemory, Locator};
+use crate::memory::Span;
+use crate::nccl::abi::{RawComm, RedOp, Residence, TypeCode};
+use crate::os::lock;
+use crate::reduce::Scalar;
+use crate::{DataType, Error};
+
+/// What belongs to one communicator.
+#[derive(Default)]
+pub(super) struct Resources {
+    operators: BTreeMap<c_int, (DataType, Factor)>,
+    registrations: BTreeSet<usize>,
+}
+
+/// The scalar of a pre-multiplied sum.
+#[derive(Clone, Copy)]
+pub(super) enum Factor {
+    Now(Scalar),
+    /// Read each time that the operator is used.
+    Later(Span),
+}
+
+/// A positive `int` that is no built-in operator, and that no other communicator has lately been given.
+fn fresh_number() -> usize {
+    const RANGE: usize = 1 << 30;
+    static NEXT: AtomicUsize = AtomicUsize::new(0);
+    RANGE + NEXT.fetch_add(1, Ordering::Relaxed) % RANGE
+}
+
+fn unknown_operator(RedOp(op): RedOp) -> Failure {
+    Failure::argument(format_args!("operator {op} is not a live pre-multiplied sum of this communicator"))
+}
+
+impl Comm {
+    pub(super) fn factor(&self, op: RedOp, data_type: DataType) -> Outcome<Factor> {
+        match lock(&self.resources).operators.get(&op.0) {
+            Some(&(own_type, factor)) if own_type == data_type => Ok(factor),
+            Some((own_type, _)) => {
+                Err(Failure::argument(format_args!("the operator was made for {own_type}, not {data_type}")))
+            }
+            None => Err(unknown_operator(op)),
+        }
+    }
+}
+
+pub(super) unsafe fn red_op_create_pre_mul_sum(
+    op: *mut RedOp,
+    scalar: *mut c_void,
+    data_type: TypeCode,
+    residence: Residence,
+    comm: RawComm,
+) -> Outcome {
+    let (comm, data_type) = (handles::find(comm)?, DataType::try_from(data_type)?);
+    comm.idle_engine()?;
+    // SAFETY: the caller vouches for the scalar, for as long as its residence says.
+    let (span, _) = unsafe { locate(Locator::new(), non_null("the scalar", scalar)?.as_ptr(), data_type.size()) };
+    let factor = match residence {
+        Residence::DEVICE => Factor::Later(span),
+        Residence::HOST_IMMEDIATE if span.on_device() => {
+            return Err(Failure::argument("the scalar is in device memory, but its residence says the host"));
+        }
+        Residence::HOST_IMMEDIATE => {
+            let mut value = Scalar::default();
+            // SAFETY: the local outlives the span, and holds an element of any type.
+            unsafe { Span::host(value.as_mut_ptr(), span.len()) }.copy_from(span);
+            Factor::Now(value)
+        }
+        Residence(other) => return Err(Failure::argument(format_args!("the residence is {other}: expected 0 or 1"))),
+    };
+    let create = || {
+        let number = fresh_number() as c_int;
+        lock(&comm.resources).operators.insert(number, (data_type, factor));
+        Ok(RedOp(number))
+    };
+    // SAFETY: the caller vouches for the pointer.
+    unsafe { answer(op, create) }
+}
+
+pub(super) fn red_op_destroy(op: RedOp, comm: RawComm) -> Outcome {
+    lock(&handles::find(comm)?.resources).operators.remove(&op.0).map_or_else(|| Err(unknown_operator(op)), |_| DONE)
+}
+
+/// The engine gains nothing from a registration, so it is only kept for checking its end.
+pub(super) unsafe fn comm_register(comm: RawComm, _: *mut c_void, _: usize, registration: *mut *mut c_void) -> Outcome {
+    let comm = handles::find(comm)?;
+    let register = || {
+        let number = fresh_number();
+        lock(&comm.resources).registrations.insert(number);
+        Ok(ptr::without_provenance_mut(number))
+    };
+    // SAFETY: the caller vouches for the pointer.
+    unsafe { answer(registration, register) }
+}
+
+pub(super) fn comm_deregister(comm: RawComm, registration: *mut c_void) -> Outcome {
+    let was_there = lock(&handles::find(comm)?.resources).registrations.remove(&registration.addr());
+    if was_there || registration.is_null() { DONE } else { Err(Failure::usage("there is no such registration")) }
+}
+
+#[repr(align(4096))]
+struct Page(#[expect(dead_code, reason = "it only gives the type its size")] [u8; 4096]);
+
+/// The owners of what [`mem_alloc`] has handed out, by address.
+static ALLOCATIONS: Mutex<BTreeMap<usize, Allocation>> = Mutex::new(BTreeMap::new());
+
+enum Allocation {
+    Host(Vec<Page>),
+    Device(DeviceMemory),
+}
+
+/// Gives device memory to a thread that has a CUDA device, as NCCL does, and host memory to any other.
+pub(super) unsafe fn mem_alloc(buffer: *mut *mut c_void, bytes: usize) -> Outcome {
+    let allocate = || {
+        let (start, owner) = match cuda::current_device() {
+            _ if bytes == 0 => return Ok(ptr::null_mut()),
+            Some(device) => {
+                let memory = DeviceMemory::new(&Context::primary(device)?, bytes)?;
+                // SAFETY: only the address is taken.
+                (unsafe { memory.span() }.start().cast(), Allocation::Device(memory))
+            }
+            None => {
+                let mut pages = Vec::<Page>::new();
+                (pages.try_reserve_exact(bytes.div_ceil(size_of::<Page>())))
+                    .map_err(|cause| Error::system(format_args!("allocate {bytes} bytes"), io::Error::from(cause)))?;
+                (pages.as_mut_ptr().cast::<c_void>(), Allocation::Host(pages))
+            }
+        };
+        lock(&ALLOCATIONS).insert(start.addr(), owner);
+        Ok(start)
+    };
+    // SAFETY: the caller vouches for the pointer.
+    unsafe { answer(buffer, allocate) }
+}
+
+pub(super) fn mem_free(buffer: *mut c_void) -> Outcome {
+    let owner = lock(&ALLOCATIONS).remove(&buffer.addr());
+    match owner {
+        Some(Allocation::Host(pages)) => drop(pages),
+        Some(Allocation::Device(memory)) => cuda::release(memory),
+        None if buffer.is_null() => {}
+        None => return Err(Failure::argument(format_args!("{buffer:p} is not a live buffer from ncclMemAlloc"))),
+    }
+    DONE
+}

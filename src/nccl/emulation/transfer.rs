@@ -1,0 +1,282 @@
+//! The entry points that move data: each becomes a task for the engine, on host or device memory.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use super::arguments::{check_call_config, natural};
+use super::comm::Comm;
+use super::outcome::{DONE, Failure, Outcome};
+use super::resources::Factor;
+use super::{group, handles};
+use crate::cuda::{self, Context, Locator, Place};
+use crate::engine::Engine;
+use crate::engine::await_stream;
+use crate::memory::{Span, Stream};
+use crate::nccl::abi::{CallConfig, RawComm, RawStream, RedOp, TypeCode};
+use crate::operation::Operation;
+use crate::operation::{self, Reduction, Task, World};
+use crate::reduce::Scalar;
+use crate::{DataType, Result};
+
+/// The arguments of any such call.
+struct Request {
+    operation: Operation,
+    send: *const c_void,
+    recv: *const c_void,
+    count: usize,
+    data_type: TypeCode,
+    op: Option<RedOp>,
+    root: c_int,
+    stream: RawStream,
+}
+
+/// Declares each collective and its twin that takes a config.
+macro_rules! collectives {
+    ($($name:ident $with_config:ident $operation:ident $(with $op:ident)? $(at $root:ident)?;)*) => {$(
+        #[allow(clippy::too_many_arguments, reason = "NCCL's signature")]
+        pub(super) unsafe fn $name(
+            send: *const c_void, recv: *mut c_void, count: usize, data_type: TypeCode,
+            $($op: RedOp,)? $($root: c_int,)? comm: RawComm, stream: RawStream,
+        ) -> Outcome {
+            let (op, root) = (None $(.or(Some($op)))?, 0 $(| $root)?);
+            let request = Request { operation: Operation::$operation, send, recv, count, data_type, op, root, stream };
+            // SAFETY: the caller vouches for the buffers.
+            unsafe { request.submit(comm) }
+        }
+
+        #[allow(clippy::too_many_arguments, reason = "NCCL's signature")]
+        pub(super) unsafe fn $with_config(
+            send: *const c_void, recv: *mut c_void, count: usize, data_type: TypeCode,
+            $($op: RedOp,)? $($root: c_int,)? comm: RawComm, stream: RawStream, config: *const CallConfig,
+        ) -> Outcome {
+            // SAFETY: the caller vouches for the config and the buffers.
+            unsafe {
+                check_call_config(config)?;
+                $name(send, recv, count, data_type, $($op,)? $($root,)? comm, stream)
+            }
+        }
+    )*};
+}
+
+collectives! {
+    all_reduce all_reduce_config AllReduce with op;
+    reduce reduce_config Reduce with op at root;
+    broadcast broadcast_config Broadcast at root;
+    all_gather all_gather_config AllGather;
+    reduce_scatter reduce_scatter_config ReduceScatter with op;
+    all_to_all all_to_all_config AllToAll;
+    gather gather_config Gather at root;
+    scatter scatter_config Scatter at root;
+}
+
+/// Declares the calls that have one buffer. The task ignores it in whichever role it does not have.
+macro_rules! with_one_buffer {
+    ($($name:ident $operation:ident $pointer:ty;)*) => {$(
+        pub(super) unsafe fn $name(
+            buffer: $pointer, count: usize, data_type: TypeCode, root: c_int, comm: RawComm, stream: RawStream,
+        ) -> Outcome {
+            let (operation, send, recv) = (Operation::$operation, buffer, buffer);
+            // SAFETY: the caller vouches for the buffer.
+            unsafe { Request { operation, send, recv, count, data_type, op: None, root, stream }.submit(comm) }
+        }
+    )*};
+}
+
+with_one_buffer! {
+    bcast Broadcast *mut c_void;
+    send Send *const c_void;
+    recv Recv *mut c_void;
+}
+
+impl Request {
+    /// # Safety
+    /// The buffers that this rank uses are null, or valid until the work is done.
+    #[inline(always)]
+    unsafe fn submit(self, handle: RawComm) -> Outcome {
+        let comm = handles::borrow(handle)?;
+        let engine = comm.working_engine()?;
+        let (world, data_type) = (engine.world(), DataType::try_from(self.data_type)?);
+        let root = natural("the root or peer", self.root)?;
+        let mut first = Preparation::default();
+        // SAFETY: the caller's promise.
+        let (send, recv) = unsafe { self.buffers(world, data_type, &mut first) }?;
+        // A task is large, so it is made here and from then on only lent.
+        let mut task = Task::new(self.operation, world, data_type.into(), send, recv, root)?;
+        self.complete(&mut task, &comm, data_type, &mut first)?;
+        if self.count == 0 && !task.is_point_to_point() {
+            return DONE;
+        }
+        // The common case allocates nothing.
+        if comm.is_blocking && !group::is_open() && !task.is_point_to_point() {
+            first.run(engine, &mut task)?;
+            return engine.run(&mut task).map_or_else(|error| Err(comm.note(error.into())), |()| DONE);
+        }
+        enqueue(handle, task, first)
+    }
+
+    /// # Safety
+    /// As for [`submit`](Self::submit).
+    #[inline(always)]
+    unsafe fn buffers(
+        &self,
+        world: World,
+        data_type: DataType,
+        preparation: &mut Preparation,
+    ) -> Outcome<(Span, Span)> {
+        use Operation::*;
+        let (operation, locator) = (self.operation, Locator::new());
+        let len = |has_a_block_for_each| {
+            let width = data_type.size() * if has_a_block_for_each { world.ranks } else { 1 };
+            self.count.checked_mul(width).filter(|&len| len <= isize::MAX as usize)
+        };
+        let sent = len(matches!(operation, ReduceScatter | Scatter | AllToAll));
+        let Some((sent, received)) = sent.zip(len(matches!(operation, AllGather | Gather | AllToAll))) else {
+            // The braces make a copy, so that the request can stay in registers.
+            return Err(Failure::argument(format_args!("the count is {}: no buffer is that long", { self.count })));
+        };
+        // SAFETY: the caller vouches for a buffer that is used, and a null one is refused before use.
+        let ((send, send_place), (recv, recv_place)) =
+            unsafe { (locate(locator, self.send, sent), locate(locator, self.recv, received)) };
+        preparation.pinned =
+            (recv_place == Place::Pinned).then_some(recv).or((send_place == Place::Pinned).then_some(send));
+        Ok((send, recv))
+    }
+
+    /// Gives the task its stream and its operator, and refuses what only C callers can get wrong.
+    #[inline(always)]
+    fn complete(
+        &self,
+        task: &mut Task<'_>,
+        comm: &Comm,
+        data_type: DataType,
+        preparation: &mut Preparation,
+    ) -> Outcome<()> {
+        if task.send.start().is_null() || task.recv.start().is_null() {
+            let role = if task.send.start().is_null() { "send" } else { "receive" };
+            return Err(Failure::argument(format_args!("the {role} buffer is null")));
+        }
+        task.stream = Stream(self.stream.0.expose_provenance());
+        if let Some(op) = self.op {
+            task.reduce_with(match op.built_in() {
+                Some(op) => Reduction::BuiltIn(op),
+                None => match comm.factor(op, data_type)? {
+                    Factor::Now(scalar) => Reduction::PreMulSum(scalar),
+                    Factor::Later(span) => {
+                        preparation.factor = Some(span);
+                        Reduction::PreMulSum(Scalar::default())
+                    }
+                },
+            })?;
+        }
+        if task.on_device() || preparation.pinned.is_some() {
+            cuda::refuse_capture(task.stream).map_err(Failure::as_usage)?;
+        }
+        Ok(())
+    }
+}
+
+#[inline(never)]
+fn enqueue(handle: RawComm, task: Task<'static>, first: Preparation) -> Outcome {
+    let comm = handles::find(handle)?;
+    group::submit(|batch| {
+        let index = batch.transfers.iter().position(|each| Arc::ptr_eq(&each.comm, &comm)).unwrap_or_else(|| {
+            batch.transfers.push(Transfers { comm, tasks: Vec::new(), preparations: Vec::new() });
+            batch.transfers.len() - 1
+        });
+        batch.transfers[index].tasks.push(task);
+        batch.transfers[index].preparations.push(first);
+    })
+}
+
+/// # Safety
+/// As for [`Span::host`].
+#[inline(always)]
+pub(super) unsafe fn locate(locator: Locator, buffer: *const c_void, len: usize) -> (Span, Place) {
+    let place = if len == 0 { Place::Host } else { locator.place(buffer.cast()) };
+    // SAFETY: the caller's promise.
+    unsafe {
+        match place {
+            Place::Device => (Span::device(buffer.expose_provenance() as u64, len), place),
+            Place::Host | Place::Pinned => (Span::host(buffer.cast(), len), place),
+        }
+    }
+}
+
+/// What must happen just before a task runs.
+#[derive(Default)]
+struct Preparation {
+    /// A pinned buffer. The engine uses it as host memory, so earlier work on the stream must have ended.
+    pinned: Option<Span>,
+    /// Where the factor of a pre-multiplied sum is to be read.
+    factor: Option<Span>,
+}
+
+impl Preparation {
+    #[inline(always)]
+    fn run(&self, engine: &Engine, task: &mut Task<'_>) -> Outcome<()> {
+        if self.pinned.is_none() && self.factor.is_none() {
+            return Ok(());
+        }
+        // The peers are waiting for this call, so they must be told.
+        self.follow_stream(engine, task).map_err(|error| engine.control.fail(error).into())
+    }
+
+    #[inline(never)]
+    fn follow_stream(&self, engine: &Engine, task: &mut Task<'_>) -> Result<()> {
+        let stream = task.stream;
+        let finish = |buffer| cuda::finish(stream, buffer, &|waited| await_stream(&engine.control, waited));
+        self.pinned.map_or(Ok(()), finish)?;
+        let Some(factor) = self.factor else { return Ok(()) };
+        if Locator::new().place(factor.start()) != Place::Host {
+            finish(factor)?;
+        }
+        let mut scalar = Scalar::default();
+        // SAFETY: the local outlives the span. A copy to memory that is not pinned is complete when it returns.
+        let copy = unsafe { Span::host(scalar.as_mut_ptr(), factor.len()) };
+        if factor.on_device() {
+            let _entered = Context::of_stream(stream, factor, None)?.enter()?;
+            cuda::copy(copy, factor, stream)?;
+            finish(factor)?;
+        } else {
+            copy.copy_from(factor);
+        }
+        task.reduction = Reduction::PreMulSum(scalar);
+        Ok(())
+    }
+}
+
+/// One communicator's part of a batch.
+pub(super) struct Transfers {
+    pub comm: Arc<Comm>,
+    tasks: Vec<Task<'static>>,
+    preparations: Vec<Preparation>,
+}
+
+// SAFETY: only a closure would tie a task to its thread, and these hold none.
+unsafe impl Send for Transfers {}
+
+impl Transfers {
+    pub fn check(&self) -> Outcome<()> {
+        operation::sends_to_self(&self.tasks).map(drop).map_err(Failure::as_usage)
+    }
+
+    /// Whether a task is on `cudaStreamPerThread`, which would be another stream on another thread.
+    pub fn need_their_thread(&self) -> bool {
+        self.tasks.iter().any(|task| task.stream == Stream::PER_THREAD)
+    }
+}
+
+/// Advances every communicator's tasks together, as one thread that drives several ranks needs.
+pub(super) fn run(mut batch: Vec<Transfers>) -> Outcome {
+    let mut groups = Vec::with_capacity(batch.len());
+    let outcome = batch.iter_mut().try_for_each(|Transfers { comm, tasks, preparations }| {
+        let engine = comm.engine()?;
+        preparations.iter().zip(&mut *tasks).try_for_each(|(first, task)| first.run(engine, task))?;
+        groups.push((engine, &mut tasks[..]));
+        Ok(())
+    });
+    match outcome.and_then(|()| Ok(Engine::run_together(&mut groups)?)) {
+        Ok(()) => DONE,
+        Err(failure) => Err(batch.iter().fold(failure, |failure, each| each.comm.note(failure))),
+    }
+}
