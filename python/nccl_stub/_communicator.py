@@ -43,7 +43,12 @@ class Communicator(Collectives):
     @classmethod
     def from_env(cls, **config: Unpack[Config]) -> Self:
         """Joins the job that `nccl-stub run`, mpirun, torchrun or srun started, or else is a world of one."""
-        return cls(_native.Communicator.from_env(_native.Config(config)))
+        comm = cls(_native.Communicator.from_env(_native.Config(config)))
+        if comm.ranks == 1 and _native.local_rank() is None:
+            from ._tasks import warn_if_in_task
+
+            warn_if_in_task()
+        return comm
 
     @classmethod
     def join(cls, id: UniqueId, rank: int, ranks: int, **config: Unpack[Config]) -> Self:
