@@ -24,7 +24,7 @@ mod _native {
     use crate::config::{Config, check_id, new_id, parse_id};
     use crate::error::OrRaise;
     #[pymodule_export]
-    use crate::lightgbm::{attach_lightgbm, detach_lightgbm};
+    use crate::lightgbm::{attach_lightgbm, detach_lightgbm, set_lightgbm_starting_score};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -26,6 +26,10 @@ struct Network {
     comm: Arc<nccl_stub::Communicator>,
     throw: Throw,
     failure: Option<Error>,
+    /// Whether LightGBM has reduced a histogram, which only its distributed learners do.
+    has_reduced: bool,
+    /// What this rank sends in its next call, in place of its own rows' starting score.
+    starting_score: Option<f64>,
     /// Reused, so that a call does not allocate it.
     counts: Vec<usize>,
     /// For each reducer's address and type size, the type whose sum it is.
@@ -45,15 +49,34 @@ pub fn attach_lightgbm(py: Python<'_>, comm: &Communicator, throw: usize) -> PyR
     // SAFETY: the package looked this function up by name, in a library that is never unloaded.
     let throw = unsafe { std::mem::transmute::<*const (), Option<Throw>>(ptr::with_exposed_provenance(throw)) };
     let throw = throw.ok_or_else(|| refusal(py, "the function that throws is null"))?;
-    NETWORK.set(Some(Network { comm: comm.share(py)?, throw, failure: None, counts: Vec::new(), sums: Vec::new() }));
+    NETWORK.set(Some(Network {
+        comm: comm.share(py)?,
+        throw,
+        failure: None,
+        has_reduced: false,
+        starting_score: None,
+        counts: Vec::new(),
+        sums: Vec::new(),
+    }));
     Ok(((reduce_scatter as *const ()).expose_provenance(), (all_gather as *const ()).expose_provenance()))
 }
 
-/// Lets go of the communicator, and raises the first failure of a callback.
+/// Makes the model start from `score`. LightGBM's next call must be the one that averages the ranks' starting scores.
+///
+/// That average gives a shard of ten rows the same say as one of a million, and no parameter replaces it.
 #[pyfunction]
-pub fn detach_lightgbm(py: Python<'_>) -> PyResult<()> {
+pub fn set_lightgbm_starting_score(score: f64) {
+    NETWORK.with_borrow_mut(|network| network.as_mut().map(|network| network.starting_score = Some(score)));
+}
+
+/// Lets go of the communicator, and says whether a histogram was reduced. Raises the first failure of a callback.
+#[pyfunction]
+pub fn detach_lightgbm(py: Python<'_>) -> PyResult<bool> {
     let network = NETWORK.take();
-    conclude(py, py.detach(|| network.and_then(|network| network.failure).map_or(Ok(()), Err)))
+    conclude(
+        py,
+        py.detach(|| network.map_or(Ok(false), |network| network.failure.map_or(Ok(network.has_reduced), Err))),
+    )
 }
 
 /// Runs one callback, and throws if it fails. With no network, LightGBM has none either, and makes no call.
@@ -83,7 +106,9 @@ unsafe extern "C-unwind" fn all_gather(
     output: *mut u8,
     _capacity: i32,
 ) {
-    serve(|Network { comm, counts, .. }| {
+    serve(|Network { comm, counts, starting_score, .. }| {
+        let score = starting_score.take().filter(|_| own_bytes as usize == size_of::<f64>()).map(f64::to_ne_bytes);
+        let input = score.as_ref().map_or(input, |score| score.as_ptr());
         // SAFETY: LightGBM passes a length for each rank, and an output with room for them all. Its all-reduce
         // passes the start of the output as the input, which `copy` allows.
         let (lengths, mut whole) = unsafe {
@@ -110,6 +135,7 @@ unsafe extern "C-unwind" fn reduce_scatter(
     reduce: &Reduce,
 ) {
     serve(|network| {
+        network.has_reduced = true;
         // SAFETY: LightGBM passes a length for each rank.
         let lengths = unsafe { slice::from_raw_parts(lengths, ranks as usize) };
         let size = type_size as usize;
