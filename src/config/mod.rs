@@ -1,7 +1,9 @@
 //! Settings: what the caller chose, and what the environment fills in.
 
 pub(crate) mod launcher;
+mod nccl_conf;
 pub(crate) mod text;
+pub(crate) mod variables;
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -142,7 +144,7 @@ impl Config {
         Self { host_timeout: Some(timeout), ..self }
     }
 
-    /// The secret for ranks that meet by address and not by id. Overrides `NCCL_STUB_TOKEN`.
+    /// The secret for ranks that join by address and not by id. Overrides `NCCL_STUB_TOKEN`.
     pub fn token(self, token: impl Into<String>) -> Self {
         Self { token: Some(Hidden(token.into())), ..self }
     }

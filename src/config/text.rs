@@ -3,16 +3,31 @@
 use std::env::{self, VarError};
 use std::fmt::{self, Display};
 use std::net::{IpAddr, Ipv6Addr};
+use std::path::PathBuf;
 
+use super::{nccl_conf, variables};
 use crate::{Error, Result};
 
-/// The trimmed value of an environment variable. An empty one is unset.
+/// The trimmed value of an environment variable. An empty one is unset. NCCL's own may come from its files too.
 pub(crate) fn variable(name: &str) -> Result<Option<String>> {
-    match env::var(name) {
-        Ok(value) => Ok(Some(value.trim().to_owned()).filter(|value| !value.is_empty())),
-        Err(VarError::NotPresent) => Ok(None),
-        Err(VarError::NotUnicode(_)) => Err(Error::config(format_args!("{name} is not UTF-8"))),
-    }
+    let in_file = in_nccl_conf(name).map(|(value, _)| value);
+    let value = match env::var(name) {
+        Ok(value) => value,
+        Err(VarError::NotPresent) => in_file.unwrap_or_default().to_owned(),
+        Err(VarError::NotUnicode(_)) => return Err(Error::config(format_args!("{name} is not UTF-8"))),
+    };
+    Ok(Some(value.trim().to_owned()).filter(|value| !value.is_empty()))
+}
+
+fn in_nccl_conf(name: &str) -> Option<(&'static str, &'static PathBuf)> {
+    let applies = name.starts_with("NCCL_") && !variables::is_ours(name) && env::var_os(name).is_none();
+    applies.then(|| nccl_conf::get(name))?
+}
+
+/// `NAME="value"` for a message, with the file that it came from, if any.
+pub(crate) fn assignment(name: &str, value: &str) -> String {
+    let source = in_nccl_conf(name).map(|(_, file)| format!(" (from {})", file.display()));
+    format!("{name}={value:?}{}", source.unwrap_or_default())
 }
 
 /// An environment variable read by `parse`. A value that it refuses is an error that says what `accepts`.
@@ -27,14 +42,15 @@ pub(crate) fn parse_value<T>(
     accepts: &str,
     parse: impl FnOnce(&str) -> Option<T>,
 ) -> Result<Option<T>> {
-    let refuse = |value: &str| Error::config(format_args!("{name}={value:?} is not valid: expected {accepts}"));
+    let refuse =
+        |value: &str| Error::config(format_args!("{} is not valid: expected {accepts}", assignment(name, value)));
     value.map(|value| parse(&value).ok_or_else(|| refuse(&value))).transpose()
 }
 
 /// A host name or IP address, with or without a port.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct HostPort {
-    /// In lower case, without brackets.
+    /// Without brackets.
     pub host: String,
     pub port: Option<u16>,
 }
@@ -60,6 +76,12 @@ impl HostPort {
             None => None,
         };
         (is_name || host.parse::<IpAddr>().is_ok()).then(|| Self { host: host.to_owned(), port })
+    }
+
+    /// Whether this can only mean the machine that reads it. A name that merely resolves to loopback here
+    /// may still be how other machines reach this one.
+    pub fn is_loopback(&self) -> bool {
+        self.host.parse().map_or(self.host.trim_end_matches('.') == "localhost", |ip: IpAddr| ip.is_loopback())
     }
 }
 

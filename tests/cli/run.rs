@@ -10,8 +10,9 @@ use crate::common::process::{Child, DEADLINE};
 use crate::{NCCL_STUB, check, command, finish};
 
 fn script(options: &str, script: &str) -> Command {
-    let mut command = command(NCCL_STUB, &format!("run {options} -- sh -c"));
-    command.arg(script);
+    // The tests may themselves run under nohup or in the background, with signals ignored.
+    let mut command = command("env", "--default-signal");
+    command.arg(NCCL_STUB).args(format!("run {options} -- sh -c").split_whitespace()).arg(script);
     command
 }
 
@@ -121,6 +122,22 @@ fn ranks_that_ignore_signals_are_killed() {
     child.signal(Signal::TERM);
     let (code, output) = finish(child);
     assert!(code == 143 && output.contains("killing the 1 remaining"), "{code}: {output}");
+}
+
+#[test]
+fn the_grace_period_is_as_long_as_it_is_set() {
+    let checkpoint = "trap 'sleep 8; echo saved; exit' TERM; echo ready; while :; do sleep 0.05; done";
+    let jobs = ["20", "0.5"].map(|grace| {
+        let mut child = Child::spawn(&mut script(&format!("-n 1 --grace {grace}"), checkpoint));
+        child.expect("ready");
+        child.signal(Signal::TERM);
+        child
+    });
+    let outcome = |(code, output): (_, String)| (code, output.contains("saved"), output.contains("killing"));
+    assert_eq!(jobs.map(finish).map(outcome), [(143, true, false), (143, false, true)]);
+    for bad in ["-1", "soon", "nan"] {
+        check(&mut script(&format!("-n 1 --grace {bad}"), "true"), 2, "expected a number of seconds");
+    }
 }
 
 #[test]

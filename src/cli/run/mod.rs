@@ -1,5 +1,6 @@
 //! `nccl-stub run`: starts ranks on this host, and sees that all of them end.
 
+mod event;
 #[cfg_attr(not(unix), path = "portable.rs")]
 #[cfg_attr(unix, path = "unix.rs")]
 mod system;
@@ -11,14 +12,13 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use super::complain;
-use crate::config::launcher;
+use crate::config::{LONGEST_WAIT, launcher};
 use crate::{Error, Result};
-use system::Job;
+use event::Event;
+use system::Processes;
 
 /// After a rank fails, the others have this long to say what they saw before they are asked to end.
 const TIME_TO_REPORT: Duration = Duration::from_secs(1);
-/// Ranks that were asked to end are killed after this long.
-const TIME_TO_END: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -28,24 +28,24 @@ pub(super) struct Options {
     /// Let the other ranks go on when one fails
     #[arg(long)]
     keep_going: bool,
+    /// How long ranks that were asked to end have before they are killed
+    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds, allow_negative_numbers = true)]
+    grace: Duration,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
 }
 
-enum Event {
-    /// A rank ended. `status` is what a shell would report.
-    Ended { rank: usize, status: u8, how: String },
-    /// This process got a signal that asks it to end, and passed it on.
-    #[cfg_attr(not(unix), allow(dead_code))]
-    Interrupted { status: u8 },
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let duration = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration.map(|duration| duration.min(LONGEST_WAIT)).ok_or("expected a number of seconds, 0 or more")
 }
 
 pub(super) fn run(options: &Options) -> Result<u8> {
     let mut key = [0; 16];
     getrandom::fill(&mut key).map_err(|cause| Error::system("make the job's key", cause.into()))?;
     let (sender, events) = mpsc::channel();
-    let mut job = Job::new(sender).map_err(|cause| Error::system("prepare to watch the ranks", cause))?;
+    let mut processes = Processes::new(sender).map_err(|cause| Error::system("prepare to watch the ranks", cause))?;
     for rank in 0..options.ranks {
         let mut command = Command::new(&options.command[0]);
         command.args(&options.command[1..]).env(launcher::JOB, hex::encode(key));
@@ -53,12 +53,12 @@ pub(super) fn run(options: &Options) -> Result<u8> {
         if rank > 0 {
             command.stdin(Stdio::null());
         }
-        if let Err(cause) = job.start(rank, command) {
+        if let Err(cause) = processes.start(rank, command) {
             complain(format_args!("cannot start {:?} as rank {rank}: {cause}", options.command[0]));
             return Ok(status_of_failed_start(&cause));
         }
     }
-    Ok(supervise(options, &job, &events))
+    Ok(supervise(options, &processes, &events))
 }
 
 fn status_of_failed_start(cause: &io::Error) -> u8 {
@@ -66,7 +66,7 @@ fn status_of_failed_start(cause: &io::Error) -> u8 {
 }
 
 /// Returns the status of the first failure, when all ranks have ended or the rest are to be killed.
-fn supervise(options: &Options, job: &Job, events: &Receiver<Event>) -> u8 {
+fn supervise(options: &Options, processes: &Processes, events: &Receiver<Event>) -> u8 {
     let (mut running, mut failure) = (options.ranks, None);
     let (mut deadline, mut ending) = (None::<Instant>, false);
     while running > 0 {
@@ -86,9 +86,9 @@ fn supervise(options: &Options, job: &Job, events: &Receiver<Event>) -> u8 {
                 break;
             }
             Ok(Event::Interrupted { status }) => _ = failure.get_or_insert(status),
-            Err(_) => job.ask_to_end(),
+            Err(_) => processes.ask_to_end(),
         }
-        (deadline, ending) = (Some(Instant::now() + TIME_TO_END), true);
+        (deadline, ending) = (Some(Instant::now() + options.grace), true);
     }
     failure.unwrap_or(0)
 }

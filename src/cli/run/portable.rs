@@ -7,15 +7,15 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use super::Event;
+use super::event::Event;
 
 /// Dropping it kills every rank.
-pub(super) struct Job {
+pub(super) struct Processes {
     ranks: Vec<Arc<Mutex<Child>>>,
     events: Sender<Event>,
 }
 
-impl Job {
+impl Processes {
     pub fn new(events: Sender<Event>) -> io::Result<Self> {
         Ok(Self { ranks: Vec::new(), events })
     }
@@ -44,7 +44,7 @@ impl Job {
     }
 }
 
-impl Drop for Job {
+impl Drop for Processes {
     fn drop(&mut self) {
         self.ask_to_end();
     }

@@ -15,7 +15,7 @@ use signal_hook::consts::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SI
 use signal_hook::iterator::{Handle, Signals};
 use signal_hook::low_level::{emulate_default_handler, signal_name};
 
-use super::Event;
+use super::event::Event;
 
 /// Reads process groups until its input closes, and kills them. Not even SIGKILL can keep the input open.
 /// This is a shell because the running executable may be an interpreter and not this command.
@@ -39,23 +39,23 @@ impl Ranks {
 }
 
 /// Dropping it kills every rank and whatever they started.
-pub(super) struct Job {
+pub(super) struct Processes {
     ranks: Ranks,
     keeper: Child,
     signals: Handle,
     events: Sender<Event>,
 }
 
-impl Job {
+impl Processes {
     pub fn new(events: Sender<Event>) -> io::Result<Self> {
         let passed_on = [SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT];
         let signals = Signals::new(passed_on.into_iter().chain((!hangups_are_ignored()).then_some(SIGHUP)))?;
         let mut keeper = Command::new("/bin/sh");
         keeper.args(["-c", KEEPER]).process_group(0).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
-        let job = Self { ranks: Ranks::default(), keeper: keeper.spawn()?, signals: signals.handle(), events };
-        let (ranks, events) = (job.ranks.clone(), job.events.clone());
+        let processes = Self { ranks: Ranks::default(), keeper: keeper.spawn()?, signals: signals.handle(), events };
+        let (ranks, events) = (processes.ranks.clone(), processes.events.clone());
         thread::Builder::new().spawn(move || pass_on_signals(signals, &ranks, &events))?;
-        Ok(job)
+        Ok(processes)
     }
 
     pub fn start(&mut self, rank: usize, mut command: Command) -> io::Result<()> {
@@ -83,7 +83,7 @@ impl Job {
     }
 }
 
-impl Drop for Job {
+impl Drop for Processes {
     fn drop(&mut self) {
         self.signals.close();
         self.ranks.signal(Signal::KILL);

@@ -1,13 +1,17 @@
-//! Reads this process's rank, and where its job meets, from the variables that launchers set.
+//! Reads this process's rank, and where its job's rendezvous is, from the variables that launchers set.
 
-mod hydra;
+mod launch;
+mod mpi;
+mod placement;
 mod slurm;
 #[cfg(test)]
 mod tests;
+mod torchrun;
 
-use std::fmt::Display;
+use launch::{Launch, Lookup};
+pub(crate) use placement::{JobAddress, Placement};
 
-use crate::config::text::{self, HostPort};
+use super::text::{self, HostPort};
 use crate::{Error, Result};
 
 /// The variables of `nccl-stub run`.
@@ -15,43 +19,41 @@ pub(crate) const RANK: &str = "NCCL_STUB_RANK";
 pub(crate) const RANKS: &str = "NCCL_STUB_RANKS";
 pub(crate) const JOB: &str = "NCCL_STUB_JOB";
 
-/// What a launcher says of this process.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Placement {
-    pub launcher: &'static str,
-    pub rank: usize,
-    pub ranks: usize,
-    /// The rank among those on this host.
-    pub local_rank: Option<usize>,
-    pub place: Place,
-}
-
-/// Where rank 0 listens.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Place {
-    /// The exact host and port of `NCCL_COMM_ID`.
-    Address(HostPort),
-    /// Rank 0's host, with no port, and a key that a job's ranks share and that differs between jobs on that host.
-    Job { host: HostPort, key: String },
-}
-
 /// This process's placement, or `None` if no launcher started it.
 pub(crate) fn placement() -> Result<Option<Placement>> {
     placement_in(&text::variable)
 }
 
-/// Gives a variable's trimmed value, or `None` if it is unset or empty.
-type Lookup<'a> = &'a dyn Fn(&str) -> Result<Option<String>>;
+/// The address that the user gave the rendezvous, if any.
+pub(crate) fn named_address() -> Result<Option<HostPort>> {
+    launch::named_address(&text::variable)
+}
 
 fn placement_in(lookup: Lookup) -> Result<Option<Placement>> {
-    for launcher in LAUNCHERS {
-        for &sign in launcher.signs {
-            if lookup(sign)?.is_some_and(|value| (launcher.is_launch)(sign, &value)) {
-                return Launch { launcher, sign, lookup }.placement().map(Some);
-            }
-        }
+    let first_of = |launchers: &'static [Launcher]| launchers.iter().find_map(|it| it.detect(lookup).transpose());
+    let chosen = match (first_of(INNERMOST), first_of(&[BARE_RANK]), first_of(SCHEDULERS)) {
+        (None, Some(bare), Some(scheduler)) => Some(choose(bare?, scheduler?)),
+        (innermost, bare, scheduler) => innermost.or(bare).or(scheduler).or_else(|| first_of(LAST_RESORTS)),
+    };
+    chosen.map(|detected| detected?.placement()).transpose()
+}
+
+/// Decides between a `RANK` that torchrun did not set, and `mpirun` or `srun`. A script under the launcher may have
+/// set it, or a platform may have set it for the whole pod. Only the sizes count, so that all ranks decide alike.
+fn choose<'a>(bare: Detected<'a>, scheduler: Detected<'a>) -> Result<Detected<'a>> {
+    let Ok((size_name, tasks)) = scheduler.size() else { return Ok(bare) };
+    let Some(ranks) = bare.launch.number("WORLD_SIZE")? else { return Ok(scheduler) };
+    // srun is often used to start several small jobs, and mpirun hardly ever.
+    match (ranks, scheduler.launcher.name == SRUN.name) {
+        _ if ranks >= tasks => Ok(bare),
+        (1, false) => Ok(scheduler),
+        (2.., true) => Ok(bare),
+        _ => Err(Error::config(format_args!(
+            "RANK is set with WORLD_SIZE={ranks}, but {} says {size_name}={tasks}: unset RANK for one job of {tasks}, \
+             or number the ranks with {RANK} and {RANKS}",
+            scheduler.launcher.name
+        ))),
     }
-    Ok(None)
 }
 
 struct Launcher {
@@ -63,54 +65,57 @@ struct Launcher {
     /// Names for the world size, best first.
     ranks: &'static [&'static str],
     local_rank: Option<&'static str>,
-    /// Finds rank 0's host and the job's key, given the world size.
-    job: fn(&Launch, usize) -> Result<(HostPort, String)>,
+    /// How many ranks this host has.
+    local_ranks: Option<&'static str>,
+    /// Finds the rendezvous, given the world size.
+    job: fn(&Launch, usize) -> Result<JobAddress>,
 }
 
-/// Launchers nest, and ranks inherit the outer one's variables, so the one that is usually innermost comes first.
-const LAUNCHERS: &[Launcher] = &[
-    Launcher {
-        name: "nccl-stub run",
-        signs: &[RANK, RANKS, JOB],
-        is_launch: |_, _| true,
-        rank: RANK,
-        ranks: &[RANKS],
-        local_rank: None,
-        job: |launch, _| Ok((localhost(), launch.required(JOB)?)),
-    },
-    TORCHRUN,
-    Launcher {
-        name: "Open MPI",
-        signs: &["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
-        is_launch: |_, _| true,
-        rank: "OMPI_COMM_WORLD_RANK",
-        ranks: &["OMPI_COMM_WORLD_SIZE"],
-        local_rank: Some("OMPI_COMM_WORLD_LOCAL_RANK"),
-        job: open_mpi_job,
-    },
-    MPICH,
-    Launcher {
-        name: "srun",
-        signs: &["SLURM_STEP_ID", "SLURM_PROCID"],
-        is_launch: slurm::is_launch,
-        rank: "SLURM_PROCID",
-        ranks: &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"],
-        local_rank: Some("SLURM_LOCALID"),
-        job: slurm::job,
-    },
-    // srun sets these too, and batch scripts export these, so they count only when nothing above does.
+/// Launchers nest, and ranks inherit the outer one's variables, so in each list the usual inner one comes first.
+const INNERMOST: &[Launcher] = &[RUN, TORCHRUN];
+const SCHEDULERS: &[Launcher] = &[OPEN_MPI, MPICH, SRUN];
+const BARE_RANK: Launcher = Launcher { signs: &["RANK"], ..TORCHRUN };
+/// srun sets the first too, and batch scripts export the second.
+const LAST_RESORTS: &[Launcher] = &[
     Launcher { name: "PMI", signs: &["PMI_RANK", "PMI_SIZE"], ..MPICH },
     Launcher { signs: &["WORLD_SIZE", "LOCAL_RANK"], ..TORCHRUN },
 ];
 
+const RUN: Launcher = Launcher {
+    name: "nccl-stub run",
+    signs: &[RANK, RANKS, JOB],
+    is_launch: |_, _| true,
+    rank: RANK,
+    ranks: &[RANKS],
+    local_rank: None,
+    local_ranks: None,
+    job: |launch, _| {
+        let key = launch.required(JOB)?;
+        let is_key_random = hex::decode(&key).is_ok_and(|bytes| bytes.len() >= 16);
+        Ok(JobAddress { is_key_random, ..JobAddress::on_this_host(key) })
+    },
+};
+
 const TORCHRUN: Launcher = Launcher {
     name: "torchrun",
-    signs: &["RANK", "TORCHELASTIC_RUN_ID"],
+    signs: &["TORCHELASTIC_RUN_ID"],
     is_launch: |_, _| true,
     rank: "RANK",
     ranks: &["WORLD_SIZE"],
     local_rank: Some("LOCAL_RANK"),
-    job: torchrun_job,
+    local_ranks: Some("LOCAL_WORLD_SIZE"),
+    job: torchrun::job,
+};
+
+const OPEN_MPI: Launcher = Launcher {
+    name: "Open MPI",
+    signs: &["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
+    is_launch: |_, _| true,
+    rank: "OMPI_COMM_WORLD_RANK",
+    ranks: &["OMPI_COMM_WORLD_SIZE"],
+    local_rank: Some("OMPI_COMM_WORLD_LOCAL_RANK"),
+    local_ranks: Some("OMPI_COMM_WORLD_LOCAL_SIZE"),
+    job: mpi::open_mpi_job,
 };
 
 const MPICH: Launcher = Launcher {
@@ -120,106 +125,76 @@ const MPICH: Launcher = Launcher {
     rank: "PMI_RANK",
     ranks: &["PMI_SIZE"],
     local_rank: Some("MPI_LOCALRANKID"),
-    job: hydra::job,
+    local_ranks: Some("MPI_LOCALNRANKS"),
+    job: mpi::mpich_job,
 };
 
-fn torchrun_job(launch: &Launch, ranks: usize) -> Result<(HostPort, String)> {
-    // torchrun's store holds this port on rank 0's host, so no other job there has it.
-    let port = launch.parsed("MASTER_PORT", "a port", |port| port.parse::<u16>().ok())?;
-    let key = format!("{} {}", launch.present("MASTER_PORT", port)?, launch.optional("TORCHELASTIC_RUN_ID")?);
-    if launch.number("LOCAL_WORLD_SIZE")? == Some(ranks) {
-        // Each host's agent counts restarts for itself, so the count is common to all ranks only on one host.
-        return Ok((localhost(), format!("{key} {}", launch.optional("TORCHELASTIC_RESTART_COUNT")?)));
+const SRUN: Launcher = Launcher {
+    name: "srun",
+    signs: &["SLURM_STEP_ID", "SLURM_PROCID"],
+    is_launch: slurm::is_launch,
+    rank: "SLURM_PROCID",
+    ranks: &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"],
+    local_rank: Some("SLURM_LOCALID"),
+    local_ranks: None,
+    job: slurm::job,
+};
+
+impl Launcher {
+    fn detect<'a>(&'static self, lookup: Lookup<'a>) -> Result<Option<Detected<'a>>> {
+        for &sign in self.signs {
+            if lookup(sign)?.is_some_and(|value| (self.is_launch)(sign, &value)) {
+                return Ok(Some(Detected { launcher: self, launch: Launch { launcher: self.name, sign, lookup } }));
+            }
+        }
+        Ok(None)
     }
-    let host = launch.parsed("MASTER_ADDR", "a host name or address", bare_host)?;
-    Ok((launch.present("MASTER_ADDR", host)?, key))
 }
 
-fn open_mpi_job(launch: &Launch, ranks: usize) -> Result<(HostPort, String)> {
-    launch.require_one_host("OMPI_COMM_WORLD_LOCAL_SIZE", ranks)?;
-    // Open MPI 4's namespace has only 16 bits that vary, but it also gives each job a random number.
-    let random = launch.optional("OMPI_MCA_orte_precondition_transports")?;
-    Ok((localhost(), format!("{} {random}", launch.required("PMIX_NAMESPACE")?)))
+/// A launcher whose variables this process has.
+struct Detected<'a> {
+    launcher: &'static Launcher,
+    launch: Launch<'a>,
 }
 
-fn localhost() -> HostPort {
-    HostPort { host: "localhost".into(), port: None }
-}
+impl Detected<'_> {
+    /// The world size, and the variable that gives it.
+    fn size(&self) -> Result<(&'static str, usize)> {
+        let Self { launcher, launch } = self;
+        let size = launcher.ranks.iter().find_map(|&name| Some((name, launch.number(name).transpose()?)));
+        let (name, ranks) = launch.present(launcher.ranks[0], size)?;
+        Ok((name, ranks?))
+    }
 
-fn bare_host(text: &str) -> Option<HostPort> {
-    HostPort::parse(text).filter(|host| host.port.is_none())
-}
-
-/// The variables of a process that `launcher` started, as `sign` shows.
-struct Launch<'a> {
-    launcher: &'a Launcher,
-    sign: &'a str,
-    lookup: Lookup<'a>,
-}
-
-impl Launch<'_> {
     fn placement(&self) -> Result<Placement> {
-        let launcher = self.launcher;
-        let rank = self.present(launcher.rank, self.number(launcher.rank)?)?;
-        let size = launcher.ranks.iter().find_map(|name| Some((name, self.number(name).transpose()?)));
-        let (size_name, ranks) = self.present(launcher.ranks[0], size)?;
-        let ranks = ranks?;
+        let Self { launcher, launch } = self;
+        let rank = launch.present(launcher.rank, launch.number(launcher.rank)?)?;
+        let (size_name, ranks) = self.size()?;
         if rank >= ranks {
             return Err(Error::config(format_args!("{}={rank} is not below {size_name}={ranks}", launcher.rank)));
         }
         let local_rank = match launcher.local_rank {
-            Some(name) => self.number(name)?,
-            None => (self.lookup)(JOB)?.map(|_| rank),
+            Some(name) => launch.number(name)?,
+            None => (launch.lookup)(JOB)?.map(|_| rank),
         };
-        let address = |text: &str| HostPort::parse(text).filter(|address| address.port.is_some());
-        let place = match self.parsed("NCCL_COMM_ID", "host:port or [IPv6]:port", address)? {
-            Some(address) => Place::Address(address),
-            // A rank that is alone meets nobody, so it needs nothing more from its launcher.
-            None if ranks == 1 => Place::Job { host: localhost(), key: format!("alone {}", std::process::id()) },
+        let mut address = match launch::named_address(launch.lookup)? {
+            Some(address) => JobAddress::new(address, String::new()),
+            // A rank that is alone needs nothing more from its launcher.
+            None if ranks == 1 => JobAddress::on_this_host(format!("alone {}", std::process::id())),
             None => {
-                let (host, key) = (launcher.job)(self, ranks)?;
-                Place::Job { host, key: format!("{} {key}", launcher.name) }
+                let address = (launcher.job)(launch, ranks)?;
+                JobAddress { key: format!("{} {}", launcher.name, address.key), ..address }
             }
         };
-        Ok(Placement { launcher: launcher.name, rank, ranks, local_rank, place })
-    }
-
-    fn parsed<T>(&self, name: &str, accepts: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<Option<T>> {
-        text::parse_value(name, (self.lookup)(name)?, accepts, parse)
-    }
-
-    fn number(&self, name: &str) -> Result<Option<usize>> {
-        self.parsed(name, "a whole number", |number| number.parse().ok())
-    }
-
-    fn optional(&self, name: &str) -> Result<String> {
-        Ok((self.lookup)(name)?.unwrap_or_default())
-    }
-
-    fn required(&self, name: &str) -> Result<String> {
-        self.present(name, (self.lookup)(name)?)
-    }
-
-    fn present<T>(&self, name: &str, value: Option<T>) -> Result<T> {
-        let Self { launcher: Launcher { name: launcher, .. }, sign, .. } = self;
-        value.ok_or_else(|| {
-            Error::config(format_args!("{sign} is set, as under {launcher}, but {name} is not: set both or neither"))
-        })
-    }
-
-    fn require_one_host(&self, local_ranks: &str, ranks: usize) -> Result<()> {
-        match self.number(local_ranks)? {
-            Some(local) if local == ranks => Ok(()),
-            Some(local) => Err(self.needs_address(format_args!("only {local} of the {ranks} ranks are on this host"))),
-            None => Err(self.needs_address(format_args!("{local_ranks} is not set"))),
-        }
-    }
-
-    fn needs_address(&self, cause: impl Display) -> Error {
-        Error::config(format_args!(
-            "cannot find rank 0 under {}, because {cause}: set NCCL_COMM_ID on every rank to rank 0's host and a free \
-             port, such as node1:29400",
-            self.launcher.name
-        ))
+        address.rank_variable = Some(launcher.rank);
+        address.may_span_hosts = match launcher.local_ranks {
+            Some(name) => match launch.number(name)? {
+                Some(local) => local < ranks,
+                // Kubeflow's operators have told the first pod "localhost", and say nothing of hosts.
+                None => (launch.lookup)("KUBERNETES_SERVICE_HOST")?.is_some(),
+            },
+            None => false,
+        };
+        Ok(Placement { launcher: launcher.name, rank, ranks, local_rank, place: address })
     }
 }

@@ -1,6 +1,7 @@
 //! Tells a step started by `srun` from a batch script, and finds the step's first node.
 
-use super::{Launch, bare_host, localhost};
+use super::launch::{Launch, bare_host};
+use super::placement::JobAddress;
 use crate::Result;
 use crate::config::text::HostPort;
 
@@ -15,14 +16,26 @@ pub(super) fn is_launch(sign: &str, value: &str) -> bool {
     }
 }
 
-pub(super) fn job(launch: &Launch, _ranks: usize) -> Result<(HostPort, String)> {
+pub(super) fn job(launch: &Launch, _ranks: usize) -> Result<JobAddress> {
     let key = format!("{}.{}", launch.required("SLURM_JOB_ID")?, launch.required("SLURM_STEP_ID")?);
-    let host = launch.parsed("SLURM_STEP_NODELIST", "a list of nodes such as gpu[01-04,07]", meeting_host)?;
-    Ok((launch.present("SLURM_STEP_NODELIST", host)?, key))
+    let nodes = launch.parsed("SLURM_STEP_NODELIST", "a list of nodes such as gpu[01-04,07]", first_node)?;
+    let (first, has_others) = launch.present("SLURM_STEP_NODELIST", nodes)?;
+    if !has_others {
+        return Ok(JobAddress::on_this_host(key));
+    }
+    // The list is sorted, whatever order these steps give their tasks, and nothing says where task 0 is.
+    let is_irregular =
+        launch.number("SLURM_HET_SIZE")?.is_some() || launch.optional("SLURM_DISTRIBUTION")?.starts_with("arbitrary");
+    let is_first_task = || -> Result<bool> {
+        let is_on_first = launch.required("SLURMD_NODENAME")? == first.host;
+        Ok(is_on_first && launch.number("SLURM_LOCALID")? == Some(0))
+    };
+    let opens = is_irregular.then(is_first_task).transpose()?;
+    Ok(JobAddress { is_slurm_node: true, opens, ..JobAddress::new(first, key) })
 }
 
-/// The first node of a compressed list, which runs task 0, or `localhost` if there is no other.
-fn meeting_host(list: &str) -> Option<HostPort> {
+/// The first node of a compressed list, and whether there are others.
+fn first_node(list: &str) -> Option<(HostPort, bool)> {
     let (mut first, mut rest, mut several) = (String::new(), list, false);
     while let Some((text, tail)) = rest.split_once('[').filter(|(text, _)| !text.contains(',')) {
         let (ranges, tail) = tail.split_once(']')?;
@@ -33,6 +46,6 @@ fn meeting_host(list: &str) -> Option<HostPort> {
         rest = tail;
     }
     first.push_str(rest.split(',').next()?);
-    let first = bare_host(&first)?;
-    Some(if several || rest.contains(',') { first } else { localhost() })
+    // Slurm's own commands heed the letter case of a node's name.
+    Some((HostPort { host: first.trim().to_owned(), ..bare_host(&first)? }, several || rest.contains(',')))
 }

@@ -12,7 +12,7 @@ const HYDRA: &str = "PMI_RANK=4 PMI_SIZE=5 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1";
 const SBATCH: &str = "SLURM_JOB_ID=9 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=16 SLURM_JOB_NODELIST=gpu[01-08]";
 const SRUN: &str = "SLURM_JOB_ID=9 SLURM_STEP_ID=0 SLURM_PROCID=5 SLURM_LOCALID=1 SLURM_NTASKS=16 \
                     SLURM_STEP_NUM_TASKS=6 SLURM_STEP_NODELIST=gpu[03-05]";
-const ADDRESS: &str = "NCCL_COMM_ID=[FD00::2]:4000";
+const ADDRESS: &str = "NCCL_STUB_RENDEZVOUS=[FD00::2]:4000";
 
 /// Later assignments override earlier ones, and an empty one unsets.
 fn read(assignments: &[&str]) -> Result<Option<Placement>> {
@@ -25,11 +25,10 @@ fn read(assignments: &[&str]) -> Result<Option<Placement>> {
 
 fn summary(assignments: &[&str]) -> String {
     let Placement { launcher, rank, ranks, local_rank, place } = read(assignments).unwrap().unwrap();
-    let (Place::Address(host) | Place::Job { host, .. }) = place;
-    format!("{launcher} {rank}/{ranks} {local_rank:?} {host}")
+    format!("{launcher} {rank}/{ranks} {local_rank:?} {}", place.host)
 }
 
-fn place(assignments: &[&str]) -> Place {
+fn address(assignments: &[&str]) -> JobAddress {
     read(assignments).unwrap().unwrap().place
 }
 
@@ -49,7 +48,8 @@ fn an_address_wins_and_needs_only_a_rank_and_a_size() {
     assert_eq!(summary(&[HYDRA, ADDRESS]), "MPICH 4/5 Some(0) [fd00::2]:4000");
     assert_eq!(summary(&[RUN, "NCCL_STUB_JOB=", ADDRESS]), "nccl-stub run 1/2 None [fd00::2]:4000");
     assert_eq!(summary(&["PMI_RANK=0 PMI_SIZE=2", ADDRESS]), "PMI 0/2 None [fd00::2]:4000");
-    assert_eq!(summary(&[SRUN, ADDRESS]), "srun 5/6 Some(1) [fd00::2]:4000");
+    assert_eq!(summary(&[SRUN, ADDRESS, "NCCL_COMM_ID=head:1"]), "srun 5/6 Some(1) [fd00::2]:4000");
+    assert_eq!(summary(&[SRUN, "NCCL_COMM_ID=head:1"]), "srun 5/6 Some(1) head:1");
 }
 
 #[test]
@@ -70,6 +70,40 @@ fn the_inner_launcher_wins() {
 }
 
 #[test]
+fn a_platforms_rank_is_told_from_a_scripts() {
+    let bare = |ranks: usize| format!("RANK=0 WORLD_SIZE={ranks} MASTER_ADDR=head MASTER_PORT=1");
+    assert_eq!(summary(&[OPEN_MPI, &bare(1)]), summary(&[OPEN_MPI]));
+    assert_eq!(summary(&[HYDRA, ADDRESS, &bare(1)]), summary(&[HYDRA, ADDRESS]));
+    assert_eq!(summary(&[SRUN, "RANK=7"]), summary(&[SRUN]));
+    for (launcher, ranks) in [(OPEN_MPI, 4), (OPEN_MPI, 8), (SRUN, 2), (SRUN, 6), (SRUN, 24)] {
+        assert_eq!(summary(&[launcher, &bare(ranks)]), format!("torchrun 0/{ranks} None head"));
+    }
+    for (launcher, ranks) in [(OPEN_MPI, 2), (SRUN, 1)] {
+        assert!(read(&[launcher, &bare(ranks)]).unwrap_err().to_string().contains("unset RANK"));
+        assert!(summary(&[launcher, &bare(ranks), "TORCHELASTIC_RUN_ID=a"]).starts_with("torchrun"));
+    }
+}
+
+#[test]
+fn what_operators_put_in_a_pod_is_understood() {
+    let first = "RANK=0 WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=23456";
+    let spans = |more| address(&[first, more]).may_span_hosts;
+    assert!(spans("LOCAL_WORLD_SIZE=1") && spans("KUBERNETES_SERVICE_HOST=10.96.0.1"));
+    assert!(!spans("") && !spans("LOCAL_WORLD_SIZE=2 KUBERNETES_SERVICE_HOST=10.96.0.1"));
+    assert_eq!(address(&[first, "MASTER_PORT=tcp://10.96.0.7:23456"]), address(&[first]));
+    assert_eq!(summary(&[OPEN_MPI, "OMPI_COMM_WORLD_LOCAL_SIZE=2 MASTER_ADDR=head"]), "Open MPI 3/4 Some(3) head");
+}
+
+#[test]
+fn in_irregular_steps_the_first_task_of_the_first_node_opens_the_rendezvous() {
+    assert_eq!(address(&[SRUN]).opens, None);
+    for layout in ["SLURM_HET_SIZE=2", "SLURM_DISTRIBUTION=arbitrary"] {
+        let opens = |task| address(&[SRUN, layout, "SLURMD_NODENAME=gpu03 SLURM_LOCALID=0", task]).opens;
+        assert_eq!(["", "SLURM_LOCALID=1", "SLURMD_NODENAME=gpu04"].map(opens), [true, false, false].map(Some));
+    }
+}
+
+#[test]
 fn keys_differ_between_jobs_and_not_between_ranks() {
     for (job, another_rank, other_jobs) in [
         (RUN, "NCCL_STUB_RANK=0", "NCCL_STUB_JOB=b2"),
@@ -78,9 +112,9 @@ fn keys_differ_between_jobs_and_not_between_ranks() {
         (OPEN_MPI, "OMPI_COMM_WORLD_RANK=0", "PMIX_NAMESPACE=2 OMPI_MCA_orte_precondition_transports=3f-08"),
         (SRUN, "SLURM_PROCID=0", "SLURM_JOB_ID=10 SLURM_STEP_ID=1"),
     ] {
-        assert_eq!(place(&[job]), place(&[job, another_rank]));
+        assert_eq!(address(&[job]), address(&[job, another_rank]));
         for other in other_jobs.split(' ') {
-            assert_ne!(place(&[job]), place(&[job, other]), "{other}");
+            assert_ne!(address(&[job]), address(&[job, other]), "{other}");
         }
     }
 }
@@ -90,8 +124,8 @@ fn keys_differ_between_jobs_and_not_between_ranks() {
 fn hydra_jobs_are_named_after_the_maker_of_their_socket() {
     use std::os::fd::AsRawFd;
     let (socket, _proxy) = std::os::unix::net::UnixStream::pair().unwrap();
-    let place = place(&[HYDRA, &format!("MPI_LOCALNRANKS=5 PMI_FD={}", socket.as_raw_fd())]);
-    assert_eq!(place, Place::Job { host: localhost(), key: format!("MPICH {}", std::process::id()) });
+    let address = address(&[HYDRA, &format!("MPI_LOCALNRANKS=5 PMI_FD={}", socket.as_raw_fd())]);
+    assert_eq!((address.host.to_string(), address.key), ("localhost".into(), format!("MPICH {}", std::process::id())));
 }
 
 #[test]
@@ -99,7 +133,7 @@ fn node_lists_give_their_first_node() {
     for (list, host) in [
         ("gpu7", "localhost"),
         ("gpu[007]", "localhost"),
-        ("B,a[1-2]", "b"),
+        ("B,a[1-2]", "B"),
         ("gpu[009-011,020],cpu1", "gpu009"),
         ("gpu[4,6]", "gpu4"),
         ("gpu[4],cpu[1-2]", "gpu4"),
@@ -124,10 +158,10 @@ fn half_set_and_bad_variables_are_named() {
         (TORCH, "MASTER_PORT=", "MASTER_PORT is not"),
         (TORCH, "LOCAL_WORLD_SIZE=1 MASTER_ADDR=", "MASTER_ADDR is not"),
         (TORCH, "LOCAL_WORLD_SIZE=1 MASTER_ADDR=head:1", "MASTER_ADDR=\"head:1\""),
-        (OPEN_MPI, "OMPI_COMM_WORLD_LOCAL_SIZE=2", "only 2 of the 4 ranks are on this host: set NCCL_COMM_ID"),
+        (OPEN_MPI, "OMPI_COMM_WORLD_LOCAL_SIZE=2", "only 2 of the 4 ranks are on this host: set NCCL_STUB_RENDEZVOUS"),
         (HYDRA, "", "only 1 of the 5"),
         (HYDRA, "MPI_LOCALNRANKS=5 PMI_FD=-1", "PMI_FD does not lead"),
-        ("", "PMI_RANK=0 PMI_SIZE=2", "set NCCL_COMM_ID"),
+        ("", "PMI_RANK=0 PMI_SIZE=2", "set NCCL_STUB_RENDEZVOUS"),
         (SRUN, "SLURM_STEP_ID=", "SLURM_STEP_ID is not"),
         (SRUN, "SLURM_PROCID=", "SLURM_PROCID is not"),
         (SRUN, "SLURM_STEP_NODELIST=gpu[1-", "SLURM_STEP_NODELIST=\"gpu[1-\""),

@@ -5,10 +5,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use super::handshake::{self, Route};
-use super::peer_info::{PeerInfo, Site};
+use super::peer_info::{Addressing, PeerInfo};
 use super::reactor::{Job, Reactor, advance_all};
-use super::rendezvous::Meeting;
-use super::server::{Answer, Hosting, Report, process_token};
+use super::rendezvous::Rendezvous;
+use super::server::{ClientMessage, Server, ServerMessage, process_token};
 use super::{Connected, mesh, network};
 use crate::config::Settings;
 use crate::engine::wire::{self, Framed};
@@ -20,37 +20,37 @@ use crate::{Error, ErrorKind, Result};
 /// How long a running rendezvous can take to answer.
 const REPLY: Duration = Duration::from_secs(1);
 
-/// Meets the other ranks and connects to each. It succeeds only once every rank is connected.
-pub fn join(meeting: &Meeting, world: World, settings: &Settings) -> Result<Connected> {
+/// Finds the other ranks and connects to each. It succeeds only once every rank is connected.
+pub fn join(rendezvous: &Rendezvous, world: World, settings: &Settings) -> Result<Connected> {
     let (reactor, mut waited) = (&Reactor::default(), Stopwatch::start());
-    let (_hosting, addresses) = if world.rank == 0 && !meeting.is_open {
-        let (listener, addresses) = meeting.listen()?;
-        (Some(Hosting::start(listener, meeting.secret, settings)?), addresses)
+    let (_server, addresses) = if world.rank == 0 && !rendezvous.is_open {
+        let (listener, addresses) = rendezvous.listen()?;
+        (Some(Server::start(listener, rendezvous.secret, settings)?), addresses)
     } else {
-        (None, meeting.addresses()?)
+        (None, rendezvous.addresses()?)
     };
-    let hosted_by = (!meeting.is_open).then_some(0);
-    let line = Framed::new(find(reactor, meeting, &addresses, world, settings, &mut waited)?);
-    let mut visit = Visit { reactor, line, world, settings, hosted_by, has_verdict: false };
-    visit.run(meeting, settings.timeout.saturating_sub(waited.read())).map_err(|error| visit.share(error))
+    let hosted_by = (!rendezvous.is_open).then_some(0);
+    let connection = Framed::new(find(reactor, rendezvous, &addresses, world, settings, &mut waited)?);
+    let mut client = Client { reactor, connection, world, settings, hosted_by, has_verdict: false };
+    client.run(rendezvous, settings.timeout.saturating_sub(waited.read())).map_err(|error| client.share(error))
 }
 
 /// Reaches the rendezvous, waiting for rank 0 to open it if need be.
 fn find(
     reactor: &Reactor,
-    meeting: &Meeting,
+    rendezvous: &Rendezvous,
     addresses: &[SocketAddr],
     world: World,
     settings: &Settings,
     waited: &mut Stopwatch,
 ) -> Result<Socket> {
     let mut causes = String::from("no answer");
-    let knock = |&address: &SocketAddr| -> Job<'_, _> {
+    let call = |&address: &SocketAddr| -> Job<'_, _> {
         Box::pin(async move {
             let connect = async {
                 let socket = reactor.dial(address).await?;
                 socket.set_tcp_nodelay(true).and_then(|()| socket.watch_host(settings.host_timeout))?;
-                handshake::call(reactor, &socket, &meeting.secret, Route::RENDEZVOUS).await.map(|()| socket)
+                handshake::call(reactor, &socket, &rendezvous.secret, Route::RENDEZVOUS).await.map(|()| socket)
             };
             connect.await.map_err(|cause: io::Error| (address, cause))
         })
@@ -58,7 +58,7 @@ fn find(
     let round = |pause| -> Job<'_, _> {
         Box::pin(async move {
             reactor.pause(pause).await;
-            reactor.first_of(addresses.iter().map(knock)).await
+            reactor.first_of(addresses.iter().map(call)).await
         })
     };
     // Rounds overlap, so that a silent stranger on one candidate port does not stop us trying the others.
@@ -75,9 +75,9 @@ fn find(
             causes = shown.map(|(address, cause)| format!("{address}: {cause}")).collect::<Vec<_>>().join("; ");
             if any(os::is_out_of_descriptors) {
                 return Err(Error::new(ErrorKind::System, format_args!("cannot reach the rendezvous: {causes}")));
-            } else if any(is_refusal) && meeting.ports.len() == 1 {
+            } else if any(is_refusal) && rendezvous.ports.len() == 1 {
                 return Err(Error::new(ErrorKind::Protocol, format_args!("the rendezvous cannot be used: {causes}")));
-            } else if meeting.is_open && !any(handshake::was_hung_up) {
+            } else if rendezvous.is_open && !any(handshake::was_hung_up) {
                 let why = "the id was used already, or its maker has exited or cannot be reached";
                 return Err(Error::new(ErrorKind::RankLost, format_args!("{why}: {causes}")));
             }
@@ -86,7 +86,7 @@ fn find(
         if now >= settings.timeout {
             let predicate =
                 format!("opened no rendezvous that answers (timed out after {:?}): {causes}", settings.timeout);
-            return Err(match meeting.is_open {
+            return Err(match rendezvous.is_open {
                 true => Error::new(ErrorKind::Timeout, format_args!("the id's maker {predicate}")),
                 false => Error::of_rank(ErrorKind::Timeout, 0, predicate),
             });
@@ -109,9 +109,9 @@ pub fn check_interrupt(world: World, settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-struct Visit<'a> {
+struct Client<'a> {
     reactor: &'a Reactor,
-    line: Framed,
+    connection: Framed,
     world: World,
     settings: &'a Settings,
     hosted_by: Option<usize>,
@@ -119,20 +119,21 @@ struct Visit<'a> {
     has_verdict: bool,
 }
 
-impl Visit<'_> {
-    fn run(&mut self, meeting: &Meeting, patience: Duration) -> Result<Connected> {
+impl Client<'_> {
+    fn run(&mut self, rendezvous: &Rendezvous, patience: Duration) -> Result<Connected> {
         let (World { rank, ranks }, settings) = (self.world, self.settings);
-        let site = self.site(meeting)?;
-        let (card, listeners) = PeerInfo::new(Some(&site), settings)?;
-        self.report(&Report::Join { rank, ranks, process: process_token(), card });
-        let cards = match self.demand(patience)? {
-            Answer::Roster(cards) if cards.len() == ranks => cards,
+        let addressing = self.addressing(rendezvous)?;
+        let (info, listeners) = PeerInfo::new(Some(&addressing), settings)?;
+        self.report(&ClientMessage::Join { rank, ranks, process: process_token(), info });
+        let roster = match self.demand(patience)? {
+            ServerMessage::Roster(roster) if roster.len() == ranks => roster,
             _ => return Err(self.blame_host(ErrorKind::Protocol, "sent no proper roster")),
         };
         let (reactor, world) = (self.reactor, self.world);
-        let invitation = mesh::Invitation { world, cards: &cards, listeners, secret: meeting.secret, site };
+        let invitation =
+            mesh::Invitation { world, cards: &roster, listeners, secret: rendezvous.secret, site: addressing };
         let connected = mesh::connect(reactor, invitation, settings, &mut || self.hear().map(drop))?;
-        self.report(&Report::Connected);
+        self.report(&ClientMessage::Connected);
         // The ranks that miss a connection reach their deadline first, and know whom to name.
         let verdict = self.demand(settings.timeout + REPLY);
         // If the rendezvous died while it told the ranks, some have joined, and must not take this one for lost.
@@ -140,46 +141,46 @@ impl Visit<'_> {
     }
 
     /// The next answer. If that takes longer than `patience`, the rendezvous is asked whom to name.
-    fn demand(&mut self, patience: Duration) -> Result<Answer> {
+    fn demand(&mut self, patience: Duration) -> Result<ServerMessage> {
         if let Some(answer) = self.next(patience)? {
             return Ok(answer);
         }
-        self.report(&Report::Overdue(self.settings.timeout));
+        self.report(&ClientMessage::Overdue(self.settings.timeout));
         let silent = "does not answer: it is stopped or cannot be reached";
         self.next(REPLY)?.ok_or_else(|| self.blame_host(ErrorKind::Timeout, silent))
     }
 
     /// Peers are given the address by which this rank reached the rendezvous, since that one is known to work.
-    fn site(&self, meeting: &Meeting) -> Result<Site> {
-        let socket = self.line.socket();
+    fn addressing(&self, rendezvous: &Rendezvous) -> Result<Addressing> {
+        let socket = self.connection.socket();
         let ends = socket.local().and_then(|own| Ok((own.ip(), socket.peer()?.ip())));
-        let (own, rendezvous) = ends.map_err(|cause| Error::system("read a socket's address", cause))?;
+        let (own, server) = ends.map_err(|cause| Error::system("read a socket's address", cause))?;
         let bind = match network::chosen_addresses()? {
             _ if self.settings.advertise.is_some() => None,
-            _ if meeting.is_loopback() => Some(own),
+            _ if rendezvous.is_loopback() => Some(own),
             Some(chosen) => {
                 // Rank 0 came by loopback, but the address that it is known by works for the others.
-                let known = || meeting.addresses().unwrap_or_default().into_iter().map(|address| address.ip());
+                let known = || rendezvous.addresses().unwrap_or_default().into_iter().map(|address| address.ip());
                 let fits = |address: &IpAddr| chosen.contains(address) && !address.is_loopback();
                 Some(own).filter(fits).or_else(|| known().find(fits)).or(chosen.first().copied())
             }
             // On the rendezvous's host, any address would have worked. Each peer uses the one that it knows.
-            None if own.is_loopback() || own == rendezvous => None,
+            None if own.is_loopback() || own == server => None,
             None => Some(own),
         };
-        Ok(Site { bind, rendezvous })
+        Ok(Addressing { bind, rendezvous: server })
     }
 
-    fn report(&mut self, report: &Report) {
-        self.line.send(&wire::encode(report));
+    fn report(&mut self, report: &ClientMessage) {
+        self.connection.send(&wire::encode(report));
     }
 
     /// An answer that has arrived, other than a failure.
-    fn hear(&mut self) -> Result<Option<Answer>> {
-        while let Some(answer) = self.reactor.receive(&mut self.line) {
+    fn hear(&mut self) -> Result<Option<ServerMessage>> {
+        while let Some(answer) = self.reactor.receive(&mut self.connection) {
             match answer {
-                Ok(Answer::HostedBy(rank)) => self.hosted_by = Some(rank),
-                Ok(Answer::Failed(error)) => {
+                Ok(ServerMessage::HostedBy(rank)) => self.hosted_by = Some(rank),
+                Ok(ServerMessage::Failed(error)) => {
                     self.has_verdict = true;
                     return Err(error.into());
                 }
@@ -192,7 +193,7 @@ impl Visit<'_> {
         Ok(None)
     }
 
-    fn next(&mut self, patience: Duration) -> Result<Option<Answer>> {
+    fn next(&mut self, patience: Duration) -> Result<Option<ServerMessage>> {
         let mut waited = Stopwatch::start();
         loop {
             let answer = self.hear()?;
@@ -218,7 +219,7 @@ impl Visit<'_> {
             return error;
         }
         let error = error.or_of_rank(self.world.rank);
-        self.report(&Report::Failed((&error).into()));
+        self.report(&ClientMessage::Failed((&error).into()));
         if error.kind() == ErrorKind::Aborted {
             return error;
         }

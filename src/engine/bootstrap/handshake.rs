@@ -141,10 +141,10 @@ pub struct Acceptor<'a, T> {
 impl<'a, T> Acceptor<'a, T> {
     /// Strangers can hold no more descriptors than this, besides those meant for the expected callers.
     const STRANGERS: usize = 128;
-    /// When the door is full, a caller that has had this long makes way for the next.
+    /// When the queue is full, a caller that has had this long makes way for the next.
     const TURN: Duration = Duration::from_millis(500);
 
-    /// `expected` callers alone never fill the door, however slow they are.
+    /// `expected` callers alone never fill the queue, however slow they are.
     pub fn new(listener: Socket, expected: usize) -> Self {
         Self { listener, callers: VecDeque::new(), capacity: expected + Self::STRANGERS }
     }

@@ -8,16 +8,16 @@ use serde::{Deserialize, Serialize};
 
 use super::handshake::{MARK, Secret, VERSION, random};
 use super::network::{self, Host};
-use super::rendezvous::Meeting;
+use super::rendezvous::Rendezvous;
 use super::server;
 use crate::config::Settings;
-use crate::config::launcher::Place;
-use crate::config::text::{self, HostPort};
+use crate::config::launcher::{self, JobAddress};
+use crate::config::text::HostPort;
 use crate::{Config, Error, ErrorKind, Result};
 
 const LEN: usize = 128;
 
-/// Where one job's ranks meet, and the secret that lets them in.
+/// Where one job's rendezvous is, and the secret that lets them in.
 ///
 /// One process makes it and hands it to every rank, as [bytes](Self::as_bytes) or as text. That process
 /// need not be a rank, but must live until all have joined. An id serves one join. Whoever has it can join
@@ -41,7 +41,7 @@ enum Contents {
         port: u16,
         hosts: Vec<Host>,
     },
-    /// `NCCL_COMM_ID`.
+    /// An address that the user gave.
     Address(HostPort),
 }
 
@@ -54,14 +54,13 @@ impl UniqueId {
     /// Makes an id, and starts a thread that introduces the ranks to each other. The thread ends when
     /// they have all joined, or at the timeout.
     ///
-    /// With `NCCL_COMM_ID` set this starts nothing and gives the same id everywhere, as NCCL does.
+    /// With `NCCL_STUB_RENDEZVOUS` or `NCCL_COMM_ID` set this starts nothing and gives the same id everywhere, as NCCL does.
     pub fn with_config(config: &Config) -> Result<Self> {
         Self::open(&config.resolve()?)
     }
 
     pub(crate) fn open(settings: &Settings) -> Result<Self> {
-        let with_port = |text: &str| HostPort::parse(text).filter(|address| address.port.is_some());
-        match text::parsed("NCCL_COMM_ID", "host:port or [IPv6]:port", with_port)? {
+        match launcher::named_address()? {
             Some(address) => Self::encode(&Contents::Address(address)),
             None => Self::open_at(network::interfaces()?.into_iter().map(|(_, address)| address).collect(), settings),
         }
@@ -88,7 +87,7 @@ impl UniqueId {
                 outcome => break outcome?,
             };
         };
-        server::serve_detached(listener, id.meeting(settings)?.secret, settings).map(|()| id)
+        server::serve_detached(listener, id.rendezvous(settings)?.secret, settings).map(|()| id)
     }
 
     /// The id's bytes, to send to the other ranks.
@@ -108,13 +107,20 @@ impl UniqueId {
         bytes.starts_with(&MARK)
     }
 
-    pub(crate) fn meeting(&self, settings: &Settings) -> Result<Meeting> {
+    pub(crate) fn rendezvous(&self, settings: &Settings) -> Result<Rendezvous> {
         Ok(match self.contents()? {
-            Contents::Open { secret, port, hosts } => {
-                Meeting { hosts, ports: vec![port], secret: Secret::from_text(&["id"]).derive(&secret), is_open: true }
-            }
-            Contents::Address(address) => Meeting::at(&Place::Address(address), settings),
+            Contents::Open { secret, port, hosts } => Rendezvous {
+                hosts,
+                ports: vec![port],
+                secret: Secret::from_text(&["id"]).derive(&secret),
+                is_open: true,
+            },
+            Contents::Address(address) => Rendezvous::at(&JobAddress::new(address, String::new()), settings),
         })
+    }
+
+    pub(crate) fn meeting(&self, settings: &Settings) -> Result<Rendezvous> {
+        self.rendezvous(settings)
     }
 
     fn encode(contents: &Contents) -> Result<Self> {

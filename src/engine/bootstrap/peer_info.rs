@@ -28,9 +28,9 @@ pub struct PeerInfo {
     address: (Option<Host>, u16),
 }
 
-/// A rank's place on the network.
+/// How a rank listens for its peers, and reaches them.
 #[derive(Clone, Debug)]
-pub struct Site {
+pub struct Addressing {
     /// Where to listen; `None` for every interface.
     pub bind: Option<IpAddr>,
     /// The address at which this rank reached the rendezvous, and so the ranks on that host.
@@ -45,14 +45,14 @@ pub struct Listeners {
 }
 
 impl PeerInfo {
-    /// Describes the calling thread, and opens its listeners at `site`. A world of threads has no site.
-    pub fn new(site: Option<&Site>, settings: &Settings) -> Result<(Self, Listeners)> {
+    /// Describes the calling thread, and opens its listeners at `addressing`. A world of threads has no addressing.
+    pub fn new(addressing: Option<&Addressing>, settings: &Settings) -> Result<(Self, Listeners)> {
         let mut processors = Vec::new();
         for processor in os::usable_processors() {
             processors.resize(processor / 64 + 1, 0);
             processors[processor / 64] |= 1 << (processor % 64);
         }
-        let mut card = Self {
+        let mut info = Self {
             nonce: random()?,
             host: Secret::from_text(&["host", &os::kernel_identity()]).prefix(),
             processors,
@@ -63,39 +63,41 @@ impl PeerInfo {
             address: (None, 0),
         };
         let mut listeners = Listeners::default();
-        let Some(site) = site else { return Ok((card, listeners)) };
-        if card.allows_shm {
-            match os::listen_locally(&card.local_name()) {
+        let Some(addressing) = addressing else { return Ok((info, listeners)) };
+        if info.allows_shm {
+            match os::listen_locally(&info.local_name()) {
                 Ok(listener) => listeners.local = Some(listener),
-                Err(_) if card.allows_tcp => card.allows_shm = false,
+                Err(_) if info.allows_tcp => info.allows_shm = false,
                 Err(cause) => {
                     let message = format_args!("shared memory is required, but cannot be offered: {cause}");
                     return Err(Error::new(ErrorKind::Unavailable, message));
                 }
             }
         }
-        if card.allows_tcp {
-            let (listener, port) = network::listen(site.bind.as_slice(), &network::allowed_ports(settings))?;
+        if info.allows_tcp {
+            let (listener, port) = network::listen(addressing.bind.as_slice(), &network::allowed_ports(settings))?;
             listeners.tcp = Some(listener);
-            card.address = match &settings.advertise {
+            info.address = match &settings.advertise {
                 Some(advertised) => (Some(Host::new(&advertised.host)), advertised.port.unwrap_or(port)),
-                None => (site.bind.map(Host::Ip), port),
+                None => (addressing.bind.map(Host::Ip), port),
             };
         }
-        Ok((card, listeners))
+        Ok((info, listeners))
     }
 
     pub fn local_name(&self) -> String {
         hex::encode(self.nonce)
     }
 
-    /// Where a rank at `site` can dial this one.
-    pub fn addresses(&self, site: &Site) -> Result<Vec<SocketAddr>> {
+    /// Where a rank at `addressing` can dial this one.
+    pub fn addresses(&self, addressing: &Addressing) -> Result<Vec<SocketAddr>> {
         let (host, port) = &self.address;
-        host.as_ref().unwrap_or(&Host::Ip(site.rendezvous)).resolve(*port)
+        host.as_ref().unwrap_or(&Host::Ip(addressing.rendezvous)).resolve(*port)
     }
 
     pub fn processors(&self) -> impl Iterator<Item = usize> {
         (0..self.processors.len() * 64).filter(|processor| self.processors[processor / 64] >> (processor % 64) & 1 == 1)
     }
 }
+
+pub use Addressing as Site;

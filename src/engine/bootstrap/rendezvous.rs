@@ -6,7 +6,7 @@ use super::handshake::Secret;
 use super::network::{self, Host};
 use crate::Result;
 use crate::config::Settings;
-use crate::config::launcher::Place;
+use crate::config::launcher::JobAddress;
 use crate::os::Socket;
 
 /// A job that has only a key tries this many ports, which lie below the ones that kernels hand out.
@@ -14,7 +14,7 @@ const CANDIDATES: usize = 8;
 const FIRST_CANDIDATE: u16 = 20000;
 const CANDIDATE_RANGE: u16 = 12000;
 
-pub struct Meeting {
+pub struct Rendezvous {
     /// Ways to reach one host, best first.
     pub hosts: Vec<Host>,
     /// The rendezvous is on one of these.
@@ -24,20 +24,18 @@ pub struct Meeting {
     pub is_open: bool,
 }
 
-impl Meeting {
-    /// A meeting at a place that was named, whose secret comes from the token.
-    pub fn at(place: &Place, settings: &Settings) -> Self {
+impl Rendezvous {
+    /// A rendezvous at a place that was named, whose secret comes from the token.
+    pub fn at(address: &JobAddress, settings: &Settings) -> Self {
         let token = settings.token.as_ref().map_or("", |token| &token.0);
-        let (host, key, ports) = match place {
-            Place::Address(address) => (address, "", address.port.into_iter().collect()),
-            Place::Job { host, key } => (host, key.as_str(), candidates(key, settings)),
-        };
+        let JobAddress { host, key, .. } = address;
+        let ports = host.port.map_or_else(|| candidates(key, settings), |port| vec![port]);
         let secret = Secret::from_text(&["secret", key, token]);
-        let meeting = Self { hosts: vec![Host::new(&host.host)], ports, secret, is_open: false };
-        if token.is_empty() && !meeting.is_loopback() {
-            tracing::warn!(%host, "meeting without NCCL_STUB_TOKEN: anyone who can reach that host can join the job");
+        let rendezvous = Self { hosts: vec![Host::new(&host.host)], ports, secret, is_open: false };
+        if token.is_empty() && !rendezvous.is_loopback() {
+            tracing::warn!(%host, "rendezvous without NCCL_STUB_TOKEN: anyone who can reach that host can join the job");
         }
-        meeting
+        rendezvous
     }
 
     /// Whether every rank must be on this host.
@@ -79,3 +77,5 @@ fn candidates(key: &str, settings: &Settings) -> Vec<u16> {
     let len = ports.len();
     ports.cycle().skip(hash % len).take(count.min(len)).collect()
 }
+
+pub use Rendezvous as Meeting;

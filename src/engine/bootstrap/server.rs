@@ -1,4 +1,4 @@
-//! The rendezvous: it collects the ranks' cards, sends out the roster, and passes on any failure until
+//! The rendezvous: it collects the ranks' peer info, sends out the roster, and passes on any failure until
 //! every rank is connected.
 
 use std::collections::BTreeSet;
@@ -25,12 +25,12 @@ pub const MISMATCH_LINGER: Duration = Duration::from_secs(1);
 
 /// What a rank says to the rendezvous.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Report {
+pub enum ClientMessage {
     Join {
         rank: usize,
         ranks: usize,
         process: u64,
-        card: PeerInfo,
+        info: PeerInfo,
     },
     /// This rank's deadline has come. Only the rendezvous knows whom to name.
     Overdue(Duration),
@@ -39,7 +39,7 @@ pub enum Report {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Answer {
+pub enum ServerMessage {
     /// The rendezvous runs in this rank's process, so if it goes, so has that rank.
     HostedBy(usize),
     Roster(Vec<PeerInfo>),
@@ -61,12 +61,12 @@ pub fn serve_detached(listener: Socket, secret: Secret, settings: &Settings) -> 
 }
 
 /// The rendezvous that rank 0 runs. Dropping it frees the port for the next job.
-pub struct Hosting {
+pub struct Server {
     dismissed: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Hosting {
+impl Server {
     pub fn start(listener: Socket, secret: Secret, settings: &Settings) -> Result<Self> {
         let dismissed = Arc::new(AtomicBool::new(false));
         let (flag, settings) = (dismissed.clone(), settings.clone());
@@ -77,22 +77,22 @@ impl Hosting {
     }
 }
 
-impl Drop for Hosting {
+impl Drop for Server {
     fn drop(&mut self) {
         self.dismissed.store(true, Ordering::Relaxed);
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
-struct Guest {
-    line: Framed,
+struct Registration {
+    connection: Framed,
     rank: Option<usize>,
 }
 
 #[derive(Default)]
-struct Rendezvous {
+struct State {
     /// Empty until the first rank says how large the world is.
-    cards: Vec<Option<PeerInfo>>,
+    roster: Vec<Option<PeerInfo>>,
     first_rank: usize,
     hosted_by: Option<usize>,
     arrivals: usize,
@@ -110,84 +110,84 @@ fn serve(
 ) {
     let (reactor, mut unused) = (&Reactor::default(), Stopwatch::start());
     // A rank that is turned away here calls again, so none needs a place kept for it.
-    let mut door = Some(Acceptor::new(listener, 0));
-    let (mut state, mut guests) = (Rendezvous::default(), Vec::<Guest>::new());
+    let mut acceptor = Some(Acceptor::new(listener, 0));
+    let (mut state, mut clients) = (State::default(), Vec::<Registration>::new());
     let greet = |socket: Socket| -> Job<'_, _> {
         Box::pin(async move {
             socket.set_tcp_nodelay(true).and_then(|()| socket.watch_host(settings.host_timeout))?;
             handshake::answer(reactor, &socket, secret, Route::RENDEZVOUS.to).await?;
-            Ok(Guest { line: Framed::new(socket), rank: None })
+            Ok(Registration { connection: Framed::new(socket), rank: None })
         })
     };
     loop {
-        if let Some(Err(error)) = door.as_mut().map(|door| door.admit(reactor, &mut guests, greet)) {
+        if let Some(Err(error)) = acceptor.as_mut().map(|acceptor| acceptor.admit(reactor, &mut clients, greet)) {
             state.fail(error.context("the rendezvous failed"));
         }
         let is_dismissed = dismissed.load(Ordering::Relaxed);
         let hosted_by = state.hosted_by;
-        guests.retain_mut(|guest| state.attend(reactor, guest));
+        clients.retain_mut(|client| state.attend(reactor, client));
         if is_dismissed {
             state.fail(Error::of_rank(ErrorKind::Aborted, 0, "gave up joining"));
         }
 
         // The host's own rank hears last: once it has heard, its process may exit.
-        guests.sort_by_key(|guest| guest.rank == state.hosted_by);
+        clients.sort_by_key(|client| client.rank == state.hosted_by);
         if let (None, Some(rank)) = (hosted_by, state.hosted_by) {
-            announce(&mut guests, &Answer::HostedBy(rank));
+            announce(&mut clients, &ServerMessage::HostedBy(rank));
         }
         if let Some((error, since)) = &state.failure {
-            announce(&mut guests, &Answer::Failed(error.into()));
-            guests.retain(|guest| guest.rank.is_none());
-            let all_know = door.is_none() || (1..=state.arrivals).contains(&state.cards.len());
+            announce(&mut clients, &ServerMessage::Failed(error.into()));
+            clients.retain(|client| client.rank.is_none());
+            let all_know = acceptor.is_none() || (1..=state.arrivals).contains(&state.roster.len());
             if all_know && error.kind() != ErrorKind::Mismatch || since.elapsed() >= linger(error) {
                 return;
             }
-        } else if state.cards.is_empty() {
+        } else if state.roster.is_empty() {
             if unused.read() > settings.timeout {
                 return;
             }
-        } else if door.is_some() && state.arrivals == state.cards.len() {
+        } else if acceptor.is_some() && state.arrivals == state.roster.len() {
             // Closing first keeps a quick rank's next job from reaching this one's listener.
-            door = None;
-            announce(&mut guests, &Answer::Roster(state.cards.iter().flatten().cloned().collect()));
+            acceptor = None;
+            announce(&mut clients, &ServerMessage::Roster(state.roster.iter().flatten().cloned().collect()));
             reactor.wake_at(Instant::now());
-        } else if state.connected.len() == state.cards.len() {
-            return announce(&mut guests, &Answer::AllConnected);
+        } else if state.connected.len() == state.roster.len() {
+            return announce(&mut clients, &ServerMessage::AllConnected);
         }
         reactor.wait();
     }
 }
 
-fn announce(guests: &mut [Guest], answer: &Answer) {
+fn announce(clients: &mut [Registration], answer: &ServerMessage) {
     let frame = wire::encode(answer);
-    guests.iter_mut().filter(|guest| guest.rank.is_some()).for_each(|guest| guest.line.send(&frame));
+    clients.iter_mut().filter(|client| client.rank.is_some()).for_each(|client| client.connection.send(&frame));
 }
 
-impl Rendezvous {
+impl State {
     fn fail(&mut self, error: Error) {
         self.failure.get_or_insert((error, Instant::now()));
     }
 
-    /// Hears all that `guest` has to say, and returns whether it is still there.
-    fn attend(&mut self, reactor: &Reactor, guest: &mut Guest) -> bool {
-        while let Some(report) = reactor.receive(&mut guest.line) {
-            match (report, guest.rank) {
-                (Ok(Report::Join { rank, ranks, process, card }), None) => {
-                    (guest.rank, self.arrivals) = (Some(rank), self.arrivals + 1);
+    /// Hears all that `client` has to say, and returns whether it is still there.
+    fn attend(&mut self, reactor: &Reactor, client: &mut Registration) -> bool {
+        while let Some(report) = reactor.receive(&mut client.connection) {
+            match (report, client.rank) {
+                (Ok(ClientMessage::Join { rank, ranks, process, info }), None) => {
+                    (client.rank, self.arrivals) = (Some(rank), self.arrivals + 1);
                     World::new(rank, ranks)
-                        .and_then(|world| self.world(world, card))
+                        .and_then(|world| self.register(world, info))
                         .unwrap_or_else(|error| self.fail(error));
                     match self.hosted_by {
-                        Some(host) => guest.line.send(&wire::encode(&Answer::HostedBy(host))),
+                        Some(host) => client.connection.send(&wire::encode(&ServerMessage::HostedBy(host))),
                         None => self.hosted_by = (process == process_token()).then_some(rank),
                     }
                 }
-                (Ok(Report::Overdue(timeout)), Some(rank)) => {
+                (Ok(ClientMessage::Overdue(timeout)), Some(rank)) => {
                     self.straggler(rank, timeout).into_iter().for_each(|error| self.fail(error));
                 }
-                (Ok(Report::Connected), Some(rank)) => _ = self.connected.insert(rank),
-                (Ok(Report::Failed(error)), rank) => {
-                    (guest.rank, self.arrivals) =
+                (Ok(ClientMessage::Connected), Some(rank)) => _ = self.connected.insert(rank),
+                (Ok(ClientMessage::Failed(error)), rank) => {
+                    (client.rank, self.arrivals) =
                         (rank.or(Some(usize::MAX)), self.arrivals + usize::from(rank.is_none()));
                     self.fail(error.into());
                 }
@@ -208,9 +208,9 @@ impl Rendezvous {
 
     /// Names the rank that `waiter` is waiting for, unless its answer is already on its way.
     fn straggler(&self, waiter: usize, timeout: Duration) -> Option<Error> {
-        let mut ranks = 0..self.cards.len();
+        let mut ranks = 0..self.roster.len();
         if !self.connected.contains(&waiter) {
-            let absent: Vec<_> = ranks.filter(|&rank| self.cards[rank].is_none()).collect();
+            let absent: Vec<_> = ranks.filter(|&rank| self.roster[rank].is_none()).collect();
             return (!absent.is_empty()).then(|| never_joined(&absent, timeout));
         }
         let predicate = format!("did not finish joining: it is stopped (timed out after {timeout:?})");
@@ -219,17 +219,17 @@ impl Rendezvous {
             .map(|rank| Error::of_rank(ErrorKind::Timeout, rank, predicate))
     }
 
-    fn world(&mut self, world: World, card: PeerInfo) -> Result<()> {
-        if self.cards.is_empty() {
-            (self.cards, self.first_rank) = (vec![None; world.ranks], world.rank);
+    fn register(&mut self, world: World, info: PeerInfo) -> Result<()> {
+        if self.roster.is_empty() {
+            (self.roster, self.first_rank) = (vec![None; world.ranks], world.rank);
         }
-        let first = World { rank: self.first_rank, ranks: self.cards.len() };
-        check_seat(first, world, |rank| self.cards[rank].is_some()).map(|()| self.cards[world.rank] = Some(card))
+        let first = World { rank: self.first_rank, ranks: self.roster.len() };
+        check_rank(first, world, |rank| self.roster[rank].is_some()).map(|()| self.roster[world.rank] = Some(info))
     }
 }
 
 /// Refuses a rank that disagrees with the first to come on the world's size, or whose number is taken.
-pub fn check_seat(first: World, world: World, is_taken: impl FnOnce(usize) -> bool) -> Result<()> {
+pub fn check_rank(first: World, world: World, is_taken: impl FnOnce(usize) -> bool) -> Result<()> {
     if world.ranks != first.ranks {
         let call = |world: World| (world.rank, format!("join with a world size of {}", world.ranks));
         return Err(Error::mismatch(call(first), call(world)));
@@ -250,3 +250,7 @@ pub fn never_joined(absent: &[usize], timeout: Duration) -> Error {
     let predicate = format_args!("did not join{others} (timed out after {timeout:?})");
     Error::of_rank(ErrorKind::Timeout, absent.first().copied().unwrap_or_default(), predicate)
 }
+
+pub use check_rank as check_seat;
+#[cfg(test)]
+pub use {ClientMessage as Report, ServerMessage as Answer};

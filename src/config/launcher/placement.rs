@@ -1,0 +1,42 @@
+//! What a launcher says of a process and its job.
+
+use crate::config::text::HostPort;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Placement {
+    pub launcher: &'static str,
+    pub rank: usize,
+    pub ranks: usize,
+    /// The rank among those on this host.
+    pub local_rank: Option<usize>,
+    pub place: JobAddress,
+}
+
+/// Where a job's rendezvous is, and who opens it.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct JobAddress {
+    /// With no port, the port follows from `key`.
+    pub host: HostPort,
+    /// Text that a job's ranks share, and that differs between jobs on that host.
+    pub key: String,
+    pub is_key_random: bool,
+    /// Whether `host` is the name of a Slurm node, which need not be a host name.
+    pub is_slurm_node: bool,
+    /// Whether ranks may be on other hosts, even if this one is told `localhost`.
+    pub may_span_hosts: bool,
+    /// Whether this process opens the rendezvous, where that need not fall to rank 0.
+    pub opens: Option<bool>,
+    /// The variable that gave this process its rank.
+    pub rank_variable: Option<&'static str>,
+}
+
+impl JobAddress {
+    pub fn new(host: HostPort, key: String) -> Self {
+        let (opens, rank_variable) = (None, None);
+        Self { host, key, is_key_random: false, is_slurm_node: false, may_span_hosts: false, opens, rank_variable }
+    }
+
+    pub(super) fn on_this_host(key: String) -> Self {
+        Self::new(HostPort { host: "localhost".into(), port: None }, key)
+    }
+}
