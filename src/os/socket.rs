@@ -70,8 +70,11 @@ impl Socket {
 
     /// `WouldBlock` while the connection is still being made.
     pub fn connected(&self) -> io::Result<()> {
+        // Windows gives the peer's address while the connection is pending, so only readiness shows that it has ended.
+        let mut writable = [PollFd::new(&**self, PollFlags::OUT)];
+        let has_ended = rustix::event::poll(&mut writable, Some(&Timespec::default())).is_ok_and(|ready| ready > 0);
         self.take_error()?.map_or(Ok(()), Err)?;
-        let peer = self.peer_addr().map_err(|_| ErrorKind::WouldBlock)?;
+        let peer = self.peer_addr().ok().filter(|_| has_ended).ok_or(ErrorKind::WouldBlock)?;
         // Dialling a free local port again and again ends up connecting the socket to itself.
         if self.local_addr()? == peer { Err(ErrorKind::ConnectionRefused.into()) } else { Ok(()) }
     }
@@ -211,5 +214,23 @@ impl Poller {
             std::thread::sleep(timeout.min(Duration::from_millis(1)));
         }
         self.0.iter().map(move |polled| failed || !polled.revents().is_empty())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pending_connection_is_not_taken_for_a_made_one() {
+        // A listener with no room leaves all but the first few callers pending.
+        let listener = socket2::Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        listener.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).and_then(|()| listener.listen(1)).unwrap();
+        let address = listener.local_addr().unwrap().as_socket().unwrap();
+        let callers: Vec<_> = (0..8).map(|_| Socket::dial(address).unwrap()).collect();
+        std::thread::sleep(Duration::from_millis(100));
+        let made: Vec<_> = callers.iter().filter(|caller| caller.connected().is_ok()).collect();
+        assert!((1..callers.len()).contains(&made.len()), "{} were made", made.len());
+        made.iter().for_each(|caller| assert_eq!(caller.write(&[IoSlice::new(&[1])]).unwrap(), 1));
     }
 }
