@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Lists everything that programs may rely on: the Rust API, the Python API, the flags and the variables.
 
-The listing is docs/public-api.txt, whose lines are kept for good. The C API is the drop-in's header,
-which its own test compares. Run with Rust 1.90, since each rustdoc words a few signatures in its own way.
+The listing is docs/public-api.txt, whose lines are kept for good: losing a line of a release's listing, in
+tests/release_*/, is an error even when the listing is rewritten. The C API is the drop-in's header, which its
+own test compares. Run with Rust 1.90, since each rustdoc words a few signatures in its own way.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 LISTING = ROOT / "docs" / "public-api.txt"
+RELEASED = [ROOT / "tests" / "release_0_1" / "public-api.txt"]
 
 
 def output(*command: str) -> str:
@@ -94,11 +96,15 @@ def main() -> int:
     parser.add_argument("--check", action="store_true", help="show how the listing differs, and do not rewrite it")
     arguments = parser.parse_args()
     lines = sorted({*rust(), *python(), *flags(arguments.command), *variables()})
+    released = {line for path in RELEASED for line in path.read_text().splitlines()}
+    lost = sorted(released.difference(lines))
     if not arguments.check:
         LISTING.write_text("\n".join(lines) + "\n")
     changes = list(difflib.unified_diff(LISTING.read_text().splitlines(), lines, str(LISTING), "now", n=0, lineterm=""))
     print(*changes or ["The public API is as listed."], sep="\n")
-    return 1 if changes else 0
+    for line in lost:
+        print(f"Released, and now lost: {line}")
+    return 1 if changes or lost else 0
 
 
 if __name__ == "__main__":

@@ -77,6 +77,11 @@ fn the_portable_program_passes_with_nvidias_headers() {
 }
 
 #[test]
+fn a_program_for_release_0_1_still_works() {
+    assert_eq!(Program::new("release_0_1").run(&[]), "ok\n");
+}
+
+#[test]
 fn nccls_rules_hold() {
     assert_eq!(Program::new("rules").run(&[]), "ok\n");
 }
