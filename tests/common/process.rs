@@ -12,6 +12,8 @@ use std::{env, thread};
 pub const DEADLINE: Duration = Duration::from_secs(90);
 
 const ROLE: &str = "NCCL_STUB_TEST_ROLE";
+/// Names the program that runs this binary, where the kernel cannot.
+const EMULATOR: &str = "NCCL_STUB_TEST_EMULATOR";
 
 /// In a child process, the role that its parent gave it.
 pub fn role() -> Option<String> {
@@ -30,7 +32,8 @@ pub fn again_under(wrapper: &[&str], role: impl ToString) -> Command {
 
 /// Like [`again_under`], for any `test` of this binary.
 pub fn test_under(test: &str, wrapper: &[&str], role: impl ToString) -> Command {
-    let mut words = wrapper.iter().map(Into::into).chain([env::current_exe().unwrap().into_os_string()]);
+    let program = env::var_os(EMULATOR).into_iter().chain([env::current_exe().unwrap().into_os_string()]);
+    let mut words = wrapper.iter().map(Into::into).chain(program);
     let mut command = Command::new(words.next().unwrap());
     command.args(words).args([test, "--exact", "--include-ignored", "--nocapture", "--quiet"]);
     command.env(ROLE, role.to_string()).env("NCCL_SOCKET_IFNAME", "lo").env("NCCL_RAS_ENABLE", "0");
