@@ -7,6 +7,10 @@
 #[allow(dead_code, unused_imports, reason = "the benchmark uses a part")]
 mod library {
     pub mod error;
+    pub mod memory {
+        mod span;
+        pub use span::*;
+    }
     pub mod reduce;
     pub mod types;
 }

@@ -32,6 +32,7 @@ mod config;
 mod cuda;
 mod engine;
 mod error;
+mod executor;
 mod memory;
 mod nccl;
 mod operation;

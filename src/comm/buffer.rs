@@ -1,9 +1,8 @@
 //! What a collective can read and write: the buffer traits, and host memory.
-#![allow(unsafe_code)]
 
 use bytemuck::Pod;
 
-use crate::memory::{Span, Stream};
+use crate::memory::{Span, SpanMut, Stream};
 use crate::operation::Unit;
 use crate::{Error, ErrorKind, Result};
 
@@ -28,10 +27,10 @@ pub trait Guard {}
 
 impl<T> Guard for T {}
 
-/// A buffer that is borrowed for one call.
+/// A buffer that is borrowed for one call, through a span of type `S`.
 #[expect(missing_debug_implementations, reason = "public only so that the sealed traits can name it")]
-pub struct View<'a> {
-    pub(crate) span: Span,
+pub struct Borrowed<'a, S> {
+    pub(crate) span: S,
     pub(crate) unit: Unit,
     /// The stream that orders a device buffer's use.
     pub(crate) stream: Stream,
@@ -39,22 +38,31 @@ pub struct View<'a> {
     pub(crate) guard: Option<Box<dyn Guard + 'a>>,
 }
 
-impl View<'_> {
-    /// A buffer that a call does not have.
-    pub(crate) fn nothing(unit: Unit) -> Self {
-        Self { span: Span::EMPTY, unit, stream: Stream::default(), guard: None }
+pub type View<'a> = Borrowed<'a, Span<'a>>;
+pub type ViewMut<'a> = Borrowed<'a, SpanMut<'a>>;
+
+impl<'a, S> Borrowed<'a, S> {
+    #[inline]
+    fn host<T: 'static>(span: S) -> Self {
+        Self { span, unit: Unit::of::<T>(), stream: Stream::default(), guard: None }
+    }
+
+    /// The other side of a call that has only this buffer.
+    #[inline]
+    pub(super) fn twin<Other>(&self, span: Other) -> Borrowed<'a, Other> {
+        Borrowed { span, unit: self.unit, stream: self.stream, guard: None }
     }
 }
 
 pub(super) mod sealed {
-    use super::{Result, View};
+    use super::{Result, View, ViewMut};
 
     pub trait Read {
         fn view(&self) -> View<'_>;
     }
 
     pub trait Write {
-        fn view_mut(&mut self) -> View<'_>;
+        fn view_mut(&mut self) -> ViewMut<'_>;
     }
 
     pub trait Make<Owned> {
@@ -76,17 +84,14 @@ impl<T: Pod + Send> Allocate for [T] {
 impl<T: Pod> sealed::Read for [T] {
     #[inline]
     fn view(&self) -> View<'_> {
-        // SAFETY: the view keeps the slice borrowed, and is only ever a source.
-        View { span: unsafe { Span::host(self.as_ptr().cast(), size_of_val(self)) }, ..View::nothing(Unit::of::<T>()) }
+        View::host::<T>(Span::of(self))
     }
 }
 
 impl<T: Pod> sealed::Write for [T] {
     #[inline]
-    fn view_mut(&mut self) -> View<'_> {
-        // SAFETY: the view keeps the slice borrowed uniquely, and any bytes make a valid `Pod`.
-        let span = unsafe { Span::host(self.as_mut_ptr().cast(), size_of_val(self)) };
-        View { span, ..View::nothing(Unit::of::<T>()) }
+    fn view_mut(&mut self) -> ViewMut<'_> {
+        ViewMut::host::<T>(SpanMut::of(self))
     }
 }
 
@@ -131,7 +136,7 @@ macro_rules! forward {
 
         impl<$($generics)*> sealed::Write for $outer where $inner: BufferMut {
             #[inline]
-            fn view_mut(&mut self) -> View<'_> {
+            fn view_mut(&mut self) -> ViewMut<'_> {
                 let $this = self;
                 <$inner as sealed::Write>::view_mut($unique)
             }

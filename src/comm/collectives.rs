@@ -20,7 +20,7 @@ macro_rules! collectives {
         /// [`all_reduce`](Self::all_reduce), with the result in place of the input.
         #[inline]
         pub fn all_reduce_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, op: $reducer) -> Result<()> {
-            self.submit_reduction(Prepared::single(AllReduce, self.world(), buffer.view_mut(), 0)?, op)
+            self.submit_reduction(Prepared::in_place(AllReduce, self.world(), buffer.view_mut(), 0)?, op)
         }
 
         /// Reduces every rank's `send` into `recv` at `root`. Elsewhere `recv` is not used, and may be empty.
@@ -31,7 +31,7 @@ macro_rules! collectives {
 
         /// [`reduce`](Self::reduce), with the result in place of the root's input.
         pub fn reduce_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, op: $reducer, root: usize) -> Result<()> {
-            self.submit_reduction(Prepared::single(Reduce, self.world(), buffer.view_mut(), root)?, op)
+            self.submit_reduction(Prepared::in_place(Reduce, self.world(), buffer.view_mut(), root)?, op)
         }
 
         /// Copies `send` at `root` to every rank's `recv`. Elsewhere `send` is not used, and may be empty.
@@ -42,7 +42,7 @@ macro_rules! collectives {
 
         /// Copies `buffer` at `root` to every other rank's.
         pub fn broadcast_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, root: usize) -> Result<()> {
-            self.submit(Prepared::single(Broadcast, self.world(), buffer.view_mut(), root)?)
+            self.submit(Prepared::in_place(Broadcast, self.world(), buffer.view_mut(), root)?)
         }
 
         /// Puts every rank's `send` end to end, in rank order, in every rank's `recv`.
@@ -53,7 +53,7 @@ macro_rules! collectives {
 
         /// [`all_gather`](Self::all_gather), where `buffer` has a block for each rank and holds this rank's already.
         pub fn all_gather_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B) -> Result<()> {
-            self.submit(Prepared::single(AllGather, self.world(), buffer.view_mut(), 0)?)
+            self.submit(Prepared::in_place(AllGather, self.world(), buffer.view_mut(), 0)?)
         }
 
         /// Reduces every rank's `send`, which has a block for each rank, and gives each rank its block in `recv`.
@@ -64,7 +64,7 @@ macro_rules! collectives {
 
         /// [`reduce_scatter`](Self::reduce_scatter), with the result in place of this rank's own block.
         pub fn reduce_scatter_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, op: $reducer) -> Result<()> {
-            self.submit_reduction(Prepared::single(ReduceScatter, self.world(), buffer.view_mut(), 0)?, op)
+            self.submit_reduction(Prepared::in_place(ReduceScatter, self.world(), buffer.view_mut(), 0)?, op)
         }
 
         /// Sends each rank its block of `send`, and receives each rank's into that rank's block of `recv`.
@@ -75,7 +75,7 @@ macro_rules! collectives {
 
         /// [`all_to_all`](Self::all_to_all), with each block received in place of the one sent.
         pub fn all_to_all_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B) -> Result<()> {
-            self.submit(Prepared::single(AllToAll, self.world(), buffer.view_mut(), 0)?)
+            self.submit(Prepared::in_place(AllToAll, self.world(), buffer.view_mut(), 0)?)
         }
 
         /// Puts every rank's `send` end to end in `recv` at `root`. Elsewhere `recv` is not used, and may be empty.
@@ -86,7 +86,7 @@ macro_rules! collectives {
 
         /// [`gather`](Self::gather), where every rank's `buffer` has a block for each rank and holds its own already.
         pub fn gather_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, root: usize) -> Result<()> {
-            self.submit(Prepared::single(Gather, self.world(), buffer.view_mut(), root)?)
+            self.submit(Prepared::in_place(Gather, self.world(), buffer.view_mut(), root)?)
         }
 
         /// Gives each rank its block of `send` at `root`. Elsewhere `send` is not used, and may be empty.
@@ -97,7 +97,7 @@ macro_rules! collectives {
 
         /// [`scatter`](Self::scatter), where every rank's `buffer` has a block for each rank and receives its own.
         pub fn scatter_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, root: usize) -> Result<()> {
-            self.submit(Prepared::single(Scatter, self.world(), buffer.view_mut(), root)?)
+            self.submit(Prepared::in_place(Scatter, self.world(), buffer.view_mut(), root)?)
         }
 
         /// [`all_gather`](Self::all_gather) of uneven blocks: rank `r` sends `counts[r]` elements.
@@ -135,10 +135,10 @@ macro_rules! collectives {
         ) -> Result<()>
         where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized {
             let world = self.world();
-            self.submit(Prepared::with(AllToAllV, send.view(), recv.view_mut(), |unit, send, recv| {
-                let send = Displaced(send, send_counts, send_displacements);
-                Task::displaced(world, unit, send, Displaced(recv, recv_counts, recv_displacements))
-            })?)
+            let to = Displaced { counts: send_counts, displacements: send_displacements };
+            let from = Displaced { counts: recv_counts, displacements: recv_displacements };
+            let build = |unit, buffers| Task::displaced(world, unit, buffers, to, from);
+            self.submit(Prepared::with(AllToAllV, send.view(), recv.view_mut(), build)?)
         }
 
         /// Sends `buffer` to `peer`, which must [`recv`](Self::recv) the same count and type.
@@ -146,12 +146,12 @@ macro_rules! collectives {
         /// This may wait until the peer receives, so ranks that send to each other do it in a
         /// [group](Communicator::group). Messages between two ranks arrive in order.
         pub fn send<B: Buffer + ?Sized>(self: $receiver, buffer: &$($borrow)? B, peer: usize) -> Result<()> {
-            self.submit(Prepared::single(Send, self.world(), buffer.view(), peer)?)
+            self.submit(Prepared::send(self.world(), buffer.view(), peer)?)
         }
 
         /// Receives into `buffer` what `peer` [sends](Self::send).
         pub fn recv<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, peer: usize) -> Result<()> {
-            self.submit(Prepared::single(Recv, self.world(), buffer.view_mut(), peer)?)
+            self.submit(Prepared::in_place(Recv, self.world(), buffer.view_mut(), peer)?)
         }
     };
 }

@@ -8,18 +8,16 @@ use bytemuck::Pod;
 use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceRepr};
 use cudarc::driver::{DeviceSlice, SyncOnDrop, ValidAsZeroBits};
 
-use super::buffer::{Allocate, Buffer, BufferMut, View, sealed};
-use crate::memory::{Span, Stream};
+use super::buffer::{Allocate, Borrowed, Buffer, BufferMut, View, ViewMut, sealed};
+use crate::memory::{Span, SpanMut, Stream};
 use crate::operation::Unit;
 use crate::{Error, ErrorKind, Result};
 
 /// The guard records the buffer's use when it is dropped, which is after the work is on the stream.
-fn view<'a, T: Pod>((address, guard): (u64, SyncOnDrop<'a>), len: usize, stream: &CudaStream) -> View<'a> {
-    // SAFETY: the view keeps the buffer borrowed, and cudarc orders later uses and the freeing after its stream.
-    let span = unsafe { Span::device(address, len * size_of::<T>()) };
+fn borrowed<'a, T: Pod, S>(span: S, guard: SyncOnDrop<'a>, stream: &CudaStream) -> Borrowed<'a, S> {
     let stream =
         if stream.context().is_primary() { Stream(stream.cu_stream().expose_provenance()) } else { Stream::FOREIGN };
-    View { span, unit: Unit::of::<T>(), stream, guard: Some(Box::new(guard)) }
+    Borrowed { span, unit: Unit::of::<T>(), stream, guard: Some(Box::new(guard)) }
 }
 
 macro_rules! readable {
@@ -31,7 +29,9 @@ macro_rules! readable {
         impl<T: Pod> sealed::Read for $buffer {
             fn view(&self) -> View<'_> {
                 let stream = DeviceSlice::stream(self);
-                view::<T>(self.device_ptr(stream), self.len(), stream)
+                let (address, guard) = self.device_ptr(stream);
+                // SAFETY: the view keeps the buffer borrowed, and cudarc orders later uses and the freeing after its stream.
+                borrowed::<T, _>(unsafe { Span::device(address, self.len() * size_of::<T>()) }, guard, stream)
             }
         }
 
@@ -52,10 +52,12 @@ macro_rules! writable {
         impl<T: Pod> BufferMut for $buffer {}
 
         impl<T: Pod> sealed::Write for $buffer {
-            fn view_mut(&mut self) -> View<'_> {
+            fn view_mut(&mut self) -> ViewMut<'_> {
                 // SAFETY: the buffer keeps its stream alive, and is borrowed for as long as the view.
                 let (stream, len) = (unsafe { &*Arc::as_ptr(DeviceSlice::stream(self)) }, self.len());
-                view::<T>(self.device_ptr_mut(stream), len, stream)
+                let (address, guard) = self.device_ptr_mut(stream);
+                // SAFETY: as for a view, and the borrow is unique.
+                borrowed::<T, _>(unsafe { SpanMut::device(address, len * size_of::<T>()) }, guard, stream)
             }
         }
     )*};

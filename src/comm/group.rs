@@ -17,7 +17,7 @@ pub struct Group<'a> {
 
 impl Communicator {
     /// Runs the operations that `add` lists, together: the collectives in order, then all the sends and
-    /// receives at once. If `add` fails or panics, none is run.
+    /// receives at once. If `add` fails, none is run. If it panics, the communicator fails too.
     ///
     /// ```
     /// # let comm = nccl_stub::Communicator::from_env(nccl_stub::Config::new())?;
@@ -55,8 +55,8 @@ impl Communicator {
     /// ```
     pub fn group<'a>(&'a self, add: impl FnOnce(&mut Group<'a>) -> Result<()>) -> Result<()> {
         let mut group = Group { comm: self, tasks: Vec::new(), guards: Vec::new() };
-        add(&mut group)?;
-        group.comm.shared.run_group(&mut group.tasks)
+        self.dispatcher.engine().fail_on_panic(|| add(&mut group))?;
+        self.dispatcher.call_group(&group.tasks)
     }
 }
 

@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::thread;
 
 use super::Communicator;
-use super::device::{Device, Lineage};
-use super::dispatch::Shared;
+use super::device::{Device, Lineage, Parent};
+use super::dispatch::Dispatcher;
 use crate::config::launcher;
 use crate::engine::Engine;
-use crate::operation::World;
+use crate::executor::{Executor, Queue};
+use crate::operation::{Operation, World};
 use crate::{Config, Error, ErrorKind, Result, UniqueId};
 
 /// This process's rank among those that its launcher started on this host, or `None` if no launcher says.
@@ -75,18 +76,23 @@ impl Communicator {
     /// Splits the world by `color`. Every rank calls this; those with no color get no communicator.
     /// The new ranks are ordered by `key`, and then by their old rank.
     pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
-        let parent = &*self.shared;
-        parent.catch_up()?;
-        match parent.engine.split(color.map(u64::from), key)? {
-            Some(engine) => Self::from_engine(engine, Lineage::Split(parent)).map(Some),
-            None => Device::sit_out_split(parent).map(|()| None),
-        }
+        let parent = &*self.dispatcher;
+        parent.executor.call(&Operation::Split, true, || {
+            parent.executor.catch_up()?;
+            match parent.engine().split(color.map(u64::from), key)? {
+                Some(engine) => Self::from_engine(engine, Lineage::Split(self.parent())).map(Some),
+                None => Device::sit_out_split(self.parent()).map(|()| None),
+            }
+        })
     }
 
     /// Makes a communicator of `ranks`, in that order. Only those ranks call this, each with the same list.
     pub fn subgroup(&self, ranks: &[usize]) -> Result<Self> {
-        self.shared.catch_up()?;
-        Self::from_engine(self.shared.engine.regroup(ranks, true)?, Lineage::Subgroup)
+        let executor = &self.dispatcher.executor;
+        executor.call(&"subgroup", false, || {
+            executor.catch_up()?;
+            Self::from_engine(executor.engine.regroup(ranks, true)?, Lineage::Subgroup)
+        })
     }
 
     /// After a failure, makes a new communicator of the survivors, in their old order. Any rank may have
@@ -97,17 +103,20 @@ impl Communicator {
     /// apart, and a failed call may have written part of its buffers, so their first task is to agree on
     /// where to resume.
     pub fn shrink(&self) -> Result<Self> {
-        Self::from_engine(self.shared.engine.shrink()?, Lineage::Shrunk(&self.shared))
+        Self::from_engine(self.dispatcher.engine().shrink()?, Lineage::Shrunk(self.parent()))
+    }
+
+    fn parent(&self) -> Parent<'_> {
+        Parent { executor: &self.dispatcher.executor, device: self.dispatcher.device.as_ref() }
     }
 
     fn from_engine(engine: Engine, lineage: Lineage<'_>) -> Result<Self> {
-        let engine = Arc::new(engine);
-        let (device, reason) = match engine.wants_gpu {
-            true => Device::choose_backend(&engine, lineage)?,
+        let executor = Executor::new(engine, Queue::new());
+        let (device, reason) = match executor.engine.wants_gpu {
+            true => Device::choose_backend(&executor.engine, lineage)?,
             false => (None, "no device is named, so there are only host buffers".to_owned()),
         };
-        let (worker, requests) = Default::default();
-        let comm = Self { shared: Arc::new(Shared { device, worker, requests, engine, reason }) };
+        let comm = Self { dispatcher: Arc::new(Dispatcher { device, executor, reason }) };
         tracing::info!(rank = comm.rank(), backend = %comm.backend(), reason = comm.backend_reason(), "chose a backend");
         Ok(comm)
     }

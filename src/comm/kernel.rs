@@ -1,5 +1,6 @@
 //! A reducer for device buffers that launches the caller's own GPU kernel.
 
+use std::cell::RefCell;
 use std::ffi::c_void;
 use std::fmt::{self, Display};
 
@@ -52,11 +53,12 @@ impl<F> Kernel<F> {
 }
 
 impl<T, E: Display, F: FnMut(Operands) -> Result<(), E>> Reduce<T> for Kernel<F> {
-    fn lend(mut self, rank: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()> {
-        run(Lent(Reduction::Kernel(&mut |total, next, count, stream| {
-            let [total, next] = [total, next].map(|span| span.start().addr() as u64);
+    fn lend(self, rank: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()> {
+        let launch = RefCell::new(self.0);
+        run(Lent(Reduction::Kernel(&|total, next, count, stream| {
+            let [total, next] = [*total, next].map(|span| span.address() as u64);
             let operands = Operands { total, next, count, stream: std::ptr::with_exposed_provenance_mut(stream.0) };
-            guarded(rank, "reducer", || (self.0)(operands))?.map_err(|cause| {
+            guarded(rank, "reducer", || launch.borrow_mut()(operands))?.map_err(|cause| {
                 Error::of_rank(ErrorKind::Aborted, rank, format_args!("failed in its reducer: {cause}"))
             })
         })))

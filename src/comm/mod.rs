@@ -1,6 +1,5 @@
 //! The safe, typed API.
 
-mod apply;
 mod buffer;
 mod collectives;
 #[cfg(feature = "cuda")]
@@ -15,7 +14,6 @@ mod raw;
 mod reducer;
 mod request;
 mod unsized_data;
-mod worker;
 
 use std::fmt;
 use std::panic::{RefUnwindSafe, UnwindSafe};
@@ -23,7 +21,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use buffer::{Allocate, Buffer, BufferMut};
-use dispatch::Shared;
+use dispatch::Dispatcher;
 pub use group::Group;
 pub use join::local_rank;
 pub use kernel::{Kernel, Operands};
@@ -47,10 +45,13 @@ const DROP_GRACE: Duration = Duration::from_secs(5);
 /// Every wait has a deadline. The first failure reaches every rank, names the rank at fault, and is the
 /// answer to every later call. An argument that is refused before anything is sent is no such failure.
 ///
-/// Calls from several threads take turns. Dropping the communicator tells the peers that this rank has
+/// Any thread may make calls, and they take turns. But ranks pair collectives by their order, so if two threads are
+/// in blocking collectives that carry data at once, the communicator fails.
+///
+/// A panic that leaves a call fails the communicator. Dropping the communicator tells the peers that this rank has
 /// left, or during a panic, that it has aborted.
 pub struct Communicator {
-    shared: Arc<Shared>,
+    dispatcher: Arc<Dispatcher>,
 }
 
 impl Communicator {
@@ -66,56 +67,57 @@ impl Communicator {
 
     /// The device that the [`Config`](crate::Config::device) named.
     pub fn device(&self) -> Option<usize> {
-        self.shared.engine.settings().device
+        self.dispatcher.engine().settings().device
     }
 
     /// What carries device buffers: [`Backend::Nccl`] or [`Backend::Cpu`]. It is the same on every rank.
     pub fn backend(&self) -> Backend {
-        self.shared.device.as_ref().map_or(Backend::Cpu, device::Device::backend)
+        self.dispatcher.device.as_ref().map_or(Backend::Cpu, device::Device::backend)
     }
 
     /// Why the [backend](Self::backend) is what it is, for people to read.
     pub fn backend_reason(&self) -> &str {
-        &self.shared.reason
+        &self.dispatcher.reason
     }
 
     /// How the CPU engine reaches `peer`: [`Transport::Shm`] or [`Transport::Tcp`]. `None` if that is no peer.
     pub fn transport(&self, peer: usize) -> Option<Transport> {
-        self.shared.engine.transport(peer)
+        self.dispatcher.engine().transport(peer)
     }
 
     /// The first failure, if there has been one.
     pub fn failure(&self) -> Option<Error> {
-        self.shared.engine.check().err()
+        self.dispatcher.engine().check().err()
     }
 
     /// Returns when every rank has called it. It does not wait for device work.
     pub fn barrier(&self) -> Result<()> {
-        self.shared.run(&mut Task::barrier(self.world(), Call::bare(Operation::Barrier)))
+        self.dispatcher.call(&Task::barrier(self.world(), Call::bare(Operation::Barrier)))
     }
 
     /// Waits for this rank's requests and device work. Device results can be trusted once this succeeds.
     pub fn synchronize(&self) -> Result<()> {
-        let shared = &self.shared;
-        (shared.catch_up().and_then(|()| shared.finish_device_work()))
-            .and_then(|()| shared.engine.check_so_far())
-            .map_err(|error| shared.engine.control.turned_away(error, &"synchronize"))
+        let (dispatcher, engine) = (&self.dispatcher, self.dispatcher.engine());
+        engine
+            .fail_on_panic(|| dispatcher.executor.catch_up().and_then(|()| dispatcher.finish_device_work()))
+            .and_then(|()| engine.check_so_far())
+            .map_err(|error| engine.control.turned_away(error, &"synchronize"))
     }
 
     /// Fails the communicator on every rank, and frees any call that is blocked. Peers get `reason` (up to
     /// about 2,000 characters). Any thread may call this; only the first failure counts.
     pub fn abort(&self, reason: &str) {
-        self.shared.engine.abort(reason);
+        self.dispatcher.engine().abort(reason);
     }
 
     #[inline]
     fn world(&self) -> World {
-        self.shared.engine.world()
+        self.dispatcher.engine().world()
     }
 
     #[inline]
-    fn submit(&self, mut prepared: Prepared<'_>) -> Result<()> {
-        self.shared.run(&mut prepared.task)
+    fn submit(&self, prepared: Prepared<'_>) -> Result<()> {
+        self.dispatcher.call(&prepared.task)
     }
 
     #[inline(always)]
@@ -124,21 +126,25 @@ impl Communicator {
         reducer.lend(
             self.rank(),
             #[inline(always)]
-            |reduction| self.shared.run(&mut task.reduced(reduction.0)?),
+            |reduction| {
+                let mut task = task;
+                task.reduce_with(reduction.0)?;
+                self.dispatcher.call(&task)
+            },
         )
     }
 }
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        if self.shared.engine.is_inherited() {
+        if self.dispatcher.engine().is_inherited() {
             // The threads that teardown waits for do not exist in a forked child.
-            return std::mem::forget(self.shared.clone());
+            return std::mem::forget(self.dispatcher.clone());
         }
         if std::thread::panicking() {
             self.abort("it panicked");
         }
-        self.shared.worker.drain_within(DROP_GRACE);
+        self.dispatcher.executor.queue.drain_within(DROP_GRACE);
     }
 }
 

@@ -1,9 +1,8 @@
 //! Turns a call's buffers into a checked task.
 
-use super::buffer::{Guard, View};
-use crate::memory::Span;
-use crate::operation::Operation;
-use crate::operation::{self, Task, World};
+use super::buffer::{Guard, View, ViewMut};
+use crate::memory::SpanMut;
+use crate::operation::{Blocks, Operation, Task, Unit, World};
 use crate::{Error, Result};
 
 /// A task, and what must be kept until it has run or is on its stream.
@@ -18,8 +17,8 @@ impl<'a> Prepared<'a> {
     pub fn with(
         operation: Operation,
         send: View<'a>,
-        recv: View<'a>,
-        build: impl FnOnce(crate::operation::Unit, Span, Span) -> Result<Task<'a>>,
+        recv: ViewMut<'a>,
+        build: impl FnOnce(Unit, Blocks<'a>) -> Result<Task<'a>>,
     ) -> Result<Self> {
         let refuse = |why: std::fmt::Arguments<'_>| Err(Error::argument(format_args!("{operation}: {why}")));
         if send.unit != recv.unit {
@@ -31,73 +30,55 @@ impl<'a> Prepared<'a> {
                 send.unit.size
             ));
         }
-        let mut task = build(send.unit, send.span, recv.span)?;
+        let mut task = build(send.unit, Blocks { send: send.span, recv: recv.span })?;
         if task.send.on_device() && task.recv.on_device() && send.stream != recv.stream {
             return refuse(format_args!("the send and receive buffers are on different streams"));
         }
-        task.stream = if task.recv.on_device() && recv.span.on_device() { recv.stream } else { send.stream };
+        task.stream = if task.recv.on_device() { recv.stream } else { send.stream };
         Ok(Self { task, guards: [send.guard, recv.guard] })
     }
 
     #[inline(always)]
-    pub fn new(operation: Operation, world: World, send: View<'a>, recv: View<'a>, root: usize) -> Result<Self> {
+    pub fn new(operation: Operation, world: World, send: View<'a>, recv: ViewMut<'a>, root: usize) -> Result<Self> {
         Self::with(
             operation,
             send,
             recv,
             #[inline(always)]
-            |unit, send, recv| Task::new(operation, world, unit, send, recv, root),
+            |unit, buffers| Task::new(operation, world, unit, buffers, root),
         )
     }
 
-    /// A call with one buffer.
+    /// A call with one buffer, which it may write.
     #[inline(always)]
-    pub fn single(operation: Operation, world: World, buffer: View<'a>, root: usize) -> Result<Self> {
-        use Operation::*;
+    pub fn in_place(operation: Operation, world: World, buffer: ViewMut<'a>, root: usize) -> Result<Self> {
         Self::with(
             operation,
-            buffer.twin(),
+            buffer.twin(*buffer.span),
             buffer,
             #[inline(always)]
-            |unit, whole, _| {
-                let own = || {
-                    let block = operation::equal_block(whole, world, unit).map_err(|error| error.context(operation))?;
-                    Ok::<_, Error>(whole.part(world.rank * block, block))
-                };
-                let (send, recv) = match operation {
-                    AllGather | Gather => (own()?, whole),
-                    ReduceScatter | Scatter => (whole, own()?),
-                    _ => (whole, whole),
-                };
-                Task::new(operation, world, unit, send, recv, root)
-            },
+            |unit, buffers| Task::in_place(operation, world, unit, buffers.recv, root),
         )
+    }
+
+    pub fn send(world: World, buffer: View<'a>, peer: usize) -> Result<Self> {
+        let nothing = buffer.twin(SpanMut::EMPTY);
+        Self::new(Operation::Send, world, buffer, nothing, peer)
     }
 
     pub fn counted(
         operation: Operation,
         world: World,
         send: View<'a>,
-        recv: View<'a>,
+        recv: ViewMut<'a>,
         counts: &[usize],
     ) -> Result<Self> {
-        Self::with(operation, send, recv, |unit, send, recv| Task::counted(operation, world, unit, send, recv, counts))
+        Self::with(operation, send, recv, |unit, buffers| Task::counted(operation, world, unit, buffers, counts))
     }
 
-    pub fn counted_in_place(operation: Operation, world: World, buffer: View<'a>, counts: &[usize]) -> Result<Self> {
-        Self::with(operation, buffer.twin(), buffer, |unit, whole, _| {
-            let own = operation::packed("whole", whole, world, unit, counts)
-                .map_err(|error| error.context(operation))?[world.rank];
-            let (send, recv) = if operation == Operation::AllGatherV { (own, whole) } else { (whole, own) };
-            Task::counted(operation, world, unit, send, recv, counts)
+    pub fn counted_in_place(operation: Operation, world: World, buffer: ViewMut<'a>, counts: &[usize]) -> Result<Self> {
+        Self::with(operation, buffer.twin(*buffer.span), buffer, |unit, buffers| {
+            Task::counted_in_place(operation, world, unit, buffers.recv, counts)
         })
-    }
-}
-
-impl View<'_> {
-    /// The same memory, for the other side of an in-place call.
-    #[inline]
-    fn twin<'b>(&self) -> View<'b> {
-        View { span: self.span, unit: self.unit, stream: self.stream, guard: None }
     }
 }

@@ -4,8 +4,8 @@
 use std::ffi::c_void;
 use std::marker::PhantomData;
 
-use super::buffer::{Buffer, BufferMut, View, sealed};
-use crate::memory::{Span, Stream};
+use super::buffer::{Borrowed, Buffer, BufferMut, View, ViewMut, sealed};
+use crate::memory::{Span, SpanMut, Stream};
 use crate::operation::Unit;
 use crate::{DataType, Error, Result};
 
@@ -14,18 +14,23 @@ use crate::{DataType, Error, Result};
 pub enum Dynamic {}
 
 #[derive(Clone, Copy, Debug)]
-struct Raw {
-    span: Span,
+struct Raw<S> {
+    span: S,
     unit: Unit,
     stream: Stream,
 }
 
-// SAFETY: a raw buffer stands for a byte slice, and is no less shareable than one.
-unsafe impl Sync for Raw {}
+// SAFETY: a raw buffer stands for a byte slice. It gives out a span to write only through a unique borrow.
+unsafe impl<S> Send for Raw<S> {}
+// SAFETY: as above.
+unsafe impl<S> Sync for Raw<S> {}
 
-impl Raw {
-    fn new(span: Span, unit: Unit, stream: Stream) -> Result<Self> {
-        let (start, len) = (span.start().addr(), span.len());
+impl<S: Copy> Raw<S> {
+    fn new<'a>(span: S, unit: Unit, stream: Stream) -> Result<Self>
+    where
+        S: Into<Span<'a>>,
+    {
+        let (start, len) = (span.into().address(), span.into().len());
         if unit.size == 0 || !len.is_multiple_of(unit.size) {
             return Err(Error::argument(format_args!("{len} bytes are not a whole number of {unit}s")));
         }
@@ -36,16 +41,16 @@ impl Raw {
     }
 
     #[inline]
-    fn view(&self) -> View<'_> {
-        View { span: self.span, unit: self.unit, stream: self.stream, guard: None }
+    fn borrowed<'a, T>(&self, span: T) -> Borrowed<'a, T> {
+        Borrowed { span, unit: self.unit, stream: self.stream, guard: None }
     }
 }
 
 macro_rules! raw_buffer {
-    ($(#[$docs:meta])* $name:ident, $bytes:ty, $pointer:ty, $as_pointer:ident, $access:literal) => {
+    ($(#[$docs:meta])* $name:ident, $span:ident, $bytes:ty, $pointer:ty, $as_pointer:ident, $access:literal) => {
         $(#[$docs])*
         #[derive(Debug)]
-        pub struct $name<'a>(Raw, PhantomData<$bytes>);
+        pub struct $name<'a>(Raw<$span<'a>>, PhantomData<$bytes>);
 
         impl<'a> $name<'a> {
             /// Host bytes that hold elements of `data_type`, at any alignment.
@@ -60,7 +65,7 @@ macro_rules! raw_buffer {
             #[doc = concat!("The memory is initialised and ", $access, " during every call that is given this buffer.")]
             pub unsafe fn host(data_type: DataType, start: $pointer, bytes: usize) -> Result<Self> {
                 // SAFETY: the caller vouches for the memory.
-                let span = unsafe { Span::host(start.cast(), bytes) };
+                let span = unsafe { $span::host(start.cast(), bytes) };
                 Raw::new(span, data_type.into(), Stream::default()).map(|raw| Self(raw, PhantomData))
             }
 
@@ -72,7 +77,7 @@ macro_rules! raw_buffer {
             /// run the work that a call puts on it. The stream lives until then too.
             pub unsafe fn device(data_type: DataType, address: u64, bytes: usize, stream: *mut c_void) -> Result<Self> {
                 // SAFETY: the caller vouches for the memory.
-                let span = unsafe { Span::device(address, bytes) };
+                let span = unsafe { $span::device(address, bytes) };
                 Raw::new(span, data_type.into(), Stream(stream.expose_provenance())).map(|raw| Self(raw, PhantomData))
             }
 
@@ -89,7 +94,7 @@ macro_rules! raw_buffer {
         impl sealed::Read for $name<'_> {
             #[inline]
             fn view(&self) -> View<'_> {
-                self.0.view()
+                self.0.borrowed(self.0.span.into())
             }
         }
     };
@@ -98,7 +103,7 @@ macro_rules! raw_buffer {
 raw_buffer! {
     /// Host or device memory to read, with a run-time data type. A length that is not a whole number of
     /// elements is refused.
-    RawBuffer, &'a [u8], *const c_void, as_ptr, "written by nothing else"
+    RawBuffer, Span, &'a [u8], *const c_void, as_ptr, "written by nothing else"
 }
 
 raw_buffer! {
@@ -113,14 +118,14 @@ raw_buffer! {
     /// assert!(RawBufferMut::new(DataType::F64, &mut tensor[..20]).is_err());
     /// # Ok::<(), nccl_stub::Error>(())
     /// ```
-    RawBufferMut, &'a mut [u8], *mut c_void, as_mut_ptr, "writable, and used by nothing else"
+    RawBufferMut, SpanMut, &'a mut [u8], *mut c_void, as_mut_ptr, "writable, and used by nothing else"
 }
 
 impl BufferMut for RawBufferMut<'_> {}
 
 impl sealed::Write for RawBufferMut<'_> {
     #[inline]
-    fn view_mut(&mut self) -> View<'_> {
-        self.0.view()
+    fn view_mut(&mut self) -> ViewMut<'_> {
+        self.0.borrowed(self.0.span)
     }
 }

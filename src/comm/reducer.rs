@@ -1,12 +1,13 @@
 //! What can combine a reduction's operands.
 #![allow(unsafe_code)]
 
+use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use bytemuck::Pod;
 
-use super::apply;
 use super::raw::Dynamic;
+use crate::memory::apply::{self, MAX_ALIGNMENT};
 use crate::operation::Reduction;
 use crate::{Element, Error, ErrorKind, Op, Result};
 
@@ -64,28 +65,28 @@ impl Reduce<Dynamic> for Op {
 }
 
 impl<T: Pod, F: FnMut(&mut [T], &[T])> Reduce<T> for F {
-    fn lend(mut self, rank: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()> {
-        /// What the engine's slots are aligned to.
-        const MAX_ALIGNMENT: usize = 64;
+    fn lend(self, rank: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()> {
         if align_of::<T>() > MAX_ALIGNMENT {
             let alignment = align_of::<T>();
             return Err(Error::argument(format_args!(
                 "elements aligned to {alignment} bytes are over the limit of {MAX_ALIGNMENT}"
             )));
         }
-        run(Lent(Reduction::Closure(&mut |out, left, right| {
-            // SAFETY: these are the spans that `Reduction::Closure` is given.
-            guarded(rank, "reducer", || unsafe { apply::in_blocks(&mut self, out, left, right) })
+        let fold = RefCell::new(self);
+        run(Lent(Reduction::Closure(&|out, left, right| {
+            // SAFETY: the closure is the caller's, which can hold no span.
+            guarded(rank, "reducer", || unsafe { apply::in_blocks(&mut *fold.borrow_mut(), out, left, right) })
         })))
     }
 }
 
 impl<F: FnMut(&mut [u8], &[u8])> Reduce<Dynamic> for F {
-    fn lend(mut self, rank: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()> {
+    fn lend(self, rank: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()> {
         // Only the engine knows the size of these elements, so what it gives is not cut up any further.
-        run(Lent(Reduction::Closure(&mut |out, left, right| {
-            // SAFETY: these are the spans that `Reduction::Closure` is given.
-            guarded(rank, "reducer", || unsafe { apply::whole(&mut self, out, left, right) })
+        let fold = RefCell::new(self);
+        run(Lent(Reduction::Closure(&|out, left, right| {
+            // SAFETY: the closure is the caller's, which can hold no span.
+            guarded(rank, "reducer", || unsafe { apply::whole(&mut *fold.borrow_mut(), out, left, right) })
         })))
     }
 }

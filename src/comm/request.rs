@@ -7,11 +7,12 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use super::buffer::BufferMut;
-use super::dispatch::Shared;
+use super::dispatch::Dispatcher;
 use super::reducer::guarded;
-use super::worker::{Sequel, await_background};
 use super::{Communicator, Reducer};
 use crate::config::LONGEST_WAIT;
+use crate::engine::Control;
+use crate::executor::{Completion, Order};
 use crate::os::{lock, wait_until};
 use crate::{Error, Result};
 
@@ -24,9 +25,9 @@ const GRACE: Duration = Duration::from_secs(5);
 /// count on; the buffers are then dropped when it ends.
 #[must_use = "the buffers and the outcome come back through the request"]
 pub struct Request<B> {
-    slot: Arc<Slot<B>>,
+    ticket: Arc<Ticket<B>>,
     /// The operation keeps this alive until it has ended.
-    shared: Weak<Shared>,
+    dispatcher: Weak<Dispatcher>,
 }
 
 /// Why a [`Request`] failed, with its buffers. `?` turns it into an [`Error`].
@@ -39,12 +40,12 @@ pub struct RequestError<B> {
 
 type Outcome<B> = Result<B, RequestError<B>>;
 
-struct Slot<B> {
-    state: Mutex<State<B>>,
+struct Ticket<B> {
+    status: Mutex<Status<B>>,
     ended: Condvar,
 }
 
-struct State<B> {
+struct Status<B> {
     has_ended: bool,
     outcome: Option<Outcome<B>>,
     waker: Option<Waker>,
@@ -80,24 +81,24 @@ impl Communicator {
         mut buffers: B,
         operation: impl FnOnce(&Communicator, &mut B) -> Result<()> + Send + 'static,
     ) -> Request<B> {
-        let state = Mutex::new(State { has_ended: false, outcome: None, waker: None, callback: None });
-        let slot = Arc::new(Slot { state, ended: Condvar::new() });
-        let request = Request { slot: slot.clone(), shared: Arc::downgrade(&self.shared) };
-        if let Err(error) = self.shared.engine.check().and_then(|()| self.shared.worker.start()) {
-            slot.end(Err(RequestError { error, buffers: Some(buffers) }), self.rank());
+        let status = Mutex::new(Status { has_ended: false, outcome: None, waker: None, callback: None });
+        let ticket = Arc::new(Ticket { status, ended: Condvar::new() });
+        let request = Request { ticket: ticket.clone(), dispatcher: Arc::downgrade(&self.dispatcher) };
+        if let Err(error) = self.dispatcher.engine().check().and_then(|()| self.dispatcher.executor.queue.start()) {
+            ticket.end(Err(RequestError { error, buffers: Some(buffers) }), &self.dispatcher.engine().control);
             return request;
         }
-        let comm = Self { shared: self.shared.clone() };
-        self.shared.push_request(Box::new(move || {
+        let comm = Self { dispatcher: self.dispatcher.clone() };
+        self.dispatcher.executor.queue.push(Order::Strict, move || {
             // Where no core is free, waking this thread takes the caller's, and the caller has work to start first.
             std::thread::yield_now();
-            let (control, rank) = (&comm.shared.engine.control, comm.rank());
-            let run = || operation(&comm, &mut buffers).and_then(|()| comm.shared.finish_device_work());
+            let (control, rank) = (&comm.dispatcher.engine().control, comm.rank());
+            let run = || operation(&comm, &mut buffers).and_then(|()| comm.dispatcher.finish_device_work());
             match guarded(rank, "request", run).unwrap_or_else(|panic| Err(control.fail(panic))) {
-                Ok(()) => slot.end(Ok(buffers), rank),
-                Err(error) => slot.end(Err(RequestError { error, buffers: Some(buffers) }), rank),
+                Ok(()) => ticket.end(Ok(buffers), control),
+                Err(error) => ticket.end(Err(RequestError { error, buffers: Some(buffers) }), control),
             }
-        }));
+        });
         request
     }
 
@@ -110,27 +111,29 @@ impl Communicator {
     }
 }
 
-impl<B: 'static> Slot<B> {
-    /// Hands over the outcome. Whatever runs the caller's code is left for the sequel.
-    fn end(self: Arc<Self>, outcome: Outcome<B>, rank: usize) -> Option<Sequel> {
-        let mut state = lock(&self.state);
-        state.has_ended = true;
-        let sequel: Sequel = match (state.callback.take(), state.waker.take()) {
+impl<B: 'static> Ticket<B> {
+    /// Hands over the outcome. Whatever runs the caller's code is left for the completion.
+    fn end(self: Arc<Self>, outcome: Outcome<B>, control: &Arc<Control>) -> Option<Completion> {
+        let mut status = lock(&self.status);
+        status.has_ended = true;
+        let completion: Completion = match (status.callback.take(), status.waker.take()) {
             (Some(callback), _) => Box::new(move || callback(outcome)),
             (None, waker) => {
-                state.outcome = Some(outcome);
+                status.outcome = Some(outcome);
                 self.ended.notify_all();
                 // If the request was dropped, the buffers go with this last reference.
-                let slot = self.clone();
+                let ticket = self.clone();
                 Box::new(move || {
-                    drop(slot);
+                    drop(ticket);
                     waker.into_iter().for_each(Waker::wake);
                 })
             }
         };
+        let (rank, control) = (control.world.rank, Arc::downgrade(control));
         Some(Box::new(move || {
-            if let Err(error) = guarded(rank, "callback", sequel) {
+            if let Err(error) = guarded(rank, "callback", completion) {
                 tracing::error!(%error);
+                control.upgrade().into_iter().for_each(|control| _ = control.fail(error.clone()));
             }
         }))
     }
@@ -139,14 +142,14 @@ impl<B: 'static> Slot<B> {
 impl<B> Request<B> {
     /// Whether the operation has ended, so that [`wait`](Self::wait) would return at once.
     pub fn is_done(&self) -> bool {
-        lock(&self.slot.state).has_ended
+        lock(&self.ticket.status).has_ended
     }
 
     /// Waits for up to `timeout`, and says whether the operation has ended. If not, it goes on as before.
     #[must_use]
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
-        let is_done = |state: &mut State<B>| state.has_ended;
-        is_done(&mut wait_until(&self.slot.ended, lock(&self.slot.state), timeout.min(LONGEST_WAIT), is_done))
+        let is_done = |status: &mut Status<B>| status.has_ended;
+        is_done(&mut wait_until(&self.ticket.ended, lock(&self.ticket.status), timeout.min(LONGEST_WAIT), is_done))
     }
 
     /// Waits for the operation to end, and returns the buffers.
@@ -154,38 +157,49 @@ impl<B> Request<B> {
     /// If the caller's own code holds the operation up for twice the timeout, the communicator fails, and the
     /// error comes without the buffers. Requests and callbacks share a thread, so they cannot wait for a later request.
     pub fn wait(self) -> Result<B, RequestError<B>> {
-        let waited = self.shared.upgrade().filter(|_| !self.is_done()).map_or(Ok(()), |shared| self.await_end(&shared));
-        let outcome = lock(&self.slot.state).outcome.take();
+        let waited = self
+            .dispatcher
+            .upgrade()
+            .filter(|_| !self.is_done())
+            .map_or(Ok(()), |dispatcher| self.await_end(&dispatcher));
+        let outcome = lock(&self.ticket.status).outcome.take();
         outcome.unwrap_or_else(|| Err(RequestError { error: waited.err().unwrap_or_else(spent), buffers: None }))
     }
 
-    fn await_end(&self, shared: &Shared) -> Result<()> {
-        if shared.engine.is_inherited() {
-            return shared.engine.check();
+    fn await_end(&self, dispatcher: &Dispatcher) -> Result<()> {
+        if dispatcher.engine().is_inherited() {
+            return dispatcher.engine().check();
         }
-        if shared.worker.is_current() {
+        if dispatcher.executor.queue.is_current() {
             return Err(Error::argument("a request or callback cannot wait for a request that runs after it"));
         }
-        await_background(&shared.engine.control, |timeout| self.wait_timeout(timeout))
+        dispatcher
+            .executor
+            .await_jobs(|timeout| self.wait_timeout(timeout))
             .inspect_err(|_| _ = self.wait_timeout(GRACE))
     }
 
     /// Calls `callback` when the operation ends: on the background thread, or here if it has ended already.
     /// Later requests wait for the callback, so it should be brief. Collectives made in it have no fixed
-    /// place among this rank's others.
+    /// place among this rank's others. If it panics, the communicator fails.
     pub fn on_done(self, callback: impl FnOnce(Result<B, RequestError<B>>) + Send + 'static) {
-        let mut state = lock(&self.slot.state);
-        if !state.has_ended {
-            state.callback = Some(Box::new(callback));
+        let mut status = lock(&self.ticket.status);
+        if !status.has_ended {
+            status.callback = Some(Box::new(callback));
             return;
         }
-        let outcome = state.take_outcome();
-        drop(state);
+        let outcome = status.take_outcome();
+        drop(status);
+        // The callback may drop the communicator, which is then not kept open meanwhile.
+        let guard = scopeguard::guard(&self.dispatcher, |dispatcher| {
+            dispatcher.upgrade().into_iter().for_each(|each| each.engine().abort("it panicked in its callback"));
+        });
         callback(outcome);
+        scopeguard::ScopeGuard::into_inner(guard);
     }
 }
 
-impl<B> State<B> {
+impl<B> Status<B> {
     fn take_outcome(&mut self) -> Outcome<B> {
         self.outcome.take().unwrap_or_else(|| Err(RequestError { error: spent(), buffers: None }))
     }
@@ -199,11 +213,11 @@ impl<B> Future for Request<B> {
     type Output = Result<B, RequestError<B>>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let mut state = lock(&self.slot.state);
-        if state.has_ended {
-            return Poll::Ready(state.take_outcome());
+        let mut status = lock(&self.ticket.status);
+        if status.has_ended {
+            return Poll::Ready(status.take_outcome());
         }
-        state.waker = Some(context.waker().clone());
+        status.waker = Some(context.waker().clone());
         Poll::Pending
     }
 }

@@ -5,11 +5,10 @@ use std::thread;
 
 use super::Communicator;
 use super::buffer::sealed::{Read, Write};
-use super::buffer::{Allocate, Buffer, View};
+use super::buffer::{Allocate, Buffer, View, ViewMut};
 use super::prepared::Prepared;
 use super::reducer::guarded;
 use crate::config::Settings;
-use crate::memory::Span;
 use crate::operation::{self, Blocks, Task};
 use crate::operation::{Call, Operation, Unit};
 use crate::reduce::Pairing;
@@ -70,7 +69,7 @@ impl Communicator {
             let mut deliver = |from, block| guarded(world.rank, "callback", || each(from, block));
             // A stream gives device work its overlap, and the background thread's calls cannot move to another.
             let is_short = counts.iter().sum::<usize>() * unit.size < WORTH_A_THREAD;
-            if is_short || blocks[0].view().span.on_device() || self.shared.worker.is_current() {
+            if is_short || blocks[0].view().span.on_device() || self.dispatcher.executor.queue.is_current() {
                 return exchange(&mut deliver);
             }
             thread::scope(|scope| {
@@ -80,11 +79,12 @@ impl Communicator {
                 let thread = thread::Builder::new()
                     .spawn_scoped(scope, work)
                     .map_err(|cause| Error::system("start a thread", cause))?;
-                let control = &self.shared.engine.control;
+                let (engine, control) = (self.dispatcher.engine(), &self.dispatcher.engine().control);
                 loop {
                     match arrivals.recv_timeout(Settings::INTERRUPT_PERIOD) {
-                        Ok((from, block)) => deliver(from, block),
-                        Err(RecvTimeoutError::Timeout) => control.check_interrupt(),
+                        // The scope waits for the thread, so a panic must fail the communicator before it gets there.
+                        Ok((from, block)) => engine.fail_on_panic(|| deliver(from, block)),
+                        Err(RecvTimeoutError::Timeout) => engine.fail_on_panic(|| control.check_interrupt()),
                         Err(RecvTimeoutError::Disconnected) => break,
                     }
                     .map_err(|error| control.fail(error))?;
@@ -142,20 +142,20 @@ impl Communicator {
         sample: &(impl Buffer + ?Sized),
         steps: impl FnOnce(Call) -> Result<T>,
     ) -> Result<T> {
-        let sample = Prepared::single(Operation::Send, self.world(), sample.view(), 0)
-            .map_err(|error| error.context(operation))?;
+        let sample = Prepared::send(self.world(), sample.view(), 0).map_err(|error| error.context(operation))?;
         let call = Call::new(operation, sample.task.call.unit(), 0).with_root(root);
-        self.shared.admit(&sample.task)?;
+        self.dispatcher.admit(&sample.task)?;
         drop(sample);
-        self.shared.engine.check()?;
-        steps(call).map_err(|error| self.shared.engine.control.fail_in(error, Some(&call)))
+        self.dispatcher.engine().check()?;
+        let fail = |error| self.dispatcher.engine().control.fail_in(error, Some(&call));
+        self.dispatcher.executor.call(&call, true, || steps(call).map_err(fail))
     }
 
     /// Broadcasts `source` from `root` into a new buffer like `like`.
     fn spread<B: Allocate + ?Sized>(&self, call: Call, like: &B, source: View<'_>, root: usize) -> Result<B::Owned> {
         let mut len = [source.span.len()];
-        let mut lengths = Prepared::single(Operation::Broadcast, self.world(), len.view_mut(), root)?;
-        lengths.task.call = lengths.task.call.renamed(call.operation().unwrap_or(Operation::Broadcast));
+        let mut lengths = Prepared::in_place(Operation::Broadcast, self.world(), len.view_mut(), root)?;
+        lengths.task.call = call;
         self.submit(lengths)?;
         self.check_limit(call.unit(), Some((root, len[0])))?;
         let mut received = like.make(len[0])?;
@@ -184,7 +184,7 @@ impl Communicator {
 
     /// Refuses to allocate for `counts`, each from a rank, if they are too much together.
     fn check_limit(&self, unit: Unit, counts: impl IntoIterator<Item = (usize, usize)>) -> Result<()> {
-        let (limit, own) = (self.shared.engine.settings().max_bytes, self.rank());
+        let (limit, own) = (self.dispatcher.engine().settings().max_bytes, self.rank());
         let sizes = counts
             .into_iter()
             .filter(|&(rank, _)| rank != own)
@@ -200,13 +200,17 @@ impl Communicator {
     }
 
     /// One collective step, in which this rank sends to and receives from the listed ranks.
-    fn pass(&self, call: Call, sends: Vec<(usize, View<'_>)>, receives: Vec<(usize, View<'_>)>) -> Result<()> {
-        let mut blocks = vec![Blocks { send: Span::EMPTY, recv: Span::EMPTY }; self.ranks()];
+    fn pass(&self, call: Call, sends: Vec<(usize, View<'_>)>, receives: Vec<(usize, ViewMut<'_>)>) -> Result<()> {
+        let mut blocks = vec![Blocks::EMPTY; self.ranks()];
         sends.iter().for_each(|(to, view)| blocks[*to].send = view.span);
         receives.iter().for_each(|(from, view)| blocks[*from].recv = view.span);
         let mut task = Task::listed(self.world(), call, blocks);
-        task.stream = sends.iter().chain(&receives).next().map(|(_, view)| view.stream).unwrap_or_default();
-        self.shared.run(&mut task)
+        task.stream = sends
+            .first()
+            .map(|(_, view)| view.stream)
+            .or(receives.first().map(|(_, view)| view.stream))
+            .unwrap_or_default();
+        self.dispatcher.run(&task)
     }
 }
 
@@ -215,6 +219,6 @@ fn count(buffer: &(impl Read + ?Sized)) -> usize {
     view.span.len() / view.unit.size
 }
 
-fn one<'a>(rank: Option<usize>, view: impl FnOnce() -> View<'a>) -> Vec<(usize, View<'a>)> {
+fn one<V>(rank: Option<usize>, view: impl FnOnce() -> V) -> Vec<(usize, V)> {
     rank.map(|rank| (rank, view())).into_iter().collect()
 }

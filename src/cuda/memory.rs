@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_uint, c_void};
 use super::Context;
 use super::driver::{Driver, SUCCESS, call};
 use crate::Result;
-use crate::memory::{Span, Stream};
+use crate::memory::{Span, SpanMut, Stream};
 
 /// Where a pointer leads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,24 +30,24 @@ impl Locator {
     }
 
     #[inline]
-    pub fn place(self, pointer: *const u8) -> Place {
-        self.0.map_or(Place::Host, |driver| locate(driver, pointer).0)
+    pub fn place(self, address: usize) -> Place {
+        self.0.map_or(Place::Host, |driver| locate(driver, address).0)
     }
 }
 
 /// The device that holds `buffer`, if one does.
 pub(super) fn device_of(driver: &Driver, buffer: Span) -> Option<usize> {
-    let (place, device) = locate(driver, buffer.start());
+    let (place, device) = locate(driver, buffer.address());
     usize::try_from(device).ok().filter(|_| place != Place::Host)
 }
 
-fn locate(driver: &Driver, pointer: *const u8) -> (Place, c_int) {
+fn locate(driver: &Driver, address: usize) -> (Place, c_int) {
     const MEMORY_TYPE_AND_DEVICE: [c_uint; 2] = [2, 9];
     let (mut memory_type, mut device): (c_uint, c_int) = (0, -1);
     let mut values: [*mut c_void; 2] = [(&raw mut memory_type).cast(), (&raw mut device).cast()];
     // SAFETY: each value has its attribute's type. The address is only looked up.
     let code = unsafe {
-        (driver.cuPointerGetAttributes)(2, MEMORY_TYPE_AND_DEVICE.as_ptr(), values.as_mut_ptr(), pointer.addr() as u64)
+        (driver.cuPointerGetAttributes)(2, MEMORY_TYPE_AND_DEVICE.as_ptr(), values.as_mut_ptr(), address as u64)
     };
     // A driver that nobody has initialised fails, and it has handed out no memory.
     let place = match (code, memory_type) {
@@ -58,13 +58,23 @@ fn locate(driver: &Driver, pointer: *const u8) -> (Place, c_int) {
     (place, device)
 }
 
-/// Starts a copy between spans of one length, each on a device or the host, in the current context.
-pub(crate) fn copy(to: Span, from: Span, stream: Stream) -> Result<()> {
+/// Starts a copy between device spans of one length, in the current context.
+pub(crate) fn copy(to: SpanMut, from: Span, stream: Stream) -> Result<()> {
+    assert!([*to, from].iter().all(|span| span.on_device() || span.is_empty()));
+    // SAFETY: device spans last until their stream has run its work.
+    unsafe { copy_with_host(to, from, stream) }
+}
+
+/// Like [`copy`], where either span may be on the host.
+///
+/// # Safety
+/// Host memory stays allocated until the stream has run the copy.
+pub(crate) unsafe fn copy_with_host(to: SpanMut, from: Span, stream: Stream) -> Result<()> {
     let (driver, len) = (Driver::get()?, to.len().min(from.len()));
-    if len == 0 || to == from {
+    if len == 0 || *to == from {
         return Ok(());
     }
-    let [to, from] = [to, from].map(|span| span.start().expose_provenance() as u64);
+    let [to, from] = [*to, from].map(|span| span.address() as u64);
     // SAFETY: spans are valid in the order of their operation's stream.
     unsafe { call!(driver, cuMemcpyAsync(to, from, len, stream.0)) }
 }
@@ -85,10 +95,10 @@ impl DeviceMemory {
     }
 
     /// # Safety
-    /// The span is not used after this memory is dropped, nor by two streams at once.
-    pub unsafe fn span(&self) -> Span {
-        // SAFETY: passed on to the caller.
-        unsafe { Span::device(self.address, self.len) }
+    /// The span is not used by two streams at once.
+    pub unsafe fn span(&self) -> SpanMut<'_> {
+        // SAFETY: freeing the memory waits for the work that uses it. The rest is passed on to the caller.
+        unsafe { SpanMut::device(self.address, self.len) }
     }
 }
 

@@ -13,7 +13,7 @@ mod stream;
 mod wait;
 
 pub(crate) use context::{Context, current_device};
-pub(crate) use memory::{DeviceMemory, Locator, Place, copy};
+pub(crate) use memory::{DeviceMemory, Locator, Place, copy, copy_with_host};
 pub(crate) use probe::probe;
 pub(crate) use staging::stager;
 pub(crate) use stream::{Event, finish, ignore_captures, refuse_capture};

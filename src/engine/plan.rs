@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::bootstrap::PeerInfo;
 use super::transport::Layout;
-use crate::memory::streaming;
+use crate::memory::{ALIGNMENT, streaming};
 use crate::operation::{Call, Operation};
 use crate::os;
 
@@ -14,6 +14,8 @@ const SHARED_BYTES: usize = 8 << 20;
 const ROUND_BYTES: usize = 2 << 20;
 /// The most that the tree algorithm takes, since it works on a private copy.
 const TREE_BYTES: usize = 1 << 20;
+/// Operands are folded a block at a time, so that partial results never leave the first-level cache.
+pub const FOLD_BLOCK: usize = 8 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Plan {
@@ -69,6 +71,21 @@ impl Plan {
         self.layout.piece
     }
 
+    /// The most of its data that a rank copies aside: a whole buffer for the tree, or one share.
+    pub fn work_bytes(&self) -> usize {
+        self.tree_bytes().max(self.piece())
+    }
+
+    /// A block for each level of a fold. A block holds at least one element, and an element fits a piece.
+    pub fn partials_bytes(&self) -> usize {
+        (self.ranks.ilog2() as usize + 1) * FOLD_BLOCK.max(self.piece()).next_multiple_of(ALIGNMENT)
+    }
+
+    #[inline]
+    fn tree_bytes(&self) -> usize {
+        (self.ranks * (8 << 10)).min(TREE_BYTES)
+    }
+
     /// The length of the fewest, most even messages that carry `total` bytes in whole elements of `size`.
     /// After a short last message, the rest of its slot would be left in the wrong core's cache.
     #[inline(always)]
@@ -103,7 +120,7 @@ impl Plan {
     pub fn method(&self, bytes: usize) -> Method {
         if self.ranks <= 2 || self.is_small() && bytes <= (32 << 10) / (self.ranks - 1) {
             Method::Flat
-        } else if !self.is_small() && bytes <= (self.ranks * (8 << 10)).min(TREE_BYTES) {
+        } else if !self.is_small() && bytes <= self.tree_bytes() {
             Method::Tree
         } else {
             Method::Shares

@@ -1,19 +1,23 @@
 //! One rank of a CPU communicator: how it joins, runs tasks and leaves.
 
 use std::pin::Pin;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use bytemuck::Pod;
+use scopeguard::ScopeGuard;
 
 use super::algorithm;
 use super::bootstrap::{self, Connected, Meeting, PeerInfo, Secret, Site, UniqueId};
 use super::control::{Control, Monitor, UNNUMBERED};
-use super::endpoint::{Endpoint, block_on, drive_together};
+use super::endpoint::{Endpoint, MakeStager, block_on, drive_together};
 use crate::config::Settings;
 use crate::config::launcher::Placement;
-use crate::operation::Call;
+use crate::memory::SpanMut;
 use crate::operation::{self, Reduction, Task, World};
-use crate::os::{self, Birthplace};
-use crate::{Error, Result, Transport, cuda};
+use crate::operation::{Call, Operation, Unit};
+use crate::os::{Birthplace, Exclusive, Turn};
+use crate::{Error, Result, Transport};
 
 /// Calls from several threads take turns. Dropping it tells the peers that this rank has left.
 pub(crate) struct Engine {
@@ -21,9 +25,7 @@ pub(crate) struct Engine {
     pub control: Arc<Control>,
     /// Whether any rank names a device or requires NCCL, so that all must agree on a backend.
     pub wants_gpu: bool,
-    endpoint: Mutex<Endpoint>,
-    /// The thread that holds the endpoint, or 0.
-    holder: AtomicUsize,
+    endpoint: Exclusive<Endpoint>,
     piece: usize,
     transports: Vec<Option<Transport>>,
     monitor: Option<Monitor>,
@@ -31,19 +33,6 @@ pub(crate) struct Engine {
     pub(super) secret: Secret,
     pub(super) site: Option<Site>,
     pub(super) has_shrunk: AtomicBool,
-}
-
-/// The endpoint, for the length of one call.
-struct Turn<'a> {
-    endpoint: MutexGuard<'a, Endpoint>,
-    holder: &'a AtomicUsize,
-}
-
-impl Drop for Turn<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        self.holder.store(0, Ordering::Relaxed);
-    }
 }
 
 impl Engine {
@@ -95,8 +84,7 @@ impl Engine {
         );
         Ok(Self {
             monitor: (site.is_some() && ranks > 1).then(|| Monitor::start(control.clone())).transpose()?,
-            endpoint: Mutex::new(Endpoint::new(control.clone(), plan, links)),
-            holder: AtomicUsize::new(0),
+            endpoint: Exclusive::new(Endpoint::new(control.clone(), plan, links)),
             piece: plan.piece(),
             wants_gpu: plan.wants_gpu,
             birthplace: Birthplace::here(),
@@ -152,41 +140,96 @@ impl Engine {
         }
     }
 
+    /// Runs `body`, and fails the communicator if a panic leaves it. That holds during another panic too.
+    #[inline(always)]
+    pub fn fail_on_panic<T>(&self, body: impl FnOnce() -> T) -> T {
+        let guard = self.panic_guard();
+        let outcome = body();
+        ScopeGuard::into_inner(guard);
+        outcome
+    }
+
+    #[inline(always)]
+    fn panic_guard(&self) -> ScopeGuard<(), impl FnOnce(())> {
+        scopeguard::guard((), |()| self.abort("it panicked inside a call"))
+    }
+
+    /// Lets the engine take device spans.
+    pub fn stage_with(&mut self, make_stager: MakeStager) {
+        self.endpoint.get_mut().workspace.make_stager = make_stager;
+    }
+
     /// Runs one task to its end. Device spans are staged, and their results follow in stream order.
-    pub fn run(&self, task: &mut Task<'_>) -> Result<()> {
+    pub fn run(&self, task: &Task<'_>) -> Result<()> {
         if task.is_point_to_point() {
-            return Self::run_together(&mut [(self, std::slice::from_mut(task))]);
+            return Self::run_together(&mut [(self, std::slice::from_ref(task))]);
         }
         self.admit(task)?;
-        let endpoint = &mut *self.take_turn(false).map_err(|error| self.control.turned_away(error, task))?.endpoint;
-        endpoint.number = endpoint.control.enter();
-        let outcome = algorithm::try_pair(endpoint, task).unwrap_or_else(|| run_steps(endpoint, task));
-        conclude(endpoint, task, outcome)
+        let endpoint = &mut *self.take_turn(false).map_err(|error| self.control.turned_away(error, task))?;
+        // The failure must come before the turn ends, or the next call would find the links in mid-message.
+        self.fail_on_panic(
+            #[inline(always)]
+            || {
+                endpoint.number = self.control.enter();
+                let outcome = algorithm::try_pair(endpoint, task).unwrap_or_else(|| run_steps(endpoint, task));
+                self.conclude(endpoint.number, task, outcome)
+            },
+        )
     }
 
     /// Returns when every rank has made `call`.
     pub fn agree(&self, call: Call) -> Result<()> {
-        self.run(&mut Task::barrier(self.world(), call))
+        self.run(&Task::barrier(self.world(), call))
+    }
+
+    /// Every rank's `own` value, as a step of `operation`.
+    pub fn all_gather<T: Pod>(&self, operation: Operation, own: T) -> Result<Vec<T>> {
+        let mut all = vec![own; self.world().ranks];
+        self.run(&Task::in_place(operation, self.world(), Unit::of::<T>(), SpanMut::of(&mut all), 0)?)?;
+        Ok(all)
     }
 
     /// Runs a group, which may span several communicators (each listed once) or several ranks of one. On each,
     /// the collectives run in order, and then all the sends and receives at once. If a task is refused, none is run.
-    pub fn run_together(groups: &mut [(&Self, &mut [Task<'_>])]) -> Result<()> {
+    pub fn run_together(groups: &mut [(&Self, &[Task<'_>])]) -> Result<()> {
         for (engine, tasks) in groups.iter() {
             tasks.iter().try_for_each(|task| engine.admit(task))?;
             operation::sends_to_self(tasks)?;
         }
         if let [(engine, tasks)] = groups {
-            return block_on(group(&mut engine.take_turn_for(tasks, false)?.endpoint, tasks));
+            return block_on(engine.group(engine.take_turn_for(tasks, false)?, tasks));
         }
         // Threads take endpoints in one order, so that two groups cannot each hold what the other needs.
         groups.sort_by_key(|(engine, _)| std::ptr::from_ref(*engine));
         let mut operations: Vec<Pin<Box<dyn Future<Output = _>>>> = Vec::new();
         for (engine, tasks) in groups {
-            let mut turn = engine.take_turn_for(tasks, true)?;
-            operations.push(Box::pin(async move { group(&mut turn.endpoint, tasks).await }));
+            operations.push(Box::pin(engine.group(engine.take_turn_for(tasks, true)?, tasks)));
         }
         drive_together(operations)
+    }
+
+    /// A panic in another of a group's communicators drops this unfinished, which fails this one too.
+    async fn group(&self, mut endpoint: Turn<'_, Endpoint>, tasks: &[Task<'_>]) -> Result<()> {
+        let guard = self.panic_guard();
+        let run = async {
+            for task in tasks.iter().filter(|task| !task.is_point_to_point()) {
+                endpoint.number = self.control.enter();
+                let outcome = algorithm::collective(&mut endpoint, task).await;
+                self.conclude(endpoint.number, task, outcome)?;
+            }
+            let Some(first) = tasks.iter().find(|task| task.is_point_to_point()) else { return Ok(()) };
+            endpoint.number = UNNUMBERED;
+            let outcome = algorithm::point_to_point(&mut endpoint, tasks).await;
+            outcome.map_err(|error| self.control.fail_in(error, Some(first)))
+        };
+        let outcome = run.await;
+        ScopeGuard::into_inner(guard);
+        outcome
+    }
+
+    #[inline]
+    fn conclude(&self, number: u64, task: &Task<'_>, outcome: Result<()>) -> Result<()> {
+        outcome.map(|()| self.control.complete(number)).map_err(|error| self.control.fail_in(error, Some(task)))
     }
 
     /// Refuses, before anything is sent, what this engine cannot run.
@@ -203,77 +246,36 @@ impl Engine {
         if let Reduction::Kernel(_) = task.reduction {
             return Err(Error::argument(format_args!("{}: a kernel can reduce only device buffers", task.operation)));
         }
-        if task.on_device() { cuda::refuse_capture(task.stream) } else { Ok(()) }
+        Ok(())
     }
 
-    fn take_turn_for(&self, tasks: &[Task<'_>], is_cooperative: bool) -> Result<Turn<'_>> {
+    fn take_turn_for(&self, tasks: &[Task<'_>], is_cooperative: bool) -> Result<Turn<'_, Endpoint>> {
         let name = |error| tasks.iter().take(1).fold(error, |error, first| self.control.turned_away(error, first));
         self.take_turn(is_cooperative).map_err(name)
     }
 
     #[inline(always)]
-    fn take_turn(&self, is_cooperative: bool) -> Result<Turn<'_>> {
+    fn take_turn(&self, is_cooperative: bool) -> Result<Turn<'_, Endpoint>> {
         if self.is_inherited() {
             self.check()?;
         }
-        let thread = os::thread_token();
-        let endpoint = match self.endpoint.try_lock() {
-            Ok(endpoint) => Ok(endpoint),
-            Err(TryLockError::Poisoned(poisoned)) => Err(poisoned),
-            // Relaxed: only this thread ever stores its own token.
-            Err(TryLockError::WouldBlock) if self.holder.load(Ordering::Relaxed) == thread => {
-                return Err(Error::argument("a communicator cannot be called from inside one of its own calls"));
-            }
-            // The holder's wait has a deadline, so this one has too.
-            Err(TryLockError::WouldBlock) => {
-                self.check()?;
-                self.endpoint.lock()
-            }
-        };
-        let mut endpoint = endpoint.map_err(|_: PoisonError<_>| self.control.abort("it panicked inside a call"))?;
+        let mut endpoint = self.endpoint.take_turn(|| self.check())?;
         // Only now, because the last holder may have failed, and left a message of its call on a link.
         self.control.check(UNNUMBERED)?;
-        self.holder.store(thread, Ordering::Relaxed);
         endpoint.is_cooperative = is_cooperative;
-        Ok(Turn { endpoint, holder: &self.holder })
+        Ok(endpoint)
     }
 
     #[cfg(test)]
-    pub(super) fn endpoint(&self) -> MutexGuard<'_, Endpoint> {
-        crate::os::lock(&self.endpoint)
+    pub(super) fn endpoint(&self) -> Turn<'_, Endpoint> {
+        self.endpoint.take_turn(|| Ok(())).unwrap()
     }
-}
-
-async fn collective(endpoint: &mut Endpoint, task: &mut Task<'_>) -> Result<()> {
-    endpoint.number = endpoint.control.enter();
-    let outcome = algorithm::collective(endpoint, task).await;
-    conclude(endpoint, task, outcome)
 }
 
 /// Kept out of line, so that the short path does not pay for its stack frame.
 #[inline(never)]
-fn run_steps(endpoint: &mut Endpoint, task: &mut Task<'_>) -> Result<()> {
+fn run_steps(endpoint: &mut Endpoint, task: &Task<'_>) -> Result<()> {
     block_on(algorithm::collective(endpoint, task))
-}
-
-#[inline]
-fn conclude(endpoint: &mut Endpoint, task: &Task<'_>, outcome: Result<()>) -> Result<()> {
-    match outcome {
-        Ok(()) => {
-            endpoint.control.complete(endpoint.number);
-            Ok(())
-        }
-        Err(error) => Err(endpoint.fail(error, task)),
-    }
-}
-
-async fn group(endpoint: &mut Endpoint, tasks: &mut [Task<'_>]) -> Result<()> {
-    for task in tasks.iter_mut().filter(|task| !task.is_point_to_point()) {
-        collective(endpoint, task).await?;
-    }
-    let Some(first) = tasks.iter().find(|task| task.is_point_to_point()) else { return Ok(()) };
-    endpoint.number = UNNUMBERED;
-    algorithm::point_to_point(endpoint, tasks).await.map_err(|error| endpoint.fail(error, first))
 }
 
 impl Drop for Engine {

@@ -1,8 +1,17 @@
 //! The bytes that operations read and write.
+//!
+//! Raw pointers stop here. The rest of the crate holds spans, which carry their borrow, and turns one back into a
+//! pointer only for a kernel or a foreign library.
+#![allow(unsafe_code)]
 
+pub(crate) mod apply;
+mod region;
 mod scratch;
 mod span;
+mod stager;
 pub(crate) mod streaming;
 
+pub(crate) use region::Region;
 pub(crate) use scratch::{ALIGNMENT, Scratch};
-pub(crate) use span::{Patience, Span, Stager, Stream};
+pub use span::{Span, SpanMut};
+pub(crate) use stager::{Patience, Stager, Stream};

@@ -1,26 +1,41 @@
 //! Reused, aligned working memory.
-#![allow(unsafe_code)]
 
-use crate::memory::Span;
+use std::cell::{Cell, OnceCell};
+
+use super::SpanMut;
 
 /// Enough for any vector register, for the element types of custom reducers, and for the rings.
 pub const ALIGNMENT: usize = 128;
 
-/// Memory that grows to the most that was asked of it, and is zero when fresh.
+/// Zeroed memory of a fixed size, which is allocated at its first use and then never moves.
 #[derive(Default)]
-pub struct Scratch(Vec<u8>);
+pub struct Scratch {
+    len: usize,
+    alignment: usize,
+    cells: OnceCell<Vec<Cell<u8>>>,
+}
 
 impl Scratch {
-    /// `len` aligned bytes. They stay where they are until more than ever before is asked for.
+    pub fn new(len: usize) -> Self {
+        Self::aligned(len, ALIGNMENT)
+    }
+
+    /// `alignment` is a power of two.
+    pub fn aligned(len: usize, alignment: usize) -> Self {
+        Self { len, alignment, cells: OnceCell::new() }
+    }
+
     #[inline]
-    pub fn take(&mut self, len: usize) -> Span {
-        if self.0.len() < len + ALIGNMENT {
-            // Bytes, aligned by hand, come from `calloc` and cost no memory until they are touched.
-            self.0 = vec![0; len + ALIGNMENT];
-        }
-        let start = self.0.as_mut_ptr();
-        // SAFETY: the padding is less than the extra that was allocated, and owners keep a scratch alive
-        // and at its size while they use its span.
-        unsafe { Span::host(start.add(start.addr().wrapping_neg() % ALIGNMENT), len) }
+    pub fn span(&self) -> SpanMut<'_> {
+        // Bytes, aligned by hand, come from `calloc` and cost no memory until they are touched.
+        let cells = SpanMut::of_cells(self.cells.get_or_init(|| bytemuck::zeroed_vec(self.len + self.alignment)));
+        cells.part(cells.address().wrapping_neg() & self.alignment.wrapping_sub(1), self.len)
+    }
+
+    /// The first `len` bytes. Scratch is made for the most that its owner needs.
+    #[inline]
+    pub fn take(&self, len: usize) -> SpanMut<'_> {
+        assert!(len <= self.len);
+        if len == 0 { SpanMut::EMPTY } else { self.span().part(0, len) }
     }
 }

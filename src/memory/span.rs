@@ -1,51 +1,60 @@
-//! A run of bytes in host or device memory, with its lifetime erased.
-#![allow(unsafe_code)]
+//! Borrowed runs of bytes in host or device memory.
 
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::ops::{Deref, Range};
 use std::ptr::{self, NonNull};
+use std::slice;
 
-/// Bytes that an operation reads or writes.
+use bytemuck::Pod;
+
+/// Bytes that may be read for `'a`.
 ///
-/// Unlike slices, spans may alias, which is how in-place collectives share code with the rest.
-/// Making one is the unsafe step; everything derived from it stays inside it.
+/// Spans are to bytes what `&[Cell<u8>]` is: they may alias, which is how in-place collectives share code with the
+/// rest, and so they cannot leave their thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Span {
-    start: *mut u8,
+pub struct Span<'a> {
+    start: *const u8,
     len: usize,
-    memory: Memory,
+    location: Location,
+    borrow: PhantomData<&'a [u8]>,
 }
+
+/// Bytes that may be read and written for `'a`. It dereferences to the [`Span`] of the same bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SpanMut<'a>(Span<'a>);
 
 /// A whole word, because a span with padding is copied in overlapping pieces, which stalls the processor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(usize)]
-enum Memory {
+enum Location {
     Host,
     Device,
 }
 
-// SAFETY: whoever makes a span vouches for its memory on any thread that uses it.
-unsafe impl Send for Span {}
+impl<'a> Span<'a> {
+    pub const EMPTY: Self =
+        Self { start: NonNull::dangling().as_ptr(), len: 0, location: Location::Host, borrow: PhantomData };
 
-impl Span {
-    pub const EMPTY: Self = Self { start: NonNull::dangling().as_ptr(), len: 0, memory: Memory::Host };
+    #[inline]
+    pub fn of<T: Pod>(elements: &'a [T]) -> Self {
+        // SAFETY: the slice is borrowed for `'a`.
+        unsafe { Self::host(elements.as_ptr().cast(), size_of_val(elements)) }
+    }
 
     /// # Safety
-    /// While this span or any part of it is in use, the `len` bytes at `start` stay allocated and
-    /// nothing but spans writes them. If it is used as a destination, they are writable and nothing
-    /// but spans reads them. With `len` 0, `start` may be null.
+    /// For `'a`, the `len` bytes at `start` stay allocated, and only this thread's spans write them.
+    /// With `len` 0, `start` may be null.
     #[inline]
     pub unsafe fn host(start: *const u8, len: usize) -> Self {
-        if len == 0 { Self::EMPTY } else { Self { start: start.cast_mut(), len, memory: Memory::Host } }
+        if len == 0 { Self::EMPTY } else { Self { start, len, ..Self::EMPTY } }
     }
 
     /// # Safety
-    /// As for [`host`](Self::host), for CUDA device memory, in the order of the operation's stream.
+    /// As for [`host`](Self::host), for CUDA device memory, until the operation's stream has run the work that
+    /// was put on it during `'a`.
     pub unsafe fn device(address: u64, len: usize) -> Self {
-        Self { start: ptr::without_provenance_mut(address as usize), len, memory: Memory::Device }
-    }
-
-    #[inline]
-    pub fn start(self) -> *mut u8 {
-        self.start
+        Self { start: ptr::without_provenance(address as usize), len, location: Location::Device, ..Self::EMPTY }
     }
 
     #[inline]
@@ -60,7 +69,25 @@ impl Span {
 
     #[inline]
     pub fn on_device(self) -> bool {
-        self.memory == Memory::Device
+        self.location == Location::Device
+    }
+
+    /// Where the bytes start, for a foreign library or for comparing.
+    #[inline]
+    pub fn address(self) -> usize {
+        self.start.expose_provenance()
+    }
+
+    #[inline]
+    pub fn addresses(self) -> Range<usize> {
+        self.start.addr()..self.start.addr() + self.len
+    }
+
+    /// The start of a host span, for a kernel.
+    #[inline]
+    pub fn as_ptr(self) -> *const u8 {
+        assert!(!self.on_device());
+        self.start
     }
 
     /// Up to `len` bytes from `offset`: fewer, or none, where the span ends first.
@@ -72,9 +99,16 @@ impl Span {
 
     /// Whether the two spans share a byte.
     #[inline]
-    pub fn overlaps(self, other: Self) -> bool {
-        let (this, that) = (self.start.addr(), other.start.addr());
-        self.memory == other.memory && this.max(that) < (this + self.len).min(that + other.len)
+    pub fn overlaps(self, other: Span<'_>) -> bool {
+        let (this, that) = (self.addresses(), other.addresses());
+        self.location == other.location && this.start.max(that.start) < this.end.min(that.end)
+    }
+
+    /// Shows a host span to `read`. Being `Send`, that holds no span with which to change it meanwhile.
+    #[inline]
+    pub fn read<T>(self, read: impl FnOnce(&[u8]) -> T + Send) -> T {
+        // SAFETY: the bytes are allocated, and nothing can write them during the call.
+        read(unsafe { slice::from_raw_parts(self.as_ptr(), self.len) })
     }
 
     /// Asks the processor to fetch these bytes. It is a hint, so they may be changing meanwhile.
@@ -87,52 +121,105 @@ impl Span {
             unsafe { _mm_prefetch::<_MM_HINT_T0>(self.start.wrapping_add(offset).cast()) }
         }
     }
+}
+
+impl<'a> SpanMut<'a> {
+    pub const EMPTY: Self = Self(Span::EMPTY);
+
+    #[inline]
+    pub fn of<T: Pod>(elements: &'a mut [T]) -> Self {
+        // SAFETY: the slice is borrowed uniquely for `'a`, and any bytes make a valid `Pod`.
+        unsafe { Self::host(elements.as_mut_ptr().cast(), size_of_val(elements)) }
+    }
+
+    #[inline]
+    pub fn of_cells(cells: &'a [Cell<u8>]) -> Self {
+        // SAFETY: cells may be written through a shared reference, which cannot reach another thread.
+        unsafe { Self::host(cells.as_ptr().cast_mut().cast(), cells.len()) }
+    }
+
+    /// # Safety
+    /// For `'a`, the `len` bytes at `start` stay allocated and writable, and only this thread's spans use them.
+    /// With `len` 0, `start` may be null.
+    #[inline]
+    pub unsafe fn host(start: *mut u8, len: usize) -> Self {
+        // SAFETY: this contract is the stricter.
+        Self(unsafe { Span::host(start, len) })
+    }
+
+    /// # Safety
+    /// As for [`Span::device`], for memory that is writable and that nothing else uses.
+    pub unsafe fn device(address: u64, len: usize) -> Self {
+        // SAFETY: this contract is the stricter.
+        Self(unsafe { Span::device(address, len) })
+    }
+
+    /// The start of a host span, for a kernel.
+    #[inline]
+    pub fn as_mut_ptr(self) -> *mut u8 {
+        self.as_ptr().cast_mut()
+    }
+
+    /// See [`Span::part`].
+    #[inline]
+    pub fn part(self, offset: usize, len: usize) -> Self {
+        Self(self.0.part(offset, len))
+    }
 
     /// Copies a host span of the same length into this one. A span copied onto itself costs nothing.
     #[inline]
-    pub fn copy_from(self, source: Self) {
-        debug_assert!(!self.on_device() && !source.on_device() && self.len == source.len);
+    pub fn copy_from(self, source: Span<'_>) {
+        debug_assert_eq!(self.len, source.len);
         if self.start != source.start {
-            // SAFETY: both are valid by the constructor's contract, and `copy` allows overlap.
-            unsafe { ptr::copy(source.start, self.start, self.len.min(source.len)) }
+            // SAFETY: both are host spans of at least that length, and `copy` allows overlap.
+            unsafe { ptr::copy(source.as_ptr(), self.as_mut_ptr(), self.len.min(source.len)) }
         }
+    }
+
+    /// Lends a host span to `write`. Being `Send`, that holds no span with which to use it meanwhile.
+    #[inline]
+    pub fn write<T>(self, write: impl FnOnce(&mut [u8]) -> T + Send) -> T {
+        // SAFETY: the bytes are writable, and nothing else can reach them during the call.
+        write(unsafe { slice::from_raw_parts_mut(self.as_mut_ptr(), self.len) })
     }
 }
 
-/// A CUDA stream handle (`CUstream`) as a number. Zero is the default stream.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Stream(pub usize);
+impl<'a> Deref for SpanMut<'a> {
+    type Target = Span<'a>;
 
-/// Brings pieces of device buffers to host memory and back, for the CPU engine.
-///
-/// A *track* is one sequence of pieces, and there is one for each rank. Each track has its own host
-/// memory for loads and for stores, so pieces on different tracks can be in use together. No piece is
-/// longer than the size that the stager was made for. Copies run on `stream`, in the order of the calls.
-/// A stager that has to wait for the stream calls `patience` as it does, and gives up with its error.
-pub(crate) trait Stager: Send {
-    /// A host copy of `piece`, valid until the next load on `track`. `next` is the piece that this track
-    /// loads next (or empty), so that its copy can run during the exchange.
-    fn load(
-        &mut self,
-        track: usize,
-        piece: Span,
-        next: Span,
-        stream: Stream,
-        patience: Patience<'_>,
-    ) -> crate::Result<Span>;
-
-    /// Host memory for the `len` bytes that `track` stores next. Asking again gives the same memory.
-    fn room(&mut self, track: usize, len: usize, patience: Patience<'_>) -> crate::Result<Span>;
-
-    /// Starts to copy `track`'s room into `piece`. The room stays readable until the next is asked for.
-    fn store(&mut self, track: usize, piece: Span, stream: Stream) -> crate::Result<()>;
-
-    /// Starts to copy what `track` last loaded, as it is now, into `piece`.
-    fn store_loaded(&mut self, track: usize, piece: Span, stream: Stream) -> crate::Result<()>;
-
-    /// Starts a copy from one device span to another.
-    fn copy(&mut self, to: Span, from: Span, stream: Stream) -> crate::Result<()>;
+    #[inline]
+    fn deref(&self) -> &Span<'a> {
+        &self.0
+    }
 }
 
-/// Given how long a wait has lasted, says whether it may go on.
-pub(crate) type Patience<'a> = &'a dyn Fn(std::time::Duration) -> crate::Result<()>;
+impl<'a> From<SpanMut<'a>> for Span<'a> {
+    #[inline]
+    fn from(span: SpanMut<'a>) -> Self {
+        span.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_part_never_leaves_its_span() {
+        let bytes: Vec<u8> = (0..10).collect();
+        let part = |offset, len| Span::of(&bytes).part(offset, len).read(<[u8]>::to_vec);
+        assert_eq!(part(2, 3), [2, 3, 4]);
+        assert_eq!(part(8, usize::MAX), [8, 9]);
+        assert_eq!(part(usize::MAX, usize::MAX), [0; 0]);
+    }
+
+    #[test]
+    fn parts_of_one_span_may_alias() {
+        let mut bytes = [1u8, 2, 3, 4];
+        let whole = SpanMut::of(&mut bytes);
+        let (to, from) = (whole.part(1, 3), whole.part(0, 3));
+        assert!(to.overlaps(*from) && !whole.part(0, 1).overlaps(*to));
+        to.copy_from(*from);
+        assert_eq!(bytes, [1, 1, 2, 3]);
+    }
+}

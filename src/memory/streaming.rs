@@ -1,7 +1,6 @@
 //! Copies that go to memory without first fetching the lines that they overwrite.
-#![allow(unsafe_code)]
 
-use crate::memory::Span;
+use super::{Span, SpanMut};
 
 /// Whether this is one of AMD's x86-64 processors, which alone have SSE4a.
 #[inline]
@@ -12,19 +11,26 @@ pub fn is_amd() -> bool {
     false
 }
 
-/// Like [`Span::copy_from`], for spans that are the same or apart. It leaves the whole lines of `to` out of the
+/// Like [`SpanMut::copy_from`], for spans that are the same or apart. It leaves the whole lines of `to` out of the
 /// cache, where the processor can.
-pub fn copy(to: Span, from: Span) {
+pub fn copy(to: SpanMut, from: Span) {
     #[cfg(target_arch = "x86_64")]
-    if to != from && is_x86_feature_detected!("avx") {
-        let head = to.start().addr().wrapping_neg() % 64;
+    if *to != from && is_x86_feature_detected!("avx") {
+        let head = to.address().wrapping_neg() % 64;
         let lines = to.len().min(from.len()).saturating_sub(head) / 64 * 64;
         to.part(0, head).copy_from(from.part(0, head));
         // SAFETY: both are host spans with that many bytes after `head`, where `to` reaches a line's start.
-        unsafe { stream(to.part(head, lines).start(), from.part(head, lines).start(), lines) };
+        unsafe { stream(to.part(head, lines).as_mut_ptr(), from.part(head, lines).as_ptr(), lines) };
         return to.part(head + lines, usize::MAX).copy_from(from.part(head + lines, usize::MAX));
     }
     to.copy_from(from)
+}
+
+/// Writes a zero to each cache line of a host span.
+pub fn dirty_lines(span: SpanMut) {
+    let start = span.as_mut_ptr();
+    // SAFETY: each offset is within the span.
+    (0..span.len()).step_by(64).for_each(|offset| unsafe { start.add(offset).write(0) });
 }
 
 /// # Safety
@@ -54,8 +60,7 @@ mod tests {
         for (start, len) in (0..64).flat_map(|start| (0..260).map(move |len| (start, len))) {
             let (mut found, mut expected) = (vec![0; 400], vec![0; 400]);
             expected[start..][..len].copy_from_slice(&source[3..][..len]);
-            // SAFETY: both vectors are that long, and outlive the copy.
-            unsafe { copy(Span::host(found.as_mut_ptr().add(start), len), Span::host(source[3..].as_ptr(), len)) };
+            copy(SpanMut::of(&mut found[start..][..len]), Span::of(&source[3..][..len]));
             assert_eq!(found, expected);
         }
     }

@@ -4,53 +4,8 @@ use std::fmt;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::description::{Checked, Operation};
 use crate::{DataType, Op};
-
-macro_rules! operations {
-    ($($variant:ident $name:literal,)*) => {
-        /// Which operation a call is.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub(crate) enum Operation {
-            $($variant,)*
-        }
-
-        impl Operation {
-            const ALL: &[Self] = &[$(Self::$variant),*];
-        }
-
-        impl fmt::Display for Operation {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str(match self {
-                    $(Self::$variant => $name,)*
-                })
-            }
-        }
-    };
-}
-
-operations! {
-    Barrier "barrier",
-    AllReduce "all_reduce",
-    Reduce "reduce",
-    Broadcast "broadcast",
-    AllGather "all_gather",
-    ReduceScatter "reduce_scatter",
-    AllToAll "all_to_all",
-    Gather "gather",
-    Scatter "scatter",
-    Send "send",
-    Recv "recv",
-    AllGatherV "all_gather_v",
-    ReduceScatterV "reduce_scatter_v",
-    AllToAllV "all_to_all_v",
-    BroadcastBytes "broadcast_bytes",
-    AllGatherBytes "all_gather_bytes",
-    AllToAllBytes "all_to_all_bytes",
-    AllToAllEach "all_to_all_each",
-    AllReduceBytes "all_reduce_bytes",
-    Split "split",
-    Join "join",
-}
 
 /// The type of a buffer's elements: a built-in one, or plain data known only by its size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -144,15 +99,18 @@ impl Call {
         Self { detail: counts.iter().fold(0xcbf2_9ce4_8422_2325, step), ..self }
     }
 
-    /// The same arguments under another operation's name.
+    /// The call that a peer makes to match this one. For most collectives that is the very same.
     #[inline]
-    pub fn renamed(self, operation: Operation) -> Self {
-        Self { kind: self.kind & !0xff | operation as u64, ..self }
-    }
-
-    /// An uneven all-to-all's call as the peer makes it.
-    pub fn mirrored(self) -> Self {
-        Self { count: self.detail, detail: self.count, ..self }
+    pub fn counterpart(self) -> Self {
+        let renamed = |operation: Operation| Self { kind: self.kind & !0xff | operation as u64, ..self };
+        match self.operation() {
+            Some(Operation::Send) => renamed(Operation::Recv),
+            Some(Operation::Recv) => renamed(Operation::Send),
+            Some(operation) if operation.describe().checked == Checked::PairCounts => {
+                Self { count: self.detail, detail: self.count, ..self }
+            }
+            _ => self,
+        }
     }
 
     /// Marks a call whose data NCCL carries, so that it cannot be matched with one on host buffers.
@@ -194,18 +152,15 @@ impl Call {
 
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        use Operation::*;
         let Some(operation) = self.operation() else { return f.write_str("an unknown operation") };
-        let (unit, count, detail) = (self.unit(), self.count, self.detail);
-        if unit.size == 0 || matches!(operation, Split | Join) {
-            return operation.fmt(f);
-        }
-        match operation {
-            BroadcastBytes => return write!(f, "{operation}(root {detail})"),
-            AllGatherBytes | AllToAllBytes | AllReduceBytes => return operation.fmt(f),
-            AllToAllEach => write!(f, "{operation}({unit}")?,
-            AllToAllV => write!(f, "{operation}(sending {count} and receiving {detail} x {unit}")?,
-            _ => write!(f, "{operation}({count} x {unit}")?,
+        let (description, unit, count, detail) = (operation.describe(), self.unit(), self.count, self.detail);
+        match description.checked {
+            _ if unit.size == 0 => return operation.fmt(f),
+            Checked::Name if description.has_root() => return write!(f, "{operation}(root {detail})"),
+            Checked::Name => return operation.fmt(f),
+            Checked::Type => write!(f, "{operation}({unit}")?,
+            Checked::Count | Checked::AllCounts => write!(f, "{operation}({count} x {unit}")?,
+            Checked::PairCounts => write!(f, "{operation}(sending {count} and receiving {detail} x {unit}")?,
         }
         match self.operator() {
             Some(Operator::BuiltIn(op)) => write!(f, ", {op}")?,
@@ -214,10 +169,10 @@ impl fmt::Display for Call {
             Some(Operator::Kernel) => f.write_str(", custom kernel")?,
             None => {}
         }
-        match operation {
-            Reduce | Broadcast | Gather | Scatter => write!(f, ", root {detail}")?,
-            AllGatherV | ReduceScatterV => write!(f, ", counts with hash {detail:016x}")?,
-            _ => {}
+        if description.has_root() {
+            write!(f, ", root {detail}")?;
+        } else if description.checked == Checked::AllCounts {
+            write!(f, ", counts with hash {detail:016x}")?;
         }
         f.write_str(if self.is_on_nccl() { ", on NCCL)" } else { ")" })
     }

@@ -1,17 +1,23 @@
 //! Checks lengths, counts and overlaps, and says what was expected.
 
-use super::World;
+use std::ops::Range;
+
+use super::call::Unit;
+use super::world::World;
 use crate::memory::Span;
-use crate::operation::Unit;
 use crate::{Error, Result};
 
-/// A buffer, and the count and the displacement of each rank's block in it.
+/// The count and the displacement of each rank's block in a buffer, in elements.
 #[derive(Clone, Copy)]
-pub(crate) struct Displaced<'a>(pub Span, pub &'a [usize], pub &'a [usize]);
+pub(crate) struct Displaced<'a> {
+    pub counts: &'a [usize],
+    pub displacements: &'a [usize],
+}
 
 impl Displaced<'_> {
-    pub(super) fn blocks(self, role: &str, world: World, unit: Unit) -> Result<Vec<Span>> {
-        let Self(span, counts, displacements) = self;
+    /// Where each rank's block lies in `span`, in bytes.
+    pub(super) fn blocks(self, role: &str, span: Span, world: World, unit: Unit) -> Result<Vec<Range<usize>>> {
+        let Self { counts, displacements } = self;
         check_one_each(format_args!("{role} counts"), counts, world)?;
         check_one_each(format_args!("{role} displacements"), displacements, world)?;
         let len = span.len() / unit.size;
@@ -21,27 +27,23 @@ impl Displaced<'_> {
                     "rank {rank}'s block of {count} elements at {start} does not fit the {role} buffer of {len}"
                 )));
             }
-            Ok(span.part(start.min(len) * unit.size, count * unit.size))
+            Ok(start.min(len) * unit.size..(start.min(len) + count) * unit.size)
         };
         counts.iter().zip(displacements).enumerate().map(block).collect()
     }
 }
 
-/// Cuts `span` into one block for each rank, end to end.
-pub(crate) fn packed(role: &str, span: Span, world: World, unit: Unit, counts: &[usize]) -> Result<Vec<Span>> {
+/// Where each rank's block lies in `span`, in bytes, when they are end to end.
+pub(super) fn packed(role: &str, span: Span, world: World, unit: Unit, counts: &[usize]) -> Result<Vec<Range<usize>>> {
     check_one_each("counts", counts, world)?;
     let total = counts.iter().fold(0, |total: usize, &count| total.saturating_add(count));
     check_length(role, span, total.saturating_mul(unit.size), unit)?;
-    let cut = |offset: &mut usize, count: &usize| {
-        let block = span.part(*offset, count * unit.size);
-        *offset += block.len();
-        Some(block)
-    };
+    let cut = |end: &mut usize, count: &usize| Some(std::mem::replace(end, *end + count * unit.size)..*end);
     Ok(counts.iter().scan(0, cut).collect())
 }
 
 /// The length in bytes of each rank's share of `span`.
-pub(crate) fn equal_block(span: Span, world: World, unit: Unit) -> Result<usize> {
+pub(super) fn equal_block(span: Span, world: World, unit: Unit) -> Result<usize> {
     let (count, ranks) = (span.len() / unit.size, world.ranks);
     if count.is_multiple_of(ranks) {
         return Ok(span.len() / ranks);
@@ -76,10 +78,10 @@ pub(super) fn check_overlap(send: Span, recv: Span, in_place: bool) -> Result<()
     Err(Error::argument("the send and receive buffers overlap, but not as an in-place call's do"))
 }
 
-pub(super) fn check_apart(blocks: &[Span]) -> Result<()> {
+pub(super) fn check_apart(blocks: &[Range<usize>]) -> Result<()> {
     let mut ranks: Vec<_> = (0..blocks.len()).filter(|&rank| !blocks[rank].is_empty()).collect();
-    ranks.sort_unstable_by_key(|&rank| blocks[rank].start());
-    match ranks.windows(2).find(|pair| blocks[pair[0]].overlaps(blocks[pair[1]])) {
+    ranks.sort_unstable_by_key(|&rank| blocks[rank].start);
+    match ranks.windows(2).find(|pair| blocks[pair[0]].end > blocks[pair[1]].start) {
         Some(pair) => {
             Err(Error::argument(format_args!("the receive blocks of ranks {} and {} overlap", pair[0], pair[1])))
         }

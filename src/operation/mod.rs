@@ -2,11 +2,15 @@
 
 mod call;
 mod checks;
+mod description;
+mod shadow;
 mod task;
 mod world;
 
-pub(crate) use call::{Call, Operation, Operator, Unit};
-pub(crate) use checks::{Displaced, check_one_each, equal_block, packed};
+pub(crate) use call::{Call, Unit};
+pub(crate) use checks::{Displaced, check_one_each};
+pub(crate) use description::{Extent, Operation, Pattern, Primitive};
+pub(crate) use shadow::Shadow;
 pub(crate) use task::{Blocks, Reduction, Task, sends_to_self};
 pub use world::MAX_RANKS;
 pub(crate) use world::World;

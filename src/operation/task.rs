@@ -1,149 +1,201 @@
 //! One checked operation on one rank: what every backend is given to run.
 
-use super::World;
+use std::fmt;
+use std::ops::Range;
+
+use super::call::{Call, Operator, Unit};
 use super::checks::{Displaced, check_apart, check_length, check_overlap, equal_block, packed};
-use crate::memory::{Span, Stream};
-use crate::operation::{Call, Operation, Operator, Unit};
+use super::description::{Checked, Description, Extent, Operation};
+use super::world::World;
+use crate::memory::{Span, SpanMut, Stream};
 use crate::reduce::Scalar;
 use crate::{Error, Op, Result};
 
 /// How a task combines operands.
+#[derive(Clone, Copy)]
 pub(crate) enum Reduction<'a> {
     None,
     BuiltIn(Op),
     /// The sum of each rank's input times that rank's own factor.
     PreMulSum(Scalar),
     /// Sets the first host span to the second combined with the third. They are equally long, and hold whole,
-    /// aligned elements. The first may be either of the others; if it is the third, the second may be overwritten.
-    Closure(&'a mut dyn FnMut(Span, Span, Span) -> Result<()>),
+    /// aligned elements. The first may be either of the others.
+    Closure(&'a dyn Fn(SpanMut, Span, Span) -> Result<()>),
     /// Enqueues work on the stream that folds the second device span into the first, given their count.
-    Kernel(&'a mut dyn FnMut(Span, Span, usize, Stream) -> Result<()>),
+    Kernel(&'a dyn Fn(SpanMut, Span, usize, Stream) -> Result<()>),
 }
 
 /// What a rank sends to one peer and receives from it.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Blocks {
-    pub send: Span,
-    pub recv: Span,
+pub(crate) struct Blocks<'a> {
+    pub send: Span<'a>,
+    pub recv: SpanMut<'a>,
+}
+
+impl Blocks<'_> {
+    pub const EMPTY: Self = Self { send: Span::EMPTY, recv: SpanMut::EMPTY };
 }
 
 /// An operation whose lengths, root and overlaps have been checked.
+#[derive(Clone)]
 pub(crate) struct Task<'a> {
+    /// Gives the shape. The call may name another operation, of which this is a step.
     pub operation: Operation,
     pub call: Call,
     pub world: World,
     /// Empty where this rank sends nothing.
-    pub send: Span,
+    pub send: Span<'a>,
     /// Empty where this rank receives nothing.
-    pub recv: Span,
+    pub recv: SpanMut<'a>,
     /// The root, or the peer of a send or receive.
     pub root: usize,
     pub reduction: Reduction<'a>,
     /// Orders the work on device spans.
     pub stream: Stream,
-    /// For the uneven operations, one entry for each rank.
-    uneven: Vec<Blocks>,
+    uneven: Option<Box<Uneven<'a>>>,
+}
+
+/// For each rank, its [listed](Extent::Listed) blocks and, where they are [checked](Checked::PairCounts), their counts.
+#[derive(Clone)]
+struct Uneven<'a> {
+    blocks: Vec<Blocks<'a>>,
+    pair_counts: Vec<[u64; 2]>,
 }
 
 impl<'a> Task<'a> {
     /// A collective with equal blocks, or a send or receive. Buffers that this rank does not use are ignored.
     /// The spans hold whole elements, and overlap only as NCCL's in-place rules allow.
     #[inline(always)]
-    pub fn new(operation: Operation, world: World, unit: Unit, send: Span, recv: Span, root: usize) -> Result<Self> {
-        use Operation::*;
-        let at_root = world.rank == root;
-        let (one, all, if_root) = (1, world.ranks, |blocks| if at_root { blocks } else { 0 });
-        // The block's length in bytes, and how many blocks this rank sends and receives.
-        let (block, sent, received) = match operation {
-            AllReduce => (send.len(), one, one),
-            Reduce => (send.len(), one, if_root(one)),
-            Broadcast => (recv.len(), if_root(one), one),
-            AllGather => (send.len(), one, all),
-            Gather => (send.len(), one, if_root(all)),
-            ReduceScatter => (recv.len(), all, one),
-            Scatter => (recv.len(), if_root(all), one),
-            AllToAll => (equal_block(send, world, unit).map_err(|error| error.context(operation))?, all, all),
-            Send => (send.len(), one, 0),
-            Recv => (recv.len(), 0, one),
-            _ => (0, 0, 0),
+    pub fn new(operation: Operation, world: World, unit: Unit, buffers: Blocks<'a>, root: usize) -> Result<Self> {
+        let (description, Blocks { send, recv }) = (operation.describe(), buffers);
+        let block = match (description.send, description.recv) {
+            (Extent::One, _) => send.len(),
+            (_, Extent::One) => recv.len(),
+            _ => equal_block(send, world, unit).map_err(|error| error.context(operation))?,
         };
-        let used = |span, blocks| if blocks == 0 { Span::EMPTY } else { span };
-        let (send, recv) = (used(send, sent), used(recv, received));
+        let blocks = |extent: Extent| extent.blocks(world.ranks, world.rank == root);
+        let (sent, received) = (blocks(description.send), blocks(description.recv));
+        let send = if sent == 0 { Span::EMPTY } else { send };
+        let recv = if received == 0 { SpanMut::EMPTY } else { recv };
         let call = Call::new(operation, unit, block / unit.size.max(1));
-        let (role, call) =
-            if matches!(operation, Send | Recv) { ("peer", call) } else { ("root", call.with_root(root)) };
-        let own = |span: Span, blocks| if blocks == all { span.part(world.rank * block, block) } else { span };
+        let (role, call) = if operation.is_point_to_point() { ("peer", call) } else { ("root", call.with_root(root)) };
+        let own = |span: Span<'a>, blocks| if blocks > 1 { span.part(world.rank * block, block) } else { span };
         (world.check(role, root))
             .and_then(|()| check_length("send", send, block.saturating_mul(sent), unit))
-            .and_then(|()| check_length("receive", recv, block.saturating_mul(received), unit))
-            .and_then(|()| check_overlap(send, recv, own(send, sent) == own(recv, received)))
+            .and_then(|()| check_length("receive", *recv, block.saturating_mul(received), unit))
+            .and_then(|()| check_overlap(send, *recv, own(send, sent) == own(*recv, received)))
             .map_err(|error| error.context(operation))?;
-        Ok(Self::unchecked(call, operation, world, send, recv, root))
+        Ok(Self::unchecked(operation, call, world, Blocks { send, recv }, root))
     }
 
-    /// A collective that only checks that all ranks made `call`.
-    pub fn barrier(world: World, call: Call) -> Self {
-        Self::unchecked(call, Operation::Barrier, world, Span::EMPTY, Span::EMPTY, 0)
+    /// Like [`new`](Self::new), in one buffer. Where one side has a block for each rank, the other is this rank's.
+    #[inline(always)]
+    pub fn in_place(operation: Operation, world: World, unit: Unit, whole: SpanMut<'a>, root: usize) -> Result<Self> {
+        let own = || equal_block(*whole, world, unit).map(|block| world.rank * block..(world.rank + 1) * block);
+        Self::new(operation, world, unit, sides(operation, whole, own)?, root)
     }
 
-    /// An all-gather-v or a reduce-scatter-v, in which rank `r`'s block has `counts[r]` elements.
+    /// An operation with one listed side, in which rank `r`'s block has `counts[r]` elements.
     pub fn counted(
         operation: Operation,
         world: World,
         unit: Unit,
-        send: Span,
-        recv: Span,
+        buffers: Blocks<'a>,
         counts: &[usize],
     ) -> Result<Self> {
-        let gathers = operation == Operation::AllGatherV;
+        let (gathers, Blocks { send, recv }) = (operation.describe().recv == Extent::Listed, buffers);
         let ((whole_role, whole), (own_role, own)) =
-            if gathers { (("receive", recv), ("send", send)) } else { (("send", send), ("receive", recv)) };
-        let blocks = packed(whole_role, whole, world, unit, counts)
-            .and_then(|blocks| {
-                check_length(own_role, own, blocks[world.rank].len(), unit)?;
-                check_overlap(send, recv, own == blocks[world.rank]).map(|()| blocks)
-            })
-            .map_err(|error| error.context(operation))?;
-        let pair = |block| if gathers { Blocks { send, recv: block } } else { Blocks { send: block, recv } };
+            if gathers { (("receive", *recv), ("send", send)) } else { (("send", send), ("receive", *recv)) };
+        let check = || {
+            let blocks = packed(whole_role, whole, world, unit, counts)?;
+            let own_block = whole.part(blocks[world.rank].start, blocks[world.rank].len());
+            check_length(own_role, own, own_block.len(), unit)?;
+            check_overlap(send, *recv, own == own_block).map(|()| blocks)
+        };
+        let pair = |block: Range<usize>| match gathers {
+            true => Blocks { send, recv: recv.part(block.start, block.len()) },
+            false => Blocks { send: send.part(block.start, block.len()), recv },
+        };
+        let blocks = check().map_err(|error| error.context(operation))?.into_iter().map(pair).collect();
         let call = Call::new(operation, unit, whole.len() / unit.size).with_counts(counts);
-        Ok(Self {
-            uneven: blocks.into_iter().map(pair).collect(),
-            ..Self::unchecked(call, operation, world, send, recv, 0)
-        })
+        Ok(Self::unchecked(operation, call, world, buffers, 0).with_uneven(blocks, Vec::new()))
     }
 
-    /// An all-to-all-v. Each side is a buffer with its counts and displacements, in elements.
-    pub fn displaced(world: World, unit: Unit, send: Displaced<'_>, recv: Displaced<'_>) -> Result<Self> {
-        let operation = Operation::AllToAllV;
+    /// Like [`counted`](Self::counted), in one buffer.
+    pub fn counted_in_place(
+        operation: Operation,
+        world: World,
+        unit: Unit,
+        whole: SpanMut<'a>,
+        counts: &[usize],
+    ) -> Result<Self> {
+        let own = || Ok(packed("whole", *whole, world, unit, counts)?.swap_remove(world.rank));
+        Self::counted(operation, world, unit, sides(operation, whole, own)?, counts)
+    }
+
+    /// An all-to-all-v.
+    pub fn displaced(world: World, unit: Unit, buffers: Blocks<'a>, to: Displaced, from: Displaced) -> Result<Self> {
+        let (operation, Blocks { send, recv }) = (Operation::AllToAllV, buffers);
         let check = || {
-            let (sent, received) = (send.blocks("send", world, unit)?, recv.blocks("receive", world, unit)?);
-            check_overlap(send.0, recv.0, false)?;
+            let (sent, received) = (to.blocks("send", send, world, unit)?, from.blocks("receive", *recv, world, unit)?);
+            check_overlap(send, *recv, false)?;
             check_apart(&received)?;
-            if sent[world.rank].len() != received[world.rank].len() {
-                let (sent, received) = (send.1[world.rank], recv.1[world.rank]);
+            let (own_sent, own_received) = (to.counts[world.rank], from.counts[world.rank]);
+            if own_sent != own_received {
                 return Err(Error::argument(format_args!(
-                    "this rank sends itself {sent} elements but expects {received}"
+                    "this rank sends itself {own_sent} elements but expects {own_received}"
                 )));
             }
-            Ok(sent.into_iter().zip(received).map(|(send, recv)| Blocks { send, recv }).collect())
+            let pair = |(to, from): (Range<usize>, Range<usize>)| Blocks {
+                send: send.part(to.start, to.len()),
+                recv: recv.part(from.start, from.len()),
+            };
+            Ok(sent.into_iter().zip(received).map(pair).collect())
         };
-        let uneven = check().map_err(|error: Error| error.context(operation))?;
-        Ok(Self { uneven, ..Self::unchecked(Call::new(operation, unit, 0), operation, world, send.0, recv.0, 0) })
+        let blocks = check().map_err(|error: Error| error.context(operation))?;
+        let pair_counts = to.counts.iter().zip(from.counts).map(|(&to, &from)| [to as u64, from as u64]).collect();
+        Ok(Self::unchecked(operation, Call::new(operation, unit, 0), world, buffers, 0)
+            .with_uneven(blocks, pair_counts))
     }
 
     /// An exchange of `blocks`, one for each rank, whose lengths the ranks have already told each other.
     /// `call` is the whole operation of which this is a part. Unlike sends and receives, it is a collective.
-    pub fn listed(world: World, call: Call, blocks: Vec<Blocks>) -> Self {
-        let any =
-            |pick: fn(&Blocks) -> Span| blocks.iter().map(pick).find(|span| span.on_device()).unwrap_or(Span::EMPTY);
-        let (send, recv) = (any(|blocks| blocks.send), any(|blocks| blocks.recv));
-        Self { uneven: blocks, ..Self::unchecked(call, Operation::AllToAllEach, world, send, recv, 0) }
+    pub fn listed(world: World, call: Call, blocks: Vec<Blocks<'a>>) -> Self {
+        let send = blocks.iter().map(|each| each.send).find(|span| span.on_device()).unwrap_or(Span::EMPTY);
+        let recv = blocks.iter().map(|each| each.recv).find(|span| span.on_device()).unwrap_or(SpanMut::EMPTY);
+        Self::unchecked(Operation::LISTED, call, world, Blocks { send, recv }, 0).with_uneven(blocks, Vec::new())
+    }
+
+    /// A collective that only checks that all ranks made `call`.
+    pub fn barrier(world: World, call: Call) -> Self {
+        Self::unchecked(Operation::Barrier, call, world, Blocks::EMPTY, 0)
+    }
+
+    pub(super) fn without_data(
+        operation: Operation,
+        call: Call,
+        world: World,
+        root: usize,
+        pairs: Vec<[u64; 2]>,
+    ) -> Self {
+        let task = Self::unchecked(operation, call, world, Blocks::EMPTY, root);
+        if pairs.is_empty() { task } else { task.with_uneven(vec![Blocks::EMPTY; world.ranks], pairs) }
     }
 
     #[inline(always)]
-    fn unchecked(call: Call, operation: Operation, world: World, send: Span, recv: Span, root: usize) -> Self {
-        let (reduction, stream, uneven) = (Reduction::None, Stream::default(), Vec::new());
-        Self { operation, call, world, send, recv, root, reduction, stream, uneven }
+    fn unchecked(
+        operation: Operation,
+        call: Call,
+        world: World,
+        Blocks { send, recv }: Blocks<'a>,
+        root: usize,
+    ) -> Self {
+        let (reduction, stream) = (Reduction::None, Stream::default());
+        Self { operation, call, world, send, recv, root, reduction, stream, uneven: None }
+    }
+
+    fn with_uneven(self, blocks: Vec<Blocks<'a>>, pair_counts: Vec<[u64; 2]>) -> Self {
+        Self { uneven: Some(Box::new(Uneven { blocks, pair_counts })), ..self }
     }
 
     /// Gives a reducing collective its operator.
@@ -171,14 +223,6 @@ impl<'a> Task<'a> {
         Ok(())
     }
 
-    /// [`reduce_with`](Self::reduce_with), for a reducer that is borrowed for less long than the buffers.
-    #[inline(always)]
-    pub fn reduced<'b>(self, reduction: Reduction<'b>) -> Result<Task<'b>> {
-        let Self { operation, call, world, send, recv, root, stream, uneven, reduction: _ } = self;
-        let mut task = Task { operation, call, world, send, recv, root, stream, uneven, reduction: Reduction::None };
-        task.reduce_with(reduction).map(|()| task)
-    }
-
     #[inline]
     pub fn on_device(&self) -> bool {
         self.send.on_device() || self.recv.on_device()
@@ -186,88 +230,81 @@ impl<'a> Task<'a> {
 
     /// Whether this has device buffers, and uses no host memory.
     pub fn is_wholly_on_device(&self) -> bool {
-        self.on_device() && [self.send, self.recv].iter().all(|span| span.on_device() || span.is_empty())
-    }
-
-    /// A copy of a send or a receive.
-    pub fn transfer(&self) -> Task<'static> {
-        let Self { call, operation, world, send, recv, root, stream, .. } = *self;
-        Task { stream, ..Task::unchecked(call, operation, world, send, recv, root) }
-    }
-
-    /// For a task that NCCL carries, one that moves no data and only checks that the ranks agree on it.
-    pub fn shadow(&self) -> Task<'static> {
-        use Operation::*;
-        let (operation, uneven) = match self.operation {
-            Send | Recv => (self.operation, Vec::new()),
-            AllToAllV => (AllToAllV, self.uneven.clone()),
-            AllReduce | Reduce | Broadcast | AllGather | ReduceScatter => (Barrier, Vec::new()),
-            // These are sends underneath, so each pair of ranks must know that no other send is ahead.
-            _ => (AllToAll, Vec::new()),
-        };
-        Task {
-            uneven,
-            ..Task::unchecked(self.call.on_nccl(), operation, self.world, Span::EMPTY, Span::EMPTY, self.root)
-        }
+        self.on_device() && [self.send, *self.recv].iter().all(|span| span.on_device() || span.is_empty())
     }
 
     /// Whether the caller's code runs in this task, and so may panic on one rank after the others have all they need.
     #[inline]
     pub fn needs_closing_round(&self) -> bool {
-        self.call.operator() == Some(Operator::Closure)
+        matches!(self.reduction, Reduction::Closure(_))
     }
 
     #[inline]
     pub fn is_point_to_point(&self) -> bool {
-        matches!(self.operation, Operation::Send | Operation::Recv)
+        self.operation.is_point_to_point()
     }
 
     /// What this rank sends to `peer` and receives from it, itself included, if data went straight there.
     /// In a reduction, `recv` is where all the peers' operands end up.
     #[inline]
-    pub fn blocks(&self, peer: usize) -> Blocks {
-        use Operation::*;
+    pub fn blocks(&self, peer: usize) -> Blocks<'a> {
+        if let Some(uneven) = &self.uneven {
+            return uneven.blocks[peer];
+        }
+        let Description { send, recv, .. } = self.operation.describe();
         let block = self.call.count as usize * self.call.unit().size;
-        let nth = |span: Span| span.part(peer * block, block);
-        let if_root = |span| if peer == self.root { span } else { Span::EMPTY };
-        let (send, recv) = match self.operation {
-            AllToAllV if self.call.is_on_nccl() => (Span::EMPTY, Span::EMPTY),
-            AllGatherV | ReduceScatterV | AllToAllV | AllToAllEach => return self.uneven[peer],
-            Reduce => (if_root(self.send), self.recv),
-            Broadcast => (self.send, if_root(self.recv)),
-            AllGather => (self.send, nth(self.recv)),
-            Gather => (if_root(self.send), nth(self.recv)),
-            ReduceScatter => (nth(self.send), self.recv),
-            Scatter => (nth(self.send), if_root(self.recv)),
-            AllToAll => (nth(self.send), nth(self.recv)),
-            _ => (self.send, self.recv),
+        // Our side of the exchange, given what the peer has on the other.
+        let part = |ours: Extent, theirs: Extent| match ours.is_per_rank() {
+            _ if theirs.is_root_only() && peer != self.root => (0, 0),
+            true => (peer * block, block),
+            false => (0, usize::MAX),
         };
-        Blocks { send, recv }
+        let (sent, received) = (part(send, recv), part(recv, send));
+        Blocks { send: self.send.part(sent.0, sent.1), recv: self.recv.part(received.0, received.1) }
+    }
+
+    pub(super) fn pair_counts(&self) -> &[[u64; 2]] {
+        self.uneven.as_ref().map_or(&[], |uneven| &uneven.pair_counts)
+    }
+
+    /// Whether each pair of ranks has a fingerprint of its own, and so must exchange a message.
+    #[inline]
+    pub fn is_checked_in_pairs(&self) -> bool {
+        self.operation.describe().checked == Checked::PairCounts
     }
 
     /// The fingerprints of this call as sent to `peer`, and as expected from it.
     #[inline]
     pub fn calls(&self, peer: usize) -> (Call, Call) {
-        match self.operation {
-            Operation::Recv => (self.call, self.call.renamed(Operation::Send)),
-            Operation::AllToAllV => {
-                let (mut call, Blocks { send, recv }) = (self.call, self.uneven[peer]);
-                let count = |span: Span| (span.len() / self.call.unit().size) as u64;
-                (call.count, call.detail) = (count(send), count(recv));
-                (call, call.mirrored())
-            }
-            _ => (self.call, self.call),
+        let mut call = self.call;
+        if let Some(&[sent, received]) = self.pair_counts().get(peer) {
+            (call.count, call.detail) = (sent, received);
         }
+        (call, call.counterpart())
     }
 }
 
-impl std::fmt::Display for Task<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self.operation {
-            Operation::Send => write!(f, "{} to rank {}", self.call, self.root),
-            Operation::Recv => write!(f, "{} from rank {}", self.call, self.root),
-            Operation::AllToAllV => self.operation.fmt(f),
-            _ => self.call.fmt(f),
+/// The two sides of an in-place call on `whole`, given where this rank's block lies in it.
+#[inline(always)]
+fn sides(operation: Operation, whole: SpanMut, own: impl FnOnce() -> Result<Range<usize>>) -> Result<Blocks> {
+    let description = operation.describe();
+    let own = || own().map(|own| whole.part(own.start, own.len())).map_err(|error| error.context(operation));
+    Ok(match (description.send.is_per_rank(), description.recv.is_per_rank()) {
+        (false, true) => Blocks { send: *own()?, recv: whole },
+        (true, false) => Blocks { send: *whole, recv: own()? },
+        _ => Blocks { send: *whole, recv: whole },
+    })
+}
+
+impl fmt::Display for Task<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_point_to_point() {
+            let way = if self.operation == Operation::Send { "to" } else { "from" };
+            write!(f, "{} {way} rank {}", self.call, self.root)
+        } else if self.is_checked_in_pairs() {
+            self.operation.fmt(f)
+        } else {
+            self.call.fmt(f)
         }
     }
 }
@@ -281,7 +318,7 @@ pub(crate) fn sends_to_self(tasks: &[Task<'_>]) -> Result<Vec<(usize, usize)>> {
         return Err(Error::argument("a rank that sends to itself must receive from itself in the same group"));
     }
     let check = |(from, to): (usize, usize)| match (tasks[from].call, tasks[to].call) {
-        (send, recv) if send == recv.renamed(Operation::Send) => Ok((from, to)),
+        (send, recv) if send == recv.counterpart() => Ok((from, to)),
         (send, recv) => Err(Error::argument(format_args!("{send} to this rank itself does not match {recv}"))),
     };
     to_self(Operation::Send).zip(to_self(Operation::Recv)).map(check).collect()

@@ -21,5 +21,5 @@ pub(crate) use platform::*;
 pub(crate) use presence::{CUDA_DRIVER, has_cuda_driver};
 pub(crate) use socket::{Interest, Poller, Socket, is_out_of_descriptors};
 pub(crate) use stopwatch::Stopwatch;
-pub(crate) use sync::{lock, wait_until};
+pub(crate) use sync::{Exclusive, Turn, lock, wait_until};
 pub(crate) use thread::{spawn, thread_token};

@@ -12,6 +12,7 @@ mod float;
 mod integer;
 mod kernel;
 mod pairing;
+pub(crate) mod spans;
 #[cfg(test)]
 mod tests;
 #[cfg(target_arch = "x86_64")]

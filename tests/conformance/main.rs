@@ -9,6 +9,8 @@ mod cpu;
 #[cfg(all(feature = "cuda", target_os = "linux"))]
 mod device;
 mod memory;
+mod panics;
+mod races;
 mod reference;
 mod suite;
 mod waits;

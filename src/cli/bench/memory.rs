@@ -6,7 +6,7 @@ use std::ptr;
 use std::time::Duration;
 
 use crate::cuda::{self, Context, DeviceMemory};
-use crate::memory::{Span, Stream};
+use crate::memory::{SpanMut, Stream};
 use crate::{DataType, Error, ErrorKind, RawBufferMut, Result};
 
 pub(super) struct Memory {
@@ -26,25 +26,26 @@ impl Memory {
 
     pub fn write(&mut self, bytes: usize, fill: impl FnOnce(&mut [u8])) -> Result<()> {
         fill(&mut self.host[..bytes]);
-        self.copy(bytes, |host, device| (device, host))
+        self.copy(bytes, true)
     }
 
     pub fn read(&mut self, bytes: usize) -> Result<&[u8]> {
-        self.copy(bytes, |host, device| (host, device))?;
+        self.copy(bytes, false)?;
         Ok(&self.host[..bytes])
     }
 
-    /// Copies to the first span that `direction` returns from the second, and waits for that.
-    fn copy(&mut self, bytes: usize, direction: fn(Span, Span) -> (Span, Span)) -> Result<()> {
+    /// Copies to the device or from it, and waits for that.
+    fn copy(&mut self, bytes: usize, is_upload: bool) -> Result<()> {
         const PATIENCE: Duration = Duration::from_secs(60);
         let Some((memory, context)) = &self.device else { return Ok(()) };
-        // SAFETY: both are ours and outlive the copy, which is on the only stream in use.
-        let (host, device) = unsafe { (Span::host(self.host.as_mut_ptr(), self.host.len()), memory.span()) };
-        let (_entered, (to, from)) = (context.enter()?, direction(host.part(0, bytes), device.part(0, bytes)));
-        cuda::copy(to, from, Stream::default())?;
+        // SAFETY: only the default stream is in use.
+        let (host, device) = (SpanMut::of(&mut self.host[..bytes]), unsafe { memory.span() }.part(0, bytes));
+        let (_entered, (to, from)) = (context.enter()?, if is_upload { (device, host) } else { (host, device) });
+        // SAFETY: the host's copy is freed after the device's, which waits for this.
+        unsafe { cuda::copy_with_host(to, *from, Stream::default()) }?;
         cuda::finish(
             Stream::default(),
-            device,
+            *device,
             &cuda::within(PATIENCE, || {
                 Error::new(ErrorKind::Timeout, format_args!("a copy took the device over {PATIENCE:?}"))
             }),
@@ -56,7 +57,7 @@ impl Memory {
         // SAFETY: the part lies in memory that is used only on the default stream, and is freed after its work.
         unsafe {
             let part = memory.span().part(bytes.start, bytes.len());
-            RawBufferMut::device(data_type, part.start().addr() as u64, part.len(), ptr::null_mut())
+            RawBufferMut::device(data_type, part.address() as u64, part.len(), ptr::null_mut())
         }
     }
 }

@@ -13,15 +13,13 @@ use super::Device;
 use super::in_flight::InFlight;
 use super::launch::Abilities;
 use super::session::Session;
-use crate::comm::dispatch::Shared;
 use crate::config::Settings;
 use crate::config::text;
 use crate::cuda::{self, Context};
 use crate::engine::Engine;
-use crate::memory::Span;
+use crate::executor::Executor;
 use crate::nccl::stub::{self, CommHandle, Mode, NcclId};
-use crate::operation::Task;
-use crate::operation::{Operation, Unit};
+use crate::operation::Operation;
 use crate::os::Stopwatch;
 use crate::{Backend, Error, ErrorKind, NcclStub, Result, os};
 
@@ -30,9 +28,15 @@ use crate::{Backend, Error, ErrorKind, NcclStub, Result, os};
 pub(in crate::comm) enum Lineage<'a> {
     Joined,
     /// Every rank of the parent takes part, also those with no color, which get no engine.
-    Split(&'a Shared),
+    Split(Parent<'a>),
     Subgroup,
-    Shrunk(&'a Shared),
+    Shrunk(Parent<'a>),
+}
+
+#[derive(Clone, Copy)]
+pub(in crate::comm) struct Parent<'a> {
+    pub executor: &'a Executor,
+    pub device: Option<&'a Device>,
 }
 
 /// What a rank that could use NCCL tells the others.
@@ -73,7 +77,7 @@ impl Device {
     }
 
     /// Takes part in a split from which this rank gets no communicator.
-    pub(in crate::comm) fn sit_out_split(parent: &Shared) -> Result<()> {
+    pub(in crate::comm) fn sit_out_split(parent: Parent<'_>) -> Result<()> {
         splittable(parent).map_or(Ok(()), |(device, session)| split(parent, device, session, None).map(drop))
     }
 }
@@ -102,7 +106,7 @@ fn start_nccl(engine: &Engine, lineage: Lineage<'_>, in_flight: &Arc<InFlight>) 
     let made = match parent {
         Some((parent, device, session)) => {
             // Colors may be too big for NCCL. The old rank of each child's first rank serves as well.
-            let color = gather(engine, &parent.engine.world().rank)?[0];
+            let color = gather(engine, &parent.executor.engine.world().rank)?[0];
             let comm = split(parent, device, session, Some((color, engine.world().rank)))?;
             Ok(comm.ok_or_else(|| Error::new(ErrorKind::Nccl, "the split made no communicator"))?)
         }
@@ -196,26 +200,26 @@ fn init(engine: &Engine, stub: &NcclStub, context: &Result<Context>) -> Verdict<
     }
 }
 
-fn splittable(parent: &Shared) -> Option<(&Device, &Session)> {
-    let device = parent.device.as_ref()?;
+fn splittable(parent: Parent<'_>) -> Option<(&Device, &Session)> {
+    let device = parent.device?;
     Some((device, device.session.as_ref().filter(|session| session.abilities.has_split)?))
 }
 
 /// Splits the parent's NCCL communicator, by color and new rank. A failure here is the parent's.
 fn split(
-    parent: &Shared,
+    parent: Parent<'_>,
     device: &Device,
     session: &Session,
     place: Option<(usize, usize)>,
 ) -> Result<Option<CommHandle>> {
     // NCCL splits only a communicator that has no work outstanding.
-    device.synchronize(parent)?;
+    device.synchronize(&parent.executor.engine)?;
     let _turn = device.take_turn();
     let (color, key) = place.unzip();
     let attempt = || {
         let _entered = Context::primary(device.ordinal)?.enter()?;
         let child = session.stub.comm_split(&session.comm, color, key.unwrap_or(0) as i32)?;
-        session.settle(child.as_ref().unwrap_or(&session.comm)).map(|()| child)
+        session.await_ready(child.as_ref().unwrap_or(&session.comm)).map(|()| child)
     };
     attempt().map_err(|error| session.give_up(error, &Operation::Split))
 }
@@ -246,15 +250,9 @@ fn shortened(text: &str) -> String {
 
 /// Every rank's value.
 fn gather<T: DeserializeOwned>(engine: &Engine, own: &impl Serialize) -> Result<Vec<T>> {
-    let (world, garbled) =
-        (engine.world(), |cause| Error::new(ErrorKind::Protocol, format_args!("a note is garbled: {cause}")));
-    let mut notes: Vec<Note> = vec![[0; size_of::<Note>()]; world.ranks];
-    postcard::to_slice(own, &mut notes[world.rank]).map_err(garbled)?;
-    // SAFETY: the vector outlives the task, and is not otherwise used until it ends.
-    let all = unsafe { Span::host(notes.as_mut_ptr().cast(), size_of_val(&*notes)) };
-    let own = all.part(world.rank * size_of::<Note>(), size_of::<Note>());
-    let mut task = Task::new(Operation::AllGather, world, Unit::of::<Note>(), own, all, 0)?;
-    task.call = task.call.renamed(Operation::Join);
-    engine.run(&mut task)?;
+    let garbled = |cause| Error::new(ErrorKind::Protocol, format_args!("a note is garbled: {cause}"));
+    let mut note: Note = [0; size_of::<Note>()];
+    postcard::to_slice(own, &mut note).map_err(garbled)?;
+    let notes = engine.all_gather(Operation::Join, note)?;
     notes.iter().map(|note| postcard::from_bytes(note).map_err(garbled)).collect()
 }

@@ -7,9 +7,8 @@ use super::session::Live;
 use crate::memory::{Span, Stream};
 use crate::nccl::abi::{RawStream, RedOp, TypeCode};
 use crate::nccl::stub::Status;
-use crate::operation::Operation::*;
-use crate::operation::{Blocks, Reduction, Task};
-use crate::{DataType, Result, cuda};
+use crate::operation::{Blocks, Primitive, Reduction, Task};
+use crate::{DataType, Error, Result, cuda};
 
 /// What every rank's NCCL and GPU can do.
 #[derive(Clone, Copy)]
@@ -23,9 +22,10 @@ pub(super) struct Abilities {
 }
 
 impl Abilities {
-    /// Whether NCCL can compute `task`. Anything can be moved, as bytes.
+    /// Whether NCCL can compute `task`. Any type can be moved, as bytes.
     pub fn cover(self, task: &Task<'_>) -> bool {
         match (&task.reduction, task.call.unit().data_type) {
+            _ if task.operation.describe().on_nccl.is_none() => false,
             (Reduction::None, _) => true,
             (_, Some(DataType::F8E4M3 | DataType::F8E5M2)) if !self.reduces_fp8 => false,
             (&Reduction::BuiltIn(op), Some(data_type)) => !op.is_bitwise() && TypeCode::try_from(data_type).is_ok(),
@@ -43,7 +43,7 @@ impl Live {
         let queued = kind(false).chain(kind(true)).try_for_each(|task| self.queue(task));
         match queued.and(self.stub.group_end())? {
             Status::Success => Ok(()),
-            Status::InProgress => self.settle(&self.comm),
+            Status::InProgress => self.await_ready(&self.comm),
         }
     }
 
@@ -59,23 +59,26 @@ impl Live {
             _ => (DataType::U8, RedOp::SUM),
         };
         let count = task.call.count as usize * unit.size / data_type.size();
-        let address = |span: Span| if span.is_empty() { ptr::null_mut() } else { span.start().cast() };
-        let (send, recv) = (address(task.send), address(task.recv));
+        let address = |span: Span| ptr::with_exposed_provenance_mut(if span.is_empty() { 0 } else { span.address() });
+        let (send, recv) = (address(task.send), address(*task.recv));
         // SAFETY: a task's spans have the lengths that its operation needs, and are valid in its stream's order.
         let transfer = |peer, Blocks { send, recv }| unsafe {
             if !send.is_empty() {
                 stub.send(address(send), send.len(), DataType::U8, peer, comm, stream)?;
             }
             if !recv.is_empty() {
-                stub.recv(address(recv), recv.len(), DataType::U8, peer, comm, stream)?;
+                stub.recv(address(*recv), recv.len(), DataType::U8, peer, comm, stream)?;
             }
             Ok(())
         };
+        let primitive = task.operation.describe().on_nccl;
+        let primitive = primitive.ok_or_else(|| Error::argument(format_args!("NCCL has no {}", task.operation)))?;
         let has_exchanges = self.abilities.has_exchanges;
         // SAFETY: as above.
         let status = unsafe {
-            match task.operation {
-                Send | Recv => return transfer(root, Blocks { send: task.send, recv: task.recv }),
+            use Primitive::*;
+            match primitive {
+                Transfer => return transfer(root, Blocks { send: task.send, recv: task.recv }),
                 AllReduce | Reduce | Broadcast | AllGather | ReduceScatter | AllToAll | Gather | Scatter
                     if count == 0 =>
                 {
@@ -89,14 +92,14 @@ impl Live {
                 AllToAll if has_exchanges => stub.all_to_all(send, recv, count, data_type, comm, stream),
                 Gather if has_exchanges => stub.gather(send, recv, count, data_type, root, comm, stream),
                 Scatter if has_exchanges => stub.scatter(send, recv, count, data_type, root, comm, stream),
-                ReduceScatterV => {
+                Reduces => {
                     let blocks = (0..task.world.ranks).map(|root| (root, task.blocks(root).send));
                     return blocks.filter(|(_, block)| !block.is_empty()).try_for_each(|(root, block)| {
                         let count = block.len() / unit.size;
                         stub.reduce(address(block), recv, count, data_type, op, root, comm, stream).map(drop)
                     });
                 }
-                _ => {
+                AllToAll | Gather | Scatter | Transfers => {
                     let own = task.blocks(task.world.rank);
                     cuda::copy(own.recv, own.send, task.stream)?;
                     return task.world.peers().try_for_each(|peer| transfer(peer, task.blocks(peer)));

@@ -85,12 +85,19 @@ impl Session {
 
 impl Live {
     /// Waits until NCCL's background work on `comm`, which is this communicator or its child, has ended.
-    pub fn settle(&self, comm: &CommHandle) -> Result<()> {
-        self.stub.busy_wait_with(comm, &|waited| {
+    pub fn await_ready(&self, comm: &CommHandle) -> Result<()> {
+        // If the caller's interrupt check panics, NCCL must not go on to launch work on the caller's buffers.
+        let guard = scopeguard::guard((), |()| {
+            self.control.abort("it panicked inside a call");
+            self.abort();
+        });
+        let outcome = self.stub.busy_wait_with(comm, &|waited| {
             self.check().and_then(|()| self.control.check_interrupt())?;
             let lost = (waited > SUSPICION).then(|| self.control.news().lost()).flatten();
             lost.map_or_else(|| check_deadline(&self.control, waited, &[]), Err)
-        })
+        });
+        scopeguard::ScopeGuard::into_inner(guard);
+        outcome
     }
 
     fn check(&self) -> Result<()> {

@@ -2,9 +2,8 @@
 #![allow(unsafe_code)]
 
 use crate::cuda::{self, Context, DeviceMemory, Event};
-use crate::memory::{Span, Stream};
-use crate::operation::Operation::*;
-use crate::operation::{Blocks, Reduction, Task};
+use crate::memory::{Span, SpanMut, Stream};
+use crate::operation::{Blocks, Operation, Pattern, Reduction, Task};
 use crate::reduce::Pairing;
 use crate::{Error, Result};
 
@@ -13,7 +12,7 @@ const SCRATCH_BYTES: usize = 8 << 20;
 const ALIGNMENT: usize = 256;
 
 /// Runs one step in which this rank sends and receives the blocks listed for each rank, itself included.
-type Exchange<'a> = &'a mut dyn FnMut(Vec<Blocks>) -> Result<()>;
+type Step<'a> = &'a dyn Fn(Vec<Blocks>) -> Result<()>;
 
 /// Device memory that is made at first use.
 #[derive(Default)]
@@ -32,7 +31,7 @@ impl Drop for Made {
 }
 
 impl Scratch {
-    pub fn lend(&mut self, context: &Context, stream: Stream, work: impl FnOnce(Span) -> Result<()>) -> Result<()> {
+    pub fn lend(&mut self, context: &Context, stream: Stream, work: impl FnOnce(SpanMut) -> Result<()>) -> Result<()> {
         let Made { memory, last_use } = match &mut self.0 {
             Some(made) => made,
             absent => absent
@@ -52,7 +51,7 @@ impl Drop for Scratch {
 
 /// Whether `task` is an all-to-all in place, which NCCL lacks.
 pub(super) fn is_swap(task: &Task<'_>) -> bool {
-    task.operation == AllToAll && task.send == task.recv
+    task.operation == Operation::AllToAll && task.send == *task.recv
 }
 
 /// Each rank's part of the scratch.
@@ -71,23 +70,23 @@ pub(super) fn admit_kernel(task: &Task<'_>) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn run(task: &mut Task<'_>, scratch: Span, exchange: Exchange<'_>) -> Result<()> {
+pub(super) fn run(task: &Task<'_>, scratch: SpanMut, exchange: Step<'_>) -> Result<()> {
     let stride = stride(task);
     let slot = |rank: usize, len: usize| scratch.part(rank * stride, len);
-    match std::mem::replace(&mut task.reduction, Reduction::None) {
+    match task.reduction {
         Reduction::Kernel(kernel) => reduce(task, kernel, &slot, exchange),
         _ => swap(task, &slot, exchange),
     }
 }
 
-fn swap(task: &Task<'_>, slot: &dyn Fn(usize, usize) -> Span, exchange: Exchange<'_>) -> Result<()> {
+fn swap<'a>(task: &Task<'a>, slot: &dyn Fn(usize, usize) -> SpanMut<'a>, exchange: Step<'_>) -> Result<()> {
     let (world, piece) = (task.world, stride(task));
     for offset in (0..task.send.len() / world.ranks).step_by(piece) {
-        let mut blocks = vec![Blocks { send: Span::EMPTY, recv: Span::EMPTY }; world.ranks];
+        let mut blocks = vec![Blocks::EMPTY; world.ranks];
         for peer in world.peers() {
             let recv = task.blocks(peer).recv.part(offset, piece);
-            blocks[peer] = Blocks { send: slot(peer, recv.len()), recv };
-            cuda::copy(blocks[peer].send, recv, task.stream)?;
+            blocks[peer] = Blocks { send: *slot(peer, recv.len()), recv };
+            cuda::copy(slot(peer, recv.len()), *recv, task.stream)?;
         }
         exchange(blocks)?;
     }
@@ -95,15 +94,16 @@ fn swap(task: &Task<'_>, slot: &dyn Fn(usize, usize) -> Span, exchange: Exchange
 }
 
 /// Each rank collects every rank's operand for its own share, folds them in the fixed order, and hands out the result.
-fn reduce(
-    task: &Task<'_>,
-    kernel: &mut dyn FnMut(Span, Span, usize, Stream) -> Result<()>,
-    slot: &dyn Fn(usize, usize) -> Span,
-    exchange: Exchange<'_>,
+fn reduce<'a>(
+    task: &Task<'a>,
+    kernel: &dyn Fn(SpanMut, Span, usize, Stream) -> Result<()>,
+    slot: &dyn Fn(usize, usize) -> SpanMut<'a>,
+    exchange: Step<'_>,
 ) -> Result<()> {
     let (world, size) = (task.world, task.call.unit().size);
     let (piece, share) = (stride(task) / size * size, (task.send.len() / size).div_ceil(world.ranks) * size);
-    let scatters = matches!(task.operation, ReduceScatter | ReduceScatterV);
+    let description = task.operation.describe();
+    let scatters = description.pattern == Pattern::ScatteredReduction;
     let input = |rank| if scatters { task.blocks(rank).send } else { task.send.part(rank * share, share) };
     let longest = (0..world.ranks).map(|rank| input(rank).len()).max().unwrap_or(0);
     for offset in (0..longest).step_by(piece) {
@@ -113,14 +113,14 @@ fn reduce(
         for &(left, right) in
             Pairing::new(world.ranks).levels().collect::<Vec<_>>().iter().flatten().filter(|_| len > 0)
         {
-            kernel(slot(left, len), slot(right, len), len / size, task.stream)?;
+            kernel(slot(left, len), *slot(right, len), len / size, task.stream)?;
         }
         let results = |rank| Blocks {
-            send: slot(0, if task.operation == AllReduce || rank == task.root { len } else { 0 }),
+            send: *slot(0, if !description.has_root() || rank == task.root { len } else { 0 }),
             recv: task.recv.part(rank * share, share).part(offset, piece),
         };
         match scatters {
-            true => cuda::copy(task.recv.part(offset, len), slot(0, len), task.stream)?,
+            true => cuda::copy(task.recv.part(offset, len), *slot(0, len), task.stream)?,
             false => exchange((0..world.ranks).map(results).collect())?,
         }
     }

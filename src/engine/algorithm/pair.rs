@@ -5,8 +5,8 @@
 use super::fold::Fold;
 use crate::Result;
 use crate::engine::endpoint::{Cuts, Endpoint};
-use crate::memory::Span;
 use crate::memory::streaming;
+use crate::memory::{Span, SpanMut};
 use crate::operation::Operation::*;
 use crate::operation::{Reduction, Task};
 
@@ -18,8 +18,8 @@ const STREAMED_STRIDE: usize = 32 << 10;
 
 /// Runs `task` to its end if it is one of these, and otherwise leaves it untouched.
 #[inline(always)]
-pub fn try_pair(endpoint: &mut Endpoint, task: &mut Task<'_>) -> Option<Result<()>> {
-    if task.world.ranks != 2 || task.on_device() || !endpoint.shares_memory_with(1 - task.world.rank) {
+pub fn try_pair(endpoint: &mut Endpoint, task: &Task<'_>) -> Option<Result<()>> {
+    if task.world.ranks != 2 || task.on_device() || !endpoint.peers.trades_with(1 - task.world.rank) {
         return None;
     }
     match (task.operation, &task.reduction) {
@@ -33,14 +33,14 @@ pub fn try_pair(endpoint: &mut Endpoint, task: &mut Task<'_>) -> Option<Result<(
 
 /// An all-reduce that is one short message each way.
 #[inline(always)]
-fn reduce_at_once(endpoint: &mut Endpoint, task: &mut Task<'_>) -> Result<()> {
-    let Task { world, call, send, recv, reduction, .. } = task;
+fn reduce_at_once(endpoint: &mut Endpoint, task: &Task<'_>) -> Result<()> {
+    let Task { world, call, send, recv, .. } = task;
     endpoint.trade_once(
         1 - world.rank,
         call,
         *send,
         #[inline(always)]
-        || Fold::new(reduction, call.unit(), 2),
+        || Fold::new(task),
         // The order of a built-in operator's operands changes no bit.
         #[inline(always)]
         |fold, theirs| fold?.combine(*recv, *send, theirs),
@@ -49,10 +49,10 @@ fn reduce_at_once(endpoint: &mut Endpoint, task: &mut Task<'_>) -> Result<()> {
 
 /// Trades the peer's block of the input for its part of ours, and folds that into the output.
 #[inline(never)]
-fn reduce(endpoint: &mut Endpoint, task: &mut Task<'_>) -> Result<()> {
+fn reduce(endpoint: &mut Endpoint, task: &Task<'_>) -> Result<()> {
     let (rank, peer, recv) = (task.world.rank, 1 - task.world.rank, task.recv);
     let (given, own) = (task.blocks(peer).send, task.blocks(rank).send);
-    let mut fold = Fold::new(&mut task.reduction, task.call.unit(), 2)?;
+    let fold = Fold::new(task)?;
     let cuts =
         Cuts { piece: endpoint.plan.even_piece(given.len(), fold.size), stride: fold.whole(STRIDE).max(fold.size) };
     endpoint.trade(
@@ -78,7 +78,7 @@ fn shift(endpoint: &mut Endpoint, task: &Task<'_>) -> Result<()> {
     let peer = 1 - task.world.rank;
     let (own, other) = (task.blocks(task.world.rank), task.blocks(peer));
     let streams = task.recv.len() >= endpoint.plan.streamed_from;
-    let copy = |to: Span, from| if streams { streaming::copy(to, from) } else { to.copy_from(from) };
+    let copy = |to: SpanMut, from: Span| if streams { streaming::copy(to, from) } else { to.copy_from(from) };
     let stride = if streams { STREAMED_STRIDE } else { STRIDE };
     let cuts = Cuts { piece: endpoint.plan.piece_of(task.call, other.send.len()), stride };
     endpoint.trade(peer, &task.call, other.send, cuts, |offset, theirs| {

@@ -1,12 +1,11 @@
 //! Counts what each rank sends, at world sizes that cannot be timed on one machine.
 //! `cargo test --lib traffic -- --nocapture` prints the counts.
-#![allow(unsafe_code)]
 
 use crate::config::Settings;
 use crate::engine::Engine;
 use crate::engine::bootstrap::{PeerInfo, wire};
 use crate::engine::endpoint::Traffic;
-use crate::memory::Span;
+use crate::memory::SpanMut;
 use crate::operation::{Operation, Unit};
 use crate::operation::{Reduction, Task};
 use crate::{Config, Op, Transport};
@@ -24,18 +23,16 @@ fn as_if_on_many_hosts(ranks: usize, settings: &Settings) -> Vec<Engine> {
 /// Runs an all-reduce on every rank from this one thread, and returns the most that any rank did.
 fn all_reduce(engines: &[Engine], bytes: usize) -> Traffic {
     let mut buffers = vec![vec![1u64; bytes / 8]; engines.len()];
-    let task = |(engine, buffer): (&Engine, &mut Vec<u64>)| {
-        // SAFETY: the buffers outlive the tasks, and are not touched until those end.
-        let span = unsafe { Span::host(buffer.as_mut_ptr().cast(), bytes) };
-        let task = Task::new(Operation::AllReduce, engine.world(), Unit::of::<u64>(), span, span, 0).unwrap();
-        [task.reduced(Reduction::BuiltIn(Op::Sum)).unwrap()]
+    let task = |(engine, buffer): (&Engine, _)| {
+        let mut task = Task::in_place(Operation::AllReduce, engine.world(), Unit::of::<u64>(), buffer, 0).unwrap();
+        task.reduce_with(Reduction::BuiltIn(Op::Sum)).unwrap();
+        [task]
     };
-    let mut tasks: Vec<_> = engines.iter().zip(&mut buffers).map(task).collect();
-    Engine::run_together(&mut engines.iter().zip(tasks.iter_mut().map(|task| &mut task[..])).collect::<Vec<_>>())
-        .unwrap();
+    let tasks: Vec<_> = engines.iter().zip(buffers.iter_mut().map(|buffer| SpanMut::of(buffer))).map(task).collect();
+    Engine::run_together(&mut engines.iter().zip(tasks.iter().map(|task| &task[..])).collect::<Vec<_>>()).unwrap();
     let expected = vec![engines.len() as u64; bytes / 8];
     assert!(buffers.iter().all(|buffer| *buffer == expected));
-    engines.iter().map(|engine| std::mem::take(&mut engine.endpoint().traffic)).fold(
+    engines.iter().map(|engine| std::mem::take(&mut engine.endpoint().peers.traffic)).fold(
         Traffic::default(),
         |most, next| Traffic {
             rounds: most.rounds.max(next.rounds),

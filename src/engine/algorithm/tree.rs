@@ -3,27 +3,26 @@
 //! While the data is long, partners each keep half of it and gather the halves on the way back
 //! (recursive halving and doubling). Once it is short they both keep all of it (recursive doubling).
 
-use super::Buffers;
 use super::fold::Fold;
-use crate::engine::endpoint::Endpoint;
-use crate::memory::Span;
-use crate::operation::Call;
+use crate::engine::endpoint::Exchange;
+use crate::memory::{Span, SpanMut};
+use crate::operation::{Blocks, Call};
 use crate::reduce::Pairing;
 use crate::{MAX_RANKS, Result};
 
 /// Below this, sending the other half too costs less than another round.
 const WORTH_HALVING: usize = 8 << 10;
 
-pub async fn reduce(
-    endpoint: &mut Endpoint,
+pub async fn reduce<'a>(
+    exchange: &mut Exchange<'a>,
     call: Call,
-    fold: &mut Fold<'_>,
-    Buffers { send, recv }: Buffers,
+    fold: &Fold<'_>,
+    Blocks { send, recv }: Blocks<'a>,
 ) -> Result<()> {
-    let (rank, ranks, piece) = (endpoint.world.rank, endpoint.world.ranks, fold.whole(endpoint.plan.piece()));
-    let work = endpoint.memory.work.take(send.len());
+    let (rank, ranks, piece) = (exchange.world.rank, exchange.world.ranks, fold.whole(exchange.plan.piece()));
+    let work = exchange.memory.scratch.work.take(send.len());
     for offset in (0..send.len()).step_by(piece) {
-        let operand = fold.operand(endpoint, rank, send.part(offset, piece), send.part(offset + piece, piece))?;
+        let operand = fold.operand(exchange, rank, send.part(offset, piece), send.part(offset + piece, piece))?;
         work.part(offset, piece).copy_from(operand);
     }
 
@@ -31,25 +30,31 @@ pub async fn reduce(
     let leaf = pairing.ranks_at(pairing.leaf_of(rank));
     if rank > leaf.start {
         // The second of a pair sits out the tree.
-        trade(endpoint, call, fold, leaf.start, work, Span::EMPTY).await?;
-        endpoint.receive(leaf.start, call, work);
-        endpoint.step().await?;
+        trade(exchange, call, fold, leaf.start, *work, SpanMut::EMPTY).await?;
+        exchange.receive(leaf.start, call, work);
+        exchange.step().await?;
     } else if leaf.len() == 2 {
-        trade(endpoint, call, fold, rank + 1, Span::EMPTY, work).await?;
-        climb(endpoint, call, fold, pairing, work).await?;
-        endpoint.send(rank + 1, call, work);
-        endpoint.step().await?;
+        trade(exchange, call, fold, rank + 1, Span::EMPTY, work).await?;
+        climb(exchange, call, fold, pairing, work).await?;
+        exchange.send(rank + 1, call, *work);
+        exchange.step().await?;
     } else {
-        climb(endpoint, call, fold, pairing, work).await?;
+        climb(exchange, call, fold, pairing, work).await?;
     }
-    endpoint.memory.copy(recv, work.part(0, recv.len()))
+    exchange.memory.copy(recv, *work.part(0, recv.len()))
 }
 
 /// Reduces `work` over the first ranks of all the leaves.
-async fn climb(endpoint: &mut Endpoint, call: Call, fold: &mut Fold<'_>, pairing: Pairing, work: Span) -> Result<()> {
-    let leaf = pairing.leaf_of(endpoint.world.rank);
+async fn climb<'a>(
+    exchange: &mut Exchange<'a>,
+    call: Call,
+    fold: &Fold<'_>,
+    pairing: Pairing,
+    work: SpanMut<'a>,
+) -> Result<()> {
+    let leaf = pairing.leaf_of(exchange.world.rank);
     let partner = |level: usize| pairing.ranks_at(leaf ^ 1 << level).start;
-    let mut halves = [(Span::EMPTY, Span::EMPTY); MAX_RANKS.ilog2() as usize];
+    let mut halves = [(SpanMut::EMPTY, SpanMut::EMPTY); MAX_RANKS.ilog2() as usize];
     let (mut mine, mut halvings) = (work, 0);
     for (level, half) in halves.iter_mut().enumerate().take(pairing.leaves.ilog2() as usize) {
         let (mut given, middle) = (mine, fold.whole(mine.len() / 2));
@@ -59,34 +64,34 @@ async fn climb(endpoint: &mut Endpoint, call: Call, fold: &mut Fold<'_>, pairing
             *half = (mine, given);
             halvings += 1;
         }
-        trade(endpoint, call, fold, partner(level), given, mine).await?;
+        trade(exchange, call, fold, partner(level), *given, mine).await?;
     }
-    fold.conclude(mine, endpoint.world.ranks);
+    fold.conclude(mine, exchange.world.ranks);
     for (level, &(mine, given)) in halves[..halvings].iter().enumerate().rev() {
-        endpoint.send(partner(level), call, mine);
-        endpoint.receive(partner(level), call, given);
-        endpoint.step().await?;
+        exchange.send(partner(level), call, *mine);
+        exchange.receive(partner(level), call, given);
+        exchange.step().await?;
     }
     Ok(())
 }
 
 /// Sends `given` to `partner`, and folds what the partner gives into `kept`. The two may be the same span.
-async fn trade(
-    endpoint: &mut Endpoint,
+async fn trade<'a>(
+    exchange: &mut Exchange<'a>,
     call: Call,
-    fold: &mut Fold<'_>,
+    fold: &Fold<'_>,
     partner: usize,
-    given: Span,
-    kept: Span,
+    given: Span<'a>,
+    kept: SpanMut<'a>,
 ) -> Result<()> {
-    let (piece, position) = (fold.whole(endpoint.plan.piece()), usize::from(endpoint.world.rank > partner));
+    let (piece, position) = (fold.whole(exchange.plan.piece()), usize::from(exchange.world.rank > partner));
     for offset in (0..given.len().max(kept.len()).max(1)).step_by(piece) {
         let kept = kept.part(offset, piece);
-        endpoint.lend(partner, call, given.part(offset, piece));
-        endpoint.borrow(partner, call, kept);
-        endpoint.exchange().await?;
-        fold.run(endpoint, kept, kept, position, 2)?;
-        endpoint.finish();
+        exchange.lend(partner, call, given.part(offset, piece));
+        exchange.borrow(partner, call, kept.len());
+        exchange.complete().await?;
+        fold.run(exchange, kept, *kept, position, 2)?;
+        exchange.finish();
     }
     Ok(())
 }

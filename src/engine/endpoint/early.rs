@@ -1,5 +1,4 @@
 //! Sends that arrived ahead of a collective, kept until their receives are called.
-#![allow(unsafe_code)]
 
 use std::collections::VecDeque;
 
@@ -19,24 +18,21 @@ pub struct EarlySends {
 }
 
 impl EarlySends {
-    /// Copies `message`, if there is room.
-    pub fn keep(&mut self, peer: usize, message: Message) -> bool {
-        let cost = size_of::<Kept>() + message.data.len();
+    /// Copies a message, if there is room.
+    pub fn keep(&mut self, peer: usize, call: Call, data: Span) -> bool {
+        let cost = size_of::<Kept>() + data.len();
         if self.bytes + cost > LIMIT {
             return false;
         }
-        // SAFETY: a message's data is host memory that its link still lends.
-        let data = unsafe { std::slice::from_raw_parts(message.data.start(), message.data.len()) };
-        self.messages.push_back((peer, message.call, data.to_vec()));
+        self.messages.push_back((peer, call, data.read(<[u8]>::to_vec)));
         self.bytes += cost;
         true
     }
 
-    /// The oldest message from `peer`, valid until it is popped.
-    pub fn front(&self, peer: usize) -> Option<Message> {
+    /// The oldest message from `peer`.
+    pub fn front(&self, peer: usize) -> Option<Message<'_>> {
         let (_, call, data) = self.messages.iter().find(|kept| kept.0 == peer)?;
-        // SAFETY: the bytes are only read, and stay until `pop`.
-        Some(Message { call: *call, data: unsafe { Span::host(data.as_ptr(), data.len()) } })
+        Some(Message { call: *call, data: Span::of(data) })
     }
 
     /// The sender and the call of each message.

@@ -4,11 +4,13 @@
 //! the slot back. Each line is then written while it is still in the first-level cache, and the reads from
 //! the other core overlap those from memory.
 
-use super::{Endpoint, block_on};
-use crate::engine::transport::{self, Link};
-use crate::memory::Span;
+use super::Endpoint;
+use super::exchange::Exchange;
+use super::wait::block_on;
+use crate::Result;
+use crate::engine::transport::{self, Progress};
+use crate::memory::{Span, Stream};
 use crate::operation::Call;
-use crate::{Error, Result};
 
 /// How often to look for the peer's message before waiting in earnest: a microsecond or two.
 const LOOKS: u32 = 64;
@@ -23,11 +25,6 @@ pub struct Cuts {
 }
 
 impl Endpoint {
-    #[inline]
-    pub fn shares_memory_with(&self, peer: usize) -> bool {
-        matches!(self.links[peer], Link::Shm(_))
-    }
-
     /// Sends `peer` the host span `data`, and gives `take` as much from it, part by part with their offsets.
     /// By then that part of `data` has been sent. On the wire this is what the general steps send. It blocks.
     #[inline(always)]
@@ -41,25 +38,24 @@ impl Endpoint {
     ) -> Result<()> {
         let (mut offset, mut has_sent) = (0, false);
         loop {
-            let theirs = self.obtain(peer, call, data.part(offset, piece), has_sent, || ())?.0;
-            let (next, Link::Shm(link)) = (data.part(offset + piece, piece), &mut self.links[peer]) else {
-                return Err(unshared());
-            };
+            self.obtain(peer, call, data.part(offset, piece), has_sent, || ())?;
+            let (next, link) = (data.part(offset + piece, piece), &mut self.peers.links[peer]);
             has_sent = link.can_send_back(next.len());
+            let theirs = link.lent();
             if has_sent {
                 for start in (0..theirs.len()).step_by(stride) {
-                    take(offset + start, theirs.part(start, stride))?;
+                    take(offset + start, *theirs.part(start, stride))?;
                     let refill = next.part(start, stride);
                     theirs.part(start, refill.len()).copy_from(refill);
                 }
                 link.send_back(call, next.len());
             } else {
-                take(offset, theirs)?;
+                take(offset, *theirs)?;
                 link.release();
             }
             if next.is_empty() {
                 // A peer that sleeps for the room just freed is woken by the next step, which is what it sends to.
-                self.owes_wakes = true;
+                self.peers.owes_wakes = true;
                 return Ok(());
             }
             offset += piece;
@@ -78,14 +74,14 @@ impl Endpoint {
         prepare: impl FnOnce() -> T,
         take: impl FnOnce(T, Span) -> Result<()>,
     ) -> Result<()> {
-        let (theirs, prepared) = self.obtain(peer, call, data, false, prepare)?;
-        take(prepared, theirs)?;
-        self.links[peer].release();
-        self.owes_wakes = true;
+        let prepared = self.obtain(peer, call, data, false, prepare)?;
+        take(prepared, *self.peers.links[peer].lent())?;
+        self.peers.links[peer].release();
+        self.peers.owes_wakes = true;
         Ok(())
     }
 
-    /// Sends `data` unless that is done, runs `meanwhile`, and borrows the peer's message of the same length.
+    /// Sends `data` unless that is done, runs `meanwhile`, and waits until the link lends the peer's message of the same length.
     #[inline(always)]
     fn obtain<T>(
         &mut self,
@@ -94,40 +90,33 @@ impl Endpoint {
         data: Span,
         mut has_sent: bool,
         meanwhile: impl FnOnce() -> T,
-    ) -> Result<(Span, T)> {
-        let Link::Shm(link) = &mut self.links[peer] else { return Err(unshared()) };
-        let likely = link.likely_slot(data.len());
-        has_sent = has_sent || link.send(call, data);
+    ) -> Result<T> {
+        let link = &mut self.peers.links[peer];
+        has_sent = has_sent || link.send(call, data) == Progress::Done;
         let made = meanwhile();
         // The fence waits for our message to leave, which takes as long as the peer's does to arrive.
         transport::sleep_fence();
         link.wake_peer();
         if has_sent
-            && link.watch(likely, if self.spins { LOOKS } else { 1 })
-            && let Ok(Some(message)) = link.peek()
+            && link.watch(data.len(), if self.peers.spins { LOOKS } else { 1 })
+            && let Ok(Some(message)) = link.peek(call, data.len(), None)
             && (message.call, message.data.len()) == (*call, data.len())
         {
-            return Ok((message.data, made));
+            return Ok(made);
         }
-        Ok((self.obtain_slowly(peer, call, data, has_sent)?, made))
+        self.obtain_slowly(peer, call, data, has_sent).map(|()| made)
     }
 
     #[inline(never)]
-    fn obtain_slowly(&mut self, peer: usize, call: &Call, data: Span, has_sent: bool) -> Result<Span> {
+    fn obtain_slowly(&mut self, peer: usize, call: &Call, data: Span, has_sent: bool) -> Result<()> {
+        let mut exchange = Exchange::new(self, Stream::default());
         if !has_sent {
-            self.lend(peer, *call, data);
+            exchange.lend(peer, *call, data);
         }
-        self.borrow(peer, *call, data);
-        block_on(self.exchange())?;
-        let loan = self.loan(0);
+        exchange.borrow(peer, *call, data.len());
+        block_on(exchange.complete())?;
         // Our message may have left only just now, for a peer that is asleep.
-        self.wake_peers();
-        self.clear_lists();
-        Ok(loan)
+        exchange.wake_peers();
+        Ok(())
     }
-}
-
-#[cold]
-fn unshared() -> Error {
-    Error::argument("a trade needs shared memory")
 }

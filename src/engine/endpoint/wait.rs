@@ -8,10 +8,10 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread;
 use std::time::Duration;
 
-use super::Endpoint;
+use super::exchange::Exchange;
 use crate::config::Settings;
 use crate::engine::control::{Inquiry, Stalled};
-use crate::engine::transport::{self, Link};
+use crate::engine::transport::{self, Progress};
 use crate::os::Stopwatch;
 use crate::{Error, ErrorKind, Result, os};
 
@@ -28,7 +28,7 @@ const EXPLANATION: Duration = Duration::from_millis(150);
 
 /// One unbroken wait.
 #[derive(Default)]
-pub struct Stall {
+struct Stall {
     spins: u32,
     long: Option<LongStall>,
 }
@@ -44,11 +44,32 @@ struct LongStall {
     is_armed: bool,
 }
 
-impl Endpoint {
+impl Exchange<'_> {
+    /// Runs the listed sends and receives to their end. Receives advance while sends are blocked and the
+    /// other way round, so two ranks never wait on each other's buffers.
     #[inline]
-    pub(super) fn idle(&mut self, stall: &mut Stall) -> Result<()> {
-        if stall.spins < SPINS && self.spins {
-            stall.spins += if self.has_sockets { SOCKET_SPINS } else { 1 };
+    pub async fn complete(&mut self) -> Result<()> {
+        #[cfg(test)]
+        {
+            self.peers.traffic.rounds += 1;
+        }
+        let mut stall = Stall::default();
+        loop {
+            self.control.check(self.number)?;
+            match self.attempt()? {
+                Progress::Done => break self.end_stall(&mut stall),
+                Progress::Moved => self.end_stall(&mut stall),
+                Progress::Stuck if self.is_cooperative => self.give_way(&mut stall).await?,
+                Progress::Stuck => self.idle(&mut stall)?,
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn idle(&mut self, stall: &mut Stall) -> Result<()> {
+        if stall.spins < SPINS && self.peers.spins {
+            stall.spins += if self.peers.has_sockets { SOCKET_SPINS } else { 1 };
             if stall.spins >= SPINS_BEFORE_WAKING {
                 self.wake_peers();
             }
@@ -61,7 +82,7 @@ impl Endpoint {
     #[inline(never)]
     fn rest(&mut self, stall: &mut Stall) -> Result<()> {
         if stall.long.is_none() && !self.plan.is_crowded {
-            self.spins = !self.shares_processor();
+            self.peers.spins = !self.shares_processor();
         }
         let stall = self.review(stall)?;
         if stall.waited < YIELDING {
@@ -72,14 +93,8 @@ impl Endpoint {
             transport::sleep_fence();
             stall.is_armed = true;
         } else {
-            let sends = self.outgoing.iter().filter(|each| !each.done).map(|each| (each.peer, true));
-            let receives = self.incoming.iter().filter(|each| !each.done).map(|each| (each.peer, false));
-            let sockets = sends.chain(receives).filter_map(|(peer, writing)| match &self.links[peer] {
-                Link::Tcp(link) => link.interest(writing),
-                _ => None,
-            });
             let remaining = self.control.settings.timeout.saturating_sub(stall.waited);
-            self.control.bell.sleep(&mut self.poller, sockets, remaining.min(Settings::INTERRUPT_PERIOD));
+            self.sleep(remaining.min(Settings::INTERRUPT_PERIOD));
             stall.is_armed = false;
         }
         Ok(())
@@ -89,14 +104,13 @@ impl Endpoint {
     /// even while another is idle.
     fn shares_processor(&self) -> bool {
         let Some(here) = os::current_processor() else { return false };
-        let is_here =
-            |(peer, _): &(usize, _)| matches!(&self.links[*peer], Link::Shm(link) if link.shares_processor(here));
+        let is_here = |&(peer, _): &(usize, _)| self.peers.links[peer].shares_processor(here);
         // Counting asks every peer, so that each learns where this rank is.
         self.listed().filter(is_here).count() > 0
     }
 
     /// Lets the thread drive its other ranks. A wait that is still young asks to be polled again at once.
-    pub(super) async fn give_way(&mut self, stall: &mut Stall) -> Result<()> {
+    async fn give_way(&mut self, stall: &mut Stall) -> Result<()> {
         let is_young = self.review(stall)?.waited < YIELDING;
         self.control.set_awaited(self.awaited().next().filter(|_| !is_young));
         let mut has_yielded = false;
@@ -113,7 +127,7 @@ impl Endpoint {
     }
 
     #[inline]
-    pub(super) fn end_stall(&mut self, stall: &mut Stall) {
+    fn end_stall(&mut self, stall: &mut Stall) {
         self.control.step();
         stall.spins = 0;
         if stall.long.as_ref().is_some_and(|stall| stall.waited >= YIELDING) {
@@ -126,9 +140,7 @@ impl Endpoint {
         self.control.set_awaited(self.awaited().next().filter(|_| sleeping));
         // Asking a peer that owes us nothing would only cost a needless wake.
         for (peer, _) in self.listed().filter(|&(_, done)| !(sleeping && done)) {
-            if let Link::Shm(link) = &self.links[peer] {
-                link.set_sleeping(sleeping);
-            }
+            self.peers.links[peer].set_sleeping(sleeping);
         }
     }
 
@@ -152,8 +164,7 @@ impl Endpoint {
 
         let alarms = std::mem::replace(&mut stall.alarms, self.control.alarms());
         if alarms != 0 {
-            // Over TCP, what a departed peer sent may still be on its way.
-            let is_drained = |peer| !matches!(&self.links[peer], Link::Tcp(link) if link.ended().is_none());
+            let is_drained = |peer: usize| !self.peers.links[peer].may_deliver_late();
             let starved_by = &|peer| is_drained(peer) && self.awaited().any(|awaited| awaited == peer);
             let call = Stalled { number: self.number, waited: stall.waited, alarms, starved_by };
             self.control.examine(&call, &mut stall.inquiry)?;
@@ -173,8 +184,7 @@ impl Endpoint {
 
     fn check_connections(&self) -> Result<()> {
         for peer in self.awaited() {
-            let Link::Tcp(link) = &self.links[peer] else { continue };
-            let Some(cause) = link.ended() else { continue };
+            let Some(cause) = self.peers.links[peer].ended() else { continue };
             let news = self.control.await_news(EXPLANATION, |news| news.peers[peer].gone.is_some());
             let broken = || Error::of_rank(ErrorKind::RankLost, peer, format_args!("is lost: {cause}"));
             return Err(news.departure(peer).unwrap_or_else(broken));
@@ -255,7 +265,7 @@ mod tests {
                 });
             }
         });
-        [0, 1].map(|rank| engines[rank].endpoint().spins)
+        [0, 1].map(|rank| engines[rank].endpoint().peers.spins)
     }
 
     #[test]

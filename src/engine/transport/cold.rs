@@ -3,12 +3,11 @@
 //! Where the two cores share a cache, ordinary stores are best. Where they do not, taking each line from
 //! the other core is several times slower than streaming it to memory. Which holds can change whenever a
 //! thread or a virtual processor is moved, so a link times both ways and keeps to the quicker.
-#![allow(unsafe_code)]
 
 use std::time::Instant;
 
-use crate::memory::Span;
 use crate::memory::streaming;
+use crate::memory::{Span, SpanMut};
 
 /// Below this, the clock and the fence cost more than the choice can save.
 const WORTH_CHOOSING: usize = 8 << 10;
@@ -25,7 +24,7 @@ pub struct ColdWriter {
 impl ColdWriter {
     /// Copies into `slot`, which starts on a cache line.
     #[inline]
-    pub fn write(&mut self, slot: Span, data: Span) {
+    pub fn write(&mut self, slot: SpanMut, data: Span) {
         if data.len() < WORTH_CHOOSING || !cfg!(target_arch = "x86_64") {
             slot.copy_from(data)
         } else {
@@ -33,7 +32,7 @@ impl ColdWriter {
         }
     }
 
-    fn choose(&mut self, slot: Span, data: Span) {
+    fn choose(&mut self, slot: SpanMut, data: Span) {
         // The reader of a streamed slot must go to memory, which takes about four times as long as the writing did.
         let streaming_wins = self.costs[0] > 4 * self.costs[1];
         self.writes = self.writes.wrapping_add(1);
@@ -53,9 +52,8 @@ impl ColdWriter {
 /// Prepares a slot that has been read for the peer to write again. What it held is lost.
 ///
 /// An AMD core takes a line that the other has written several times as fast as one that it has only read.
-pub fn hand_back(slot: Span) {
+pub fn hand_back(slot: SpanMut) {
     if streaming::is_amd() {
-        // SAFETY: the slot is a host span that is still ours, and each offset is within it.
-        (0..slot.len()).step_by(64).for_each(|offset| unsafe { slot.start().add(offset).write(0) });
+        streaming::dirty_lines(slot);
     }
 }

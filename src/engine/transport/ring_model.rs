@@ -64,6 +64,21 @@ impl Rank {
         });
     }
 
+    fn receive_and_send_back(&mut self, expected: u64, value: u64) {
+        self.until(|end, pair| {
+            let arrival = end.front()?;
+            end.heed(&arrival);
+            end.has_room().then_some(())?;
+            // SAFETY: as in `send`.
+            unsafe {
+                assert_eq!((*arrival.body).call.count, expected);
+                assert_eq!(pair.slots[arrival.slot].with_mut(|data| data.replace(value)), expected);
+                end.pop_and_push(arrival.slot, IN_SLOT, |body, _| (*body).call.count = value);
+            }
+            Some(())
+        });
+    }
+
     fn receive(&mut self, value: u64) {
         self.until(|end, pair| {
             let arrival = end.front()?;
@@ -134,6 +149,17 @@ fn slots_are_not_stranded_when_the_traffic_turns_round() {
             (2..=3).for_each(|value| rank.send(IN_SLOT, value));
         },
     );
+}
+
+#[test]
+fn a_slot_that_is_sent_straight_back_is_never_in_use_on_both_sides() {
+    let trade = |rank: &mut Rank| {
+        let (own, theirs) = (rank.side as u64, 1 - rank.side as u64);
+        rank.send(IN_SLOT, 10 + own);
+        rank.receive_and_send_back(10 + theirs, 20 + own);
+        rank.receive(20 + theirs);
+    };
+    model(trade, trade);
 }
 
 #[test]

@@ -1,13 +1,14 @@
 //! A link through memory that two ranks share, whether they are processes or threads.
 #![allow(unsafe_code)]
 
+use std::mem::offset_of;
 use std::sync::Arc;
 
+use super::bell::Bell;
 use super::cold::{self, ColdWriter};
-use super::ring::{End, INLINE, MAX_LEN, MAX_SLOTS, Shared};
-use super::{Bell, Fault, Message};
-use crate::memory::Scratch;
-use crate::memory::Span;
+use super::message::{Fault, Message, Progress};
+use super::ring::{Body, End, INLINE, MAX_LEN, MAX_SLOTS, Shared};
+use crate::memory::{Region, Span, SpanMut};
 use crate::operation::{Call, Operation};
 use crate::os::Mapping;
 
@@ -36,98 +37,84 @@ impl Layout {
     }
 }
 
-/// Keeps a pair's memory alive.
-#[expect(dead_code, reason = "held for its destructor")]
-enum Memory {
-    Mapped(Mapping),
-    Heap(Arc<Scratch>),
-}
-
 pub struct ShmLink {
     end: End,
-    slots: Span,
-    piece: usize,
+    /// The rings, then the slots.
+    region: Region,
+    pub(super) piece: usize,
     /// The slot of the message that is lent out.
     lent: Option<usize>,
-    /// The slot that was last sent.
-    given: usize,
+    /// Where that message's data lies in the region, as an offset and a length.
+    lent_data: (usize, usize),
+    /// The slot that was last sent, and the one before it.
+    given: [usize; 2],
     /// How much of each slot this rank has read since it last wrote it, and so has in its own cache.
     warm: [usize; MAX_SLOTS],
     cold: ColdWriter,
     peer_bell: Arc<Bell>,
-    _memory: Memory,
+}
+
+/// Where slot number `slot` starts in a region.
+#[inline(always)]
+fn slot_offset(slot: usize, piece: usize) -> usize {
+    size_of::<Shared>() + slot * piece
 }
 
 impl ShmLink {
     /// This process's end of a fresh mapping of `layout.bytes()`. The peer takes the other `side`.
     pub fn mapped(mapping: Mapping, side: usize, layout: Layout, peer_bell: Bell) -> Self {
-        // SAFETY: the mapping has that length, and the link keeps it.
-        let span = unsafe { Span::host(mapping.start(), layout.bytes()) };
-        Self::new(span, side, layout, Arc::new(peer_bell), Memory::Mapped(mapping))
+        // SAFETY: the mapping has that length, and the ring gives each cell and slot to one rank at a time.
+        Self::new(unsafe { Region::mapped(mapping, layout.bytes()) }, side, layout, Arc::new(peer_bell))
     }
 
     /// Both ends of a link between two threads, given their bells.
     pub fn pair(layout: Layout, [first, second]: [Arc<Bell>; 2]) -> [Self; 2] {
-        let mut memory = Scratch::default();
-        let span = memory.take(layout.bytes());
-        let memory = Arc::new(memory);
-        [(0, second), (1, first)].map(|(side, bell)| Self::new(span, side, layout, bell, Memory::Heap(memory.clone())))
+        // SAFETY: the ring gives each cell and slot to one rank at a time.
+        let [low, high] = unsafe { Region::pair(layout.bytes()) };
+        [Self::new(low, 0, layout, second), Self::new(high, 1, layout, first)]
     }
 
-    fn new(span: Span, side: usize, layout: Layout, peer_bell: Arc<Bell>, memory: Memory) -> Self {
-        // SAFETY: both callers give zeroed, aligned memory that `memory` keeps alive, and each side once.
-        let end = unsafe { End::new(span.start().cast(), side, layout.slots) };
-        let slots = span.part(size_of::<Shared>(), usize::MAX);
-        Self {
-            end,
-            slots,
-            piece: layout.piece,
-            lent: None,
-            given: 0,
-            warm: [0; MAX_SLOTS],
-            cold: ColdWriter::default(),
-            peer_bell,
-            _memory: memory,
-        }
+    fn new(region: Region, side: usize, layout: Layout, peer_bell: Arc<Bell>) -> Self {
+        // SAFETY: a region is zeroed and aligned, the link keeps it, and both callers give each side once.
+        let end = unsafe { End::new(region.span().as_ptr().cast(), side, layout.slots) };
+        let (lent, lent_data, given, warm, cold) = Default::default();
+        Self { end, region, piece: layout.piece, lent, lent_data, given, warm, cold, peer_bell }
     }
 
     #[inline(always)]
-    pub fn send(&mut self, call: &Call, data: Span) -> bool {
-        let (slots, piece) = (self.slots, self.piece);
-        self.end.push(
+    pub fn send(&mut self, call: &Call, data: Span) -> Progress {
+        let (region, piece) = (self.region.span(), self.piece);
+        self.given[1] = self.given[0];
+        let is_sent = self.end.push(
             data.len(),
             #[inline(always)]
             |body, slot| {
                 // SAFETY: the ring gives us the body until this closure returns.
                 let body = unsafe { &mut *body };
                 if data.len() > INLINE {
-                    let room = slots.part(slot * piece, data.len().min(piece));
+                    let room = region.part(slot_offset(slot, piece), data.len().min(piece));
                     let is_warm = std::mem::take(&mut self.warm[slot % MAX_SLOTS]) >= data.len() / 2;
                     if is_warm {
                         room.copy_from(data)
                     } else {
                         self.cold.write(room, data)
                     }
-                    self.given = slot;
+                    self.given[0] = slot;
                 } else {
-                    // SAFETY: the array is at least that long, and is not otherwise used during the copy.
-                    unsafe { Span::host(body.inline.as_mut_ptr(), data.len()) }.copy_from(data);
+                    SpanMut::of(&mut body.inline).part(0, data.len()).copy_from(data);
                 }
                 body.call = *call;
             },
-        )
+        );
+        if is_sent { Progress::Done } else { Progress::Stuck }
     }
 
-    /// Where the peer will most likely put `len` bytes: the slot that it was last given.
+    /// The peer's message will most likely be in the slot that it was given before it saw our last. Watching that
+    /// too brings the data along with the message, instead of one trip after it.
     #[inline(always)]
-    pub fn likely_slot(&self, len: usize) -> Span {
-        self.slots.part(self.given * self.piece, if (INLINE + 1..=WATCHED).contains(&len) { len } else { 0 })
-    }
-
-    /// Looks up to `looks` times for a message, and says whether one is here. Watching `likely` too
-    /// brings the data along with the message, instead of one trip after it.
-    #[inline(always)]
-    pub fn watch(&mut self, likely: Span, looks: u32) -> bool {
+    pub fn watch(&mut self, len: usize, looks: u32) -> bool {
+        let watched = if (INLINE + 1..=WATCHED).contains(&len) { len } else { 0 };
+        let likely = self.region.span().part(slot_offset(self.given[1], self.piece), watched);
         for _ in 0..looks {
             likely.prefetch();
             if self.end.front().is_some() {
@@ -139,52 +126,54 @@ impl ShmLink {
     }
 
     #[inline(always)]
-    pub fn peek(&mut self) -> Result<Option<Message>, Fault> {
+    pub fn peek(&mut self) -> Result<Option<Message<'_>>, Fault> {
         let Some(arrival) = self.end.front() else { return Ok(None) };
         self.lent = (arrival.len > INLINE).then_some(arrival.slot);
-        let data = match self.lent {
+        let offset = match self.lent {
             Some(slot) => {
                 self.warm[slot % MAX_SLOTS] = arrival.len;
-                self.slots.part(slot * self.piece, arrival.len.min(self.piece))
+                slot_offset(slot, self.piece)
             }
-            // SAFETY: the body is ours until it is popped, and `len` is within the array.
-            None => unsafe { Span::host((&raw const (*arrival.body).inline).cast(), arrival.len) },
+            None => arrival.body.addr() + offset_of!(Body, inline) - self.region.span().address(),
         };
-        if data.len() != arrival.len {
+        self.lent_data = (offset, arrival.len.min(self.piece));
+        if self.lent().len() != arrival.len {
             return Err(Fault::Oversized(arrival.len));
         }
-        // SAFETY: as above.
+        // SAFETY: the body is ours until it is popped.
         let call = unsafe { (*arrival.body).call };
         // A send can lie unread for any length of time, and a collective's message only during that collective.
         if !call.is(Operation::Send) {
             self.end.heed(&arrival);
         }
-        Ok(Some(Message { call, data }))
+        Ok(Some(Message { call, data: *self.lent() }))
+    }
+
+    #[inline(always)]
+    pub fn lent(&self) -> SpanMut<'_> {
+        self.region.span().part(self.lent_data.0, self.lent_data.1)
     }
 
     #[inline(always)]
     pub fn release(&mut self) {
-        if let Some(slot) = self.lent
-            && !self.end.keeps_next_slot()
-        {
-            cold::hand_back(self.slots.part(slot * self.piece, self.warm[slot % MAX_SLOTS].min(self.piece)));
+        if self.lent.is_some() && !self.end.keeps_next_slot() {
+            cold::hand_back(self.lent());
         }
+        self.lent_data.1 = 0;
         self.end.pop(self.lent.take());
     }
 
-    /// Whether `len` bytes can be written over the lent message and [sent back](Self::send_back).
     #[inline(always)]
     pub fn can_send_back(&mut self, len: usize) -> bool {
         len > INLINE && self.lent.is_some() && self.end.has_room()
     }
 
-    /// Releases the lent message, and sends the first `len` bytes of its slot as they are now.
     #[inline]
     pub fn send_back(&mut self, call: &Call, len: usize) {
-        self.given = self.lent.take().unwrap_or_default();
-        self.warm[self.given % MAX_SLOTS] = 0;
+        let slot = self.lent.take().unwrap_or_default();
+        (self.given, self.lent_data.1, self.warm[slot % MAX_SLOTS]) = ([slot; 2], 0, 0);
         // SAFETY: the ring gives us the body until this closure returns.
-        self.end.pop_and_push(self.given, len, |body, _| unsafe { (*body).call = *call });
+        self.end.pop_and_push(slot, len, |body, _| unsafe { (*body).call = *call });
     }
 
     #[inline]
@@ -196,7 +185,6 @@ impl ShmLink {
         self.end.shares_processor(processor)
     }
 
-    /// Call after [`sleep_fence`](super::sleep_fence).
     #[inline]
     pub fn wake_peer(&self) {
         if self.end.must_wake_peer() {

@@ -1,14 +1,13 @@
 //! A link over TCP. Data goes from and to the caller's buffers with no copy in between where it can.
-#![allow(unsafe_code)]
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, Read};
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Fault, Message, Progress};
+use super::message::{Fault, Message, Progress};
 use crate::memory::Scratch;
-use crate::memory::Span;
+use crate::memory::{Span, SpanMut};
 use crate::operation::Call;
 use crate::os::{Interest, Socket};
 
@@ -25,7 +24,7 @@ const HEADER: usize = size_of::<Header>();
 pub struct TcpLink {
     socket: Socket,
     /// The longest message.
-    piece: usize,
+    pub(super) piece: usize,
     /// How much of the outgoing message has been written.
     written: usize,
     header: Header,
@@ -42,7 +41,7 @@ pub struct TcpLink {
 
 impl TcpLink {
     pub fn new(socket: Socket, piece: usize) -> Self {
-        let (header, unread, buffer) = (Header::zeroed(), VecDeque::new(), Scratch::default());
+        let (header, unread, buffer) = (Header::zeroed(), VecDeque::new(), Scratch::new(piece));
         Self { socket, piece, written: 0, header, read: 0, unexpected: false, unread, buffer, ended: None }
     }
 
@@ -51,17 +50,21 @@ impl TcpLink {
         let header = Header { call: *call, len: data.len() as u64 };
         let head = &bytemuck::bytes_of(&header)[self.written.min(HEADER)..];
         let tail = data.part(self.written.saturating_sub(HEADER), usize::MAX);
-        // SAFETY: a span is readable, and nothing writes this one during the call.
-        let tail = unsafe { std::slice::from_raw_parts(tail.start(), tail.len()) };
-        let outcome = self.socket.write(&[IoSlice::new(head), IoSlice::new(tail)]);
-        let Some(written) = self.note(outcome) else { return Progress::Stuck };
+        let socket = &mut self.socket;
+        let outcome = tail.read(move |tail| socket.write(&[IoSlice::new(head), IoSlice::new(tail)]));
+        let Some(written) = moved(outcome, &mut self.ended) else { return Progress::Stuck };
         self.written = (self.written + written) % (HEADER + data.len());
         if self.written == 0 { Progress::Done } else { Progress::Moved }
     }
 
     /// Reads on toward a message that should be `call` with `len` bytes, into `landing` if there is one.
     /// Until the message is released, it must be called again with the same arguments.
-    pub fn peek(&mut self, call: &Call, len: usize, landing: Option<Span>) -> Result<Option<Message>, Fault> {
+    pub fn peek<'a>(
+        &'a mut self,
+        call: &Call,
+        len: usize,
+        landing: Option<SpanMut<'a>>,
+    ) -> Result<Option<Message<'a>>, Fault> {
         loop {
             let data = match landing {
                 _ if self.unexpected => self.buffer.take(self.header.len as usize),
@@ -69,56 +72,40 @@ impl TcpLink {
                 None => self.buffer.take(len),
             };
             if self.read == HEADER + data.len() {
-                return Ok(Some(Message { call: self.header.call, data }));
+                return Ok(Some(Message { call: self.header.call, data: *data }));
             }
             let had_header = self.read >= HEADER;
-            let Some(read) = self.read_more(data) else { return Ok(None) };
+            let head = &mut bytemuck::bytes_of_mut(&mut self.header)[self.read.min(HEADER)..];
+            let (socket, unread) = (&mut self.socket, &mut self.unread);
+            let outcome =
+                data.part(self.read.saturating_sub(HEADER), usize::MAX).write(move |tail| match unread.len() {
+                    0 => socket.read(head, tail),
+                    _ => unread.read(if head.is_empty() { tail } else { head }),
+                });
+            let Some(read) = moved(outcome, &mut self.ended) else { return Ok(None) };
             self.read += read;
             if !had_header && self.read >= HEADER && (self.header.call != *call || self.header.len != len as u64) {
                 if self.header.len > self.piece as u64 {
                     return Err(Fault::Oversized(self.header.len as usize));
                 }
-                // SAFETY: this many bytes were just read into the span.
-                let taken = unsafe { std::slice::from_raw_parts(data.start(), self.read - HEADER) };
-                taken.iter().rev().for_each(|&byte| self.unread.push_front(byte));
+                let unread = &mut self.unread;
+                let put_back = |taken: &[u8]| taken.iter().rev().for_each(|&byte| unread.push_front(byte));
+                data.part(0, self.read - HEADER).read(put_back);
                 (self.read, self.unexpected) = (HEADER, true);
             }
         }
     }
 
-    fn read_more(&mut self, data: Span) -> Option<usize> {
-        let head = &mut bytemuck::bytes_of_mut(&mut self.header)[self.read.min(HEADER)..];
-        let tail = data.part(self.read.saturating_sub(HEADER), usize::MAX);
-        let outcome = if self.unread.is_empty() {
-            // SAFETY: a destination span is writable.
-            self.socket.read(head, unsafe { std::slice::from_raw_parts_mut(tail.start(), tail.len()) })
-        } else if head.is_empty() {
-            let len = tail.len().min(self.unread.as_slices().0.len());
-            // SAFETY: the queue's first slice has at least `len` bytes, and is not changed during the copy.
-            tail.part(0, len).copy_from(unsafe { Span::host(self.unread.as_slices().0.as_ptr(), len) });
-            Ok(self.unread.drain(..len).len())
-        } else {
-            self.unread.read(head)
-        };
-        self.note(outcome)
+    pub fn lent(&self) -> SpanMut<'_> {
+        self.buffer.take(self.read.saturating_sub(HEADER))
     }
 
     pub fn release(&mut self) {
         (self.read, self.unexpected) = (0, false);
     }
 
-    /// How much of the incoming message has arrived, so that a slow one still counts as progress.
     pub fn arrived(&self) -> usize {
         self.read
-    }
-
-    fn note(&mut self, outcome: io::Result<usize>) -> Option<usize> {
-        match outcome {
-            Ok(bytes) => return Some(bytes),
-            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
-            Err(error) => drop(self.ended.get_or_insert(error)),
-        }
-        None
     }
 
     pub fn ended(&self) -> Option<&io::Error> {
@@ -129,4 +116,14 @@ impl TcpLink {
     pub fn interest(&self, writing: bool) -> Option<Interest> {
         self.ended.is_none().then(|| self.socket.interest(writing))
     }
+}
+
+/// How many bytes an attempt moved, if any. An error that will not pass is kept in `ended`.
+fn moved(outcome: io::Result<usize>, ended: &mut Option<io::Error>) -> Option<usize> {
+    match outcome {
+        Ok(bytes) => return Some(bytes),
+        Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+        Err(error) => drop(ended.get_or_insert(error)),
+    }
+    None
 }

@@ -1,7 +1,7 @@
 //! What stands behind a handle: an engine, and the states that NCCL's interface adds to it.
 
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use std::sync::atomic::{AtomicU8, AtomicUsize};
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -9,6 +9,7 @@ use super::outcome::{DONE, Failure, Outcome};
 use super::resources::Resources;
 use crate::cuda::{poll_until, within};
 use crate::engine::Engine;
+use crate::executor::{Executor, Queue};
 use crate::nccl::abi::ResultCode;
 use crate::os::lock;
 use crate::{Error, ErrorKind};
@@ -28,30 +29,20 @@ pub(super) struct Comm {
     pub device: usize,
     pub resources: Mutex<Resources>,
     /// Absent until it has joined.
-    engine: OnceLock<Engine>,
+    executor: OnceLock<Executor>,
     ends: AtomicU8,
-    /// How many jobs are running. It is apart so that a job can let go of the communicator before it is seen to end.
-    jobs: Arc<AtomicUsize>,
+    /// The executor's queue, which also serves before there is one. While it has jobs, the communicator is in progress.
+    pub queue: Queue,
     /// What ended one of this rank's calls for good.
     failure: Mutex<Option<Failure>>,
     /// Keeps a stop from missing an engine that arrives at the same time.
     stopping: Mutex<()>,
 }
 
-/// Keeps a communicator in progress.
-pub(super) struct Busy(Arc<AtomicUsize>);
-
-impl Drop for Busy {
-    fn drop(&mut self) {
-        // Release: whoever sees the job end also sees its results.
-        self.0.fetch_sub(1, Release);
-    }
-}
-
 impl Comm {
     pub fn new(is_blocking: bool, device: usize) -> Arc<Self> {
-        let (resources, engine, ends, jobs, failure, stopping) = Default::default();
-        Arc::new(Self { is_blocking, device, resources, engine, ends, jobs, failure, stopping })
+        let (resources, executor, ends, failure, stopping) = Default::default();
+        Arc::new(Self { is_blocking, device, resources, executor, ends, queue: Queue::new(), failure, stopping })
     }
 
     pub fn start(&self, engine: Engine) -> Outcome<()> {
@@ -59,18 +50,13 @@ impl Comm {
         if self.has(End::Aborted) {
             return Err(engine.control.abort(ABORTED).into());
         }
-        self.engine.get_or_init(|| engine);
+        self.executor.get_or_init(|| Executor::new(engine, self.queue.clone()));
         Ok(())
-    }
-
-    pub fn busy(&self) -> Busy {
-        self.jobs.fetch_add(1, AcqRel);
-        Busy(self.jobs.clone())
     }
 
     #[inline]
     fn is_busy(&self) -> bool {
-        self.jobs.load(Acquire) > 0
+        self.queue.pending() > 0
     }
 
     pub fn has(&self, end: End) -> bool {
@@ -81,6 +67,10 @@ impl Comm {
         self.ends.fetch_or(end as u8, AcqRel);
     }
 
+    fn joined(&self) -> Option<&Engine> {
+        self.executor.get().map(|executor| &*executor.engine)
+    }
+
     fn is_stopped(&self) -> bool {
         self.has(End::Revoked) || self.has(End::Aborted)
     }
@@ -88,20 +78,25 @@ impl Comm {
     /// The engine, whatever it is doing.
     #[inline]
     pub fn engine(&self) -> Outcome<&Engine> {
-        self.engine.get().ok_or_else(|| lock(&self.failure).clone().unwrap_or_else(in_progress))
+        Ok(&self.executor()?.engine)
     }
 
-    /// The engine, unless a job is running on it.
     #[inline]
-    pub fn idle_engine(&self) -> Outcome<&Engine> {
-        if self.is_busy() { Err(in_progress()) } else { self.engine() }
+    pub fn executor(&self) -> Outcome<&Executor> {
+        self.executor.get().ok_or_else(|| lock(&self.failure).clone().unwrap_or_else(in_progress))
     }
 
-    /// The engine, if it may be given data to move.
+    /// The executor, unless it has jobs.
     #[inline]
-    pub fn working_engine(&self) -> Outcome<&Engine> {
+    pub fn idle_executor(&self) -> Outcome<&Executor> {
+        if self.is_busy() { Err(in_progress()) } else { self.executor() }
+    }
+
+    /// The executor, if it may be given data to move.
+    #[inline]
+    pub fn working_executor(&self) -> Outcome<&Executor> {
         match self.ends.load(Acquire) {
-            0 => self.idle_engine(),
+            0 => self.idle_executor(),
             _ if self.has(End::Aborted) => Err(Failure::usage("the communicator was aborted")),
             _ if self.has(End::Revoked) => Err(Failure::usage("the communicator was revoked")),
             _ => Err(Failure::argument("the communicator was finalized")),
@@ -113,7 +108,7 @@ impl Comm {
         if self.is_busy() {
             return Ok(ResultCode::IN_PROGRESS);
         }
-        match (self.engine.get(), lock(&self.failure).clone()) {
+        match (self.joined(), lock(&self.failure).clone()) {
             (_, Some(failure)) => Err(failure),
             (Some(_), None) if self.has(End::Revoked) => DONE,
             (None, None) => Ok(ResultCode::IN_PROGRESS),
@@ -131,7 +126,7 @@ impl Comm {
         if self.is_stopped() && failure.code == ResultCode::REMOTE_ERROR {
             failure.code = ResultCode::INVALID_USAGE;
         }
-        if self.engine.get().is_none_or(|engine| engine.check().is_err() && !self.has(End::Revoked)) {
+        if self.joined().is_none_or(|engine| engine.check().is_err() && !self.has(End::Revoked)) {
             self.fail(&failure);
         }
         failure
@@ -159,7 +154,7 @@ impl Comm {
         /// A job notices within the engine's period for interrupts, so this is only a backstop.
         const GRACE: Duration = Duration::from_secs(5);
         let stopping = lock(&self.stopping);
-        if let Some(engine) = self.engine.get() {
+        if let Some(engine) = self.joined() {
             engine.abort(reason);
         }
         drop(stopping);

@@ -1,22 +1,21 @@
 //! Queues a thread's calls while a group is open, and launches them: at once, or for non-blocking
-//! communicators, on a thread of their own.
+//! communicators, on the executor's queue.
 
 use std::cell::{Cell, RefCell};
-use std::sync::{Arc, Weak};
 
 use super::joining::{self, Joining};
 use super::outcome::{DONE, Failure, Outcome, caught};
 use super::transfer::{self, Transfers};
+use crate::executor::Order;
 use crate::nccl::abi::{ResultCode, SimInfo};
-use crate::os;
 
 thread_local! {
     static DEPTH: Cell<usize> = const { Cell::new(0) };
-    static QUEUE: RefCell<Queue> = RefCell::default();
+    static OPEN: RefCell<OpenGroup> = RefCell::default();
 }
 
 #[derive(Default)]
-struct Queue {
+struct OpenGroup {
     batch: Batch,
     /// The first call that failed, which spoils the whole group.
     failure: Option<Failure>,
@@ -37,14 +36,14 @@ pub(super) fn is_open() -> bool {
 
 pub(super) fn spoil(failure: Failure) {
     if is_open() {
-        let _ = QUEUE.try_with(|queue| _ = queue.borrow_mut().failure.get_or_insert(failure));
+        let _ = OPEN.try_with(|open| _ = open.borrow_mut().failure.get_or_insert(failure));
     }
 }
 
 /// Adds a call to the open group, or with none, launches it alone.
 pub(super) fn submit(add: impl FnOnce(&mut Batch)) -> Outcome {
     if is_open() {
-        QUEUE.with_borrow_mut(|queue| add(&mut queue.batch));
+        OPEN.with_borrow_mut(|open| add(&mut open.batch));
         return DONE;
     }
     let mut batch = Batch::default();
@@ -62,9 +61,9 @@ pub(super) fn group_end() -> Outcome {
     if is_open() {
         return DONE;
     }
-    match QUEUE.take() {
-        Queue { batch, failure: None } => batch.launch(),
-        Queue { batch, failure: Some(failure) } => Err(batch.discard(failure)),
+    match OPEN.take() {
+        OpenGroup { batch, failure: None } => batch.launch(),
+        OpenGroup { batch, failure: Some(failure) } => Err(batch.discard(failure)),
     }
 }
 
@@ -90,17 +89,16 @@ impl Batch {
         if is_blocking || self.transfers.iter().any(Transfers::need_their_thread) {
             return self.run();
         }
-        let busy: Vec<_> = comms.iter().map(|comm| comm.busy()).collect();
-        // Weak, so that once a communicator is seen to be idle, destroying it frees it.
-        let comms: Vec<_> = comms.into_iter().map(|comm| Arc::downgrade(&comm)).collect();
-        let fail_all =
-            move |failure: &Failure| comms.iter().flat_map(Weak::upgrade).for_each(|comm| comm.fail(failure));
-        let fail_later = fail_all.clone();
-        let job = move || {
-            let _ = caught(|| self.run()).inspect_err(fail_later);
-            drop(busy);
-        };
-        os::spawn("nccl-stub-call", job).map_err(Failure::from).inspect_err(fail_all)?;
+        // The first communicator's thread does the work of all.
+        let queue = comms[0].queue.clone();
+        let reservations: Vec<_> = comms[1..].iter().map(|comm| comm.queue.reserve()).collect();
+        queue.start().map_err(Failure::from).inspect_err(|failure| comms.iter().for_each(|comm| comm.fail(failure)))?;
+        queue.push(Order::Strict, move || {
+            let _ = caught(|| self.run()).inspect_err(|failure| comms.iter().for_each(|comm| comm.fail(failure)));
+            // In this order, so that once a communicator is seen to be idle, destroying it frees it.
+            drop((comms, reservations));
+            None
+        });
         Ok(ResultCode::IN_PROGRESS)
     }
 

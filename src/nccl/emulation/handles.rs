@@ -18,7 +18,7 @@ const CAPACITY: usize = 1 << 14;
 /// A cache line for each communicator, so that ranks on different threads do not meet here.
 /// The array starts as zeros, so only the part that is used takes memory.
 #[repr(align(64))]
-struct Slot {
+struct Entry {
     /// The live handle, or 0.
     handle: AtomicUsize,
     owner: Mutex<Option<Arc<Comm>>>,
@@ -27,8 +27,8 @@ struct Slot {
     is_pinned: AtomicBool,
 }
 
-static SLOTS: [Slot; CAPACITY] = [const {
-    Slot {
+static ENTRIES: [Entry; CAPACITY] = [const {
+    Entry {
         handle: AtomicUsize::new(0),
         owner: Mutex::new(None),
         comm: AtomicPtr::new(ptr::null_mut()),
@@ -36,13 +36,13 @@ static SLOTS: [Slot; CAPACITY] = [const {
     }
 }; CAPACITY];
 
-/// How many handles have been issued. A handle is this count, then its slot's index.
+/// How many handles have been issued. A handle is this count, then its entry's index.
 static ISSUED: Mutex<usize> = Mutex::new(0);
 
-impl Slot {
+impl Entry {
     #[inline]
     fn of(raw: RawComm) -> &'static Self {
-        &SLOTS[raw.0.addr() % CAPACITY]
+        &ENTRIES[raw.0.addr() % CAPACITY]
     }
 
     #[inline]
@@ -57,7 +57,7 @@ impl Slot {
         let mut owner = lock(&self.owner);
         if self.handle.load(Relaxed) == 0 && !self.is_pinned.swap(true, Acquire) {
             let comm = owner.take();
-            // Release: whoever pins the slot next sees that the handle is stale.
+            // Release: whoever pins the entry next sees that the handle is stale.
             self.is_pinned.store(false, Release);
             drop((owner, comm));
         }
@@ -67,12 +67,12 @@ impl Slot {
 pub(super) fn issue(comm: Arc<Comm>) -> Outcome<RawComm> {
     let mut issued = lock(&ISSUED);
     *issued = *issued % (usize::MAX / CAPACITY) + 1;
-    for (index, slot) in SLOTS.iter().enumerate().filter(|(_, slot)| slot.handle.load(Relaxed) == 0) {
-        slot.vacate();
-        if let free @ None = &mut *lock(&slot.owner) {
+    for (index, entry) in ENTRIES.iter().enumerate().filter(|(_, entry)| entry.handle.load(Relaxed) == 0) {
+        entry.vacate();
+        if let free @ None = &mut *lock(&entry.owner) {
             let handle = *issued * CAPACITY + index;
-            slot.comm.store(Arc::as_ptr(free.insert(comm)).cast_mut(), Relaxed);
-            slot.handle.store(handle, Release);
+            entry.comm.store(Arc::as_ptr(free.insert(comm)).cast_mut(), Relaxed);
+            entry.handle.store(handle, Release);
             return Ok(RawComm(ptr::without_provenance_mut(handle)));
         }
     }
@@ -81,8 +81,8 @@ pub(super) fn issue(comm: Arc<Comm>) -> Outcome<RawComm> {
 }
 
 pub(super) fn find(raw: RawComm) -> Outcome<Arc<Comm>> {
-    let slot = Slot::of(raw);
-    lock(&slot.owner).as_ref().filter(|_| slot.has(raw)).cloned().ok_or_else(|| unknown(raw))
+    let entry = Entry::of(raw);
+    lock(&entry.owner).as_ref().filter(|_| entry.has(raw)).cloned().ok_or_else(|| unknown(raw))
 }
 
 /// A communicator, for the length of one call.
@@ -92,15 +92,15 @@ pub(super) enum Loan {
     Shared(Arc<Comm>),
 }
 
-/// Keeps a slot from being emptied.
-pub(super) struct Pin(&'static Slot);
+/// Keeps an entry from being emptied.
+pub(super) struct Pin(&'static Entry);
 
 /// Like [`find`], with one atomic exchange where that takes four. They are a large part of a short collective's time.
 #[inline(always)]
 pub(super) fn borrow(raw: RawComm) -> Outcome<Loan> {
-    let slot = Slot::of(raw);
-    let pin = (!slot.is_pinned.swap(true, Acquire)).then(|| Pin(slot));
-    match pin.filter(|_| slot.has(raw)) {
+    let entry = Entry::of(raw);
+    let pin = (!entry.is_pinned.swap(true, Acquire)).then(|| Pin(entry));
+    match pin.filter(|_| entry.has(raw)) {
         Some(pin) => Ok(Loan::Pinned(pin)),
         None => find(raw).map(Loan::Shared),
     }
@@ -112,8 +112,8 @@ impl Deref for Loan {
     #[inline]
     fn deref(&self) -> &Comm {
         match self {
-            // SAFETY: the handle was live after the slot was pinned, so the slot still owns this communicator.
-            Self::Pinned(Pin(slot)) => unsafe { &*slot.comm.load(Relaxed) },
+            // SAFETY: the handle was live after the entry was pinned, so the entry still owns this communicator.
+            Self::Pinned(Pin(entry)) => unsafe { &*entry.comm.load(Relaxed) },
             Self::Shared(comm) => comm,
         }
     }
@@ -133,9 +133,9 @@ impl Drop for Pin {
 
 /// Makes the handle stale. Of several threads that try, one succeeds.
 pub(super) fn take(raw: RawComm) -> Outcome<Arc<Comm>> {
-    let (slot, comm) = (Slot::of(raw), find(raw)?);
-    slot.handle.compare_exchange(raw.0.addr(), 0, Relaxed, Relaxed).map_err(|_| unknown(raw))?;
-    slot.vacate();
+    let (entry, comm) = (Entry::of(raw), find(raw)?);
+    entry.handle.compare_exchange(raw.0.addr(), 0, Relaxed, Relaxed).map_err(|_| unknown(raw))?;
+    entry.vacate();
     Ok(comm)
 }
 

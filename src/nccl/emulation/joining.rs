@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Arc, mpsc};
 use std::thread::LocalKey;
 use std::{ptr, slice};
 
@@ -14,9 +14,10 @@ use super::outcome::{DONE, Failure, Outcome, caught};
 use super::{group, handles};
 use crate::config::Settings;
 use crate::engine::{Engine, UniqueId};
+use crate::executor::Order;
 use crate::nccl::abi::{CommConfig, NcclId, RawComm, SHRINK_ABORT, SPLIT_NO_COLOR};
 use crate::operation::World;
-use crate::{Config, cuda, os};
+use crate::{Config, cuda};
 
 thread_local! {
     /// The settings of the `NcclStub` that is calling, since NCCL's signatures have no room for them.
@@ -56,37 +57,41 @@ fn submit(comm: Arc<Comm>, work: impl FnOnce(&Comm) -> Outcome<()> + Send + 'sta
     group::submit(|batch| batch.joinings.push(Joining { comm, work: Box::new(work) }))
 }
 
-/// Runs each communicator's work in order, on a thread of its own, since they may be waiting for each other.
+/// Runs each communicator's work in order. They may be waiting for each other, so all but the first use their queues.
 pub(super) fn run(mut joinings: Vec<Joining>) -> Outcome<()> {
     let run_all = |joinings: Vec<Joining>| {
         joinings.into_iter().try_for_each(|Joining { comm, work }| {
             with_value(&WATCHED, comm.clone(), || caught(|| work(&comm))).map_err(|failure| comm.note(failure))
         })
     };
-    let (mut threads, mut outcome) = (Vec::new(), Ok(()));
-    while let Some(comm) = joinings.first().map(|first| first.comm.clone()) {
-        let own = joinings.extract_if(.., |each| Arc::ptr_eq(&each.comm, &comm)).collect();
-        if joinings.is_empty() {
-            outcome = outcome.and(run_all(own));
-        } else {
-            match os::spawn("nccl-stub-join", move || run_all(own)) {
-                Ok(thread) => threads.push(thread),
-                Err(error) => outcome = Err(comm.note(error.into())),
-            }
+    let mut next = || {
+        let comm = joinings.first()?.comm.clone();
+        Some((Vec::from_iter(joinings.extract_if(.., |each| Arc::ptr_eq(&each.comm, &comm))), comm))
+    };
+    let Some((first, _)) = next() else { return Ok(()) };
+    let ((sender, outcomes), mut outcome) = (mpsc::channel(), Ok(()));
+    while let Some((own, comm)) = next() {
+        let sender = sender.clone();
+        match comm.queue.start() {
+            Ok(()) => comm.queue.push(Order::Strict, move || {
+                let outcome = run_all(own);
+                Some(Box::new(move || _ = sender.send(outcome)))
+            }),
+            Err(error) => outcome = Err(comm.note(error.into())),
         }
     }
-    let outcomes: Vec<_> = threads.into_iter().flat_map(|thread| thread.join()).collect();
-    outcomes.into_iter().fold(outcome, Outcome::and)
+    drop(sender);
+    outcomes.iter().fold(outcome.and(run_all(first)), Outcome::and)
 }
 
 /// Where the caller wants a handle. Another thread may be reading it.
 #[derive(Clone, Copy)]
-struct Slot(NonNull<RawComm>);
+struct HandleOut(NonNull<RawComm>);
 
 // SAFETY: the slot is only written atomically.
-unsafe impl Send for Slot {}
+unsafe impl Send for HandleOut {}
 
-impl Slot {
+impl HandleOut {
     /// # Safety
     /// `slot` is null, or stays writable for as long as this is used.
     unsafe fn cleared(slot: *mut RawComm) -> Outcome<Self> {
@@ -137,7 +142,7 @@ pub(super) unsafe fn comm_init_rank_scalable(
     config: *mut CommConfig,
 ) -> Outcome {
     // SAFETY: the caller vouches for the pointers, and the slot is used only during this call.
-    let (slot, is_blocking) = unsafe { (Slot::cleared(slot)?, is_blocking(config, true)?) };
+    let (slot, is_blocking) = unsafe { (HandleOut::cleared(slot)?, is_blocking(config, true)?) };
     let world = World::new(natural("the rank", rank)?, natural("the world size", ranks)?)?;
     // SAFETY: as above.
     let ids = unsafe { list("ids", ids, id_count, world.ranks) }?;
@@ -196,9 +201,9 @@ pub(super) unsafe fn comm_split(
 ) -> Outcome {
     let parent = handles::find(parent)?;
     // SAFETY: the caller keeps the slot until the split has ended, and vouches for the config.
-    let (slot, is_blocking) = unsafe { (Slot::cleared(slot)?, is_blocking(config, parent.is_blocking)?) };
+    let (slot, is_blocking) = unsafe { (HandleOut::cleared(slot)?, is_blocking(config, parent.is_blocking)?) };
     let color = (color != SPLIT_NO_COLOR).then_some(u64::from(color.cast_unsigned()));
-    parent.idle_engine()?;
+    parent.idle_executor()?;
     submit(parent, move |parent| {
         let engine = parent.engine()?;
         let child = match parent.has(End::Revoked) {
@@ -222,7 +227,7 @@ pub(super) unsafe fn comm_shrink(
     let world = parent.engine()?.world();
     // SAFETY: the caller keeps the slot until the shrink has ended, and vouches for the config and the list.
     let (slot, is_blocking, excluded) = unsafe {
-        let slot = Slot::cleared(slot)?;
+        let slot = HandleOut::cleared(slot)?;
         (slot, is_blocking(config, parent.is_blocking)?, list("excluded ranks", excluded, excluded_count, world.ranks)?)
     };
     for &rank in &excluded {
@@ -233,7 +238,7 @@ pub(super) unsafe fn comm_shrink(
         return Err(Failure::argument(format_args!("rank {} is excluded, so it must not make this call", world.rank)));
     }
     match flags {
-        0 => parent.idle_engine().map(drop)?,
+        0 => parent.idle_executor().map(drop)?,
         SHRINK_ABORT => parent.revoke("it is shrinking the communicator").map(drop)?,
         _ => return Err(Failure::argument(format_args!("the flags are {flags}: expected 0 or {SHRINK_ABORT}"))),
     }

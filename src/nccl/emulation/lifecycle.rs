@@ -14,7 +14,7 @@ use crate::operation::World;
 unsafe fn query(comm: RawComm, out: *mut c_int, pick: impl FnOnce(&Comm, World) -> usize) -> Outcome {
     let comm = handles::find(comm)?;
     // SAFETY: the caller's promise.
-    unsafe { answer(out, || Ok(pick(&comm, comm.idle_engine()?.world()) as c_int)) }
+    unsafe { answer(out, || Ok(pick(&comm, comm.idle_executor()?.engine.world()) as c_int)) }
 }
 
 pub(super) unsafe fn comm_count(comm: RawComm, ranks: *mut c_int) -> Outcome {
@@ -44,7 +44,7 @@ pub(super) fn comm_finalize(comm: RawComm) -> Outcome {
         return DONE;
     }
     let comm = handles::find(comm)?;
-    comm.working_engine().map_err(|failure| Failure::from(failure.error))?;
+    comm.working_executor().map_err(|failure| Failure::from(failure.error))?;
     comm.state().inspect(|_| comm.mark(End::Finalized))
 }
 

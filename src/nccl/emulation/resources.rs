@@ -12,7 +12,7 @@ use super::handles;
 use super::outcome::{DONE, Failure, Outcome};
 use super::transfer::locate;
 use crate::cuda::{self, Context, DeviceMemory, Locator};
-use crate::memory::Span;
+use crate::memory::SpanMut;
 use crate::nccl::abi::{RawComm, RedOp, Residence, TypeCode};
 use crate::os::lock;
 use crate::reduce::Scalar;
@@ -29,8 +29,8 @@ pub(super) struct Resources {
 #[derive(Clone, Copy)]
 pub(super) enum Factor {
     Now(Scalar),
-    /// Read each time that the operator is used.
-    Later(Span),
+    /// The address from which it is read each time that the operator is used.
+    Later(usize),
 }
 
 /// A positive `int` that is no built-in operator, and that no other communicator has lately been given.
@@ -64,18 +64,17 @@ pub(super) unsafe fn red_op_create_pre_mul_sum(
     comm: RawComm,
 ) -> Outcome {
     let (comm, data_type) = (handles::find(comm)?, DataType::try_from(data_type)?);
-    comm.idle_engine()?;
+    comm.idle_executor()?;
     // SAFETY: the caller vouches for the scalar, for as long as its residence says.
     let (span, _) = unsafe { locate(Locator::new(), non_null("the scalar", scalar)?.as_ptr(), data_type.size()) };
     let factor = match residence {
-        Residence::DEVICE => Factor::Later(span),
+        Residence::DEVICE => Factor::Later(span.address()),
         Residence::HOST_IMMEDIATE if span.on_device() => {
             return Err(Failure::argument("the scalar is in device memory, but its residence says the host"));
         }
         Residence::HOST_IMMEDIATE => {
             let mut value = Scalar::default();
-            // SAFETY: the local outlives the span, and holds an element of any type.
-            unsafe { Span::host(value.as_mut_ptr(), span.len()) }.copy_from(span);
+            SpanMut::of(&mut value).part(0, span.len()).copy_from(span);
             Factor::Now(value)
         }
         Residence(other) => return Err(Failure::argument(format_args!("the residence is {other}: expected 0 or 1"))),
@@ -129,7 +128,7 @@ pub(super) unsafe fn mem_alloc(buffer: *mut *mut c_void, bytes: usize) -> Outcom
             Some(device) => {
                 let memory = DeviceMemory::new(&Context::primary(device)?, bytes)?;
                 // SAFETY: only the address is taken.
-                (unsafe { memory.span() }.start().cast(), Allocation::Device(memory))
+                (ptr::with_exposed_provenance_mut(unsafe { memory.span() }.address()), Allocation::Device(memory))
             }
             None => {
                 let mut pages = Vec::<Page>::new();

@@ -11,15 +11,16 @@ use super::{group, handles};
 use crate::cuda::{self, Context, Locator, Place};
 use crate::engine::Engine;
 use crate::engine::await_stream;
-use crate::memory::{Span, Stream};
+use crate::executor::Executor;
+use crate::memory::{Span, SpanMut, Stream};
 use crate::nccl::abi::{CallConfig, RawComm, RawStream, RedOp, TypeCode};
 use crate::operation::Operation;
-use crate::operation::{self, Reduction, Task, World};
+use crate::operation::{self, Blocks, Extent, Reduction, Task, World};
 use crate::reduce::Scalar;
 use crate::{DataType, Result};
 
 /// The arguments of any such call.
-struct Request {
+struct Arguments {
     operation: Operation,
     send: *const c_void,
     recv: *const c_void,
@@ -39,9 +40,9 @@ macro_rules! collectives {
             $($op: RedOp,)? $($root: c_int,)? comm: RawComm, stream: RawStream,
         ) -> Outcome {
             let (op, root) = (None $(.or(Some($op)))?, 0 $(| $root)?);
-            let request = Request { operation: Operation::$operation, send, recv, count, data_type, op, root, stream };
+            let arguments = Arguments { operation: Operation::$operation, send, recv, count, data_type, op, root, stream };
             // SAFETY: the caller vouches for the buffers.
-            unsafe { request.submit(comm) }
+            unsafe { arguments.submit(comm) }
         }
 
         #[allow(clippy::too_many_arguments, reason = "NCCL's signature")]
@@ -77,7 +78,7 @@ macro_rules! with_one_buffer {
         ) -> Outcome {
             let (operation, send, recv) = (Operation::$operation, buffer, buffer);
             // SAFETY: the caller vouches for the buffer.
-            unsafe { Request { operation, send, recv, count, data_type, op: None, root, stream }.submit(comm) }
+            unsafe { Arguments { operation, send, recv, count, data_type, op: None, root, stream }.submit(comm) }
         }
     )*};
 }
@@ -88,28 +89,34 @@ with_one_buffer! {
     recv Recv *mut c_void;
 }
 
-impl Request {
+impl Arguments {
     /// # Safety
     /// The buffers that this rank uses are null, or valid until the work is done.
     #[inline(always)]
     unsafe fn submit(self, handle: RawComm) -> Outcome {
         let comm = handles::borrow(handle)?;
-        let engine = comm.working_engine()?;
-        let (world, data_type) = (engine.world(), DataType::try_from(self.data_type)?);
+        let executor = comm.working_executor()?;
+        let (world, data_type) = (executor.engine.world(), DataType::try_from(self.data_type)?);
         let root = natural("the root or peer", self.root)?;
         let mut first = Preparation::default();
         // SAFETY: the caller's promise.
-        let (send, recv) = unsafe { self.buffers(world, data_type, &mut first) }?;
+        let buffers = unsafe { self.buffers(world, data_type, &mut first) }?;
         // A task is large, so it is made here and from then on only lent.
-        let mut task = Task::new(self.operation, world, data_type.into(), send, recv, root)?;
+        let mut task = Task::new(self.operation, world, data_type.into(), buffers, root)?;
         self.complete(&mut task, &comm, data_type, &mut first)?;
         if self.count == 0 && !task.is_point_to_point() {
             return DONE;
         }
         // The common case allocates nothing.
         if comm.is_blocking && !group::is_open() && !task.is_point_to_point() {
-            first.run(engine, &mut task)?;
-            return engine.run(&mut task).map_or_else(|error| Err(comm.note(error.into())), |()| DONE);
+            first.run(&executor.engine, &mut task)?;
+            let outcome = executor.call(
+                &task,
+                true,
+                #[inline(always)]
+                || executor.run(&task),
+            );
+            return outcome.map_or_else(|error| Err(comm.note(error.into())), |()| DONE);
         }
         enqueue(handle, task, first)
     }
@@ -122,24 +129,22 @@ impl Request {
         world: World,
         data_type: DataType,
         preparation: &mut Preparation,
-    ) -> Outcome<(Span, Span)> {
-        use Operation::*;
-        let (operation, locator) = (self.operation, Locator::new());
-        let len = |has_a_block_for_each| {
-            let width = data_type.size() * if has_a_block_for_each { world.ranks } else { 1 };
+    ) -> Outcome<Blocks<'static>> {
+        let (description, locator) = (self.operation.describe(), Locator::new());
+        let len = |extent: Extent| {
+            let width = data_type.size() * if extent.is_per_rank() { world.ranks } else { 1 };
             self.count.checked_mul(width).filter(|&len| len <= isize::MAX as usize)
         };
-        let sent = len(matches!(operation, ReduceScatter | Scatter | AllToAll));
-        let Some((sent, received)) = sent.zip(len(matches!(operation, AllGather | Gather | AllToAll))) else {
-            // The braces make a copy, so that the request can stay in registers.
+        let Some((sent, received)) = len(description.send).zip(len(description.recv)) else {
+            // The braces make a copy, so that the arguments can stay in registers.
             return Err(Failure::argument(format_args!("the count is {}: no buffer is that long", { self.count })));
         };
         // SAFETY: the caller vouches for a buffer that is used, and a null one is refused before use.
         let ((send, send_place), (recv, recv_place)) =
-            unsafe { (locate(locator, self.send, sent), locate(locator, self.recv, received)) };
+            unsafe { (locate(locator, self.send, sent), locate_mut(locator, self.recv.cast_mut(), received)) };
         preparation.pinned =
-            (recv_place == Place::Pinned).then_some(recv).or((send_place == Place::Pinned).then_some(send));
-        Ok((send, recv))
+            (recv_place == Place::Pinned).then_some(*recv).or((send_place == Place::Pinned).then_some(send));
+        Ok(Blocks { send, recv })
     }
 
     /// Gives the task its stream and its operator, and refuses what only C callers can get wrong.
@@ -151,8 +156,8 @@ impl Request {
         data_type: DataType,
         preparation: &mut Preparation,
     ) -> Outcome<()> {
-        if task.send.start().is_null() || task.recv.start().is_null() {
-            let role = if task.send.start().is_null() { "send" } else { "receive" };
+        if task.send.address() == 0 || task.recv.address() == 0 {
+            let role = if task.send.address() == 0 { "send" } else { "receive" };
             return Err(Failure::argument(format_args!("the {role} buffer is null")));
         }
         task.stream = Stream(self.stream.0.expose_provenance());
@@ -161,8 +166,10 @@ impl Request {
                 Some(op) => Reduction::BuiltIn(op),
                 None => match comm.factor(op, data_type)? {
                     Factor::Now(scalar) => Reduction::PreMulSum(scalar),
-                    Factor::Later(span) => {
-                        preparation.factor = Some(span);
+                    Factor::Later(address) => {
+                        let scalar = std::ptr::with_exposed_provenance(address);
+                        // SAFETY: whoever made the operator vouched for its scalar.
+                        preparation.factor = Some(unsafe { locate(Locator::new(), scalar, data_type.size()) }.0);
                         Reduction::PreMulSum(Scalar::default())
                     }
                 },
@@ -188,27 +195,36 @@ fn enqueue(handle: RawComm, task: Task<'static>, first: Preparation) -> Outcome 
     })
 }
 
-/// # Safety
-/// As for [`Span::host`].
-#[inline(always)]
-pub(super) unsafe fn locate(locator: Locator, buffer: *const c_void, len: usize) -> (Span, Place) {
-    let place = if len == 0 { Place::Host } else { locator.place(buffer.cast()) };
-    // SAFETY: the caller's promise.
-    unsafe {
-        match place {
-            Place::Device => (Span::device(buffer.expose_provenance() as u64, len), place),
-            Place::Host | Place::Pinned => (Span::host(buffer.cast(), len), place),
+macro_rules! locate {
+    ($($name:ident $span:ident $pointer:ty;)*) => {$(
+        /// # Safety
+        /// The buffer is as the span's constructor needs it, until the call's work is done.
+        #[inline(always)]
+        pub(super) unsafe fn $name(locator: Locator, buffer: $pointer, len: usize) -> ($span<'static>, Place) {
+            let place = if len == 0 { Place::Host } else { locator.place(buffer.addr()) };
+            // SAFETY: the caller's promise.
+            unsafe {
+                match place {
+                    Place::Device => ($span::device(buffer.expose_provenance() as u64, len), place),
+                    Place::Host | Place::Pinned => ($span::host(buffer.cast(), len), place),
+                }
+            }
         }
-    }
+    )*};
+}
+
+locate! {
+    locate Span *const c_void;
+    locate_mut SpanMut *mut c_void;
 }
 
 /// What must happen just before a task runs.
 #[derive(Default)]
 struct Preparation {
     /// A pinned buffer. The engine uses it as host memory, so earlier work on the stream must have ended.
-    pinned: Option<Span>,
+    pinned: Option<Span<'static>>,
     /// Where the factor of a pre-multiplied sum is to be read.
-    factor: Option<Span>,
+    factor: Option<Span<'static>>,
 }
 
 impl Preparation {
@@ -227,15 +243,15 @@ impl Preparation {
         let finish = |buffer| cuda::finish(stream, buffer, &|waited| await_stream(&engine.control, waited));
         self.pinned.map_or(Ok(()), finish)?;
         let Some(factor) = self.factor else { return Ok(()) };
-        if Locator::new().place(factor.start()) != Place::Host {
+        if Locator::new().place(factor.address()) != Place::Host {
             finish(factor)?;
         }
         let mut scalar = Scalar::default();
-        // SAFETY: the local outlives the span. A copy to memory that is not pinned is complete when it returns.
-        let copy = unsafe { Span::host(scalar.as_mut_ptr(), factor.len()) };
+        let copy = SpanMut::of(&mut scalar).part(0, factor.len());
         if factor.on_device() {
             let _entered = Context::of_stream(stream, factor, None)?.enter()?;
-            cuda::copy(copy, factor, stream)?;
+            // SAFETY: a copy to memory that is not pinned is complete when it returns.
+            unsafe { cuda::copy_with_host(copy, factor, stream) }?;
             finish(factor)?;
         } else {
             copy.copy_from(factor);
@@ -252,7 +268,7 @@ pub(super) struct Transfers {
     preparations: Vec<Preparation>,
 }
 
-// SAFETY: only a closure would tie a task to its thread, and these hold none.
+// SAFETY: these hold no closure, and the caller leaves their buffers alone until the work is done.
 unsafe impl Send for Transfers {}
 
 impl Transfers {
@@ -270,12 +286,14 @@ impl Transfers {
 pub(super) fn run(mut batch: Vec<Transfers>) -> Outcome {
     let mut groups = Vec::with_capacity(batch.len());
     let outcome = batch.iter_mut().try_for_each(|Transfers { comm, tasks, preparations }| {
-        let engine = comm.engine()?;
-        preparations.iter().zip(&mut *tasks).try_for_each(|(first, task)| first.run(engine, task))?;
-        groups.push((engine, &mut tasks[..]));
+        let executor = comm.executor()?;
+        preparations.iter().zip(&mut *tasks).try_for_each(|(first, task)| first.run(&executor.engine, task))?;
+        // A capture may have begun since the call was added to its group.
+        tasks.iter().filter(|task| task.on_device()).try_for_each(|task| cuda::refuse_capture(task.stream))?;
+        groups.push((executor, &tasks[..]));
         Ok(())
     });
-    match outcome.and_then(|()| Ok(Engine::run_together(&mut groups)?)) {
+    match outcome.and_then(|()| Ok(Executor::run_together(&groups)?)) {
         Ok(()) => DONE,
         Err(failure) => Err(batch.iter().fold(failure, |failure, each| each.comm.note(failure))),
     }

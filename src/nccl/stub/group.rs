@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use super::entry::Entries;
-use super::handle::State;
+use super::handle::Gate;
 use crate::{Error, Result};
 
 thread_local! {
@@ -15,7 +15,7 @@ thread_local! {
 }
 
 /// Opens the handle's gate when dropped, so a thread that ends inside a group blocks nobody.
-struct Held(Arc<State>);
+struct Held(Arc<Gate>);
 
 impl Drop for Held {
     fn drop(&mut self) {
@@ -43,7 +43,7 @@ pub(super) fn enter(entries: &Entries) {
 
 /// Takes over the gate of `state`, which this thread holds, if a group is open.
 #[inline]
-pub(super) fn hold(state: &Arc<State>) -> bool {
+pub(super) fn hold(state: &Arc<Gate>) -> bool {
     is_open() && HELD.try_with(|held| held.borrow_mut().push(Held(state.clone()))).is_ok()
 }
 

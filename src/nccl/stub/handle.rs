@@ -27,10 +27,10 @@ pub(crate) const ABORT_GRACE: Duration = Duration::from_secs(5);
 #[derive(Clone)]
 pub struct CommHandle(Arc<Owner>);
 
-/// Separate from the state, so that a thread that is stuck in abort does not count as a user.
-struct Owner(Arc<State>);
+/// Separate from the gate, so that a thread that is stuck in abort does not count as a user.
+struct Owner(Arc<Gate>);
 
-pub(super) struct State {
+pub(super) struct Gate {
     pub entries: Arc<Entries>,
     /// The library writes the handle here, for a split or shrink at any later time and from its own thread.
     slot: Box<AtomicPtr<std::ffi::c_void>>,
@@ -38,7 +38,7 @@ pub(super) struct State {
     /// The token of the thread that is inside a call, or whose open group holds a call; otherwise 0.
     holder: AtomicUsize,
     /// For the child of a split or shrink, whose progress shows on its parent.
-    parent: Option<Arc<State>>,
+    parent: Option<Arc<Gate>>,
     left_parent: AtomicBool,
     birthplace: Birthplace,
 }
@@ -49,12 +49,12 @@ const DESTROYED: u8 = 2;
 
 impl CommHandle {
     pub(super) fn new(entries: &Arc<Entries>, raw: RawComm, parent: Option<&Self>) -> Self {
-        Self(Arc::new(Owner(Arc::new(State {
+        Self(Arc::new(Owner(Arc::new(Gate {
             entries: entries.clone(),
             slot: Box::new(AtomicPtr::new(raw.0)),
             life: AtomicU8::new(OPEN),
             holder: AtomicUsize::new(0),
-            parent: parent.map(|parent| parent.state().clone()),
+            parent: parent.map(|parent| parent.gate().clone()),
             left_parent: AtomicBool::new(parent.is_none()),
             birthplace: Birthplace::here(),
         }))))
@@ -62,19 +62,19 @@ impl CommHandle {
 
     /// Whether an abort has begun. Work that was on a stream then ends with undefined data, so ask after waiting.
     pub fn is_aborted(&self) -> bool {
-        self.state().life.load(Acquire) == ABORTED
+        self.gate().life.load(Acquire) == ABORTED
     }
 
     #[inline]
-    pub(super) fn state(&self) -> &Arc<State> {
+    pub(super) fn gate(&self) -> &Arc<Gate> {
         &self.0.0
     }
 }
 
 impl fmt::Debug for CommHandle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let life = ["open", "aborted", "destroyed"][usize::from(self.state().life.load(Relaxed))];
-        write!(f, "CommHandle({:p}, {life})", self.state().raw().0)
+        let life = ["open", "aborted", "destroyed"][usize::from(self.gate().life.load(Relaxed))];
+        write!(f, "CommHandle({:p}, {life})", self.gate().raw().0)
     }
 }
 
@@ -86,7 +86,7 @@ impl Drop for Owner {
     }
 }
 
-impl Drop for State {
+impl Drop for Gate {
     fn drop(&mut self) {
         if self.parent.is_some() && self.raw() == RawComm::NULL {
             // The library's thread may still write to the slot.
@@ -95,7 +95,7 @@ impl Drop for State {
     }
 }
 
-impl State {
+impl Gate {
     /// Where the library is to write the handle.
     pub fn slot(&self) -> *mut RawComm {
         self.slot.as_ptr().cast()
@@ -118,56 +118,56 @@ impl State {
     /// Makes one call on the handle, unless it is closed.
     #[inline]
     pub fn call(self: &Arc<Self>, name: &'static str, call: impl FnOnce(RawComm) -> ResultCode) -> Result<Status> {
-        let turn = self.take_turn()?;
+        let admission = self.admit()?;
         self.check_open()?;
         let raw = self.raw();
         if raw == RawComm::NULL {
             return Err(Error::argument(format_args!("{name}: the communicator is not ready: busy_wait for it first")));
         }
         let status = self.entries.status(name, call(raw));
-        self.stay_for_group(turn);
+        self.stay_for_group(admission);
         self.check_open().and(status)
     }
 
     /// Holds the gate to the end of the thread's open group, if there is one: only then does the library
     /// use the handles of the calls that it has queued.
     #[inline]
-    pub fn stay_for_group(self: &Arc<Self>, turn: Option<Turn<'_>>) {
-        if turn.is_some() && group::hold(self) {
-            mem::forget(turn);
+    pub fn stay_for_group(self: &Arc<Self>, admission: Option<Admission<'_>>) {
+        if admission.is_some() && group::hold(self) {
+            mem::forget(admission);
         }
     }
 
     /// Waits for the gate. `None` means that this thread holds it already, or that the library needs no gate.
     #[inline]
-    pub fn take_turn(&self) -> Result<Option<Turn<'_>>> {
-        self.try_turn().map(Ok).unwrap_or_else(|| {
+    pub fn admit(&self) -> Result<Option<Admission<'_>>> {
+        self.try_admit().map(Ok).unwrap_or_else(|| {
             let patience = self.entries.patience(self.entries.settings.timeout, "another thread's call to end");
-            self.wait_for_turn(&|waited| self.check_open().and_then(|()| patience(waited)))
+            self.await_admission(&|waited| self.check_open().and_then(|()| patience(waited)))
         })
     }
 
     #[inline]
-    fn try_turn(&self) -> Option<Option<Turn<'_>>> {
+    fn try_admit(&self) -> Option<Option<Admission<'_>>> {
         if self.entries.is_thread_safe() {
             return Some(None);
         }
         let token = thread_token();
         // Acquire and Release order one holder's calls into the library before the next holder's.
         match self.holder.compare_exchange(0, token, Acquire, Relaxed) {
-            Ok(_) => Some(Some(Turn(self))),
+            Ok(_) => Some(Some(Admission(self))),
             Err(holder) => (holder == token).then_some(None),
         }
     }
 
     #[cold]
-    fn wait_for_turn(&self, patience: Patience<'_>) -> Result<Option<Turn<'_>>> {
-        let mut turn = None;
+    fn await_admission(&self, patience: Patience<'_>) -> Result<Option<Admission<'_>>> {
+        let mut admission = None;
         poll_until(patience, || {
-            turn = self.try_turn();
-            Ok(turn.is_some())
+            admission = self.try_admit();
+            Ok(admission.is_some())
         })?;
-        Ok(turn.flatten())
+        Ok(admission.flatten())
     }
 
     pub fn release(&self) {
@@ -188,7 +188,7 @@ impl State {
             }
             self.left_parent.store(true, Relaxed);
         }
-        let Some(_turn) = self.try_turn() else { return Ok(Status::InProgress) };
+        let Some(_admission) = self.try_admit() else { return Ok(Status::InProgress) };
         self.check_open()?;
         let status = match self.raw() {
             RawComm::NULL => Ok(Status::InProgress),
@@ -230,7 +230,7 @@ impl State {
     }
 
     fn free(&self, end: u8) -> Result<()> {
-        let _turn = self.wait_for_turn(&|_| Ok(()))?;
+        let _admission = self.await_admission(&|_| Ok(()))?;
         let (raw, entries) = (self.raw(), &self.entries);
         if raw == RawComm::NULL {
             return Ok(());
@@ -247,9 +247,9 @@ impl State {
 }
 
 /// The right to be inside the library with one handle.
-pub(super) struct Turn<'a>(&'a State);
+pub(super) struct Admission<'a>(&'a Gate);
 
-impl Drop for Turn<'_> {
+impl Drop for Admission<'_> {
     #[inline]
     fn drop(&mut self) {
         self.0.release();

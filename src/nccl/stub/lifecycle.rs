@@ -84,10 +84,10 @@ impl NcclStub {
     /// A failed init may leave a live handle, which is aborted as it is dropped here.
     fn init(&self, name: &str, init: impl FnOnce(*mut RawComm) -> ResultCode) -> Result<CommHandle> {
         let comm = CommHandle::new(&self.0, RawComm::NULL, None);
-        let state = comm.state();
-        let turn = state.take_turn()?;
+        let state = comm.gate();
+        let admission = state.admit()?;
         let status = self.0.status(name, self.making(|| init(state.slot())));
-        state.stay_for_group(turn);
+        state.stay_for_group(admission);
         status.map(|_| comm)
     }
 
@@ -103,7 +103,7 @@ impl NcclStub {
         let split = present(self.0.table.comm_split, NAME)?;
         let code = color.map_or(Ok(SPLIT_NO_COLOR), |color| integer("the color", color))?;
         let child = color.map(|_| CommHandle::new(&self.0, RawComm::NULL, Some(comm)));
-        let slot = child.as_ref().map_or(UNUSED_SLOT.as_ptr().cast(), |child| child.state().slot());
+        let slot = child.as_ref().map_or(UNUSED_SLOT.as_ptr().cast(), |child| child.gate().slot());
         // SAFETY: the slot stays allocated until the library has written it.
         self.own(comm)?.call(NAME, |comm| unsafe { split(comm, code, key, slot, ptr::null_mut()) })?;
         Ok(child)
@@ -125,7 +125,7 @@ impl NcclStub {
         let count = integer("the number of excluded ranks", excluded.len())?;
         let flags = if abort_pending { SHRINK_ABORT } else { 0 };
         let child = CommHandle::new(&self.0, RawComm::NULL, Some(comm));
-        let slot = child.state().slot();
+        let slot = child.gate().slot();
         // SAFETY: the slot stays allocated until the library has written it, and the list is sorted and copied.
         let call = |comm| unsafe { shrink(comm, excluded.as_mut_ptr(), count, slot, ptr::null_mut(), flags) };
         self.own(comm)?.call(NAME, call)?;

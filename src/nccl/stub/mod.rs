@@ -23,7 +23,7 @@ use self::entry::Entries;
 pub use self::entry::Status;
 pub(crate) use self::group::is_open as is_group_open;
 pub use self::handle::CommHandle;
-use self::handle::State;
+use self::handle::Gate;
 pub use self::lifecycle::Mode;
 pub use self::report::{Attempt, Origin, Report};
 use crate::config::Settings;
@@ -129,8 +129,8 @@ impl NcclStub {
 
     /// The state of `comm`, if it is of this stub's library.
     #[inline]
-    fn own<'a>(&self, comm: &'a CommHandle) -> Result<&'a Arc<State>> {
-        let state = comm.state();
+    fn own<'a>(&self, comm: &'a CommHandle) -> Result<&'a Arc<Gate>> {
+        let state = comm.gate();
         if state.entries.library() == self.0.library() {
             Ok(state)
         } else {

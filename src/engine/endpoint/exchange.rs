@@ -1,0 +1,303 @@
+//! The one step from which every algorithm is built: list some sends and receives, then
+//! [`complete`](Exchange::complete) them.
+
+use super::Endpoint;
+use super::peers::Peers;
+use super::workspace::Staging;
+use crate::engine::control::{Control, UNNUMBERED};
+use crate::engine::plan::Plan;
+use crate::engine::transport::{self, Fault, Progress};
+use crate::memory::{Span, SpanMut, Stream};
+use crate::operation::{Call, Operation, World};
+use crate::{Error, ErrorKind, Result};
+
+/// Data on its way to a peer. Even an empty span takes one message.
+struct Outgoing<'a> {
+    peer: usize,
+    call: Call,
+    rest: Span<'a>,
+    piece: usize,
+    stream: Stream,
+    /// The host copy of the piece that is being sent from a device span, once there is one.
+    loaded: Span<'a>,
+    done: bool,
+}
+
+/// Data on its way from a peer.
+struct Incoming<'a> {
+    peer: usize,
+    call: Call,
+    /// Where the rest goes, unless it is a loan.
+    rest: SpanMut<'a>,
+    /// The longest message; or a loan's length.
+    piece: usize,
+    stream: Stream,
+    landing: Landing,
+    done: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Landing {
+    /// Copy into the destination.
+    Copy,
+    /// The same, but the destination is also the source of the send at this index, which must stay ahead.
+    Behind(u32),
+    /// Leave the data where it arrived, until the step is finished.
+    Loan,
+}
+
+/// One call's use of an endpoint. It borrows every span that it is given, so however the call ends, none outlasts it.
+pub struct Exchange<'a> {
+    pub world: World,
+    pub plan: &'a Plan,
+    pub control: &'a Control,
+    pub memory: Staging<'a>,
+    pub(super) number: u64,
+    pub(super) is_cooperative: bool,
+    pub(super) peers: &'a mut Peers,
+    outgoing: Vec<Outgoing<'a>>,
+    incoming: Vec<Incoming<'a>>,
+}
+
+impl<'a> Exchange<'a> {
+    #[inline]
+    pub fn new(endpoint: &'a mut Endpoint, stream: Stream) -> Self {
+        let Endpoint { plan, control, number, is_cooperative, workspace, peers } = endpoint;
+        let (outgoing, incoming) = (peers.spare_lists.0.take(), peers.spare_lists.1.take());
+        let (world, memory) = (control.world, Staging::new(workspace, control, stream));
+        Self {
+            world,
+            plan,
+            control,
+            memory,
+            number: *number,
+            is_cooperative: *is_cooperative,
+            peers,
+            outgoing,
+            incoming,
+        }
+    }
+
+    /// Lists `data` to be sent. Sends to one peer must be listed next to each other, and go in order.
+    #[inline]
+    pub fn send(&mut self, peer: usize, call: Call, data: Span<'a>) {
+        self.push_send(peer, call, data, self.piece_of(peer, call, data.len()));
+    }
+
+    /// Lists a send of at most one piece, as a single message that the peer can [`borrow`](Self::borrow).
+    #[inline]
+    pub fn lend(&mut self, peer: usize, call: Call, data: Span<'a>) {
+        self.push_send(peer, call, data, self.peers.links[peer].piece());
+    }
+
+    #[inline]
+    fn piece_of(&self, peer: usize, call: Call, total: usize) -> usize {
+        self.plan.piece_of(call, total).min(self.peers.links[peer].piece())
+    }
+
+    #[inline]
+    fn push_send(&mut self, peer: usize, call: Call, rest: Span<'a>, piece: usize) {
+        #[cfg(test)]
+        {
+            self.peers.traffic.messages += rest.len().div_ceil(piece).max(1);
+            self.peers.traffic.bytes += rest.len();
+        }
+        let stream = self.memory.stream;
+        self.outgoing.push(Outgoing { peer, call, rest, piece, stream, loaded: Span::EMPTY, done: false });
+    }
+
+    /// Lists a receive of what the peer [sends](Self::send). If the last send listed is from the very
+    /// same span, each part is sent before it is overwritten.
+    #[inline]
+    pub fn receive(&mut self, peer: usize, call: Call, into: SpanMut<'a>) {
+        let landing = match self.outgoing.last() {
+            Some(last) if last.rest == *into && !into.is_empty() => Landing::Behind(self.outgoing.len() as u32 - 1),
+            _ => Landing::Copy,
+        };
+        let (piece, stream) = (self.piece_of(peer, call, into.len()), self.memory.stream);
+        self.incoming.push(Incoming { peer, call, rest: into, piece, stream, landing, done: false });
+    }
+
+    /// Lists a receive of the `len` bytes that the peer [lends](Self::lend).
+    #[inline]
+    pub fn borrow(&mut self, peer: usize, call: Call, len: usize) {
+        let (rest, stream, landing) = (SpanMut::EMPTY, self.memory.stream, Landing::Loan);
+        self.incoming.push(Incoming { peer, call, rest, piece: len, stream, landing, done: false });
+    }
+
+    /// The loan that was listed at `index` among the receives, once they are [complete](Self::complete).
+    #[inline]
+    pub fn loan(&self, index: usize) -> Span<'_> {
+        *self.peers.links[self.incoming[index].peer].lent()
+    }
+
+    /// Ends a step: returns the loans, wakes whom it must, and empties the lists.
+    #[inline]
+    pub fn finish(&mut self) {
+        for incoming in self.incoming.iter().filter(|incoming| incoming.landing == Landing::Loan) {
+            self.peers.links[incoming.peer].release();
+            self.peers.owes_wakes = true;
+        }
+        self.wake_peers();
+        self.outgoing.clear();
+        self.incoming.clear();
+    }
+
+    /// A whole step that borrows nothing.
+    #[inline]
+    pub async fn step(&mut self) -> Result<()> {
+        self.complete().await?;
+        self.finish();
+        Ok(())
+    }
+
+    /// Fails if the collective `call` is on NCCL and has overtaken a send there, whose data NCCL might give to it.
+    #[inline]
+    pub fn check_nccl_order(&self, call: Call) -> Result<()> {
+        let overtaken = || self.peers.early.calls().find(|(_, send)| send.is_on_nccl());
+        call.is_on_nccl()
+            .then(overtaken)
+            .flatten()
+            .map_or(Ok(()), |send| Err(Error::mismatch((self.world.rank, call), send)))
+    }
+
+    /// Wakes the listed peers that sleep. The fence waits for our stores to reach them, so this is put
+    /// off until we have nothing better to do.
+    #[inline]
+    pub fn wake_peers(&mut self) {
+        if std::mem::take(&mut self.peers.owes_wakes) {
+            transport::sleep_fence();
+            self.listed().for_each(|(peer, _)| self.peers.links[peer].wake_peer());
+        }
+    }
+
+    /// The peer of each transfer in this step, and whether it is done.
+    #[inline]
+    pub(super) fn listed(&self) -> impl Iterator<Item = (usize, bool)> {
+        let receives = self.incoming.iter().map(|each| (each.peer, each.done));
+        receives.chain(self.outgoing.iter().map(|each| (each.peer, each.done)))
+    }
+
+    /// Sleeps until a peer wakes this rank, a socket that holds up a transfer is ready, or `timeout` has passed.
+    pub(super) fn sleep(&mut self, timeout: std::time::Duration) {
+        let Peers { links, poller, .. } = &mut *self.peers;
+        let sends = self.outgoing.iter().filter(|each| !each.done).map(|each| (each.peer, true));
+        let receives = self.incoming.iter().filter(|each| !each.done).map(|each| (each.peer, false));
+        let sockets = sends.chain(receives).filter_map(|(peer, writing)| links[peer].interest(writing));
+        self.control.bell.sleep(poller, sockets, timeout);
+    }
+
+    /// Moves each transfer on by at most one message.
+    #[inline]
+    pub(super) fn attempt(&mut self) -> Result<Progress> {
+        let (mut moved, mut done) = (false, true);
+        let mut busy = usize::MAX;
+        for index in 0..self.outgoing.len() {
+            let Outgoing { peer, done: was_done, .. } = self.outgoing[index];
+            if !was_done && peer != busy {
+                moved |= self.advance_send(index)?;
+            }
+            if !self.outgoing[index].done {
+                (done, busy) = (false, peer);
+            }
+        }
+        busy = usize::MAX;
+        for index in 0..self.incoming.len() {
+            let Incoming { peer, done: was_done, .. } = self.incoming[index];
+            if !was_done && peer != busy {
+                moved |= self.advance_receive(index)?;
+            }
+            if !self.incoming[index].done {
+                (done, busy) = (false, peer);
+            }
+        }
+        self.peers.owes_wakes |= moved;
+        Ok(match (done, moved) {
+            (true, _) => Progress::Done,
+            (false, true) => Progress::Moved,
+            (false, false) => Progress::Stuck,
+        })
+    }
+
+    #[inline]
+    fn advance_send(&mut self, index: usize) -> Result<bool> {
+        let send = &mut self.outgoing[index];
+        let (mut data, rest) = (send.rest.part(0, send.piece), send.rest.part(send.piece, usize::MAX));
+        if data.on_device() {
+            if send.loaded.is_empty() {
+                self.memory.stream = send.stream;
+                send.loaded = self.memory.load(send.peer, data, rest.part(0, send.piece))?;
+            }
+            data = send.loaded;
+        }
+        let progress = self.peers.links[send.peer].send(&send.call, data);
+        if progress == Progress::Done {
+            (send.rest, send.loaded, send.done) = (rest, Span::EMPTY, rest.is_empty());
+        }
+        Ok(progress != Progress::Stuck)
+    }
+
+    #[inline]
+    fn advance_receive(&mut self, index: usize) -> Result<bool> {
+        let Incoming { peer, call, rest, piece, landing, stream, .. } = self.incoming[index];
+        let part = rest.part(0, piece);
+        let (len, room) = (if landing == Landing::Loan { piece } else { part.len() }, self.memory.room(peer, part)?);
+        let Peers { links, early, .. } = &mut *self.peers;
+        let (link, kept) = (&mut links[peer], if self.number == UNNUMBERED { early.front(peer) } else { None });
+        let (arrived, was_kept) = (link.arrived(), kept.is_some());
+        let message = match kept {
+            Some(message) => message,
+            None => match link.peek(&call, len, (landing == Landing::Copy).then_some(room)) {
+                Ok(Some(message)) => message,
+                Ok(None) => return Ok(link.arrived() != arrived),
+                Err(fault) => return Err(broke_protocol(peer, &fault)),
+            },
+        };
+        if message.call != call || message.data.len() != len {
+            let found = message.call;
+            return self.set_aside(peer, call, found).map(|()| true);
+        }
+        let receive = &mut self.incoming[index];
+        match landing {
+            Landing::Loan => receive.done = true,
+            Landing::Behind(send) if self.outgoing[send as usize].rest.len() >= rest.len() => return Ok(false),
+            Landing::Behind(_) | Landing::Copy => {
+                room.copy_from(message.data);
+                if was_kept {
+                    early.pop(peer)
+                } else {
+                    link.release()
+                }
+                self.memory.stream = stream;
+                self.memory.store(peer, part)?;
+                receive.rest = rest.part(len, usize::MAX);
+                receive.done = receive.rest.is_empty();
+            }
+        }
+        Ok(true)
+    }
+
+    /// Deals with a message that is not the one expected: a send that a later receive will take, or a mismatch.
+    #[cold]
+    fn set_aside(&mut self, peer: usize, expected: Call, found: Call) -> Result<()> {
+        let Peers { links, early, .. } = &mut *self.peers;
+        if self.number != UNNUMBERED && found.is(Operation::Send) && early.keep(peer, found, *links[peer].lent()) {
+            links[peer].release();
+            return Ok(());
+        }
+        Err(Error::mismatch((self.world.rank, expected.counterpart()), (peer, found)))
+    }
+}
+
+impl Drop for Exchange<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.peers.spare_lists.0.keep(&mut self.outgoing);
+        self.peers.spare_lists.1.keep(&mut self.incoming);
+    }
+}
+
+#[cold]
+fn broke_protocol(peer: usize, Fault::Oversized(len): &Fault) -> Error {
+    Error::of_rank(ErrorKind::Protocol, peer, format_args!("sent a message of {len} bytes, which is over the limit"))
+}

@@ -1,0 +1,79 @@
+//! A rank's links, and what it remembers about them from one call to the next.
+
+use super::early::EarlySends;
+use crate::engine::transport::Link;
+use crate::os::Poller;
+
+/// What a rank has sent, for the tests that bound it.
+#[cfg(test)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Traffic {
+    pub rounds: usize,
+    pub messages: usize,
+    pub bytes: usize,
+}
+
+pub struct Peers {
+    pub(super) links: Vec<Link>,
+    pub(super) early: EarlySends,
+    /// Whether a peer may be asleep that has not been told of what we did.
+    pub(super) owes_wakes: bool,
+    /// Whether a wait starts by spinning. That is futile if the peer needs this processor.
+    pub(super) spins: bool,
+    /// Whether looking at some link takes a system call.
+    pub(super) has_sockets: bool,
+    pub(super) poller: Poller,
+    /// The allocations of the last call's lists of sends and receives.
+    pub(super) spare_lists: (SpareList<13>, SpareList<11>),
+    #[cfg(test)]
+    pub traffic: Traffic,
+}
+
+impl Peers {
+    pub(super) fn new(links: Vec<Link>, spins: bool) -> Self {
+        Self {
+            early: EarlySends::default(),
+            owes_wakes: false,
+            spins,
+            has_sockets: links.iter().any(Link::uses_socket),
+            poller: Poller::with_capacity(2 * links.len()),
+            spare_lists: (SpareList::with_capacity(links.len()), SpareList::with_capacity(links.len())),
+            links,
+            #[cfg(test)]
+            traffic: Traffic::default(),
+        }
+    }
+
+    /// Whether a message from `peer` arrives in memory that this rank can [trade](super::Endpoint::trade) back.
+    #[inline]
+    pub fn trades_with(&self, peer: usize) -> bool {
+        self.links[peer].exchanges_slots()
+    }
+}
+
+/// The memory of an empty list whose items take `WORDS` words, kept without their type and so without their borrows.
+pub(super) struct SpareList<const WORDS: usize>(Vec<[u64; WORDS]>);
+
+impl<const WORDS: usize> SpareList<WORDS> {
+    fn with_capacity(capacity: usize) -> Self {
+        Self(Vec::with_capacity(capacity))
+    }
+
+    #[inline]
+    pub fn take<T>(&mut self) -> Vec<T> {
+        const { assert!(usize::BITS != 64 || size_of::<T>() == size_of::<[u64; WORDS]>()) };
+        emptied(std::mem::take(&mut self.0))
+    }
+
+    #[inline]
+    pub fn keep<T>(&mut self, list: &mut Vec<T>) {
+        self.0 = emptied(std::mem::take(list));
+    }
+}
+
+/// Collecting reuses the allocation when the two types have one layout.
+#[inline]
+fn emptied<A, B>(mut list: Vec<A>) -> Vec<B> {
+    list.clear();
+    list.into_iter().filter_map(|_| None).collect()
+}

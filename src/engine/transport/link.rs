@@ -1,0 +1,177 @@
+//! The one interface to a peer. Nothing outside this folder asks what kind of link it has.
+
+use super::message::{Fault, Message, Progress};
+use super::shm::ShmLink;
+use super::tcp::TcpLink;
+use crate::Transport;
+use crate::memory::{Span, SpanMut};
+use crate::operation::Call;
+use crate::os::Interest;
+
+/// An ordered, non-blocking message link. It keeps no span that it is given.
+pub enum Link {
+    /// A rank's place in its own list of links.
+    None,
+    Shm(ShmLink),
+    Tcp(TcpLink),
+}
+
+/// Sending and receiving.
+impl Link {
+    pub fn transport(&self) -> Option<Transport> {
+        match self {
+            Self::None => None,
+            Self::Shm(_) => Some(Transport::Shm),
+            Self::Tcp(_) => Some(Transport::Tcp),
+        }
+    }
+
+    /// The longest message. Both ends agree on it.
+    #[inline]
+    pub fn piece(&self) -> usize {
+        match self {
+            Self::None => usize::MAX,
+            Self::Shm(link) => link.piece,
+            Self::Tcp(link) => link.piece,
+        }
+    }
+
+    /// Tries to send one message from a host span. Until that is done, the next call must be the same.
+    #[inline(always)]
+    pub fn send(&mut self, call: &Call, data: Span) -> Progress {
+        match self {
+            Self::None => Progress::Stuck,
+            Self::Shm(link) => link.send(call, data),
+            Self::Tcp(link) => link.send(call, data),
+        }
+    }
+
+    /// The next message, if all of it is here. `call` and `len` are what the caller expects, and `landing`
+    /// is where it wants the data: a link may put it straight there, but need not.
+    #[inline(always)]
+    pub fn peek<'a>(
+        &'a mut self,
+        call: &Call,
+        len: usize,
+        landing: Option<SpanMut<'a>>,
+    ) -> Result<Option<Message<'a>>, Fault> {
+        match self {
+            Self::None => Ok(None),
+            Self::Shm(link) => link.peek(),
+            Self::Tcp(link) => link.peek(call, len, landing),
+        }
+    }
+
+    /// The data of the message that [`peek`](Self::peek) found, unless that went to its landing.
+    #[inline(always)]
+    pub fn lent(&self) -> SpanMut<'_> {
+        match self {
+            Self::None => SpanMut::EMPTY,
+            Self::Shm(link) => link.lent(),
+            Self::Tcp(link) => link.lent(),
+        }
+    }
+
+    /// Finishes with the message that [`peek`](Self::peek) found.
+    #[inline(always)]
+    pub fn release(&mut self) {
+        match self {
+            Self::None => {}
+            Self::Shm(link) => link.release(),
+            Self::Tcp(link) => link.release(),
+        }
+    }
+
+    /// How many bytes of an unfinished message are here, so that a slow one still counts as progress.
+    #[inline]
+    pub fn arrived(&self) -> usize {
+        self.tcp().map_or(0, TcpLink::arrived)
+    }
+}
+
+/// Shortcuts for links whose memory changes hands. Other links decline them.
+impl Link {
+    #[inline]
+    pub fn exchanges_slots(&self) -> bool {
+        self.shm().is_some()
+    }
+
+    /// Looks up to `looks` times for the reply, of `len` bytes, to what was just sent. `false` promises nothing.
+    #[inline(always)]
+    pub fn watch(&mut self, len: usize, looks: u32) -> bool {
+        self.shm_mut().is_some_and(
+            #[inline(always)]
+            |link| link.watch(len, looks),
+        )
+    }
+
+    /// Whether `len` bytes can be written over the [lent](Self::lent) message and [sent back](Self::send_back).
+    #[inline(always)]
+    pub fn can_send_back(&mut self, len: usize) -> bool {
+        self.shm_mut().is_some_and(|link| link.can_send_back(len))
+    }
+
+    /// Releases the lent message, and sends its first `len` bytes as they are now.
+    #[inline]
+    pub fn send_back(&mut self, call: &Call, len: usize) {
+        self.shm_mut().into_iter().for_each(|link| link.send_back(call, len));
+    }
+}
+
+/// Waiting. A sleeper either asks its peer to wake it, or watches a socket.
+impl Link {
+    /// Whether each attempt takes a system call.
+    pub fn uses_socket(&self) -> bool {
+        self.tcp().is_some()
+    }
+
+    /// Asks the peer to wake this rank, or withdraws the request.
+    pub fn set_sleeping(&self, sleeping: bool) {
+        self.shm().into_iter().for_each(|link| link.set_sleeping(sleeping));
+    }
+
+    /// Wakes the peer if it has asked. Call it after [`sleep_fence`](super::sleep_fence).
+    #[inline]
+    pub fn wake_peer(&self) {
+        if let Some(link) = self.shm() {
+            link.wake_peer();
+        }
+    }
+
+    /// Tells the peer that this rank is on `processor`, and says whether the peer last told of the same one.
+    pub fn shares_processor(&self, processor: usize) -> bool {
+        self.shm().is_some_and(|link| link.shares_processor(processor))
+    }
+
+    /// The socket to sleep on, if there is one.
+    pub fn interest(&self, writing: bool) -> Option<Interest> {
+        self.tcp()?.interest(writing)
+    }
+
+    /// Why the connection ended, if it has.
+    pub fn ended(&self) -> Option<&std::io::Error> {
+        self.tcp()?.ended()
+    }
+
+    /// Whether something that a departed peer sent may still be on its way.
+    pub fn may_deliver_late(&self) -> bool {
+        self.uses_socket() && self.ended().is_none()
+    }
+}
+
+impl Link {
+    #[inline(always)]
+    fn shm(&self) -> Option<&ShmLink> {
+        if let Self::Shm(link) = self { Some(link) } else { None }
+    }
+
+    #[inline(always)]
+    fn shm_mut(&mut self) -> Option<&mut ShmLink> {
+        if let Self::Shm(link) = self { Some(link) } else { None }
+    }
+
+    #[inline(always)]
+    fn tcp(&self) -> Option<&TcpLink> {
+        if let Self::Tcp(link) = self { Some(link) } else { None }
+    }
+}

@@ -1,0 +1,214 @@
+//! A communicator's background thread, which runs jobs in the order they were pushed.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use crate::Result;
+use crate::config::LONGEST_WAIT;
+use crate::os::{self, Birthplace, lock, wait_until};
+
+/// What a job leaves to be run once it no longer counts as pending: telling whoever waits for it.
+pub(crate) type Completion = Box<dyn FnOnce()>;
+
+type Job = Box<dyn FnOnce() -> Option<Completion> + Send>;
+
+/// Which later calls must wait for a job.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Order {
+    /// All of them.
+    Strict,
+    /// Only those that run on the engine at once. Others may put their work on a stream meanwhile.
+    Overtakable,
+}
+
+/// The thread starts with the first job, and ends when the last clone is dropped.
+#[derive(Clone)]
+pub(crate) struct Queue {
+    jobs: Arc<Jobs>,
+    _closer: Arc<Closer>,
+}
+
+struct Closer(Arc<Jobs>, Birthplace);
+
+/// Counts as a pending job, for work that another communicator's thread does on this one.
+pub(crate) struct Reservation(Arc<Jobs>);
+
+#[derive(Default)]
+struct Jobs {
+    /// Jobs that are waiting or running, and reservations.
+    pending: AtomicUsize,
+    /// How many of those are [strict](Order::Strict).
+    strict: AtomicUsize,
+    thread_token: AtomicUsize,
+    backlog: Mutex<Backlog>,
+    has_work: Condvar,
+    is_drained: Condvar,
+}
+
+#[derive(Default)]
+struct Backlog {
+    waiting: VecDeque<(Order, Job)>,
+    thread: Option<JoinHandle<()>>,
+    is_closed: bool,
+    /// Whether the thread is waiting for a job, and so in none of the caller's code.
+    is_idle: bool,
+}
+
+impl Queue {
+    pub fn new() -> Self {
+        let jobs = Arc::<Jobs>::default();
+        Self { _closer: Arc::new(Closer(jobs.clone(), Birthplace::here())), jobs }
+    }
+
+    /// Starts the thread if need be. After this, [`push`](Self::push) cannot fail.
+    pub fn start(&self) -> Result<()> {
+        let mut backlog = lock(&self.jobs.backlog);
+        if backlog.thread.is_none() {
+            let jobs = self.jobs.clone();
+            backlog.thread = Some(os::spawn("nccl-stub-work", move || jobs.serve())?);
+        }
+        Ok(())
+    }
+
+    /// Adds a job, which lets no panic out. What it has captured is dropped before it is seen to end.
+    pub fn push(&self, order: Order, job: impl FnOnce() -> Option<Completion> + Send + 'static) {
+        self.jobs.begin(order);
+        lock(&self.jobs.backlog).waiting.push_back((order, Box::new(job)));
+        self.jobs.has_work.notify_one();
+    }
+
+    pub fn reserve(&self) -> Reservation {
+        self.jobs.begin(Order::Strict);
+        Reservation(self.jobs.clone())
+    }
+
+    /// How many jobs are waiting or running.
+    #[inline]
+    pub fn pending(&self) -> usize {
+        // Acquire: whoever sees a job end also sees its results.
+        self.jobs.pending.load(Ordering::Acquire)
+    }
+
+    /// Whether no pending job is [strict](Order::Strict).
+    pub fn is_overtakable(&self) -> bool {
+        // Acquire: as for `pending`.
+        self.jobs.strict.load(Ordering::Acquire) == 0
+    }
+
+    /// Whether the caller is the background thread itself.
+    #[inline]
+    pub fn is_current(&self) -> bool {
+        self.jobs.is_current()
+    }
+
+    /// Whether a call made now would come after every job. A job's own calls always do.
+    #[inline]
+    pub fn is_drained(&self) -> bool {
+        self.pending() == 0 || self.is_current()
+    }
+
+    /// Waits for up to `timeout` until it [is drained](Self::is_drained).
+    pub fn drain_within(&self, timeout: Duration) -> bool {
+        drop(wait_until(&self.jobs.is_drained, lock(&self.jobs.backlog), timeout, |_| self.is_drained()));
+        self.is_drained()
+    }
+}
+
+impl Jobs {
+    #[inline]
+    fn is_current(&self) -> bool {
+        self.thread_token.load(Ordering::Relaxed) == os::thread_token()
+    }
+
+    fn begin(&self, order: Order) {
+        self.strict.fetch_add((order == Order::Strict).into(), Ordering::Relaxed);
+        self.pending.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// The lock keeps a waiter from missing this, and lets it see `change` together with the counts.
+    fn end(&self, order: Order, change: impl FnOnce(&mut Backlog)) {
+        let mut backlog = lock(&self.backlog);
+        self.strict.fetch_sub((order == Order::Strict).into(), Ordering::Release);
+        self.pending.fetch_sub(1, Ordering::Release);
+        change(&mut backlog);
+        drop(backlog);
+        self.is_drained.notify_all();
+    }
+
+    fn serve(&self) {
+        self.thread_token.store(os::thread_token(), Ordering::Relaxed);
+        loop {
+            let mut backlog = lock(&self.backlog);
+            backlog.is_idle = true;
+            let has_news = |backlog: &mut Backlog| backlog.is_closed || !backlog.waiting.is_empty();
+            let mut backlog = wait_until(&self.has_work, backlog, LONGEST_WAIT, has_news);
+            let Some((order, job)) = backlog.waiting.pop_front() else { return };
+            backlog.is_idle = false;
+            drop(backlog);
+            let completion = job();
+            self.end(order, |backlog| backlog.is_idle = completion.is_none());
+            completion.into_iter().for_each(|completion| completion());
+        }
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.0.end(Order::Strict, |_| ());
+    }
+}
+
+impl Drop for Closer {
+    fn drop(&mut self) {
+        let Self(jobs, birthplace) = self;
+        if birthplace.is_inherited() {
+            // The thread does not exist in a forked child, and may have held the lock.
+            return std::mem::forget(jobs.clone());
+        }
+        let mut backlog = lock(&jobs.backlog);
+        backlog.is_closed = true;
+        // A thread that is in a callback may be waiting for the one that drops us, so it is left to end by itself.
+        let thread =
+            backlog.thread.take().filter(|_| backlog.is_idle && backlog.waiting.is_empty() && !jobs.is_current());
+        drop(backlog);
+        jobs.has_work.notify_one();
+        let _ = thread.map(JoinHandle::join);
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+
+    const DEADLINE: Duration = Duration::from_secs(60);
+
+    #[test]
+    fn jobs_run_in_order_and_complete_only_once_they_are_no_longer_pending() {
+        let (queue, (sender, events)) = (Queue::new(), mpsc::channel());
+        let (open, gate) = mpsc::channel::<()>();
+        queue.start().unwrap();
+        queue.push(Order::Overtakable, move || gate.recv().ok().and(None));
+        assert!(queue.is_overtakable() && !queue.is_drained());
+        for number in 0..3 {
+            let (sender, same) = (sender.clone(), queue.clone());
+            queue.push(Order::Strict, move || Some(Box::new(move || sender.send((number, same.pending())).unwrap())));
+        }
+        assert!(!queue.is_overtakable());
+        open.send(()).unwrap();
+        assert_eq!([(); 3].map(|()| events.recv_timeout(DEADLINE).unwrap()), [(0, 2), (1, 1), (2, 0)]);
+    }
+
+    #[test]
+    fn a_reservation_holds_up_callers_until_it_is_dropped() {
+        let queue = Queue::new();
+        let reservation = queue.reserve();
+        assert!(!queue.drain_within(Duration::from_millis(1)));
+        std::thread::spawn(move || drop(reservation));
+        assert!(queue.drain_within(DEADLINE));
+    }
+}

@@ -1,0 +1,87 @@
+//! Two threads' collectives on one communicator are an error, where the ranks could pair them wrongly.
+
+use std::sync::{Arc, Barrier, Mutex, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use nccl_stub::{Communicator, Config, ErrorKind, Op, Result};
+
+const DEADLINE: Duration = Duration::from_secs(60);
+
+type Call = fn(&Communicator) -> Result<()>;
+
+const SUM: Call = |comm| comm.all_reduce_in_place(&mut [1u64], Op::Sum);
+const WITH_DATA: [Call; 5] = [
+    SUM,
+    |comm| comm.broadcast_in_place(&mut [1u8], 0),
+    |comm| comm.all_gather_bytes(b"text").map(drop),
+    |comm| comm.split(None, 0).map(drop),
+    |comm| {
+        let mut total = [1u64];
+        comm.group(|group| group.all_reduce_in_place(&mut total, Op::Sum))
+    },
+];
+
+/// Has rank 0 make `second` while another of its threads waits in `first`. Rank 1 runs `peer` once `second`
+/// has ended, or after that many `waits` of 50 ms.
+fn overlap(first: Call, second: Call, peer: Call, waits: usize) -> [Result<()>; 3] {
+    // The interrupt check is how a waiting thread shows that it is inside its call.
+    let (waiting, is_waiting) = mpsc::channel();
+    let config = Config::new().timeout(DEADLINE).interrupt(move || waiting.send(()).is_err());
+    let comms = Communicator::local(2, config).unwrap();
+    thread::scope(|scope| {
+        let first = scope.spawn(|| first(&comms[0]));
+        is_waiting.recv_timeout(DEADLINE).unwrap();
+        let second = scope.spawn(|| second(&comms[0]));
+        (0..waits).for_each(|_| _ = second.is_finished() || is_waiting.recv_timeout(Duration::from_secs(1)).is_ok());
+        let peer = peer(&comms[1]);
+        [first.join().unwrap(), second.join().unwrap(), peer]
+    })
+}
+
+#[test]
+fn overlapping_collectives_fail_every_rank_and_say_what_to_do() {
+    for (first, second) in WITH_DATA.into_iter().flat_map(|call| [(call, SUM), (SUM, call)]) {
+        let until_it_fails: Call = |comm| comm.recv(&mut [0u8], 0);
+        let first = overlap(first, second, until_it_fails, 1000);
+        for error in first.into_iter().map(Result::unwrap_err) {
+            assert_eq!((error.kind(), error.rank()), (ErrorKind::Mismatch, Some(0)), "{error}");
+            assert!(["two threads at once", "batch"].iter().all(|words| error.to_string().contains(words)), "{error}");
+        }
+    }
+}
+
+#[test]
+fn barriers_sends_receives_and_requests_may_overlap_a_collective() {
+    let cases: [(Call, Call); 4] = [
+        (Communicator::barrier, |comm| SUM(comm).and_then(|()| comm.barrier())),
+        (|comm| comm.send(&[1u8], 1), |comm| SUM(comm).and_then(|()| comm.recv(&mut [0u8], 0))),
+        (|comm| comm.recv(&mut [0u8], 1), |comm| SUM(comm).and_then(|()| comm.send(&[1u8], 0))),
+        (|comm| Ok(comm.start((), |comm, ()| SUM(comm)).wait()?), |comm| SUM(comm).and_then(|()| SUM(comm))),
+    ];
+    for (second, peer) in cases {
+        overlap(SUM, second, peer, 3).into_iter().for_each(Result::unwrap);
+    }
+}
+
+#[test]
+fn threads_that_the_program_orders_or_that_are_alone_in_their_world_keep_working() {
+    for (ranks, is_ordered) in [(2, true), (1, false)] {
+        thread::scope(|scope| {
+            for comm in Communicator::local(ranks, Config::new().timeout(DEADLINE)).unwrap() {
+                let shared = Arc::new((comm, Mutex::new(()), Barrier::new(4)));
+                for shared in vec![shared; 4] {
+                    scope.spawn(move || {
+                        let (comm, order, start) = &*shared;
+                        start.wait();
+                        for _ in 0..200 {
+                            let (_turn, mut total) = (is_ordered.then(|| order.lock().unwrap()), [1]);
+                            comm.all_reduce_in_place(&mut total, Op::Sum).unwrap();
+                            assert_eq!(total, [ranks as u64]);
+                        }
+                    });
+                }
+            }
+        });
+    }
+}
