@@ -15,6 +15,6 @@ mod wire;
 pub use bootstrap::UniqueId;
 #[cfg(feature = "cli")]
 pub(crate) use bootstrap::interfaces;
-pub(crate) use control::{Control, News, UNNUMBERED};
+pub(crate) use control::{Control, Knowledge, UNNUMBERED};
 pub(crate) use endpoint::await_stream;
 pub(crate) use rank::Engine;

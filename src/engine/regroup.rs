@@ -2,7 +2,7 @@
 
 use super::Engine;
 use super::bootstrap::{self, Listeners, PeerInfo};
-use super::control::{News, Note, Offer};
+use super::control::{Knowledge, Note, Offer};
 use super::wire;
 use crate::config::Settings;
 use crate::operation::World;
@@ -29,9 +29,9 @@ impl Engine {
             self.check()?;
         }
         let mut watch = || {
-            let news = self.control.news();
+            let knowledge = self.control.knowledge();
             let failure = strict.then(|| self.control.failure()).flatten();
-            failure.or_else(|| members.iter().find_map(|&member| news.departure(member))).map_or(Ok(()), Err)
+            failure.or_else(|| members.iter().find_map(|&member| knowledge.departure(member))).map_or(Ok(()), Err)
         };
         let mut attempt = || {
             let (card, listeners) = PeerInfo::new(self.site.as_ref(), self.settings())?;
@@ -62,23 +62,26 @@ impl Engine {
         let (control, rank, mut waited) = (&self.control, self.world().rank, Stopwatch::start());
         let own = Offer { members: members.to_vec(), card };
         control.tell(members.iter().copied(), &Note::Offer(own.clone()));
-        let absent =
-            |news: &News| members.iter().copied().find(|&peer| peer != rank && news.peers[peer].offers.is_empty());
-        let differs = |news: &News| {
-            let offers = members.iter().filter_map(|&peer| Some((peer, news.peers[peer].offers.front()?)));
+        let absent = |knowledge: &Knowledge| {
+            members.iter().copied().find(|&peer| peer != rank && knowledge.peers[peer].offers.is_empty())
+        };
+        let differs = |knowledge: &Knowledge| {
+            let offers = members.iter().filter_map(|&peer| Some((peer, knowledge.peers[peer].offers.front()?)));
             let call = |members: &[usize]| format!("subgroup({members:?})");
             let (peer, theirs) = { offers }.find(|(_, offer)| offer.members != members)?;
             Some(Error::mismatch((rank, call(members)), (peer, call(&theirs.members))))
         };
         loop {
-            let mut news = control.await_news(Settings::INTERRUPT_PERIOD, |news| absent(news).is_none());
-            differs(&news).map_or(Ok(()), Err)?;
-            let Some(absent) = absent(&news) else {
-                let take =
-                    |&peer: &usize| news.peers[peer].offers.pop_front().map_or(own.card.clone(), |offer| offer.card);
+            let mut knowledge =
+                control.await_knowledge(Settings::INTERRUPT_PERIOD, |knowledge| absent(knowledge).is_none());
+            differs(&knowledge).map_or(Ok(()), Err)?;
+            let Some(absent) = absent(&knowledge) else {
+                let take = |&peer: &usize| {
+                    knowledge.peers[peer].offers.pop_front().map_or(own.card.clone(), |offer| offer.card)
+                };
                 return Ok(members.iter().map(take).collect());
             };
-            drop(news);
+            drop(knowledge);
             watch().and_then(|()| control.check_interrupt())?;
             if waited.read() >= self.settings().timeout {
                 let predicate =

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering;
 
 use super::Engine;
 use super::bootstrap::PeerInfo;
-use super::control::{News, Note, Proposal};
+use super::control::{Knowledge, Note, Proposal};
 use crate::config::Settings;
 use crate::operation::{Call, Operation};
 use crate::os::Stopwatch;
@@ -49,14 +49,19 @@ impl Shrinking<'_> {
     fn run(mut self) -> Result<Engine> {
         let control = &self.old.control;
         loop {
-            let decided = self.decided(&control.news());
+            let decided = self.decided(&control.knowledge());
             if let Some(index) = decided {
                 let (attempt, new) = self.connected.swap_remove(index);
                 control.tell_all(&Note::Commit { attempt });
                 return Ok(new);
             }
-            let newest =
-                control.news().peers.iter().filter_map(|peer| peer.proposals.last()).map(|last| last.attempt).max();
+            let newest = control
+                .knowledge()
+                .peers
+                .iter()
+                .filter_map(|peer| peer.proposals.last())
+                .map(|last| last.attempt)
+                .max();
             self.attempt = newest.unwrap_or(0).max(self.attempt + 1);
             let Err(error) = self.try_once() else { continue };
             // Every new attempt should be one rank smaller, so more than this is a fault that will not pass.
@@ -75,10 +80,11 @@ impl Shrinking<'_> {
         let (card, listeners) = PeerInfo::new(old.site.as_ref(), old.settings())?;
         let Some((members, cards)) = self.gather(card)? else { return Ok(()) };
         let mut watch = || {
-            let news = old.control.news();
-            let moved_on =
-                |peer| self.has_moved_on(&news, peer).then(|| Error::of_rank(ErrorKind::Aborted, peer, "began again"));
-            members.iter().find_map(|&peer| news.departure(peer).or_else(|| moved_on(peer))).map_or(Ok(()), Err)
+            let knowledge = old.control.knowledge();
+            let moved_on = |peer| {
+                self.has_moved_on(&knowledge, peer).then(|| Error::of_rank(ErrorKind::Aborted, peer, "began again"))
+            };
+            members.iter().find_map(|&peer| knowledge.departure(peer).or_else(|| moved_on(peer))).map_or(Ok(()), Err)
         };
         let new = old.connect_members(&members, &cards, listeners, &mut watch);
         let new = new.map_err(|error| old.control.second_opinion(error, &members))?;
@@ -89,18 +95,18 @@ impl Shrinking<'_> {
             None => error,
         };
         agreed.map_err(|error| old.control.second_opinion(as_old(error), &members))?;
-        old.control.news().committed = Some(attempt);
+        old.control.knowledge().committed = Some(attempt);
         Ok(())
     }
 
-    fn has_moved_on(&self, news: &News, peer: usize) -> bool {
-        let is_later = news.peers[peer].proposals.last().is_some_and(|last| last.attempt > self.attempt);
-        peer != self.old.world().rank && (is_later || self.decided(news).is_some())
+    fn has_moved_on(&self, knowledge: &Knowledge, peer: usize) -> bool {
+        let is_later = knowledge.peers[peer].proposals.last().is_some_and(|last| last.attempt > self.attempt);
+        peer != self.old.world().rank && (is_later || self.decided(knowledge).is_some())
     }
 
     /// The place in `connected` of the attempt that is known to have connected everywhere.
-    fn decided(&self, news: &News) -> Option<usize> {
-        self.connected.iter().position(|(attempt, _)| Some(*attempt) == news.committed)
+    fn decided(&self, knowledge: &Knowledge) -> Option<usize> {
+        self.connected.iter().position(|(attempt, _)| Some(*attempt) == knowledge.committed)
     }
 
     /// Proposes this rank, and returns the attempt's members and their cards, unless it is overtaken.
@@ -113,12 +119,13 @@ impl Shrinking<'_> {
         }
         let mut heard = 0;
         loop {
-            let count = |news: &News| {
-                news.peers.iter().map(|peer| peer.proposals.len() + usize::from(peer.gone.is_some())).sum()
+            let count = |knowledge: &Knowledge| {
+                knowledge.peers.iter().map(|peer| peer.proposals.len() + usize::from(peer.gone.is_some())).sum()
             };
-            let news = control.await_news(Settings::INTERRUPT_PERIOD, |news| world.ranks == 1 || count(news) != heard);
-            heard = count(&news);
-            for (rank, peer) in news.peers.iter().enumerate() {
+            let knowledge = control
+                .await_knowledge(Settings::INTERRUPT_PERIOD, |knowledge| world.ranks == 1 || count(knowledge) != heard);
+            heard = count(&knowledge);
+            for (rank, peer) in knowledge.peers.iter().enumerate() {
                 if let Some(last) = peer.proposals.last().filter(|_| !self.excluded.contains(&rank)) {
                     self.excluded.extend(&last.excluded);
                 }
@@ -130,14 +137,14 @@ impl Shrinking<'_> {
                     "was too late, and the others go on without it",
                 ));
             }
-            let is_member = |rank: &usize| news.peers[*rank].gone.is_none() && !self.excluded.contains(rank);
+            let is_member = |rank: &usize| knowledge.peers[*rank].gone.is_none() && !self.excluded.contains(rank);
             let members: Vec<_> = (0..world.ranks).filter(is_member).collect();
-            if self.decided(&news).is_some() || members.iter().any(|&peer| self.has_moved_on(&news, peer)) {
+            if self.decided(&knowledge).is_some() || members.iter().any(|&peer| self.has_moved_on(&knowledge, peer)) {
                 return Ok(None);
             }
             let proposal = |rank: usize| match rank == world.rank {
                 true => Some(&own),
-                false => news.peers[rank].proposals.iter().find(|proposal| proposal.attempt == attempt),
+                false => knowledge.peers[rank].proposals.iter().find(|proposal| proposal.attempt == attempt),
             };
             let absent: Vec<_> = members.iter().copied().filter(|&rank| proposal(rank).is_none()).collect();
             if absent.is_empty() {
@@ -145,7 +152,7 @@ impl Shrinking<'_> {
                     members.iter().filter_map(|&rank| proposal(rank)).map(|proposal| proposal.card.clone()).collect();
                 return Ok(Some((members, cards)));
             }
-            drop(news);
+            drop(knowledge);
             control.check_interrupt()?;
             if waited.read() >= timeout {
                 self.excluded.extend(absent);

@@ -93,7 +93,7 @@ impl Live {
         });
         let outcome = self.stub.busy_wait_with(comm, &|waited| {
             self.check().and_then(|()| self.control.check_interrupt())?;
-            let lost = (waited > SUSPICION).then(|| self.control.news().lost()).flatten();
+            let lost = (waited > SUSPICION).then(|| self.control.knowledge().lost()).flatten();
             lost.map_or_else(|| check_deadline(&self.control, waited, &[]), Err)
         });
         scopeguard::ScopeGuard::into_inner(guard);
@@ -117,8 +117,9 @@ impl Live {
         if error.kind() != ErrorKind::Nccl {
             return error;
         }
-        let is_explained = |news: &mut _| crate::engine::News::lost(news).is_some() || self.control.failure().is_some();
-        self.control.await_news(EXPLANATION, is_explained).lost().unwrap_or(error)
+        let is_explained =
+            |knowledge: &mut _| crate::engine::Knowledge::lost(knowledge).is_some() || self.control.failure().is_some();
+        self.control.await_knowledge(EXPLANATION, is_explained).lost().unwrap_or(error)
     }
 
     pub fn abort(&self) {
@@ -148,16 +149,16 @@ impl Live {
         let oldest = in_flight.oldest(&|| self.check()).map_err(|error| self.control.fail(error))?;
         let Some(oldest) = oldest else { return Ok(()) };
         let mut diagnose = || {
-            let news = self.control.news();
-            let departures = oldest.peers.iter().map(|&peer| news.departure(peer)).collect::<Option<Vec<_>>>();
+            let knowledge = self.control.knowledge();
+            let departures = oldest.peers.iter().map(|&peer| knowledge.departure(peer)).collect::<Option<Vec<_>>>();
             let left = departures.and_then(|mut departures| departures.pop()).map(|error| (error, LINGER));
-            if let Some((error, grace)) = news.lost().map(|error| (error, SUSPICION)).or(left) {
+            if let Some((error, grace)) = knowledge.lost().map(|error| (error, SUSPICION)).or(left) {
                 noticed.take_if(|(since, _)| *since != oldest.since);
                 if oldest.waited >= noticed.get_or_insert((oldest.since, oldest.waited)).1 + grace {
                     return Err(error);
                 }
             }
-            drop(news);
+            drop(knowledge);
             self.stub.comm_get_async_error(&self.comm).map_err(|error| self.explained(error))?;
             check_deadline(&self.control, oldest.waited, &oldest.peers)
         };

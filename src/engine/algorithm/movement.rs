@@ -68,7 +68,7 @@ pub async fn point_to_point(endpoint: &mut Endpoint, tasks: &[Task<'_>]) -> Resu
         }
         // A short send would fit in the link's buffer, and be lost without a word.
         if exchange.control.alarms() != 0 {
-            exchange.control.news().departure(task.root).map_or(Ok(()), Err)?;
+            exchange.control.knowledge().departure(task.root).map_or(Ok(()), Err)?;
         }
         exchange.send(task.root, sent, task.send);
     }

@@ -15,7 +15,7 @@ use super::reactor::{Job, Reactor, advance_all};
 use crate::config::Settings;
 use crate::engine::control::{Control, Line};
 use crate::engine::plan::Plan;
-use crate::engine::transport::{Bell, Layout, Link, ShmLink, TcpLink};
+use crate::engine::transport::{Layout, Link, ShmLink, TcpLink, Wakeup};
 use crate::engine::wire::Framed;
 use crate::operation::World;
 use crate::os::Stopwatch;
@@ -66,7 +66,7 @@ pub fn connect(
     let (plan, doorbell) = (Plan::new(cards, world.rank), Doorbell::new().map_err(handshake::out_of_descriptors)?);
     let mesh = Mesh { reactor, world, cards, secret, site: &site, settings, layout: plan.layout, doorbell: &doorbell };
     let (lines, links) = mesh.run(listeners, watch)?.into_iter().unzip();
-    let control = Control::new(world, settings.clone(), Bell::Polled(doorbell));
+    let control = Control::new(world, settings.clone(), Wakeup::Polled(doorbell));
     control.connect(lines);
     Ok(Connected { control, plan, links, secret, site: Some(site) })
 }
@@ -145,17 +145,17 @@ impl Mesh<'_> {
         let socket = self.reactor.insist(|| os::dial_locally(&self.cards[peer].local_name())).await?;
         handshake::call(self.reactor, &socket, &self.secret, self.route(peer, false)).await?;
         let accept = || os::accept_memory(&socket, self.layout.bytes());
-        let (mapping, bell) = self.reactor.retry(socket.interest(false), accept).await?;
+        let (mapping, wakeup) = self.reactor.retry(socket.interest(false), accept).await?;
         self.reactor.insist(|| os::send_doorbell(&socket, self.doorbell)).await?;
-        let link = ShmLink::mapped(mapping, 1, self.layout, Bell::Polled(bell));
+        let link = ShmLink::mapped(mapping, 1, self.layout, Wakeup::Polled(wakeup));
         Ok(Part { peer, line: Some(socket), link: Some(Link::Shm(link)) })
     }
 
     async fn answer_locally(&self, socket: Socket) -> io::Result<Part> {
         let (peer, _) = self.answer(&socket).await?;
         let mapping = self.reactor.insist(|| os::offer_memory(&socket, self.layout.bytes(), self.doorbell)).await?;
-        let bell = self.reactor.retry(socket.interest(false), || os::receive_doorbell(&socket)).await?;
-        let link = ShmLink::mapped(mapping, 0, self.layout, Bell::Polled(bell));
+        let wakeup = self.reactor.retry(socket.interest(false), || os::receive_doorbell(&socket)).await?;
+        let link = ShmLink::mapped(mapping, 0, self.layout, Wakeup::Polled(wakeup));
         Ok(Part { peer, line: Some(socket), link: Some(Link::Shm(link)) })
     }
 

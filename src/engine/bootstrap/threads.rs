@@ -12,7 +12,7 @@ use super::{Connected, UniqueId};
 use crate::config::Settings;
 use crate::engine::control::{Control, Line};
 use crate::engine::plan::Plan;
-use crate::engine::transport::{Bell, Link, ShmLink};
+use crate::engine::transport::{Link, ShmLink, Wakeup};
 use crate::operation::World;
 use crate::os::Stopwatch;
 use crate::os::{lock, wait_until};
@@ -27,7 +27,7 @@ pub fn wire(members: Vec<(PeerInfo, Settings)>) -> Result<Vec<Connected>> {
     }
     let (plan, secret) = (Plan::new(&cards, 0), Secret::from_text(&["threads"]).derive(&random::<16>()?));
     let start = |(rank, settings)| {
-        let control = Control::new(World { rank, ranks }, settings, Bell::for_threads());
+        let control = Control::new(World { rank, ranks }, settings, Wakeup::for_threads());
         Connected { control, plan, links: (0..ranks).map(|_| Link::None).collect(), secret, site: None }
     };
     let mut world: Vec<_> = settings.into_iter().enumerate().map(start).collect();
@@ -36,7 +36,7 @@ pub fn wire(members: Vec<(PeerInfo, Settings)>) -> Result<Vec<Connected>> {
             |peer: usize| if peer == rank { Line::None } else { Line::Thread(Arc::downgrade(&world[peer].control)) };
         world[rank].control.connect((0..ranks).map(line).collect());
         for peer in 0..rank {
-            let ends = ShmLink::pair(plan.layout, [rank, peer].map(|end| world[end].control.bell.clone()));
+            let ends = ShmLink::pair(plan.layout, [rank, peer].map(|end| world[end].control.wakeup.clone()));
             [world[rank].links[peer], world[peer].links[rank]] = ends.map(Link::Shm);
         }
     }

@@ -5,7 +5,7 @@
 use std::fmt::Display;
 use std::time::Duration;
 
-use super::{Control, Gone, News, Note, Peer, UNNUMBERED, collectives};
+use super::{Control, Gone, Knowledge, Note, Peer, UNNUMBERED, collectives};
 use crate::{Error, ErrorKind, Result};
 
 /// How long a call stalls after a rank is lost before we ask whether that rank can have finished it.
@@ -35,7 +35,7 @@ impl Control {
         if let Some(failure) = self.failure().filter(|_| call.waited > GRACE) {
             return Err(failure);
         }
-        let news = self.news();
+        let knowledge = self.knowledge();
         // A rank that went since then may have sent what the call needs.
         if self.alarms() != call.alarms {
             return Ok(());
@@ -45,16 +45,16 @@ impl Control {
             let (Gone::Left { completed: last } | Gone::Lost { entered: last }) = *gone;
             is_collective && call.number > last || (call.starved_by)(peer)
         };
-        if let Some((peer, gone)) = news.departures().filter(missed).min_by_key(|(_, gone)| gone.is_orderly()) {
+        if let Some((peer, gone)) = knowledge.departures().filter(missed).min_by_key(|(_, gone)| gone.is_orderly()) {
             return Err(gone.error(peer));
         }
-        let Some(lost) = (call.waited > SUSPICION).then(|| news.lost()).flatten() else { return Ok(()) };
+        let Some(lost) = (call.waited > SUSPICION).then(|| knowledge.lost()).flatten() else { return Ok(()) };
         if !is_collective {
             return Err(lost);
         }
         // The lost rank may just have exited after this very collective, but only if all have entered it.
         let Some((round, asked)) = inquiry.0 else {
-            drop(news);
+            drop(knowledge);
             inquiry.0 = Some((self.probe(), call.waited));
             return Ok(());
         };
@@ -62,7 +62,7 @@ impl Control {
             true => peer.status.entered < call.number,
             false => call.waited > asked + GRACE,
         };
-        if self.present(&news).any(|(_, peer)| is_outside(peer)) { Err(lost) } else { Ok(()) }
+        if self.present(&knowledge).any(|(_, peer)| is_outside(peer)) { Err(lost) } else { Ok(()) }
     }
 
     /// Asks every rank where it is, and names the one that held up a call which reached its deadline.
@@ -70,22 +70,24 @@ impl Control {
     pub fn timed_out(&self, number: u64, awaited: Option<usize>) -> Error {
         self.set_awaited(awaited);
         let round = self.probe();
-        let first = |news: &News, test: &dyn Fn(&Peer) -> bool| {
-            self.present(news).find(|(_, peer)| test(peer)).map(|(rank, _)| rank)
+        let first = |knowledge: &Knowledge, test: &dyn Fn(&Peer) -> bool| {
+            self.present(knowledge).find(|(_, peer)| test(peer)).map(|(rank, _)| rank)
         };
-        let silent = |news: &News| first(news, &|peer| peer.status.round < round);
-        let news = self.await_news(self.patience(), |news| silent(news).is_none() || self.failure().is_some());
+        let silent = |knowledge: &Knowledge| first(knowledge, &|peer| peer.status.round < round);
+        let knowledge =
+            self.await_knowledge(self.patience(), |knowledge| silent(knowledge).is_none() || self.failure().is_some());
         let blame = |rank, what: &dyn Display| self.overdue(rank, what);
-        if let Some(rank) = silent(&news) {
+        if let Some(rank) = silent(&knowledge) {
             return blame(rank, &SILENT);
         }
         let is_collective = number != UNNUMBERED;
-        let outside = first(&news, &|peer| is_collective && peer.status.entered < number);
-        let inside = first(&news, &|peer| peer.status.entered == number && peer.status.awaited.is_none());
+        let outside = first(&knowledge, &|peer| is_collective && peer.status.entered < number);
+        let inside = first(&knowledge, &|peer| peer.status.entered == number && peer.status.awaited.is_none());
         let Some(suspect) = outside.or(inside).or(awaited) else { return blame(self.world.rank, &"did not finish") };
 
         // The suspect may itself be waiting, as in a pipeline of sends.
-        let next = |rank: usize| if rank == self.world.rank { awaited } else { news.peers.get(rank)?.status.awaited };
+        let next =
+            |rank: usize| if rank == self.world.rank { awaited } else { knowledge.peers.get(rank)?.status.awaited };
         let (mut chain, mut last) = (vec![suspect], suspect);
         while let Some(rank) = next(last) {
             if let Some(start) = chain.iter().position(|&earlier| earlier == rank) {
@@ -110,12 +112,12 @@ impl Control {
             return error;
         }
         let round = self.probe();
-        let silent = |news: &News| {
+        let silent = |knowledge: &Knowledge| {
             let is_silent = |(rank, peer): &(usize, &Peer)| members.contains(rank) && peer.status.round < round;
-            self.present(news).find(is_silent).map(|(rank, _)| rank)
+            self.present(knowledge).find(is_silent).map(|(rank, _)| rank)
         };
-        let news = self.await_news(self.patience(), |news| silent(news).is_none());
-        silent(&news).map_or(error, |rank| self.overdue(rank, &SILENT))
+        let knowledge = self.await_knowledge(self.patience(), |knowledge| silent(knowledge).is_none());
+        silent(&knowledge).map_or(error, |rank| self.overdue(rank, &SILENT))
     }
 
     /// How long a running rank may take to answer a probe on a busy host.
@@ -128,21 +130,21 @@ impl Control {
     }
 
     fn probe(&self) -> u64 {
-        let mut news = self.news();
-        news.probes += 1;
-        let round = news.probes;
-        drop(news);
+        let mut knowledge = self.knowledge();
+        knowledge.probes += 1;
+        let round = knowledge.probes;
+        drop(knowledge);
         self.tell_all(&Note::Probe { round });
         round
     }
 
-    fn present<'a>(&self, news: &'a News) -> impl Iterator<Item = (usize, &'a Peer)> + use<'a> {
+    fn present<'a>(&self, knowledge: &'a Knowledge) -> impl Iterator<Item = (usize, &'a Peer)> + use<'a> {
         let rank = self.world.rank;
-        news.peers.iter().enumerate().filter(move |(other, peer)| *other != rank && peer.gone.is_none())
+        knowledge.peers.iter().enumerate().filter(move |(other, peer)| *other != rank && peer.gone.is_none())
     }
 }
 
-impl News {
+impl Knowledge {
     fn departures(&self) -> impl Iterator<Item = (usize, &Gone)> {
         self.peers.iter().enumerate().filter_map(|(rank, peer)| Some((rank, peer.gone.as_ref()?)))
     }

@@ -20,7 +20,7 @@ pub use monitor::Monitor;
 use serde::{Deserialize, Serialize};
 
 use super::bootstrap::PeerInfo;
-use super::transport::Bell;
+use super::transport::Wakeup;
 use super::wire::{self, Framed};
 use crate::config::Settings;
 use crate::error::WireError;
@@ -95,7 +95,7 @@ pub struct Peer {
 }
 
 #[derive(Default)]
-pub struct News {
+pub struct Knowledge {
     pub peers: Vec<Peer>,
     pub committed: Option<u32>,
     probes: u64,
@@ -112,12 +112,12 @@ pub struct Control {
     pub world: World,
     pub settings: Settings,
     /// What this rank's calls sleep on.
-    pub bell: Arc<Bell>,
+    pub wakeup: Arc<Wakeup>,
     latch: Latch,
     progress: Counters,
-    /// Counts failures and departures, so that a waiter can tell cheaply whether there is news.
+    /// Counts failures and departures, so that a waiter can tell cheaply whether there is knowledge.
     alarms: AtomicU64,
-    news: Mutex<News>,
+    knowledge: Mutex<Knowledge>,
     changed: Condvar,
     lines: OnceLock<Vec<Line>>,
 }
@@ -135,16 +135,16 @@ struct Counters {
 }
 
 impl Control {
-    pub fn new(world: World, settings: Settings, bell: Bell) -> Arc<Self> {
+    pub fn new(world: World, settings: Settings, wakeup: Wakeup) -> Arc<Self> {
         let peers = (0..world.ranks).map(|_| Peer::default()).collect();
         Arc::new(Self {
             world,
             settings,
-            bell: Arc::new(bell),
+            wakeup: Arc::new(wakeup),
             latch: Latch::new(),
             progress: Counters::default(),
             alarms: AtomicU64::new(0),
-            news: Mutex::new(News { peers, ..News::default() }),
+            knowledge: Mutex::new(Knowledge { peers, ..Knowledge::default() }),
             changed: Condvar::new(),
             lines: OnceLock::new(),
         })
@@ -233,7 +233,7 @@ impl Control {
     /// Says whether this is the first failure.
     fn record(&self, error: &Error, spared: u64, operation: Option<&dyn std::fmt::Display>) -> bool {
         let is_first = self.latch.set(error, spared, operation);
-        self.raise_alarm(self.news());
+        self.raise_alarm(self.knowledge());
         if is_first {
             tracing::warn!(rank = self.world.rank, %error, "the communicator failed");
         }
@@ -271,7 +271,7 @@ impl Control {
         self.tell(self.world.peers(), note);
     }
 
-    /// Never blocks. Must not be called while the news is locked, since a thread's line delivers at once.
+    /// Never blocks. Must not be called while the knowledge is locked, since a thread's line delivers at once.
     pub fn tell(&self, peers: impl IntoIterator<Item = usize>, note: &Note) {
         let frame = wire::encode(note);
         for peer in peers {
@@ -297,10 +297,10 @@ impl Control {
             // The finder has sent its whole part of the collectives that it finished, so they can finish here.
             Note::Failed { error, completed } => drop(self.record(&error.into(), completed, None)),
             Note::Left { completed } => self.depart(from, Gone::Left { completed }),
-            Note::Status(status) => self.news().peers[from].status = status,
-            Note::Offer(offer) => self.news().peers[from].offers.push_back(offer),
-            Note::Proposal(proposal) => self.news().peers[from].proposals.push(proposal),
-            Note::Commit { attempt } => self.news().committed = Some(attempt),
+            Note::Status(status) => self.knowledge().peers[from].status = status,
+            Note::Offer(offer) => self.knowledge().peers[from].offers.push_back(offer),
+            Note::Proposal(proposal) => self.knowledge().peers[from].proposals.push(proposal),
+            Note::Commit { attempt } => self.knowledge().committed = Some(attempt),
         }
         self.changed.notify_all();
     }
@@ -311,17 +311,17 @@ impl Control {
     }
 
     fn depart(&self, peer: usize, gone: Gone) {
-        let mut news = self.news();
-        news.peers[peer].gone.get_or_insert(gone);
-        self.raise_alarm(news);
+        let mut knowledge = self.knowledge();
+        knowledge.peers[peer].gone.get_or_insert(gone);
+        self.raise_alarm(knowledge);
     }
 
-    fn raise_alarm(&self, news: MutexGuard<'_, News>) {
+    fn raise_alarm(&self, knowledge: MutexGuard<'_, Knowledge>) {
         // Release: whoever sees the count also sees all that a departed peer wrote to shared memory.
         self.alarms.fetch_add(1, Ordering::Release);
-        drop(news);
+        drop(knowledge);
         self.changed.notify_all();
-        self.bell.ring();
+        self.wakeup.wake();
     }
 
     #[inline]
@@ -329,13 +329,17 @@ impl Control {
         self.alarms.load(Ordering::Acquire)
     }
 
-    /// Waits for up to `timeout` until `ready` holds, and returns the news either way.
-    pub fn await_news(&self, timeout: Duration, ready: impl FnMut(&mut News) -> bool) -> MutexGuard<'_, News> {
-        wait_until(&self.changed, self.news(), timeout, ready)
+    /// Waits for up to `timeout` until `ready` holds, and returns the knowledge either way.
+    pub fn await_knowledge(
+        &self,
+        timeout: Duration,
+        ready: impl FnMut(&mut Knowledge) -> bool,
+    ) -> MutexGuard<'_, Knowledge> {
+        wait_until(&self.changed, self.knowledge(), timeout, ready)
     }
 
-    pub fn news(&self) -> MutexGuard<'_, News> {
-        lock(&self.news)
+    pub fn knowledge(&self) -> MutexGuard<'_, Knowledge> {
+        lock(&self.knowledge)
     }
 }
 

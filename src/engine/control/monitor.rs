@@ -65,7 +65,7 @@ fn listen(control: &Control, stop: &AtomicBool, doorbell: &Doorbell) {
 }
 
 fn ended(control: &Control, peer: usize, cause: &io::Error) {
-    let had_left = control.news().peers[peer].gone.is_some();
+    let had_left = control.knowledge().peers[peer].gone.is_some();
     let fail = |kind, predicate| drop(control.fail(Error::of_rank(kind, peer, format_args!("{predicate}: {cause}"))));
     match cause.kind() {
         _ if had_left => {}

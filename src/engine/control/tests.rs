@@ -4,7 +4,7 @@ use crate::Config;
 /// Three ranks, of which the first has finished collective 1 and then failed. The others are still inside it.
 fn after_a_failure_that_spares_a_call() -> [Arc<Control>; 3] {
     let settings = Config::new().resolve().unwrap();
-    let world = [0, 1, 2].map(|rank| Control::new(World { rank, ranks: 3 }, settings.clone(), Bell::for_threads()));
+    let world = [0, 1, 2].map(|rank| Control::new(World { rank, ranks: 3 }, settings.clone(), Wakeup::for_threads()));
     for control in &world {
         control.connect(world.iter().map(|peer| Line::Thread(Arc::downgrade(peer))).collect());
         control.enter();

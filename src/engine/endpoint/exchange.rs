@@ -184,7 +184,7 @@ impl<'a> Exchange<'a> {
         let sends = self.outgoing.iter().filter(|each| !each.done).map(|each| (each.peer, true));
         let receives = self.incoming.iter().filter(|each| !each.done).map(|each| (each.peer, false));
         let sockets = sends.chain(receives).filter_map(|(peer, writing)| links[peer].interest(writing));
-        self.control.bell.sleep(poller, sockets, timeout);
+        self.control.wakeup.sleep(poller, sockets, timeout);
     }
 
     /// Moves each transfer on by at most one message.

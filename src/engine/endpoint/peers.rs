@@ -1,8 +1,7 @@
 //! A rank's links, and what it remembers about them from one call to the next.
 
 use super::early::EarlySends;
-use crate::engine::transport::Link;
-use crate::os::Poller;
+use crate::engine::transport::{Link, PollList};
 
 /// What a rank has sent, for the tests that bound it.
 #[cfg(test)]
@@ -22,7 +21,7 @@ pub struct Peers {
     pub(super) spins: bool,
     /// Whether looking at some link takes a system call.
     pub(super) has_sockets: bool,
-    pub(super) poller: Poller,
+    pub(super) poller: PollList,
     /// The allocations of the last call's lists of sends and receives.
     pub(super) spare_lists: (SpareList<13>, SpareList<11>),
     #[cfg(test)]
@@ -36,7 +35,7 @@ impl Peers {
             owes_wakes: false,
             spins,
             has_sockets: links.iter().any(Link::uses_socket),
-            poller: Poller::with_capacity(2 * links.len()),
+            poller: PollList::with_capacity(2 * links.len()),
             spare_lists: (SpareList::with_capacity(links.len()), SpareList::with_capacity(links.len())),
             links,
             #[cfg(test)]

@@ -40,7 +40,7 @@ struct LongStall {
     polled: Duration,
     alarms: u64,
     inquiry: Inquiry,
-    /// Whether peers have been asked to ring.
+    /// Whether peers have been asked to wake this rank.
     is_armed: bool,
 }
 
@@ -169,7 +169,7 @@ impl Exchange<'_> {
             let call = Stalled { number: self.number, waited: stall.waited, alarms, starved_by };
             self.control.examine(&call, &mut stall.inquiry)?;
         }
-        // News is examined only after one more attempt, which should not have to wait out a sleep.
+        // An alarm is examined only after one more attempt, which should not have to wait out a sleep.
         stall.is_armed &= alarms == stall.alarms;
         if stall.waited - stall.polled >= Settings::INTERRUPT_PERIOD {
             stall.polled = stall.waited;
@@ -185,9 +185,9 @@ impl Exchange<'_> {
     fn check_connections(&self) -> Result<()> {
         for peer in self.awaited() {
             let Some(cause) = self.peers.links[peer].ended() else { continue };
-            let news = self.control.await_news(EXPLANATION, |news| news.peers[peer].gone.is_some());
+            let knowledge = self.control.await_knowledge(EXPLANATION, |knowledge| knowledge.peers[peer].gone.is_some());
             let broken = || Error::of_rank(ErrorKind::RankLost, peer, format_args!("is lost: {cause}"));
-            return Err(news.departure(peer).unwrap_or_else(broken));
+            return Err(knowledge.departure(peer).unwrap_or_else(broken));
         }
         Ok(())
     }
@@ -228,7 +228,7 @@ pub fn drive_together(mut operations: Vec<Pin<Box<dyn Future<Output = Result<()>
         if operations.is_empty() {
             return outcome;
         }
-        // No one bell serves all the endpoints, so a long wait naps, for a small part of its length so far.
+        // No one wakeup serves all the endpoints, so a long wait naps, for a small part of its length so far.
         if woken.0.swap(false, Ordering::Relaxed) {
             nap = Duration::ZERO;
             thread::yield_now();

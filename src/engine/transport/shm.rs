@@ -4,10 +4,10 @@
 use std::mem::offset_of;
 use std::sync::Arc;
 
-use super::bell::Bell;
 use super::cold::{self, ColdWriter};
 use super::message::{Fault, Message, Progress};
 use super::ring::{Body, End, INLINE, MAX_LEN, MAX_SLOTS, Shared};
+use super::wakeup::Wakeup;
 use crate::memory::{Region, Span, SpanMut};
 use crate::operation::{Call, Operation};
 use crate::os::Mapping;
@@ -51,7 +51,7 @@ pub struct ShmLink {
     /// How much of each slot this rank has read since it last wrote it, and so has in its own cache.
     warm: [usize; MAX_SLOTS],
     cold: ColdWriter,
-    peer_bell: Arc<Bell>,
+    peer_wakeup: Arc<Wakeup>,
 }
 
 /// Where slot number `slot` starts in a region.
@@ -62,23 +62,23 @@ fn slot_offset(slot: usize, piece: usize) -> usize {
 
 impl ShmLink {
     /// This process's end of a fresh mapping of `layout.bytes()`. The peer takes the other `side`.
-    pub fn mapped(mapping: Mapping, side: usize, layout: Layout, peer_bell: Bell) -> Self {
+    pub fn mapped(mapping: Mapping, side: usize, layout: Layout, peer_wakeup: Wakeup) -> Self {
         // SAFETY: the mapping has that length, and the ring gives each cell and slot to one rank at a time.
-        Self::new(unsafe { Region::mapped(mapping, layout.bytes()) }, side, layout, Arc::new(peer_bell))
+        Self::new(unsafe { Region::mapped(mapping, layout.bytes()) }, side, layout, Arc::new(peer_wakeup))
     }
 
-    /// Both ends of a link between two threads, given their bells.
-    pub fn pair(layout: Layout, [first, second]: [Arc<Bell>; 2]) -> [Self; 2] {
+    /// Both ends of a link between two threads, given their wakeups.
+    pub fn pair(layout: Layout, [first, second]: [Arc<Wakeup>; 2]) -> [Self; 2] {
         // SAFETY: the ring gives each cell and slot to one rank at a time.
         let [low, high] = unsafe { Region::pair(layout.bytes()) };
         [Self::new(low, 0, layout, second), Self::new(high, 1, layout, first)]
     }
 
-    fn new(region: Region, side: usize, layout: Layout, peer_bell: Arc<Bell>) -> Self {
+    fn new(region: Region, side: usize, layout: Layout, peer_wakeup: Arc<Wakeup>) -> Self {
         // SAFETY: a region is zeroed and aligned, the link keeps it, and both callers give each side once.
         let end = unsafe { End::new(region.span().as_ptr().cast(), side, layout.slots) };
         let (lent, lent_data, given, warm, cold) = Default::default();
-        Self { end, region, piece: layout.piece, lent, lent_data, given, warm, cold, peer_bell }
+        Self { end, region, piece: layout.piece, lent, lent_data, given, warm, cold, peer_wakeup }
     }
 
     #[inline(always)]
@@ -188,7 +188,7 @@ impl ShmLink {
     #[inline]
     pub fn wake_peer(&self) {
         if self.end.must_wake_peer() {
-            self.peer_bell.ring();
+            self.peer_wakeup.wake();
         }
     }
 }
