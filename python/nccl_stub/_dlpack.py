@@ -36,12 +36,21 @@ def export(tensor: Any) -> Exported:
         stream = 0 if owner.ptr == _PER_THREAD_STREAM else owner.ptr
     # Any other library is asked to make the array ready on the legacy stream.
     ordering = {"stream": _LEGACY_STREAM if owner is None else _NO_ORDERING} if on_device else {}
+    if on_device and is_torch:
+        # PyTorch exports only from the current device.
+        with sys.modules["torch"].cuda.device(ordinal):
+            capsule = _capsule(tensor, ordering)
+    else:
+        capsule = _capsule(tensor, ordering)
+    return Exported(capsule, is_torch or is_cupy, stream, owner)
+
+
+def _capsule(tensor: Any, ordering: dict[str, int]) -> object:
     try:
-        capsule = tensor.__dlpack__(**ordering, max_version=(1, 1), copy=False)
+        return tensor.__dlpack__(**ordering, max_version=(1, 1), copy=False)
     except TypeError:
         # The protocol's way to find a library that predates DLPack 1.0.
-        capsule = tensor.__dlpack__(**ordering)
-    return Exported(capsule, is_torch or is_cupy, stream, owner)
+        return tensor.__dlpack__(**ordering)
 
 
 def _is_instance(tensor: object, library: str, name: str) -> bool:

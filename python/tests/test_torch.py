@@ -103,6 +103,21 @@ def test_device_tensors(backend, expected):
     launched(2, device_tensors, backend, expected, NCCL_IB_DISABLE="1", **jax)
 
 
+def use_the_last_gpu():
+    import torch
+
+    last = torch.cuda.device_count() - 1
+    with Communicator.from_env(device=last, backend="cpu", timeout=DEADLINE) as comm:
+        comm.all_reduce_in_place(values := torch.ones(2, device=last))
+        comm.synchronize()
+        assert (values.tolist(), torch.cuda.current_device()) == ([2, 2], 0)
+
+
+def test_a_tensors_gpu_need_not_be_the_current_one():
+    """They differ only where there are two GPUs. test_torch_assumptions.py has the same check on a stand-in."""
+    launched(2, use_the_last_gpu)
+
+
 def share_nccl(is_torch_first):
     if is_torch_first:
         import torch

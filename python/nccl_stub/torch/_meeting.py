@@ -1,0 +1,50 @@
+"""Joins a communicator through PyTorch's store, and turns its errors into PyTorch's."""
+
+import re
+import time
+from collections.abc import Callable, Sequence
+
+import torch.distributed as dist
+
+from .. import Communicator, Error, InvalidArgumentError, UniqueId
+
+_KEY = "nccl_stub/id"
+_POLL_SECONDS = 0.005
+
+
+def meet(store: dist.Store, rank: int, ranks: int, timeout: float, interrupt: Callable[[], bool]) -> Communicator:
+    """Joins the ranks that share `store`. Rank 0 leaves an id there for as long as the join lasts."""
+    if rank != 0:
+        return Communicator.join(_await_id(store, timeout), rank, ranks, timeout=timeout, interrupt=interrupt)
+    id = UniqueId(timeout=timeout)
+    store.set(_KEY, bytes(id))
+    try:
+        return Communicator.join(id, rank, ranks, timeout=timeout, interrupt=interrupt)
+    finally:
+        store.delete_key(_KEY)
+
+
+def _await_id(store: dist.Store, timeout: float) -> UniqueId:
+    # A store's own wait would keep this process's other threads from using it.
+    deadline = time.monotonic() + timeout
+    while not store.check([_KEY]):
+        if time.monotonic() > deadline:
+            raise Error(f"join failed: rank 0 did not join within {timeout:g} s", "timeout", 0)
+        time.sleep(_POLL_SECONDS)
+    return UniqueId.from_bytes(store.get(_KEY))
+
+
+def translate(error: Error, global_ranks: Sequence[int]) -> Exception:
+    """`error` as PyTorch would raise it, with ranks numbered as the job knows them."""
+    if isinstance(error, InvalidArgumentError):
+        return ValueError(str(error))
+
+    def renumber(mention: re.Match[str]) -> str:
+        return re.sub(r"\d+", lambda rank: str(numbers.get(int(rank[0]), rank[0])), mention[0])
+
+    numbers = dict(enumerate(global_ranks))
+    # The reason for an abort has global ranks already.
+    report, aborted, reason = str(error).partition(" aborted ")
+    report = re.sub(r"\brank \d+|\branks \[[\d, ]+\]", renumber, report)
+    failure: Exception = dist.DistBackendError(report + aborted + reason)
+    return failure

@@ -1,0 +1,61 @@
+"""What can be checked of the support for PyTorch without installing it."""
+
+import contextlib
+import importlib.metadata
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+from nccl_stub import _dlpack
+from support import on_threads
+
+
+def test_a_tensor_is_exported_under_its_own_device(monkeypatch):
+    current = [0]
+
+    @contextlib.contextmanager
+    def device(ordinal):
+        current.append(ordinal)
+        yield
+        current.pop()
+
+    class Tensor:
+        def is_neg(self):
+            return False
+
+        def __dlpack_device__(self):
+            return 2, 1
+
+        def __dlpack__(self, **options):
+            if current[-1] != 1:
+                raise BufferError("this is not the current device")
+            return "capsule"
+
+    cuda = SimpleNamespace(device=device, current_stream=lambda ordinal: SimpleNamespace(cuda_stream=70 + ordinal))
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Tensor, cuda=cuda))
+    exported = _dlpack.export(Tensor())
+    assert (exported.capsule, exported.stream, current) == ("capsule", 71, [0])
+
+
+def test_pairs_can_connect_while_a_collective_waits():
+    """The backend's sends and receives do, each on a thread of its own."""
+
+    def connect(comm):
+        def talk(peer):
+            with comm.subgroup(sorted([comm.rank, peer])) as pair:
+                return pair.all_gather_object(comm.rank)
+
+        total = np.ones(1)
+        with ThreadPoolExecutor(3) as pool:
+            reducing = pool.submit(comm.all_reduce_in_place, total) if comm.rank == 0 else None
+            pairs = list(pool.map(talk, [peer for peer in range(3) if peer != comm.rank]))
+            reducing.result() if reducing else comm.all_reduce_in_place(total)
+        return pairs, total[0]
+
+    assert on_threads(3, connect) == [([[0, 1], [0, 2]], 3), ([[0, 1], [1, 2]], 3), ([[0, 2], [1, 2]], 3)]
+
+
+def test_the_wheel_names_the_backend_to_pytorch():
+    (entry,) = importlib.metadata.entry_points(group="torch.distributed.backends", name="nccl_stub")
+    assert entry.value == "nccl_stub.torch:register"
