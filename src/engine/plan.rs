@@ -65,6 +65,12 @@ impl Plan {
         }
     }
 
+    /// Whether all the ranks are on one host, and may share memory.
+    #[inline]
+    pub fn is_local(&self) -> bool {
+        self.is_local
+    }
+
     /// The longest message.
     #[inline]
     pub fn piece(&self) -> usize {

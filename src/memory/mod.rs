@@ -5,13 +5,17 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod apply;
+mod gate;
 mod region;
 mod scratch;
+mod segment;
 mod span;
 mod stager;
 pub(crate) mod streaming;
 
+pub(crate) use gate::{Gate, GateName, Pass};
 pub(crate) use region::Region;
 pub(crate) use scratch::{ALIGNMENT, Scratch};
+pub(crate) use segment::{Attachment, PeerSegment, Segment};
 pub use span::{Span, SpanMut};
 pub(crate) use stager::{Patience, Stager, Stream};

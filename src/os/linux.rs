@@ -76,8 +76,8 @@ pub(crate) fn dial_locally(name: &str) -> io::Result<Socket> {
     Ok(socket)
 }
 
-/// Makes `len` bytes of shared memory, and sends them and `bell` to the other end of `socket`.
-pub(crate) fn offer_memory(socket: &Socket, len: usize, bell: &Doorbell) -> io::Result<Mapping> {
+/// An anonymous file of `len` zeros, which no one can shorten.
+pub(super) fn memory_file(len: usize) -> io::Result<File> {
     // A file size limit applies to this memory too, and passing it raises a signal.
     if rustix::process::getrlimit(rustix::process::Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
         return Err(io::ErrorKind::FileTooLarge.into());
@@ -86,6 +86,12 @@ pub(crate) fn offer_memory(socket: &Socket, len: usize, bell: &Doorbell) -> io::
     let file = clear_of_streams(file)?;
     file.set_len(len as u64)?;
     rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+/// Makes `len` bytes of shared memory, and sends them and `bell` to the other end of `socket`.
+pub(crate) fn offer_memory(socket: &Socket, len: usize, bell: &Doorbell) -> io::Result<Mapping> {
+    let file = memory_file(len)?;
     let mapping = Mapping::of(&file, len)?;
     send_descriptors(socket, &[file.as_fd(), bell.0.as_fd()])?;
     Ok(mapping)
@@ -108,7 +114,7 @@ pub(crate) fn receive_doorbell(socket: &Socket) -> io::Result<Doorbell> {
 const SPACE: usize = rustix::cmsg_space!(ScmRights(2));
 
 /// `WouldBlock` means that this user has as many descriptors in flight as one process may have open.
-fn send_descriptors(socket: &Socket, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+pub(super) fn send_descriptors(socket: &Socket, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); SPACE];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(descriptors));
@@ -118,7 +124,7 @@ fn send_descriptors(socket: &Socket, descriptors: &[BorrowedFd<'_>]) -> io::Resu
     }
 }
 
-fn receive_descriptors<const N: usize>(socket: &Socket) -> io::Result<[OwnedFd; N]> {
+pub(super) fn receive_descriptors<const N: usize>(socket: &Socket) -> io::Result<[OwnedFd; N]> {
     let mut space = [MaybeUninit::uninit(); SPACE];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let received =

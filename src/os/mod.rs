@@ -5,20 +5,26 @@ pub(crate) mod elf;
 mod fork;
 #[cfg(all(feature = "nccl", target_os = "linux"))]
 pub(crate) mod library;
+mod memory_file;
+mod pages;
 mod peer;
 #[cfg_attr(all(target_os = "linux", not(nccl_stub_portable)), path = "linux.rs")]
 #[cfg_attr(not(all(target_os = "linux", not(nccl_stub_portable))), path = "portable.rs")]
 mod platform;
 mod presence;
+mod random;
 mod socket;
 mod stopwatch;
 mod sync;
 mod thread;
 
 pub(crate) use fork::Birthplace;
+pub(crate) use memory_file::{available_memory, committed_memory_file, receive_file, send_file};
+pub(crate) use pages::Pages;
 pub(crate) use peer::socket_maker;
 pub(crate) use platform::*;
 pub(crate) use presence::{CUDA_DRIVER, has_cuda_driver};
+pub(crate) use random::random;
 pub(crate) use socket::{Interest, Poller, Socket, is_out_of_descriptors};
 pub(crate) use stopwatch::Stopwatch;
 pub(crate) use sync::{Exclusive, Turn, lock, wait_until};

@@ -13,7 +13,7 @@ use crate::suite::{self, Effort};
 
 #[derive(Clone, Copy, Debug)]
 pub enum World {
-    /// Threads that give the same name.
+    /// Threads that give the same name, and work straight on each other's buffers.
     Named,
     /// Joined by id, so that memory is shared as it is between processes.
     Shm,
@@ -30,6 +30,7 @@ impl World {
         match self {
             Self::Tcp => Transport::Tcp,
             Self::Mixed if rank % 3 == 1 => Transport::Tcp,
+            Self::Shm if SHARES_MEMORY => Transport::Shm,
             _ => Transport::Auto,
         }
     }

@@ -1,6 +1,6 @@
 //! Combines operands that are all at hand, in the fixed order.
 
-use crate::engine::endpoint::Exchange;
+use crate::engine::endpoint::{Exchange, Workspace};
 use crate::engine::plan::FOLD_BLOCK;
 use crate::memory::{ALIGNMENT, Span, SpanMut};
 use crate::operation::{Reduction, Task};
@@ -73,10 +73,25 @@ impl<'a> Fold<'a> {
         next: Span,
     ) -> Result<Span<'e>> {
         let input = exchange.memory.load(track, piece, next)?;
-        let Some((data_type, factor)) = self.factor else { return Ok(input) };
-        let scaled = exchange.memory.scratch.scaled.span().part(track * exchange.plan.piece(), input.len());
-        spans::scale(data_type, scaled, input, factor);
+        if self.factor.is_none() {
+            return Ok(input);
+        }
+        let scaled = exchange.memory.scratch.operands.span().part(track * exchange.plan.piece(), input.len());
+        self.prepare(scaled, input);
         Ok(*scaled)
+    }
+
+    /// Whether inputs are operands as they are, and only our own kernels read them.
+    pub fn reads_inputs_in_place(&self) -> bool {
+        self.factor.is_none() && matches!(self.method, Method::Kernel(_))
+    }
+
+    /// Copies `input` to `operand`, multiplied by any factor.
+    pub fn prepare(&self, operand: SpanMut, input: Span) {
+        match self.factor {
+            Some((data_type, factor)) => spans::scale(data_type, operand, input, factor),
+            None => operand.copy_from(input),
+        }
     }
 
     /// Turns a total over all ranks into the result.
@@ -95,20 +110,24 @@ impl<'a> Fold<'a> {
             let (left, right) = if position == 0 { (own, exchange.loan(0)) } else { (exchange.loan(0), own) };
             return self.combine(out, left, right);
         }
-        self.run_in_blocks(exchange, out, own, position, count)
+        let loan = |index: usize| exchange.loan(index - usize::from(index > position));
+        self.run_on(exchange.memory.scratch, out, count, &|index| if index == position { own } else { loan(index) })
     }
 
-    fn run_in_blocks(&self, exchange: &Exchange, out: SpanMut, own: Span, position: usize, count: usize) -> Result<()> {
+    /// Folds `count` operands, each as long as `out`, into it. One of them may be `out` itself.
+    pub fn run_on<'s>(
+        &self,
+        scratch: &Workspace,
+        out: SpanMut,
+        count: usize,
+        whole: &dyn Fn(usize) -> Span<'s>,
+    ) -> Result<()> {
         let pairing = Pairing::new(count);
         let block = self.whole(FOLD_BLOCK).max(self.size);
         let stride = block.next_multiple_of(ALIGNMENT);
-        let partials = exchange.memory.scratch.partials.take((pairing.leaves.ilog2() as usize + 1) * stride);
+        let partials = scratch.partials.take((pairing.leaves.ilog2() as usize + 1) * stride);
         for offset in (0..out.len()).step_by(block) {
-            let operand = |index: usize| {
-                let whole = if index == position { own } else { exchange.loan(index - usize::from(index > position)) };
-                whole.part(offset, block)
-            };
-            let out = out.part(offset, block);
+            let (out, operand) = (out.part(offset, block), |index| whole(index).part(offset, block));
             let tree = Leaves { pairing, operand: &operand, stride };
             out.copy_from(self.subtree(&tree, 0, pairing.leaves, out, partials)?);
         }

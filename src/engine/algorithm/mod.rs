@@ -12,6 +12,7 @@ mod pair;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod zero_copy;
 
 pub use movement::point_to_point;
 pub use pair::try_pair;
@@ -26,7 +27,11 @@ use crate::operation::{Blocks, Pattern, Task};
 
 #[inline]
 pub async fn collective(endpoint: &mut Endpoint, task: &Task<'_>) -> Result<()> {
+    let may_skip_copies = zero_copy::is_worth_trying(endpoint, task);
     let exchange = &mut Exchange::new(endpoint, task.stream);
+    if may_skip_copies && zero_copy::try_run(exchange, task).await? {
+        return Ok(());
+    }
     match task.operation.describe().pattern {
         Pattern::Agreement => agree(exchange, task.call).await,
         Pattern::Reduction => reduction(exchange, task).await,

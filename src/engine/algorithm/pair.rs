@@ -3,6 +3,7 @@
 //! They send just what the general algorithms do, so the peer may be running those.
 
 use super::fold::Fold;
+use super::zero_copy;
 use crate::Result;
 use crate::engine::endpoint::{Cuts, Endpoint};
 use crate::memory::streaming;
@@ -25,6 +26,7 @@ pub fn try_pair(endpoint: &mut Endpoint, task: &Task<'_>) -> Option<Result<()>> 
     match (task.operation, &task.reduction) {
         (_, Reduction::BuiltIn(crate::Op::Avg) | Reduction::PreMulSum(_)) => None,
         (AllReduce, Reduction::BuiltIn(_)) if task.send.len() <= STRIDE => Some(reduce_at_once(endpoint, task)),
+        _ if zero_copy::is_worth_trying(endpoint, task) => None,
         (AllReduce | ReduceScatter, _) => Some(reduce(endpoint, task)),
         (AllGather | AllToAll | Barrier, _) if !task.call.is_on_nccl() => Some(shift(endpoint, task)),
         _ => None,

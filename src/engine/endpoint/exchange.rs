@@ -3,6 +3,7 @@
 
 use super::Endpoint;
 use super::peers::Peers;
+use super::sharing::Sharing;
 use super::workspace::Staging;
 use crate::engine::control::{Control, UNNUMBERED};
 use crate::engine::plan::Plan;
@@ -51,6 +52,7 @@ pub struct Exchange<'a> {
     pub world: World,
     pub plan: &'a Plan,
     pub control: &'a Control,
+    pub sharing: &'a Sharing,
     pub memory: Staging<'a>,
     pub(super) number: u64,
     pub(super) is_cooperative: bool,
@@ -62,13 +64,14 @@ pub struct Exchange<'a> {
 impl<'a> Exchange<'a> {
     #[inline]
     pub fn new(endpoint: &'a mut Endpoint, stream: Stream) -> Self {
-        let Endpoint { plan, control, number, is_cooperative, workspace, peers } = endpoint;
+        let Endpoint { plan, control, number, is_cooperative, sharing, workspace, peers } = endpoint;
         let (outgoing, incoming) = (peers.spare_lists.0.take(), peers.spare_lists.1.take());
         let (world, memory) = (control.world, Staging::new(workspace, control, stream));
         Self {
             world,
             plan,
             control,
+            sharing,
             memory,
             number: *number,
             is_cooperative: *is_cooperative,
@@ -149,6 +152,13 @@ impl<'a> Exchange<'a> {
         self.complete().await?;
         self.finish();
         Ok(())
+    }
+
+    /// Counts work that used no link as progress, and fails if the call must not go on.
+    #[inline]
+    pub fn note_progress(&self) -> Result<()> {
+        self.control.step();
+        self.control.check(self.number)
     }
 
     /// Fails if the collective `call` is on NCCL and has overtaken a send there, whose data NCCL might give to it.

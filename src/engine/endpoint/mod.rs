@@ -6,6 +6,7 @@
 mod early;
 mod exchange;
 mod peers;
+pub mod sharing;
 mod trade;
 mod wait;
 mod workspace;
@@ -17,10 +18,10 @@ pub use exchange::Exchange;
 pub use peers::Traffic;
 pub use trade::Cuts;
 pub use wait::{block_on, drive_together};
-pub use workspace::{MakeStager, await_stream};
+pub use workspace::{MakeStager, Workspace, await_stream};
 
 use self::peers::Peers;
-use self::workspace::Workspace;
+use self::sharing::Sharing;
 use super::control::Control;
 use super::plan::Plan;
 use super::transport::Link;
@@ -32,6 +33,7 @@ pub struct Endpoint {
     pub number: u64,
     /// Whether a wait hands control back to the caller, who has other ranks to drive.
     pub is_cooperative: bool,
+    pub sharing: Arc<Sharing>,
     pub workspace: Workspace,
     pub peers: Peers,
 }
@@ -39,6 +41,6 @@ pub struct Endpoint {
 impl Endpoint {
     pub fn new(control: Arc<Control>, plan: Plan, links: Vec<Link>) -> Self {
         let (workspace, peers) = (Workspace::new(&plan, control.world), Peers::new(links, !plan.is_crowded));
-        Self { plan, control, number: 0, is_cooperative: false, workspace, peers }
+        Self { plan, control, number: 0, is_cooperative: false, sharing: Arc::default(), workspace, peers }
     }
 }

@@ -17,8 +17,8 @@ pub type MakeStager = fn(usize, usize) -> Result<Box<dyn Stager>>;
 pub struct Workspace {
     /// A private copy of the data, for the algorithms that need one.
     pub work: Scratch,
-    /// Operands that have been multiplied by a factor, one piece for each track.
-    pub scaled: Scratch,
+    /// Operands that have been copied or multiplied by a factor, one piece for each track.
+    pub operands: Scratch,
     /// The partial results of a fold.
     pub partials: Scratch,
     pub make_stager: MakeStager,
@@ -31,7 +31,7 @@ impl Workspace {
     pub(super) fn new(plan: &Plan, world: World) -> Self {
         Self {
             work: Scratch::new(plan.work_bytes()),
-            scaled: Scratch::new(world.ranks * plan.piece()),
+            operands: Scratch::new((world.ranks * plan.piece()).max(1 << 20)),
             partials: Scratch::new(plan.partials_bytes()),
             make_stager: |_, _| Err(Error::argument("this communicator takes only host buffers")),
             piece: plan.piece(),

@@ -1,0 +1,305 @@
+//! The direct path: collectives on buffers that all ranks can reach, with no copy through a link.
+//!
+//! The ranks swap their buffers' locations, each does its share of the work in the others' memory, and a barrier
+//! ends the call. If some buffer is out of reach, all of them see that, and take the ordinary path.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use bytemuck::Pod;
+use scopeguard::ScopeGuard;
+
+use super::agreement::agree;
+use super::fold::Fold;
+use crate::engine::endpoint::sharing::{Access, Exposure, Location, Side};
+use crate::engine::endpoint::{Endpoint, Exchange};
+use crate::memory::{Gate, GateName, Span, SpanMut};
+use crate::operation::{Call, Extent, Pattern, Reduction, Task, World};
+use crate::os::random;
+use crate::{Result, Transport};
+
+/// Below this, one exchange through a link is quicker than two meetings.
+const LEAST_BYTES: usize = 16 << 10;
+/// Results are handed out while they are still in the first-level cache.
+const BLOCK: usize = 8 << 10;
+/// How much is done between looks at whether the communicator has failed.
+const STRETCH: usize = 256 << 10;
+
+/// What a rank does in its peers' memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Method {
+    /// Folds its share of every input, and writes it to every output.
+    FoldAndPush,
+    /// Folds its own block of every input.
+    Fold,
+    /// Copies its share of the root's input to every output.
+    Push,
+    /// Copies its block of every input.
+    Pull,
+    /// Trades half of each block with its peer, because some rank's input is also its output.
+    Swap,
+}
+
+/// Whether the ranks compare locations before `task`. They all answer alike, if they make the same call.
+#[inline(always)]
+pub fn is_worth_trying(endpoint: &Endpoint, task: &Task) -> bool {
+    task.send.len().max(task.recv.len()) >= LEAST_BYTES && may_reach(endpoint, task)
+}
+
+fn may_reach(endpoint: &Endpoint, task: &Task) -> bool {
+    let (sharing, world) = (&endpoint.sharing, task.world);
+    let may_be_threads = sharing.threads.get().is_none_or(Option::is_some);
+    let is_possible = world.ranks > 1 && endpoint.plan.is_local() && (may_be_threads || sharing.has_had_windows());
+    // Each rank's factor is known to it alone.
+    let is_foldable = !matches!(task.reduction, Reduction::PreMulSum(_)) && task.call.unit().size <= block(world);
+    is_possible && method(task).is_some_and(|method| is_foldable || matches!(method, Method::Push | Method::Pull))
+}
+
+fn method(task: &Task) -> Option<Method> {
+    let description = task.operation.describe();
+    match description.pattern {
+        Pattern::Replication => Some(Method::Push),
+        _ if description.has_root() || description.send == Extent::Listed && description.recv == Extent::Listed => None,
+        Pattern::Reduction => Some(Method::FoldAndPush),
+        Pattern::ScatteredReduction => Some(Method::Fold),
+        Pattern::Movement => Some(Method::Pull),
+        _ => None,
+    }
+}
+
+/// The longest block, such that one of every rank's fits the scratch for operands.
+fn block(world: World) -> usize {
+    BLOCK.min((1 << 20) / world.ranks / 64 * 64)
+}
+
+/// Runs `task` if every rank's buffers can be reached, and says whether it did.
+pub async fn try_run<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>) -> Result<bool> {
+    let (sharing, control) = (exchange.sharing, exchange.control);
+    if sharing.threads.get().is_none() {
+        let gate = meet_as_threads(exchange, task.call).await?;
+        if sharing.threads.get_or_init(|| gate).is_none() && !sharing.has_had_windows() {
+            return Ok(false);
+        }
+    }
+    let Some(method) = method(task) else { return Ok(false) };
+    let mut send = task.send;
+    if method == Method::Push && !task.on_device() {
+        // The root's input then need not be shared, and all ranks have both buffers in one window.
+        if task.world.rank == task.root {
+            task.recv.copy_from(task.send);
+        }
+        send = *task.recv;
+    }
+    let exposure = sharing.expose(send, task.recv);
+    let guard = scopeguard::guard((), |()| exposure.revoke(control.aborted("it panicked inside a call")));
+    let outcome = run_exposed(exchange, task, method, &exposure).await;
+    ScopeGuard::into_inner(guard);
+    outcome.inspect_err(|error| exposure.revoke(error.clone().or_of_rank(task.world.rank)))
+}
+
+/// The ranks are threads of one process if all can find a gate that rank 0 makes.
+async fn meet_as_threads(exchange: &mut Exchange<'_>, call: Call) -> Result<Option<std::sync::Arc<Gate>>> {
+    let name: GateName = random()?;
+    let _own = (exchange.world.rank == 0).then(|| Gate::new(name));
+    let gate = Gate::find(all_gather(exchange, call, name).await?.get(0));
+    // Asking for shared memory by name asks for what processes would get.
+    let gate = gate.filter(|_| exchange.control.settings.transport != Transport::Shm);
+    let found = all_gather(exchange, call, u8::from(gate.is_some())).await?;
+    Ok(gate.filter(|_| (0..exchange.world.ranks).all(|rank| found.get(rank) == 1)))
+}
+
+async fn run_exposed<'a>(
+    exchange: &mut Exchange<'a>,
+    task: &Task<'a>,
+    method: Method,
+    exposure: &Exposure<'_>,
+) -> Result<bool> {
+    let own = [Side::Send, Side::Recv]
+        .map(|side| if task.on_device() { Location::default() } else { exposure.location(side) });
+    let locations = all_gather(exchange, task.call, own).await?;
+    let all = || (0..task.world.ranks).map(|rank| locations.get(rank));
+    let is_reached = |side: Side| all().all(|each| each[side as usize].window == own[side as usize].window.max(1));
+    let overwrites_input = task.operation.describe().send.is_per_rank() && all().any(|[send, recv]| send == recv);
+    let method = if method == Method::Pull && overwrites_input { Method::Swap } else { method };
+    if !is_reached(Side::Send) || !matches!(method, Method::Fold | Method::Pull) && !is_reached(Side::Recv) {
+        return Ok(false);
+    }
+    let work = Work { exchange, task, exposure, locations };
+    match method {
+        Method::FoldAndPush => work.fold(work.share(), true),
+        Method::Fold => work.fold(work.own_block(), false),
+        Method::Push => work.push(),
+        Method::Pull => work.pull(),
+        Method::Swap => work.swap(),
+    }?;
+    agree(exchange, task.call).await?;
+    exposure.check().map(|()| true)
+}
+
+/// A value from each rank, starting with this rank's own.
+#[derive(Clone, Copy)]
+struct Gathered<'a, T> {
+    world: World,
+    values: Span<'a>,
+    kind: std::marker::PhantomData<T>,
+}
+
+impl<T: Pod> Gathered<'_, T> {
+    #[inline]
+    fn get(&self, rank: usize) -> T {
+        let World { rank: own, ranks } = self.world;
+        let (index, mut value) = (if rank >= own { rank - own } else { rank + ranks - own }, [T::zeroed()]);
+        SpanMut::of(&mut value).copy_from(self.values.part(index * size_of::<T>(), size_of::<T>()));
+        value[0]
+    }
+}
+
+/// Gathers under the name of the call that it opens. A large world doubles what each rank knows in every round.
+async fn all_gather<'a, T: Pod>(exchange: &mut Exchange<'a>, call: Call, own: T) -> Result<Gathered<'a, T>> {
+    let (world, size) = (exchange.world, size_of::<T>());
+    let values = exchange.memory.scratch.work.take(world.ranks * size);
+    values.part(0, size).copy_from(Span::of(&[own]));
+    let list = |exchange: &mut Exchange<'a>, step: usize, count: usize| {
+        exchange.send(world.after(world.ranks - step), call, *values.part(0, count * size));
+        exchange.receive(world.after(step), call, values.part(step * size, count * size));
+    };
+    if exchange.plan.is_small() {
+        (1..world.ranks).for_each(|step| list(exchange, step, 1));
+        exchange.step().await?;
+    } else {
+        agree(exchange, call).await?;
+        for step in (0..).map(|round| 1 << round).take_while(|&step| step < world.ranks) {
+            list(exchange, step, step.min(world.ranks - step));
+            exchange.step().await?;
+        }
+    }
+    Ok(Gathered { world, values: *values, kind: std::marker::PhantomData })
+}
+
+/// One rank's work. Every method gives each byte that is written to one rank, which alone reads it too.
+struct Work<'a, 'e> {
+    exchange: &'a Exchange<'e>,
+    task: &'a Task<'e>,
+    exposure: &'a Exposure<'a>,
+    locations: Gathered<'a, [Location; 2]>,
+}
+
+impl Work<'_, '_> {
+    /// The `part` of `rank`'s buffer on `side`.
+    #[inline]
+    fn buffer<'s>(&'s self, access: &'s Access, rank: usize, side: Side, part: &Range<usize>) -> SpanMut<'s> {
+        // SAFETY: the ranks made the same call, so the part lies in what `rank` exposed. See `Work` for the rest.
+        unsafe { access.peer(rank, side, self.locations.get(rank)[side as usize], part.end) }
+            .part(part.start, part.len())
+    }
+
+    #[inline]
+    fn input<'s>(&'s self, access: &'s Access, rank: usize, part: &Range<usize>) -> Span<'s> {
+        match rank == self.task.world.rank {
+            true => self.task.send.part(part.start, part.len()),
+            false => *self.buffer(access, rank, Side::Send, part),
+        }
+    }
+
+    /// This rank's share of a whole buffer, in whole cache lines and elements.
+    fn share(&self) -> Range<usize> {
+        let (len, World { rank, ranks }) = (self.task.recv.len(), self.task.world);
+        let share = len.div_ceil(ranks).next_multiple_of(64).next_multiple_of(self.task.call.unit().size);
+        (rank * share).min(len)..((rank + 1) * share).min(len)
+    }
+
+    /// Where this rank's block lies in every rank's input.
+    fn own_block(&self) -> Range<usize> {
+        let block = self.task.blocks(self.task.world.rank).send;
+        let start = block.address() - self.task.send.address();
+        start..start + block.len()
+    }
+
+    /// Calls `each` for the parts of `range`, which are up to `len` long, with the way to the peers open.
+    fn in_parts(
+        &self,
+        range: Range<usize>,
+        len: usize,
+        mut each: impl FnMut(&Access, Range<usize>) -> Result<()>,
+    ) -> Result<()> {
+        let cut =
+            |range: Range<usize>, len| range.clone().step_by(len).map(move |start| start..(start + len).min(range.end));
+        cut(range, STRETCH / len * len).try_for_each(|stretch| {
+            self.exchange.note_progress()?;
+            let access = self.exposure.enter()?;
+            cut(stretch, len).try_for_each(|part| each(&access, part))
+        })
+    }
+
+    fn fold(&self, range: Range<usize>, pushes: bool) -> Result<()> {
+        let (fold, world, scratch) = (Fold::new(self.task)?, self.task.world, self.exchange.memory.scratch);
+        let (len, skipped) = (fold.whole(block(world)), if pushes { 0 } else { range.start });
+        let output = |part: &Range<usize>| self.task.recv.part(part.start - skipped, part.len());
+        let push = |access: &Access, part: &Range<usize>| {
+            for peer in world.peers().filter(|_| pushes) {
+                self.buffer(access, peer, Side::Recv, part).copy_from(*output(part));
+            }
+        };
+        if fold.reads_inputs_in_place() {
+            return self.in_parts(range, len, |access, part| {
+                fold.run_on(scratch, output(&part), world.ranks, &|rank| self.input(access, rank, &part))?;
+                fold.conclude(output(&part), world.ranks);
+                push(access, &part);
+                Ok(())
+            });
+        }
+        // The caller's code may take any time, so it works on copies, and a peer that fails need not wait for it.
+        let copies = scratch.operands.take(world.ranks * block(world));
+        for part in range.clone().step_by(len).map(|start| start..(start + len).min(range.end)) {
+            let copy = |rank: usize| copies.part(rank * block(world), part.len());
+            self.exchange.note_progress()?;
+            let access = self.exposure.enter()?;
+            (0..world.ranks).for_each(|rank| fold.prepare(copy(rank), self.input(&access, rank, &part)));
+            drop(access);
+            fold.run_on(scratch, output(&part), world.ranks, &|rank| *copy(rank))?;
+            push(&self.exposure.enter()?, &part);
+        }
+        Ok(())
+    }
+
+    fn push(&self) -> Result<()> {
+        let (world, root) = (self.task.world, self.task.root);
+        self.in_parts(self.share(), 4 * BLOCK, |access, part| {
+            let own = self.task.recv.part(part.start, part.len());
+            if world.rank != root {
+                own.copy_from(self.input(access, root, &part));
+            }
+            for peer in world.peers().filter(|&peer| peer != root) {
+                self.buffer(access, peer, Side::Recv, &part).copy_from(*own);
+            }
+            Ok(())
+        })
+    }
+
+    fn pull(&self) -> Result<()> {
+        let (world, start) = (self.task.world, self.own_block().start);
+        (0..world.ranks).map(|step| world.after(step)).try_for_each(|rank| {
+            let output = self.task.blocks(rank).recv;
+            self.in_parts(start..start + output.len(), STRETCH, |access, part| {
+                output.part(part.start - start, part.len()).copy_from(self.input(access, rank, &part));
+                Ok(())
+            })
+        })
+    }
+
+    fn swap(&self) -> Result<()> {
+        let (world, own) = (self.task.world, self.own_block());
+        let (middle, spare) = (own.start + own.len() / 2, self.exchange.memory.scratch.operands.take(BLOCK));
+        self.task.blocks(world.rank).recv.copy_from(self.task.blocks(world.rank).send);
+        world.peers().try_for_each(|peer| {
+            let ours = self.task.blocks(peer);
+            self.in_parts(if world.rank < peer { own.start..middle } else { middle..own.end }, BLOCK, |access, part| {
+                let (offset, spare) = (part.start - own.start, spare.part(0, part.len()));
+                spare.copy_from(self.input(access, peer, &part));
+                self.buffer(access, peer, Side::Recv, &part).copy_from(ours.send.part(offset, part.len()));
+                ours.recv.part(offset, part.len()).copy_from(*spare);
+                Ok(())
+            })
+        })
+    }
+}

@@ -1,0 +1,77 @@
+//! Files in memory, which processes on one host can pass to each other and map. Only Linux has them here.
+
+pub(crate) use imp::*;
+
+#[cfg(all(target_os = "linux", not(nccl_stub_portable)))]
+#[allow(unsafe_code)]
+mod imp {
+    use std::fs::{self, File};
+    use std::io;
+    use std::os::fd::AsFd;
+
+    use rustix::fs::FallocateFlags;
+
+    use super::super::platform::{memory_file, receive_descriptors, send_descriptors};
+    use super::super::socket::Socket;
+
+    /// A file whose pages all exist, so that using them cannot raise SIGBUS.
+    pub fn committed_memory_file(len: usize) -> io::Result<File> {
+        let file = memory_file(len)?;
+        rustix::io::retry_on_intr(|| rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64))?;
+        Ok(file)
+    }
+
+    pub fn send_file(socket: &Socket, file: &File) -> io::Result<()> {
+        send_descriptors(socket, &[file.as_fd()])
+    }
+
+    pub fn receive_file(socket: &Socket) -> io::Result<File> {
+        receive_descriptors(socket).map(|[file]| file.into())
+    }
+
+    /// # Safety
+    /// Both addresses start mappings of `len` bytes. The first is not used again, and the second's contents are lost.
+    pub unsafe fn move_mapping(from: *mut u8, to: *mut u8, len: usize) -> io::Result<()> {
+        // SAFETY: the caller's promise.
+        let moved = unsafe { libc::mremap(from.cast(), len, len, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED, to) };
+        if moved == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(()) }
+    }
+
+    /// How many more bytes the host can give without swapping, up to this container's limit.
+    pub fn available_memory() -> Option<u64> {
+        let info = fs::read_to_string("/proc/meminfo").ok()?;
+        let kibibytes = info.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.trim().strip_suffix(" kB"))?;
+        let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+        let limits = limits.iter().filter_map(|path| fs::read_to_string(path).ok()?.trim().parse().ok());
+        limits.chain([kibibytes.parse::<u64>().ok()? << 10]).min()
+    }
+}
+
+#[cfg(not(all(target_os = "linux", not(nccl_stub_portable))))]
+#[allow(unsafe_code)]
+mod imp {
+    use std::fs::File;
+    use std::io::{self, ErrorKind::Unsupported};
+
+    use super::super::socket::Socket;
+
+    pub fn committed_memory_file(_len: usize) -> io::Result<File> {
+        Err(Unsupported.into())
+    }
+
+    pub fn send_file(_socket: &Socket, _file: &File) -> io::Result<()> {
+        Err(Unsupported.into())
+    }
+
+    pub fn receive_file(_socket: &Socket) -> io::Result<File> {
+        Err(Unsupported.into())
+    }
+
+    pub unsafe fn move_mapping(_from: *mut u8, _to: *mut u8, _len: usize) -> io::Result<()> {
+        Err(Unsupported.into())
+    }
+
+    pub fn available_memory() -> Option<u64> {
+        None
+    }
+}
