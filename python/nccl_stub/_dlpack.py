@@ -21,14 +21,20 @@ class Exported(NamedTuple):
 
 def export(tensor: Any) -> Exported:
     """Exports `tensor` without a copy."""
+    is_torch = _is_instance(tensor, "torch", "Tensor")
+    if is_torch:
+        torch = sys.modules["torch"]
+        if tensor.is_neg():
+            raise BufferError("its negation is still pending: call resolve_neg()")
+        if type(tensor) is torch.Tensor and tensor.is_cpu and not (tensor.requires_grad or tensor.is_conj()):
+            # PyTorch's side of the protocol is Python, and takes longer than a small collective.
+            return Exported(torch.to_dlpack(tensor), True, 0, None)
+    is_cupy = _is_instance(tensor, "cupy", "ndarray")
     device_type, ordinal = tensor.__dlpack_device__()
     on_device = device_type in _CUDA_DEVICE_TYPES
-    is_torch, is_cupy = _is_instance(tensor, "torch", "Tensor"), _is_instance(tensor, "cupy", "ndarray")
-    if is_torch and tensor.is_neg():
-        raise BufferError("its negation is still pending: call resolve_neg()")
     stream, owner = 0, None
     if on_device and is_torch:
-        owner = sys.modules["torch"].cuda.current_stream(ordinal)
+        owner = torch.cuda.current_stream(ordinal)
         stream = owner.cuda_stream
     elif on_device and is_cupy:
         owner = sys.modules["cupy"].cuda.get_current_stream(ordinal)
@@ -38,7 +44,7 @@ def export(tensor: Any) -> Exported:
     ordering = {"stream": _LEGACY_STREAM if owner is None else _NO_ORDERING} if on_device else {}
     if on_device and is_torch:
         # PyTorch exports only from the current device.
-        with sys.modules["torch"].cuda.device(ordinal):
+        with torch.cuda.device(ordinal):
             capsule = _capsule(tensor, ordering)
     else:
         capsule = _capsule(tensor, ordering)

@@ -31,6 +31,7 @@ def check_types(comm, device):
     for tensor, cause in [
         (table.t(), "not C-contiguous"),
         (table[0, :1].expand(4), "not C-contiguous"),
+        (table.to_sparse(), "cannot be used in place"),
         (table.clone().requires_grad_(), "detach"),
         (torch.ones(1, dtype=torch.complex64, device=device).conj().imag, "resolve_neg"),
     ]:

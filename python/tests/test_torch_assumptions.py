@@ -21,6 +21,8 @@ def test_a_tensor_is_exported_under_its_own_device(monkeypatch):
         current.pop()
 
     class Tensor:
+        is_cpu = False
+
         def is_neg(self):
             return False
 

@@ -125,7 +125,8 @@ def reduce(me, shape):
 
 
 @case(shape=SHAPES)
-@case(dtype=[torch.bool, torch.bfloat16, torch.complex64])
+@case(dtype=[torch.bool, torch.bfloat16])
+@case(gloo=torch.__version__ >= "2.13", dtype=[torch.complex64])
 @case(gloo=False, dtype=[torch.float8_e4m3fn, torch.float8_e4m3fnuz])
 def broadcast(me, shape=(5,), dtype=torch.float32):
     me.call(dist.broadcast, tensor := me.input(me.rank, shape, dtype), group_src=me.last)
@@ -217,11 +218,11 @@ def all_to_all_single(me, is_even):
     return same(output, torch.cat(expected))
 
 
-@case(gloo=False, is_even=[True, False])
+@case(gloo=torch.__version__ >= "2.14", is_even=[True, False])
 def all_to_all(me, is_even):
     sent, expected = exchanged(me, is_even)
     me.call(dist.all_to_all, outputs := [me.output(block.shape) for block in expected], sent)
-    same(outputs, expected)
+    return same(outputs, expected)
 
 
 @case()
@@ -430,7 +431,8 @@ def callbacks_that_wait_for_collectives(me):
         same(weights, first)
 
 
-@case()
+# With Gloo, PyTorch 2.8 ends with other weights than one process does.
+@case(gloo=torch.__version__ >= "2.13")
 def fully_sharded(me):
     def wrap(model):
         mesh = DeviceMesh.from_group(me.group, "cpu")

@@ -18,11 +18,11 @@ _OPERATORS: dict[str, Op] = {
     "BOR": "bit_or",
     "BXOR": "bit_xor",
 }
-_BY_TYPE = {getattr(ReduceOp, name): op for name, op in _OPERATORS.items()}
+_BY_NUMBER = {int(getattr(ReduceOp, name)): op for name, op in _OPERATORS.items()}
 # Bools are reduced as bytes, which must stay 0 or 1.
 _ON_BOOLS: dict[Op, Op] = {"sum": "max", "prod": "min"}
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-_FLOATS = ["float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"]
+_FLOATS = ["float16", "bfloat16", "float32", "float64"]
 _NUMBERS = {getattr(torch, name) for name in _INTEGERS + _FLOATS}
 
 
@@ -43,7 +43,7 @@ def check(*tensors: Tensor) -> None:
 
 def operator(reduce_op: ReduceOp, dtype: torch.dtype) -> Op:
     """The operator that has the effect of `reduce_op` on what `read` makes of a tensor of `dtype`."""
-    op = _BY_TYPE.get(reduce_op.op)
+    op = _BY_NUMBER.get(int(reduce_op.op))
     if op is None:
         raise NotImplementedError(f"nccl_stub has no {reduce_op.op.name}: expected one of {', '.join(_OPERATORS)}")
     if dtype in _NUMBERS or (dtype.is_complex and op in ("sum", "avg")):
