@@ -42,7 +42,7 @@ mod types;
 
 pub use comm::{
     Allocate, Buffer, BufferMut, Communicator, Dynamic, Group, Kernel, Operands, RawBuffer, RawBufferMut, Reducer,
-    Request, RequestError, local_rank,
+    Request, RequestError, SharedBuffer, local_rank,
 };
 pub use config::{Backend, Config, Transport};
 pub use engine::UniqueId;

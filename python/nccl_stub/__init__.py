@@ -7,6 +7,7 @@ from ._communicator import Communicator
 from ._errors import Error, InvalidArgumentError
 from ._group import Group, Request
 from ._id import UniqueId
+from ._native import SharedBuffer
 
 __all__ = [
     "Communicator",
@@ -14,6 +15,7 @@ __all__ = [
     "Group",
     "InvalidArgumentError",
     "Request",
+    "SharedBuffer",
     "UniqueId",
     "dropin_path",
     "local_rank",

@@ -119,6 +119,16 @@ class Communicator(Collectives):
         """The first failure, if there has been one."""
         return self._native.failure()
 
+    def alloc_shared(self, count: int, dtype: object = "f32") -> _native.SharedBuffer:
+        """Allocates `count` zeros that the other ranks can reach. Every rank calls this, each with any count.
+
+        When all ranks are on one host and give a collective parts of the same allocation, nothing is copied.
+        `dtype` is one of our names, or NumPy's or PyTorch's type. `numpy.asarray` makes an array of the result.
+        """
+        from ._dtypes import name_of
+
+        return _native.alloc_shared(self._native, count, name_of(dtype))
+
     def barrier(self) -> None:
         """Returns when every rank has called it. It does not wait for device work."""
         self._native.barrier()

@@ -17,28 +17,28 @@ const IS_COPY: u64 = 2;
 
 /// `DLTensor`, which is also how the unversioned `DLManagedTensor` starts.
 #[repr(C)]
-struct Tensor {
-    data: *mut c_void,
-    device_type: i32,
-    device_id: i32,
-    dimensions: i32,
-    code: u8,
-    bits: u8,
-    lanes: u16,
-    shape: *const i64,
-    strides: *const i64,
-    byte_offset: u64,
+pub struct Tensor {
+    pub data: *mut c_void,
+    pub device_type: i32,
+    pub device_id: i32,
+    pub dimensions: i32,
+    pub code: u8,
+    pub bits: u8,
+    pub lanes: u16,
+    pub shape: *const i64,
+    pub strides: *const i64,
+    pub byte_offset: u64,
 }
 
 /// `DLManagedTensorVersioned`.
 #[repr(C)]
-struct Versioned {
-    major: u32,
-    minor: u32,
-    manager: *mut c_void,
-    deleter: *mut c_void,
-    flags: u64,
-    tensor: Tensor,
+pub struct Versioned {
+    pub major: u32,
+    pub minor: u32,
+    pub manager: *mut c_void,
+    pub deleter: *mut c_void,
+    pub flags: u64,
+    pub tensor: Tensor,
 }
 
 pub fn export(object: &Bound<'_, PyAny>) -> PyResult<Export> {

@@ -10,6 +10,7 @@ mod error;
 mod lightgbm;
 mod logging;
 mod operation;
+mod shared;
 mod waiting;
 
 #[pyo3::pymodule]
@@ -25,6 +26,8 @@ mod _native {
     use crate::error::OrRaise;
     #[pymodule_export]
     use crate::lightgbm::{attach_lightgbm, detach_lightgbm, set_lightgbm_starting_score};
+    #[pymodule_export]
+    use crate::shared::{SharedBuffer, alloc_shared};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

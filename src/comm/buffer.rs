@@ -6,7 +6,8 @@ use crate::memory::{Span, SpanMut, Stream};
 use crate::operation::Unit;
 use crate::{Error, ErrorKind, Result};
 
-/// Memory that a collective can read: a slice, array, `Vec` or boxed slice of any [`Pod`] type, a
+/// Memory that a collective can read: a slice, array, `Vec`, boxed slice or
+/// [`SharedBuffer`](crate::SharedBuffer) of any [`Pod`] type, a
 /// [`RawBuffer`](crate::RawBuffer), or with the `cuda` feature one of cudarc's buffers.
 pub trait Buffer: sealed::Read {
     /// The type of the elements.
@@ -147,6 +148,7 @@ macro_rules! forward {
 forward! {
     [T, const N: usize] [T; N] => [T], |array| array, array;
     [T] Vec<T> => [T], |vector| vector, vector;
+    [T: Pod] crate::SharedBuffer<T> => [T], |shared| shared, shared;
     [B: ?Sized] Box<B> => B, |boxed| boxed, boxed;
     [B: ?Sized] &mut B => B, |reference| reference, reference;
     [B: ?Sized] &B => B, |reference| reference;

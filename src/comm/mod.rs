@@ -13,6 +13,7 @@ mod prepared;
 mod raw;
 mod reducer;
 mod request;
+mod shared_buffer;
 mod unsized_data;
 
 use std::fmt;
@@ -29,6 +30,7 @@ use prepared::Prepared;
 pub use raw::{Dynamic, RawBuffer, RawBufferMut};
 pub use reducer::Reducer;
 pub use request::{Request, RequestError};
+pub use shared_buffer::SharedBuffer;
 
 use crate::operation::{Call, Operation};
 use crate::operation::{Task, World};

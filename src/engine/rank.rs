@@ -1,5 +1,7 @@
 //! One rank of a CPU communicator: how it joins, runs tasks and leaves.
 
+mod register;
+
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -10,6 +12,7 @@ use scopeguard::ScopeGuard;
 use super::algorithm;
 use super::bootstrap::{self, Connected, Meeting, PeerInfo, Secret, Site, UniqueId};
 use super::control::{Control, Monitor, UNNUMBERED};
+use super::endpoint::sharing::Sharing;
 use super::endpoint::{Endpoint, MakeStager, block_on, drive_together};
 use crate::config::Settings;
 use crate::config::launcher::Placement;
@@ -25,6 +28,7 @@ pub(crate) struct Engine {
     pub control: Arc<Control>,
     /// Whether any rank names a device or requires NCCL, so that all must agree on a backend.
     pub wants_gpu: bool,
+    sharing: Arc<Sharing>,
     endpoint: Exclusive<Endpoint>,
     piece: usize,
     transports: Vec<Option<Transport>>,
@@ -82,9 +86,11 @@ impl Engine {
             tcp_peers = peers_by(Transport::Tcp),
             "joined"
         );
+        let endpoint = Endpoint::new(control.clone(), plan, links);
         Ok(Self {
             monitor: (site.is_some() && ranks > 1).then(|| Monitor::start(control.clone())).transpose()?,
-            endpoint: Exclusive::new(Endpoint::new(control.clone(), plan, links)),
+            sharing: endpoint.sharing.clone(),
+            endpoint: Exclusive::new(endpoint),
             piece: plan.piece(),
             wants_gpu: plan.wants_gpu,
             birthplace: Birthplace::here(),

@@ -158,6 +158,7 @@ operations! {
     AllToAllEach   "all_to_all_each"  Listed    Listed    Movement            Type        Transfers;
     AllReduceBytes "all_reduce_bytes" Listed    Listed    Movement            Name        Transfers;
     Split          "split"            One       Each      Movement            Name;
+    AllocShared    "alloc_shared"     One       Each      Movement            Name;
     Join           "join"             One       Each      Movement            Name;
 }
 

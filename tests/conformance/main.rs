@@ -12,5 +12,6 @@ mod memory;
 mod panics;
 mod races;
 mod reference;
+mod shared;
 mod suite;
 mod waits;

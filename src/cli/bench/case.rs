@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use clap::ValueEnum;
 
-use super::memory::Memory;
+use super::memory::BenchBuffer;
 use super::pattern::Pattern;
 use crate::{Communicator, DataType, Op, Result};
 use Collective::*;
@@ -108,13 +108,21 @@ impl Case {
 /// A rank's buffers, on its communicator's device if it has one.
 pub(in crate::cli) struct Workspace<'a> {
     pub comm: &'a Communicator,
-    input: Memory,
-    output: Memory,
+    input: BenchBuffer,
+    output: BenchBuffer,
 }
 
 impl<'a> Workspace<'a> {
     pub fn new(comm: &'a Communicator, bytes: usize) -> Result<Self> {
-        Ok(Self { comm, input: Memory::new(comm.device(), bytes)?, output: Memory::new(comm.device(), bytes)? })
+        Ok(Self {
+            comm,
+            input: BenchBuffer::new(comm.device(), bytes)?,
+            output: BenchBuffer::new(comm.device(), bytes)?,
+        })
+    }
+
+    pub fn shared(comm: &'a Communicator, bytes: usize) -> Result<Self> {
+        Ok(Self { comm, input: BenchBuffer::shared(comm, bytes)?, output: BenchBuffer::shared(comm, bytes)? })
     }
 
     pub fn fill(&mut self, case: &Case) -> Result<()> {

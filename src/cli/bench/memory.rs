@@ -1,27 +1,31 @@
 //! A buffer on the host, or on a device with a copy on the host to fill and check it through.
 #![allow(unsafe_code)]
 
-use std::ops::Range;
+use std::ops::{DerefMut, Range};
 use std::ptr;
 use std::time::Duration;
 
 use crate::cuda::{self, Context, DeviceMemory};
 use crate::memory::{SpanMut, Stream};
-use crate::{DataType, Error, ErrorKind, RawBufferMut, Result};
+use crate::{Communicator, DataType, Error, ErrorKind, RawBufferMut, Result};
 
-pub(super) struct Memory {
+pub(super) struct BenchBuffer {
     // Declared first, because freeing it waits for any copy that still uses `host`.
     device: Option<(DeviceMemory, Context)>,
-    host: Vec<u8>,
+    host: Box<dyn DerefMut<Target = [u8]>>,
 }
 
-impl Memory {
+impl BenchBuffer {
     pub fn new(device: Option<usize>, bytes: usize) -> Result<Self> {
         let refused = |()| Error::new(ErrorKind::System, format_args!("cannot allocate a buffer of {bytes} bytes"));
         let context = device.map(Context::primary).transpose()?;
         let device =
             context.map(|context| Ok::<_, Error>((DeviceMemory::new(&context, bytes)?, context))).transpose()?;
-        Ok(Self { device, host: bytemuck::try_zeroed_vec(bytes).map_err(refused)? })
+        Ok(Self { device, host: Box::new(bytemuck::try_zeroed_vec(bytes).map_err(refused)?) })
+    }
+
+    pub fn shared(comm: &Communicator, bytes: usize) -> Result<Self> {
+        Ok(Self { device: None, host: Box::new(comm.alloc_shared(bytes)?) })
     }
 
     pub fn write(&mut self, bytes: usize, fill: impl FnOnce(&mut [u8])) -> Result<()> {

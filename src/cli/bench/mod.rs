@@ -60,6 +60,9 @@ pub(super) struct Options {
     /// GPUs for each rank: 1 for device buffers, 0 for host buffers
     #[arg(short = 'g', long, default_value_t = 0, value_parser = clap::value_parser!(u8).range(..=1))]
     ngpus: u8,
+    /// 1 or 2 for shared host buffers, 0 for ordinary ones
+    #[arg(short = 'R', long = "local_register", default_value_t = 0, value_parser = clap::value_parser!(u8).range(..=2))]
+    local_register: u8,
 }
 
 fn at_least(least: u64) -> RangedU64ValueParser<usize> {
@@ -133,6 +136,9 @@ pub(super) fn run(options: &Options) -> Result<u8> {
     if options.kinds().next().is_none() {
         return Err(Error::argument("a bitwise operator (-o) needs an integer type (-d)"));
     }
+    if options.local_register > 0 && options.ngpus > 0 {
+        return Err(Error::argument("shared buffers (-R) are on the host, so they cannot go with -g 1"));
+    }
     let wrong = match (launcher::placement()?.filter(|placement| placement.ranks > 1), options.nthreads) {
         (Some(placement), None | Some(1)) => {
             let comm = Communicator::from_env(options.config(placement.local_rank.unwrap_or(0))?)?;
@@ -179,7 +185,8 @@ fn sweep(options: &Options, comm: &Communicator) -> Result<u64> {
     if root >= ranks {
         return Err(Error::argument(format_args!("the root (-r) is {root}, but the ranks are 0 to {}", ranks - 1)));
     }
-    let mut workspace = Workspace::new(comm, options.last_size())?;
+    let allocate = if options.local_register > 0 { Workspace::shared } else { Workspace::new };
+    let mut workspace = allocate(comm, options.last_size())?;
     let say = |line: String| if comm.rank() == 0 { print(&line) } else { Ok(()) };
     let over = |transport| (1..ranks).filter(|&peer| comm.transport(peer) == Some(transport)).count();
     say(format!("# nccl-stub {}: {collective} on {ranks} ranks", env!("CARGO_PKG_VERSION")))?;

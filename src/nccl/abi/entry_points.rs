@@ -80,6 +80,9 @@ macro_rules! nccl_entry_points {
                 comm_init_rank_scalable ncclCommInitRankScalable(comm: *mut RawComm, ranks: c_int, rank: c_int,
                     id_count: c_int, ids: *mut NcclId, config: *mut CommConfig) -> ResultCode;
                 comm_revoke ncclCommRevoke(comm: RawComm, flags: c_int) -> ResultCode;
+                comm_window_register ncclCommWindowRegister(comm: RawComm, buffer: *mut c_void, bytes: usize,
+                    window: *mut RawWindow, flags: c_int) -> ResultCode;
+                comm_window_deregister ncclCommWindowDeregister(comm: RawComm, window: RawWindow) -> ResultCode;
                 group_simulate_end ncclGroupSimulateEnd(estimate: *mut SimInfo) -> ResultCode;
                 all_reduce_config ncclAllReduceConfig(send: *const c_void, recv: *mut c_void, count: usize,
                     data_type: TypeCode, op: RedOp, comm: RawComm, stream: RawStream, config: *const CallConfig)

@@ -10,7 +10,7 @@ mod version;
 
 pub use config::{CallConfig, CommConfig};
 pub use entry_points::Table;
-pub use types::{NcclId, RawComm, RawStream, RedOp, Residence, ResultCode, SimInfo, TypeCode};
+pub use types::{NcclId, RawComm, RawStream, RawWindow, RedOp, Residence, ResultCode, SimInfo, TypeCode};
 pub use version::Version;
 
 /// The symbol that tells our drop-in from NVIDIA's library.

@@ -133,6 +133,11 @@ impl RawComm {
     pub const NULL: Self = Self(ptr::null_mut());
 }
 
+/// A registered window (`ncclWindow_t`).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct RawWindow(pub *mut c_void);
+
 /// A CUDA stream (`cudaStream_t` or `CUstream`).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(transparent)]

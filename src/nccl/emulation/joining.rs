@@ -53,7 +53,7 @@ pub(super) struct Joining {
 
 type Work = Box<dyn FnOnce(&Comm) -> Outcome<()> + Send>;
 
-fn submit(comm: Arc<Comm>, work: impl FnOnce(&Comm) -> Outcome<()> + Send + 'static) -> Outcome {
+pub(super) fn submit(comm: Arc<Comm>, work: impl FnOnce(&Comm) -> Outcome<()> + Send + 'static) -> Outcome {
     group::submit(|batch| batch.joinings.push(Joining { comm, work: Box::new(work) }))
 }
 

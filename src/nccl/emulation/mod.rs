@@ -4,6 +4,7 @@
 //! [`exports`] wraps them all in C's calling convention.
 #![allow(unsafe_code)]
 
+mod allocation;
 mod arguments;
 mod comm;
 mod group;
@@ -27,7 +28,7 @@ pub mod exports {
 
     mod calls {
         pub(super) use crate::nccl::emulation::{
-            group::*, joining::*, lifecycle::*, outcome::*, resources::*, transfer::*,
+            allocation::*, group::*, joining::*, lifecycle::*, outcome::*, resources::*, transfer::*,
         };
     }
 

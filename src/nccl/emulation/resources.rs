@@ -1,29 +1,34 @@
-//! The entry points for what callers make and later give back: operators, registrations and memory.
+//! The entry points for what callers make and later give back: operators and registrations.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{c_int, c_void};
-use std::sync::Mutex;
+use std::fs::File;
+use std::ptr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::{io, ptr};
 
 use super::arguments::{answer, non_null};
 use super::comm::Comm;
 use super::handles;
 use super::outcome::{DONE, Failure, Outcome};
 use super::transfer::locate;
-use crate::cuda::{self, Context, DeviceMemory, Locator};
+use crate::DataType;
+use crate::cuda::Locator;
 use crate::memory::SpanMut;
 use crate::nccl::abi::{RawComm, RedOp, Residence, TypeCode};
 use crate::os::lock;
 use crate::reduce::Scalar;
-use crate::{DataType, Error};
 
 /// What belongs to one communicator.
 #[derive(Default)]
 pub(super) struct Resources {
     operators: BTreeMap<c_int, (DataType, Factor)>,
     registrations: BTreeSet<usize>,
+    /// `None` for memory that is not shared.
+    pub windows: BTreeMap<usize, Option<Window>>,
 }
+
+type Window = (Box<dyn Send + Sync>, Arc<File>);
 
 /// The scalar of a pre-multiplied sum.
 #[derive(Clone, Copy)]
@@ -34,7 +39,7 @@ pub(super) enum Factor {
 }
 
 /// A positive `int` that is no built-in operator, and that no other communicator has lately been given.
-fn fresh_number() -> usize {
+pub(super) fn fresh_number() -> usize {
     const RANGE: usize = 1 << 30;
     static NEXT: AtomicUsize = AtomicUsize::new(0);
     RANGE + NEXT.fetch_add(1, Ordering::Relaxed) % RANGE
@@ -107,50 +112,4 @@ pub(super) unsafe fn comm_register(comm: RawComm, _: *mut c_void, _: usize, regi
 pub(super) fn comm_deregister(comm: RawComm, registration: *mut c_void) -> Outcome {
     let was_there = lock(&handles::find(comm)?.resources).registrations.remove(&registration.addr());
     if was_there || registration.is_null() { DONE } else { Err(Failure::usage("there is no such registration")) }
-}
-
-#[repr(align(4096))]
-struct Page(#[expect(dead_code, reason = "it only gives the type its size")] [u8; 4096]);
-
-/// The owners of what [`mem_alloc`] has handed out, by address.
-static ALLOCATIONS: Mutex<BTreeMap<usize, Allocation>> = Mutex::new(BTreeMap::new());
-
-enum Allocation {
-    Host(Vec<Page>),
-    Device(DeviceMemory),
-}
-
-/// Gives device memory to a thread that has a CUDA device, as NCCL does, and host memory to any other.
-pub(super) unsafe fn mem_alloc(buffer: *mut *mut c_void, bytes: usize) -> Outcome {
-    let allocate = || {
-        let (start, owner) = match cuda::current_device() {
-            _ if bytes == 0 => return Ok(ptr::null_mut()),
-            Some(device) => {
-                let memory = DeviceMemory::new(&Context::primary(device)?, bytes)?;
-                // SAFETY: only the address is taken.
-                (ptr::with_exposed_provenance_mut(unsafe { memory.span() }.address()), Allocation::Device(memory))
-            }
-            None => {
-                let mut pages = Vec::<Page>::new();
-                (pages.try_reserve_exact(bytes.div_ceil(size_of::<Page>())))
-                    .map_err(|cause| Error::system(format_args!("allocate {bytes} bytes"), io::Error::from(cause)))?;
-                (pages.as_mut_ptr().cast::<c_void>(), Allocation::Host(pages))
-            }
-        };
-        lock(&ALLOCATIONS).insert(start.addr(), owner);
-        Ok(start)
-    };
-    // SAFETY: the caller vouches for the pointer.
-    unsafe { answer(buffer, allocate) }
-}
-
-pub(super) fn mem_free(buffer: *mut c_void) -> Outcome {
-    let owner = lock(&ALLOCATIONS).remove(&buffer.addr());
-    match owner {
-        Some(Allocation::Host(pages)) => drop(pages),
-        Some(Allocation::Device(memory)) => cuda::release(memory),
-        None if buffer.is_null() => {}
-        None => return Err(Failure::argument(format_args!("{buffer:p} is not a live buffer from ncclMemAlloc"))),
-    }
-    DONE
 }

@@ -45,6 +45,12 @@ extern const char nccl_stub_drop_in[];
 typedef struct ncclComm *ncclComm_t;
 #define NCCL_COMM_NULL NULL
 
+typedef struct ncclWindow_vidmem *ncclWindow_t;
+#define NCCL_WIN_DEFAULT 0
+#define NCCL_WIN_COLL_SYMMETRIC 1
+#define NCCL_WIN_STRICT_ORDERING 2
+#define NCCL_WIN_REQUIRED_ALIGNMENT 4096
+
 #define NCCL_UNIQUE_ID_BYTES 128
 typedef struct {
     char internal[NCCL_UNIQUE_ID_BYTES];
@@ -176,6 +182,8 @@ ncclResult_t ncclBcast(void *buffer, size_t count, ncclDataType_t data_type, int
 ncclResult_t ncclCommInitRankScalable(ncclComm_t *comm, int ranks, int rank, int id_count, ncclUniqueId *ids,
     ncclConfig_t *config);
 ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags);
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buffer, size_t bytes, ncclWindow_t *window, int flags);
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window);
 ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *estimate);
 ncclResult_t ncclAllReduceConfig(const void *send, void *recv, size_t count, ncclDataType_t data_type, ncclRedOp_t op,
     ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t *config);
@@ -246,6 +254,8 @@ ncclResult_t pncclBcast(void *buffer, size_t count, ncclDataType_t data_type, in
 ncclResult_t pncclCommInitRankScalable(ncclComm_t *comm, int ranks, int rank, int id_count, ncclUniqueId *ids,
     ncclConfig_t *config);
 ncclResult_t pncclCommRevoke(ncclComm_t comm, int flags);
+ncclResult_t pncclCommWindowRegister(ncclComm_t comm, void *buffer, size_t bytes, ncclWindow_t *window, int flags);
+ncclResult_t pncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window);
 ncclResult_t pncclGroupSimulateEnd(ncclSimInfo_t *estimate);
 ncclResult_t pncclAllReduceConfig(const void *send, void *recv, size_t count, ncclDataType_t data_type, ncclRedOp_t op,
     ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t *config);
@@ -267,11 +277,6 @@ ncclResult_t pncclScatterConfig(const void *send, void *recv, size_t count, nccl
 
 /* These return ncclInvalidUsage. They are declared so that programs which mention them still compile. */
 
-typedef struct ncclWindow_vidmem *ncclWindow_t;
-#define NCCL_WIN_DEFAULT 0
-#define NCCL_WIN_COLL_SYMMETRIC 1
-#define NCCL_WIN_STRICT_ORDERING 2
-#define NCCL_WIN_REQUIRED_ALIGNMENT 4096
 #define NCCL_SUSPEND_MEM 1
 
 typedef enum {
@@ -287,8 +292,6 @@ ncclResult_t ncclCommGrow(ncclComm_t, int, const ncclUniqueId *, int, ncclComm_t
 ncclResult_t ncclCommSuspend(ncclComm_t, int);
 ncclResult_t ncclCommResume(ncclComm_t);
 ncclResult_t ncclCommMemStats(ncclComm_t, ncclCommMemStat_t, uint64_t *);
-ncclResult_t ncclCommWindowRegister(ncclComm_t, void *, size_t, ncclWindow_t *, int);
-ncclResult_t ncclCommWindowDeregister(ncclComm_t, ncclWindow_t);
 ncclResult_t ncclWinGetUserPtr(ncclComm_t, ncclWindow_t, void **);
 ncclResult_t ncclPutSignal(const void *, size_t, ncclDataType_t, int, ncclWindow_t, size_t, int, int, unsigned,
     ncclComm_t, cudaStream_t);

@@ -56,8 +56,8 @@ const REFUSED: ResultCode = ResultCode::INVALID_USAGE;
 unsupported! {
     "growing a communicator" -> ResultCode = REFUSED, [ncclCommGetUniqueId ncclCommGrow];
     "suspending or counting GPU memory" -> ResultCode = REFUSED, [ncclCommSuspend ncclCommResume ncclCommMemStats];
-    "memory windows and one-sided calls" -> ResultCode = REFUSED, [
-        ncclCommWindowRegister ncclCommWindowDeregister ncclWinGetUserPtr ncclPutSignal ncclSignal ncclWaitSignal
+    "one-sided calls" -> ResultCode = REFUSED, [
+        ncclWinGetUserPtr ncclPutSignal ncclSignal ncclWaitSignal
     ];
     "encryption" -> ResultCode = REFUSED, [ncclSetEncryption];
     "NCCL's parameters" -> ResultCode = REFUSED, [

@@ -51,9 +51,8 @@ static void bad_arguments(void) {
     FAILS(ncclBcast(buffer, 0, ncclInt, -1, comm, NULL), ncclInvalidArgument, "root");
     OK(reduce(comm));
 
-    ncclWindow_t window;
     ncclSimInfo_t estimate = NCCL_SIM_INFO_INITIALIZER;
-    FAILS(ncclCommWindowRegister(comm, buffer, 8, &window, 0), ncclInvalidUsage, "ncclCommWindowRegister");
+    FAILS(ncclSignal(0, 0, 0, 0, comm, NULL), ncclInvalidUsage, "ncclSignal");
     FAILS(ncclCommSuspend(comm, NCCL_SUSPEND_MEM), ncclInvalidUsage, "unsupported");
     OK(ncclGroupStart());
     FAILS(ncclGroupSimulateEnd(&estimate), ncclInvalidUsage, "unsupported");

@@ -25,6 +25,7 @@ fn c_type(rust: &str) -> String {
         "Residence" => "ncclScalarResidence_t",
         "NcclId" => "ncclUniqueId",
         "RawComm" => "ncclComm_t",
+        "RawWindow" => "ncclWindow_t",
         "RawStream" => "cudaStream_t",
         "CommConfig" => "ncclConfig_t",
         "CallConfig" => "ncclCollConfig_t",

@@ -82,6 +82,11 @@ fn a_program_for_release_0_1_still_works() {
 }
 
 #[test]
+fn windows_share_host_memory_where_they_can() {
+    assert_eq!(Program::new("windows").run(&[]), "ok\n");
+}
+
+#[test]
 fn nccls_rules_hold() {
     assert_eq!(Program::new("rules").run(&[]), "ok\n");
 }
