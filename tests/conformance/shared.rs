@@ -10,7 +10,7 @@ use nccl_stub::{Communicator, Config, DataType, ErrorKind, Op, RawBuffer, RawBuf
 
 use crate::common::process::DEADLINE;
 use crate::cpu::{WORLDS, World};
-use crate::memory::Memory;
+use crate::memory::{Host, Memory};
 use crate::reference::mix;
 use crate::suite::{self, Effort};
 
@@ -18,7 +18,7 @@ const ARENA: usize = 12 << 20;
 /// Fills a vector whose contents have moved, to tell it from a later one at the same address.
 const MOVED: u8 = 0xd3;
 
-/// Moves each buffer that is given to a collective to the next free part of one shared buffer.
+/// Moves all but the shortest buffers that are given to collectives to the next free part of one shared buffer.
 struct Arena {
     /// Ranks differ in where their parts lie.
     gap: usize,
@@ -74,6 +74,9 @@ impl Memory for Arena {
     }
 
     fn raw_mut<'a>(&self, buffer: &'a mut Vec<u8>, data_type: DataType) -> RawBufferMut<'a> {
+        if buffer.len() < 64 {
+            return Host.raw_mut(buffer, data_type);
+        }
         let part = self.place(buffer);
         buffer.fill(MOVED);
         RawBufferMut::new(data_type, part).unwrap()
