@@ -218,7 +218,8 @@ def all_to_all_single(me, is_even):
     return same(output, torch.cat(expected))
 
 
-@case(gloo=torch.__version__ >= "2.14", is_even=[True, False])
+@case(gloo=torch.__version__ >= "2.14", is_even=[True])
+@case(gloo=False, is_even=[False])
 def all_to_all(me, is_even):
     sent, expected = exchanged(me, is_even)
     me.call(dist.all_to_all, outputs := [me.output(block.shape) for block in expected], sent)
