@@ -89,7 +89,7 @@ impl Findings {
         self.searched = report.attempts.iter().map(Searched::from).collect();
         (self.absent_entry_points, self.devices) = (report.absent_entry_points.clone(), report.devices.clone());
         let interfaces = self.or_problem(engine::interfaces()).into_iter();
-        self.interfaces = interfaces.map(|(name, address)| Interface { name, address: address.to_string() }).collect();
+        self.interfaces = interfaces.map(|it| Interface { name: it.name, address: it.address.to_string() }).collect();
         let placement = self.or_problem(launcher::placement());
         self.launcher = placement.map(|found| Launched { name: found.launcher, rank: found.rank, ranks: found.ranks });
 

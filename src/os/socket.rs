@@ -3,7 +3,7 @@
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::mem::{ManuallyDrop, MaybeUninit};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::Deref;
 #[cfg(unix)]
 use std::os::fd::{AsRawFd, OwnedFd, RawFd as Raw};
@@ -24,7 +24,11 @@ const QUIET: i32 = 0;
 
 /// A non-blocking socket that no child process inherits.
 #[derive(Debug)]
-pub(crate) struct Socket(ManuallyDrop<socket2::Socket>);
+pub(crate) struct Socket {
+    raw: ManuallyDrop<socket2::Socket>,
+    /// For a listener, the local addresses at which it takes connections. With none, it takes all.
+    accepted_at: Box<[IpAddr]>,
+}
 
 impl Socket {
     pub fn new(domain: Domain) -> io::Result<Self> {
@@ -34,7 +38,7 @@ impl Socket {
     fn open(open: impl FnOnce() -> io::Result<socket2::Socket>) -> io::Result<Self> {
         #[cfg(unix)]
         let open = || super::fork::open_withheld(|| open().and_then(clear_of_streams));
-        let socket = Self(ManuallyDrop::new(open()?));
+        let socket = Self { raw: ManuallyDrop::new(open()?), accepted_at: Box::default() };
         socket.set_nonblocking(true).map(|()| socket)
     }
 
@@ -47,12 +51,21 @@ impl Socket {
         // On Windows this option would let another program take the port, and is not needed to reuse one.
         socket.set_reuse_address(cfg!(unix))?;
         socket.bind(&address.into())?;
-        socket.0.listen(BACKLOG)?;
+        socket.raw.listen(BACKLOG)?;
         Ok(socket)
     }
 
+    /// Narrows a listener on the wildcard address to `addresses`, which one bound socket cannot do.
+    pub fn accept_only_at(&mut self, addresses: &[IpAddr]) {
+        self.accepted_at = addresses.into();
+    }
+
     pub fn accept(&self) -> io::Result<Self> {
-        Self::open(|| Ok(self.0.accept()?.0))
+        let socket = Self::open(|| Ok(self.raw.accept()?.0))?;
+        if self.accepted_at.is_empty() || self.accepted_at.contains(&socket.local()?.ip().to_canonical()) {
+            return Ok(socket);
+        }
+        Err(io::Error::new(ErrorKind::PermissionDenied, "it came to an address that is not in use"))
     }
 
     /// Starts to connect. [`connected`](Self::connected) tells how it went.
@@ -105,11 +118,12 @@ impl Socket {
             return Ok(());
         }
         let timeout = timeout.min(Duration::from_secs(24 * 3600));
-        let period = (timeout / 10).max(Duration::from_secs(1));
-        self.set_tcp_keepalive(&TcpKeepalive::new().with_time(period).with_interval(period).with_retries(8))?;
         // The limit is checked when a probe is due, and restarts if we send something during the silence.
+        let (period, limit) = ((timeout / 30).max(Duration::from_secs(1)), timeout * 9 / 20);
+        let retries = (limit.as_secs() / period.as_secs()).max(1) as u32;
+        self.set_tcp_keepalive(&TcpKeepalive::new().with_time(period).with_interval(period).with_retries(retries))?;
         #[cfg(target_os = "linux")]
-        self.set_tcp_user_timeout(Some(timeout * 2 / 5))?;
+        self.set_tcp_user_timeout(Some(limit))?;
         Ok(())
     }
 
@@ -165,14 +179,14 @@ impl Deref for Socket {
     type Target = socket2::Socket;
 
     fn deref(&self) -> &Self::Target {
-        &self.0
+        &self.raw
     }
 }
 
 impl Drop for Socket {
     fn drop(&mut self) {
         // SAFETY: nothing uses the field after this.
-        let _socket = unsafe { ManuallyDrop::take(&mut self.0) };
+        let _socket = unsafe { ManuallyDrop::take(&mut self.raw) };
         #[cfg(unix)]
         super::fork::close_withheld(_socket);
     }

@@ -79,6 +79,17 @@ fn open_mpi() {
 }
 
 #[test]
+fn mpirun_in_a_pod_that_has_its_platforms_rank() {
+    let mpirun = installed("MPICH_RUN", "mpirun.mpich");
+    let pod = [("RANK", "0"), ("WORLD_SIZE", "1"), ("MASTER_ADDR", "localhost"), ("MASTER_PORT", "23456")];
+    two_jobs(|job| {
+        let mut commands = under(&mpirun, "-hosts localhost", job);
+        commands[0].envs(pod);
+        commands
+    });
+}
+
+#[test]
 fn mpich() {
     let mpirun = installed("MPICH_RUN", "mpirun.mpich");
     two_jobs(|job| under(&mpirun, "-hosts localhost", job));
@@ -115,8 +126,10 @@ fn variables_of_two_steps_in_one_slurm_job() {
 #[test]
 fn an_address_and_no_launcher() {
     let ports = [0, 1].map(|_| TcpListener::bind("127.0.0.1:0").unwrap()).map(|free| free.local_addr().unwrap().port());
-    let variables = |port, rank| format!("NCCL_STUB_RANK={rank} NCCL_STUB_RANKS=3 NCCL_COMM_ID=LocalHost:{port}");
-    two_jobs(|job| by_hand(job, |rank| variables(ports[job - 1], rank)));
+    two_jobs(|job| {
+        let (name, port) = (["NCCL_STUB_RENDEZVOUS", "NCCL_COMM_ID"][job - 1], ports[job - 1]);
+        by_hand(job, |rank| format!("NCCL_STUB_RANK={rank} NCCL_STUB_RANKS=3 {name}=LocalHost:{port}"))
+    });
 }
 
 #[test]

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use nccl_stub::ErrorKind::{Aborted, RankLost, System, Timeout, Unavailable};
+use nccl_stub::ErrorKind::{Aborted, Mismatch, RankLost, System, Timeout, Unavailable};
 use rustix::process::Signal;
 
 use crate::harness::*;
 
-/// Ranks that meet at a port which rank 0 opens.
+/// Ranks that join at a port which rank 0 opens.
 pub fn at_address(address: &str, ranks: usize) -> Job {
     Job::of((0..ranks).map(|_| Rank::with(&[("NCCL_COMM_ID", address)])))
 }
@@ -125,6 +125,30 @@ fn thirty_two_launched_jobs_run_at_once() {
     let mut all = Job::of(std::iter::repeat_with(unique_name).take(32).flat_map(launch));
     assert_eq!(all.ask(Meet::Launcher.join(0, 0, PATIENT)), ["0 of 2", "1 of 2"].repeat(32));
     all.ask(SUM);
+}
+
+#[test]
+fn two_jobs_with_one_identity_both_fail_and_never_mix() {
+    let port = fixed_port().to_string();
+    let address = format!("127.0.0.1:{}", fixed_port());
+    each(&[("MASTER_ADDR", "127.0.0.1"), ("NCCL_STUB_RENDEZVOUS", &*address)], |place| {
+        let rank = |rank| Rank::with(&[("RANK", rank), ("WORLD_SIZE", "2"), ("MASTER_PORT", &port), place]);
+        let mut both = Job::of(["0", "0", "1", "1"].map(rank));
+        for rank in both.iter_mut() {
+            rank.tell(Meet::Launcher.join(0, 0, PATIENT));
+            std::thread::sleep(BRIEF / 2);
+        }
+        both.blames(Mismatch, 0, "a second rank 0");
+    });
+}
+
+#[test]
+fn two_rank_0s_that_start_together_both_fail() {
+    let port = fixed_port().to_string();
+    let variables = [("RANK", "0"), ("WORLD_SIZE", "2"), ("MASTER_ADDR", "localhost"), ("MASTER_PORT", &port)];
+    let mut both = Job::of([Rank::with(&variables), Rank::with(&variables)]);
+    both.tell(Meet::Launcher.join(0, 0, BRIEF));
+    both.blames(Mismatch, 0, "check that RANK differs");
 }
 
 #[test]

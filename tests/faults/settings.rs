@@ -48,6 +48,7 @@ fn a_bad_value_is_refused_with_the_variable_and_what_it_accepts() {
         ("NCCL_STUB_ADVERTISE", "host:port", &["a b", "host:0", "[::1", "tcp://host"]),
         ("NCCL_STUB_MAX_BYTES", "number of bytes", &["-1", "1G"]),
         ("NCCL_COMM_ID", "host:port", &["localhost", "localhost:http", ":1"]),
+        ("NCCL_STUB_RENDEZVOUS", "host:port", &["localhost"]),
         ("NCCL_SOCKET_FAMILY", "AF_INET or AF_INET6", &["ipv4"]),
         ("NCCL_SOCKET_IFNAME", "the interfaces here are", &["=nothing"]),
     ];
@@ -62,6 +63,20 @@ fn a_bad_value_is_refused_with_the_variable_and_what_it_accepts() {
     let mut rank = Rank::spawn(Rank::command(&[]).env("NCCL_STUB_TOKEN", OsStr::from_bytes(b"hunter2\xff")));
     let failure = rank.refuses(Order::MakeId).is(InvalidConfig, "NCCL_STUB_TOKEN is not UTF-8");
     assert!(!failure.message.contains("hunter2"));
+}
+
+#[test]
+fn nccls_files_give_what_the_environment_does_not() {
+    let home = tempfile::tempdir().unwrap();
+    let [users, named] = [".nccl.conf", "site.conf"].map(|name| home.path().join(name));
+    std::fs::write(&users, "# a comment\nNCCL_SOCKET_IFNAME=users0\n").unwrap();
+    std::fs::write(&named, "NCCL_STUB_TIMEOUT=not ours to read\nNCCL_SOCKET_IFNAME==named0\r\n").unwrap();
+    let mut command = Rank::command(&[]);
+    Rank::spawn(command.env("HOME", home.path())).ask(Order::MakeId);
+    let failure = Rank::spawn(command.env_remove("NCCL_SOCKET_IFNAME")).refuses(Order::MakeId);
+    failure.is(InvalidConfig, &format!("\"users0\" (from {})", users.display()));
+    let failure = Rank::spawn(command.env("NCCL_CONF_FILE", &named)).refuses(Order::MakeId);
+    failure.is(InvalidConfig, &format!("\"=named0\" (from {})", named.display()));
 }
 
 #[test]

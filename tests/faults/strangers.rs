@@ -17,17 +17,17 @@ fn call(port: u16) -> TcpStream {
 
 #[test]
 fn strangers_neither_stall_the_join_nor_get_in() {
-    let (rendezvous, door) = (fixed_port(), fixed_port());
+    let (rendezvous, listener) = (fixed_port(), fixed_port());
     let address = format!("127.0.0.1:{rendezvous}");
     let rank = |token, ports: &str| {
         let place = [("NCCL_COMM_ID", &*address), ("NCCL_STUB_TRANSPORT", "tcp")];
         Rank::spawn(Rank::command(&[]).envs(place).env("NCCL_STUB_TOKEN", token).env("NCCL_STUB_PORTS", ports))
     };
-    let mut job = Job::of([rank("ours", &door.to_string()), rank(" ours\n", "")]);
+    let mut job = Job::of([rank("ours", &listener.to_string()), rank(" ours\n", "")]);
     job[0].tell(Meet::Address.join(0, 2, PATIENT));
 
     let mut held = Vec::new();
-    for port in [rendezvous, door] {
+    for port in [rendezvous, listener] {
         let request = b"GET / HTTP/1.1\r\nHost: localhost\r\nUser-Agent: a browser\r\nAccept: */*\r\n\r\n";
         for junk in [&request[..], &[0xff; 4096], b"ncclstub"] {
             held.push(call(port));

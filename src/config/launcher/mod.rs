@@ -10,6 +10,7 @@ mod torchrun;
 
 use launch::{Launch, Lookup};
 pub(crate) use placement::{JobAddress, Placement};
+pub(crate) use slurm::node_address as slurm_node_address;
 
 use super::text::{self, HostPort};
 use crate::{Error, Result};

@@ -1,5 +1,8 @@
 //! Tells a step started by `srun` from a batch script, and finds the step's first node.
 
+use std::io;
+use std::process::{Command, Stdio};
+
 use super::launch::{Launch, bare_host};
 use super::placement::JobAddress;
 use crate::Result;
@@ -32,6 +35,20 @@ pub(super) fn job(launch: &Launch, _ranks: usize) -> Result<JobAddress> {
     };
     let opens = is_irregular.then(is_first_task).transpose()?;
     Ok(JobAddress { is_slurm_node: true, opens, ..JobAddress::new(first, key) })
+}
+
+/// The address that Slurm has for a node. No variable holds it, and `slurm.conf` need not either.
+pub(crate) fn node_address(node: &str) -> io::Result<String> {
+    let fail = |cause: &str| {
+        io::Error::other(format!(
+            "`scontrol show node {node}` gives no address ({cause}), so NCCL_STUB_RENDEZVOUS may be needed"
+        ))
+    };
+    let output = Command::new("scontrol").args(["show", "node", "--", node]).stdin(Stdio::null()).output();
+    let output = output.map_err(|cause| fail(&cause.to_string()))?;
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    let address = text.split_whitespace().find_map(|field| bare_host(field.strip_prefix("NodeAddr=")?));
+    address.map(|address| address.host).ok_or_else(|| fail(text.lines().next().unwrap_or("it printed nothing")))
 }
 
 /// The first node of a compressed list, and whether there are others.

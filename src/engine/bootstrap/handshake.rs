@@ -17,7 +17,7 @@ use crate::{Error, Result};
 /// Opens every connection and every id.
 pub const MARK: [u8; 8] = *b"ncclstub";
 /// Changes with any change to the wire. It is sent in native order, as data is, so it checks that too.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 pub fn random<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
@@ -71,15 +71,11 @@ pub struct Route {
     pub is_data: u32,
 }
 
-impl Route {
-    pub const RENDEZVOUS: Self = Self { from: u32::MAX, to: u32::MAX, is_data: 0 };
-}
-
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Claim {
     nonce: [u8; 16],
-    route: Route,
+    encrypts: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -90,7 +86,7 @@ struct Proven {
 }
 
 /// The caller's side. `InvalidData` means that the listener is not of this job.
-pub async fn call(reactor: &Reactor, socket: &Socket, secret: &Secret, route: Route) -> io::Result<()> {
+pub async fn connect(reactor: &Reactor, socket: &Socket, secret: &Secret) -> io::Result<()> {
     let refused = |why: &str| Err(io::Error::new(IoKind::InvalidData, why));
     let greeting: Greeting = reactor.read(socket).await?;
     if greeting.mark != MARK {
@@ -102,7 +98,7 @@ pub async fn call(reactor: &Reactor, socket: &Socket, secret: &Secret, route: Ro
             greeting.version
         ));
     }
-    let claim = Claim { nonce: random().map_err(io::Error::other)?, route };
+    let claim = Claim { nonce: random().map_err(io::Error::other)?, encrypts: 0 };
     let proof = secret.proof(b"caller", &greeting, &claim).finalize().into_bytes().into();
     reactor.write(socket, &Proven { claim, proof }).await?;
     let answer: [u8; 32] = reactor.read(socket).await?;
@@ -112,18 +108,31 @@ pub async fn call(reactor: &Reactor, socket: &Socket, secret: &Secret, route: Ro
     }
 }
 
-/// The listener's side, for the rank numbered `to`.
-pub async fn answer(reactor: &Reactor, socket: &Socket, secret: &Secret, to: u32) -> io::Result<Route> {
+/// The listener's side. It returns the index of the one of `secrets` that the caller holds.
+pub async fn accept(reactor: &Reactor, socket: &Socket, secrets: &[Secret]) -> io::Result<usize> {
     let greeting = Greeting { mark: MARK, version: VERSION, nonce: random().map_err(io::Error::other)? };
     reactor.write(socket, &greeting).await?;
     let Proven { claim, proof } = reactor.read(socket).await?;
-    if secret.proof(b"caller", &greeting, &claim).verify_slice(&proof).is_err() || claim.route.to != to {
+    let is_proven = |secret: &Secret| secret.proof(b"caller", &greeting, &claim).verify_slice(&proof).is_ok();
+    let Some(index) = secrets.iter().position(is_proven) else {
         // A plain no lets a rank with the wrong token say so, rather than try until its deadline.
         reactor.write(socket, &[0u8; 32]).await?;
         return Err(IoKind::PermissionDenied.into());
-    }
-    let answer: [u8; 32] = secret.proof(b"answer", &greeting, &claim).finalize().into_bytes().into();
-    reactor.write(socket, &answer).await.map(|()| claim.route)
+    };
+    let answer: [u8; 32] = secrets[index].proof(b"answer", &greeting, &claim).finalize().into_bytes().into();
+    reactor.write(socket, &answer).await.map(|()| index)
+}
+
+/// [`connect`], to the rank that `route` names.
+pub async fn call(reactor: &Reactor, socket: &Socket, secret: &Secret, route: Route) -> io::Result<()> {
+    connect(reactor, socket, &secret.derive(&route.to.to_le_bytes())).await?;
+    reactor.write(socket, &route).await
+}
+
+/// [`accept`], for the rank numbered `to`.
+pub async fn answer(reactor: &Reactor, socket: &Socket, secret: &Secret, to: u32) -> io::Result<Route> {
+    accept(reactor, socket, &[secret.derive(&to.to_le_bytes())]).await?;
+    reactor.read(socket).await
 }
 
 /// Whether a listener hung up during the handshake, as a crowded or closing one does. Another try may work.

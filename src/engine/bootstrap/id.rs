@@ -6,8 +6,9 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::handshake::{MARK, Secret, VERSION, random};
-use super::network::{self, Host};
+use super::handshake::{MARK, VERSION, random};
+use super::lookup::Host;
+use super::network;
 use super::rendezvous::Rendezvous;
 use super::server;
 use crate::config::Settings;
@@ -62,7 +63,7 @@ impl UniqueId {
     pub(crate) fn open(settings: &Settings) -> Result<Self> {
         match launcher::named_address()? {
             Some(address) => Self::encode(&Contents::Address(address)),
-            None => Self::open_at(network::interfaces()?.into_iter().map(|(_, address)| address).collect(), settings),
+            None => Self::open_at(network::interfaces()?.into_iter().map(|it| it.address).collect(), settings),
         }
     }
 
@@ -87,7 +88,7 @@ impl UniqueId {
                 outcome => break outcome?,
             };
         };
-        server::serve_detached(listener, id.rendezvous(settings)?.secret, settings).map(|()| id)
+        server::serve_detached(listener, &id.rendezvous(settings)?, settings).map(|()| id)
     }
 
     /// The id's bytes, to send to the other ranks.
@@ -109,12 +110,7 @@ impl UniqueId {
 
     pub(crate) fn rendezvous(&self, settings: &Settings) -> Result<Rendezvous> {
         Ok(match self.contents()? {
-            Contents::Open { secret, port, hosts } => Rendezvous {
-                hosts,
-                ports: vec![port],
-                secret: Secret::from_text(&["id"]).derive(&secret),
-                is_open: true,
-            },
+            Contents::Open { secret, port, hosts } => Rendezvous::of_id(hosts, port, &secret),
             Contents::Address(address) => Rendezvous::at(&JobAddress::new(address, String::new()), settings),
         })
     }

@@ -1,11 +1,15 @@
 //! How ranks find each other and connect.
 //!
 //! Each rank opens its listeners and hands its [`PeerInfo`] to a rendezvous, which sends the roster to all. Every
-//! pair then connects directly. Ranks made from an existing communicator swap cards over its control channel.
+//! pair then connects directly. Ranks made from an existing communicator swap peer info over its control channel.
 
+mod addressing;
 mod client;
+mod dial;
+mod discovery;
 mod handshake;
 mod id;
+mod lookup;
 mod mesh;
 mod network;
 mod peer_info;

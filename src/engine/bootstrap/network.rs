@@ -1,59 +1,38 @@
-//! Interfaces, names and ports.
+//! Interfaces and ports.
 
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use serde::{Deserialize, Serialize};
+use if_addrs::IfAddr;
 
-use crate::config::Settings;
-use crate::config::text;
+use crate::config::{Settings, text};
 use crate::os::Socket;
 use crate::{Error, Result};
 
-/// A host as peers are told it. Each resolves a name for itself.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Host {
-    Ip(IpAddr),
-    Name(String),
+const IFNAME: &str = "NCCL_SOCKET_IFNAME";
+
+/// One address of a network interface.
+#[derive(Clone, Debug)]
+pub struct Interface {
+    pub name: String,
+    pub address: IpAddr,
+    prefix: u32,
 }
 
-impl Host {
-    pub fn new(text: &str) -> Self {
-        text.parse().map_or_else(|_| Self::Name(text.to_owned()), Self::Ip)
-    }
-
-    /// Whether this can only mean the machine that reads it. A name that merely resolves to loopback here
-    /// may still be how other machines reach this one.
-    pub fn is_loopback(&self) -> bool {
-        match self {
-            Self::Ip(ip) => ip.is_loopback(),
-            Self::Name(name) => name.trim_end_matches('.') == "localhost",
+impl Interface {
+    /// Whether `other` is in this interface's subnet.
+    pub fn is_beside(&self, other: IpAddr) -> bool {
+        match (self.address, other) {
+            (IpAddr::V4(own), IpAddr::V4(other)) => (own.to_bits() ^ other.to_bits()).leading_zeros() >= self.prefix,
+            (IpAddr::V6(own), IpAddr::V6(other)) => (own.to_bits() ^ other.to_bits()).leading_zeros() >= self.prefix,
+            _ => false,
         }
-    }
-
-    pub fn resolve(&self, port: u16) -> Result<Vec<SocketAddr>> {
-        let name = match self {
-            Self::Ip(ip) => return Ok(vec![SocketAddr::new(*ip, port)]),
-            Self::Name(name) => name,
-        };
-        let mut addresses: Vec<SocketAddr> = match self.is_loopback() {
-            // Which families a resolver gives for this name varies, and the listener may have either.
-            true => vec![(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()],
-            false => (name.as_str(), port)
-                .to_socket_addrs()
-                .map_err(|cause| Error::system(format_args!("resolve the host name {name:?}"), cause))?
-                .collect(),
-        };
-        let allowed = family()?;
-        addresses.retain(|address| allowed(&address.ip()));
-        if addresses.is_empty() {
-            return Err(Error::config(format_args!("{name:?} has no address that NCCL_SOCKET_FAMILY allows")));
-        }
-        Ok(addresses)
     }
 }
 
-fn family() -> Result<fn(&IpAddr) -> bool> {
+/// The test that `NCCL_SOCKET_FAMILY` sets for addresses.
+pub fn family() -> Result<fn(&IpAddr) -> bool> {
     let parse = |family: &str| match family.to_ascii_uppercase().as_str() {
         "AF_INET" => Some(IpAddr::is_ipv4 as fn(&IpAddr) -> bool),
         "AF_INET6" => Some(IpAddr::is_ipv6 as _),
@@ -62,36 +41,47 @@ fn family() -> Result<fn(&IpAddr) -> bool> {
     Ok(text::parsed("NCCL_SOCKET_FAMILY", "AF_INET or AF_INET6", parse)?.unwrap_or(|_| true))
 }
 
-/// The addresses that `NCCL_SOCKET_IFNAME` picks, or `None` if it is not set.
-pub fn chosen_addresses() -> Result<Option<Vec<IpAddr>>> {
-    if text::variable("NCCL_SOCKET_IFNAME")?.is_none() {
-        return Ok(None);
-    }
-    Ok(Some(interfaces()?.into_iter().map(|(_, address)| address).collect()))
+/// Those of `addresses` that pass [`family`]. A bad value of its variable is for the caller to have refused.
+pub fn of_allowed_family(addresses: impl IntoIterator<Item = IpAddr>) -> Vec<IpAddr> {
+    addresses.into_iter().filter(family().unwrap_or(|_| true)).collect()
 }
 
-/// The usable interfaces and their addresses, best first. There is at least one.
-pub fn interfaces() -> Result<Vec<(String, IpAddr)>> {
+/// The interfaces that `NCCL_SOCKET_IFNAME` picks, or `None` if it is not set.
+pub fn chosen_interfaces() -> Result<Option<Vec<Interface>>> {
+    text::variable(IFNAME)?.map(|_| interfaces()).transpose()
+}
+
+/// The usable interfaces, best first. There is at least one.
+pub fn interfaces() -> Result<Vec<Interface>> {
     let all = if_addrs::get_if_addrs().map_err(|cause| Error::system("list the network interfaces", cause))?;
-    // A link-local IPv6 address means nothing without its interface, which peers cannot know.
-    let all = all.into_iter().filter(|interface| !(interface.ip().is_ipv6() && interface.is_link_local()));
-    let mut all: Vec<_> = all.map(|interface| (interface.ip(), interface.name)).map(|(ip, name)| (name, ip)).collect();
-    let (filter, allowed) = (text::variable("NCCL_SOCKET_IFNAME")?, family()?);
-    let mut names: Vec<_> = all.iter().map(|(name, _)| name.clone()).collect();
-    all.retain(|(name, address)| allowed(address) && filter.as_ref().is_none_or(|filter| matches(filter, name)));
-    if all.is_empty() {
-        names.sort();
-        names.dedup();
-        let (filter, names) = (filter.unwrap_or_default(), names.join(", "));
+    let (filter, allowed) = (text::variable(IFNAME)?, family()?);
+    let usable = all.iter().filter(|found| {
+        // A link-local IPv6 address means nothing without its interface, which peers cannot know.
+        let has_meaning = !(found.ip().is_ipv6() && found.is_link_local());
+        let is_chosen = allowed(&found.ip()) && filter.as_ref().is_none_or(|filter| matches(filter, &found.name));
+        found.is_oper_up() && has_meaning && is_chosen
+    });
+    let describe = |found: &if_addrs::Interface| {
+        let prefix = match &found.addr {
+            IfAddr::V4(address) => address.prefixlen,
+            IfAddr::V6(address) => address.prefixlen,
+        };
+        Interface { name: found.name.clone(), address: found.ip(), prefix: prefix.into() }
+    };
+    let mut usable: Vec<_> = usable.map(describe).collect();
+    if usable.is_empty() {
+        let names = all.iter().map(|found| found.name.clone() + if found.is_oper_up() { "" } else { " (down)" });
         return Err(Error::config(format_args!(
-            "no address fits NCCL_SOCKET_IFNAME={filter:?} and NCCL_SOCKET_FAMILY; the interfaces here are: {names}"
+            "no address fits {} and NCCL_SOCKET_FAMILY; the interfaces here are: {}",
+            text::assignment(IFNAME, &filter.unwrap_or_default()),
+            Vec::from_iter(BTreeSet::from_iter(names)).join(", ")
         )));
     }
-    all.sort_by_key(|(name, address)| {
+    usable.sort_by_key(|Interface { name, address, .. }| {
         let is_bridge = name.starts_with("docker") || name.starts_with("virbr");
         (address.is_loopback(), is_bridge, !name.starts_with("ib"), address.is_ipv6())
     });
-    Ok(all)
+    Ok(usable)
 }
 
 /// NCCL's syntax: prefixes with commas between. A leading `^` excludes, and then `=` asks for whole names.

@@ -1,11 +1,12 @@
 //! What a rank tells the others about itself, and the listeners that it speaks of.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
+pub use super::addressing::Addressing as Site;
+use super::addressing::{Addressing, PeerAddress};
 use super::handshake::{Secret, random};
-use super::network::{self, Host};
 use crate::config::Settings;
 use crate::os::{self, Socket};
 use crate::{Backend, Error, ErrorKind, Result, Transport};
@@ -24,17 +25,8 @@ pub struct PeerInfo {
     pub allows_tcp: bool,
     /// Whether the rank names a device or requires NCCL.
     pub wants_gpu: bool,
-    /// The host, unless it is the rendezvous's, and the port.
-    address: (Option<Host>, u16),
-}
-
-/// How a rank listens for its peers, and reaches them.
-#[derive(Clone, Debug)]
-pub struct Addressing {
-    /// Where to listen; `None` for every interface.
-    pub bind: Option<IpAddr>,
-    /// The address at which this rank reached the rendezvous, and so the ranks on that host.
-    pub rendezvous: IpAddr,
+    /// `None` for a rank with no TCP listener.
+    pub address: Option<PeerAddress>,
 }
 
 /// The listeners of a rank that is joining. They close once it is connected.
@@ -45,7 +37,7 @@ pub struct Listeners {
 }
 
 impl PeerInfo {
-    /// Describes the calling thread, and opens its listeners at `addressing`. A world of threads has no addressing.
+    /// Describes the calling thread, and opens its listeners as `addressing` says. A world of threads has none.
     pub fn new(addressing: Option<&Addressing>, settings: &Settings) -> Result<(Self, Listeners)> {
         let mut processors = Vec::new();
         for processor in os::usable_processors() {
@@ -60,7 +52,7 @@ impl PeerInfo {
             allows_shm: settings.transport != Transport::Tcp,
             allows_tcp: settings.transport != Transport::Shm,
             wants_gpu: settings.device.is_some() || settings.backend == Backend::Nccl,
-            address: (None, 0),
+            address: None,
         };
         let mut listeners = Listeners::default();
         let Some(addressing) = addressing else { return Ok((info, listeners)) };
@@ -75,12 +67,8 @@ impl PeerInfo {
             }
         }
         if info.allows_tcp {
-            let (listener, port) = network::listen(addressing.bind.as_slice(), &network::allowed_ports(settings))?;
-            listeners.tcp = Some(listener);
-            info.address = match &settings.advertise {
-                Some(advertised) => (Some(Host::new(&advertised.host)), advertised.port.unwrap_or(port)),
-                None => (addressing.bind.map(Host::Ip), port),
-            };
+            let (listener, address) = addressing.listen(settings)?;
+            (listeners.tcp, info.address) = (Some(listener), Some(address));
         }
         Ok((info, listeners))
     }
@@ -89,15 +77,19 @@ impl PeerInfo {
         hex::encode(self.nonce)
     }
 
-    /// Where a rank at `addressing` can dial this one.
+    /// Where a rank at `addressing` can dial this one. Names are looked up once, and the call blocks meanwhile.
     pub fn addresses(&self, addressing: &Addressing) -> Result<Vec<SocketAddr>> {
-        let (host, port) = &self.address;
-        host.as_ref().unwrap_or(&Host::Ip(addressing.rendezvous)).resolve(*port)
+        let (reactor, Some(address)) = (super::reactor::Reactor::default(), &self.address) else { return Ok(vec![]) };
+        let mut lookup: super::reactor::Job<'_, _> = Box::pin(addressing.candidates(&reactor, address));
+        loop {
+            match super::reactor::advance(&mut lookup) {
+                Some(found) => return found.map_err(|cause| Error::system("find a peer", cause)),
+                None => reactor.wait(),
+            }
+        }
     }
 
     pub fn processors(&self) -> impl Iterator<Item = usize> {
         (0..self.processors.len() * 64).filter(|processor| self.processors[processor / 64] >> (processor % 64) & 1 == 1)
     }
 }
-
-pub use Addressing as Site;

@@ -1,9 +1,10 @@
-//! Where a job's ranks meet, whether an id, an address or a launcher says so.
+//! Where a job's ranks find each other, whether an id, an address or a launcher says so.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use super::handshake::Secret;
-use super::network::{self, Host};
+use super::lookup::Host;
+use super::network;
 use crate::Result;
 use crate::config::Settings;
 use crate::config::launcher::JobAddress;
@@ -19,55 +20,90 @@ pub struct Rendezvous {
     pub hosts: Vec<Host>,
     /// The rendezvous is on one of these.
     pub ports: Vec<u16>,
+    /// The job's secret.
     pub secret: Secret,
-    /// Whether the rendezvous was open before anyone was told of it. If not, rank 0 opens it.
-    pub is_open: bool,
+    /// Whether every rank must be on this host.
+    pub is_private: bool,
+    /// What a launcher or the user said, if a rank is to open the rendezvous. An id's is open from the start.
+    pub named: Option<JobAddress>,
 }
 
 impl Rendezvous {
-    /// A rendezvous at a place that was named, whose secret comes from the token.
+    /// The rendezvous that an id's maker has opened.
+    pub fn of_id(hosts: Vec<Host>, port: u16, random: &[u8]) -> Self {
+        let is_private = hosts.iter().all(|host| host.literal().is_some_and(|all| all.iter().all(IpAddr::is_loopback)));
+        Self { hosts, ports: vec![port], secret: Secret::from_text(&["id"]).derive(random), is_private, named: None }
+    }
+
+    /// A rendezvous at an address that was named, whose secret comes from the token.
     pub fn at(address: &JobAddress, settings: &Settings) -> Self {
         let token = settings.token.as_ref().map_or("", |token| &token.0);
         let JobAddress { host, key, .. } = address;
-        let ports = host.port.map_or_else(|| candidates(key, settings), |port| vec![port]);
-        let secret = Secret::from_text(&["secret", key, token]);
-        let rendezvous = Self { hosts: vec![Host::new(&host.host)], ports, secret, is_open: false };
-        if token.is_empty() && !rendezvous.is_loopback() {
-            tracing::warn!(%host, "rendezvous without NCCL_STUB_TOKEN: anyone who can reach that host can join the job");
+        let is_private = host.is_loopback() && !address.may_span_hosts;
+        if token.is_empty() && !is_private {
+            tracing::warn!(%host, "joining without NCCL_STUB_TOKEN: anyone who can reach that host can join the job");
         }
-        rendezvous
+        Self {
+            hosts: vec![Host::new(&host.host)],
+            ports: host.port.map_or_else(|| candidates(key, settings), |port| vec![port]),
+            secret: Secret::from_text(&["secret", key, token]),
+            is_private,
+            named: Some(address.clone()),
+        }
     }
 
-    /// Whether every rank must be on this host.
-    pub fn is_loopback(&self) -> bool {
-        self.hosts.iter().all(Host::is_loopback)
+    /// What the rendezvous and its clients prove. A rank's listener on a candidate port cannot pass for the server.
+    pub fn server_secret(&self) -> Secret {
+        self.secret.derive(b"rendezvous")
     }
 
-    /// Everywhere that the rendezvous may be, best first.
-    pub fn addresses(&self) -> Result<Vec<SocketAddr>> {
-        let hosts = self.hosts.iter().map(|host| host.resolve(0)).collect::<Result<Vec<_>>>()?.concat();
-        Ok(self.ports.iter().flat_map(|&port| hosts.iter().map(move |host| SocketAddr::new(host.ip(), port))).collect())
+    /// The rank that opens the rendezvous, if that is known beforehand.
+    pub fn opener(&self) -> Option<usize> {
+        self.named.as_ref().filter(|named| named.opens.is_none()).map(|_| 0)
+    }
+
+    pub fn is_opened_by(&self, rank: usize) -> bool {
+        self.named.as_ref().is_some_and(|named| named.opens.unwrap_or(rank == 0))
+    }
+
+    /// Every candidate port at each of `hosts`, best first.
+    pub fn addresses(&self, hosts: &[IpAddr]) -> Vec<SocketAddr> {
+        self.ports.iter().flat_map(|&port| hosts.iter().map(move |&host| SocketAddr::new(host, port))).collect()
     }
 
     /// Opens the rendezvous's listener, and gives the addresses at which this host reaches it.
     pub fn listen(&self) -> Result<(Socket, Vec<SocketAddr>)> {
-        let keeps_to_loopback =
-            network::chosen_addresses()?.is_some_and(|chosen| chosen.iter().all(IpAddr::is_loopback));
-        // Otherwise listen everywhere: this host's own idea of its name may be wrong, or it may have none.
-        let mut local = Vec::new();
-        if self.is_loopback() || keeps_to_loopback {
-            local.extend(self.addresses()?.iter().map(SocketAddr::ip).filter(IpAddr::is_loopback));
-        }
+        let local = self.local_addresses()?;
         let (listener, port) = network::listen(&local, &self.ports)?;
         let reached = match listener.local() {
             Ok(bound) if !local.is_empty() => vec![bound],
-            _ => vec![(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()],
+            _ => LOOPBACK.map(|host| SocketAddr::new(host, port)).to_vec(),
         };
         Ok((listener, reached))
     }
+
+    /// Where something on this host listens on a candidate port other than `own`.
+    pub fn taken_addresses(&self, own: Option<u16>) -> Result<Vec<SocketAddr>> {
+        let local = self.local_addresses()?;
+        let taken = self.ports.iter().filter(|&&port| Some(port) != own && network::listen(&local, &[port]).is_err());
+        let hosts = if local.is_empty() { &LOOPBACK[..] } else { &local };
+        Ok(taken.flat_map(|&port| hosts.iter().map(move |&host| SocketAddr::new(host, port))).collect())
+    }
+
+    /// The loopback addresses to listen at. With none it listens everywhere: this host's own idea of its name may be
+    /// wrong, or it may have none.
+    fn local_addresses(&self) -> Result<Vec<IpAddr>> {
+        let keeps_to_loopback = network::chosen_interfaces()?.is_some_and(|chosen| chosen[0].address.is_loopback());
+        if !self.is_private && !keeps_to_loopback {
+            return Ok(Vec::new());
+        }
+        Ok(self.hosts.iter().flat_map(Host::resolve_blocking).flatten().filter(IpAddr::is_loopback).collect())
+    }
 }
 
-/// The ports on which the job with this key may meet. Another job may hold some; the secret tells them apart.
+const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+
+/// The ports that the job with this key may use. Another job may hold some; the secret tells them apart.
 fn candidates(key: &str, settings: &Settings) -> Vec<u16> {
     let hash = usize::from(u16::from_le_bytes(Secret::from_text(&["ports", key]).prefix()));
     let (ports, count) = match settings.ports.clone() {

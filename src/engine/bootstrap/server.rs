@@ -1,7 +1,7 @@
 //! The rendezvous: it collects the ranks' peer info, sends out the roster, and passes on any failure until
 //! every rank is connected.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::thread::JoinHandle;
@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::handshake::{self, Acceptor, Route, Secret};
+use super::handshake::{self, Acceptor, Secret};
 use super::peer_info::PeerInfo;
 use super::reactor::{Job, Reactor};
+use super::rendezvous::Rendezvous;
 use crate::config::Settings;
 use crate::engine::wire::{self, Framed};
 use crate::error::WireError;
@@ -22,6 +23,10 @@ use crate::{Error, ErrorKind, Result};
 
 /// How long a join that has found a mismatch stays open, so that the ranks just behind are shown it too.
 pub const MISMATCH_LINGER: Duration = Duration::from_secs(1);
+/// The same where two jobs have one identity. Their ranks were not started together, so they may be further behind.
+const DUPLICATE_LINGER: Duration = Duration::from_secs(5);
+/// The same for an id, whose maker does not wait for it.
+const ID_LINGER: Duration = Duration::from_secs(10);
 
 /// What a rank says to the rendezvous.
 #[derive(Debug, Serialize, Deserialize)]
@@ -34,8 +39,11 @@ pub enum ClientMessage {
     },
     /// This rank's deadline has come. Only the rendezvous knows whom to name.
     Overdue(Duration),
-    Connected,
+    /// This rank has done what it does with the roster, and has this to tell the others.
+    Finished(Vec<u8>),
     Failed(WireError),
+    /// The caller was about to open the same job's rendezvous.
+    Duplicate(WireError),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -43,7 +51,7 @@ pub enum ServerMessage {
     /// The rendezvous runs in this rank's process, so if it goes, so has that rank.
     HostedBy(usize),
     Roster(Vec<PeerInfo>),
-    AllConnected,
+    AllFinished(Vec<Vec<u8>>),
     Failed(WireError),
 }
 
@@ -54,32 +62,51 @@ pub fn process_token() -> u64 {
 }
 
 /// Runs the rendezvous of an id, which may outlive any use of it.
-pub fn serve_detached(listener: Socket, secret: Secret, settings: &Settings) -> Result<()> {
-    let (linger, settings) = (settings.timeout.min(Duration::from_secs(10)), settings.clone());
-    os::spawn("nccl-stub-meet", move || serve(listener, &secret, &settings, &|_| linger, &AtomicBool::new(false)))
-        .map(drop)
+pub fn serve_detached(listener: Socket, rendezvous: &Rendezvous, settings: &Settings) -> Result<()> {
+    spawn(listener, rendezvous, settings, Arc::default()).map(drop)
 }
 
-/// The rendezvous that rank 0 runs. Dropping it frees the port for the next job.
+fn spawn(listener: Socket, rendezvous: &Rendezvous, settings: &Settings, flags: Arc<Flags>) -> Result<JoinHandle<()>> {
+    let state = State {
+        is_for_id: rendezvous.named.is_none(),
+        rank_variable: rendezvous.named.as_ref().and_then(|named| named.rank_variable),
+        ..State::default()
+    };
+    let (secret, settings) = (rendezvous.server_secret(), settings.clone());
+    os::spawn("nccl-stub-serve", move || serve(listener, secret, state, &settings, &flags))
+}
+
+/// The rendezvous that a rank runs. Dropping it frees the port for the next job.
 pub struct Server {
-    dismissed: Arc<AtomicBool>,
+    flags: Arc<Flags>,
     thread: Option<JoinHandle<()>>,
 }
 
+#[derive(Default)]
+struct Flags {
+    /// The rank that runs the server is no longer joining.
+    has_given_up: AtomicBool,
+    must_stop: AtomicBool,
+}
+
 impl Server {
-    pub fn start(listener: Socket, secret: Secret, settings: &Settings) -> Result<Self> {
-        let dismissed = Arc::new(AtomicBool::new(false));
-        let (flag, settings) = (dismissed.clone(), settings.clone());
-        // Rank 0 waits for this thread, so it stays on only where the others are likely to be just behind.
-        let linger = |error: &Error| if error.kind() == ErrorKind::Mismatch { MISMATCH_LINGER } else { Duration::ZERO };
-        let thread = os::spawn("nccl-stub-meet", move || serve(listener, &secret, &settings, &linger, &flag))?;
-        Ok(Self { dismissed, thread: Some(thread) })
+    pub fn start(listener: Socket, rendezvous: &Rendezvous, settings: &Settings) -> Result<Self> {
+        let flags = Arc::<Flags>::default();
+        Ok(Self { thread: Some(spawn(listener, rendezvous, settings, flags.clone())?), flags })
+    }
+
+    /// After a failure, waits for as long as the server stays open to tell the ranks that are yet to come.
+    pub fn wait_for_latecomers(&self, settings: &Settings) {
+        self.flags.has_given_up.store(true, Ordering::Relaxed);
+        while self.thread.as_ref().is_some_and(|thread| !thread.is_finished()) && !settings.interrupted() {
+            std::thread::sleep(Duration::from_millis(5));
+        }
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        self.dismissed.store(true, Ordering::Relaxed);
+        self.flags.must_stop.store(true, Ordering::Relaxed);
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
@@ -91,31 +118,27 @@ struct Registration {
 
 #[derive(Default)]
 struct State {
+    is_for_id: bool,
+    rank_variable: Option<&'static str>,
     /// Empty until the first rank says how large the world is.
     roster: Vec<Option<PeerInfo>>,
     first_rank: usize,
     hosted_by: Option<usize>,
     arrivals: usize,
-    connected: BTreeSet<usize>,
+    finished: BTreeMap<usize, Vec<u8>>,
     failure: Option<(Error, Instant)>,
+    has_duplicate: bool,
 }
 
-/// After a failure, ranks that come within `linger` are told of it too.
-fn serve(
-    listener: Socket,
-    secret: &Secret,
-    settings: &Settings,
-    linger: &dyn Fn(&Error) -> Duration,
-    dismissed: &AtomicBool,
-) {
+fn serve(listener: Socket, secret: Secret, mut state: State, settings: &Settings, flags: &Flags) {
     let (reactor, mut unused) = (&Reactor::default(), Stopwatch::start());
     // A rank that is turned away here calls again, so none needs a place kept for it.
     let mut acceptor = Some(Acceptor::new(listener, 0));
-    let (mut state, mut clients) = (State::default(), Vec::<Registration>::new());
+    let mut clients = Vec::<Registration>::new();
     let greet = |socket: Socket| -> Job<'_, _> {
         Box::pin(async move {
             socket.set_tcp_nodelay(true).and_then(|()| socket.watch_host(settings.host_timeout))?;
-            handshake::answer(reactor, &socket, secret, Route::RENDEZVOUS.to).await?;
+            handshake::accept(reactor, &socket, &[secret]).await?;
             Ok(Registration { connection: Framed::new(socket), rank: None })
         })
     };
@@ -123,11 +146,12 @@ fn serve(
         if let Some(Err(error)) = acceptor.as_mut().map(|acceptor| acceptor.admit(reactor, &mut clients, greet)) {
             state.fail(error.context("the rendezvous failed"));
         }
-        let is_dismissed = dismissed.load(Ordering::Relaxed);
+        let must_stop = flags.must_stop.load(Ordering::Relaxed);
+        let has_given_up = must_stop || flags.has_given_up.load(Ordering::Relaxed);
         let hosted_by = state.hosted_by;
         clients.retain_mut(|client| state.attend(reactor, client));
-        if is_dismissed {
-            state.fail(Error::of_rank(ErrorKind::Aborted, 0, "gave up joining"));
+        if has_given_up {
+            state.fail(Error::of_rank(ErrorKind::Aborted, state.hosted_by.unwrap_or(0), "gave up joining"));
         }
 
         // The host's own rank hears last: once it has heard, its process may exit.
@@ -138,8 +162,7 @@ fn serve(
         if let Some((error, since)) = &state.failure {
             announce(&mut clients, &ServerMessage::Failed(error.into()));
             clients.retain(|client| client.rank.is_none());
-            let all_know = acceptor.is_none() || (1..=state.arrivals).contains(&state.roster.len());
-            if all_know && error.kind() != ErrorKind::Mismatch || since.elapsed() >= linger(error) {
+            if must_stop || since.elapsed() >= state.linger(error, acceptor.is_some()).min(settings.timeout) {
                 return;
             }
         } else if state.roster.is_empty() {
@@ -151,8 +174,8 @@ fn serve(
             acceptor = None;
             announce(&mut clients, &ServerMessage::Roster(state.roster.iter().flatten().cloned().collect()));
             reactor.wake_at(Instant::now());
-        } else if state.connected.len() == state.roster.len() {
-            return announce(&mut clients, &ServerMessage::AllConnected);
+        } else if state.finished.len() == state.roster.len() {
+            return announce(&mut clients, &ServerMessage::AllFinished(state.finished.into_values().collect()));
         }
         reactor.wait();
     }
@@ -166,6 +189,20 @@ fn announce(clients: &mut [Registration], answer: &ServerMessage) {
 impl State {
     fn fail(&mut self, error: Error) {
         self.failure.get_or_insert((error, Instant::now()));
+    }
+
+    /// How long after `error` a rank that comes is still told of it.
+    fn linger(&self, error: &Error, is_listening: bool) -> Duration {
+        let have_come = |jobs: usize| (1..=self.arrivals).contains(&(jobs * self.roster.len()));
+        match error.kind() {
+            _ if self.has_duplicate && have_come(2) => Duration::ZERO,
+            _ if self.has_duplicate => DUPLICATE_LINGER,
+            // A rank that runs the server waits for it, so it stays only where others are likely to be just behind.
+            ErrorKind::Mismatch if !self.is_for_id => MISMATCH_LINGER,
+            ErrorKind::Mismatch => ID_LINGER,
+            _ if self.is_for_id && is_listening && !have_come(1) => ID_LINGER,
+            _ => Duration::ZERO,
+        }
     }
 
     /// Hears all that `client` has to say, and returns whether it is still there.
@@ -185,7 +222,11 @@ impl State {
                 (Ok(ClientMessage::Overdue(timeout)), Some(rank)) => {
                     self.straggler(rank, timeout).into_iter().for_each(|error| self.fail(error));
                 }
-                (Ok(ClientMessage::Connected), Some(rank)) => _ = self.connected.insert(rank),
+                (Ok(ClientMessage::Finished(findings)), Some(rank)) => _ = self.finished.insert(rank, findings),
+                (Ok(ClientMessage::Duplicate(error)), None) => {
+                    (self.has_duplicate, self.arrivals) = (true, self.arrivals + 1);
+                    self.fail(error.into());
+                }
                 (Ok(ClientMessage::Failed(error)), rank) => {
                     (client.rank, self.arrivals) =
                         (rank.or(Some(usize::MAX)), self.arrivals + usize::from(rank.is_none()));
@@ -209,13 +250,13 @@ impl State {
     /// Names the rank that `waiter` is waiting for, unless its answer is already on its way.
     fn straggler(&self, waiter: usize, timeout: Duration) -> Option<Error> {
         let mut ranks = 0..self.roster.len();
-        if !self.connected.contains(&waiter) {
+        if !self.finished.contains_key(&waiter) {
             let absent: Vec<_> = ranks.filter(|&rank| self.roster[rank].is_none()).collect();
             return (!absent.is_empty()).then(|| never_joined(&absent, timeout));
         }
         let predicate = format!("did not finish joining: it is stopped (timed out after {timeout:?})");
         ranks
-            .find(|rank| !self.connected.contains(rank))
+            .find(|rank| !self.finished.contains_key(rank))
             .map(|rank| Error::of_rank(ErrorKind::Timeout, rank, predicate))
     }
 
@@ -224,7 +265,12 @@ impl State {
             (self.roster, self.first_rank) = (vec![None; world.ranks], world.rank);
         }
         let first = World { rank: self.first_rank, ranks: self.roster.len() };
-        check_rank(first, world, |rank| self.roster[rank].is_some()).map(|()| self.roster[world.rank] = Some(info))
+        check_rank(first, world, |rank| self.roster[rank].is_some()).map_err(|error| match self.rank_variable {
+            Some(variable) => error.context(format_args!("ranks are numbered by {variable}")),
+            None => error,
+        })?;
+        self.roster[world.rank] = Some(info);
+        Ok(())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use nccl_stub::ErrorKind::{RankLost, System};
+use nccl_stub::ErrorKind::RankLost;
 use rustix::process::Signal;
 
 use super::host::{Host, job_on};
@@ -11,7 +11,7 @@ use crate::harness::*;
 const TCP: (&str, &str) = ("NCCL_STUB_TRANSPORT", "tcp");
 
 #[track_caller]
-fn works(mut job: Job, meet: Option<Meet>) {
+pub fn works(mut job: Job, meet: Option<Meet>) {
     let (meet, ranks) = (meet.unwrap_or_else(|| job.meet()), job.len());
     job.start_joining(&meet, ranks, PATIENT);
     job.succeeds();
@@ -35,7 +35,6 @@ fn decoy_interfaces_and_wrong_host_names_need_no_settings() {
     first.overlay("/etc/hosts", "");
     works(job_on([&first, &second, &first, &second], &[TCP]), None);
     works(job_on([&first, &second, &second], &[TCP, ("NCCL_COMM_ID", "node:5000")]), Some(Meet::Address));
-    first.rank(&[("NCCL_COMM_ID", "node:5000")]).refuses(Meet::Address.join(1, 2, PATIENT)).is(System, "\"node\"");
     first.run("echo 127.0.1.1 node > /etc/hosts");
     works(job_on([&first, &second, &first, &second], &[TCP, ("NCCL_COMM_ID", "node:5000")]), Some(Meet::Address));
     works(job_on([&first, &first, &second], &[TCP, ("NCCL_COMM_ID", "node:5000")]), Some(Meet::Address));

@@ -1,0 +1,193 @@
+//! Opens the rendezvous, or finds it: its name may not be published yet, and its port not be open.
+
+use std::cell::Cell;
+use std::io::{self, ErrorKind as IoKind};
+use std::net::{IpAddr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use super::handshake;
+use super::lookup::{self, Host};
+use super::reactor::{Job, Reactor, advance, advance_all};
+use super::rendezvous::Rendezvous;
+use super::server::{ClientMessage, Server};
+use super::{dial, network};
+use crate::config::{Settings, launcher};
+use crate::engine::wire::{self, Framed};
+use crate::operation::World;
+use crate::os::{self, Socket, Stopwatch};
+use crate::{Error, ErrorKind, Result};
+
+/// How long a running rendezvous can take to answer.
+pub const REPLY: Duration = Duration::from_secs(1);
+/// A Slurm node's name that resolves may still be another machine's. After this long, Slurm is asked too.
+const DOUBT: Duration = Duration::from_secs(10);
+
+pub fn check_interrupt(world: World, settings: &Settings) -> Result<()> {
+    if settings.interrupted() {
+        return Err(Error::of_rank(ErrorKind::Aborted, world.rank, "aborted while joining: interrupted"));
+    }
+    Ok(())
+}
+
+pub struct Discovery<'a> {
+    pub reactor: &'a Reactor,
+    pub rendezvous: &'a Rendezvous,
+    pub world: World,
+    pub settings: &'a Settings,
+}
+
+/// What is known of the rendezvous's host.
+struct Lookup {
+    hosts: Vec<Host>,
+    addresses: Vec<IpAddr>,
+    failures: Vec<String>,
+}
+
+impl Discovery<'_> {
+    /// Connects to the rendezvous. If this rank is the one to open it, it is put in `server`.
+    pub fn connect(&self, server: &mut Option<Server>, waited: &mut Stopwatch) -> Result<Socket> {
+        network::family()?;
+        if !self.rendezvous.is_opened_by(self.world.rank) {
+            return self.find(None, waited);
+        }
+        let opened = self.rendezvous.listen();
+        // This comes before the server starts, and so before this job's own ranks can take any port.
+        let taken = self.rendezvous.taken_addresses(opened.as_ref().ok().map(|(_, reached)| reached[0].port()))?;
+        let reached = opened.and_then(|(listener, reached)| {
+            *server = Some(Server::start(listener, self.rendezvous, self.settings)?);
+            Ok(reached)
+        });
+        self.refuse_duplicate(&taken)?;
+        self.find(Some(reached?), waited)
+    }
+
+    async fn call(&self, address: SocketAddr) -> io::Result<Socket> {
+        let socket = self.reactor.dial(address).await?;
+        socket.set_tcp_nodelay(true).and_then(|()| socket.watch_host(self.settings.host_timeout))?;
+        handshake::connect(self.reactor, &socket, &self.rendezvous.server_secret()).await.map(|()| socket)
+    }
+
+    /// If this job's rendezvous is open already, nothing tells the two jobs' other ranks apart, so both must fail.
+    fn refuse_duplicate(&self, taken: &[SocketAddr]) -> Result<()> {
+        let deadline = Cell::new(Instant::now() + REPLY);
+        let call = |&address| Box::pin(dial::until(self.reactor, &deadline, self.call(address))) as Job<'_, _>;
+        let mut calls: Vec<_> = taken.iter().map(call).collect();
+        let first = loop {
+            match advance_all(&mut calls).into_iter().find_map(Result::ok) {
+                Some(first) => break first,
+                None if calls.is_empty() => return Ok(()),
+                None => check_interrupt(self.world, self.settings).map(|()| self.reactor.wait())?,
+            }
+        };
+        let variable = self.rendezvous.named.as_ref().and_then(|named| named.rank_variable).unwrap_or("the rank");
+        let predicate = format_args!(
+            "joined twice: a second rank {} was started for the same job. Give each job its own port or \
+             NCCL_STUB_TOKEN, and check that {variable} differs between a job's processes",
+            self.world.rank
+        );
+        let error = Error::of_rank(ErrorKind::Mismatch, self.world.rank, predicate);
+        Framed::new(first).send(&wire::encode(&ClientMessage::Duplicate((&error).into())));
+        Err(error)
+    }
+
+    /// Looks `hosts` up after a `pause`. For a Slurm node, the address that Slurm has is added to them if need be.
+    async fn look_up(&self, mut hosts: Vec<Host>, pause: Duration, is_in_doubt: bool) -> Lookup {
+        self.reactor.pause(pause).await;
+        let (mut addresses, mut failures, mut next) = (Vec::new(), Vec::new(), 0);
+        while let Some(host) = hosts.get(next) {
+            match host.resolve(self.reactor).await {
+                Ok(found) => addresses.extend(found),
+                Err(cause) => failures.push(cause.to_string()),
+            }
+            next += 1;
+            let node = self.rendezvous.named.as_ref().filter(|named| named.is_slurm_node && hosts.len() == 1);
+            if let Some(node) = node.filter(|_| addresses.is_empty() || is_in_doubt).map(|it| it.host.host.clone()) {
+                match lookup::in_background(self.reactor, move || launcher::slurm_node_address(&node)).await {
+                    Ok(address) => hosts.push(Host::new(&address)),
+                    Err(cause) => failures.push(cause.to_string()),
+                }
+            }
+        }
+        Lookup { hosts, addresses, failures }
+    }
+
+    /// Tries `addresses` after a `pause`.
+    async fn round(&self, addresses: Vec<SocketAddr>, pause: Duration) -> Result<Socket, Vec<(SocketAddr, io::Error)>> {
+        self.reactor.pause(pause).await;
+        let call = |address| -> Job<'_, _> {
+            Box::pin(async move { self.call(address).await.map_err(|cause| (address, cause)) })
+        };
+        self.reactor.first_of(addresses.into_iter().map(call)).await
+    }
+
+    /// Calls until the rendezvous answers, at `own` if this rank has opened it.
+    fn find(&self, own: Option<Vec<SocketAddr>>, waited: &mut Stopwatch) -> Result<Socket> {
+        let Self { reactor, rendezvous, world, settings } = *self;
+        let look_up = |hosts, pause, now| Box::pin(self.look_up(hosts, pause, now > DOUBT)) as Job<'_, Lookup>;
+        let mut lookup = own.is_none().then(|| look_up(rendezvous.hosts.clone(), Duration::ZERO, Duration::ZERO));
+        let (mut addresses, mut unresolved, mut causes) = (own.unwrap_or_default(), Vec::new(), None);
+        // Rounds overlap, so that a silent stranger on one candidate port does not stop us trying the others.
+        let (mut rounds, mut newest) = (Vec::<Job<'_, _>>::new(), None);
+        loop {
+            let now = waited.read();
+            if let Some(found) = lookup.as_mut().and_then(advance) {
+                if unresolved.is_empty() && found.addresses.is_empty() {
+                    tracing::warn!(causes = found.failures.join("; "), "waiting for the rendezvous's name");
+                }
+                (addresses, unresolved) = (rendezvous.addresses(&found.addresses), found.failures);
+                // A name may also move, as when the pod behind it is started again.
+                let pause = (now / 4).clamp(Duration::from_millis(100), Duration::from_secs(5));
+                lookup = Some(look_up(found.hosts, pause, now));
+            }
+            if !addresses.is_empty() && (rounds.is_empty() || newest.is_some_and(|newest| now > newest + 2 * REPLY)) {
+                let pause = (now / 8).clamp(Duration::from_micros(500), Duration::from_millis(100));
+                rounds.truncate(1);
+                rounds.push(Box::pin(self.round(addresses.clone(), newest.map_or(Duration::ZERO, |_| pause))));
+                newest = Some(now);
+            }
+            for outcome in advance_all(&mut rounds) {
+                match outcome {
+                    Ok(socket) => return Ok(socket),
+                    Err(failures) => causes = Some(self.judge(&failures, &unresolved)?),
+                }
+                reactor.wake_at(Instant::now());
+            }
+            if now >= settings.timeout {
+                let silence = if addresses.is_empty() { "the lookup of its name has not ended" } else { "no answer" };
+                let causes = unresolved.into_iter().chain(causes).reduce(|all, cause| format!("{all}; {cause}"));
+                return Err(self.timed_out(causes.as_deref().unwrap_or(silence)));
+            }
+            check_interrupt(world, settings)?;
+            reactor.wait();
+        }
+    }
+
+    /// Describes a round's `failures`, or gives an error if no later round can do better.
+    fn judge(&self, failures: &[(SocketAddr, io::Error)], unresolved: &[String]) -> Result<String> {
+        let any = |test: fn(&io::Error) -> bool| failures.iter().any(|(_, cause)| test(cause));
+        let is_refusal = |cause: &io::Error| cause.kind() == IoKind::InvalidData;
+        let shown = failures.iter().filter(|(_, cause)| is_refusal(cause) || !any(is_refusal)).take(4);
+        let causes = shown.map(|(address, cause)| format!("{address}: {cause}")).collect::<Vec<_>>().join("; ");
+        if any(os::is_out_of_descriptors) {
+            Err(Error::new(ErrorKind::System, format_args!("cannot reach the rendezvous: {causes}")))
+        } else if any(is_refusal) && self.rendezvous.ports.len() == 1 {
+            Err(Error::new(ErrorKind::Protocol, format_args!("the rendezvous cannot be used: {causes}")))
+        } else if self.rendezvous.named.is_none() && unresolved.is_empty() && !any(handshake::was_hung_up) {
+            let why = "the id was used already, or its maker has exited or cannot be reached";
+            Err(Error::new(ErrorKind::RankLost, format_args!("{why}: {causes}")))
+        } else {
+            Ok(causes)
+        }
+    }
+
+    fn timed_out(&self, causes: &str) -> Error {
+        let timeout = self.settings.timeout;
+        let predicate = format!("opened no rendezvous that answers (timed out after {timeout:?}): {causes}");
+        let subject = match (self.rendezvous.opener(), &self.rendezvous.named) {
+            (Some(rank), _) => return Error::of_rank(ErrorKind::Timeout, rank, predicate),
+            (None, Some(named)) => format!("the first task on {}", named.host),
+            (None, None) => "the id's maker".into(),
+        };
+        Error::new(ErrorKind::Timeout, format_args!("{subject} {predicate}"))
+    }
+}
