@@ -28,6 +28,7 @@ class Config(TypedDict, total=False):
     timeout: float | None
     host_timeout: float | None
     token: str | None
+    encrypt: bool | None
     ports: tuple[int, int] | None
     advertise: str | None
     max_bytes: int | None

@@ -83,6 +83,7 @@ pub struct Config {
     timeout: Option<Duration>,
     host_timeout: Option<Duration>,
     token: Option<Hidden<String>>,
+    encrypt: Option<bool>,
     ports: Option<RangeInclusive<u16>>,
     advertise: Option<String>,
     max_bytes: Option<usize>,
@@ -149,6 +150,13 @@ impl Config {
         Self { token: Some(Hidden(token.into())), ..self }
     }
 
+    /// Whether to encrypt and authenticate every TCP connection; off by default. It needs the `encrypt` feature, and
+    /// a [token](Self::token) unless the ranks join by id. NCCL's own traffic is not covered.
+    /// Overrides `NCCL_STUB_ENCRYPT`.
+    pub fn encrypt(self, encrypt: bool) -> Self {
+        Self { encrypt: Some(encrypt), ..self }
+    }
+
     /// The TCP ports that may be listened on. Overrides `NCCL_STUB_PORTS`.
     pub fn ports(self, ports: RangeInclusive<u16>) -> Self {
         Self { ports: Some(ports), ..self }
@@ -185,6 +193,7 @@ impl Config {
         const SECONDS: &str = "a positive number of seconds";
         const ADDRESS: &str = "host, host:port or [IPv6]:port";
 
+        variables::warn_of_unknown();
         if self.timeout.is_some_and(|timeout| timeout.is_zero()) {
             return Err(Error::config("the timeout is zero: expected a positive duration"));
         }
@@ -203,6 +212,12 @@ impl Config {
             })
         });
         let token = or_variable(&self.token, "NCCL_STUB_TOKEN", "text", |token| Some(Hidden(token.into())))?;
+        let encrypt = or_variable(&self.encrypt, "NCCL_STUB_ENCRYPT", "1 or 0", switch)?.unwrap_or(false);
+        if encrypt && !cfg!(feature = "encrypt") {
+            return Err(Error::config(
+                "NCCL_STUB_ENCRYPT is on, but nccl-stub was built without its `encrypt` feature",
+            ));
+        }
         Ok(Settings {
             backend: or_variable(&self.backend, "NCCL_STUB_BACKEND", "auto, nccl or cpu", |v| v.parse().ok())?
                 .unwrap_or_default(),
@@ -215,6 +230,7 @@ impl Config {
                 .map_or(Duration::from_secs(30 * 60), |timeout| timeout.min(LONGEST_WAIT)),
             host_timeout: host_timeout.unwrap_or(Duration::from_secs(30)),
             token: token.map(|token| Hidden(token.0.trim().to_owned())).filter(|token| !token.0.is_empty()),
+            encrypt,
             ports: or_variable(&self.ports, "NCCL_STUB_PORTS", "a port, or a range such as 40000-40100", port_range)?,
             advertise: or_variable(&advertise.transpose()?, "NCCL_STUB_ADVERTISE", ADDRESS, HostPort::parse)?,
             max_bytes: or_variable(&self.max_bytes, "NCCL_STUB_MAX_BYTES", "a number of bytes", |v| v.parse().ok())?
@@ -229,6 +245,14 @@ pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(10 * 365 * 24 * 36
 
 fn seconds(text: &str) -> Option<Duration> {
     Duration::try_from_secs_f64(text.parse().ok()?).ok().filter(|duration| !duration.is_zero())
+}
+
+fn switch(text: &str) -> Option<bool> {
+    match &*text.to_ascii_lowercase() {
+        "1" | "true" | "yes" | "on" => Some(true),
+        "0" | "false" | "no" | "off" => Some(false),
+        _ => None,
+    }
 }
 
 fn port_range(text: &str) -> Option<RangeInclusive<u16>> {
@@ -255,6 +279,7 @@ pub(crate) struct Settings {
     pub timeout: Duration,
     pub host_timeout: Duration,
     pub token: Option<Hidden<String>>,
+    pub encrypt: bool,
     pub ports: Option<RangeInclusive<u16>>,
     pub advertise: Option<HostPort>,
     pub max_bytes: usize,

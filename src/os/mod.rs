@@ -1,5 +1,8 @@
 //! All code that depends on the operating system.
 
+mod carrier;
+#[cfg(feature = "encrypt")]
+mod cipher;
 #[cfg(all(feature = "nccl", target_os = "linux"))]
 pub(crate) mod elf;
 mod fork;
@@ -12,18 +15,21 @@ mod peer;
 #[cfg_attr(not(all(target_os = "linux", not(nccl_stub_portable))), path = "portable.rs")]
 mod platform;
 mod presence;
+mod quota;
 mod random;
 mod socket;
 mod stopwatch;
 mod sync;
 mod thread;
 
+pub(crate) use carrier::interfaces_with_carrier;
 pub(crate) use fork::Birthplace;
 pub(crate) use memory_file::{available_memory, committed_memory_file, receive_file, send_file};
 pub(crate) use pages::Pages;
 pub(crate) use peer::socket_maker;
 pub(crate) use platform::*;
 pub(crate) use presence::{CUDA_DRIVER, has_cuda_driver};
+pub(crate) use quota::{CpuQuota, cpu_quota};
 pub(crate) use random::random;
 pub(crate) use socket::{Interest, Poller, Socket, is_out_of_descriptors};
 pub(crate) use stopwatch::Stopwatch;

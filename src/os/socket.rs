@@ -28,6 +28,8 @@ pub(crate) struct Socket {
     raw: ManuallyDrop<socket2::Socket>,
     /// For a listener, the local addresses at which it takes connections. With none, it takes all.
     accepted_at: Box<[IpAddr]>,
+    #[cfg(feature = "encrypt")]
+    cipher: std::sync::OnceLock<Box<std::sync::Mutex<super::cipher::Cipher>>>,
 }
 
 impl Socket {
@@ -38,7 +40,12 @@ impl Socket {
     fn open(open: impl FnOnce() -> io::Result<socket2::Socket>) -> io::Result<Self> {
         #[cfg(unix)]
         let open = || super::fork::open_withheld(|| open().and_then(clear_of_streams));
-        let socket = Self { raw: ManuallyDrop::new(open()?), accepted_at: Box::default() };
+        let socket = Self {
+            raw: ManuallyDrop::new(open()?),
+            accepted_at: Box::default(),
+            #[cfg(feature = "encrypt")]
+            cipher: Default::default(),
+        };
         socket.set_nonblocking(true).map(|()| socket)
     }
 
@@ -127,7 +134,25 @@ impl Socket {
         Ok(())
     }
 
+    /// Encrypts all that is written from now on, and decrypts and checks all that is read.
+    #[cfg(feature = "encrypt")]
+    pub fn encrypt(&self, keys: snow::TransportState) {
+        self.cipher.get_or_init(|| Box::new(super::cipher::Cipher::new(keys).into()));
+    }
+
+    pub fn is_encrypted(&self) -> bool {
+        #[cfg(feature = "encrypt")]
+        return self.cipher.get().is_some();
+        #[cfg(not(feature = "encrypt"))]
+        false
+    }
+
+    /// After `WouldBlock`, the next write must begin with the same bytes, since some may be on their way.
     pub fn write(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        #[cfg(feature = "encrypt")]
+        if let Some(cipher) = self.cipher.get() {
+            return super::sync::lock(cipher).write(&*self.raw, parts);
+        }
         match parts {
             [only] => self.send_with_flags(only, QUIET),
             _ => self.send_vectored_with_flags(parts, QUIET),
@@ -136,16 +161,15 @@ impl Socket {
 
     /// Reads into `head`, and then into `tail`. The end of the stream is `UnexpectedEof`.
     pub fn read(&self, head: &mut [u8], tail: &mut [u8]) -> io::Result<usize> {
-        // SAFETY: the kernel writes only initialised bytes.
-        let (head, tail) = unsafe {
-            let uninit = |start: *mut u8, len| std::slice::from_raw_parts_mut(start.cast::<MaybeUninit<u8>>(), len);
-            (uninit(head.as_mut_ptr(), head.len()), uninit(tail.as_mut_ptr(), tail.len()))
-        };
-        let read = match (head, tail) {
+        #[cfg(feature = "encrypt")]
+        if let Some(cipher) = self.cipher.get() {
+            return super::sync::lock(cipher).read(&*self.raw, head, tail);
+        }
+        let read = match (as_uninit(head), as_uninit(tail)) {
             (only, []) | ([], only) => self.recv(only)?,
             (head, tail) => self.recv_vectored(&mut [MaybeUninitSlice::new(head), MaybeUninitSlice::new(tail)])?.0,
         };
-        if read == 0 { Err(closed()) } else { Ok(read) }
+        or_closed(read)
     }
 
     pub fn interest(&self, writing: bool) -> Interest {
@@ -155,6 +179,31 @@ impl Socket {
         let handle = self.as_raw_socket();
         Interest { handle, writing }
     }
+}
+
+#[cfg(feature = "encrypt")]
+impl super::cipher::Stream for socket2::Socket {
+    fn send(&self, bytes: &[u8]) -> io::Result<usize> {
+        self.send_with_flags(bytes, QUIET)
+    }
+
+    fn receive(&self, bytes: &mut [u8]) -> io::Result<usize> {
+        or_closed(self.recv(as_uninit(bytes))?)
+    }
+
+    fn peek(&self, bytes: &mut [u8]) -> io::Result<usize> {
+        or_closed(self.peek(as_uninit(bytes))?)
+    }
+}
+
+/// Only for the kernel to read into.
+fn as_uninit(bytes: &mut [u8]) -> &mut [MaybeUninit<u8>] {
+    // SAFETY: the kernel writes only initialised bytes.
+    unsafe { std::slice::from_raw_parts_mut(bytes.as_mut_ptr().cast(), bytes.len()) }
+}
+
+fn or_closed(read: usize) -> io::Result<usize> {
+    if read == 0 { Err(closed()) } else { Ok(read) }
 }
 
 pub(super) const BACKLOG: i32 = 4096;

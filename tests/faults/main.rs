@@ -7,6 +7,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod disagreeing;
+mod encrypted;
 mod guest;
 mod harness;
 mod joining;

@@ -5,12 +5,12 @@ use std::io::{self, ErrorKind as IoKind};
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
+use super::dial;
 use super::handshake;
 use super::lookup::{self, Host};
 use super::reactor::{Job, Reactor, advance, advance_all};
 use super::rendezvous::Rendezvous;
 use super::server::{ClientMessage, Server};
-use super::{dial, network};
 use crate::config::{Settings, launcher};
 use crate::engine::wire::{self, Framed};
 use crate::operation::World;
@@ -46,7 +46,7 @@ struct Lookup {
 impl Discovery<'_> {
     /// Connects to the rendezvous. If this rank is the one to open it, it is put in `server`.
     pub fn connect(&self, server: &mut Option<Server>, waited: &mut Stopwatch) -> Result<Socket> {
-        network::family()?;
+        self.rendezvous.check(self.settings)?;
         if !self.rendezvous.is_opened_by(self.world.rank) {
             return self.find(None, waited);
         }

@@ -1,4 +1,4 @@
-//! Proves, both ways, that the two ends of a connection hold the job's secret.
+//! Proves, both ways, that the two ends of a connection hold the job's secret, and encrypts it if asked to.
 //!
 //! The listener speaks first, so a caller that has reached some other service sends it nothing.
 
@@ -11,6 +11,7 @@ use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
 use super::reactor::{Job, Reactor, advance};
+pub(crate) use crate::os::random;
 use crate::os::{self, Socket};
 use crate::{Error, Result};
 
@@ -19,33 +20,40 @@ pub const MARK: [u8; 8] = *b"ncclstub";
 /// Changes with any change to the wire. It is sent in native order, as data is, so it checks that too.
 pub const VERSION: u32 = 2;
 
-pub fn random<const N: usize>() -> Result<[u8; N]> {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).map_err(|cause| Error::system("get random bytes", cause.into()))?;
-    Ok(bytes)
-}
-
 #[derive(Clone, Copy)]
-pub struct Secret([u8; 32]);
+pub struct Secret {
+    key: [u8; 32],
+    /// Whether the TCP connections that this admits must be encrypted. Derived secrets inherit it.
+    encrypts: bool,
+}
 
 impl Secret {
     /// A secret that is as hard to guess as `parts` are.
     pub fn from_text(parts: &[&str]) -> Self {
-        parts.iter().fold(Self([0; 32]), |secret, part| secret.derive(part.as_bytes()))
+        parts.iter().fold(Self { key: [0; 32], encrypts: false }, |secret, part| secret.derive(part.as_bytes()))
+    }
+
+    pub fn encrypting(self, encrypts: bool) -> Self {
+        Self { encrypts, ..self }
     }
 
     pub fn derive(&self, bytes: &[u8]) -> Self {
-        Self(self.mac().chain_update(bytes).finalize().into_bytes().into())
+        Self { key: self.mac().chain_update(bytes).finalize().into_bytes().into(), ..*self }
     }
 
     /// The first bytes, for a value that was derived to be shown.
     pub fn prefix<const N: usize>(&self) -> [u8; N] {
-        std::array::from_fn(|index| self.0[index])
+        std::array::from_fn(|index| self.key[index])
+    }
+
+    /// A local socket never leaves the kernel.
+    fn encrypts_on(&self, socket: &Socket) -> bool {
+        self.encrypts && !socket.local_addr().is_ok_and(|address| address.as_socket().is_none())
     }
 
     fn mac(&self) -> Hmac<Sha256> {
         // HMAC pads a key with zeros to a block, and the form that takes a whole block cannot fail.
-        Hmac::new(&std::array::from_fn::<u8, 64, _>(|index| self.0.get(index).copied().unwrap_or(0)).into())
+        Hmac::new(&std::array::from_fn::<u8, 64, _>(|index| self.key.get(index).copied().unwrap_or(0)).into())
     }
 
     fn proof(&self, speaker: &[u8; 6], challenge: &Greeting, claim: &Claim) -> Hmac<Sha256> {
@@ -98,13 +106,19 @@ pub async fn connect(reactor: &Reactor, socket: &Socket, secret: &Secret) -> io:
             greeting.version
         ));
     }
-    let claim = Claim { nonce: random().map_err(io::Error::other)?, encrypts: 0 };
+    let claim = Claim { nonce: random().map_err(io::Error::other)?, encrypts: secret.encrypts_on(socket).into() };
     let proof = secret.proof(b"caller", &greeting, &claim).finalize().into_bytes().into();
     reactor.write(socket, &Proven { claim, proof }).await?;
     let answer: [u8; 32] = reactor.read(socket).await?;
-    match secret.proof(b"answer", &greeting, &claim).verify_slice(&answer) {
-        Ok(()) => Ok(()),
-        Err(_) => refused("it belongs to another job, or NCCL_STUB_TOKEN differs"),
+    let says = |word| secret.proof(word, &greeting, &claim).verify_slice(&answer).is_ok();
+    if says(b"answer") {
+        encrypt_if_claimed(reactor, socket, secret, &greeting, &claim, true).await
+    } else if says(b"cannot") && claim.encrypts != 0 {
+        refused("it was built without the `encrypt` feature, which NCCL_STUB_ENCRYPT needs")
+    } else if says(b"cannot") {
+        refused("it requires encryption: set NCCL_STUB_ENCRYPT alike on all ranks")
+    } else {
+        refused("it belongs to another job, or NCCL_STUB_TOKEN differs")
     }
 }
 
@@ -119,8 +133,31 @@ pub async fn accept(reactor: &Reactor, socket: &Socket, secrets: &[Secret]) -> i
         reactor.write(socket, &[0u8; 32]).await?;
         return Err(IoKind::PermissionDenied.into());
     };
-    let answer: [u8; 32] = secrets[index].proof(b"answer", &greeting, &claim).finalize().into_bytes().into();
-    reactor.write(socket, &answer).await.map(|()| index)
+    let secret = &secrets[index];
+    let is_possible = if claim.encrypts == 0 { !secret.encrypts_on(socket) } else { cfg!(feature = "encrypt") };
+    let word = if is_possible { b"answer" } else { b"cannot" };
+    reactor.write(socket, &<[u8; 32]>::from(secret.proof(word, &greeting, &claim).finalize().into_bytes())).await?;
+    if !is_possible {
+        return Err(IoKind::Unsupported.into());
+    }
+    encrypt_if_claimed(reactor, socket, secret, &greeting, &claim, false).await.map(|()| index)
+}
+
+#[cfg_attr(not(feature = "encrypt"), expect(unused_variables, reason = "no end agrees to what it cannot do"))]
+async fn encrypt_if_claimed(
+    reactor: &Reactor,
+    socket: &Socket,
+    secret: &Secret,
+    greeting: &Greeting,
+    claim: &Claim,
+    is_caller: bool,
+) -> io::Result<()> {
+    #[cfg(feature = "encrypt")]
+    if claim.encrypts != 0 {
+        let prologue = [bytemuck::bytes_of(greeting), bytemuck::bytes_of(claim)].concat();
+        super::noise::encrypt(reactor, socket, &secret.derive(b"noise key").key, &prologue, is_caller).await?;
+    }
+    Ok(())
 }
 
 /// [`connect`], to the rank that `route` names.

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::handshake::{MARK, VERSION, random};
+use super::handshake::{MARK, VERSION};
 use super::lookup::Host;
 use super::network;
 use super::rendezvous::Rendezvous;
@@ -14,7 +14,7 @@ use super::server;
 use crate::config::Settings;
 use crate::config::launcher::{self, JobAddress};
 use crate::config::text::HostPort;
-use crate::{Config, Error, ErrorKind, Result};
+use crate::{Config, Error, ErrorKind, Result, os};
 
 const LEN: usize = 128;
 
@@ -81,7 +81,7 @@ impl UniqueId {
                 .chain(addresses.into_iter().map(Host::Ip))
                 .collect(),
         };
-        let secret = random()?;
+        let secret = os::random()?;
         let id = loop {
             match Self::encode(&Contents::Open { secret, port, hosts: hosts.clone() }) {
                 Err(_) if hosts.len() > 1 => hosts.pop(),
@@ -110,7 +110,7 @@ impl UniqueId {
 
     pub(crate) fn rendezvous(&self, settings: &Settings) -> Result<Rendezvous> {
         Ok(match self.contents()? {
-            Contents::Open { secret, port, hosts } => Rendezvous::of_id(hosts, port, &secret),
+            Contents::Open { secret, port, hosts } => Rendezvous::of_id(hosts, port, &secret, settings),
             Contents::Address(address) => Rendezvous::at(&JobAddress::new(address, String::new()), settings),
         })
     }

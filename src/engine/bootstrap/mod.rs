@@ -12,6 +12,8 @@ mod id;
 mod lookup;
 mod mesh;
 mod network;
+#[cfg(feature = "encrypt")]
+mod noise;
 mod peer_info;
 mod reactor;
 mod rendezvous;

@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use if_addrs::IfAddr;
 
 use crate::config::{Settings, text};
-use crate::os::Socket;
+use crate::os::{self, Socket};
 use crate::{Error, Result};
 
 const IFNAME: &str = "NCCL_SOCKET_IFNAME";
@@ -55,11 +55,13 @@ pub fn chosen_interfaces() -> Result<Option<Vec<Interface>>> {
 pub fn interfaces() -> Result<Vec<Interface>> {
     let all = if_addrs::get_if_addrs().map_err(|cause| Error::system("list the network interfaces", cause))?;
     let (filter, allowed) = (text::variable(IFNAME)?, family()?);
+    let with_carrier = os::interfaces_with_carrier();
+    let is_up = |found: &if_addrs::Interface| found.is_oper_up() || with_carrier.contains(&found.name);
     let usable = all.iter().filter(|found| {
         // A link-local IPv6 address means nothing without its interface, which peers cannot know.
         let has_meaning = !(found.ip().is_ipv6() && found.is_link_local());
         let is_chosen = allowed(&found.ip()) && filter.as_ref().is_none_or(|filter| matches(filter, &found.name));
-        found.is_oper_up() && has_meaning && is_chosen
+        is_up(found) && has_meaning && is_chosen
     });
     let describe = |found: &if_addrs::Interface| {
         let prefix = match &found.addr {
@@ -70,7 +72,7 @@ pub fn interfaces() -> Result<Vec<Interface>> {
     };
     let mut usable: Vec<_> = usable.map(describe).collect();
     if usable.is_empty() {
-        let names = all.iter().map(|found| found.name.clone() + if found.is_oper_up() { "" } else { " (down)" });
+        let names = all.iter().map(|found| found.name.clone() + if is_up(found) { "" } else { " (down)" });
         return Err(Error::config(format_args!(
             "no address fits {} and NCCL_SOCKET_FAMILY; the interfaces here are: {}",
             text::assignment(IFNAME, &filter.unwrap_or_default()),

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 pub use super::addressing::Addressing as Site;
 use super::addressing::{Addressing, PeerAddress};
-use super::handshake::{Secret, random};
+use super::handshake::Secret;
 use crate::config::Settings;
 use crate::os::{self, Socket};
 use crate::{Backend, Error, ErrorKind, Result, Transport};
@@ -19,6 +19,7 @@ pub struct PeerInfo {
     pub host: [u8; 8],
     /// The processors that the rank may use, one bit each.
     processors: Vec<u64>,
+    quota: Option<os::CpuQuota>,
     /// The size of a core's own cache, in bytes.
     pub cache: usize,
     pub allows_shm: bool,
@@ -45,9 +46,10 @@ impl PeerInfo {
             processors[processor / 64] |= 1 << (processor % 64);
         }
         let mut info = Self {
-            nonce: random()?,
+            nonce: os::random()?,
             host: Secret::from_text(&["host", &os::kernel_identity()]).prefix(),
             processors,
+            quota: os::cpu_quota(),
             cache: os::cache_size(2).unwrap_or(512 << 10),
             allows_shm: settings.transport != Transport::Tcp,
             allows_tcp: settings.transport != Transport::Shm,
@@ -87,6 +89,13 @@ impl PeerInfo {
                 None => reactor.wait(),
             }
         }
+    }
+
+    /// Whether the ranks of `roster` that share this one's CPU quota would overdraw it if they all spun.
+    #[allow(dead_code)]
+    pub fn overdraws_quota(&self, roster: &[Self]) -> bool {
+        let sharing = roster.iter().filter(|other| other.host == self.host && other.quota == self.quota);
+        self.quota.is_some_and(|quota| sharing.count() > quota.processors)
     }
 
     pub fn processors(&self) -> impl Iterator<Item = usize> {

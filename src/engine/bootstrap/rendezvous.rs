@@ -5,10 +5,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use super::handshake::Secret;
 use super::lookup::Host;
 use super::network;
-use crate::Result;
 use crate::config::Settings;
 use crate::config::launcher::JobAddress;
 use crate::os::Socket;
+use crate::{Error, Result};
 
 /// A job that has only a key tries this many ports, which lie below the ones that kernels hand out.
 const CANDIDATES: usize = 8;
@@ -30,9 +30,10 @@ pub struct Rendezvous {
 
 impl Rendezvous {
     /// The rendezvous that an id's maker has opened.
-    pub fn of_id(hosts: Vec<Host>, port: u16, random: &[u8]) -> Self {
+    pub fn of_id(hosts: Vec<Host>, port: u16, random: &[u8], settings: &Settings) -> Self {
         let is_private = hosts.iter().all(|host| host.literal().is_some_and(|all| all.iter().all(IpAddr::is_loopback)));
-        Self { hosts, ports: vec![port], secret: Secret::from_text(&["id"]).derive(random), is_private, named: None }
+        let secret = Secret::from_text(&["id"]).derive(random).encrypting(settings.encrypt);
+        Self { hosts, ports: vec![port], secret, is_private, named: None }
     }
 
     /// A rendezvous at an address that was named, whose secret comes from the token.
@@ -46,10 +47,22 @@ impl Rendezvous {
         Self {
             hosts: vec![Host::new(&host.host)],
             ports: host.port.map_or_else(|| candidates(key, settings), |port| vec![port]),
-            secret: Secret::from_text(&["secret", key, token]),
+            secret: Secret::from_text(&["secret", key, token]).encrypting(settings.encrypt),
             is_private,
             named: Some(address.clone()),
         }
+    }
+
+    /// Refuses settings with which no rank could join.
+    pub fn check(&self, settings: &Settings) -> Result<()> {
+        let is_guessable = self.named.as_ref().is_some_and(|named| !named.is_key_random) && settings.token.is_none();
+        if settings.encrypt && is_guessable {
+            return Err(Error::config(
+                "NCCL_STUB_ENCRYPT needs a secret that cannot be guessed: set NCCL_STUB_TOKEN to the same long random \
+                 text on every rank",
+            ));
+        }
+        network::family().map(drop)
     }
 
     /// What the rendezvous and its clients prove. A rank's listener on a candidate port cannot pass for the server.

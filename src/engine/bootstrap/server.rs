@@ -57,7 +57,7 @@ pub enum ServerMessage {
 
 /// Tells this process from any other, on any host.
 pub fn process_token() -> u64 {
-    static RANDOM: LazyLock<u64> = LazyLock::new(|| handshake::random().map_or(0, u64::from_ne_bytes));
+    static RANDOM: LazyLock<u64> = LazyLock::new(|| os::random().map_or(0, u64::from_ne_bytes));
     *RANDOM ^ u64::from(std::process::id())
 }
 
@@ -70,9 +70,11 @@ fn spawn(listener: Socket, rendezvous: &Rendezvous, settings: &Settings, flags: 
     let state = State {
         is_for_id: rendezvous.named.is_none(),
         rank_variable: rendezvous.named.as_ref().and_then(|named| named.rank_variable),
+        requires_encryption: rendezvous.named.is_none() && settings.encrypt,
         ..State::default()
     };
-    let (secret, settings) = (rendezvous.server_secret(), settings.clone());
+    // A rank that does not encrypt is let in, so that all can be told of the mismatch.
+    let (secret, settings) = (rendezvous.server_secret().encrypting(false), settings.clone());
     os::spawn("nccl-stub-serve", move || serve(listener, secret, state, &settings, &flags))
 }
 
@@ -119,6 +121,9 @@ struct Registration {
 #[derive(Default)]
 struct State {
     is_for_id: bool,
+    /// Whether the maker of the id asked for encryption. If not, the ranks may still all do so.
+    requires_encryption: bool,
+    is_first_encrypted: bool,
     rank_variable: Option<&'static str>,
     /// Empty until the first rank says how large the world is.
     roster: Vec<Option<PeerInfo>>,
@@ -212,7 +217,7 @@ impl State {
                 (Ok(ClientMessage::Join { rank, ranks, process, info }), None) => {
                     (client.rank, self.arrivals) = (Some(rank), self.arrivals + 1);
                     World::new(rank, ranks)
-                        .and_then(|world| self.register(world, info))
+                        .and_then(|world| self.register(world, info, client.connection.socket().is_encrypted()))
                         .unwrap_or_else(|error| self.fail(error));
                     match self.hosted_by {
                         Some(host) => client.connection.send(&wire::encode(&ServerMessage::HostedBy(host))),
@@ -260,9 +265,18 @@ impl State {
             .map(|rank| Error::of_rank(ErrorKind::Timeout, rank, predicate))
     }
 
-    fn register(&mut self, world: World, info: PeerInfo) -> Result<()> {
+    fn register(&mut self, world: World, info: PeerInfo, is_encrypted: bool) -> Result<()> {
         if self.roster.is_empty() {
             (self.roster, self.first_rank) = (vec![None; world.ranks], world.rank);
+            self.is_first_encrypted = is_encrypted;
+        }
+        if self.requires_encryption && !is_encrypted {
+            let predicate = "joined without encryption (NCCL_STUB_ENCRYPT), which the id's maker asked for";
+            return Err(Error::of_rank(ErrorKind::Mismatch, world.rank, predicate));
+        }
+        if is_encrypted != self.is_first_encrypted {
+            let call = |encrypts: bool| format!("join with NCCL_STUB_ENCRYPT={}", u8::from(encrypts));
+            return Err(Error::mismatch((self.first_rank, call(!is_encrypted)), (world.rank, call(is_encrypted))));
         }
         let first = World { rank: self.first_rank, ranks: self.roster.len() };
         check_rank(first, world, |rank| self.roster[rank].is_some()).map_err(|error| match self.rank_variable {

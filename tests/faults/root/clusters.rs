@@ -51,7 +51,7 @@ fn rank_0_may_be_told_localhost() {
 }
 
 /// Three hosts, of which each pair has a cable with its own subnet.
-pub fn triangle() -> [Host; 3] {
+fn triangle() -> [Host; 3] {
     let hosts = [Host::new(), Host::new(), Host::new()];
     for (low, high) in [(0, 1), (0, 2), (1, 2)] {
         let addresses = [low, high].map(|end| format!("10.{low}.{high}.{}/24", end + 1));
@@ -73,7 +73,10 @@ fn each_pair_finds_its_own_cable() {
         host.link(&switch, &port, [&address, "10.8.0.1/32"]);
         switch.run(&format!("ip link set {port} master switch"));
         host.run("ip route add default via 10.9.0.254");
-        host.firewall("filter hook input", &format!("iifname {port} tcp dport != 5000 tcp sport != 5000 drop"));
+        host.firewall(
+            "filter hook input",
+            &format!("tcp dport 5000 accept; tcp sport 5000 accept; iifname {port} drop"),
+        );
     }
     let [first, second, third] = hosts.each_ref();
     let variables = [("NCCL_STUB_RENDEZVOUS", "10.9.0.1:5000"), ("NCCL_SOCKET_IFNAME", "cable")];

@@ -38,8 +38,12 @@ impl Host {
     /// Runs a shell script on this host, and returns what it printed.
     #[track_caller]
     pub fn run(&self, script: &str) -> String {
+        self.start(script).succeed()
+    }
+
+    pub fn start(&self, script: &str) -> Child {
         let [nsenter, options @ ..] = self.entry();
-        Child::spawn(Command::new(nsenter).args(options).args(["sh", "-ec", script])).succeed()
+        Child::spawn(Command::new(nsenter).args(options).args(["sh", "-ec", script]))
     }
 
     /// Gives this host its own version of a file.

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::bench::{Case, Collective, Workspace, on_threads};
 use crate::config::launcher;
+use crate::config::variables::{self, UnknownVariable};
 use crate::nccl::stub::{Attempt, Origin, Report};
 use crate::{Backend, Communicator, Config, DataType, Error, ErrorKind, Op, Result, Transport, engine};
 
@@ -34,6 +35,7 @@ struct Findings {
     interfaces: Vec<Interface>,
     launcher: Option<Launched>,
     self_tests: Vec<SelfTest>,
+    unknown_variables: Vec<UnknownVariable>,
     problems: Vec<String>,
     advice: Vec<&'static str>,
 }
@@ -82,6 +84,7 @@ pub(super) fn run(options: &Options) -> Result<u8> {
 impl Findings {
     /// Fails only for a setting so bad that nothing can be tried.
     fn examine(&mut self) -> Result<()> {
+        self.unknown_variables = variables::unknown().collect();
         let (settings, report) = (Config::new().resolve()?, Report::new(&Config::new())?);
         self.library = report.library().map(|path| path.display().to_string());
         self.nccl_version = report.version.map(|version| version.to_string());
@@ -184,6 +187,7 @@ impl Findings {
                 format!("{}: {} ({})", test.name, if test.passed { "passed" } else { "FAILED" }, test.detail)
             }),
         );
+        section("warnings:", &mut self.unknown_variables.iter().map(ToString::to_string));
         section("problems:", &mut self.problems.iter().cloned());
         section("advice:", &mut self.advice.iter().map(|&line| line.into()));
         text
