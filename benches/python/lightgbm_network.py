@@ -49,7 +49,8 @@ def train(comm: nccl_stub.Communicator, params: dict[str, Any], rows: Rows, *, o
         network = {"machines": [f"127.0.0.1:{port}" for port in ports], "local_listen_port": ports[comm.rank]}
         booster = lightgbm.train(params | network, lightgbm.Dataset(*rows), callbacks=callbacks).free_network()
     else:
-        booster = nccl_stub.lightgbm.train(comm, params, lightgbm.Dataset(*rows), callbacks=callbacks)
+        with nccl_stub.lightgbm.network(comm, params["tree_learner"]) as distributed:
+            booster = lightgbm.train(params | distributed, lightgbm.Dataset(*rows), callbacks=callbacks)
     return max(comm.all_gather_object(times[-1] - times[0])), booster.predict(rows[0][:1000])
 
 

@@ -1,46 +1,62 @@
-"""Runs unmodified LightGBM over a communicator, with no machine list or ports."""
+"""Trains unmodified LightGBM over a communicator, to the model that one machine would give from all the ranks' rows."""
 
-import ctypes
-import hashlib
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import lightgbm
 
-from . import _native
+from ._boosting import training
+from ._boosting.network import attached
+from ._boosting.params import Params, check_learner, refuse_undistributed
+from ._boosting.peers import aborting
 from ._communicator import Communicator
-from ._errors import Error, InvalidArgumentError, describe
 
-__all__ = ["network", "train"]
+__all__ = ["fit", "network", "train"]
 
-_LEARNER_NAMES = ("tree_learner", "tree", "tree_type", "tree_learner_type")
-_MACHINE_LIST_NAMES = ("machines", "workers", "nodes")
-# `std::__throw_runtime_error(const char*)`, in libstdc++ and in libc++.
-_THROW_SYMBOLS = ("_ZSt21__throw_runtime_errorPKc", "_ZNSt3__121__throw_runtime_errorEPKc")
-_USUAL_CAUSES = (
-    "Every rank must give LightGBM the same parameters and columns, construct its Dataset over the communicator, "
-    "and stop early only on a validation set that is the same on all."
-)
+Estimator = TypeVar("Estimator", bound=lightgbm.LGBMModel)
+
+_USUAL_CAUSES = "The ranks' classes or parameters may differ, or their columns, bins or validation rows"
+_ADVICE = "nccl_stub.lightgbm.train and fit make the ranks' classes and bins agree, and name parameters that differ."
 
 
 def train(
     comm: Communicator, params: Mapping[str, Any], train_set: lightgbm.Dataset, *args: Any, **kwargs: Any
 ) -> lightgbm.Booster:
-    """`lightgbm.train`, where each rank has its own rows in `train_set`. Every rank gets the same model.
+    """`lightgbm.train`, where each rank has its own rows in `train_set` and in each validation set.
 
-    `tree_learner` is "data" unless `params` says "voting". Leave `train_set` unconstructed, so that the ranks
-    agree on its bins. If the ranks' trees differ in the end, this raises on all.
+    Every rank gets the same model, as good as one machine's on the whole table, however the rows are divided.
+    Metrics and early stopping go by all ranks' rows. What stands in the way, such as a parameter or a column that
+    differs, is an error on every rank before training starts.
+
+    `tree_learner` is "data" unless `params` says "voting". Leave the Datasets unconstructed.
     """
-    for name in _MACHINE_LIST_NAMES:
-        if params.get(name) is not None:
-            raise InvalidArgumentError(f"the parameter {name!r} would open LightGBM's own sockets: leave it out")
-    learner = next((params[name] for name in _LEARNER_NAMES if params.get(name) is not None), "data")
-    own = {name: value for name, value in params.items() if name not in (*_LEARNER_NAMES, "num_machine")}
-    with network(comm, learner) as distributed:
-        booster = lightgbm.train(own | distributed, train_set, *args, **kwargs)
-        _check_agreement(comm, booster)
-    return booster
+    with aborting(comm):
+        if comm.ranks > 1:
+            return training.train(comm, params, train_set, *args, **kwargs)[0]
+        refuse_undistributed(Params(params), comm.ranks)
+        return lightgbm.train(dict(params), train_set, *args, **kwargs)
+
+
+def fit(comm: Communicator, estimator: Estimator, X: Any, y: Any, **fit_arguments: Any) -> Estimator:
+    """`estimator.fit(X, y, **fit_arguments)` with what `train` promises, for each rank's own rows.
+
+    The estimator is an `LGBMClassifier`, `LGBMRegressor` or `LGBMRanker`. It is fitted in place, and returned.
+    Classes and class weights are those of all ranks' labels. A query's rows must all be on one rank.
+    """
+    with aborting(comm):
+        if not isinstance(estimator, lightgbm.LGBMModel):
+            raise TypeError(f"{type(estimator).__name__} is no LGBMClassifier, LGBMRegressor or LGBMRanker")
+        if comm.ranks > 1:
+            # Only this needs scikit-learn.
+            from ._boosting import estimators
+
+            estimators.fit(comm, estimator, X, y, fit_arguments)
+        else:
+            refuse_undistributed(Params(estimator.get_params()), comm.ranks)
+            estimator.fit(X, y, **fit_arguments)
+    return estimator
 
 
 @contextmanager
@@ -49,46 +65,19 @@ def network(comm: Communicator, tree_learner: str = "data") -> Iterator[dict[str
 
     Construct the Dataset and train inside the block. A lost peer ends it with an `nccl_stub.Error`.
     Any other exception aborts the communicator, so that the peers do not wait.
+
+    This is the raw hook. It sees only bytes, so it cannot check that the ranks have the same parameters, columns,
+    categories or classes, or that they end with the same model. As on LightGBM's own network, each feature's bins
+    come from one rank's rows, and metrics are each rank's own. `train` and `fit` mend all that.
     """
-    learner = str(tree_learner).strip().lower().removesuffix("_parallel")
-    if learner == "feature":
-        raise InvalidArgumentError(
-            'LightGBM allows tree_learner="feature" only in its command-line program, on any network: '
-            'use "data", or "voting" for a wide table'
+    learner = check_learner(tree_learner)
+    with attached(comm, _USUAL_CAUSES, _ADVICE) as traffic:
+        yield {"tree_learner": learner, "num_machines": comm.ranks}
+    # Bins and label counts cross the network even when each rank grows its own trees.
+    if comm.ranks > 1 and not traffic.has_histograms:
+        warnings.warn(
+            "no tree was grown over the communicator, so any model from this block has seen one rank's rows: "
+            "give LightGBM the parameters that network() yields, as in LGBMClassifier(**distributed)",
+            RuntimeWarning,
+            stacklevel=3,
         )
-    if learner not in ("data", "voting"):
-        raise InvalidArgumentError(f'tree_learner={tree_learner!r} is not distributed: expected "data" or "voting"')
-    library = vars(lightgbm.basic)["_LIB"]
-    callbacks = _native.attach_lightgbm(comm._native, _find_throw(library))
-    try:
-        try:
-            if library.LGBM_NetworkInitWithFunctions(comm.ranks, comm.rank, *map(ctypes.c_void_p, callbacks)) != 0:
-                raise lightgbm.basic.LightGBMError(library.LGBM_GetLastError().decode())
-            yield {"tree_learner": learner, "num_machines": comm.ranks}
-        finally:
-            library.LGBM_NetworkFree()
-            # If a callback failed, this raises the cause in place of LightGBM's account of it.
-            _native.detach_lightgbm()
-    except BaseException as error:
-        comm.abort(describe(error))
-        if isinstance(error, Error) and error.kind in ("mismatch", "rank_left"):
-            error.add_note(_USUAL_CAUSES)
-        raise
-
-
-def _find_throw(library: ctypes.CDLL) -> int:
-    for symbol in _THROW_SYMBOLS:
-        if hasattr(library, symbol):
-            return ctypes.cast(getattr(library, symbol), ctypes.c_void_p).value or 0
-    raise Error("this LightGBM links neither libstdc++ nor libc++, so a lost peer could not stop it", "unavailable")
-
-
-def _check_agreement(comm: Communicator, booster: lightgbm.Booster) -> None:
-    # What stands around the trees, such as the number of threads, may differ.
-    trees = booster.model_to_string().partition("\nTree=")[2].partition("\nend of trees")[0]
-    # In voting mode each rank notes its own rows' mean at the root, which no prediction uses.
-    lines = (line for line in trees.splitlines() if not line.startswith("internal_value="))
-    digests = comm.all_gather_bytes(hashlib.sha256("\n".join(lines).encode()).digest())
-    for rank, digest in enumerate(digests):
-        if digest != digests[0]:
-            raise Error(f"ranks disagree: rank {rank} grew other trees than rank 0", "mismatch", rank)

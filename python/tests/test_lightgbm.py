@@ -65,14 +65,24 @@ def over_sockets(**params):
         {"tree_learner": "data"},
         {"tree_learner": "voting", "top_k": 5},
         # Integer histograms, of 16 bits and of 32.
-        {"tree": "data", "objective": "l2", "num_class": 1, "use_quantized_grad": True, "num_grad_quant_bins": 100},
+        {
+            "tree_learner": "data",
+            "objective": "l2",
+            "num_class": 1,
+            "use_quantized_grad": True,
+            "num_grad_quant_bins": 100,
+        },
         # Leaves renewed through all-reduces of their own.
         {"tree_learner": "data", "objective": "l1", "num_class": 1, "feature_fraction": 0.5},
     ],
     ids=["data", "voting", "quantised", "l1"],
 )
 def test_two_ranks_grow_the_trees_of_lightgbms_own_sockets(params):
-    ours = on_threads(2, lambda comm: trees(train(comm, **params)))
+    def run(comm):
+        with nccl_stub.lightgbm.network(comm, params.get("tree_learner", "data")) as distributed:
+            return trees(lightgbm.train(PARAMS | params | distributed, lightgbm.Dataset(*rows(comm.rank, 2))))
+
+    ours = on_threads(2, run)
     assert all(tree["num_leaves"] > 2 for tree in ours[0])
     assert ours == over_sockets(**params)
 
@@ -115,9 +125,32 @@ def test_parameters_that_would_bypass_the_communicator_are_refused(params):
 
 
 def test_ranks_that_train_apart_get_no_model():
-    # LightGBM switches to its serial learner for linear trees.
-    errors = outcomes(2, lambda comm: train(comm, linear_tree=True))
-    assert {error.rank for error in errors} <= {0, 1} and all("other trees" in str(error) for error in errors)
+    def run(comm):
+        return train(comm, [lightgbm.reset_parameter(learning_rate=[0.3, 0.3, 0.3, 0.1 + comm.rank])])
+
+    assert all("rank 1 grew other trees" in str(error) for error in outcomes(2, run))
+
+
+def test_a_mismatch_in_the_network_points_to_classes_and_parameters():
+    def run(comm):
+        features, labels = rows(comm.rank, 2)
+        has = labels < 10 - comm.rank
+        with nccl_stub.lightgbm.network(comm) as distributed:
+            lightgbm.LGBMClassifier(**PARAMS, **distributed).fit(features[has], labels[has])
+
+    for error in outcomes(2, run):
+        assert error.kind == "mismatch" and "classes or parameters may differ" in str(error)
+
+
+@pytest.mark.parametrize("is_forgotten", [True, False])
+def test_a_block_that_forgot_the_distributed_parameters_warns(is_forgotten, recwarn):
+    def run(comm):
+        with nccl_stub.lightgbm.network(comm) as distributed:
+            lightgbm.train(PARAMS | ({} if is_forgotten else distributed), lightgbm.Dataset(*rows(comm.rank, 2)), 1)
+
+    on_threads(2, run)
+    warned = [each for each in recwarn if "**distributed" in str(each.message)]
+    assert {each.filename for each in warned} == ({__file__} if is_forgotten else set())
 
 
 def test_datasets_that_were_binned_apart_get_no_model():

@@ -1,0 +1,1 @@
+"""What stands behind `nccl_stub.lightgbm`. `training.train` gives the order of the steps."""
