@@ -18,9 +18,9 @@ def warn_if_in_task() -> None:
 def _engine() -> str | None:
     if (worker := sys.modules.get("distributed.worker")) and getattr(worker.thread_state, "key", None) is not None:
         return "Dask"
-    if (ray := sys.modules.get("ray")) and ray.is_initialized():
-        if ray.get_runtime_context().worker.mode == ray.WORKER_MODE:
-            return "Ray"
+    ray = sys.modules.get("ray")
+    if ray and ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE:
+        return "Ray"
     if (spark := sys.modules.get("pyspark.taskcontext")) and spark.TaskContext.get() is not None:
         return "Spark"
     return None

@@ -1,25 +1,22 @@
 """Runs a function as one rank on each worker of a Dask cluster."""
 
 import concurrent.futures
-import contextlib
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any, TypeVar, Unpack
 
 import distributed
 
-from ._communicator import Communicator
-from ._errors import Error, InvalidArgumentError
+from ._errors import InvalidArgumentError
 from ._id import UniqueId
+from ._job import Seat, check_settings, collect, lost
+from ._partitions import OnShards, assign, rows_of
 from ._types import Config
 
-__all__ = ["run"]
+__all__ = ["map_shards", "run"]
 
 T = TypeVar("T")
-
-# How often the client asks whether the workers are all still there.
-_POLL_SECONDS = 0.5
-# How long a rank that aborted is given to deliver its own exception.
-_GRACE_SECONDS = 5.0
 
 
 def run(
@@ -50,13 +47,41 @@ def run(
     futures: list[concurrent.futures.Future[T]] = []
     try:
         for rank, address in enumerate(addresses):
-            seat = _Seat(function, unique_id, rank, len(addresses), config)
-            futures.append(executor.submit(seat.run, *([] if each is None else [each[rank]]), *args, workers=[address]))
-        _wait(client, addresses, futures)
-        return [future.result() for future in futures]
+            seat = Seat(function, unique_id, rank, len(addresses), config)
+            own = [] if each is None else [each[rank]]
+            futures.append(executor.submit(_run_rank, seat, *own, *args, workers=[address]))
+        # Dask would keep a task that is tied to a lost worker waiting for ever.
+        return collect(futures, list(map(_describe, addresses)), lambda: _find_lost(client, addresses))
     finally:
         for future in futures:
             future.cancel()
+
+
+def map_shards(
+    client: distributed.Client,
+    function: Callable[..., T],
+    /,
+    *collections: Any,
+    workers: Iterable[str] | None = None,
+    **config: Unpack[Config],
+) -> list[T]:
+    """Calls `function(comm, *shards)` on each worker, with a shard of each collection. Results are in rank order.
+
+    A collection is a Dask frame, series or array. Its shard is the partitions that the worker holds, joined into one
+    pandas or NumPy object, which has no rows if it holds none. Collections with the same number of rows, such as
+    features and labels, are kept row for row. Others with the same number of partitions are kept partition for
+    partition. `workers`, the settings and failures are as for `run`.
+    """
+    if not collections:
+        raise InvalidArgumentError("map_shards needs a collection: with none, use run")
+    check_settings(config)
+    addresses = _choose_workers(client, workers)
+    delayed = [_partitions(collection) for collection in collections]
+    computed = iter(client.compute([part for parts in delayed for part in parts]))
+    shards = _place(client, [[next(computed) for _ in parts] for parts in delayed], addresses)
+    for rank in _find_lost(client, addresses):
+        raise lost(rank, _describe(addresses[rank]))
+    return run(client, OnShards(function), each=shards, workers=addresses, **config)
 
 
 def _choose_workers(client: distributed.Client, wanted: Iterable[str] | None) -> list[str]:
@@ -72,55 +97,68 @@ def _choose_workers(client: distributed.Client, wanted: Iterable[str] | None) ->
     return addresses
 
 
+def _find_lost(client: distributed.Client, addresses: list[str]) -> list[int]:
+    present = client.nthreads()
+    return [rank for rank, address in enumerate(addresses) if address not in present]
+
+
+def _describe(address: str) -> str:
+    return f"the worker at {address}"
+
+
 def _make_id(config: Config) -> UniqueId:
     return UniqueId(**config)
 
 
-class _Seat:
-    """One rank's task. Dask searches plain arguments for keys and futures, and leaves an object alone."""
-
-    def __init__(self, function: Callable[..., Any], unique_id: UniqueId, rank: int, ranks: int, config: Config):
-        self.function, self.place, self.config = function, (unique_id, rank, ranks), config
-
-    def run(self, *args: Any) -> Any:
-        worker = distributed.get_worker()
-        task = worker.state.tasks[worker.get_current_task()]
-        own_interrupt = self.config.get("interrupt") or (lambda: False)
-        # Dask cannot stop a running task. It only marks it, when the client cancels it or goes away.
-        config = self.config | {"interrupt": lambda: task.state == "cancelled" or own_interrupt()}
-        # Two jobs could otherwise each hold a thread that the other needs.
-        distributed.secede()
-        with Communicator.join(*self.place, **config) as comm:
-            return self.function(comm, *args)
+def _run_rank(seat: Seat, *args: Any) -> Any:
+    worker = distributed.get_worker()
+    task = worker.state.tasks[worker.get_current_task()]
+    # Two jobs could otherwise each hold a thread that the other needs.
+    distributed.secede()
+    # Dask cannot stop a running task. It only marks it, when the client cancels it or goes away.
+    return seat.run(*args, is_cancelled=lambda: task.state == "cancelled")
 
 
-def _wait(client: distributed.Client, addresses: list[str], futures: list[concurrent.futures.Future[T]]) -> None:
-    """Returns when all the ranks have succeeded, and otherwise raises the first real failure."""
-    pending = set(futures)
-    while pending:
-        done, pending = concurrent.futures.wait(pending, _POLL_SECONDS, concurrent.futures.FIRST_EXCEPTION)
-        for rank, future in enumerate(futures):
-            if future in done and future.exception() is not None:
-                raise _cause(rank, addresses, futures)
-        # Dask would keep a task that is tied to a lost worker waiting for ever.
-        present = client.nthreads() if pending else addresses
-        for rank, address in enumerate(addresses):
-            if address not in present and not futures[rank].done():
-                raise Error(f"rank {rank} is lost: its worker at {address} left the cluster", "rank_lost", rank)
+def _partitions(collection: Any) -> list[Any]:
+    """The delayed partitions, each of which has whole rows."""
+    if not hasattr(collection, "to_delayed") or not getattr(collection, "ndim", 0):
+        raise TypeError(f"expected a Dask frame, series or array, not {type(collection).__name__}")
+    if not hasattr(collection, "chunks"):
+        return list(collection.to_delayed())
+    return list(collection.rechunk(dict.fromkeys(range(1, collection.ndim), -1)).to_delayed().ravel())
 
 
-def _cause(first: int, addresses: list[str], futures: list[concurrent.futures.Future[T]]) -> BaseException:
-    """The failure of rank `first`, or if that only reports an abort, the exception behind the abort."""
-    rank = first
-    if _is_report(futures[first].exception()):
-        with contextlib.suppress(TimeoutError):
-            failed = (each for each in concurrent.futures.as_completed(futures, _GRACE_SECONDS) if each.exception())
-            rank = futures.index(next((each for each in failed if not _is_report(each.exception())), futures[first]))
-    error = futures[rank].exception()
-    assert error is not None
-    error.add_note(f"Raised by rank {rank}, on the worker at {addresses[rank]}.")
-    return error
+def _count_rows(partition: Any) -> int:
+    return int(partition.shape[0])
 
 
-def _is_report(error: BaseException | None) -> bool:
-    return isinstance(error, Error) and error.kind == "aborted"
+def _place(client: distributed.Client, tables: list[list[Any]], addresses: list[str]) -> list[list[list[Any]]]:
+    """For each rank and each collection, the futures of its partitions. Only their lengths come to the client."""
+    lengths = client.gather([[client.submit(_count_rows, part) for part in parts] for parts in tables])
+    holders = client.who_has([part for parts in tables for part in parts])
+    rank_of = {address: rank for rank, address in enumerate(addresses)}
+    shards: list[list[list[Any]]] = [[[] for _ in tables] for _ in addresses]
+    layouts: list[tuple[list[int], list[int]]] = []
+    for index, (parts, own) in enumerate(zip(tables, lengths, strict=True)):
+        if same_rows := next((layout for layout in layouts if sum(layout[0]) == sum(own)), None):
+            pieces, owners = _cut(client, parts, own, same_rows[0]), same_rows[1]
+        else:
+            near = [[rank_of[address] for address in holders[part.key] if address in rank_of] for part in parts]
+            alike = [owners for _, owners in layouts if len(owners) == len(parts)]
+            pieces, owners = [[part] for part in parts], alike[0] if alike else assign(own, near, len(addresses))
+            layouts.append((own, owners))
+        for owner, piece in zip(owners, pieces, strict=True):
+            shards[owner][index] += piece
+    return shards
+
+
+def _cut(client: distributed.Client, parts: list[Any], lengths: list[int], wanted: list[int]) -> list[list[Any]]:
+    """For each of the `wanted` runs of rows, the futures that make it up."""
+    if lengths == wanted or not any(wanted):
+        return [parts[index : index + 1] for index in range(len(wanted))]
+    starts = [0, *accumulate(lengths)]
+    runs = []
+    for first, end in pairwise([0, *accumulate(wanted)]):
+        overlapping = range(bisect_right(starts, first) - 1, bisect_left(starts, end))
+        runs.append([client.submit(rows_of, parts[i], max(0, first - starts[i]), end - starts[i]) for i in overlapping])
+    return runs

@@ -2,21 +2,28 @@
 
 import os
 import signal
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import dask.array
+import dask.dataframe
 import distributed
 import nccl_stub
 import nccl_stub.dask
+import numpy as np
+import pandas as pd
 import pytest
-from support import DEADLINE, ROOT, output_of
+import scipy.sparse
+from engines import EngineChecks
+from support import DEADLINE
 
 
 @pytest.fixture(scope="module")
 def client():
     options = {"n_workers": 3, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
-    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
+    # Otherwise the cluster closes a worker for good if it happens to be down 15 s after it was first killed.
+    patient = dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"})
+    with patient, distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
         yield client
 
 
@@ -98,6 +105,43 @@ def test_a_killed_worker_is_named(client, ranks):
     client.wait_for_workers(3, timeout=DEADLINE)
 
 
-def test_the_example_trains_lightgbm():
-    output = output_of([sys.executable, str(ROOT / "python/examples/dask_lightgbm.py")])
-    assert "50 trees on 2 workers" in output and float(output.split()[-1]) > 0.88
+class TestMapShards(EngineChecks):
+    ENGINE = "dask"
+
+    @pytest.fixture
+    def map_shards(self, client):
+        def call(function, parts, **settings):
+            frame = dask.dataframe.from_delayed(list(map(dask.delayed, parts)), parts[0][:0], verify_meta=False)
+            return nccl_stub.dask.map_shards(client, function, frame, **{"timeout": 10 * DEADLINE} | settings)
+
+        yield call
+        client.wait_for_workers(3, timeout=DEADLINE)
+
+    def test_partitions_stay_on_the_workers_that_hold_them(self, client):
+        workers = sorted(client.nthreads())
+        homes = [2, 0, 2, 2]
+        parts = [client.submit(np.full, (5, 2), home, workers=workers[home], pure=False) for home in homes]
+        array = dask.array.concatenate([dask.array.from_delayed(part, (5, 2), int) for part in parts]).persist()
+        distributed.wait(array)
+        held = client.has_what()
+        keys = {future.key for future in distributed.futures_of(array)}
+        expected = [(5 * len(keys.intersection(held[worker])), 2) for worker in workers]
+        assert nccl_stub.dask.map_shards(client, lambda comm, shard: shard.shape, array) == expected
+
+    def test_collections_of_the_same_rows_are_kept_row_for_row(self, client):
+        features = dask.array.from_array(np.arange(300).reshape(100, 3), chunks=(30, 2))
+        labels = dask.dataframe.from_pandas(pd.Series(np.arange(100) * 3), npartitions=7)
+        sparse = features.rechunk((45, 3)).map_blocks(scipy.sparse.csr_matrix)
+        groups, others = dask.array.from_array([30, 30, 30, 10], chunks=1), dask.array.arange(11, chunks=6)
+        shards = nccl_stub.dask.map_shards(client, lambda comm, *each: each, features, labels, sparse, groups, others)
+        for features, labels, sparse, groups, _ in shards:
+            assert features[:, 0].tolist() == labels.tolist() and np.array_equal(sparse.toarray(), features)
+            assert groups.sum() == len(features)
+        assert sorted(label for shard in shards for label in shard[1]) == list(range(0, 300, 3))
+        assert sorted(value for shard in shards for value in shard[4]) == list(range(11))
+
+    def test_partitions_with_their_own_categories_are_joined_as_categories(self, client):
+        frame = dask.dataframe.from_pandas(pd.DataFrame({"town": list("ccaabb")}), npartitions=3).astype("category")
+        one = sorted(client.nthreads())[:1]
+        (shard,) = nccl_stub.dask.map_shards(client, lambda comm, shard: shard, frame, workers=one)
+        assert list(shard.town) == list("ccaabb") and list(shard.town.cat.categories) == list("abc")

@@ -1,0 +1,19 @@
+# What test-ray and test-spark share. It is sourced, with `engine` set to the name of the wheel's extra.
+# Set PYTHON to the interpreter of an environment that has the wheel and the engine, and nothing is installed.
+cd "$(dirname "$0")/.."
+
+if [ -z "${PYTHON:-}" ]; then
+    work=${CARGO_TARGET_DIR:-$PWD/target}/$engine
+    python3 -m venv --clear "$work"
+    PYTHON=$work/bin/python
+    "$PYTHON" -m pip install --quiet --disable-pip-version-check --requirement python/tests/requirements.txt
+    "$PYTHON" -m pip install --quiet --disable-pip-version-check ".[$engine]" \
+        --config-settings "maturin.build-args=--profile dev"
+fi
+
+# An engine listens on every interface, and looks for its address and its cloud. So it gets a network with only
+# loopback, and its own process ids, so that none of its processes outlives the tests.
+run_tests() {
+    unshare --map-root-user --net --uts --pid --fork --kill-child --mount-proc \
+        sh -c 'ip link set lo up && hostname localhost && "$@"' sh "$PYTHON" -m pytest "python/tests/on_$engine.py" "$@"
+}
