@@ -7,6 +7,8 @@ use std::marker::PhantomData;
 use std::ops::{Add, Mul};
 
 use super::kernel::Operator;
+#[cfg(target_arch = "aarch64")]
+use super::neon;
 #[cfg(target_arch = "x86_64")]
 use super::{avx2, avx512, vector::Step, wide};
 
@@ -26,6 +28,8 @@ pub(super) trait Format {
     const AVX2: [Option<Step>; 2];
     #[cfg(target_arch = "x86_64")]
     const WIDE: [Option<wide::Step>; 2] = [None; 2];
+    #[cfg(target_arch = "aarch64")]
+    const NEON: [Option<neon::Step>; 2] = [None; 2];
     /// The steps for [`SMALLER`] and [`LARGER`]. They compare floats, so flush-to-zero would affect them.
     #[cfg(target_arch = "x86_64")]
     const EXTREME_AVX2: [Option<Step>; 2] = [None; 2];
@@ -96,6 +100,8 @@ impl Format for Bfloat {
     const AVX2: [Option<Step>; 2] = [Some(avx2::bfloat::<ADD>), Some(avx2::bfloat::<MULTIPLY>)];
     #[cfg(target_arch = "x86_64")]
     const WIDE: [Option<wide::Step>; 2] = [Some(wide::bfloat::<ADD>), Some(wide::bfloat::<MULTIPLY>)];
+    #[cfg(target_arch = "aarch64")]
+    const NEON: [Option<neon::Step>; 2] = [Some(neon::bfloat::<ADD>), Some(neon::bfloat::<MULTIPLY>)];
 
     #[inline(always)]
     fn widen(bits: u16) -> f32 {
@@ -168,6 +174,8 @@ small_format! {
     const AVX2: [Option<Step>; 2] = [Some(avx2::half::<ADD>), Some(avx2::half::<MULTIPLY>)];
     #[cfg(target_arch = "x86_64")]
     const WIDE: [Option<wide::Step>; 2] = [Some(wide::half::<ADD>), Some(wide::half::<MULTIPLY>)];
+    #[cfg(target_arch = "aarch64")]
+    const NEON: [Option<neon::Step>; 2] = [Some(neon::half::<ADD>), Some(neon::half::<MULTIPLY>)];
 }
 small_format! {
     E4M3, u8, fraction 3, bias 7,
@@ -175,6 +183,9 @@ small_format! {
     #[cfg(target_arch = "x86_64")]
     const AVX2: [Option<Step>; 2] =
         [Some(avx2::quarter::<Self, 7, ADD>), Some(avx2::quarter::<Self, 7, MULTIPLY>)];
+    #[cfg(target_arch = "aarch64")]
+    const NEON: [Option<neon::Step>; 2] =
+        [Some(neon::quarter::<Self, 7, ADD>), Some(neon::quarter::<Self, 7, MULTIPLY>)];
 }
 small_format! {
     E5M2, u8, fraction 2, bias 15,
@@ -183,6 +194,9 @@ small_format! {
     #[cfg(target_arch = "x86_64")]
     const AVX2: [Option<Step>; 2] =
         [Some(avx2::quarter::<Self, 8, ADD>), Some(avx2::quarter::<Self, 8, MULTIPLY>)];
+    #[cfg(target_arch = "aarch64")]
+    const NEON: [Option<neon::Step>; 2] =
+        [Some(neon::quarter::<Self, 8, ADD>), Some(neon::quarter::<Self, 8, MULTIPLY>)];
 }
 
 pub(super) const ADD: bool = false;
@@ -198,6 +212,8 @@ impl<F: Format, const KIND: bool> Operator for Rounded<F, KIND> {
     const AVX2: Option<Step> = F::AVX2[KIND as usize];
     #[cfg(target_arch = "x86_64")]
     const WIDE: Option<wide::Step> = F::WIDE[KIND as usize];
+    #[cfg(target_arch = "aarch64")]
+    const NEON: Option<neon::Step> = F::NEON[KIND as usize];
 
     #[inline(always)]
     fn apply(left: F::Bits, right: F::Bits) -> F::Bits {

@@ -19,6 +19,9 @@ pub(super) trait Operator {
     /// Handles 64 bytes at once.
     #[cfg(target_arch = "x86_64")]
     const WIDE: Option<super::wide::Step> = None;
+    /// Handles 16 bytes at once.
+    #[cfg(target_arch = "aarch64")]
+    const NEON: Option<super::neon::Step> = None;
 
     fn apply(left: Self::Bits, right: Self::Bits) -> Self::Bits;
 }
@@ -29,8 +32,11 @@ pub(super) struct InstructionSet(Level);
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 enum Level {
-    /// What the build target guarantees: SSE2 on x86-64, NEON on AArch64.
+    /// The plain definitions, vectorised by the compiler with what the build target guarantees.
+    #[cfg_attr(all(target_arch = "aarch64", not(test)), expect(dead_code, reason = "every processor has NEON"))]
     Baseline,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
     #[cfg(target_arch = "x86_64")]
     Avx2,
     #[cfg(target_arch = "x86_64")]
@@ -56,14 +62,22 @@ impl InstructionSet {
                 (false, _) => Level::Avx2,
             });
         }
+        #[cfg(target_arch = "aarch64")]
+        return Self(Level::Neon);
+        #[cfg(not(target_arch = "aarch64"))]
         Self(Level::Baseline)
     }
 
-    /// All that this processor can run.
+    /// All that this processor can run. The first call tells whoever runs the tests which those are.
     #[cfg(test)]
     pub fn available() -> Vec<Self> {
+        use std::io::Write;
+
+        static TOLD: std::sync::Once = std::sync::Once::new();
         let all = [
             Level::Baseline,
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon,
             #[cfg(target_arch = "x86_64")]
             Level::Avx2,
             #[cfg(target_arch = "x86_64")]
@@ -71,7 +85,13 @@ impl InstructionSet {
             #[cfg(target_arch = "x86_64")]
             Level::Wide,
         ];
-        all.into_iter().filter(|&level| level <= Self::best().0).map(Self).collect()
+        let (present, absent): (Vec<_>, Vec<_>) = all.into_iter().partition(|&level| level <= Self::best().0);
+        TOLD.call_once(|| {
+            let line = format!("kernels tested: {present:?}; not tested, as this processor lacks them: {absent:?}\n");
+            // The test harness would hide what `eprintln!` prints.
+            std::io::stderr().write_all(line.as_bytes()).unwrap();
+        });
+        present.into_iter().map(Self).collect()
     }
 
     pub fn pairwise<O: Operator>(self) -> Combine {
@@ -86,6 +106,8 @@ impl InstructionSet {
     fn kernel<O: Operator, const BROADCAST: bool>(self) -> Combine {
         match self.0 {
             Level::Baseline => baseline::<O, BROADCAST>,
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon => super::neon::kernel::<O, BROADCAST>,
             #[cfg(target_arch = "x86_64")]
             Level::Wide if const { O::WIDE.is_some() && !BROADCAST } => super::wide::kernel::<O>,
             #[cfg(target_arch = "x86_64")]

@@ -11,6 +11,8 @@ mod environment;
 mod float;
 mod integer;
 mod kernel;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod pairing;
 pub(crate) mod spans;
 #[cfg(test)]

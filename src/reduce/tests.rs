@@ -210,6 +210,23 @@ fn every_variant_gives_the_reference_bits() {
     }
 }
 
+#[test]
+fn every_16_bit_float_gives_the_same_bits() {
+    for data_type in [DataType::F16, DataType::Bf16] {
+        // An odd multiplier also puts every value on the right, and the second partner is of a like size.
+        let partners =
+            |left: u64| [left * 40_503 % 0x1_0000, left ^ (left * 40_503 % 0x800)].map(|right| (left, right));
+        let pairs: Vec<_> = (0..0x1_0000).flat_map(partners).collect();
+        for op in [Op::Sum, Op::Prod] {
+            let expected = combined(InstructionSet::BASELINE, data_type, op, &pairs);
+            assert!(pairs.iter().zip(&expected).all(|(&pair, &result)| result == reference(data_type, op, pair)));
+            for set in InstructionSet::available().into_iter().skip(1) {
+                assert!(combined(set, data_type, op, &pairs) == expected, "{data_type} {op} with {set:?}");
+            }
+        }
+    }
+}
+
 /// A NaN sends its whole block another way, which would hide a fault in how its neighbours are treated.
 #[test]
 fn a_pair_alone_among_numbers_gives_the_same_bits() {
@@ -296,8 +313,8 @@ fn only_bitwise_operators_on_floats_are_refused() {
 #[test]
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 fn the_hosts_floating_point_settings_are_ignored_and_kept() {
-    // Flush to zero, and round toward zero.
-    let unusual = if cfg!(target_arch = "x86_64") { 0xffc0 } else { 0x01c0_0000 };
+    // Flush to zero, and round toward zero. On AArch64 also the default NaN, and the other format of `f16`.
+    let unusual = if cfg!(target_arch = "x86_64") { 0xffc0 } else { 0x07c0_0000 };
     for (data_type, op) in every_kernel().filter(|(data_type, _)| data_type.is_float()) {
         let pairs = &samples(data_type)[..1000];
         for set in InstructionSet::available() {
