@@ -3,14 +3,11 @@
 mod bench;
 mod doctor;
 mod run;
+mod text;
 
 use std::ffi::OsString;
-use std::fmt::Display;
-use std::io::{self, Write};
 
 use clap::Parser;
-
-use crate::{Error, MAX_RANKS, Result};
 
 /// Checks, starts and measures jobs that use nccl-stub.
 #[derive(Parser)]
@@ -39,22 +36,7 @@ pub fn main(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) ->
         }
     };
     outcome.unwrap_or_else(|error| {
-        complain(error);
+        text::complain(error);
         1
     })
-}
-
-/// Unlike `println`, this does not panic when the reader has gone.
-fn print(line: &str) -> Result<()> {
-    writeln!(io::stdout(), "{line}").map_err(|cause| Error::system("write the output", cause))
-}
-
-/// Writes one whole line, so that it does not mix with other ranks' output.
-fn complain(message: impl Display) {
-    let _ = io::stderr().write_all(format!("nccl-stub: {message}\n").as_bytes());
-}
-
-fn rank_count(text: &str) -> Result<usize, String> {
-    let count = text.trim().parse().ok().filter(|count| (1..=MAX_RANKS).contains(count));
-    count.ok_or_else(|| format!("expected a number from 1 to {MAX_RANKS}"))
 }

@@ -9,7 +9,7 @@ use std::{iter, thread};
 
 use clap::builder::RangedU64ValueParser;
 
-use super::print;
+use super::text::print;
 use crate::config::launcher;
 use crate::{Communicator, Config, DataType, Error, ErrorKind, Op, Result};
 pub(super) use case::{Case, Collective, Workspace};
@@ -55,7 +55,7 @@ pub(super) struct Options {
     #[arg(short = 'c', long, default_value_t = 1)]
     check: usize,
     /// Run this many ranks as threads [default: the launcher's ranks, or else 2]
-    #[arg(short = 't', long, value_parser = super::rank_count)]
+    #[arg(short = 't', long, value_parser = super::text::rank_count)]
     nthreads: Option<usize>,
     /// GPUs for each rank: 1 for device buffers, 0 for host buffers
     #[arg(short = 'g', long, default_value_t = 0, value_parser = clap::value_parser!(u8).range(..=1))]

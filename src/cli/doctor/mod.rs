@@ -74,7 +74,7 @@ pub(super) fn run(options: &Options) -> Result<u8> {
         findings.reason = error.to_string();
         findings.problems.push(error.to_string());
     }
-    super::print(&match options.json {
+    super::text::print(&match options.json {
         true => serde_json::to_string_pretty(&findings).map_err(|cause| Error::system("write JSON", cause.into()))?,
         false => findings.text(),
     })?;

@@ -11,7 +11,7 @@ use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
-use super::complain;
+use super::text::complain;
 use crate::config::{LONGEST_WAIT, launcher};
 use crate::{Error, Result};
 use event::Event;
@@ -23,7 +23,7 @@ const TIME_TO_REPORT: Duration = Duration::from_secs(1);
 #[derive(clap::Args)]
 pub(super) struct Options {
     /// How many ranks to start
-    #[arg(short = 'n', long, value_parser = super::rank_count)]
+    #[arg(short = 'n', long, value_parser = super::text::rank_count)]
     ranks: usize,
     /// Let the other ranks go on when one fails
     #[arg(long)]
