@@ -5,6 +5,7 @@ mod carrier;
 mod cipher;
 #[cfg(all(feature = "nccl", target_os = "linux"))]
 pub(crate) mod elf;
+mod exclusive;
 mod fork;
 #[cfg(all(feature = "nccl", target_os = "linux"))]
 pub(crate) mod library;
@@ -23,6 +24,7 @@ mod sync;
 mod thread;
 
 pub(crate) use carrier::interfaces_with_carrier;
+pub(crate) use exclusive::{Exclusive, Turn};
 pub(crate) use fork::Birthplace;
 pub(crate) use memory_file::{available_memory, committed_memory_file, receive_file, send_file};
 pub(crate) use pages::Pages;
@@ -33,5 +35,5 @@ pub(crate) use quota::{CpuQuota, cpu_quota};
 pub(crate) use random::random;
 pub(crate) use socket::{Interest, Poller, Socket, is_out_of_descriptors};
 pub(crate) use stopwatch::Stopwatch;
-pub(crate) use sync::{Exclusive, Turn, lock, wait_until};
+pub(crate) use sync::{lock, wait_until};
 pub(crate) use thread::{spawn, thread_token};

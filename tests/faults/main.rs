@@ -15,6 +15,7 @@ mod lost;
 mod root;
 mod scale;
 mod settings;
+mod shared;
 mod shrink;
 mod slow;
 mod soak;
