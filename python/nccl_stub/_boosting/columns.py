@@ -59,7 +59,7 @@ def describe(shard: Shard, dataset: lightgbm.Dataset, params: Params) -> Schema:
 
 
 def of_constructed(dataset: lightgbm.Dataset, shard: Shard) -> Schema:
-    """The columns that the bins of `dataset` fix. It keeps categories by order alone, so `shard` says whose they are."""
+    """The columns that the bins of `dataset` fix. Its categories have no names, so `shard` says whose they are."""
     names = dataset.get_feature_name()
     schema = Schema(len(names), None, feature_names=names)
     if shard.columns is not None and set(spelt := [name.replace(" ", "_") for name in shard.columns]) == set(names):
