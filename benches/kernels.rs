@@ -21,9 +21,9 @@ use std::{iter, slice};
 
 use criterion::{Criterion, Throughput};
 use library::error::{Error, Result};
-use library::reduce;
 use library::reduce::Combine;
 use library::types::{DataType, Op};
+use library::{memory, reduce};
 
 #[inline(always)]
 fn plain_add(out: &mut [f32], left: &[f32], right: &[f32]) {

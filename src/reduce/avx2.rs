@@ -4,10 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::Pod;
 
-use super::float::{Format, LARGER, MULTIPLY};
-use super::kernel::Operator;
-use super::vector::Guess;
-pub(super) use super::vector::Step;
+use super::operator::{Format, Guess, LARGER, MULTIPLY, Operator};
 
 #[inline]
 #[target_feature(enable = "avx2")]

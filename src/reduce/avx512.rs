@@ -4,9 +4,7 @@
 
 use std::arch::x86_64::*;
 
-use super::float::LARGER;
-use super::vector::Guess;
-pub(super) use super::vector::Step;
+use super::operator::{Guess, LARGER};
 
 /// Which operand to choose, with its own sign.
 pub(super) const MINIMUM: i32 = 0b0100;

@@ -4,47 +4,19 @@
 //! not a number is always the positive NaN with every other bit set, as on NVIDIA's GPUs.
 
 use std::marker::PhantomData;
-use std::ops::{Add, Mul};
 
-use super::kernel::Operator;
-#[cfg(target_arch = "aarch64")]
-use super::neon;
+use super::operator::{ADD, Format, LARGER, MULTIPLY, Operator};
 #[cfg(target_arch = "x86_64")]
-use super::{avx2, avx512, vector::Step, wide};
-
-/// A binary floating-point format.
-pub(super) trait Format {
-    type Bits: Copy;
-    /// The type that arithmetic is done in. For a narrower format it has over twice the precision,
-    /// so that rounding twice gives what rounding once would.
-    type Wide: Add<Output = Self::Wide> + Mul<Output = Self::Wide>;
-
-    /// The largest bit pattern that is a number: infinity, where there is one.
-    const TOP: Self::Bits;
-    /// The largest magnitude that a result may have.
-    const LIMIT: Self::Bits = Self::TOP;
-    /// The steps for [`ADD`] and [`MULTIPLY`].
-    #[cfg(target_arch = "x86_64")]
-    const AVX2: [Option<Step>; 2];
-    #[cfg(target_arch = "x86_64")]
-    const WIDE: [Option<wide::Step>; 2] = [None; 2];
-    #[cfg(target_arch = "aarch64")]
-    const NEON: [Option<neon::Step>; 2] = [None; 2];
-    /// The steps for [`SMALLER`] and [`LARGER`]. They compare floats, so flush-to-zero would affect them.
-    #[cfg(target_arch = "x86_64")]
-    const EXTREME_AVX2: [Option<Step>; 2] = [None; 2];
-    #[cfg(target_arch = "x86_64")]
-    const EXTREME_AVX512: [Option<Step>; 2] = [None; 2];
-    #[cfg(target_arch = "x86_64")]
-    const EXTREME_WIDE: [Option<wide::Step>; 2] = [None; 2];
-
-    fn widen(bits: Self::Bits) -> Self::Wide;
-    /// Rounds to nearest even.
-    fn narrow(value: Self::Wide) -> Self::Bits;
-}
+use super::{
+    avx2, avx512,
+    operator::{Step, WideStep},
+    wide,
+};
+#[cfg(target_arch = "aarch64")]
+use super::{neon, operator::NeonStep};
 
 macro_rules! native_format {
-    ($name:ident, $float:ident, $bits:ident, $($steps:ident = $module:ident::$step:ident),*) => {
+    ($name:ident, $float:ident, $bits:ident, $($steps:ident: $type:ident = $module:ident::$step:ident),*) => {
         pub(super) struct $name;
 
         impl Format for $name {
@@ -53,7 +25,7 @@ macro_rules! native_format {
             const TOP: $bits = $float::INFINITY.to_bits();
             $(
                 #[cfg(target_arch = "x86_64")]
-                const $steps: [Option<$module::Step>; 2] =
+                const $steps: [Option<$type>; 2] =
                     [Some($module::$step::<false>), Some($module::$step::<true>)];
             )*
 
@@ -74,20 +46,20 @@ native_format!(
     Single,
     f32,
     u32,
-    AVX2 = avx2::single,
-    WIDE = wide::single,
-    EXTREME_AVX512 = avx512::single_extreme,
-    EXTREME_WIDE = wide::single_extreme
+    AVX2: Step = avx2::single,
+    WIDE: WideStep = wide::single,
+    EXTREME_AVX512: Step = avx512::single_extreme,
+    EXTREME_WIDE: WideStep = wide::single_extreme
 );
 native_format!(
     Double,
     f64,
     u64,
-    AVX2 = avx2::double,
-    WIDE = wide::double,
-    EXTREME_AVX2 = avx2::double_extreme,
-    EXTREME_AVX512 = avx512::double_extreme,
-    EXTREME_WIDE = wide::double_extreme
+    AVX2: Step = avx2::double,
+    WIDE: WideStep = wide::double,
+    EXTREME_AVX2: Step = avx2::double_extreme,
+    EXTREME_AVX512: Step = avx512::double_extreme,
+    EXTREME_WIDE: WideStep = wide::double_extreme
 );
 
 pub(super) struct Bfloat;
@@ -99,9 +71,9 @@ impl Format for Bfloat {
     #[cfg(target_arch = "x86_64")]
     const AVX2: [Option<Step>; 2] = [Some(avx2::bfloat::<ADD>), Some(avx2::bfloat::<MULTIPLY>)];
     #[cfg(target_arch = "x86_64")]
-    const WIDE: [Option<wide::Step>; 2] = [Some(wide::bfloat::<ADD>), Some(wide::bfloat::<MULTIPLY>)];
+    const WIDE: [Option<WideStep>; 2] = [Some(wide::bfloat::<ADD>), Some(wide::bfloat::<MULTIPLY>)];
     #[cfg(target_arch = "aarch64")]
-    const NEON: [Option<neon::Step>; 2] = [Some(neon::bfloat::<ADD>), Some(neon::bfloat::<MULTIPLY>)];
+    const NEON: [Option<NeonStep>; 2] = [Some(neon::bfloat::<ADD>), Some(neon::bfloat::<MULTIPLY>)];
 
     #[inline(always)]
     fn widen(bits: u16) -> f32 {
@@ -173,9 +145,9 @@ small_format! {
     #[cfg(target_arch = "x86_64")]
     const AVX2: [Option<Step>; 2] = [Some(avx2::half::<ADD>), Some(avx2::half::<MULTIPLY>)];
     #[cfg(target_arch = "x86_64")]
-    const WIDE: [Option<wide::Step>; 2] = [Some(wide::half::<ADD>), Some(wide::half::<MULTIPLY>)];
+    const WIDE: [Option<WideStep>; 2] = [Some(wide::half::<ADD>), Some(wide::half::<MULTIPLY>)];
     #[cfg(target_arch = "aarch64")]
-    const NEON: [Option<neon::Step>; 2] = [Some(neon::half::<ADD>), Some(neon::half::<MULTIPLY>)];
+    const NEON: [Option<NeonStep>; 2] = [Some(neon::half::<ADD>), Some(neon::half::<MULTIPLY>)];
 }
 small_format! {
     E4M3, u8, fraction 3, bias 7,
@@ -184,7 +156,7 @@ small_format! {
     const AVX2: [Option<Step>; 2] =
         [Some(avx2::quarter::<Self, 7, ADD>), Some(avx2::quarter::<Self, 7, MULTIPLY>)];
     #[cfg(target_arch = "aarch64")]
-    const NEON: [Option<neon::Step>; 2] =
+    const NEON: [Option<NeonStep>; 2] =
         [Some(neon::quarter::<Self, 7, ADD>), Some(neon::quarter::<Self, 7, MULTIPLY>)];
 }
 small_format! {
@@ -195,12 +167,9 @@ small_format! {
     const AVX2: [Option<Step>; 2] =
         [Some(avx2::quarter::<Self, 8, ADD>), Some(avx2::quarter::<Self, 8, MULTIPLY>)];
     #[cfg(target_arch = "aarch64")]
-    const NEON: [Option<neon::Step>; 2] =
+    const NEON: [Option<NeonStep>; 2] =
         [Some(neon::quarter::<Self, 8, ADD>), Some(neon::quarter::<Self, 8, MULTIPLY>)];
 }
-
-pub(super) const ADD: bool = false;
-pub(super) const MULTIPLY: bool = true;
 
 /// The sum or the product, rounded to the format.
 pub(super) struct Rounded<F, const KIND: bool>(PhantomData<F>);
@@ -211,9 +180,9 @@ impl<F: Format, const KIND: bool> Operator for Rounded<F, KIND> {
     #[cfg(target_arch = "x86_64")]
     const AVX2: Option<Step> = F::AVX2[KIND as usize];
     #[cfg(target_arch = "x86_64")]
-    const WIDE: Option<wide::Step> = F::WIDE[KIND as usize];
+    const WIDE: Option<WideStep> = F::WIDE[KIND as usize];
     #[cfg(target_arch = "aarch64")]
-    const NEON: Option<neon::Step> = F::NEON[KIND as usize];
+    const NEON: Option<NeonStep> = F::NEON[KIND as usize];
 
     #[inline(always)]
     fn apply(left: F::Bits, right: F::Bits) -> F::Bits {
@@ -221,9 +190,6 @@ impl<F: Format, const KIND: bool> Operator for Rounded<F, KIND> {
         F::narrow(if KIND == MULTIPLY { left * right } else { left + right })
     }
 }
-
-pub(super) const SMALLER: bool = false;
-pub(super) const LARGER: bool = true;
 
 /// The smaller or the larger operand. A NaN loses to a number, and -0 is below +0.
 pub(super) struct Extreme<F, const KIND: bool>(PhantomData<F>);
@@ -239,7 +205,7 @@ macro_rules! extreme {
             #[cfg(target_arch = "x86_64")]
             const AVX512: Option<Step> = $format::EXTREME_AVX512[KIND as usize];
             #[cfg(target_arch = "x86_64")]
-            const WIDE: Option<wide::Step> = $format::EXTREME_WIDE[KIND as usize];
+            const WIDE: Option<WideStep> = $format::EXTREME_WIDE[KIND as usize];
 
             // Read as signed integers, bit patterns run from -0 through -infinity and the negative NaNs, then from
             // +0 through +infinity and the positive NaNs. So the later one is the maximum if it is a positive

@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use super::kernel::{Operator, Unaligned};
+use super::operator::{Operator, Unaligned};
 
 macro_rules! operators {
     ($($name:ident $method:path, $selects:literal;)*) => {$(
@@ -16,12 +16,12 @@ macro_rules! operators {
             impl Operator for $name<$type> {
                 type Bits = $type;
                 #[cfg(target_arch = "x86_64")]
-                const AVX2: Option<super::vector::Step> =
+                const AVX2: Option<super::operator::Step> =
                     if $selects && <$type>::BITS == 64 { Some(super::avx2::four_lanes::<Self>) } else { None };
                 #[cfg(target_arch = "x86_64")]
-                const AVX512: Option<super::vector::Step> = Self::AVX2;
+                const AVX512: Option<super::operator::Step> = Self::AVX2;
                 #[cfg(target_arch = "x86_64")]
-                const WIDE: Option<super::wide::Step> = Some(super::wide::lanes::<Self>);
+                const WIDE: Option<super::operator::WideStep> = Some(super::wide::lanes::<Self>);
 
                 #[inline(always)]
                 fn apply(left: $type, right: $type) -> $type {

@@ -1,30 +1,7 @@
-//! The one loop behind every operator, compiled once for each instruction set.
+//! Chooses the kernel for an operator by the instructions that this processor has.
 
-use super::{Combine, environment};
-
-/// A function of two elements whose result does not depend on their order.
-pub(super) trait Operator {
-    /// An integer as wide as an element.
-    type Bits: Copy;
-
-    /// Whether the result depends on the thread's floating-point settings.
-    const ROUNDS: bool = false;
-
-    /// Handles 32 bytes at once, where the compiler does not find the best instructions by itself.
-    #[cfg(target_arch = "x86_64")]
-    const AVX2: Option<super::vector::Step> = None;
-    /// The same, where AVX-512 has better ones.
-    #[cfg(target_arch = "x86_64")]
-    const AVX512: Option<super::vector::Step> = None;
-    /// Handles 64 bytes at once.
-    #[cfg(target_arch = "x86_64")]
-    const WIDE: Option<super::wide::Step> = None;
-    /// Handles 16 bytes at once.
-    #[cfg(target_arch = "aarch64")]
-    const NEON: Option<super::neon::Step> = None;
-
-    fn apply(left: Self::Bits, right: Self::Bits) -> Self::Bits;
-}
+use super::environment;
+use super::operator::{Combine, Operator, elements};
 
 /// Instructions that this processor is known to have.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -122,47 +99,4 @@ unsafe fn baseline<O: Operator, const BROADCAST: bool>(out: *mut u8, left: *cons
     let _standard = O::ROUNDS.then(environment::Standard::enter);
     // SAFETY: the contract is the same.
     unsafe { elements::<O, BROADCAST>(out, left, right, count) }
-}
-
-#[derive(Clone, Copy)]
-#[repr(C, packed)]
-pub(super) struct Unaligned<T>(pub T);
-
-/// Applies `O` to each element, in loops that the compiler vectorises for the calling function's instruction set.
-///
-/// # Safety
-/// As for [`Combine`], but with `BROADCAST`, `right` covers one element.
-#[inline(always)]
-pub(super) unsafe fn elements<O: Operator, const BROADCAST: bool>(
-    out: *mut u8,
-    left: *const u8,
-    right: *const u8,
-    count: usize,
-) {
-    let out = out.cast::<Unaligned<O::Bits>>();
-    let (left, right) = (left.cast::<Unaligned<O::Bits>>(), right.cast::<Unaligned<O::Bits>>());
-    // The compiler's overlap check sends equal pointers to a scalar loop, so work in place gets a loop of its own.
-    macro_rules! each {
-        ($left:ident, |$index:ident| $right:expr) => {
-            if $left == out {
-                for $index in 0..count {
-                    (*out.add($index)).0 = O::apply((*out.add($index)).0, $right);
-                }
-            } else {
-                for $index in 0..count {
-                    (*out.add($index)).0 = O::apply((*$left.add($index)).0, $right);
-                }
-            }
-        };
-    }
-    // SAFETY: every index is below `count`, and `Unaligned` needs no alignment.
-    unsafe {
-        if BROADCAST {
-            let factor = (*right).0;
-            each!(left, |index| factor);
-        } else {
-            let (left, right) = if right == out { (right, left) } else { (left, right) };
-            each!(left, |index| (*right.add(index)).0);
-        }
-    }
 }

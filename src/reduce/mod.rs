@@ -13,6 +13,7 @@ mod integer;
 mod kernel;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+mod operator;
 mod pairing;
 pub(crate) mod spans;
 #[cfg(test)]
@@ -23,16 +24,12 @@ mod vector;
 mod wide;
 
 use crate::{DataType, Op};
-use float::{Bfloat, Double, E4M3, E5M2, Extreme, Format, Half, Rounded, Single};
+use float::{Bfloat, Double, E4M3, E5M2, Extreme, Half, Rounded, Single};
 use integer::{And, Max, Min, Or, Prod, Sum, Xor};
 use kernel::InstructionSet;
+pub(crate) use operator::Combine;
+use operator::{ADD, Format, LARGER, MULTIPLY, SMALLER};
 pub(crate) use pairing::Pairing;
-
-/// Sets each `out[i]` to `left[i]` combined with `right[i]`. Swapping the operands changes no bit.
-///
-/// # Safety
-/// Each pointer covers `count` elements. `out` may equal `left` or `right`, and overlaps them in no other way.
-pub(crate) type Combine = unsafe fn(out: *mut u8, left: *const u8, right: *const u8, count: usize);
 
 /// One element's native-endian bytes, followed by padding.
 pub(crate) type Scalar = [u8; 8];
@@ -73,10 +70,10 @@ fn combine_with(set: InstructionSet, data_type: DataType, op: Op) -> Option<Comb
             Op::BitXor => set.pairwise::<Xor<T>>(),
         },
         float => match op {
-            Op::Sum | Op::Avg => set.pairwise::<Rounded<T, { float::ADD }>>(),
-            Op::Prod => set.pairwise::<Rounded<T, { float::MULTIPLY }>>(),
-            Op::Max => set.pairwise::<Extreme<T, { float::LARGER }>>(),
-            Op::Min => set.pairwise::<Extreme<T, { float::SMALLER }>>(),
+            Op::Sum | Op::Avg => set.pairwise::<Rounded<T, ADD>>(),
+            Op::Prod => set.pairwise::<Rounded<T, MULTIPLY>>(),
+            Op::Max => set.pairwise::<Extreme<T, LARGER>>(),
+            Op::Min => set.pairwise::<Extreme<T, SMALLER>>(),
             Op::BitAnd | Op::BitOr | Op::BitXor => return None,
         },
     ))
@@ -94,7 +91,7 @@ pub(crate) unsafe fn scale(data_type: DataType, out: *mut u8, input: *const u8, 
 fn scale_with(set: InstructionSet, data_type: DataType) -> Combine {
     by_type!(data_type, T,
         integer => set.broadcast::<Prod<T>>(),
-        float => set.broadcast::<Rounded<T, { float::MULTIPLY }>>(),
+        float => set.broadcast::<Rounded<T, MULTIPLY>>(),
     )
 }
 

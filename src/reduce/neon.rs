@@ -6,11 +6,7 @@ use std::arch::aarch64::*;
 use std::arch::asm;
 
 use super::environment;
-use super::float::{Bfloat, Format, Half, MULTIPLY};
-use super::kernel::{Operator, elements};
-
-/// An operator on 16 bytes of elements.
-pub(super) type Step = unsafe fn(uint8x16_t, uint8x16_t) -> uint8x16_t;
+use super::operator::{Format, MULTIPLY, Operator, elements};
 
 /// # Safety
 /// As for [`elements`].
@@ -48,9 +44,9 @@ fn arithmetic<const KIND: bool>(left: [float32x4_t; 2], right: [float32x4_t; 2])
 /// Puts NCCL's NaN wherever `unrounded` has any.
 #[inline]
 #[target_feature(enable = "neon")]
-fn with_standard_nan<F: Format<Bits = u16>>(unrounded: uint16x8_t, rounded: uint16x8_t) -> uint8x16_t {
+fn with_standard_nan(infinity: u16, unrounded: uint16x8_t, rounded: uint16x8_t) -> uint8x16_t {
     let nan = vdupq_n_u16(0x7fff);
-    vreinterpretq_u8_u16(vbslq_u16(vcgtq_u16(vandq_u16(unrounded, nan), vdupq_n_u16(F::TOP)), nan, rounded))
+    vreinterpretq_u8_u16(vbslq_u16(vcgtq_u16(vandq_u16(unrounded, nan), vdupq_n_u16(infinity)), nan, rounded))
 }
 
 /// The sum, or the product times `factor`, of eight pairs of `f16`. Rust 1.90 has no intrinsics for that type.
@@ -83,7 +79,7 @@ fn halves<const KIND: bool>(left: uint16x8_t, right: uint16x8_t, factor: f32) ->
 #[target_feature(enable = "neon")]
 pub(super) fn half<const KIND: bool>(left: uint8x16_t, right: uint8x16_t) -> uint8x16_t {
     let rounded = halves::<KIND>(vreinterpretq_u16_u8(left), vreinterpretq_u16_u8(right), 1.0);
-    with_standard_nan::<Half>(rounded, rounded)
+    with_standard_nan(half::f16::INFINITY.to_bits(), rounded, rounded)
 }
 
 #[inline]
@@ -100,7 +96,7 @@ pub(super) fn bfloat<const KIND: bool>(left: uint8x16_t, right: uint8x16_t) -> u
     // Round up if what is dropped is over a half, or is a half and what is kept is odd.
     let tie_broken = vqsubq_u16(dropped, vbicq_u16(vdupq_n_u16(1), kept));
     // Arithmetic gives only quiet NaNs, which show in the half that is kept.
-    with_standard_nan::<Bfloat>(kept, vsraq_n_u16::<15>(kept, tie_broken))
+    with_standard_nan(half::bf16::INFINITY.to_bits(), kept, vsraq_n_u16::<15>(kept, tie_broken))
 }
 
 /// Computes 8-bit floats as `f16`, whose last `SHIFT` fraction bits they lack.

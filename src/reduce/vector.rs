@@ -5,28 +5,10 @@
 
 use std::arch::x86_64::*;
 
-use bytemuck::{NoUninit, cast};
+use bytemuck::cast;
 
 use super::environment;
-use super::kernel::{Operator, elements};
-
-/// An operator on 32 bytes of elements.
-pub(super) type Step = unsafe fn(__m256i, __m256i) -> Guess;
-
-/// A step's results. They are right unless a byte of `doubt` has its top bit set, or one is an `f32` or `f64` NaN.
-#[derive(Clone, Copy)]
-pub(super) struct Guess {
-    pub values: __m256i,
-    pub doubt: __m256i,
-}
-
-impl Guess {
-    #[inline]
-    #[target_feature(enable = "avx2")]
-    pub fn of(values: impl NoUninit) -> Self {
-        Self { values: cast(values), doubt: _mm256_setzero_si256() }
-    }
-}
+use super::operator::{Combine, Guess, Operator, elements};
 
 /// One comparison finds a NaN in either of two vectors.
 #[inline]
@@ -98,7 +80,7 @@ kernel!(avx2, "avx2,f16c", AVX2);
 kernel!(avx512, "avx2,f16c,avx512f,avx512vl,avx512dq", AVX512);
 
 /// The better of the two kernels for `O`, on a processor that has the features of both.
-pub(super) fn best<O: Operator, const BROADCAST: bool>() -> super::Combine {
+pub(super) fn best<O: Operator, const BROADCAST: bool>() -> Combine {
     if const { O::AVX512.is_some() } { avx512::<O, BROADCAST> } else { avx2::<O, BROADCAST> }
 }
 

@@ -3,12 +3,8 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::float::{LARGER, MULTIPLY};
-use super::kernel::{Operator, elements};
+use super::operator::{LARGER, MULTIPLY, Operator, elements};
 use super::{avx512, environment, vector};
-
-/// An operator on 64 bytes of elements. If a result is a 16-bit NaN, it must clear a bit of the mask.
-pub(super) type Step = unsafe fn(__m512i, __m512i, &mut __mmask16) -> __m512i;
 
 const VECTORS: usize = 4;
 const BLOCK: usize = VECTORS * 64;
@@ -16,7 +12,7 @@ const BLOCK: usize = VECTORS * 64;
 /// Leaves blocks with a NaN, and the end, to the 32-byte kernel.
 ///
 /// # Safety
-/// As for [`Combine`](super::Combine), on a processor with the features of [`blocks`].
+/// As for [`Combine`](super::operator::Combine), on a processor with the features of [`blocks`].
 pub(super) unsafe fn kernel<O: Operator>(out: *mut u8, left: *const u8, right: *const u8, count: usize) {
     let kernel = if count < BLOCK / size_of::<O::Bits>() { vector::best::<O, false>() } else { blocks::<O> };
     // SAFETY: the contract is the same.
