@@ -48,6 +48,19 @@ fn abort_frees_a_blocked_call_and_spares_other_communicators() {
 }
 
 #[test]
+fn a_group_is_ended_however_its_closure_is_left() {
+    let stub = stub(Config::new().timeout(DEADLINE));
+    let comm = stub.comm_init_all(&[0]).unwrap().remove(0);
+    let refused = stub.group(|| stub.group(|| stub.busy_wait(&comm, DEADLINE))).unwrap_err();
+    assert!(refused.kind() == ErrorKind::InvalidArgument && refused.to_string().contains("group open"), "{refused}");
+    let panics = std::panic::AssertUnwindSafe(|| stub.group(|| -> Result<()> { panic!("in a group") }));
+    assert!(std::panic::catch_unwind(panics).is_err());
+    stub.busy_wait(&comm, DEADLINE).unwrap();
+    assert_eq!(stub.group(|| stub.comm_count(&comm)).unwrap(), (1, Status::Success));
+    assert!(stub.group_end().is_err());
+}
+
+#[test]
 fn the_configs_timeout_reaches_the_engine() {
     let stub = stub(Config::new().timeout(Duration::from_secs(1)));
     let comms = stub.comm_init_all(&[0, 0]).unwrap();

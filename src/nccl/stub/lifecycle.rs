@@ -168,7 +168,11 @@ impl NcclStub {
     /// Waits until the communicator is no longer [in progress](Status::InProgress). It does not wait for a stream.
     ///
     /// A timeout leaves the communicator as it is: wait again, or abort it. An abort ends the wait at once.
+    /// Inside an open group it is refused, since nothing is started until the group ends.
     pub fn busy_wait(&self, comm: &CommHandle, timeout: Duration) -> Result<()> {
+        if group::is_open() {
+            return Err(Error::argument("busy_wait cannot be called while this thread has a group open: end it first"));
+        }
         self.busy_wait_with(comm, &self.0.patience(timeout, "a communicator that is still in progress"))
     }
 

@@ -46,13 +46,14 @@ use crate::{Backend, Config, Error, ErrorKind, Result};
 /// let stub = NcclStub::new(&Config::new().backend(Backend::Cpu))?;
 /// let comms = stub.comm_init_all(&[0, 1])?;
 /// let mut values = [1.0_f32, 2.0];
-/// stub.group_start()?;
-/// for (value, comm) in values.iter_mut().zip(&comms) {
-///     let buffer = std::ptr::from_mut(value).cast();
-///     // SAFETY: each buffer holds one f32, and is left alone until the group has ended.
-///     unsafe { stub.all_reduce(buffer, buffer, 1, DataType::F32, RedOp::SUM, comm, RawStream::DEFAULT)? };
-/// }
-/// stub.group_end()?;
+/// stub.group(|| {
+///     for (value, comm) in values.iter_mut().zip(&comms) {
+///         let buffer = std::ptr::from_mut(value).cast();
+///         // SAFETY: each buffer holds one f32, and is left alone until the group has ended.
+///         unsafe { stub.all_reduce(buffer, buffer, 1, DataType::F32, RedOp::SUM, comm, RawStream::DEFAULT)? };
+///     }
+///     Ok(())
+/// })?;
 /// assert_eq!(values, [3.0, 3.0]);
 /// # Ok::<(), nccl_stub::Error>(())
 /// ```
@@ -176,3 +177,16 @@ const _: () = {
     is_shareable::<NcclStub>();
     is_shareable::<CommHandle>();
 };
+
+/// An id is its bytes in hexadecimal, in every format.
+impl serde::Serialize for NcclId {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&hex::encode(self.0))
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for NcclId {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        hex::FromHex::from_hex(String::deserialize(deserializer)?).map(Self).map_err(serde::de::Error::custom)
+    }
+}

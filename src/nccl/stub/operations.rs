@@ -75,8 +75,21 @@ impl NcclStub {
         recv "ncclRecv"(recv: *mut c_void) at peer;
     }
 
+    /// Runs `calls` between [`group_start`](Self::group_start) and [`group_end`](Self::group_end), and returns their
+    /// result with the end's status. The group is ended however `calls` is left, by `?` or by a panic, and that starts
+    /// the calls that were queued by then. So their buffers must outlive this call, and not only the closure.
+    pub fn group<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<(T, Status)> {
+        self.group_start()?;
+        let ender = scopeguard::guard((), |()| _ = self.group_end());
+        let made = calls();
+        scopeguard::ScopeGuard::into_inner(ender);
+        let ended = self.group_end();
+        Ok((made?, ended?))
+    }
+
     /// Has this thread's calls queued until the matching [`group_end`](Self::group_end), which must follow
-    /// even after an error. Groups nest. Until then, other threads wait for the communicators in the group.
+    /// even after an error, as [`group`](Self::group) ensures. Groups nest.
+    /// Until then, other threads wait for the communicators in the group.
     pub fn group_start(&self) -> Result<()> {
         group::check_library(&self.0)?;
         // SAFETY: the call has no arguments.
