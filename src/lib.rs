@@ -44,6 +44,7 @@ pub use comm::{
     Allocate, Buffer, BufferMut, Communicator, Dynamic, Group, Kernel, Operands, RawBuffer, RawBufferMut, Reducer,
     Request, RequestError, SharedBuffer, local_rank,
 };
+pub use comm::{Batch, CallStats, FixedPoint, Key, Labelled, Stats, Value};
 pub use config::{Backend, Config, Transport};
 pub use engine::UniqueId;
 pub use error::{Error, ErrorKind, Result};

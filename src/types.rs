@@ -167,3 +167,30 @@ pub(crate) fn choice<T: Copy + fmt::Display>(what: &str, text: &str, choices: &[
         }
     }
 }
+
+/// The native-endian bytes of the value that `op` leaves any other unchanged by, followed by padding.
+/// For a minimum or maximum it is the type's far end: an infinity, where the type has one.
+pub(crate) fn identity(data_type: DataType, op: Op) -> [u8; 8] {
+    let (size, mut bytes) = (data_type.size(), [0; 8]);
+    let sign = 1u64 << (8 * size - 1);
+    let (one, lowest, highest) = match data_type {
+        DataType::U8 | DataType::U16 | DataType::U32 | DataType::U64 => (1, 0, u64::MAX),
+        DataType::I8 | DataType::I16 | DataType::I32 | DataType::I64 => (1, sign, sign - 1),
+        DataType::F8E4M3 => (0x38, sign | 0x7e, 0x7e),
+        DataType::F8E5M2 => (0x3c, sign | 0x7c, 0x7c),
+        DataType::F16 => (0x3c00, sign | 0x7c00, 0x7c00),
+        DataType::Bf16 => (0x3f80, sign | 0x7f80, 0x7f80),
+        DataType::F32 => (1f32.to_bits().into(), f32::NEG_INFINITY.to_bits().into(), f32::INFINITY.to_bits().into()),
+        DataType::F64 => (1f64.to_bits(), f64::NEG_INFINITY.to_bits(), f64::INFINITY.to_bits()),
+    };
+    let bits: u64 = match op {
+        Op::Sum | Op::Avg | Op::BitOr | Op::BitXor => 0,
+        Op::Prod => one,
+        Op::Max => lowest,
+        Op::Min => highest,
+        Op::BitAnd => u64::MAX,
+    };
+    let low = if cfg!(target_endian = "little") { 0 } else { 8 - size };
+    bytes[..size].copy_from_slice(&bits.to_ne_bytes()[low..low + size]);
+    bytes
+}

@@ -34,6 +34,31 @@ macro_rules! collectives {
             self.submit_reduction(Prepared::in_place(Reduce, self.world(), buffer.view_mut(), root)?, op)
         }
 
+        /// Reduces the `send` of this rank and of all lower ones, element by element, into `recv`. [`Op::Avg`] is refused.
+        pub fn scan<B, R>(self: $receiver, send: &$($borrow)? B, recv: &$($borrow)? mut R, op: $reducer) -> Result<()>
+        where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized {
+            self.submit_reduction(Prepared::new(Scan, self.world(), send.view(), recv.view_mut(), 0)?, op)
+        }
+
+        /// [`scan`](Self::scan), with the result in place of the input.
+        pub fn scan_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, op: $reducer) -> Result<()> {
+            self.submit_reduction(Prepared::in_place(Scan, self.world(), buffer.view_mut(), 0)?, op)
+        }
+
+        /// [`scan`](Self::scan) of the lower ranks alone. Rank 0 gets the operator's identity: zeros for a sum, ones for
+        /// a product, and the type's far end for a minimum or maximum. A closure has none, and so is not taken.
+        pub fn exclusive_scan<B, R>(self: $receiver, send: &$($borrow)? B, recv: &$($borrow)? mut R, op: Op) -> Result<()>
+        where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized, Op: Reducer<B::Element> {
+            let prepared = Prepared::new(ExclusiveScan, self.world(), send.view(), recv.view_mut(), 0)?;
+            self.submit(prepared.reducing::<B::Element>(op)?)
+        }
+
+        /// [`exclusive_scan`](Self::exclusive_scan), with the result in place of the input.
+        pub fn exclusive_scan_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, op: Op) -> Result<()>
+        where Op: Reducer<B::Element> {
+            self.submit(Prepared::in_place(ExclusiveScan, self.world(), buffer.view_mut(), 0)?.reducing::<B::Element>(op)?)
+        }
+
         /// Copies `send` at `root` to every rank's `recv`. Elsewhere `send` is not used, and may be empty.
         pub fn broadcast<B, R>(self: $receiver, send: &$($borrow)? B, recv: &$($borrow)? mut R, root: usize) -> Result<()>
         where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized {

@@ -1,6 +1,7 @@
 //! Sends each task to the CPU engine or to the device side.
 
 use super::device::Device;
+use super::ledger::Ledger;
 use crate::engine::Engine;
 use crate::executor::Executor;
 use crate::operation::Task;
@@ -11,6 +12,7 @@ pub(super) struct Dispatcher {
     /// `None` if this rank names no device.
     pub device: Option<Device>,
     pub executor: Executor,
+    pub ledger: Ledger,
     /// Why the backend is what it is.
     pub reason: String,
 }
@@ -44,7 +46,8 @@ impl Dispatcher {
         if task.on_device() { self.run_group(std::slice::from_ref(task)) } else { self.executor.run(task) }
     }
 
-    fn run_group(&self, tasks: &[Task<'_>]) -> Result<()> {
+    /// Runs a group that is one step of a call.
+    pub fn run_group(&self, tasks: &[Task<'_>]) -> Result<()> {
         tasks.iter().try_for_each(|task| self.admit(task))?;
         match &self.device {
             Some(device) if tasks.iter().any(Task::on_device) => device.run(&self.executor, tasks),

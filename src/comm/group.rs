@@ -56,7 +56,8 @@ impl Communicator {
     pub fn group<'a>(&'a self, add: impl FnOnce(&mut Group<'a>) -> Result<()>) -> Result<()> {
         let mut group = Group { comm: self, tasks: Vec::new(), guards: Vec::new() };
         self.dispatcher.engine().fail_on_panic(|| add(&mut group))?;
-        self.dispatcher.call_group(&group.tasks)
+        let parts = group.tasks.iter().map(|task| (task.operation, task.bytes()));
+        self.dispatcher.ledger.measure_parts(&self.account, "group", parts, || self.dispatcher.call_group(&group.tasks))
     }
 }
 
@@ -65,7 +66,8 @@ impl<'a> Group<'a> {
         self.comm.world()
     }
 
-    pub(super) fn submit(&mut self, Prepared { task, guards }: Prepared<'a>) -> Result<()> {
+    pub(super) fn submit(&mut self, Prepared { mut task, guards }: Prepared<'a>) -> Result<()> {
+        task.call = task.call.with_label(self.comm.account.label);
         self.tasks.push(task);
         self.guards.extend(guards.into_iter().flatten());
         Ok(())

@@ -6,6 +6,7 @@ use std::thread;
 use super::Communicator;
 use super::device::{Device, Lineage, Parent};
 use super::dispatch::Dispatcher;
+use super::ledger::Ledger;
 use crate::config::launcher;
 use crate::engine::Engine;
 use crate::executor::{Executor, Queue};
@@ -77,12 +78,9 @@ impl Communicator {
     /// The new ranks are ordered by `key`, and then by their old rank.
     pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
         let parent = &*self.dispatcher;
-        parent.executor.call(&Operation::Split, true, || {
-            parent.executor.catch_up()?;
-            match parent.engine().split(color.map(u64::from), key)? {
-                Some(engine) => Self::from_engine(engine, Lineage::Split(self.parent())).map(Some),
-                None => Device::sit_out_split(self.parent()).map(|()| None),
-            }
+        self.setting_up(Operation::Split, || match parent.engine().split(color.map(u64::from), key)? {
+            Some(engine) => Self::from_engine(engine, Lineage::Split(self.parent())).map(Some),
+            None => Device::sit_out_split(self.parent()).map(|()| None),
         })
     }
 
@@ -110,13 +108,16 @@ impl Communicator {
         Parent { executor: &self.dispatcher.executor, device: self.dispatcher.device.as_ref() }
     }
 
-    fn from_engine(engine: Engine, lineage: Lineage<'_>) -> Result<Self> {
+    fn from_engine(mut engine: Engine, lineage: Lineage<'_>) -> Result<Self> {
+        let ledger = Ledger::new(engine.world(), engine.waits());
         let executor = Executor::new(engine, Queue::new());
         let (device, reason) = match executor.engine.wants_gpu {
             true => Device::choose_backend(&executor.engine, lineage)?,
             false => (None, "no device is named, so there are only host buffers".to_owned()),
         };
-        let comm = Self { dispatcher: Arc::new(Dispatcher { device, executor, reason }) };
+        let account = ledger.account("");
+        let comm =
+            Self { dispatcher: Arc::new(Dispatcher { device, executor, ledger, reason }), account, is_view: false };
         tracing::info!(rank = comm.rank(), backend = %comm.backend(), reason = comm.backend_reason(), "chose a backend");
         Ok(comm)
     }

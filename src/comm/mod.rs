@@ -1,36 +1,50 @@
 //! The safe, typed API.
 
+mod batch;
 mod buffer;
 mod collectives;
 #[cfg(feature = "cuda")]
 mod cudarc_buffers;
 mod device;
 mod dispatch;
+mod fixed_point;
 mod group;
 mod join;
 mod kernel;
+mod labelled;
+mod ledger;
+mod objects;
 mod prepared;
 mod raw;
 mod reducer;
 mod request;
 mod shared_buffer;
+mod stats;
 mod unsized_data;
+mod unsized_rooted;
+mod value;
 
 use std::fmt;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use batch::{Batch, Key};
 pub use buffer::{Allocate, Buffer, BufferMut};
 use dispatch::Dispatcher;
+pub use fixed_point::FixedPoint;
 pub use group::Group;
 pub use join::local_rank;
 pub use kernel::{Kernel, Operands};
+pub use labelled::Labelled;
+use ledger::Account;
 use prepared::Prepared;
 pub use raw::{Dynamic, RawBuffer, RawBufferMut};
 pub use reducer::Reducer;
 pub use request::{Request, RequestError};
 pub use shared_buffer::SharedBuffer;
+pub use stats::{CallStats, Stats};
+pub use value::Value;
 
 use crate::operation::{Call, Operation};
 use crate::operation::{Task, World};
@@ -48,12 +62,15 @@ const DROP_GRACE: Duration = Duration::from_secs(5);
 /// answer to every later call. An argument that is refused before anything is sent is no such failure.
 ///
 /// Any thread may make calls, and they take turns. But ranks pair collectives by their order, so if two threads are
-/// in blocking collectives that carry data at once, the communicator fails.
+/// in blocking collectives that carry data at once, the communicator fails. A [batch](Self::batch) is for that.
 ///
 /// A panic that leaves a call fails the communicator. Dropping the communicator tells the peers that this rank has
 /// left, or during a panic, that it has aborted.
 pub struct Communicator {
     dispatcher: Arc<Dispatcher>,
+    account: Account,
+    /// Whether this stands for another handle, and so has nothing to do when it is dropped.
+    is_view: bool,
 }
 
 impl Communicator {
@@ -94,7 +111,7 @@ impl Communicator {
 
     /// Returns when every rank has called it. It does not wait for device work.
     pub fn barrier(&self) -> Result<()> {
-        self.dispatcher.call(&Task::barrier(self.world(), Call::bare(Operation::Barrier)))
+        self.call(&mut Task::barrier(self.world(), Call::bare(Operation::Barrier)))
     }
 
     /// Waits for this rank's requests and device work. Device results can be trusted once this succeeds.
@@ -117,21 +134,61 @@ impl Communicator {
         self.dispatcher.engine().world()
     }
 
+    /// Makes a call that is one task.
+    #[inline(always)]
+    fn call(&self, task: &mut Task<'_>) -> Result<()> {
+        task.call = task.call.with_label(self.account.label);
+        self.dispatcher.ledger.measure(
+            &self.account,
+            task.operation,
+            task.bytes(),
+            #[inline(always)]
+            || self.dispatcher.call(task),
+        )
+    }
+
+    /// Makes a call of several `steps`, which are given its fingerprint. Once it has begun, any error is everyone's.
+    fn in_steps<T>(&self, call: Call, bytes: usize, steps: impl FnOnce(Call) -> Result<T>) -> Result<T> {
+        let (call, control) = (call.with_label(self.account.label), &self.dispatcher.engine().control);
+        self.dispatcher.engine().check().map_err(|error| control.turned_away(error, &call))?;
+        self.counted(call, bytes, || steps(call).map_err(|error| control.fail_in(error, Some(&call))))
+    }
+
+    /// Makes a call that the engine runs by itself, after a step that compares any label.
+    fn setting_up<T>(&self, operation: Operation, steps: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (call, executor) = (Call::bare(operation).with_label(self.account.label), &self.dispatcher.executor);
+        self.counted(call, 0, || {
+            executor.catch_up()?;
+            if call.label() != crate::operation::LabelHash::NONE {
+                executor.engine.agree(call)?;
+            }
+            steps()
+        })
+    }
+
+    fn counted<T>(&self, call: Call, bytes: usize, steps: impl FnOnce() -> Result<T>) -> Result<T> {
+        let operation = call.operation().unwrap_or(Operation::Barrier);
+        let run = || self.dispatcher.executor.call(&call, operation.is_collective_with_data(), steps);
+        let parts = std::iter::once((operation, bytes));
+        self.dispatcher.ledger.measure_parts(&self.account, operation.describe().name, parts, run)
+    }
+
     #[inline]
-    fn submit(&self, prepared: Prepared<'_>) -> Result<()> {
-        self.dispatcher.call(&prepared.task)
+    fn submit(&self, mut prepared: Prepared<'_>) -> Result<()> {
+        self.call(&mut prepared.task)
     }
 
     #[inline(always)]
-    fn submit_reduction<T>(&self, prepared: Prepared<'_>, reducer: impl Reducer<T>) -> Result<()> {
+    fn submit_reduction<T, R: Reducer<T>>(&self, prepared: Prepared<'_>, reducer: R) -> Result<()> {
         let Prepared { task, guards: _guards } = prepared;
         reducer.lend(
             self.rank(),
             #[inline(always)]
             |reduction| {
                 let mut task = task;
+                task.call = task.call.flattened(R::LANE);
                 task.reduce_with(reduction.0)?;
-                self.dispatcher.call(&task)
+                self.call(&mut task)
             },
         )
     }
@@ -142,6 +199,9 @@ impl Drop for Communicator {
         if self.dispatcher.engine().is_inherited() {
             // The threads that teardown waits for do not exist in a forked child.
             return std::mem::forget(self.dispatcher.clone());
+        }
+        if self.is_view {
+            return;
         }
         if std::thread::panicking() {
             self.abort("it panicked");
@@ -166,5 +226,6 @@ const _: () = {
     const fn is_shareable<T: Send + Sync>() {}
     is_shareable::<Communicator>();
     is_shareable::<Request<Vec<u8>>>();
+    is_shareable::<Batch<'_>>();
     is_shareable::<Error>();
 };

@@ -1,9 +1,10 @@
 //! Turns a call's buffers into a checked task.
 
 use super::buffer::{Guard, View, ViewMut};
+use super::reducer::sealed::Reduce;
 use crate::memory::SpanMut;
-use crate::operation::{Blocks, Operation, Task, Unit, World};
-use crate::{Error, Result};
+use crate::operation::{Blocks, Operation, Reduction, Task, Unit, World};
+use crate::{Error, Op, Result};
 
 /// A task, and what must be kept until it has run or is on its stream.
 pub(super) struct Prepared<'a> {
@@ -59,6 +60,16 @@ impl<'a> Prepared<'a> {
             #[inline(always)]
             |unit, buffers| Task::in_place(operation, world, unit, buffers.recv, root),
         )
+    }
+
+    /// Gives a reduction over elements of type `T` its built-in operator.
+    #[inline(always)]
+    pub fn reducing<T>(mut self, op: Op) -> Result<Self>
+    where
+        Op: Reduce<T>,
+    {
+        self.task.call = self.task.call.flattened(<Op as Reduce<T>>::LANE);
+        self.task.reduce_with(Reduction::BuiltIn(op)).map(|()| self)
     }
 
     pub fn send(world: World, buffer: View<'a>, peer: usize) -> Result<Self> {

@@ -121,6 +121,14 @@ raw_buffer! {
     RawBufferMut, SpanMut, &'a mut [u8], *mut c_void, as_mut_ptr, "writable, and used by nothing else"
 }
 
+impl<'a> RawBufferMut<'a> {
+    /// The memory of a host buffer, which needs no guard.
+    pub(super) fn of(buffer: &'a mut (impl BufferMut + Send + ?Sized)) -> Self {
+        let Borrowed { span, unit, stream, .. } = buffer.view_mut();
+        Self(Raw { span, unit, stream }, PhantomData)
+    }
+}
+
 impl BufferMut for RawBufferMut<'_> {}
 
 impl sealed::Write for RawBufferMut<'_> {

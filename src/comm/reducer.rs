@@ -9,9 +9,9 @@ use bytemuck::Pod;
 use super::raw::Dynamic;
 use crate::memory::apply::{self, MAX_ALIGNMENT};
 use crate::operation::Reduction;
-use crate::{Element, Error, ErrorKind, Op, Result};
+use crate::{DataType, Error, ErrorKind, Op, Result, Value};
 
-/// Combines the operands of a reduction over elements of type `T`: an [`Op`], a closure, or for device
+/// Combines the operands of a reduction over elements of type `T`: an [`Op`] if they are [`Value`]s, a closure, or for device
 /// buffers a [`Kernel`](crate::Kernel).
 ///
 /// A closure `|total: &mut [T], next: &[T]|` folds `next` into `total`, element by element. It is called on
@@ -43,6 +43,9 @@ pub(super) mod sealed {
     pub struct Lent<'a>(pub(crate) crate::operation::Reduction<'a>);
 
     pub trait Reduce<T> {
+        /// The data type that each element is a run of, where the reducer sees it so.
+        const LANE: Option<crate::DataType> = None;
+
         /// Calls `run` with this reducer, for the rank numbered `rank`.
         fn lend(self, rank: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()>;
     }
@@ -50,7 +53,9 @@ pub(super) mod sealed {
 
 use sealed::{Lent, Reduce};
 
-impl<T: Element> Reduce<T> for Op {
+impl<T: Value + Pod> Reduce<T> for Op {
+    const LANE: Option<DataType> = Some(T::LANE);
+
     #[inline(always)]
     fn lend(self, _: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()> {
         run(Lent(Reduction::BuiltIn(self)))

@@ -88,7 +88,7 @@ impl Communicator {
             ticket.end(Err(RequestError { error, buffers: Some(buffers) }), &self.dispatcher.engine().control);
             return request;
         }
-        let comm = Self { dispatcher: self.dispatcher.clone() };
+        let comm = Self { dispatcher: self.dispatcher.clone(), account: self.account.clone(), is_view: true };
         self.dispatcher.executor.queue.push(Order::Strict, move || {
             // Where no core is free, waking this thread takes the caller's, and the caller has work to start first.
             std::thread::yield_now();

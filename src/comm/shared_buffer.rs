@@ -50,8 +50,7 @@ impl Communicator {
                 "elements aligned to {alignment} bytes are over the limit of {MAX_ALIGNMENT}"
             )));
         }
-        let (segment, _registration) = executor.call(&Operation::AllocShared, true, || {
-            executor.catch_up()?;
+        let (segment, _registration) = self.setting_up(Operation::AllocShared, || {
             executor.engine.allocate_window(len.saturating_mul(size_of::<T>()))
         })?;
         Ok(SharedBuffer { segment, len, _registration, elements: PhantomData })

@@ -10,7 +10,7 @@ use super::prepared::Prepared;
 use super::reducer::guarded;
 use crate::config::Settings;
 use crate::operation::{self, Blocks, Task};
-use crate::operation::{Call, Operation, Unit};
+use crate::operation::{Call, Operation};
 use crate::reduce::Pairing;
 use crate::{Error, ErrorKind, Result};
 
@@ -32,18 +32,23 @@ impl Communicator {
     /// ```
     pub fn broadcast_bytes<B: Allocate<Element = u8> + ?Sized>(&self, bytes: &B, root: usize) -> Result<B::Owned> {
         self.world().check("root", root).map_err(|error| error.context(Operation::BroadcastBytes))?;
-        self.whole(Operation::BroadcastBytes, root, bytes, |call| self.spread(call, bytes, bytes.view(), root))
+        let given = if self.rank() == root { count(bytes) } else { 0 };
+        self.whole(Operation::BroadcastBytes, root, bytes, given, |call| self.spread(call, bytes, bytes.view(), root))
     }
 
     /// Returns every rank's `bytes`, in rank order.
     pub fn all_gather_bytes<B: Allocate<Element = u8> + ?Sized>(&self, bytes: &B) -> Result<Vec<B::Owned>> {
-        self.whole(Operation::AllGatherBytes, 0, bytes, |call| self.swap_all(call, &vec![bytes; self.ranks()]))
+        self.whole(Operation::AllGatherBytes, 0, bytes, count(bytes), |call| {
+            self.swap_all(call, &vec![bytes; self.ranks()])
+        })
     }
 
     /// Sends `blocks[r]` to rank `r`, and returns what each rank sent to this one, in rank order.
     pub fn all_to_all_bytes<B: Allocate<Element = u8>>(&self, blocks: &[B]) -> Result<Vec<B::Owned>> {
         self.check_blocks(Operation::AllToAllBytes, blocks)?;
-        self.whole(Operation::AllToAllBytes, 0, &blocks[0], |call| self.swap_all(call, blocks))
+        self.whole(Operation::AllToAllBytes, 0, &blocks[0], blocks.iter().map(count).sum(), |call| {
+            self.swap_all(call, blocks)
+        })
     }
 
     /// Sends `blocks[r]` to rank `r`, and calls `each` with every rank's number and block as it arrives, this
@@ -56,7 +61,7 @@ impl Communicator {
     ) -> Result<()> {
         self.check_blocks(Operation::AllToAllEach, blocks)?;
         let (world, unit) = (self.world(), blocks[0].view().unit);
-        self.whole(Operation::AllToAllEach, 0, &blocks[0], |call| {
+        self.whole(Operation::AllToAllEach, 0, &blocks[0], blocks.iter().map(count).sum(), |call| {
             let counts = self.swap_counts(call, blocks)?;
             let exchange = |deliver: &mut dyn FnMut(usize, B::Owned) -> Result<()>| {
                 (0..world.ranks).try_for_each(|step| {
@@ -105,7 +110,7 @@ impl Communicator {
         mut merge: impl FnMut(B::Owned, B::Owned) -> B::Owned,
     ) -> Result<B::Owned> {
         let (rank, pairing) = (self.rank(), Pairing::new(self.ranks()));
-        self.whole(Operation::AllReduceBytes, 0, bytes, |call| {
+        self.whole(Operation::AllReduceBytes, 0, bytes, count(bytes), |call| {
             let mut total = bytes.make(count(bytes))?;
             self.pass(call, vec![(rank, bytes.view())], vec![(rank, total.view_mut())])?;
             for level in pairing.levels() {
@@ -113,7 +118,7 @@ impl Communicator {
                 let from = level.iter().find(|(left, _)| *left == rank).map(|&(_, right)| right);
                 let (sent, mut expected) = ([count(&total)], [0]);
                 self.pass(call, one(to, || sent.view()), one(from, || expected.view_mut()))?;
-                self.check_limit(call.unit(), from.map(|from| (from, expected[0])))?;
+                self.admit_lengths(call, from.map(|from| (from, expected[0])))?;
                 // A rank that sits this level out lists an empty buffer, so that it takes the others' backend.
                 let mut next = bytes.make(expected[0])?;
                 self.pass(call, one(to, || total.view()), vec![(from.unwrap_or(rank), next.view_mut())])?;
@@ -134,32 +139,41 @@ impl Communicator {
         Ok(())
     }
 
-    /// Runs the steps of one operation on buffers like `sample`. Once it has begun, any error is everyone's.
+    /// Runs the steps of one operation on buffers like `sample`, to which this rank gives `count` elements.
     fn whole<T>(
         &self,
         operation: Operation,
         root: usize,
         sample: &(impl Buffer + ?Sized),
+        count: usize,
         steps: impl FnOnce(Call) -> Result<T>,
     ) -> Result<T> {
         let sample = Prepared::send(self.world(), sample.view(), 0).map_err(|error| error.context(operation))?;
         let call = Call::new(operation, sample.task.call.unit(), 0).with_root(root);
         self.dispatcher.admit(&sample.task)?;
         drop(sample);
-        self.dispatcher.engine().check()?;
-        let fail = |error| self.dispatcher.engine().control.fail_in(error, Some(&call));
-        self.dispatcher.executor.call(&call, true, || steps(call).map_err(fail))
+        self.in_steps(call, count * call.unit().size, steps)
     }
 
     /// Broadcasts `source` from `root` into a new buffer like `like`.
-    fn spread<B: Allocate + ?Sized>(&self, call: Call, like: &B, source: View<'_>, root: usize) -> Result<B::Owned> {
+    pub(super) fn spread<B: Allocate + ?Sized>(
+        &self,
+        call: Call,
+        like: &B,
+        source: View<'_>,
+        root: usize,
+    ) -> Result<B::Owned> {
         let mut len = [source.span.len()];
         let mut lengths = Prepared::in_place(Operation::Broadcast, self.world(), len.view_mut(), root)?;
         lengths.task.call = call;
-        self.submit(lengths)?;
-        self.check_limit(call.unit(), Some((root, len[0])))?;
+        self.dispatcher.run(&lengths.task)?;
+        drop(lengths);
+        self.admit_lengths(call, Some((root, len[0])))?;
         let mut received = like.make(len[0])?;
-        self.submit(Prepared::new(Operation::Broadcast, self.world(), source, received.view_mut(), root)?)?;
+        let mut data = Prepared::new(Operation::Broadcast, self.world(), source, received.view_mut(), root)?;
+        data.task.call = data.task.call.with_label(call.label());
+        self.dispatcher.run(&data.task)?;
+        drop(data);
         Ok(received)
     }
 
@@ -179,19 +193,21 @@ impl Communicator {
             sent.chunks(1).map(Read::view).enumerate().collect(),
             counts.chunks_mut(1).map(Write::view_mut).enumerate().collect(),
         )?;
-        self.check_limit(call.unit(), counts.iter().copied().enumerate()).map(|()| counts)
+        self.admit_lengths(call, counts.iter().copied().enumerate()).map(|()| counts)
     }
 
-    /// Refuses to allocate for `counts`, each from a rank, if they are too much together.
-    fn check_limit(&self, unit: Unit, counts: impl IntoIterator<Item = (usize, usize)>) -> Result<()> {
+    /// Refuses to allocate for `counts`, each from a rank, if they are too much together. Otherwise they
+    /// count toward the statistics.
+    pub(super) fn admit_lengths(&self, call: Call, counts: impl IntoIterator<Item = (usize, usize)>) -> Result<()> {
         let (limit, own) = (self.dispatcher.engine().settings().max_bytes, self.rank());
         let sizes = counts
             .into_iter()
             .filter(|&(rank, _)| rank != own)
-            .map(|(rank, count)| (count.saturating_mul(unit.size), rank));
+            .map(|(rank, count)| (count.saturating_mul(call.unit().size), rank));
         let (total, (largest, rank)) =
             sizes.fold((0usize, (0, own)), |(total, most), size| (total.saturating_add(size.0), most.max(size)));
         if total <= limit {
+            call.operation().into_iter().for_each(|operation| self.account.add_bytes(operation, total));
             return Ok(());
         }
         let predicate =
@@ -200,7 +216,12 @@ impl Communicator {
     }
 
     /// One collective step, in which this rank sends to and receives from the listed ranks.
-    fn pass(&self, call: Call, sends: Vec<(usize, View<'_>)>, receives: Vec<(usize, ViewMut<'_>)>) -> Result<()> {
+    pub(super) fn pass(
+        &self,
+        call: Call,
+        sends: Vec<(usize, View<'_>)>,
+        receives: Vec<(usize, ViewMut<'_>)>,
+    ) -> Result<()> {
         let mut blocks = vec![Blocks::EMPTY; self.ranks()];
         sends.iter().for_each(|(to, view)| blocks[*to].send = view.span);
         receives.iter().for_each(|(from, view)| blocks[*from].recv = view.span);

@@ -16,5 +16,6 @@ pub use bootstrap::UniqueId;
 #[cfg(feature = "cli")]
 pub(crate) use bootstrap::interfaces;
 pub(crate) use control::{Control, Knowledge, UNNUMBERED};
+pub(crate) use endpoint::Waits;
 pub(crate) use endpoint::await_stream;
 pub(crate) use rank::Engine;

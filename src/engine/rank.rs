@@ -160,6 +160,11 @@ impl Engine {
         scopeguard::guard((), |()| self.abort("it panicked inside a call"))
     }
 
+    /// How long this rank has waited, and for whom. It can be read during a call.
+    pub fn waits(&mut self) -> Arc<super::Waits> {
+        self.endpoint.get_mut().waits()
+    }
+
     /// Lets the engine take device spans.
     pub fn stage_with(&mut self, make_stager: MakeStager) {
         self.endpoint.get_mut().workspace.make_stager = make_stager;

@@ -5,6 +5,7 @@ use std::fmt;
 use bytemuck::{Pod, Zeroable};
 
 use super::description::{Checked, Operation};
+use super::label::LabelHash;
 use crate::{DataType, Op};
 
 /// The type of a buffer's elements: a built-in one, or plain data known only by its size.
@@ -58,13 +59,37 @@ pub(crate) struct Call {
     kind: u64,
     /// The number of elements.
     pub count: u64,
-    /// The root; or a hash of the counts; or, between two ranks of an uneven all-to-all, the count
-    /// that goes the other way.
-    pub detail: u64,
+    /// The low half is the root; or a hash of the counts; or, between two ranks of an uneven all-to-all, the count
+    /// that goes the other way. The high half is the hash of the label.
+    detail: u64,
+}
+
+/// What a rank tells a peer in a message that belongs to no call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Note {
+    /// The message's data is the text of this label.
+    Label(LabelHash),
+    /// The sender was kept waiting by `rank`.
+    Waited { rank: usize, nanoseconds: u64 },
+}
+
+impl From<Note> for Call {
+    fn from(note: Note) -> Self {
+        match note {
+            Note::Label(label) => Self { kind: Self::LABEL_NOTE, count: 0, detail: 0 }.with_label(label),
+            Note::Waited { rank, nanoseconds } => {
+                Self { kind: Self::WAIT_NOTE, count: nanoseconds, detail: rank as u64 }
+            }
+        }
+    }
 }
 
 impl Call {
     const ON_NCCL: u64 = 1 << 24;
+    const OF_BYTES: u64 = 1 << 25;
+    /// These two are past the number of any operation.
+    const LABEL_NOTE: u64 = 0xfe;
+    const WAIT_NOTE: u64 = 0xff;
 
     #[inline]
     pub fn new(operation: Operation, unit: Unit, count: usize) -> Self {
@@ -90,24 +115,72 @@ impl Call {
 
     #[inline]
     pub fn with_root(self, root: usize) -> Self {
-        Self { detail: root as u64, ..self }
+        self.with_detail(root as u32)
     }
 
-    /// Adds a hash (FNV-1a over words) of every rank's count.
+    #[inline]
+    fn with_detail(self, detail: u32) -> Self {
+        Self { detail: self.detail >> 32 << 32 | u64::from(detail), ..self }
+    }
+
+    #[inline]
+    pub fn with_label(self, label: LabelHash) -> Self {
+        Self { detail: u64::from(self.detail as u32) | u64::from(label.0) << 32, ..self }
+    }
+
+    #[inline]
+    pub fn label(self) -> LabelHash {
+        LabelHash((self.detail >> 32) as u32)
+    }
+
+    /// The call between two ranks of an uneven all-to-all. `received` may be cut short, since the peer's
+    /// message has it in full.
+    #[inline]
+    pub fn with_pair_counts(self, sent: u64, received: u64) -> Self {
+        Self { count: sent, ..self }.with_detail(received.try_into().unwrap_or(u32::MAX))
+    }
+
+    /// The same call as a step of `operation`.
+    #[inline]
+    pub fn renamed(self, operation: Operation) -> Self {
+        Self { kind: self.kind & !0xff | operation as u64, ..self }
+    }
+
+    /// The same call with each element taken as a run of `lane`, if there is one.
+    #[inline(always)]
+    pub fn flattened(self, lane: Option<DataType>) -> Self {
+        let Some(data_type) = lane.filter(|_| self.unit().data_type.is_none()) else { return self };
+        let flat = Self::new(Operation::Barrier, data_type.into(), 0).kind;
+        let count = self.count * (self.unit().size / data_type.size()) as u64;
+        Self { kind: self.kind & 0xffff_00ff | flat & !0xff, count, ..self }
+    }
+
+    /// Marks a step of `send_bytes` or `recv_bytes`, so that it cannot be matched with a plain send or receive.
+    pub fn of_bytes(self) -> Self {
+        Self { kind: self.kind | Self::OF_BYTES, ..self }
+    }
+
+    pub fn note(self) -> Option<Note> {
+        match self.kind {
+            Self::LABEL_NOTE => Some(Note::Label(self.label())),
+            Self::WAIT_NOTE => Some(Note::Waited { rank: self.detail as usize, nanoseconds: self.count }),
+            _ => None,
+        }
+    }
+
+    /// Adds a hash of every rank's count.
     pub fn with_counts(self, counts: &[usize]) -> Self {
-        let step = |hash: u64, &count: &usize| (hash ^ count as u64).wrapping_mul(0x100_0000_01b3);
-        Self { detail: counts.iter().fold(0xcbf2_9ce4_8422_2325, step), ..self }
+        self.with_detail(digest(counts.iter().map(|&count| count as u64)) as u32)
     }
 
     /// The call that a peer makes to match this one. For most collectives that is the very same.
     #[inline]
     pub fn counterpart(self) -> Self {
-        let renamed = |operation: Operation| Self { kind: self.kind & !0xff | operation as u64, ..self };
         match self.operation() {
-            Some(Operation::Send) => renamed(Operation::Recv),
-            Some(Operation::Recv) => renamed(Operation::Send),
+            Some(Operation::Send) => self.renamed(Operation::Recv),
+            Some(Operation::Recv) => self.renamed(Operation::Send),
             Some(operation) if operation.describe().checked == Checked::PairCounts => {
-                Self { count: self.detail, detail: self.count, ..self }
+                self.with_pair_counts((self.detail as u32).into(), self.count)
             }
             _ => self,
         }
@@ -148,16 +221,15 @@ impl Call {
             code => Op::ALL.get(usize::from(code - 4)).copied().map(Operator::BuiltIn),
         }
     }
-}
 
-impl fmt::Display for Call {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn write_unlabelled(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(operation) = self.operation() else { return f.write_str("an unknown operation") };
-        let (description, unit, count, detail) = (operation.describe(), self.unit(), self.count, self.detail);
+        let (description, unit, count, detail) = (operation.describe(), self.unit(), self.count, self.detail as u32);
         match description.checked {
-            _ if unit.size == 0 => return operation.fmt(f),
+            _ if self.kind & Self::OF_BYTES != 0 => return write!(f, "{operation}_bytes"),
+            _ if unit.size == 0 => return write!(f, "{operation}"),
             Checked::Name if description.has_root() => return write!(f, "{operation}(root {detail})"),
-            Checked::Name => return operation.fmt(f),
+            Checked::Name => return write!(f, "{operation}"),
             Checked::Type => write!(f, "{operation}({unit}")?,
             Checked::Count | Checked::AllCounts => write!(f, "{operation}({count} x {unit}")?,
             Checked::PairCounts => write!(f, "{operation}(sending {count} and receiving {detail} x {unit}")?,
@@ -172,8 +244,22 @@ impl fmt::Display for Call {
         if description.has_root() {
             write!(f, ", root {detail}")?;
         } else if description.checked == Checked::AllCounts {
-            write!(f, ", counts with hash {detail:016x}")?;
+            write!(f, ", counts with hash {detail:08x}")?;
         }
         f.write_str(if self.is_on_nccl() { ", on NCCL)" } else { ")" })
     }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.write_unlabelled(f).and_then(|()| self.label().fmt(f))
+    }
+}
+
+/// A hash that is the same in every process and build.
+#[inline]
+pub(crate) fn digest(words: impl IntoIterator<Item = u64>) -> u64 {
+    let mix = |hash: u64| (hash ^ hash >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let hash = mix(words.into_iter().fold(1, |hash, word| mix(hash ^ word).wrapping_add(1)));
+    hash ^ hash >> 32
 }

@@ -50,6 +50,8 @@ pub(crate) enum Pattern {
     Reduction,
     /// Each rank gets its own block, combined.
     ScatteredReduction,
+    /// Each rank gets the buffers of the ranks before it, combined.
+    Prefix,
     /// One rank's buffer goes to all.
     Replication,
     /// Each block goes to the rank that wants it.
@@ -151,12 +153,19 @@ operations! {
     AllGatherV     "all_gather_v"     One       Listed    Movement            AllCounts   Transfers;
     ReduceScatterV "reduce_scatter_v" Listed    One       ScatteredReduction  AllCounts   Reduces;
     AllToAllV      "all_to_all_v"     Listed    Listed    Movement            PairCounts  Transfers;
+    Scan           "scan"             One       One       Prefix              Count;
+    ExclusiveScan  "exclusive_scan"   One       One       Prefix              Count;
     // These take several steps. The row is that of the steps that bear the operation's own name.
     BroadcastBytes "broadcast_bytes"  RootOne   One       Replication         Name;
     AllGatherBytes "all_gather_bytes" Listed    Listed    Movement            Name        Transfers;
     AllToAllBytes  "all_to_all_bytes" Listed    Listed    Movement            Name        Transfers;
     AllToAllEach   "all_to_all_each"  Listed    Listed    Movement            Type        Transfers;
     AllReduceBytes "all_reduce_bytes" Listed    Listed    Movement            Name        Transfers;
+    GatherBytes    "gather_bytes"     One       RootEach  Movement            Name;
+    ScatterBytes   "scatter_bytes"    RootEach  One       Movement            Name;
+    SendBytes      "send_bytes"       One       Unused    PointToPoint        Name;
+    RecvBytes      "recv_bytes"       Unused    One       PointToPoint        Name;
+    Batch          "batch"            One       One       Reduction           Name;
     Split          "split"            One       Each      Movement            Name;
     AllocShared    "alloc_shared"     One       Each      Movement            Name;
     Join           "join"             One       Each      Movement            Name;

@@ -3,13 +3,15 @@
 mod call;
 mod checks;
 mod description;
+mod label;
 mod shadow;
 mod task;
 mod world;
 
-pub(crate) use call::{Call, Unit};
+pub(crate) use call::{Call, Note, Unit, digest};
 pub(crate) use checks::{Displaced, check_one_each};
 pub(crate) use description::{Extent, Operation, Pattern, Primitive};
+pub(crate) use label::LabelHash;
 pub(crate) use shadow::Shadow;
 pub(crate) use task::{Blocks, Reduction, Task, sends_to_self};
 pub use world::MAX_RANKS;

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::call::{Call, Operator, Unit};
 use super::checks::{Displaced, check_apart, check_length, check_overlap, equal_block, packed};
-use super::description::{Checked, Description, Extent, Operation};
+use super::description::{Checked, Description, Extent, Operation, Pattern};
 use super::world::World;
 use crate::memory::{Span, SpanMut, Stream};
 use crate::reduce::Scalar;
@@ -213,6 +213,9 @@ impl<'a> Task<'a> {
                     self.operation
                 )));
             }
+            Reduction::BuiltIn(Op::Avg) if self.operation.describe().pattern == Pattern::Prefix => {
+                return Err(Error::argument(format_args!("{}: avg has no running form: use sum", self.operation)));
+            }
             Reduction::BuiltIn(op) => Operator::BuiltIn(op),
             Reduction::PreMulSum(_) => Operator::PreMulSum,
             Reduction::Closure(_) => Operator::Closure,
@@ -221,6 +224,12 @@ impl<'a> Task<'a> {
         self.call = self.call.with_operator(operator);
         self.reduction = reduction;
         Ok(())
+    }
+
+    /// The length of the longer of its buffers.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.send.len().max(self.recv.len())
     }
 
     #[inline]
@@ -276,11 +285,10 @@ impl<'a> Task<'a> {
     /// The fingerprints of this call as sent to `peer`, and as expected from it.
     #[inline]
     pub fn calls(&self, peer: usize) -> (Call, Call) {
-        let mut call = self.call;
-        if let Some(&[sent, received]) = self.pair_counts().get(peer) {
-            (call.count, call.detail) = (sent, received);
+        match self.pair_counts().get(peer) {
+            Some(&[to, from]) => (self.call.with_pair_counts(to, from), self.call.with_pair_counts(from, to)),
+            None => (self.call, self.call.counterpart()),
         }
-        (call, call.counterpart())
     }
 }
 
@@ -302,7 +310,7 @@ impl fmt::Display for Task<'_> {
             let way = if self.operation == Operation::Send { "to" } else { "from" };
             write!(f, "{} {way} rank {}", self.call, self.root)
         } else if self.is_checked_in_pairs() {
-            self.operation.fmt(f)
+            write!(f, "{}{}", self.operation, self.call.label())
         } else {
             self.call.fmt(f)
         }

@@ -14,4 +14,5 @@ mod races;
 mod reference;
 mod shared;
 mod suite;
+mod toolkit;
 mod waits;

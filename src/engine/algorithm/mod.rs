@@ -9,6 +9,7 @@ mod direct;
 mod fold;
 mod movement;
 mod pair;
+mod scan;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -35,6 +36,7 @@ pub async fn collective(endpoint: &mut Endpoint, task: &Task<'_>) -> Result<()> 
     match task.operation.describe().pattern {
         Pattern::Agreement => agree(exchange, task.call).await,
         Pattern::Reduction => reduction(exchange, task).await,
+        Pattern::Prefix => scan::scan(exchange, task).await,
         Pattern::ScatteredReduction => direct::reduce_scatter(exchange, task, &Fold::new(task)?).await,
         Pattern::Replication if !exchange.plan.is_small() => movement::broadcast(exchange, task).await,
         Pattern::Replication | Pattern::Movement | Pattern::PointToPoint => movement::direct(exchange, task).await,

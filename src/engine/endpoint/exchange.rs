@@ -105,6 +105,14 @@ impl<'a> Exchange<'a> {
             self.peers.traffic.messages += rest.len().div_ceil(piece).max(1);
             self.peers.traffic.bytes += rest.len();
         }
+        if self.peers.notes.are_due(peer, &call, self.number) {
+            self.list_notes(peer, call);
+        }
+        self.list_send(peer, call, rest, piece);
+    }
+
+    #[inline]
+    pub(super) fn list_send(&mut self, peer: usize, call: Call, rest: Span<'a>, piece: usize) {
         let stream = self.memory.stream;
         self.outgoing.push(Outgoing { peer, call, rest, piece, stream, loaded: Span::EMPTY, done: false });
     }
@@ -287,10 +295,15 @@ impl<'a> Exchange<'a> {
         Ok(true)
     }
 
-    /// Deals with a message that is not the one expected: a send that a later receive will take, or a mismatch.
+    /// Deals with a message that is not the one expected: a note, a send that a later receive will take, or a mismatch.
     #[cold]
     fn set_aside(&mut self, peer: usize, expected: Call, found: Call) -> Result<()> {
-        let Peers { links, early, .. } = &mut *self.peers;
+        let Peers { links, early, notes, .. } = &mut *self.peers;
+        if let Some(note) = found.note() {
+            notes.hear(peer, note, *links[peer].lent(), self.number);
+            links[peer].release();
+            return Ok(());
+        }
         if self.number != UNNUMBERED && found.is(Operation::Send) && early.keep(peer, found, *links[peer].lent()) {
             links[peer].release();
             return Ok(());

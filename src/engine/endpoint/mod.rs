@@ -5,6 +5,7 @@
 
 mod early;
 mod exchange;
+mod notes;
 mod peers;
 pub mod sharing;
 mod trade;
@@ -14,6 +15,7 @@ mod workspace;
 use std::sync::Arc;
 
 pub use exchange::Exchange;
+pub use notes::Waits;
 #[cfg(test)]
 pub use peers::Traffic;
 pub use trade::Cuts;
@@ -40,7 +42,8 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub fn new(control: Arc<Control>, plan: Plan, links: Vec<Link>) -> Self {
-        let (workspace, peers) = (Workspace::new(&plan, control.world), Peers::new(links, !plan.is_crowded));
+        let (workspace, peers) =
+            (Workspace::new(&plan, control.world), Peers::new(control.world, links, !plan.is_crowded));
         Self { plan, control, number: 0, is_cooperative: false, sharing: Arc::default(), workspace, peers }
     }
 }

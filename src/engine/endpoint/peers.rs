@@ -1,7 +1,9 @@
 //! A rank's links, and what it remembers about them from one call to the next.
 
 use super::early::EarlySends;
+use super::notes::Notes;
 use crate::engine::transport::{Link, PollList};
+use crate::operation::World;
 
 /// What a rank has sent, for the tests that bound it.
 #[cfg(test)]
@@ -15,6 +17,7 @@ pub struct Traffic {
 pub struct Peers {
     pub(super) links: Vec<Link>,
     pub(super) early: EarlySends,
+    pub(super) notes: Notes,
     /// Whether a peer may be asleep that has not been told of what we did.
     pub(super) owes_wakes: bool,
     /// Whether a wait starts by spinning. That is futile if the peer needs this processor.
@@ -29,14 +32,16 @@ pub struct Peers {
 }
 
 impl Peers {
-    pub(super) fn new(links: Vec<Link>, spins: bool) -> Self {
+    pub(super) fn new(world: World, links: Vec<Link>, spins: bool) -> Self {
         Self {
             early: EarlySends::default(),
+            notes: Notes::new(world),
             owes_wakes: false,
             spins,
             has_sockets: links.iter().any(Link::uses_socket),
             poller: PollList::with_capacity(2 * links.len()),
-            spare_lists: (SpareList::with_capacity(links.len()), SpareList::with_capacity(links.len())),
+            // A note may go ahead of each send.
+            spare_lists: (SpareList::with_capacity(2 * links.len()), SpareList::with_capacity(links.len())),
             links,
             #[cfg(test)]
             traffic: Traffic::default(),

@@ -91,6 +91,9 @@ impl Endpoint {
         mut has_sent: bool,
         meanwhile: impl FnOnce() -> T,
     ) -> Result<T> {
+        if !has_sent && self.peers.notes.are_due(peer, call, self.number) {
+            self.send_notes(peer, *call)?;
+        }
         let link = &mut self.peers.links[peer];
         has_sent = has_sent || link.send(call, data) == Progress::Done;
         let made = meanwhile();

@@ -63,6 +63,7 @@ impl Exchange<'_> {
                 Progress::Stuck => self.idle(&mut stall)?,
             }
         }
+        self.peers.notes.end_step(self.number);
         Ok(())
     }
 
@@ -133,7 +134,10 @@ impl Exchange<'_> {
         if stall.long.as_ref().is_some_and(|stall| stall.waited >= YIELDING) {
             self.set_sleeping(false);
         }
-        stall.long = None;
+        if let Some(long) = &mut stall.long {
+            self.peers.notes.add_wait(long.clock.read() - long.waited, None);
+            stall.long = None;
+        }
     }
 
     fn set_sleeping(&self, sleeping: bool) {
@@ -160,7 +164,8 @@ impl Exchange<'_> {
             inquiry,
             is_armed: false,
         });
-        stall.waited = stall.clock.read();
+        let (before, awaited) = (std::mem::replace(&mut stall.waited, stall.clock.read()), self.awaited().next());
+        self.peers.notes.add_wait(stall.waited - before, awaited);
 
         let alarms = std::mem::replace(&mut stall.alarms, self.control.alarms());
         if alarms != 0 {

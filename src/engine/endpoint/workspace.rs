@@ -8,7 +8,7 @@ use crate::config::Settings;
 use crate::engine::control::{Control, UNNUMBERED};
 use crate::engine::plan::Plan;
 use crate::memory::{Patience, Scratch, Span, SpanMut, Stager, Stream};
-use crate::operation::World;
+use crate::operation::{LabelHash, World};
 use crate::{Error, ErrorKind, Result};
 
 /// Makes a stager, given its number of tracks and its longest piece.
@@ -21,6 +21,8 @@ pub struct Workspace {
     pub operands: Scratch,
     /// The partial results of a fold.
     pub partials: Scratch,
+    /// The text of a label, on its way to peers.
+    pub label: Scratch,
     pub make_stager: MakeStager,
     piece: usize,
     /// Made when the first device span comes.
@@ -33,6 +35,7 @@ impl Workspace {
             work: Scratch::new(plan.work_bytes()),
             operands: Scratch::new((world.ranks * plan.piece()).max(1 << 20)),
             partials: Scratch::new(plan.partials_bytes()),
+            label: Scratch::new(LabelHash::MAX_TEXT),
             make_stager: |_, _| Err(Error::argument("this communicator takes only host buffers")),
             piece: plan.piece(),
             stager: OnceCell::new(),

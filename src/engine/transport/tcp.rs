@@ -32,7 +32,8 @@ pub struct TcpLink {
     read: usize,
     /// Whether the incoming message is not the one that was expected, and so goes to `buffer`.
     unexpected: bool,
-    /// Bytes that were read past an unexpected header, and come before the socket's.
+    /// Bytes that were read past an unexpected header, and come before the socket's. A note may cause that in any
+    /// call, so the room is reserved; it costs no memory until it is used.
     unread: VecDeque<u8>,
     buffer: Scratch,
     /// Why the connection ended. The control channel knows better, so this is no error yet.
@@ -41,7 +42,7 @@ pub struct TcpLink {
 
 impl TcpLink {
     pub fn new(socket: Socket, piece: usize) -> Self {
-        let (header, unread, buffer) = (Header::zeroed(), VecDeque::new(), Scratch::new(piece));
+        let (header, unread, buffer) = (Header::zeroed(), VecDeque::with_capacity(piece), Scratch::new(piece));
         Self { socket, piece, written: 0, header, read: 0, unexpected: false, unread, buffer, ended: None }
     }
 
@@ -89,7 +90,10 @@ impl TcpLink {
                     return Err(Fault::Oversized(self.header.len as usize));
                 }
                 let unread = &mut self.unread;
-                let put_back = |taken: &[u8]| taken.iter().rev().for_each(|&byte| unread.push_front(byte));
+                let put_back = |taken: &[u8]| {
+                    unread.extend(taken);
+                    unread.rotate_right(taken.len());
+                };
                 data.part(0, self.read - HEADER).read(put_back);
                 (self.read, self.unexpected) = (HEADER, true);
             }

@@ -8,14 +8,14 @@ use crate::memory::Memory;
 use crate::reference::{assert_same, mix};
 
 /// The map x -> ax + b, and how many were composed. It has 12 bytes, so no piece holds a round number.
-type Map = [u32; 3];
+pub type Map = [u32; 3];
 
 /// Associative, but not commutative.
-fn compose([a, b, n]: Map, [c, d, m]: Map) -> Map {
+pub fn compose([a, b, n]: Map, [c, d, m]: Map) -> Map {
     [a.wrapping_mul(c), b.wrapping_mul(c).wrapping_add(d), n + m]
 }
 
-fn fold(total: &mut [u8], next: &[u8]) {
+pub fn fold(total: &mut [u8], next: &[u8]) {
     for (total, next) in total.chunks_mut(size_of::<Map>()).zip(next.chunks(size_of::<Map>())) {
         total.copy_from_slice(cast_slice(&compose(pod_read_unaligned(total), pod_read_unaligned(next))));
     }

@@ -2,11 +2,14 @@
 
 mod arithmetic;
 mod background;
+mod batches;
 mod custom;
 mod grouping;
 mod refusals;
+mod scans;
 mod scenario;
 mod unknown_lengths;
+mod values;
 
 use nccl_stub::Communicator;
 
@@ -29,7 +32,13 @@ pub fn run<M: Memory>(comm: &Communicator, memory: &M, effort: Effort) {
     custom::operands_come_in_rank_order(comm, memory, effort);
     unknown_lengths::byte_strings(comm, memory, effort);
     unknown_lengths::pipelined(comm, memory, effort);
-    grouping::ring_and_collectives(comm, memory, effort);
+    scans::every_type_and_operator(comm, memory);
+    scans::operands_come_in_rank_order(comm, memory, effort);
+    values::numbers(comm);
+    values::objects(&comm.labelled("objects"));
+    values::fixed_point(comm);
+    batches::from_many_threads(&comm.labelled("batch"), memory, effort);
+    grouping::ring_and_collectives(&comm.labelled("ring"), memory, effort);
     grouping::split_and_subgroup(comm, memory);
     background::requests(comm, memory);
     refusals::leave_the_communicator_usable(comm, memory);

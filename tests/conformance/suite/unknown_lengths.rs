@@ -27,10 +27,15 @@ pub fn byte_strings(comm: &Communicator, memory: &impl Memory, effort: Effort) {
             assert_same(&memory.result(comm, &swapped[from]), &block(from, rank, most), "all_to_all_bytes");
         }
 
+        let gathered = comm.gather_bytes(&block(rank, 0, most), ranks / 2).unwrap();
+        let all: Vec<_> = (0..ranks).map(|from| block(from, 0, most)).collect();
+        assert!(gathered.as_ref() == (rank == ranks / 2).then_some(&all), "gather_bytes");
+        let given = if rank == ranks / 2 { &all[..] } else { &[] };
+        assert_same(&comm.scatter_bytes(given, ranks / 2).unwrap(), &all[rank], "scatter_bytes");
+
         let join = |low, high| memory.upload(&[memory.download(&low), memory.download(&high)].concat());
         let merged = comm.all_reduce_bytes(&own, join).unwrap();
-        let expected: Vec<_> = (0..ranks).map(|from| block(from, 0, most)).collect();
-        assert_same(&memory.result(comm, &merged), &expected.concat(), "all_reduce_bytes");
+        assert_same(&memory.result(comm, &merged), &all.concat(), "all_reduce_bytes");
     }
 }
 

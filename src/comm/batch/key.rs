@@ -1,0 +1,53 @@
+//! What pairs a batch's calls across ranks.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::operation::digest;
+
+/// Names a call in a [`Batch`](super::Batch): an integer of any type, or text. `7` and `"7"` are different keys.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key(pub(super) Name);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(super) enum Name {
+    Integer(i128),
+    Text(String),
+}
+
+impl Name {
+    pub fn digest(&self) -> u64 {
+        match self {
+            Self::Integer(integer) => digest([u64::MAX, *integer as u64, (integer >> 64) as u64]),
+            Self::Text(text) => digest(text.bytes().map(u64::from)),
+        }
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Integer(integer) => write!(f, "key {integer}"),
+            Self::Text(text) => write!(f, "key {text:?}"),
+        }
+    }
+}
+
+macro_rules! keys {
+    ($($variant:ident |$key:ident| $name:expr => $($type:ty),*;)*) => {$($(
+        impl From<$type> for Key {
+            #[inline]
+            fn from($key: $type) -> Self {
+                Self(Name::$variant($name))
+            }
+        }
+    )*)*};
+}
+
+keys! {
+    Integer |key| key as i128 => i8, u8, i16, u16, i32, u32, i64, u64, isize, usize;
+    Integer |key| key => i128;
+    Text |key| key.to_owned() => &str, &String;
+    Text |key| key => String;
+}

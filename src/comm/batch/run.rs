@@ -1,0 +1,136 @@
+//! Runs a batch: the ranks compare their lists, and then reduce the buffers in one order.
+
+use std::collections::BTreeMap;
+
+use bytemuck::cast;
+
+use super::key::Name;
+use super::{Entry, Held};
+use crate::comm::Communicator;
+use crate::comm::buffer::ViewMut;
+use crate::comm::buffer::sealed::{Read, Write};
+use crate::comm::prepared::Prepared;
+use crate::memory::Span;
+use crate::operation::{Call, Operation, Reduction, Unit, digest};
+use crate::{Error, ErrorKind, Op, Result, Transport};
+
+/// The longest buffers that are fused, where all ranks share memory and where some do not. For longer ones, copying
+/// in and out costs more than a call of their own.
+const WORTH_FUSING: [usize; 2] = [8 << 10, 128 << 10];
+/// The most that is fused into one all-reduce, so that the copy stays in a core's cache.
+const FUSED_BYTES: usize = 512 << 10;
+
+impl Entry<'_> {
+    fn bytes(&self) -> usize {
+        self.call.count as usize * self.call.unit().size
+    }
+
+    fn on_device(&self) -> bool {
+        matches!(self.buffer, Held::Device(_))
+    }
+
+    /// What entries that are fused have in common.
+    fn arithmetic(&self) -> (Option<u8>, u8) {
+        (self.call.unit().data_type.map(|data_type| data_type as u8), self.op as u8)
+    }
+
+    fn digest(&self) -> u64 {
+        let [kind, count, _]: [u64; 3] = cast(self.call);
+        digest([self.key.digest(), kind, count << 1 | u64::from(self.on_device())])
+    }
+}
+
+impl Communicator {
+    pub(super) fn run_batch(&self, entries: &mut [Entry<'_>]) -> Result<()> {
+        let mut entries: Vec<_> = entries.iter_mut().collect();
+        entries.sort_unstable_by(|left, right| left.key.cmp(&right.key));
+        if let Some(pair) = entries.windows(2).find(|pair| pair[0].key == pair[1].key) {
+            return Err(Error::argument(format_args!("batch: {} is used twice", pair[0].key)));
+        }
+        let bytes = entries.iter().map(|entry| entry.bytes()).sum();
+        self.in_steps(Call::bare(Operation::Batch), bytes, |call| {
+            let longest_fused = self.compare_batches(call, &entries)?;
+            let (mut small, mut on_device) = (Vec::with_capacity(entries.len()), Vec::new());
+            for entry in entries {
+                match entry.bytes() {
+                    _ if entry.on_device() => {
+                        on_device.push(self.batch_step(entry.call, entry.op, entry.buffer.view_mut())?)
+                    }
+                    bytes if bytes <= longest_fused => small.push(entry),
+                    _ => self.dispatcher.run(&self.batch_step(entry.call, entry.op, entry.buffer.view_mut())?.task)?,
+                }
+            }
+            small.sort_by_key(|entry| entry.arithmetic());
+            let mut fused = Vec::with_capacity(bytes.min(FUSED_BYTES));
+            for alike in small.chunk_by_mut(|left, right| left.arithmetic() == right.arithmetic()) {
+                self.reduce_fused(alike, &mut fused)?;
+            }
+            // NCCL fuses the calls of a group itself.
+            let tasks: Vec<_> = on_device.iter().map(|prepared| prepared.task.clone()).collect();
+            if tasks.is_empty() { Ok(()) } else { self.dispatcher.run_group(&tasks) }
+        })
+    }
+
+    /// Reduces small host buffers of one type and operator, end to end in `fused`.
+    fn reduce_fused(&self, mut entries: &mut [&mut Entry<'_>], fused: &mut Vec<u8>) -> Result<()> {
+        while let Some(&&mut Entry { call, op, .. }) = entries.first() {
+            fused.clear();
+            let mut count = 0;
+            while let Some(entry) = entries.get_mut(count).filter(|entry| fused.len() + entry.bytes() <= FUSED_BYTES) {
+                entry.buffer.view_mut().span.read(|bytes| fused.extend_from_slice(bytes));
+                count += 1;
+            }
+            self.dispatcher.run(&self.batch_step(call, op, fused.view_mut())?.task)?;
+            let (done, rest) = entries.split_at_mut(count);
+            let mut offset = 0;
+            for entry in done {
+                let target = entry.buffer.view_mut().span;
+                target.copy_from(Span::of(fused).part(offset, target.len()));
+                offset += target.len();
+            }
+            entries = rest;
+        }
+        Ok(())
+    }
+
+    /// An all-reduce of `buffer`, whose elements are those of `like`.
+    fn batch_step<'a>(&self, like: Call, op: Op, mut buffer: ViewMut<'a>) -> Result<Prepared<'a>> {
+        buffer.unit = like.unit();
+        let mut prepared = Prepared::in_place(Operation::AllReduce, self.world(), buffer, 0)?;
+        prepared.task.reduce_with(Reduction::BuiltIn(op))?;
+        prepared.task.call = prepared.task.call.renamed(Operation::Batch).with_label(self.account.label);
+        Ok(prepared)
+    }
+
+    /// Checks that every rank has the same entries, and returns the length of the longest buffer to fuse.
+    fn compare_batches(&self, call: Call, entries: &[&mut Entry<'_>]) -> Result<usize> {
+        let own = digest(entries.iter().map(|entry| entry.digest()));
+        let uses_tcp = self.world().peers().any(|peer| self.transport(peer) == Some(Transport::Tcp));
+        let mut highest = [own, !own, uses_tcp.into()];
+        let words = Call::new(Operation::Batch, Unit::of::<u64>(), highest.len());
+        self.dispatcher.run(&self.batch_step(words, Op::Max, highest.view_mut())?.task)?;
+        if highest[0] == !highest[1] {
+            return Ok(WORTH_FUSING[usize::from(highest[2] != 0)]);
+        }
+        self.find_difference(call, entries)?;
+        // Some rank has found one, and its failure ends this wait.
+        self.dispatcher.engine().agree(call)?;
+        Err(Error::new(ErrorKind::Mismatch, "ranks disagree on a batch's calls"))
+    }
+
+    /// Fails with the first key on which this rank differs from rank 0.
+    #[cold]
+    fn find_difference(&self, call: Call, entries: &[&mut Entry<'_>]) -> Result<()> {
+        let place = |entry: &Entry<'_>| if entry.on_device() { " on a device" } else { "" };
+        let own: BTreeMap<Name, String> =
+            entries.iter().map(|entry| (entry.key.clone(), format!("{}{}", entry.call, place(entry)))).collect();
+        let encoded = postcard::to_stdvec(&own).unwrap_or_default();
+        let first = self.spread(call, &encoded, encoded.view(), 0)?;
+        let first: BTreeMap<Name, String> = postcard::from_bytes(&first).unwrap_or_default();
+        let Some(key) = own.keys().chain(first.keys()).filter(|key| own.get(key) != first.get(key)).min() else {
+            return Ok(());
+        };
+        let [ours, theirs] = [&own, &first].map(|calls| calls.get(key).map_or("nothing", String::as_str));
+        Err(Error::mismatch((self.rank(), ours), (0, theirs)).context(key))
+    }
+}

@@ -1,0 +1,104 @@
+//! Numbers, and arrays of them, that are reduced by value.
+
+use super::Communicator;
+use crate::{DataType, Element, Error, Op, Result};
+
+/// What the built-in operators take: an [`Element`], `usize`, `isize`, `bool`, or an array of values.
+///
+/// An array is reduced element by element. All but `bool` can also be the elements of a buffer.
+pub trait Value: Copy + sealed::Encode {}
+
+impl<T: Copy + sealed::Encode> Value for T {}
+
+pub(super) mod sealed {
+    pub trait Encode {
+        /// What is sent: a run of `LANE`.
+        type Wire: bytemuck::Pod + Encode;
+        const LANE: crate::DataType;
+        const IS_BOOL: bool = false;
+
+        fn to_wire(self) -> Self::Wire;
+        fn from_wire(wire: Self::Wire) -> Self;
+    }
+}
+
+use sealed::Encode;
+
+macro_rules! sent_as_it_is {
+    ($([$($generics:tt)*] $type:ty => $lane:expr;)*) => {$(
+        impl<$($generics)*> Encode for $type {
+            type Wire = Self;
+            const LANE: DataType = $lane;
+
+            fn to_wire(self) -> Self {
+                self
+            }
+
+            fn from_wire(wire: Self) -> Self {
+                wire
+            }
+        }
+    )*};
+}
+
+sent_as_it_is! {
+    [T: Element] T => T::DATA_TYPE;
+    [] usize => if usize::BITS == 64 { DataType::U64 } else { DataType::U32 };
+    [] isize => if isize::BITS == 64 { DataType::I64 } else { DataType::I32 };
+}
+
+impl Encode for bool {
+    type Wire = u8;
+    const LANE: DataType = DataType::U8;
+    const IS_BOOL: bool = true;
+
+    fn to_wire(self) -> u8 {
+        self.into()
+    }
+
+    fn from_wire(wire: u8) -> Self {
+        wire != 0
+    }
+}
+
+impl<T: Encode, const N: usize> Encode for [T; N] {
+    type Wire = [T::Wire; N];
+    const LANE: DataType = T::LANE;
+    const IS_BOOL: bool = T::IS_BOOL;
+
+    fn to_wire(self) -> Self::Wire {
+        self.map(T::to_wire)
+    }
+
+    fn from_wire(wire: Self::Wire) -> Self {
+        wire.map(T::from_wire)
+    }
+}
+
+impl Communicator {
+    /// Reduces every rank's `value`, and returns the result on all.
+    ///
+    /// For `bool`, `Max` and `BitOr` mean "any"; `Min`, `BitAnd` and `Prod` mean "all"; and `BitXor` means "an odd
+    /// number". `Sum` and `Avg` are refused.
+    ///
+    /// ```
+    /// # use nccl_stub::{Communicator, Config, Op};
+    /// # let comm = Communicator::from_env(Config::new())?;
+    /// let rows = comm.all_reduce_value(1000usize, Op::Sum)?;
+    /// let [loss, weight] = comm.all_reduce_value([0.25, 1.0], Op::Sum)?;
+    /// let all_have_converged = comm.all_reduce_value(loss / weight < 0.5, Op::Min)?;
+    /// assert!(all_have_converged && rows == 1000 * comm.ranks());
+    /// # Ok::<(), nccl_stub::Error>(())
+    /// ```
+    #[inline]
+    pub fn all_reduce_value<T: Value>(&self, value: T, op: Op) -> Result<T> {
+        if T::IS_BOOL && matches!(op, Op::Sum | Op::Avg) {
+            return Err(Error::argument(format_args!(
+                "all_reduce_value: {op} needs numbers, not bool: use max for \"any\" and min for \"all\""
+            )));
+        }
+        let mut wire = [value.to_wire()];
+        self.all_reduce_in_place(&mut wire, op)?;
+        Ok(T::from_wire(wire[0]))
+    }
+}

@@ -1,0 +1,60 @@
+//! Scans, in log n rounds.
+//!
+//! In round k, ranks whose numbers differ in bit k swap the totals of their blocks of 2^k ranks, and the higher puts
+//! the lower's total before its own prefix. The order depends on the rank's number alone, and a rank's exclusive
+//! result has the bits of the previous rank's inclusive one.
+
+use super::agreement::agree;
+use super::fold::Fold;
+use crate::Result;
+use crate::engine::endpoint::Exchange;
+use crate::memory::Span;
+use crate::operation::{Operation, Reduction, Task};
+use crate::types::identity;
+
+pub async fn scan<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>) -> Result<()> {
+    let (&Task { call, world, send, recv, .. }, fold) = (task, Fold::new(task)?);
+    // Rank 0 needs nothing from the others, and must still learn that they made the same call.
+    agree(exchange, call).await?;
+    let piece = fold.whole(exchange.plan.piece());
+    for offset in (0..send.len()).step_by(piece) {
+        let (input, output) = (send.part(offset, piece), recv.part(offset, piece));
+        let total = exchange.memory.scratch.work.take(input.len());
+        total.copy_from(fold.operand(exchange, world.rank, input, send.part(offset + piece, piece))?);
+        let prefix = exchange.memory.room(world.rank, output)?;
+        let mut has_prefix = task.operation == Operation::Scan;
+        if has_prefix {
+            prefix.copy_from(*total);
+        }
+        let bits = (0..world.ranks.next_power_of_two().ilog2()).map(|round| 1 << round);
+        for (bit, partner) in bits.map(|bit| (bit, world.rank ^ bit)).filter(|&(_, partner)| partner < world.ranks) {
+            // A total is of use only if there are ranks above the two blocks.
+            let keeps_total = (world.rank | (2 * bit - 1)) + 1 < world.ranks;
+            let is_higher = world.rank > partner;
+            if !is_higher || keeps_total {
+                exchange.lend(partner, call, *total);
+            }
+            if is_higher || keeps_total {
+                exchange.borrow(partner, call, total.len());
+            }
+            exchange.complete().await?;
+            match (is_higher, has_prefix) {
+                (true, true) => fold.combine(prefix, exchange.loan(0), *prefix)?,
+                (true, false) => prefix.copy_from(exchange.loan(0)),
+                (false, _) => {}
+            }
+            has_prefix |= is_higher;
+            if keeps_total {
+                fold.run(exchange, total, *total, usize::from(is_higher), 2)?;
+            }
+            exchange.finish();
+        }
+        if let (false, Reduction::BuiltIn(op), Some(data_type)) = (has_prefix, task.reduction, call.unit().data_type) {
+            let element = identity(data_type, op);
+            let fill = |at| prefix.part(at, fold.size).copy_from(Span::of(&element[..fold.size]));
+            (0..prefix.len()).step_by(fold.size).for_each(fill);
+        }
+        exchange.memory.store(world.rank, output)?;
+    }
+    Ok(())
+}
