@@ -1,15 +1,17 @@
-//! Sums the ranks' histograms, on the GPU if the communicator has one.
+//! Builds histograms on a thread pool, and sums them over the ranks: on the GPU if the communicator has one.
 //!
 //! This trainer builds them on the host, so it copies them there and back. A GPU trainer has them there already.
 
 #[cfg(feature = "cuda")]
 use cudarc::driver::{CudaContext, CudaStream};
-use nccl_stub::{Communicator, Op};
+use nccl_stub::{Communicator, Labelled, Op};
+use rayon::prelude::*;
 
 use super::train::Result;
+use super::tree::Gradient;
 
 pub struct Summer<'a> {
-    comm: &'a Communicator,
+    comm: Labelled<'a>,
     #[cfg(feature = "cuda")]
     stream: Option<std::sync::Arc<CudaStream>>,
 }
@@ -17,29 +19,28 @@ pub struct Summer<'a> {
 impl<'a> Summer<'a> {
     pub fn new(comm: &'a Communicator) -> Result<Self> {
         Ok(Self {
-            comm,
+            comm: comm.labelled("histograms"),
             #[cfg(feature = "cuda")]
             stream: comm.device().filter(|_| gpus() > 0).map(|gpu| CudaContext::new(gpu)?.new_stream()).transpose()?,
         })
     }
 
-    /// Adds up every rank's `histograms`, and gives rank `r` the next `counts[r]` of the totals.
-    pub fn sum_and_scatter(&self, histograms: &[i64], counts: &[usize]) -> Result<Vec<i64>> {
-        let own = counts[self.comm.rank()];
+    /// Has `build` fill each block of `len` bins, given the block's number, and adds up every rank's.
+    pub fn sum(&self, all: &mut [Gradient], len: usize, build: impl Fn(usize, &mut [Gradient]) + Sync) -> Result<()> {
         #[cfg(feature = "cuda")]
         if let Some(stream) = &self.stream {
-            // CUDA refuses to allocate nothing, which is the share of a rank with no features.
-            let (histograms, mut totals) = (stream.clone_htod(histograms)?, stream.alloc_zeros::<i64>(own.max(1))?);
-            self.comm.reduce_scatter_v(&histograms, &mut totals.slice_mut(..own), counts, Op::Sum)?;
-            self.comm.synchronize()?;
-            let mut totals = stream.clone_dtoh(&totals)?;
-            stream.synchronize()?;
-            totals.truncate(own);
-            return Ok(totals);
+            all.par_chunks_mut(len).enumerate().for_each(|(number, block)| build(number, block));
+            let mut totals = stream.clone_htod(all.as_flattened())?;
+            self.comm.all_reduce_in_place(&mut totals, Op::Sum).and_then(|()| self.comm.synchronize())?;
+            stream.memcpy_dtoh(&totals, all.as_flattened_mut())?;
+            return Ok(stream.synchronize()?);
         }
-        let mut totals = vec![0; own];
-        self.comm.reduce_scatter_v(histograms, &mut totals, counts, Op::Sum)?;
-        Ok(totals)
+        let batch = self.comm.batch();
+        all.par_chunks_mut(len).enumerate().try_for_each(|(number, block)| {
+            build(number, block);
+            batch.all_reduce_in_place(number, block, Op::Sum)
+        })?;
+        Ok(batch.finish()?)
     }
 }
 

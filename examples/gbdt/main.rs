@@ -41,6 +41,9 @@ struct Options {
     /// Let NCCL run the ranks started here on one GPU, by giving each its own NCCL_HOSTID
     #[arg(long)]
     share_gpu: bool,
+    /// Print what rank 0's calls cost
+    #[arg(long)]
+    stats: bool,
     /// Marks the ranks that this program starts
     #[arg(long, hide = true)]
     started: bool,
@@ -137,6 +140,9 @@ fn be_a_rank(options: &Options, mut comm: Communicator) -> Result<()> {
         }
         comm = comm.shrink()?;
         say(&comm, format!("recovering: {error}"));
+    }
+    if options.stats {
+        say(&comm, comm.stats().to_string());
     }
     say(&comm, format!("model {}", tree::hash(&model)));
     Ok(())

@@ -5,17 +5,10 @@
 
 use std::collections::BTreeMap;
 
-use nccl_stub::bytemuck::{self, Pod, Zeroable};
-
 pub const BINS: usize = 64;
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Bucket {
-    feature: u32,
-    leading_bits: i32,
-    count: u64,
-}
+/// How many values there are, for each feature and run of leading bits.
+pub type Sketch = BTreeMap<(usize, i32), u64>;
 
 /// Keeps the sign, the exponent and 7 bits of the fraction, as an integer that sorts as the floats do.
 fn leading_bits(value: f32) -> i32 {
@@ -29,39 +22,26 @@ fn lower_edge(leading_bits: i32) -> f32 {
     f32::from_bits(if bits < 0 { bits ^ i32::MAX } else { bits } as u32)
 }
 
-fn encode(buckets: impl Iterator<Item = Bucket>) -> Vec<u8> {
-    let mut counts = BTreeMap::new();
-    for Bucket { feature, leading_bits, count } in buckets {
-        *counts.entry((feature, leading_bits)).or_default() += count;
-    }
-    let buckets = counts.into_iter().map(|((feature, leading_bits), count)| Bucket { feature, leading_bits, count });
-    bytemuck::cast_slice(&buckets.collect::<Vec<_>>()).to_vec()
+/// The sketch of rows of `features` values.
+pub fn of(values: &[f32], features: usize) -> Sketch {
+    let cells = (0..features).cycle().zip(values);
+    merge(Sketch::new(), cells.map(|(feature, &value)| ((feature, leading_bits(value)), 1)))
 }
 
-fn decode(sketch: &[u8]) -> impl Iterator<Item = Bucket> {
-    sketch.chunks_exact(size_of::<Bucket>()).map(bytemuck::pod_read_unaligned)
-}
-
-/// The sketch of rows of `features` values. Its length depends on the values.
-pub fn of(values: &[f32], features: usize) -> Vec<u8> {
-    let cells = (0..features as u32).cycle().zip(values);
-    encode(cells.map(|(feature, &value)| Bucket { feature, leading_bits: leading_bits(value), count: 1 }))
-}
-
-pub fn merge(left: &[u8], right: &[u8]) -> Vec<u8> {
-    encode(decode(left).chain(decode(right)))
+pub fn merge(mut sketch: Sketch, more: impl IntoIterator<Item = ((usize, i32), u64)>) -> Sketch {
+    more.into_iter().for_each(|(bucket, count)| *sketch.entry(bucket).or_default() += count);
+    sketch
 }
 
 /// For each feature, fewer than [`BINS`] ascending values that cut its rows into bins of about equal size.
-pub fn cuts(sketch: &[u8], features: usize) -> Vec<Vec<f32>> {
-    let rows = decode(sketch).map(|bucket| bucket.count).sum::<u64>() / features as u64;
+pub fn cuts(sketch: &Sketch, features: usize) -> Vec<Vec<f32>> {
+    let rows = sketch.values().sum::<u64>() / features as u64;
     let (mut cuts, mut below) = (vec![Vec::new(); features], vec![0; features]);
-    for bucket in decode(sketch) {
-        let (cuts, below) = (&mut cuts[bucket.feature as usize], &mut below[bucket.feature as usize]);
-        if *below * BINS as u64 >= (cuts.len() as u64 + 1) * rows {
-            cuts.push(lower_edge(bucket.leading_bits));
+    for (&(feature, leading_bits), count) in sketch {
+        if below[feature] * BINS as u64 >= (cuts[feature].len() as u64 + 1) * rows {
+            cuts[feature].push(lower_edge(leading_bits));
         }
-        *below += bucket.count;
+        below[feature] += count;
     }
     cuts
 }

@@ -11,6 +11,9 @@ use super::tree::{self, DEPTH, Gradient, Split, Tree};
 
 pub type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
+/// How many features' histograms a thread builds in one pass over the rows.
+const FEATURES_PER_TASK: usize = 4;
+
 /// How many rows of all ranks the model labels rightly, and how many there are.
 pub type Accuracy = [u64; 2];
 
@@ -59,25 +62,26 @@ pub fn train(
     mut progress: impl FnMut(usize, Accuracy),
 ) -> Result<()> {
     // A failure can reach one survivor before the last step of a tree, and another after it.
-    let mut common = [model.len() as u64];
-    comm.all_reduce_in_place(&mut common, Op::Min)?;
-    model.truncate(common[0] as usize);
+    model.truncate(comm.labelled("trees").all_reduce_value(model.len(), Op::Min)?);
 
     let features = table.features();
     let own_rows = table.load(share(table.rows(), comm.rank(), comm.ranks()));
     let [mut training, mut held_out] = own_rows.map(|rows| Shard::new(rows, features, model));
 
     let own_sketch = sketch::of(&training.rows.values, features);
-    let cuts = sketch::cuts(&comm.all_reduce_bytes(&own_sketch, |left, right| sketch::merge(&left, &right))?, features);
+    let cuts = sketch::cuts(&comm.labelled("sketch").all_reduce_object(&own_sketch, sketch::merge)?, features);
     let cells = training.rows.values.iter().zip(cuts.iter().cycle());
     let bins: Vec<u8> = cells.map(|(value, cuts)| cuts.partition_point(|cut| cut <= value) as u8).collect();
 
-    let summer = Summer::new(comm)?;
+    let fixed = comm.fixed_point(1.0, training.margins.len())?.with_fraction_bits(tree::FRACTION_BITS)?;
+    let (summer, mut histograms) = (Summer::new(comm)?, comm.alloc_shared((features * BINS) << (DEPTH - 1))?);
     while model.len() < trees {
-        let tree = grow(comm, &summer, &training, &bins, &cuts)?;
+        let gradients = training.labelled_margins().map(|(margin, label)| tree::gradient(margin, label, fixed));
+        let gradients = gradients.collect::<nccl_stub::Result<Vec<_>>>()?;
+        let tree = grow(&summer, &mut histograms, &training, &gradients, &bins, &cuts)?;
         held_out.add(&tree);
         // The ranks add up their scores in the background, while each updates its training rows.
-        let accuracy = comm.start_all_reduce(held_out.accuracy(), Op::Sum);
+        let accuracy = comm.labelled("accuracy").start_all_reduce(held_out.accuracy(), Op::Sum);
         training.add(&tree);
         model.push(tree);
         progress(model.len(), accuracy.wait()?);
@@ -85,35 +89,32 @@ pub fn train(
     Ok(())
 }
 
-fn grow(comm: &Communicator, summer: &Summer, shard: &Shard, bins: &[u8], cuts: &[Vec<f32>]) -> Result<Tree> {
-    let gradients: Vec<_> = shard.labelled_margins().map(|(margin, label)| tree::gradient(margin, label)).collect();
-    let features_of = |rank| share(shard.features, rank, comm.ranks());
+fn grow(
+    summer: &Summer,
+    histograms: &mut [Gradient],
+    shard: &Shard,
+    gradients: &[Gradient],
+    bins: &[u8],
+    cuts: &[Vec<f32>],
+) -> Result<Tree> {
     // Each row's node, counted from the left of the current level.
-    let mut places = vec![0; gradients.len()];
-    let mut tree = Tree::new();
+    let (mut places, mut tree) = (vec![0; gradients.len()], Tree::new());
     for nodes in (0..DEPTH).map(|level| 1 << level) {
-        let mut histograms: Vec<Gradient> = vec![[0; 2]; shard.features * nodes * BINS];
-        for ((bins, node), &gradient) in bins.chunks(shard.features).zip(&places).zip(&gradients) {
-            for (feature, &bin) in bins.iter().enumerate() {
-                let sums = &mut histograms[(feature * nodes + node) * BINS + usize::from(bin)];
-                *sums = tree::add(*sums, gradient);
+        let histograms = &mut histograms[..shard.features * nodes * BINS];
+        summer.sum(histograms, FEATURES_PER_TASK * nodes * BINS, |task, block| {
+            block.fill([0; 2]);
+            for ((bins, node), &gradient) in bins.chunks(shard.features).zip(&places).zip(gradients) {
+                for (feature, &bin) in bins[task * FEATURES_PER_TASK..].iter().take(FEATURES_PER_TASK).enumerate() {
+                    let sums = &mut block[(feature * nodes + node) * BINS + usize::from(bin)];
+                    *sums = tree::add(*sums, gradient);
+                }
             }
-        }
-
-        // Each rank gets the totals for its share of the features, and searches only those.
-        let counts: Vec<_> = (0..comm.ranks()).map(|rank| features_of(rank).len() * nodes * BINS * 2).collect();
-        let totals = summer.sum_and_scatter(histograms.as_flattened(), &counts)?;
-        let mut splits = vec![Split::default(); nodes];
-        for (feature, totals) in features_of(comm.rank()).zip(totals.as_chunks().0.chunks(nodes * BINS)) {
-            for (split, histogram) in splits.iter_mut().zip(totals.chunks(BINS)) {
-                *split = split.better(Split::best(feature, &cuts[feature], histogram));
-            }
-        }
-        // Operands come in rank order, so ties go to the first feature whatever the number of ranks.
-        comm.all_reduce_in_place(&mut splits, |best: &mut [Split], next: &[Split]| {
-            best.iter_mut().zip(next).for_each(|(best, next)| *best = best.better(*next));
         })?;
-
+        let mut splits = vec![Split::default(); nodes];
+        for (index, histogram) in histograms.chunks(BINS).enumerate() {
+            let (feature, node) = (index / nodes, index % nodes);
+            splits[node] = splits[node].better(Split::best(feature, &cuts[feature], histogram));
+        }
         for (node, row) in places.iter_mut().zip(shard.rows()) {
             *node = 2 * *node + splits[*node].side(row);
         }

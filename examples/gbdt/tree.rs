@@ -1,21 +1,22 @@
 //! Trees, and the arithmetic that chooses their splits. Nothing here communicates.
 
+use nccl_stub::FixedPoint;
 use nccl_stub::bytemuck::{self, Pod, Zeroable};
 use sha2::{Digest, Sha256};
 
 pub const DEPTH: usize = 4;
 const LEARNING_RATE: f64 = 0.3;
-/// 1 in the fixed point that gradients are summed in. Integer sums are the same in any order.
-const ONE: f64 = (1 << 24) as f64;
-const L2_PENALTY: f64 = ONE;
+/// Gradients are summed in fixed point, since integer sums are the same in any order.
+pub const FRACTION_BITS: i32 = 24;
+const L2_PENALTY: f64 = (1 << FRACTION_BITS) as f64;
 
-/// Sums of the logistic loss's first and second derivatives.
+/// Sums of the logistic loss's first and second derivatives, each of which is at most 1.
 pub type Gradient = [i64; 2];
 
-pub fn gradient(margin: f64, label: bool) -> Gradient {
+pub fn gradient(margin: f64, label: bool, fixed: FixedPoint) -> nccl_stub::Result<Gradient> {
     // The system's `exp` may differ in its last bit from one machine to the next.
     let probability = 1.0 / (1.0 + libm::exp(-margin));
-    [probability - f64::from(label), probability * (1.0 - probability)].map(|value| (value * ONE) as i64)
+    Ok([fixed.encode(probability - f64::from(label))?, fixed.encode(probability * (1.0 - probability))?])
 }
 
 pub fn add(left: Gradient, right: Gradient) -> Gradient {

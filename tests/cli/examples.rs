@@ -34,6 +34,11 @@ fn gbdt_learns_one_model_on_any_ranks_and_transport() {
 }
 
 #[test]
+fn gbdt_prints_its_statistics() {
+    assert_eq!(model(&mut gbdt("--stats"), "histograms    160"), MODEL);
+}
+
+#[test]
 fn gbdt_survives_the_death_of_any_rank() {
     for (ranks, victim, transport) in [(3, 0, "auto"), (4, 2, "tcp"), (2, 1, "auto")] {
         let mut command = gbdt(&format!("--ranks {ranks} --kill {victim}"));
