@@ -3,19 +3,26 @@
 import os
 
 from . import _native
+from ._batch import Batch
 from ._communicator import Communicator
 from ._errors import Error, InvalidArgumentError
+from ._fixed_point import FixedPoint
 from ._group import Group, Request
 from ._id import UniqueId
 from ._native import SharedBuffer
+from ._stats import CallStats, Stats
 
 __all__ = [
+    "Batch",
+    "CallStats",
     "Communicator",
     "Error",
+    "FixedPoint",
     "Group",
     "InvalidArgumentError",
     "Request",
     "SharedBuffer",
+    "Stats",
     "UniqueId",
     "dropin_path",
     "local_rank",

@@ -33,6 +33,22 @@ class Collectives:
         """`reduce`, with the result in place of the root's input."""
         self._submit("reduce_in_place", buffer, op, root)
 
+    def scan(self, send: Array, recv: Array, op: Op = "sum") -> None:
+        """Reduces the `send` of this rank and of all lower ones, element by element, into `recv`."""
+        self._submit("scan", send, recv, op)
+
+    def scan_in_place(self, buffer: Array, op: Op = "sum") -> None:
+        """`scan`, with the result in place of the input."""
+        self._submit("scan_in_place", buffer, op)
+
+    def exclusive_scan(self, send: Array, recv: Array, op: Op = "sum") -> None:
+        """`scan` of the lower ranks alone. Rank 0 gets the operator's identity: zeros for a sum."""
+        self._submit("exclusive_scan", send, recv, op)
+
+    def exclusive_scan_in_place(self, buffer: Array, op: Op = "sum") -> None:
+        """`exclusive_scan`, with the result in place of the input."""
+        self._submit("exclusive_scan_in_place", buffer, op)
+
     def broadcast(self, send: Array | None, recv: Array, root: int = 0) -> None:
         """Copies `send` at `root` to every rank's `recv`. Elsewhere `send` may be None."""
         self._submit("broadcast", send, recv, root)

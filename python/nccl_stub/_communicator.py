@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from . import _native
+from ._batch import Batch
 from ._collectives import Collectives
-from ._errors import describe
+from ._errors import InvalidArgumentError, describe
+from ._fixed_point import FixedPoint
 from ._group import Group, Request
 from ._id import UniqueId
+from ._stats import CallStats, Stats
+from ._values import all_reduce_value, as_bytes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,6 +32,9 @@ class Communicator(Collectives):
 
     Every wait has a deadline, releases the GIL and obeys Ctrl-C. The first failure reaches every rank as an
     `Error` that names the rank at fault, and is the answer to every later call.
+
+    Any thread may make calls, but if two are in collectives that carry data at once, the communicator fails.
+    A `batch` is for that.
 
     Leaving a `with` block synchronizes and closes the communicator. If the block raised, the peers are told why.
     """
@@ -141,6 +148,23 @@ class Communicator(Collectives):
         """Collects operations in a `with` block, and runs them together when it ends."""
         return Group(self._native)
 
+    def batch(self) -> Batch:
+        """Collects all-reduces from any threads in a `with` block, and runs them, paired by key, when it ends."""
+        return Batch(self._native)
+
+    def labelled(self, label: str) -> Self:
+        """A view with all the operations, whose calls pair only with calls of the same label.
+
+        Different labels are a mismatch that shows both. Other failures name the label too, and `stats` has rows for
+        each. Closing a view, or leaving its `with` block, does nothing.
+        """
+        return type(self)(self._native.labelled(label))
+
+    def stats(self) -> Stats:
+        """This rank's statistics, for all labels. It communicates with nobody, and any thread may call it."""
+        rows, waited_for, slowest, table = self._native.stats()
+        return Stats(self.rank, [CallStats(row) for row in rows], waited_for, slowest, table)
+
     def start(self, add: Callable[[Group], object]) -> Request:
         """Calls `add` to fill a group, and runs that in the background.
 
@@ -152,17 +176,51 @@ class Communicator(Collectives):
         """Starts an in-place all-reduce of `buffer`."""
         return self.start(lambda group: group.all_reduce_in_place(buffer, op))
 
+    def all_reduce_value(self, value: Any, op: Op = "sum") -> Any:
+        """Reduces every rank's one number, and returns the result on all, as Python's own int, float or bool.
+
+        A sum of integers is exact, counts bools, and is a float if any rank gives one. An average is a float. The other
+        operators need floats on all ranks or on none, and a product of integers wraps at 64 bits.
+        """
+        return all_reduce_value(self._native, value, op)
+
+    def fixed_point(self, largest: float, terms: int) -> FixedPoint:
+        """Agrees on the finest scale for sums to which this rank adds up to `terms` values, none beyond `largest`.
+
+        It does not depend on how the values are shared out. If any rank's `largest` is not finite, all are refused.
+        """
+        return FixedPoint(*self._native.fixed_point(largest, terms))
+
     def broadcast_bytes(self, data: bytes | None, root: int = 0) -> bytes:
         """Returns `data` as given at `root`. Elsewhere it may be None."""
-        return self._native.broadcast_bytes(_as_bytes(data) if self.rank == root else b"", root)
+        return self._native.broadcast_bytes(as_bytes(data) if self.rank == root else b"", root)
 
     def all_gather_bytes(self, data: bytes) -> list[bytes]:
         """Returns every rank's `data`, in rank order. Lengths may differ."""
-        return self._native.all_gather_bytes(_as_bytes(data))
+        return self._native.all_gather_bytes(as_bytes(data))
 
     def all_to_all_bytes(self, blocks: Iterable[bytes]) -> list[bytes]:
         """Sends `blocks[r]` to rank `r`, and returns what each rank sent to this one, in rank order."""
-        return self._native.all_to_all_bytes([_as_bytes(block) for block in blocks])
+        return self._native.all_to_all_bytes([as_bytes(block) for block in blocks])
+
+    def gather_bytes(self, data: bytes, root: int = 0) -> list[bytes] | None:
+        """Returns every rank's `data` at `root`, in rank order, and None elsewhere."""
+        return self._native.gather_bytes(as_bytes(data), root)
+
+    def scatter_bytes(self, blocks: Iterable[bytes] | None, root: int = 0) -> bytes:
+        """Returns to rank `r` the `blocks[r]` given at `root`. Elsewhere they may be None."""
+        if self.rank == root and blocks is None:
+            raise InvalidArgumentError("the root has None to scatter: expected one item for each rank")
+        given = blocks if self.rank == root and blocks is not None else ()
+        return self._native.scatter_bytes([as_bytes(block) for block in given], root)
+
+    def send_bytes(self, data: bytes, peer: int) -> None:
+        """Sends `data` to `peer`. This may wait until the peer calls `recv_bytes`."""
+        self._native.send_bytes(as_bytes(data), peer)
+
+    def recv_bytes(self, peer: int) -> bytes:
+        """Returns what `peer` gives to `send_bytes`."""
+        return self._native.recv_bytes(peer)
 
     def all_reduce_bytes(self, data: bytes, merge: Callable[[bytes, bytes], bytes]) -> bytes:
         """Merges every rank's `data`, and returns the result on all.
@@ -170,7 +228,7 @@ class Communicator(Collectives):
         `merge` must be associative. Its first argument comes from lower ranks than its second.
         If it raises, the communicator fails.
         """
-        return self._native.all_reduce_bytes(_as_bytes(data), merge)
+        return self._native.all_reduce_bytes(as_bytes(data), lambda low, high: as_bytes(merge(low, high)))
 
     def broadcast_object(self, value: Any, root: int = 0) -> Any:
         """Returns a copy of `value` as given at `root`. It travels pickled, so the ranks must trust each other."""
@@ -184,18 +242,54 @@ class Communicator(Collectives):
 
         return [pickle.loads(data) for data in self.all_gather_bytes(pickle.dumps(value))]
 
+    def gather_object(self, value: T, root: int = 0) -> list[T] | None:
+        """Returns a copy of every rank's `value` at `root`, in rank order, and None elsewhere. They travel pickled."""
+        import pickle
+
+        gathered = self.gather_bytes(pickle.dumps(value), root)
+        return None if gathered is None else [pickle.loads(data) for data in gathered]
+
+    def scatter_object(self, values: Iterable[Any] | None, root: int = 0) -> Any:
+        """Returns to rank `r` a copy of `values[r]` as given at `root`. Elsewhere they may be None."""
+        import pickle
+
+        blocks = map(pickle.dumps, values) if self.rank == root and values is not None else None
+        return pickle.loads(self.scatter_bytes(blocks, root))
+
+    def send_object(self, value: object, peer: int) -> None:
+        """Sends a copy of `value` to `peer`, pickled. This may wait until the peer calls `recv_object`."""
+        import pickle
+
+        self.send_bytes(pickle.dumps(value), peer)
+
+    def recv_object(self, peer: int) -> Any:
+        """Returns what `peer` gives to `send_object`."""
+        import pickle
+
+        return pickle.loads(self.recv_bytes(peer))
+
+    def all_reduce_object(self, value: T, merge: Callable[[T, T], T]) -> T:
+        """Merges every rank's `value` as `all_reduce_bytes` does, and returns the result on all. They travel pickled."""
+        from pickle import dumps, loads
+
+        merged: T = loads(self.all_reduce_bytes(dumps(value), lambda low, high: dumps(merge(loads(low), loads(high)))))
+        return merged
+
     def abort(self, reason: str) -> None:
         """Fails the communicator on every rank, and frees any blocked call. Any thread may call this."""
         self._native.abort(reason)
 
     def close(self) -> None:
         """Tells the peers that this rank has left, and frees everything. Closing again does nothing."""
-        self._native.close()
+        if self._native.label is None:
+            self._native.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._native.label is not None:
+            return
         try:
             if error is None:
                 self._native.finish()
@@ -208,9 +302,5 @@ class Communicator(Collectives):
         raise TypeError("a Communicator cannot be pickled or copied: send a UniqueId, and join in the other process")
 
     def __repr__(self) -> str:
-        return f"Communicator(rank={self.rank}, ranks={self.ranks}, backend={self.backend!r})"
-
-
-def _as_bytes(data: Any) -> bytes:
-    # bytes() alone would turn a number into that many zeros.
-    return data if isinstance(data, bytes) else bytes(memoryview(data))
+        label = f", label={self._native.label!r}" if self._native.label else ""
+        return f"Communicator(rank={self.rank}, ranks={self.ranks}, backend={self.backend!r}{label})"

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import sys
+import time
+
 from . import _native
 from ._collectives import Collectives
-from ._errors import InvalidArgumentError
+from ._errors import InvalidArgumentError, describe
 
 TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Self
+if not TYPE_CHECKING:
+    # `typing` is slow to load.
+    def overload(signature):
+        return signature
+else:
+    from collections.abc import Callable, Generator
+    from typing import Any, Self, overload
 
 
 class Group(Collectives):
@@ -56,7 +63,8 @@ class Group(Collectives):
 class Request:
     """Operations in flight, from `Communicator.start`. Leave their arrays alone until they end.
 
-    Dropping it does not cancel them, since the other ranks count on them.
+    In asyncio, `await request`. Neither dropping it nor cancelling an `await` stops them, since
+    the other ranks count on them.
     """
 
     __module__ = "nccl_stub"
@@ -68,6 +76,52 @@ class Request:
         """Whether the operations have ended, so that `wait` would return at once."""
         return self._request.is_done()
 
-    def wait(self) -> None:
-        """Waits for the operations to end, on the device too, and raises their failure."""
+    @overload
+    def wait(self) -> None: ...
+    @overload
+    def wait(self, timeout: float | None) -> None: ...
+    def wait(self, timeout: float | None = None) -> None:
+        """Waits for the operations to end, on the device too, and raises their failure.
+
+        After `timeout` seconds it raises Python's `TimeoutError`. They then go on, and can be waited for again.
+        """
+        if timeout is not None and not timeout >= 0:
+            raise InvalidArgumentError(f"the timeout is {timeout}: expected 0 or more seconds, or None")
+        if timeout is not None and not self._ends_within(timeout):
+            raise TimeoutError(f"the request has not ended within {timeout} s, and goes on")
         self._request.wait()
+
+    def _ends_within(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        try:
+            # Python runs its signal handlers between the sleeps.
+            while not self._request.ends_within(min(deadline - time.monotonic(), 0.05)):
+                if time.monotonic() >= deadline:
+                    return False
+        except BaseException as error:
+            self._request.abort(describe(error))
+            raise
+        return True
+
+    def __await__(self) -> Generator[Any, None, None]:
+        import asyncio
+        import atexit
+
+        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            try:
+                loop.call_soon_threadsafe(ended.set)
+            except RuntimeError:
+                pass  # The loop has closed.
+
+        if self._request.notify(wake):
+            atexit.register(self._abort_if_interrupted)
+            self._request.notify(lambda: atexit.unregister(self._abort_if_interrupted))
+            yield from ended.wait().__await__()
+        self._request.wait()
+
+    def _abort_if_interrupted(self) -> None:
+        # To a task, Ctrl-C looks like any cancellation. A program that it has ended must not wait for its peers.
+        if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not self.is_done():
+            self._request.abort("KeyboardInterrupt")

@@ -114,7 +114,7 @@ impl Array {
         role: impl fmt::Display,
     ) -> PyResult<Self> {
         let py = object.py();
-        let refuse = |why: fmt::Arguments<'_>| refusal(py, format_args!("{role} {why}"));
+        let refuse = |why: fmt::Arguments<'_>| refusal(py, format_args!("{role} {why}{}", advice(object)));
         // SAFETY: the object is alive.
         let has_buffer = unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0;
         let export = match has_buffer.then(|| HeldBuffer::export(object)) {
@@ -124,7 +124,10 @@ impl Array {
             Some(failure) => failure,
             None => {
                 let (found, expected) = (object.get_type().name()?, "an array with the buffer protocol or DLPack");
-                return Err(PyTypeError::new_err(format!("{role} is of type {found}: expected {expected}")));
+                return Err(PyTypeError::new_err(format!(
+                    "{role} is of type {found}: expected {expected}{}",
+                    advice(object)
+                )));
             }
         };
         let export = export.map_err(|cause| match cause.is_instance_of::<pyo3::exceptions::PyException>(py) {
@@ -140,7 +143,7 @@ impl Array {
             return Err(refuse(format_args!("is not C-contiguous: pass a contiguous array, since none is copied")));
         }
         if writes && export.is_read_only {
-            return Err(refuse(format_args!("is read-only")));
+            return Err(refuse(format_args!("is read-only: pass a copy")));
         }
         if let Some(OnDevice { ordinal, .. }) = export.device.filter(|place| Some(place.ordinal) != device) {
             let named = device.map_or("no device".into(), |device| format!("device={device}"));
@@ -149,9 +152,33 @@ impl Array {
         Ok(Self { item, device: export.device, address: export.address, bytes: export.bytes, _owner: export.owner })
     }
 
+    pub fn addresses(&self) -> std::ops::Range<usize> {
+        self.address..self.address + self.bytes
+    }
+
     /// Stands for a buffer that this rank does not use.
     pub fn empty_like(&self) -> Self {
         Self { item: self.item, device: self.device, address: 0, bytes: 0, _owner: Owner::Nobody }
+    }
+}
+
+/// What to pass in place of a table library's column or table, as the end of a refusal.
+#[cold]
+fn advice(object: &Bound<'_, PyAny>) -> &'static str {
+    let module = object.get_type().module().map(|name| name.to_string()).unwrap_or_default();
+    let is_table = || object.getattr("shape").and_then(|shape| shape.len()).is_ok_and(|dimensions| dimensions > 1);
+    match module.split('.').next() {
+        Some("pandas" | "pyarrow" | "polars") if is_table() => {
+            ". In place of a table, pass `numpy.array(table, order=\"C\")`, and read the result from that array"
+        }
+        Some("pandas") => {
+            ". In place of a pandas column, pass `column.to_numpy(copy=True)`, and read the result from that array"
+        }
+        Some("pyarrow" | "polars") => {
+            ". In place of an Arrow column, pass `column.to_numpy(zero_copy_only=False).copy()` or \
+             `numpy.array(column)`, and read the result from that array"
+        }
+        _ => "",
     }
 }
 

@@ -1,16 +1,20 @@
-//! The crate's communicator and requests, held for Python.
+//! The crate's communicator, held for Python.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use nccl_stub::{ErrorKind, Result, UniqueId};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::{PyBytes, PyTuple};
+use pyo3::types::PyTuple;
 
+use crate::batch::Entries;
+use crate::bytes::Bytes;
 use crate::config::Config;
 use crate::error::{OrRaise, integer, integers, refusal};
 use crate::operation::Operation;
+use crate::request::Request;
+use crate::stats;
 use crate::waiting::{defer, wait};
 
 type Number<'a, 'py> = &'a Bound<'py, PyAny>;
@@ -18,7 +22,10 @@ type Number<'a, 'py> = &'a Bound<'py, PyAny>;
 /// A call keeps its own reference, so one thread may close the communicator while another is inside it.
 #[pyclass(frozen, module = "nccl_stub._native")]
 pub struct Communicator {
-    open: Mutex<Option<Arc<nccl_stub::Communicator>>>,
+    open: Arc<Mutex<Option<Arc<nccl_stub::Communicator>>>>,
+    /// Set in a view, which shares the communicator and does not close it.
+    #[pyo3(get)]
+    label: Option<String>,
     told: Told,
     #[pyo3(get)]
     rank: usize,
@@ -40,7 +47,8 @@ impl From<nccl_stub::Communicator> for Communicator {
             device: comm.device(),
             backend: comm.backend().to_string(),
             backend_reason: comm.backend_reason().to_owned(),
-            open: Mutex::new(Some(Arc::new(comm))),
+            open: Arc::new(Mutex::new(Some(Arc::new(comm)))),
+            label: None,
             told: Told::default(),
         }
     }
@@ -48,15 +56,15 @@ impl From<nccl_stub::Communicator> for Communicator {
 
 /// Whether the user knows that the communicator has failed, so that leaving its `with` block need not say so again.
 #[derive(Clone, Default)]
-struct Told(Arc<AtomicBool>);
+pub struct Told(Arc<AtomicBool>);
 
 impl Told {
-    fn set(&self) {
+    pub fn set(&self) {
         self.0.store(true, Ordering::Relaxed);
     }
 
     #[inline]
-    fn note<T>(&self, outcome: Result<T>) -> Result<T> {
+    pub fn note<T>(&self, outcome: Result<T>) -> Result<T> {
         outcome.inspect_err(|error| {
             if error.kind() != ErrorKind::InvalidArgument {
                 self.set();
@@ -65,7 +73,7 @@ impl Told {
     }
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -83,7 +91,10 @@ impl Communicator {
         call: impl FnOnce(&nccl_stub::Communicator) -> Result<T> + Send,
     ) -> PyResult<T> {
         let comm = self.share(py)?;
-        wait(py, move || self.told.note(call(&comm)))
+        wait(py, move || {
+            let view = self.label.as_ref().map(|label| comm.labelled(label));
+            self.told.note(call(view.as_deref().unwrap_or(&comm)))
+        })
     }
 }
 
@@ -96,13 +107,13 @@ impl Communicator {
 
     #[staticmethod]
     fn join(py: Python<'_>, id: &[u8], rank: Number, ranks: Number, config: &Config) -> PyResult<Self> {
-        let (id, (rank, ranks)) = (UniqueId::from_bytes(id).or_raise(py)?, seat(rank, ranks)?);
+        let (id, (rank, ranks)) = (UniqueId::from_bytes(id).or_raise(py)?, rank_and_size(rank, ranks)?);
         wait(py, || nccl_stub::Communicator::join(&id, rank, ranks, config.0.clone())).map(Self::from)
     }
 
     #[staticmethod]
     fn join_named(py: Python<'_>, name: &str, rank: Number, ranks: Number, config: &Config) -> PyResult<Self> {
-        let (rank, ranks) = seat(rank, ranks)?;
+        let (rank, ranks) = rank_and_size(rank, ranks)?;
         wait(py, || nccl_stub::Communicator::join_named(name, rank, ranks, config.0.clone())).map(Self::from)
     }
 
@@ -185,37 +196,79 @@ impl Communicator {
     fn start_group(&self, py: Python<'_>, operations: Vec<Py<Operation>>) -> PyResult<Request> {
         let started =
             self.call(py, |comm| Ok(comm.start(operations, |comm, all| Operation::run_together(all, comm))))?;
-        Ok(Request { started: Mutex::new(Some(started)), outcome: OnceLock::new(), told: self.told.clone() })
+        let comm = lock(&self.open).as_ref().map(Arc::downgrade).unwrap_or_default();
+        Ok(Request::new(started, comm, self.told.clone()))
     }
 
-    fn broadcast_bytes(&self, py: Python<'_>, data: &[u8], root: Number) -> PyResult<Vec<u8>> {
+    fn run_batch(&self, py: Python<'_>, entries: Vec<(Bound<'_, PyAny>, Py<Operation>)>) -> PyResult<()> {
+        let entries = Entries::new(py, entries)?;
+        self.call(py, |comm| entries.run(comm).and_then(|()| await_if(entries.must_be_awaited(), comm)))
+    }
+
+    fn labelled(&self, label: String) -> Self {
+        let (open, told) = (self.open.clone(), self.told.clone());
+        let (backend, backend_reason) = (self.backend.clone(), self.backend_reason.clone());
+        Self { open, told, label: Some(label), backend, backend_reason, ..*self }
+    }
+
+    fn stats(&self, py: Python<'_>) -> PyResult<stats::Fields> {
+        self.call(py, |comm| Ok(stats::fields(&comm.stats())))
+    }
+
+    fn fixed_point(&self, py: Python<'_>, largest: f64, terms: Number) -> PyResult<(f64, i32)> {
+        let terms = integer("the number of terms", terms)?;
+        self.call(py, |comm| comm.fixed_point(largest, terms)).map(|fixed| (fixed.largest(), fixed.fraction_bits()))
+    }
+
+    fn broadcast_bytes(&self, py: Python<'_>, data: &[u8], root: Number) -> PyResult<Bytes> {
         let root = integer("root", root)?;
-        self.call(py, |comm| comm.broadcast_bytes(data, root))
+        self.call(py, |comm| comm.broadcast_bytes(data, root)).map(Bytes)
     }
 
-    fn all_gather_bytes(&self, py: Python<'_>, data: &[u8]) -> PyResult<Vec<Vec<u8>>> {
-        self.call(py, |comm| comm.all_gather_bytes(data))
+    fn all_gather_bytes(&self, py: Python<'_>, data: &[u8]) -> PyResult<Vec<Bytes>> {
+        self.call(py, |comm| comm.all_gather_bytes(data)).map(Bytes::each)
     }
 
-    fn all_to_all_bytes(&self, py: Python<'_>, blocks: Vec<PyBackedBytes>) -> PyResult<Vec<Vec<u8>>> {
+    fn all_to_all_bytes(&self, py: Python<'_>, blocks: Vec<PyBackedBytes>) -> PyResult<Vec<Bytes>> {
         let blocks: Vec<&[u8]> = blocks.iter().map(AsRef::as_ref).collect();
-        self.call(py, |comm| comm.all_to_all_bytes(&blocks))
+        self.call(py, |comm| comm.all_to_all_bytes(&blocks)).map(Bytes::each)
     }
 
-    fn all_reduce_bytes(&self, py: Python<'_>, data: &[u8], merge: Py<PyAny>) -> PyResult<Vec<u8>> {
+    fn gather_bytes(&self, py: Python<'_>, data: &[u8], root: Number) -> PyResult<Option<Vec<Bytes>>> {
+        let root = integer("root", root)?;
+        Ok(self.call(py, |comm| comm.gather_bytes(data, root))?.map(Bytes::each))
+    }
+
+    fn scatter_bytes(&self, py: Python<'_>, blocks: Vec<PyBackedBytes>, root: Number) -> PyResult<Bytes> {
+        let root = integer("root", root)?;
+        self.call(py, |comm| comm.scatter_bytes(&blocks, root)).map(Bytes)
+    }
+
+    fn send_bytes(&self, py: Python<'_>, data: &[u8], peer: Number) -> PyResult<()> {
+        let peer = integer("peer", peer)?;
+        self.call(py, |comm| comm.send_bytes(data, peer))
+    }
+
+    fn recv_bytes(&self, py: Python<'_>, peer: Number) -> PyResult<Bytes> {
+        let peer = integer("peer", peer)?;
+        self.call(py, |comm| comm.recv_bytes(peer)).map(Bytes)
+    }
+
+    fn all_reduce_bytes(&self, py: Python<'_>, data: &[u8], merge: Py<PyAny>) -> PyResult<Bytes> {
         self.call(py, |comm| {
-            comm.all_reduce_bytes(data, |total, next| {
+            let merge = |total, next| {
                 let merged = Python::attach(|py| {
-                    let merged = merge.bind(py).call1((PyBytes::new(py, &total), PyBytes::new(py, &next)));
-                    merged.and_then(|merged| Ok(merged.extract::<PyBackedBytes>()?.to_vec())).map_err(|error| {
+                    let merged = merge.bind(py).call1((Bytes(total), Bytes(next)));
+                    merged.and_then(|merged| Bytes::copy_of(merged.extract()?)).map_err(|error| {
                         let reason = format!("its reducer raised {error}");
                         defer(error);
                         reason
                     })
                 });
                 // The abort fails every later step, so no rank receives the empty result.
-                merged.map_err(|reason| comm.abort(&reason)).unwrap_or_default()
-            })
+                merged.map(|Bytes(merged)| merged).map_err(|reason| comm.abort(&reason)).unwrap_or_default()
+            };
+            comm.all_reduce_bytes(data, merge).map(Bytes)
         })
     }
 }
@@ -223,37 +276,15 @@ impl Communicator {
 impl Drop for Communicator {
     fn drop(&mut self) {
         // This may run while an exception is in flight, so it calls no Python code.
-        let comm = lock(&self.open).take();
+        let comm = Arc::into_inner(std::mem::take(&mut self.open));
         Python::try_attach(|py| py.detach(|| drop(comm)));
     }
 }
 
-fn seat(rank: Number, ranks: Number) -> PyResult<(usize, usize)> {
+fn rank_and_size(rank: Number, ranks: Number) -> PyResult<(usize, usize)> {
     Ok((integer("rank", rank)?, integer("the world size", ranks)?))
 }
 
 fn await_if(must_wait: bool, comm: &nccl_stub::Communicator) -> Result<()> {
     if must_wait { comm.synchronize() } else { Ok(()) }
-}
-
-#[pyclass(frozen, module = "nccl_stub._native")]
-pub struct Request {
-    started: Mutex<Option<nccl_stub::Request<Vec<Py<Operation>>>>>,
-    outcome: OnceLock<Result<()>>,
-    told: Told,
-}
-
-#[pymethods]
-impl Request {
-    fn is_done(&self) -> bool {
-        self.outcome.get().is_some() || lock(&self.started).as_ref().is_some_and(|request| request.is_done())
-    }
-
-    fn wait(&self, py: Python<'_>) -> PyResult<()> {
-        let finish = || {
-            let request = lock(&self.started).take();
-            request.map_or(Ok(()), |request| Ok(request.wait().map(drop)?))
-        };
-        wait(py, || self.told.note(self.outcome.get_or_init(finish).clone()))
-    }
 }

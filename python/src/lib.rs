@@ -3,6 +3,8 @@
 #![deny(unsafe_code)]
 
 mod array;
+mod batch;
+mod bytes;
 mod communicator;
 mod config;
 mod dlpack;
@@ -10,7 +12,9 @@ mod error;
 mod lightgbm;
 mod logging;
 mod operation;
+mod request;
 mod shared;
+mod stats;
 mod waiting;
 
 #[pyo3::pymodule]
@@ -20,12 +24,14 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::communicator::{Communicator, Request};
+    use crate::communicator::Communicator;
     #[pymodule_export]
     use crate::config::{Config, check_id, new_id, parse_id};
     use crate::error::OrRaise;
     #[pymodule_export]
     use crate::lightgbm::{attach_lightgbm, detach_lightgbm, set_lightgbm_starting_score};
+    #[pymodule_export]
+    use crate::request::Request;
     #[pymodule_export]
     use crate::shared::{SharedBuffer, alloc_shared};
 

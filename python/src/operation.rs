@@ -21,8 +21,8 @@ enum Role {
 pub struct Operation {
     method: Method,
     source: Array,
-    target: Array,
-    op: Op,
+    pub target: Array,
+    pub op: Op,
     /// The root or the peer.
     root: usize,
     /// The lists of counts and displacements, in the method's order.
@@ -83,6 +83,10 @@ methods! {
     all_reduce_in_place(Target, Operator);
     reduce(Source, Target, Operator, Root);
     reduce_in_place(Target, Operator, Root);
+    scan(Source, Target, Operator);
+    scan_in_place(Target, Operator);
+    exclusive_scan(Source, Target, Operator);
+    exclusive_scan_in_place(Target, Operator);
     broadcast(Source, Target, Root);
     broadcast_in_place(Target, Root);
     all_gather(Source, Target);
@@ -147,6 +151,11 @@ impl Operation {
             }
             (item @ (Item::Bool | Item::Complex(_)), _, Some(op)) => {
                 Err(refuse(format_args!("{op} needs integers or floats, not {item}")))
+            }
+            (item @ Item::Number(data_type), _, Some(op @ (Op::BitAnd | Op::BitOr | Op::BitXor)))
+                if data_type.is_float() =>
+            {
+                Err(refuse(format_args!("{op} needs integers, not {item}")))
             }
             _ => Ok(Self { method, source, target, op: op.unwrap_or(Op::Sum), root, lists }),
         }

@@ -1,0 +1,56 @@
+"""All-reduces that many threads add in any order, and that run together, paired by key."""
+
+from __future__ import annotations
+
+from _thread import allocate_lock
+
+from . import _native
+from ._errors import InvalidArgumentError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Self, SupportsIndex
+
+    from ._types import Array, Op
+
+
+class Batch:
+    """Collects all-reduces from any number of threads, and runs them as one collective when its `with` block ends.
+
+    They pair across ranks by key, whatever their order, and small ones are fused. If the ranks differ in their keys, or
+    in a key's length, type or operator, the mismatch names the key. If the block raises, none is run.
+
+    It comes from `Communicator.batch`.
+    """
+
+    __module__ = "nccl_stub"
+
+    def __init__(self, comm: _native.Communicator) -> None:
+        self._comm = comm
+        self._lock = allocate_lock()
+        self._entries: dict[int | str, object] | None = None
+
+    def all_reduce_in_place(self, key: SupportsIndex | str, buffer: Array, op: Op = "sum") -> None:
+        """Adds an all-reduce of `buffer`, which is read when the block ends. `7` and `"7"` are different keys."""
+        if not isinstance(key, str):
+            if not hasattr(key, "__index__"):
+                raise TypeError(f"batch: the key is of type {type(key).__name__}: expected an integer or text")
+            key = key.__index__()
+        operation = self._comm.prepare("all_reduce_in_place", (buffer, op))
+        with self._lock:
+            if self._entries is None:
+                raise InvalidArgumentError("the batch is not open: add its calls inside `with comm.batch() as batch:`")
+            if self._entries.setdefault(key, operation) is not operation:
+                raise InvalidArgumentError(f"batch: key {key!r} is used twice")
+
+    def __enter__(self) -> Self:
+        if self._entries is not None:
+            raise InvalidArgumentError("the batch is already open")
+        self._entries = {}
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._lock:
+            entries, self._entries = self._entries or {}, None
+        if error is None:
+            self._comm.run_batch(list(entries.items()))

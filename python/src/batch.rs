@@ -1,0 +1,39 @@
+//! Runs the all-reduces that a Python batch has collected.
+
+use nccl_stub::{Communicator, Key, Result};
+use pyo3::prelude::*;
+
+use crate::error::{integer, refusal};
+use crate::operation::Operation;
+
+pub struct Entries(Vec<(Key, Py<Operation>)>);
+
+impl Entries {
+    /// Refuses arrays that overlap, which Rust's borrows rule out and Python's views do not.
+    pub fn new(py: Python<'_>, entries: Vec<(Bound<'_, PyAny>, Py<Operation>)>) -> PyResult<Self> {
+        let mut places: Vec<_> = entries.iter().map(|(key, each)| (each.get().target.addresses(), key)).collect();
+        places.retain(|(addresses, _)| !addresses.is_empty());
+        places.sort_unstable_by_key(|(addresses, _)| addresses.start);
+        if let Some([(_, low), (_, high)]) = places.windows(2).find(|pair| pair[0].0.end > pair[1].0.start) {
+            return Err(refusal(py, format_args!("batch: the arrays of keys {low:?} and {high:?} overlap")));
+        }
+        let key = |key: &Bound<'_, PyAny>| match key.cast::<pyo3::types::PyString>() {
+            Ok(text) => text.to_str().map(Key::from),
+            Err(_) => integer::<i128>("the key", key).map(Key::from),
+        };
+        entries.into_iter().map(|(name, each)| Ok((key(&name)?, each))).collect::<PyResult<_>>().map(Self)
+    }
+
+    pub fn must_be_awaited(&self) -> bool {
+        self.0.iter().any(|(_, operation)| operation.get().must_be_awaited())
+    }
+
+    pub fn run(&self, comm: &Communicator) -> Result<()> {
+        let mut buffers = self.0.iter().map(|(_, each)| each.get().target.target()).collect::<Result<Vec<_>>>()?;
+        let batch = comm.batch();
+        for ((key, operation), buffer) in self.0.iter().zip(&mut buffers) {
+            batch.all_reduce_in_place(key.clone(), buffer, operation.get().op)?;
+        }
+        batch.finish()
+    }
+}
