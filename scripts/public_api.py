@@ -65,9 +65,15 @@ def definitions(scope: str, body: list[ast.stmt], classes: dict[str, ast.ClassDe
 
 
 def python() -> Iterator[str]:
-    modules = {path.stem: ast.parse(path.read_text()).body for path in ROOT.glob("python/nccl_stub/*.py")}
+    package = ROOT / "python" / "nccl_stub"
+    paths = {path.parent.name: path for path in package.glob("*/__init__.py")}
+    paths |= {path.stem: path for path in package.glob("*.py")}
+    modules = {name: ast.parse(path.read_text()).body for name, path in paths.items()}
     inner = [node for name, body in modules.items() if name.startswith("_") for node in body]
     classes = {node.name: node for node in inner if isinstance(node, ast.ClassDef)}
+    # A class that only the extension defines is described by its stub.
+    stubs = ast.parse((package / "_native.pyi").read_text()).body
+    inner += [node for node in stubs if isinstance(node, ast.ClassDef) and node.name not in classes]
     listed = next(n.value for n in modules["__init__"] if isinstance(n, ast.Assign) and "__all__" in ast.unparse(n))
     exported = ast.literal_eval(listed)
     yield from (f"python nccl_stub.{name}" for name in exported)

@@ -33,7 +33,7 @@ def check_count(name: str, value: int) -> int:
     return operator.index(value)
 
 
-class Seat:
+class RankTask:
     """One rank's task. It is a plain object, since Dask searches tuples and dataclasses for keys and futures."""
 
     def __init__(self, function: Callable[..., Any], unique_id: UniqueId, rank: int, ranks: int, config: Config):

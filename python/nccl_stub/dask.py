@@ -10,7 +10,7 @@ import distributed
 
 from ._errors import InvalidArgumentError
 from ._id import UniqueId
-from ._job import Seat, check_settings, collect, lost
+from ._job import RankTask, check_settings, collect, lost
 from ._partitions import OnShards, assign, rows_of
 from ._types import Config
 
@@ -47,9 +47,9 @@ def run(
     futures: list[concurrent.futures.Future[T]] = []
     try:
         for rank, address in enumerate(addresses):
-            seat = Seat(function, unique_id, rank, len(addresses), config)
+            rank_task = RankTask(function, unique_id, rank, len(addresses), config)
             own = [] if each is None else [each[rank]]
-            futures.append(executor.submit(_run_rank, seat, *own, *args, workers=[address]))
+            futures.append(executor.submit(_run_rank, rank_task, *own, *args, workers=[address]))
         # Dask would keep a task that is tied to a lost worker waiting for ever.
         return collect(futures, list(map(_describe, addresses)), lambda: _find_lost(client, addresses))
     finally:
@@ -110,13 +110,13 @@ def _make_id(config: Config) -> UniqueId:
     return UniqueId(**config)
 
 
-def _run_rank(seat: Seat, *args: Any) -> Any:
+def _run_rank(rank_task: RankTask, *args: Any) -> Any:
     worker = distributed.get_worker()
     task = worker.state.tasks[worker.get_current_task()]
     # Two jobs could otherwise each hold a thread that the other needs.
     distributed.secede()
     # Dask cannot stop a running task. It only marks it, when the client cancels it or goes away.
-    return seat.run(*args, is_cancelled=lambda: task.state == "cancelled")
+    return rank_task.run(*args, is_cancelled=lambda: task.state == "cancelled")
 
 
 def _partitions(collection: Any) -> list[Any]:

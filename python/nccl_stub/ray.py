@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from . import _outcome
 from ._errors import Error
 from ._id import UniqueId
-from ._job import SLOT_SECONDS, Seat, check_count, check_settings, collect, lost
+from ._job import SLOT_SECONDS, RankTask, check_count, check_settings, collect, lost
 from ._partitions import OnShards, assign
 from ._types import Config
 
@@ -58,8 +58,8 @@ def map_shards(
         (unique_id,) = collect([_future(actors[0].make_id.remote(config), 0, places)], places)
         shards, futures = _place(dataset, [nodes[rank] for rank in range(ranks)]), []
         for rank, actor in enumerate(actors):
-            seat = Seat(OnShards(function), unique_id, rank, ranks, config)
-            futures.append(_future(actor.run.remote(seat, shards[rank], dataset.columns() or []), rank, places))
+            rank_task = RankTask(OnShards(function), unique_id, rank, ranks, config)
+            futures.append(_future(actor.run.remote(rank_task, shards[rank], dataset.columns() or []), rank, places))
         return collect(futures, places)
 
 
@@ -67,12 +67,12 @@ class _Rank:
     def make_id(self, config: Config) -> bytes:
         return _outcome.pack(lambda: UniqueId(**config), ray.cloudpickle.dumps)[0]
 
-    def run(self, seat: Seat, blocks: list[Any], columns: list[str]) -> bytes:
+    def run(self, rank_task: RankTask, blocks: list[Any], columns: list[str]) -> bytes:
         def read() -> list[pandas.DataFrame]:
             frames = [BlockAccessor.for_block(block).to_pandas() for block in ray.get(blocks)]
             return [frame for frame in frames if len(frame.columns)] or [pandas.DataFrame(columns=columns)]
 
-        return _outcome.pack(lambda: seat.run([read()]), ray.cloudpickle.dumps)[0]
+        return _outcome.pack(lambda: rank_task.run([read()]), ray.cloudpickle.dumps)[0]
 
 
 def _too_few(ranks: int, cpus: int) -> Error:

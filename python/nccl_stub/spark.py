@@ -14,7 +14,7 @@ from pyspark.sql import DataFrame, functions
 from . import _outcome
 from ._errors import Error, InvalidArgumentError
 from ._id import UniqueId
-from ._job import SLOT_SECONDS, Seat, check_count, check_settings, is_report, lost, noted
+from ._job import SLOT_SECONDS, RankTask, check_count, check_settings, is_report, lost, noted
 from ._partitions import OnShards
 from ._types import Config
 
@@ -122,7 +122,7 @@ def _run_rank(
             raise Error(f"rank {rank} is lost: Spark ran its task again", "rank_lost", rank)
         # The tasks can reach each other, but perhaps not the driver, so one of them makes the id.
         unique_id = UniqueId.parse(context.allGather(str(UniqueId(**config)) if rank == 0 else "")[0])
-        return Seat(OnShards(function), unique_id, rank, ranks, config).run([parts])
+        return RankTask(OnShards(function), unique_id, rank, ranks, config).run([parts])
 
     outcome, error = _outcome.pack(run, cloudpickle.dumps)
     # Only a failed task ends the others, and the driver hears of the first alone. So reports do not fail theirs.

@@ -2,12 +2,11 @@
 
 import gc
 
+import nccl_stub
 import numpy as np
 import pytest
-from support import launched
-
-import nccl_stub
 from nccl_stub import Communicator
+from support import launched
 
 
 def sums_in_place():

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from .. import Communicator, Error
 from . import _tensors
-from ._meeting import translate
+from ._rendezvous import translate
 from ._work import Work, Worker
 
 if TYPE_CHECKING:

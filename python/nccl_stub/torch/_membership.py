@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from .. import Error
 from ._channels import Peer
-from ._meeting import meet, translate
+from ._rendezvous import meet, translate
 from ._work import Job, Work, Worker
 
 
