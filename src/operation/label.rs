@@ -29,6 +29,10 @@ impl LabelHash {
 
     /// Keeps `text` for messages, at least while the result is held.
     pub fn remember(self, text: &str) -> Arc<str> {
+        // A forked child may have inherited the lock, and joins without it.
+        if self == Self::NONE {
+            return "".into();
+        }
         let mut texts = lock(&TEXTS);
         if texts.len() >= MAX_TEXTS && texts.len().is_power_of_two() {
             texts.retain(|_, text| Arc::strong_count(text) > 1);
