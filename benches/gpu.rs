@@ -1,13 +1,16 @@
 //! What `NcclStub` and `Communicator` add to raw NCCL, and what staging costs, on one real GPU.
 //!
 //! It runs with one rank and then with two processes. The contenders take turns, and each figure is a median.
+//!
+//! Given the paths of drop-in libraries, it compares those instead: `cargo bench --features cuda --bench gpu -- A B`.
 
 use std::error::Error;
 use std::ffi::c_void;
+use std::path::Path;
 use std::process::Command;
 use std::ptr::{self, NonNull};
-use std::time::Instant;
-use std::{env, mem};
+use std::time::{Duration, Instant};
+use std::{env, mem, thread};
 
 use nccl_stub::abi::{CommConfig, NcclId, RawComm, RawStream, RedOp, ResultCode, Table, TypeCode};
 use nccl_stub::cudarc::driver::{CudaContext, DevicePtr};
@@ -17,15 +20,20 @@ use nccl_stub::{Backend, Communicator, Config, DataType, NcclStub, Op, UniqueId}
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 
 fn main() -> Result {
+    let drop_ins = Vec::from_iter(env::args().skip(1).filter(|argument| argument != "--bench"));
     if let Ok(place) = env::var("GPU_BENCH_PLACE") {
         let [rank, ranks, id] = *place.split(' ').collect::<Vec<_>>() else { return Err(place.into()) };
-        return measure(&id.parse()?, rank.parse()?, ranks.parse()?);
+        let (id, rank, ranks) = (id.parse()?, rank.parse()?, ranks.parse()?);
+        return if drop_ins.is_empty() { measure(&id, rank, ranks) } else { compare(&id, rank, ranks, &drop_ins) };
     }
-    for ranks in [1, 2] {
+    for ranks in if drop_ins.is_empty() { 1 } else { 2 }..=2 {
         let id = UniqueId::new()?;
         let start = |rank| {
             let mut command = Command::new(env::current_exe()?);
-            command.env("GPU_BENCH_PLACE", format!("{rank} {ranks} {id}")).env("NCCL_HOSTID", format!("rank-{rank}"));
+            command
+                .args(&drop_ins)
+                .env("GPU_BENCH_PLACE", format!("{rank} {ranks} {id}"))
+                .env("NCCL_HOSTID", format!("rank-{rank}"));
             command.envs([("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1"), ("NCCL_RAS_ENABLE", "0")]).spawn()
         };
         for mut child in (0..ranks).map(start).collect::<std::io::Result<Vec<_>>>()? {
@@ -44,12 +52,18 @@ struct Raw {
 }
 
 impl Raw {
-    fn join(stub: &NcclStub, id: NcclId, rank: usize, ranks: usize, is_blocking: bool) -> Result<Self> {
-        // SAFETY: the library is NCCL, and stays loaded. The pointers are to locals.
+    /// Joins the ranks of `comm` through `library`.
+    fn join(library: &Path, comm: &Communicator, is_blocking: bool) -> Result<Self> {
+        let (rank, ranks, mut id) = (comm.rank(), comm.ranks(), NcclId([0; 128]));
+        // SAFETY: the library has NCCL's interface, and stays loaded. The pointers are to locals.
         unsafe {
-            let library = mem::ManuallyDrop::new(libloading::Library::new(stub.report().library().ok_or("no NCCL")?)?);
+            let library = mem::ManuallyDrop::new(libloading::Library::new(library)?);
             let table = Table::fill(|name| NonNull::new(*library.get::<*mut c_void>(name).ok()?))?;
             let (mut raw, mut config) = (Self { table, comm: RawComm::NULL }, CommConfig::new(is_blocking));
+            if rank == 0 {
+                raw.settle((table.get_unique_id)(&mut id));
+            }
+            comm.broadcast_in_place(&mut id.0, 0)?;
             let code = (table.comm_init_rank_config)(&mut raw.comm, ranks as i32, id, rank as i32, &mut config);
             raw.settle(code);
             Ok(raw)
@@ -87,22 +101,55 @@ fn race<const N: usize>(
             times.push(began.elapsed() / repeats);
         }
     }
-    times.map(|mut times| times.select_nth_unstable(samples / 2).1.as_secs_f64() * 1e6)
+    times.map(median)
+}
+
+fn median(mut times: Vec<Duration>) -> f64 {
+    let middle = times.len() / 2;
+    times.select_nth_unstable(middle).1.as_secs_f64() * 1e6
+}
+
+/// How soon each drop-in's all-reduce returns and how soon its result is there, on the slower rank: with calls close
+/// together, and after a pause in which threads fall asleep.
+fn compare(id: &UniqueId, rank: usize, ranks: usize, drop_ins: &[String]) -> Result {
+    let (stream, comm) = (CudaContext::new(0)?.new_stream()?, Communicator::join(id, rank, ranks, Config::new())?);
+    let contenders = drop_ins.iter().map(|path| Raw::join(path.as_ref(), &comm, true)).collect::<Result<Vec<_>>>()?;
+    let say = |line: String| (rank == 0).then(|| println!("{line}"));
+    for (pause, sizes) in [(0, &[3, 10, 14, 15, 16, 18, 20, 21, 22, 24, 27][..]), (3, &[3, 16, 20])] {
+        say(format!("\nafter {pause} ms: bytes, then us until the return and until the result, for {drop_ins:?}"));
+        for bytes in sizes.iter().map(|power| 1_usize << power) {
+            let (count, samples) = (bytes / size_of::<f32>(), if bytes > 4 << 20 { 15 } else { 101 });
+            let data = stream.clone_htod(&vec![1_f32; count])?;
+            let address = ptr::without_provenance_mut(data.device_ptr(&stream).0 as usize);
+            contenders.iter().for_each(|raw| raw.sum(address, count, RawStream(stream.cu_stream().cast())));
+            assert!(stream.clone_dtoh(&data)?.iter().all(|&sum| sum == ranks.pow(contenders.len() as u32) as f32));
+            let mut times = vec![[Vec::new(), Vec::new()]; contenders.len()];
+            for turn in 0..samples * contenders.len() {
+                thread::sleep(Duration::from_millis(pause));
+                comm.barrier()?;
+                let (contender, began) = (turn % contenders.len(), Instant::now());
+                contenders[contender].sum(address, count, RawStream(stream.cu_stream().cast()));
+                let returned = began.elapsed();
+                stream.synchronize()?;
+                let mut slower = [returned, began.elapsed()].map(|time| time.as_secs_f64());
+                comm.all_reduce_in_place(&mut slower, Op::Max)?;
+                (0..2).for_each(|each| times[contender][each].push(Duration::from_secs_f64(slower[each])));
+            }
+            let figures: String = times.into_iter().flatten().map(|times| format!("{:>9.0}", median(times))).collect();
+            say(format!("{bytes:>10}{figures}"));
+        }
+    }
+    Ok(comm.barrier()?)
 }
 
 fn measure(id: &UniqueId, rank: usize, ranks: usize) -> Result {
     let (stream, config) = (CudaContext::new(0)?.new_stream()?, Config::new().device(0));
     let comm = Communicator::join(id, rank, ranks, config.clone().backend(Backend::Nccl))?;
-    let shared_id = || -> Result<NcclId> {
-        let mut id = if rank == 0 { NcclStub::new(&config)?.get_unique_id()? } else { NcclId([0; 128]) };
-        comm.broadcast_in_place(&mut id.0, 0)?;
-        Ok(id)
-    };
     let second_id = String::from_utf8(comm.broadcast_bytes(UniqueId::new()?.to_string().as_bytes(), 0)?)?;
     let staged = Communicator::join(&second_id.parse()?, rank, ranks, config.clone().backend(Backend::Cpu))?;
     let (stub, raw_stream) = (NcclStub::new(&config)?, RawStream(stream.cu_stream().cast()));
-    let blocking = Raw::join(&stub, shared_id()?, rank, ranks, true)?;
-    let non_blocking = Raw::join(&stub, shared_id()?, rank, ranks, false)?;
+    let library = stub.report().library().ok_or("no NCCL")?;
+    let (blocking, non_blocking) = (Raw::join(library, &comm, true)?, Raw::join(library, &comm, false)?);
     let say = |line: String| (rank == 0).then(|| println!("{line}"));
 
     say(format!("\n{ranks} rank(s): {}", stub.report().reason));
@@ -126,7 +173,7 @@ fn measure(id: &UniqueId, rank: usize, ranks: usize) -> Result {
         say(format!("{bytes:>31} {first:>15.1} {second:>18.1} {third:>13.1} {fourth:>7.1}"));
 
         if (ranks, bytes) == (1, 8) {
-            let handle = stub.comm_init_rank_config(1, &shared_id()?, 0, Mode::Blocking)?;
+            let handle = stub.comm_init_rank_config(1, &stub.get_unique_id()?, 0, Mode::Blocking)?;
             // SAFETY: the buffer outlives the work.
             let mut through_stub = || unsafe {
                 stub.all_reduce(address, address, count, DataType::F32, RedOp::SUM, &handle, raw_stream).unwrap();

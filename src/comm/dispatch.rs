@@ -5,7 +5,7 @@ use super::ledger::Ledger;
 use crate::engine::Engine;
 use crate::executor::Executor;
 use crate::operation::Task;
-use crate::{Error, Result};
+use crate::{Error, Result, cuda};
 
 /// What a communicator and its background requests share. The fields are dropped in this order.
 pub(super) struct Dispatcher {
@@ -48,14 +48,20 @@ impl Dispatcher {
 
     /// Runs a group that is one step of a call.
     pub fn run_group(&self, tasks: &[Task<'_>]) -> Result<()> {
-        tasks.iter().try_for_each(|task| self.admit(task))?;
+        tasks.iter().try_for_each(|task| self.admit_task(task))?;
         match &self.device {
             Some(device) if tasks.iter().any(Task::on_device) => device.run(&self.executor, tasks),
             _ => self.executor.run_group(tasks),
         }
     }
 
-    pub fn admit(&self, task: &Task<'_>) -> Result<()> {
+    /// Refuses a call of several steps on buffers like those of `sample`, before the first is made.
+    pub fn admit(&self, sample: &Task<'_>) -> Result<()> {
+        self.admit_task(sample)?;
+        if sample.on_device() { cuda::refuse_capture(sample.stream, "it takes steps on the host") } else { Ok(()) }
+    }
+
+    fn admit_task(&self, task: &Task<'_>) -> Result<()> {
         match &self.device {
             _ if !task.on_device() => Ok(()),
             Some(device) => {

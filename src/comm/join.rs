@@ -112,7 +112,7 @@ impl Communicator {
         let ledger = Ledger::new(engine.world(), engine.waits());
         let executor = Executor::new(engine, Queue::new());
         let (device, reason) = match executor.engine.wants_gpu {
-            true => Device::choose_backend(&executor.engine, lineage)?,
+            true => Device::choose_backend(&executor, lineage)?,
             false => (None, "no device is named, so there are only host buffers".to_owned()),
         };
         let account = ledger.account("");

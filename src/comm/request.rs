@@ -84,7 +84,9 @@ impl Communicator {
         let status = Mutex::new(Status { has_ended: false, outcome: None, waker: None, callback: None });
         let ticket = Arc::new(Ticket { status, ended: Condvar::new() });
         let request = Request { ticket: ticket.clone(), dispatcher: Arc::downgrade(&self.dispatcher) };
-        if let Err(error) = self.dispatcher.engine().check().and_then(|()| self.dispatcher.executor.queue.start()) {
+        let executor = &self.dispatcher.executor;
+        let is_ready = executor.engine.check().and_then(|()| executor.await_graphs());
+        if let Err(error) = is_ready.and_then(|()| executor.queue.start()) {
             ticket.end(Err(RequestError { error, buffers: Some(buffers) }), &self.dispatcher.engine().control);
             return request;
         }

@@ -235,6 +235,7 @@ impl Config {
             advertise: or_variable(&advertise.transpose()?, "NCCL_STUB_ADVERTISE", ADDRESS, HostPort::parse)?,
             max_bytes: or_variable(&self.max_bytes, "NCCL_STUB_MAX_BYTES", "a number of bytes", |v| v.parse().ok())?
                 .unwrap_or(1 << 30),
+            blocks_to_stage: text::parsed("NCCL_STUB_STAGING", "auto or blocking", is_blocking)?.unwrap_or(false),
             interrupt: self.interrupt.clone(),
         })
     }
@@ -253,6 +254,10 @@ fn switch(text: &str) -> Option<bool> {
         "0" | "false" | "no" | "off" => Some(false),
         _ => None,
     }
+}
+
+fn is_blocking(text: &str) -> Option<bool> {
+    ["auto", "blocking"].iter().position(|choice| choice.eq_ignore_ascii_case(text)).map(|index| index == 1)
 }
 
 fn port_range(text: &str) -> Option<RangeInclusive<u16>> {
@@ -283,6 +288,8 @@ pub(crate) struct Settings {
     pub ports: Option<RangeInclusive<u16>>,
     pub advertise: Option<HostPort>,
     pub max_bytes: usize,
+    /// Whether staged calls hold their thread even where they could be queued.
+    pub blocks_to_stage: bool,
     interrupt: Option<Interrupt>,
 }
 

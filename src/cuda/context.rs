@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::driver::{Driver, Handle, SUCCESS, call};
-use super::{memory, probe};
+use super::{place, probe};
 use crate::Result;
 use crate::memory::{Span, Stream};
 
@@ -14,7 +14,7 @@ use crate::memory::{Span, Stream};
 pub(crate) struct Context {
     pub(super) driver: &'static Driver,
     handle: Handle,
-    _retained: Option<Arc<Retained>>,
+    retained: Option<Arc<Retained>>,
 }
 
 struct Retained(&'static Driver, c_int);
@@ -51,7 +51,7 @@ impl Context {
         let mut handle = 0;
         // SAFETY: the call writes a handle to the local.
         unsafe { call!(driver, cuDevicePrimaryCtxRetain(&mut handle, device))? };
-        Ok(Self { driver, handle, _retained: Some(Arc::new(Retained(driver, device))) })
+        Ok(Self { driver, handle, retained: Some(Arc::new(Retained(driver, device))) })
     }
 
     /// The context in which `stream` works on `buffer`. `known` is reused if it is the one.
@@ -62,7 +62,7 @@ impl Context {
         let driver = Driver::get()?;
         let mut handle = 0;
         if stream.is_default() {
-            match memory::device_of(driver, buffer) {
+            match place::device_of(driver, buffer) {
                 Some(device) if Some(device) != current_device() => return Self::primary(device),
                 _ => {}
             }
@@ -72,11 +72,15 @@ impl Context {
         if let Some(known) = known.filter(|known| known.handle == handle) {
             return Ok(known.clone());
         }
-        let borrowed = Self { driver, handle, _retained: None };
+        let borrowed = Self { driver, handle, retained: None };
         let _entered = borrowed.enter()?;
         // Nearly always it is the primary one, which can be kept alive for as long as it is needed.
         let primary = current_device().and_then(|device| Self::primary(device).ok());
         Ok(primary.filter(|primary| *primary == borrowed).unwrap_or(borrowed))
+    }
+
+    pub fn is_primary(&self) -> bool {
+        self.retained.is_some()
     }
 
     /// Makes this the thread's context until the guard is dropped.

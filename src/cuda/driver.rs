@@ -15,8 +15,11 @@ pub(super) const INVALID_CONTEXT: Code = 201;
 pub(super) const NOT_READY: Code = 600;
 pub(super) const CAPTURE_IMPLICIT: Code = 906;
 
-/// A context, stream or event. The driver's handles are pointers that only it follows.
+/// A context, stream, event or graph. The driver's handles are pointers that only it follows.
 pub(super) type Handle = usize;
+/// What the driver calls back, on a thread of its own. It must not call the driver.
+pub(super) type HostFunction = unsafe extern "system" fn(*mut c_void);
+pub(super) type BatchMemOp = unsafe extern "system" fn(Handle, c_uint, *const c_void, c_uint) -> Code;
 
 macro_rules! entry_points {
     ($($name:ident($($argument:ty),*);)*) => {
@@ -24,6 +27,8 @@ macro_rules! entry_points {
         #[allow(non_snake_case, reason = "the fields are the symbols")]
         pub(super) struct Driver {
             $(pub $name: unsafe extern "system" fn($($argument),*) -> Code,)*
+            /// Since CUDA 11.7.
+            pub cuStreamBatchMemOp_v2: Option<BatchMemOp>,
         }
 
         impl Driver {
@@ -33,7 +38,10 @@ macro_rules! entry_points {
                 unsafe {
                     // The table outlives everything, and the driver starts threads: it is never closed.
                     let library = std::mem::ManuallyDrop::new(libloading::Library::new(CUDA_DRIVER)?);
-                    Ok(Self { $($name: *library.get(stringify!($name))?,)* })
+                    Ok(Self {
+                        $($name: *library.get(stringify!($name))?,)*
+                        cuStreamBatchMemOp_v2: library.get("cuStreamBatchMemOp_v2").ok().map(|symbol| *symbol),
+                    })
                 }
             }
         }
@@ -57,17 +65,21 @@ entry_points! {
     cuCtxPushCurrent_v2(Handle);
     cuCtxPopCurrent_v2(*mut Handle);
     cuStreamGetCtx(Handle, *mut Handle);
-    cuStreamIsCapturing(Handle, *mut c_uint);
+    cuStreamGetCaptureInfo_v2(Handle, *mut c_uint, *mut u64, *mut Handle, *mut *const Handle, *mut usize);
     cuStreamQuery(Handle);
     cuStreamWaitEvent(Handle, Handle, c_uint);
     cuThreadExchangeStreamCaptureMode(*mut c_uint);
+    cuLaunchHostFunc(Handle, HostFunction, *mut c_void);
+    cuUserObjectCreate(*mut Handle, *mut c_void, HostFunction, c_uint, c_uint);
+    cuGraphRetainUserObject(Handle, Handle, c_uint, c_uint);
     cuEventCreate(*mut Handle, c_uint);
-    cuEventRecord(Handle, Handle);
+    cuEventRecordWithFlags(Handle, Handle, c_uint);
     cuEventQuery(Handle);
     cuEventDestroy_v2(Handle);
     cuMemAlloc_v2(*mut u64, usize);
     cuMemFree_v2(u64);
     cuMemHostRegister_v2(*mut c_void, usize, c_uint);
+    cuMemHostGetDevicePointer_v2(*mut u64, *mut c_void, c_uint);
     cuMemHostUnregister(*mut c_void);
     cuMemcpyAsync(u64, u64, usize, Handle);
     cuPointerGetAttributes(c_uint, *const c_uint, *mut *mut c_void, u64);

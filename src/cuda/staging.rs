@@ -1,16 +1,17 @@
-//! Carries device buffers to the CPU engine and back, through double-buffered pinned memory.
+//! The blocking way to stage: the engine itself copies pieces of device buffers, through double-buffered pinned memory.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::RefCell;
 use std::mem;
 use std::ops::Range;
 
 use super::context::Context;
-use super::driver::{Driver, call};
+use super::driver::Driver;
 use super::memory::{copy, copy_with_host};
+use super::pinned::Pinned;
 use super::stream::Event;
 use super::wait::release;
 use crate::Result;
-use crate::memory::{Patience, Scratch, Span, SpanMut, Stager, Stream};
+use crate::memory::{Patience, Span, SpanMut, Stager, Stream};
 
 /// A stager for `tracks` sequences of pieces, which pins four pieces for each.
 pub(crate) fn stager(tracks: usize, piece_bytes: usize) -> Result<Box<dyn Stager>> {
@@ -136,7 +137,7 @@ impl Stager for CudaStager {
 
 impl CudaStager {
     fn host(&self, buffer: &Bounce, len: usize) -> SpanMut<'_> {
-        self.pinned.memory.span().part(buffer.offset, len)
+        self.pinned.span().part(buffer.offset, len)
     }
 
     /// Forgets what was fetched ahead from memory that is about to change.
@@ -194,45 +195,6 @@ impl Drop for Retired {
         for end in &self.copies {
             // After an error the context runs nothing more.
             let _ = end.wait(&|_| Ok(()));
-        }
-    }
-}
-
-/// Host memory that is page-locked at its first use. It is ours and not the driver's, so that it
-/// stays valid whatever becomes of the context that locked it.
-#[derive(Default)]
-struct Pinned {
-    memory: Scratch,
-    locked_by: OnceCell<Context>,
-}
-
-impl Pinned {
-    fn new(len: usize) -> Self {
-        // No page is shared with other memory, which its owner might also lock.
-        const LARGEST_PAGE: usize = 64 << 10;
-        Self { memory: Scratch::aligned(len.next_multiple_of(LARGEST_PAGE), LARGEST_PAGE), locked_by: OnceCell::new() }
-    }
-
-    /// `context` is current.
-    fn pin(&self, context: &Context) -> Result<()> {
-        const FOR_ALL_CONTEXTS: u32 = 1;
-        if self.locked_by.get().is_none() {
-            let (start, len) = (self.memory.span().as_mut_ptr().cast(), self.memory.span().len());
-            // SAFETY: the memory stays allocated until `drop` has unlocked it.
-            unsafe { call!(context.driver, cuMemHostRegister_v2(start, len, FOR_ALL_CONTEXTS))? };
-            self.locked_by.get_or_init(|| context.clone());
-        }
-        Ok(())
-    }
-}
-
-impl Drop for Pinned {
-    fn drop(&mut self) {
-        if let Some(context) = self.locked_by.get()
-            && let Ok(_entered) = context.enter()
-        {
-            // SAFETY: `pin` locked this memory, and its copies have ended.
-            unsafe { (context.driver.cuMemHostUnregister)(self.memory.span().as_mut_ptr().cast()) };
         }
     }
 }

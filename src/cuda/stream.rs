@@ -1,9 +1,13 @@
-//! Streams and events: waiting for them under a deadline, and refusing graph capture.
+//! Streams and events: ordering them, and waiting for them under a deadline.
 
-use super::driver::{CAPTURE_IMPLICIT, Driver, Handle, INVALID_CONTEXT, call};
-use super::{Context, poll_until};
+use super::context::Context;
+use super::driver::{Handle, call};
+use super::wait::poll_until;
+use crate::Result;
 use crate::memory::{Patience, Span, Stream};
-use crate::{Error, Result};
+
+/// Under capture, makes an event's record or wait a node of the graph, which acts at each launch.
+const EXTERNAL: u32 = 1;
 
 impl Stream {
     /// The calling thread's own default stream.
@@ -14,33 +18,6 @@ impl Stream {
     /// Whether this is the null, legacy or per-thread stream, whose meaning depends on the calling thread.
     pub(crate) fn is_default(self) -> bool {
         self.0 <= Self::PER_THREAD.0
-    }
-}
-
-/// Fails if `stream` is being captured into a graph: the host's part of a call cannot be replayed.
-pub(crate) fn refuse_capture(stream: Stream) -> Result<()> {
-    let (driver, mut status) = (Driver::get()?, 0);
-    // SAFETY: the stream is the caller's to vouch for, and the call writes a status to the local.
-    match unsafe { (driver.cuStreamIsCapturing)(stream.0, &mut status) } {
-        CAPTURE_IMPLICIT => status = 1,
-        INVALID_CONTEXT if stream.is_default() => {}
-        code => driver.check("cuStreamIsCapturing", code)?,
-    }
-    if status == 0 {
-        return Ok(());
-    }
-    Err(Error::argument(
-        "the stream is being captured into a CUDA graph, which cannot replay the host's part of this call: \
-         make the call outside the capture",
-    ))
-}
-
-/// Lets this thread ask about events while another captures a graph, which would otherwise spoil the capture.
-pub(crate) fn ignore_captures() {
-    const RELAXED: u32 = 2;
-    if let Ok(driver) = Driver::get() {
-        // SAFETY: the call swaps the mode with the temporary.
-        unsafe { (driver.cuThreadExchangeStreamCaptureMode)(&mut { RELAXED }) };
     }
 }
 
@@ -73,16 +50,34 @@ impl Event {
 
     /// Moves the event to the end of `stream`, which is of the event's context.
     pub fn record(&self, stream: Stream) -> Result<()> {
+        self.record_with(stream, 0)
+    }
+
+    /// Has each launch of the graph that `stream` is capturing [record](Self::record) the event.
+    pub fn record_at_launch(&self, stream: Stream) -> Result<()> {
+        self.record_with(stream, EXTERNAL)
+    }
+
+    fn record_with(&self, stream: Stream, flags: u32) -> Result<()> {
         let _entered = self.context.enter()?;
         // SAFETY: the event is live, and the stream is the caller's to vouch for.
-        unsafe { call!(self.context.driver, cuEventRecord(self.handle, stream.0)) }
+        unsafe { call!(self.context.driver, cuEventRecordWithFlags(self.handle, stream.0, flags)) }
     }
 
     /// Makes later work on `stream` wait for the event.
     pub fn hold_back(&self, stream: Stream) -> Result<()> {
+        self.hold_back_with(stream, 0)
+    }
+
+    /// Has each launch of the graph that `stream` is capturing wait for the event as it is then.
+    pub fn hold_back_at_launch(&self, stream: Stream) -> Result<()> {
+        self.hold_back_with(stream, EXTERNAL)
+    }
+
+    fn hold_back_with(&self, stream: Stream, flags: u32) -> Result<()> {
         let _entered = self.context.enter()?;
-        // SAFETY: as for `record`.
-        unsafe { call!(self.context.driver, cuStreamWaitEvent(stream.0, self.handle, 0)) }
+        // SAFETY: as for `record_with`.
+        unsafe { call!(self.context.driver, cuStreamWaitEvent(stream.0, self.handle, flags)) }
     }
 
     pub fn is_reached(&self) -> Result<bool> {

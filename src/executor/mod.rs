@@ -1,20 +1,33 @@
 //! When a communicator's work runs. Rust, C and Python all come through here.
 //!
 //! Work runs in the order in which it was issued. A blocking call runs on its caller's thread, once the
-//! [`Queue`] is empty. Requests, non-blocking C calls and the checks on NCCL's calls run on the queue's thread.
+//! [`Queue`] is empty. Requests, non-blocking C calls, the checks on NCCL's calls and the host's part of
+//! [staged calls](gated) run on the queue's thread.
 
+mod chunks;
+mod gated;
+mod lane;
 mod queue;
+mod schedule;
 
+use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::fmt::Display;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+pub(crate) use gated::Plan;
 pub(crate) use queue::{Completion, Order, Queue};
 
+use self::gated::Gated;
+use self::schedule::Obstacle;
 use crate::config::Settings;
+use crate::cuda::{Capture, Event};
 use crate::engine::Engine;
-use crate::operation::Task;
+use crate::memory::Span;
+use crate::operation::{Operation, Task};
 use crate::os::{self, Stopwatch};
 use crate::{Error, ErrorKind, Result, cuda};
 
@@ -27,7 +40,12 @@ const RACE_GRACE: Duration = Duration::from_millis(400);
 /// The fields are dropped in this order.
 pub(crate) struct Executor {
     pub queue: Queue,
+    gated: Arc<Gated>,
     pub engine: Arc<Engine>,
+    /// Whether calls may be gated, and so long tasks are cut into chunks. It is the same on every rank.
+    may_gate: AtomicBool,
+    /// Why the first staged call that held its thread did so.
+    pub blocking_reason: OnceLock<Obstacle>,
     /// The thread that is in a blocking collective with data, or 0.
     collective_caller: AtomicUsize,
 }
@@ -35,7 +53,29 @@ pub(crate) struct Executor {
 impl Executor {
     pub fn new(mut engine: Engine, queue: Queue) -> Self {
         engine.stage_with(cuda::stager);
-        Self { queue, engine: Arc::new(engine), collective_caller: AtomicUsize::new(0) }
+        let (engine, (may_gate, blocking_reason, collective_caller)) = (Arc::new(engine), Default::default());
+        let gated = Gated::new(queue.clone(), engine.clone());
+        Self { queue, gated, engine, may_gate, blocking_reason, collective_caller }
+    }
+
+    /// Allows gates if a rank has a GPU and no two are in one process. There one rank's stream could wait behind the
+    /// other's in a hardware queue, since CUDA sees no order between them. Every rank calls this, or none.
+    pub fn agree_on_gates(&self) -> Result<()> {
+        if self.engine.wants_gpu {
+            let processes = self.engine.all_gather(Operation::Join, process_identity())?;
+            self.may_gate.store(BTreeSet::from_iter(&processes).len() == processes.len(), Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Allows gates for ranks that all have GPUs of their own, or else processes.
+    pub fn allow_gates(&self) {
+        self.may_gate.store(true, Ordering::Relaxed);
+    }
+
+    #[inline(always)]
+    fn may_gate(&self) -> bool {
+        self.may_gate.load(Ordering::Relaxed)
     }
 
     /// Runs `steps`, which are one call of the user's, named `call`. A panic that leaves them fails the communicator.
@@ -97,24 +137,94 @@ impl Executor {
     #[inline(always)]
     pub fn run(&self, task: &Task<'_>) -> Result<()> {
         self.catch_up()?;
-        self.engine.run(task)
+        if self.may_gate() { self.run_in_chunks(task) } else { self.engine.run(task) }
+    }
+
+    #[inline(never)]
+    fn run_in_chunks(&self, task: &Task<'_>) -> Result<()> {
+        match chunks::cut(task) {
+            Some(mut chunks) if task.root != task.world.rank || !task.is_point_to_point() => {
+                chunks.try_for_each(|chunk| self.engine.run(&chunk))
+            }
+            _ => self.engine.run(task),
+        }
     }
 
     /// Like [`run`](Self::run), for a group.
     pub fn run_group(&self, tasks: &[Task<'_>]) -> Result<()> {
         self.catch_up()?;
-        Engine::run_together(&mut [(&self.engine, tasks)])
+        Engine::run_together(&mut [(&self.engine, &self.in_chunks(tasks))])
     }
 
-    /// Advances a group on several communicators at once. Their queues are empty, or [reserved](Queue::reserve) for it.
+    /// Advances a group on several communicators at once. Their queues have no strict job, or are
+    /// [reserved](Queue::reserve) for it.
     pub fn run_together(groups: &[(&Self, &[Task<'_>])]) -> Result<()> {
-        let mut groups: Vec<_> = groups.iter().map(|&(executor, tasks)| (&*executor.engine, tasks)).collect();
-        Engine::run_together(&mut groups)
+        for (executor, _) in groups {
+            executor.await_graphs()?;
+            executor.await_jobs(|timeout| executor.queue.drain_overtakable_within(timeout))?;
+        }
+        let cut: Vec<_> = groups.iter().map(|&(executor, tasks)| (executor, executor.in_chunks(tasks))).collect();
+        Engine::run_together(&mut Vec::from_iter(cut.iter().map(|(executor, tasks)| (&*executor.engine, &**tasks))))
+    }
+
+    fn in_chunks<'a, 't>(&self, tasks: &'t [Task<'a>]) -> Cow<'t, [Task<'a>]> {
+        if self.may_gate() { chunks::cut_all(tasks).into() } else { tasks.into() }
+    }
+
+    /// Queues a group on device buffers in the order of its streams, or if it cannot, runs it here.
+    pub fn stage(&self, tasks: &[Task<'_>]) -> Result<()> {
+        self.plan(tasks, &[])?.map_or_else(|| self.run_group(tasks), |plan| self.enqueue(plan, || Ok(())))
+    }
+
+    /// How to queue a group, or `None` if it has to be run by a thread that waits. `factors` is empty, or says where
+    /// on the device each task's pre-multiplier is. A capture of what cannot be queued is refused.
+    pub fn plan(&self, tasks: &[Task<'_>], factors: &[Span<'_>]) -> Result<Option<Plan>> {
+        self.engine.check().map_err(|error| self.engine.control.turned_away(error, &tasks[0]))?;
+        let obstacle: Obstacle = match () {
+            () if self.queue.is_current() => "it is made in a background request",
+            () if self.engine.settings().blocks_to_stage => "NCCL_STUB_STAGING is `blocking`",
+            () if !self.may_gate() => "ranks share a process, or none had loaded CUDA when they joined",
+            () => match self.gated.plan(tasks, factors)? {
+                Ok(plan) => return Ok(Some(plan)),
+                Err(obstacle) => obstacle,
+            },
+        };
+        for task in tasks.iter().filter(|task| task.on_device() || task.call.is_on_nccl()) {
+            Capture::of(task.stream)?.map_or(Ok(()), |_| Err(Capture::refusal(obstacle)))?;
+        }
+        if !self.queue.is_current() && self.blocking_reason.set(obstacle).is_ok() {
+            let (rank, call) = (self.engine.world().rank, tasks[0].call);
+            tracing::info!(rank, %call, reason = obstacle, "a staged call holds its thread until its peers have made it");
+        }
+        Ok(None)
+    }
+
+    /// Queues a group. What `then` puts on its streams counts as a part of it. An error fails the communicator.
+    pub fn enqueue(&self, plan: Plan, then: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.catch_up_with_strict()?;
+        self.gated.enqueue(plan, then)
+    }
+
+    /// Whether a queued call has failed.
+    pub fn has_failed_in_background(&self) -> bool {
+        self.gated.has_failed()
+    }
+
+    /// Once a call has been captured into a graph, marks the end of the last one that was queued or replayed.
+    pub fn graphs(&self) -> Option<&Arc<Event>> {
+        self.gated.last_call().filter(|_| self.gated.has_graphs())
+    }
+
+    /// Waits for the graphs that have been launched. Call it before pushing a strict job, which must come after theirs.
+    #[inline]
+    pub fn await_graphs(&self) -> Result<()> {
+        if self.gated.has_graphs() { self.gated.await_graphs() } else { Ok(()) }
     }
 
     /// Waits for the queue's jobs, so that ranks make their calls in the order that the caller did.
     #[inline]
     pub fn catch_up(&self) -> Result<()> {
+        self.await_graphs()?;
         if self.queue.is_drained() {
             return Ok(());
         }
@@ -145,4 +255,9 @@ impl Executor {
         }
         Ok(())
     }
+}
+
+/// The same for ranks that are in one process.
+pub(crate) fn process_identity() -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one((os::kernel_identity(), std::process::id()))
 }

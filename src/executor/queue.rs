@@ -4,11 +4,15 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::Result;
 use crate::config::LONGEST_WAIT;
 use crate::os::{self, Birthplace, lock, wait_until};
+
+/// How long a thread yields before it sleeps, where overtakable jobs are about. They come and end within
+/// microseconds, and waking a sleeper takes tens.
+const YIELDING: Duration = Duration::from_micros(500);
 
 /// What a job leaves to be run once it no longer counts as pending: telling whoever waits for it.
 pub(crate) type Completion = Box<dyn FnOnce()>;
@@ -112,8 +116,25 @@ impl Queue {
 
     /// Waits for up to `timeout` until it [is drained](Self::is_drained).
     pub fn drain_within(&self, timeout: Duration) -> bool {
-        drop(wait_until(&self.jobs.is_drained, lock(&self.jobs.backlog), timeout, |_| self.is_drained()));
-        self.is_drained()
+        self.wait_for(timeout, || self.is_drained())
+    }
+
+    /// Like [`drain_within`](Self::drain_within), for the overtakable jobs alone.
+    pub fn drain_overtakable_within(&self, timeout: Duration) -> bool {
+        self.wait_for(timeout, || self.pending() <= self.jobs.strict.load(Ordering::Acquire) || self.is_current())
+    }
+
+    fn wait_for(&self, timeout: Duration, is_done: impl Fn() -> bool) -> bool {
+        yield_until(|| is_done() || !self.is_overtakable());
+        drop(wait_until(&self.jobs.is_drained, lock(&self.jobs.backlog), timeout, |_| is_done()));
+        is_done()
+    }
+}
+
+fn yield_until(is_done: impl Fn() -> bool) {
+    let began = Instant::now();
+    while !is_done() && began.elapsed() < YIELDING {
+        std::thread::yield_now();
     }
 }
 
@@ -151,6 +172,7 @@ impl Jobs {
             let completion = job();
             self.end(order, |backlog| backlog.is_idle = completion.is_none());
             completion.into_iter().for_each(|completion| completion());
+            yield_until(|| order == Order::Strict || self.pending.load(Ordering::Relaxed) > 0);
         }
     }
 }

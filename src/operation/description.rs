@@ -169,6 +169,8 @@ operations! {
     Split          "split"            One       Each      Movement            Name;
     AllocShared    "alloc_shared"     One       Each      Movement            Name;
     Join           "join"             One       Each      Movement            Name;
+    // A chunk of a reduce-scatter, whose blocks do not lie next to each other.
+    ReduceListed   "reduce_scatter"   Listed    Listed    ScatteredReduction  Name;
 }
 
 impl Operation {

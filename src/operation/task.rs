@@ -237,6 +237,39 @@ impl<'a> Task<'a> {
         self.send.on_device() || self.recv.on_device()
     }
 
+    /// A buffer that says which device a default stream is of.
+    pub fn device_buffer(&self) -> Span<'a> {
+        if self.recv.on_device() { *self.recv } else { self.send }
+    }
+
+    /// All that the task reads and writes: its listed blocks, or else its two whole buffers.
+    pub fn buffers(&self) -> impl Iterator<Item = Blocks<'a>> {
+        let whole = self.uneven.is_none().then_some(Blocks { send: self.send, recv: self.recv });
+        self.uneven.iter().flat_map(|uneven| uneven.blocks.iter().copied()).chain(whole)
+    }
+
+    /// The same task on other memory, which `input` and `output` give for each span. `None` if it runs the caller's code.
+    pub fn with_spans<'b>(
+        &self,
+        input: impl Fn(Span<'a>) -> Span<'b>,
+        output: impl Fn(SpanMut<'a>) -> SpanMut<'b>,
+    ) -> Option<Task<'b>> {
+        let moved = |&Blocks { send, recv }: &Blocks<'a>| Blocks { send: input(send), recv: output(recv) };
+        let whole = moved(&Blocks { send: self.send, recv: self.recv });
+        let mut task = Task::unchecked(self.operation, self.call, self.world, whole, self.root);
+        task.stream = self.stream;
+        task.reduction = match self.reduction {
+            Reduction::None => Reduction::None,
+            Reduction::BuiltIn(op) => Reduction::BuiltIn(op),
+            Reduction::PreMulSum(factor) => Reduction::PreMulSum(factor),
+            Reduction::Closure(_) | Reduction::Kernel(_) => return None,
+        };
+        Some(match &self.uneven {
+            Some(uneven) => task.with_uneven(uneven.blocks.iter().map(moved).collect(), uneven.pair_counts.clone()),
+            None => task,
+        })
+    }
+
     /// Whether this has device buffers, and uses no host memory.
     pub fn is_wholly_on_device(&self) -> bool {
         self.on_device() && [self.send, *self.recv].iter().all(|span| span.on_device() || span.is_empty())

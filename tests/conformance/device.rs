@@ -7,7 +7,7 @@ use nccl_stub::{DataType, RawBuffer, RawBufferMut};
 
 use crate::common::fakes;
 use crate::common::gpu::{FAKE_NCCL, FAKE_STAGED, REAL_NCCL, REAL_STAGED, Rig, place, succeed};
-use crate::memory::Memory;
+use crate::memory::{Host, Memory};
 use crate::suite::{self, Effort};
 
 struct Gpu(Arc<CudaStream>);
@@ -46,7 +46,11 @@ fn is_rank(rig: Rig, block_bytes: usize) -> bool {
     let Some(place) = place() else { return false };
     let (comm, stream) = place.join();
     assert_eq!(comm.backend(), rig.backend, "{}", comm.backend_reason());
-    suite::run(&comm, &Gpu(stream), Effort { scenarios: 120 / place.ranks as u32, block_bytes });
+    let effort = Effort { scenarios: 120 / place.ranks as u32, block_bytes };
+    match std::env::var_os("ON_HOST") {
+        Some(_) => suite::run(&comm, &Host, effort),
+        None => suite::run(&comm, &Gpu(stream), effort),
+    }
     drop(comm);
     if rig == FAKE_NCCL {
         assert!(fakes::nccl_count("ncclAllReduce") > 0);
@@ -54,6 +58,12 @@ fn is_rank(rig: Rig, block_bytes: usize) -> bool {
         assert_eq!(misuses, [0; 3]);
     }
     true
+}
+
+/// One rank queues its calls, one blocks in them, and one has host buffers.
+fn run_mixed(rig: Rig) {
+    let variables = [None, Some(("NCCL_STUB_STAGING", "blocking")), Some(("ON_HOST", "1"))];
+    succeed(rig.spawn(3, |rank, command| command.envs(variables[rank])));
 }
 
 #[test]
@@ -79,7 +89,7 @@ fn staged_buffers_conform() {
     if !is_rank(FAKE_STAGED, 600_000) {
         FAKE_STAGED.run(1, &[]);
         FAKE_STAGED.run(2, &[("FAKE_CUDA_DELAY_US", "100")]);
-        FAKE_STAGED.run(3, &[]);
+        run_mixed(FAKE_STAGED);
         // Past three ranks, TCP takes the tree algorithms.
         FAKE_STAGED.run(4, &[("NCCL_STUB_TRANSPORT", "tcp")]);
     }
@@ -98,5 +108,6 @@ fn real_nccl_conforms() {
 fn real_staged_buffers_conform() {
     if !is_rank(REAL_STAGED, 600_000) {
         [2, 3].into_iter().for_each(|ranks| REAL_STAGED.run(ranks, &[]));
+        run_mixed(REAL_STAGED);
     }
 }

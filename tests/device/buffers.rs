@@ -90,21 +90,6 @@ fn host_and_device_buffers_mix(rig: Rig) {
 }
 on_rigs!(host_and_device_buffers_mix on both backends);
 
-fn graph_capture_is_refused(rig: Rig) {
-    let Some(place) = place() else { return rig.run(1, &[]) };
-    let (comm, stream) = place.join();
-    // SAFETY: there is one stream, and cudarc's events would spoil the capture.
-    unsafe { stream.context().disable_event_tracking() };
-    let mut data = stream.alloc_zeros::<u8>(8).unwrap();
-    stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
-    let errors = [comm.all_reduce_in_place(&mut data, Op::Sum).unwrap_err(), comm.all_gather_bytes(&data).unwrap_err()];
-    // SAFETY: the stream is capturing.
-    unsafe { result::stream::end_capture(stream.cu_stream()) }.unwrap();
-    assert!(errors.iter().all(|error| error.to_string().contains("CUDA graph")), "{errors:?}");
-    assert_sums(&comm, &stream);
-}
-on_rigs!(graph_capture_is_refused on both backends);
-
 #[test]
 fn buffers_of_another_device_are_refused() {
     let Some(place) = place() else { return [FAKE_NCCL, FAKE_STAGED].into_iter().for_each(|rig| rig.run(1, &[])) };

@@ -1,6 +1,5 @@
 //! Lost, absent and disagreeing ranks, of which NCCL itself says nothing.
 
-use std::io::stdin;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -9,12 +8,7 @@ use nccl_stub::{Communicator, Config, ErrorKind, Op};
 use crate::common::fakes::nccl_count;
 use crate::common::gpu::{FAKE_NCCL, Rig, new_stream, place, succeed};
 use crate::common::process::suspend;
-use crate::{assert_blames, assert_sums, on_rigs, reduce_and_wait};
-
-/// Returns when the test closes this rank's input, which it does to each rank in turn.
-fn idle() {
-    stdin().read_line(&mut String::new()).unwrap();
-}
+use crate::{assert_blames, assert_sums, idle, on_rigs, reduce_and_wait};
 
 fn a_killed_rank_is_named_and_the_rest_go_on(rig: Rig) {
     let Some(place) = place() else {
@@ -80,7 +74,7 @@ fn an_absent_rank_is_named_at_the_deadline(rig: Rig) {
     }
     assert_blames(&comm.synchronize().unwrap_err(), ErrorKind::Timeout, 2, &["rank 2", "all_reduce"]);
 }
-on_rigs!(an_absent_rank_is_named_at_the_deadline on NCCL);
+on_rigs!(an_absent_rank_is_named_at_the_deadline on both backends);
 
 fn a_job_that_is_suspended_past_its_timeout_carries_on(rig: Rig) {
     let Some(place) = place() else {

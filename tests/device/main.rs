@@ -1,4 +1,4 @@
-//! Device buffers: the choice of backend, faults under NCCL, kernels as reducers, and cudarc's buffers.
+//! Device buffers: the choice of backend, queued calls, graphs, faults, kernels as reducers, and cudarc's buffers.
 //!
 //! Tests run on the fakes. Those whose name starts with `real` run the same ranks on a GPU, and are ignored.
 #![cfg(target_os = "linux")]
@@ -8,13 +8,20 @@ mod buffers;
 #[path = "../common/mod.rs"]
 mod common;
 mod faults;
+mod graphs;
 mod kernel;
+mod queued;
 mod unruly;
 
 use std::sync::Arc;
 
 use nccl_stub::cudarc::driver::CudaStream;
 use nccl_stub::{Communicator, Error, ErrorKind, Op};
+
+/// Returns when the test writes to or closes this rank's input, which it does to each rank in turn.
+fn idle() {
+    std::io::stdin().read_line(&mut String::new()).unwrap();
+}
 
 /// Checks that the communicator works, on device buffers.
 #[track_caller]

@@ -2,26 +2,24 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeSet;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::process;
 use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::Device;
+use super::abilities::Abilities;
 use super::in_flight::InFlight;
-use super::launch::Abilities;
+use super::route::Device;
 use super::session::Session;
 use crate::config::Settings;
 use crate::config::text;
 use crate::cuda::{self, Context};
 use crate::engine::Engine;
-use crate::executor::Executor;
+use crate::executor::{Executor, process_identity};
 use crate::nccl::stub::{self, CommHandle, Mode, NcclId};
 use crate::operation::Operation;
 use crate::os::Stopwatch;
-use crate::{Backend, Error, ErrorKind, NcclStub, Result, os};
+use crate::{Backend, Error, ErrorKind, NcclStub, Result};
 
 /// Where a communicator came from.
 #[derive(Clone, Copy)]
@@ -58,10 +56,8 @@ type Verdict<T> = Result<Result<T, Obstacle>>;
 
 impl Device {
     /// Agrees on a backend with the other ranks, and gives the reason. All call this if any wants a GPU.
-    pub(in crate::comm) fn choose_backend(
-        engine: &Arc<Engine>,
-        lineage: Lineage<'_>,
-    ) -> Result<(Option<Self>, String)> {
+    pub(in crate::comm) fn choose_backend(executor: &Executor, lineage: Lineage<'_>) -> Result<(Option<Self>, String)> {
+        let engine = &*executor.engine;
         let (settings, in_flight) = (engine.settings(), Arc::<InFlight>::default());
         let is_required = gather(engine, &(settings.backend == Backend::Nccl))?.contains(&true);
         let (session, reason) =
@@ -73,6 +69,10 @@ impl Device {
                 }
                 Err(Obstacle(_, reason)) => (None, reason),
             };
+        match session {
+            Some(_) => executor.allow_gates(),
+            None => executor.agree_on_gates()?,
+        }
         Ok((settings.device.map(|ordinal| Self::new(ordinal, session, in_flight)), reason))
     }
 
@@ -146,7 +146,7 @@ fn equip(settings: &Settings, is_one_of_several: bool) -> Result<(NcclStub, Equi
     let equipment = Equipment {
         version: version.to_string(),
         gpu: (gpu.uuid, variable("NCCL_HOSTID")?.map(|host| shortened(&host))),
-        process: BuildHasherDefault::<DefaultHasher>::default().hash_one((os::kernel_identity(), process::id())),
+        process: process_identity(),
         reduces_fp8: gpu.compute_capability >= (9, 0) && (version.major, version.minor) >= (2, 24),
         has_exchanges: table.all_to_all.is_some() && table.gather.is_some() && table.scatter.is_some(),
         has_split: table.comm_split.is_some(),

@@ -1,10 +1,10 @@
 //! Keeps track of the work that calls have put on streams, until it has run.
 
 use std::collections::VecDeque;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::cuda::{Context, Event, poll_until};
+use crate::cuda::{Capture, Context, Event, poll_until};
 use crate::engine::{Control, UNNUMBERED};
 use crate::memory::Stream;
 use crate::operation::Call;
@@ -31,6 +31,16 @@ struct Ledger {
     spare_events: Vec<Event>,
     /// When a batch last finished, which is when the next one's wait began at the earliest.
     advanced: Duration,
+    graphs: Option<Graphs>,
+}
+
+/// Work that graphs put on streams, with no call here.
+struct Graphs {
+    end: Arc<Event>,
+    /// The last call that was made, which stands for them.
+    call: Call,
+    /// The engine's headway, and since when it has been that with a graph running.
+    stalled: Option<(u64, Duration)>,
 }
 
 struct Batch {
@@ -53,12 +63,15 @@ pub(super) struct Oldest {
 impl InFlight {
     /// Notes that the work of `tasks` is on their streams.
     pub fn record(&self, context: &Context, tasks: &[Task<'_>]) -> Result<()> {
+        let on_device = || tasks.iter().filter(|task| task.on_device());
+        if on_device().next().map_or(Ok(None), |task| Capture::of(task.stream))?.is_some() {
+            return Ok(());
+        }
         let mut ledger = lock(&self.0);
         let now = ledger.clock.read();
         if ledger.batches.len() > TIDY_AT {
             ledger.advance(&|| Ok(()))?;
         }
-        let on_device = || tasks.iter().filter(|task| task.on_device());
         let peers: Vec<_> = on_device().filter(|task| task.is_point_to_point()).map(|task| task.root).collect();
         let mut recorded = None;
         for Task { stream, call, .. } in on_device() {
@@ -85,15 +98,24 @@ impl InFlight {
         Ok(())
     }
 
+    /// Notes that graphs may be launched at any time, each of which records `end`.
+    pub fn watch_graphs(&self, end: &Arc<Event>, call: Call) {
+        lock(&self.0).graphs.get_or_insert_with(|| Graphs { end: end.clone(), call, stalled: None }).call = call;
+    }
+
     /// Forgets the work that has finished, provided that `check` still passes afterwards, and gives what is left.
-    pub fn oldest(&self, check: &dyn Fn() -> Result<()>) -> Result<Option<Oldest>> {
+    pub fn oldest(&self, control: &Control, check: &dyn Fn() -> Result<()>) -> Result<Option<Oldest>> {
         let mut ledger = lock(&self.0);
         ledger.advance(check)?;
         let now = ledger.clock.read();
-        Ok(ledger.batches.front().map(|batch| {
-            let since = ledger.advanced.max(batch.began);
-            Oldest { since, waited: now - since, call: batch.call, peers: batch.peers.clone() }
-        }))
+        let oldest = |since, call, peers| Oldest { since, waited: now - since, call, peers };
+        if let Some(batch) = ledger.batches.front() {
+            return Ok(Some(oldest(ledger.advanced.max(batch.began), batch.call, batch.peers.clone())));
+        }
+        let Some(Graphs { end, call, stalled }) = &mut ledger.graphs else { return Ok(None) };
+        let (is_running, headway) = (!end.is_reached()?, control.headway());
+        *stalled = is_running.then(|| stalled.filter(|&(earlier, _)| earlier == headway).unwrap_or((headway, now)));
+        Ok(stalled.map(|(_, since)| oldest(since, *call, Vec::new())))
     }
 
     /// Waits for the work so far. Any error fails the communicator.
@@ -106,7 +128,7 @@ impl InFlight {
         };
         let patience = |_| {
             check().and_then(|()| control.check_interrupt())?;
-            self.oldest(check)?.map_or(Ok(()), |oldest| check_deadline(control, oldest.waited, &oldest.peers))
+            self.oldest(control, check)?.map_or(Ok(()), |oldest| check_deadline(control, oldest.waited, &oldest.peers))
         };
         poll_until(&patience, is_done).map_err(|error| {
             let call = lock(&self.0).batches.front().map(|batch| batch.call);

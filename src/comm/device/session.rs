@@ -9,8 +9,8 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use super::abilities::Abilities;
 use super::in_flight::{InFlight, check_deadline};
-use super::launch::Abilities;
 use crate::cuda::{self, Context};
 use crate::engine::Control;
 use crate::nccl::stub::CommHandle;
@@ -134,7 +134,7 @@ impl Live {
     }
 
     fn watch(&self, in_flight: &InFlight) {
-        cuda::ignore_captures();
+        let _ignoring = cuda::ignore_captures();
         let mut noticed = None;
         while !*wait_until(&self.closing, lock(&self.is_closing), TICK, |is_closing| *is_closing) {
             if self.inspect(in_flight, &mut noticed).is_err() {
@@ -146,7 +146,7 @@ impl Live {
     /// `noticed` is when the oldest work began to wait, and how long it had waited when first seen to miss a rank.
     fn inspect(&self, in_flight: &InFlight, noticed: &mut Option<(Duration, Duration)>) -> Result<()> {
         self.check()?;
-        let oldest = in_flight.oldest(&|| self.check()).map_err(|error| self.control.fail(error))?;
+        let oldest = in_flight.oldest(&self.control, &|| self.check()).map_err(|error| self.control.fail(error))?;
         let Some(oldest) = oldest else { return Ok(()) };
         let mut diagnose = || {
             let knowledge = self.control.knowledge();

@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 
 use super::arguments::answer;
 use super::outcome::{DONE, Failure, Outcome};
-use super::resources::fresh_number;
-use super::{handles, joining};
+use super::owned::fresh_number;
+use super::{group, handles};
 use crate::Error;
 use crate::cuda::{self, Context, DeviceMemory};
 use crate::memory::Segment;
@@ -78,7 +78,7 @@ pub(super) unsafe fn comm_window_register(
     // SAFETY: the caller vouches for the pointer.
     let _ = unsafe { answer(window, || Ok(RawWindow(ptr::without_provenance_mut(number)))) }?;
     lock(&comm.resources).windows.insert(number, None);
-    joining::submit(comm, move |comm| {
+    group::manage(comm, move |comm| {
         // SAFETY: the caller leaves the memory alone until it is registered.
         let registered = unsafe { comm.engine()?.register_window(segment, false) }?;
         lock(&comm.resources).windows.entry(number).and_modify(|window| *window = registered);

@@ -1,11 +1,13 @@
 //! Reads and checks what C callers pass: pointers, signed numbers and configs of any release.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
 use std::slice;
 
 use super::outcome::{DONE, Failure, Outcome};
 use crate::config::text;
+use crate::cuda::{Locator, Place};
+use crate::memory::{Span, SpanMut};
 use crate::nccl::abi::{CallConfig, CommConfig, Version};
 
 pub(super) fn non_null<T>(what: &str, pointer: *const T) -> Outcome<NonNull<T>> {
@@ -103,4 +105,27 @@ pub(super) unsafe fn check_call_config(config: *const CallConfig) -> Outcome<()>
     // SAFETY: the caller's promise.
     let config = unsafe { overlay(config, unset, "NCCL_COLLCONFIG_INITIALIZER") }?;
     if config.launch_completion_event.is_null() { Ok(()) } else { Err(Failure::unsupported("launchCompletionEvent")) }
+}
+
+macro_rules! locate {
+    ($($name:ident $span:ident $pointer:ty;)*) => {$(
+        /// # Safety
+        /// The buffer is as the span's constructor needs it, until the call's work is done.
+        #[inline(always)]
+        pub(super) unsafe fn $name(locator: Locator, buffer: $pointer, len: usize) -> ($span<'static>, Place) {
+            let place = if len == 0 { Place::Host } else { locator.place(buffer.addr()) };
+            // SAFETY: the caller's promise.
+            unsafe {
+                match place {
+                    Place::Device => ($span::device(buffer.expose_provenance() as u64, len), place),
+                    Place::Host | Place::Pinned => ($span::host(buffer.cast(), len), place),
+                }
+            }
+        }
+    )*};
+}
+
+locate! {
+    locate Span *const c_void;
+    locate_mut SpanMut *mut c_void;
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use super::outcome::{DONE, Failure, Outcome};
-use super::resources::Resources;
+use super::owned::Resources;
 use crate::cuda::{poll_until, within};
 use crate::engine::Engine;
 use crate::executor::{Executor, Queue};
@@ -31,7 +31,8 @@ pub(super) struct Comm {
     /// Absent until it has joined.
     executor: OnceLock<Executor>,
     ends: AtomicU8,
-    /// The executor's queue, which also serves before there is one. While it has jobs, the communicator is in progress.
+    /// The executor's queue, which also serves before there is one. While it has strict jobs, the communicator is
+    /// in progress.
     pub queue: Queue,
     /// What ended one of this rank's calls for good.
     failure: Mutex<Option<Failure>>,
@@ -45,18 +46,31 @@ impl Comm {
         Arc::new(Self { is_blocking, device, resources, executor, ends, queue: Queue::new(), failure, stopping })
     }
 
+    /// Every rank does this at once.
     pub fn start(&self, engine: Engine) -> Outcome<()> {
+        let executor = Executor::new(engine, self.queue.clone());
+        executor.agree_on_gates()?;
+        self.start_with(executor)
+    }
+
+    /// For ranks that one thread starts in turn.
+    pub fn start_with(&self, executor: Executor) -> Outcome<()> {
         let _stopping = lock(&self.stopping);
         if self.has(End::Aborted) {
-            return Err(engine.control.abort(ABORTED).into());
+            return Err(executor.engine.control.abort(ABORTED).into());
         }
-        self.executor.get_or_init(|| Executor::new(engine, self.queue.clone()));
+        self.executor.get_or_init(|| executor);
         Ok(())
     }
 
     #[inline]
     fn is_busy(&self) -> bool {
-        self.queue.pending() > 0
+        !self.queue.is_overtakable()
+    }
+
+    /// Waits for the calls that are queued on streams. If one fails, that shows in the [state](Self::state).
+    pub fn flush(&self) {
+        let _ = self.executor.get().map(Executor::catch_up);
     }
 
     pub fn has(&self, end: End) -> bool {
@@ -105,16 +119,18 @@ impl Comm {
 
     /// What `ncclCommGetAsyncError` reports.
     pub fn state(&self) -> Outcome {
-        if self.is_busy() {
+        if self.is_busy() || self.has(End::Finalized) && self.queue.pending() > 0 {
             return Ok(ResultCode::IN_PROGRESS);
         }
-        match (self.joined(), lock(&self.failure).clone()) {
+        match (self.executor.get(), lock(&self.failure).clone()) {
             (_, Some(failure)) => Err(failure),
             (Some(_), None) if self.has(End::Revoked) => DONE,
             (None, None) => Ok(ResultCode::IN_PROGRESS),
             // Programs often end with an abort, so a peer's is no error until a call here needs that peer.
-            (Some(engine), None) => match engine.check() {
-                Err(error) if error.kind() != ErrorKind::Aborted => Err(error.into()),
+            (Some(executor), None) => match executor.engine.check() {
+                Err(error) if error.kind() != ErrorKind::Aborted || executor.has_failed_in_background() => {
+                    Err(error.into())
+                }
                 _ => DONE,
             },
         }
@@ -149,7 +165,8 @@ impl Comm {
         self.stop(ABORTED)
     }
 
-    /// Ends the calls in flight, here and on the peers, and waits until no job uses the caller's memory.
+    /// Ends the calls in flight, here and on the peers, and waits until no job uses the caller's memory or holds
+    /// up a stream.
     fn stop(&self, reason: &str) -> Outcome {
         /// A job notices within the engine's period for interrupts, so this is only a backstop.
         const GRACE: Duration = Duration::from_secs(5);
@@ -159,7 +176,7 @@ impl Comm {
         }
         drop(stopping);
         let overdue = || Error::new(ErrorKind::Timeout, format_args!("its background work still runs after {GRACE:?}"));
-        poll_until(&within(GRACE, overdue), || Ok(!self.is_busy()))?;
+        poll_until(&within(GRACE, overdue), || Ok(self.queue.pending() == 0))?;
         DONE
     }
 }

@@ -1,11 +1,13 @@
-//! Queues a thread's calls while a group is open, and launches them: at once, or for non-blocking
-//! communicators, on the executor's queue.
+//! Queues a thread's calls while a group is open, and launches them: onto their streams, at once, or for
+//! non-blocking communicators, on the executor's queue.
 
 use std::cell::{Cell, RefCell};
+use std::sync::Arc;
 
-use super::joining::{self, Joining};
+use super::comm::Comm;
+use super::launch::{self, Transfers};
+use super::management::{self, Management};
 use super::outcome::{DONE, Failure, Outcome, caught};
-use super::transfer::{self, Transfers};
 use crate::executor::Order;
 use crate::nccl::abi::{ResultCode, SimInfo};
 
@@ -24,7 +26,7 @@ struct OpenGroup {
 /// Calls that are launched together.
 #[derive(Default)]
 pub(super) struct Batch {
-    pub joinings: Vec<Joining>,
+    pub management: Vec<Management>,
     /// One entry for each communicator.
     pub transfers: Vec<Transfers>,
 }
@@ -49,6 +51,11 @@ pub(super) fn submit(add: impl FnOnce(&mut Batch)) -> Outcome {
     let mut batch = Batch::default();
     add(&mut batch);
     batch.launch()
+}
+
+/// [Submits](submit) work that waits for other ranks, on behalf of `comm`.
+pub(super) fn manage(comm: Arc<Comm>, work: impl FnOnce(&Comm) -> Outcome<()> + Send + 'static) -> Outcome {
+    submit(|batch| batch.management.push(Management { comm, work: Box::new(work) }))
 }
 
 pub(super) fn group_start() -> Outcome {
@@ -76,19 +83,24 @@ pub(super) fn group_simulate_end(_estimate: *mut SimInfo) -> Outcome {
 impl Batch {
     /// A communicator whose init never runs keeps the reason.
     fn discard(self, failure: Failure) -> Failure {
-        self.joinings.iter().fold(failure, |failure, joining| joining.comm.note(failure))
+        self.management.iter().fold(failure, |failure, call| call.comm.note(failure))
     }
 
     fn launch(self) -> Outcome {
         if let Err(failure) = self.transfers.iter().try_for_each(Transfers::check) {
             return Err(self.discard(failure));
         }
-        let joining = self.joinings.iter().map(|joining| &joining.comm);
-        let comms: Vec<_> = joining.chain(self.transfers.iter().map(|each| &each.comm)).cloned().collect();
+        if self.management.is_empty() && launch::try_queue(&self.transfers)? {
+            return DONE;
+        }
+        let managed = self.management.iter().map(|call| &call.comm);
+        let comms: Vec<_> = managed.chain(self.transfers.iter().map(|each| &each.comm)).cloned().collect();
         let is_blocking = comms.is_empty() || comms.iter().any(|comm| comm.is_blocking);
         if is_blocking || self.transfers.iter().any(Transfers::need_their_thread) {
             return self.run();
         }
+        // A failure here is the communicator's, and the job will find it.
+        comms.iter().filter_map(|comm| comm.executor().ok()).for_each(|executor| _ = executor.await_graphs());
         // The first communicator's thread does the work of all.
         let queue = comms[0].queue.clone();
         let reservations: Vec<_> = comms[1..].iter().map(|comm| comm.queue.reserve()).collect();
@@ -103,7 +115,7 @@ impl Batch {
     }
 
     fn run(self) -> Outcome {
-        joining::run(self.joinings)?;
-        transfer::run(self.transfers)
+        management::run(self.management)?;
+        launch::run(self.transfers)
     }
 }

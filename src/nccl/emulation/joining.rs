@@ -4,17 +4,16 @@ use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicPtr, Ordering};
-use std::sync::{Arc, mpsc};
-use std::thread::LocalKey;
 use std::{ptr, slice};
 
 use super::arguments::{answer, is_blocking, list, natural, non_null};
 use super::comm::{Comm, End};
-use super::outcome::{DONE, Failure, Outcome, caught};
-use super::{group, handles};
+use super::outcome::{DONE, Failure, Outcome};
+use super::{group, handles, management};
 use crate::config::Settings;
+use crate::cuda::Locator;
 use crate::engine::{Engine, UniqueId};
-use crate::executor::Order;
+use crate::executor::Executor;
 use crate::nccl::abi::{CommConfig, NcclId, RawComm, SHRINK_ABORT, SPLIT_NO_COLOR};
 use crate::operation::World;
 use crate::{Config, cuda};
@@ -22,66 +21,22 @@ use crate::{Config, cuda};
 thread_local! {
     /// The settings of the `NcclStub` that is calling, since NCCL's signatures have no room for them.
     static SETTINGS: RefCell<Option<Settings>> = const { RefCell::new(None) };
-    /// The communicator whose abort ends the joining that this thread is doing.
-    static WATCHED: RefCell<Option<Arc<Comm>>> = const { RefCell::new(None) };
-}
-
-fn with_value<V, T>(key: &'static LocalKey<RefCell<Option<V>>>, value: V, call: impl FnOnce() -> T) -> T {
-    let outer = key.replace(Some(value));
-    let result = call();
-    key.set(outer);
-    result
 }
 
 /// Has the ids and communicators that `call` makes use `settings`, in place of the environment's.
 pub(crate) fn with_settings<T>(settings: &Settings, call: impl FnOnce() -> T) -> T {
-    with_value(&SETTINGS, settings.clone(), call)
+    let outer = SETTINGS.replace(Some(settings.clone()));
+    let result = call();
+    SETTINGS.set(outer);
+    result
 }
 
 fn settings() -> Outcome<Settings> {
-    let settings = SETTINGS.with_borrow(Clone::clone).map_or_else(|| Config::new().resolve(), Ok)?;
+    let mut settings = SETTINGS.with_borrow(Clone::clone).map_or_else(|| Config::new().resolve(), Ok)?;
+    // This tells the other ranks to expect device buffers.
+    settings.device = settings.device.or(Locator::new().has_driver().then(|| cuda::current_device().unwrap_or(0)));
     // Children inherit the check, which is why it asks the thread and holds no communicator of its own.
-    let is_aborted = |watched: &RefCell<Option<Arc<Comm>>>| watched.borrow().iter().any(|comm| comm.has(End::Aborted));
-    Ok(settings.also_interrupted_by(move || WATCHED.try_with(is_aborted).unwrap_or(false)))
-}
-
-/// Work that waits for other ranks, on behalf of a new communicator or of the parent of one.
-pub(super) struct Joining {
-    pub comm: Arc<Comm>,
-    work: Work,
-}
-
-type Work = Box<dyn FnOnce(&Comm) -> Outcome<()> + Send>;
-
-pub(super) fn submit(comm: Arc<Comm>, work: impl FnOnce(&Comm) -> Outcome<()> + Send + 'static) -> Outcome {
-    group::submit(|batch| batch.joinings.push(Joining { comm, work: Box::new(work) }))
-}
-
-/// Runs each communicator's work in order. They may be waiting for each other, so all but the first use their queues.
-pub(super) fn run(mut joinings: Vec<Joining>) -> Outcome<()> {
-    let run_all = |joinings: Vec<Joining>| {
-        joinings.into_iter().try_for_each(|Joining { comm, work }| {
-            with_value(&WATCHED, comm.clone(), || caught(|| work(&comm))).map_err(|failure| comm.note(failure))
-        })
-    };
-    let mut next = || {
-        let comm = joinings.first()?.comm.clone();
-        Some((Vec::from_iter(joinings.extract_if(.., |each| Arc::ptr_eq(&each.comm, &comm))), comm))
-    };
-    let Some((first, _)) = next() else { return Ok(()) };
-    let ((sender, outcomes), mut outcome) = (mpsc::channel(), Ok(()));
-    while let Some((own, comm)) = next() {
-        let sender = sender.clone();
-        match comm.queue.start() {
-            Ok(()) => comm.queue.push(Order::Strict, move || {
-                let outcome = run_all(own);
-                Some(Box::new(move || _ = sender.send(outcome)))
-            }),
-            Err(error) => outcome = Err(comm.note(error.into())),
-        }
-    }
-    drop(sender);
-    outcomes.iter().fold(outcome.and(run_all(first)), Outcome::and)
+    Ok(settings.also_interrupted_by(management::is_aborted))
 }
 
 /// Where the caller wants a handle. Another thread may be reading it.
@@ -151,7 +106,7 @@ pub(super) unsafe fn comm_init_rank_scalable(
     // The handle is out before the wait, so that another thread can abort even a blocking init.
     let handle = handles::issue(comm.clone())?;
     slot.write(handle);
-    let outcome = submit(comm, move |comm| {
+    let outcome = group::manage(comm, move |comm| {
         // One rendezvous serves any world. Each of the others is ended by a world of one.
         if let Some(spare) = ids.get(world.rank).filter(|id| !ids[..world.rank].contains(id) && world.rank > 0) {
             Engine::join(spare, World::new(0, 1)?, &settings)?;
@@ -185,7 +140,9 @@ pub(super) unsafe fn comm_init_all(slots: *mut RawComm, ranks: c_int, devices: *
     slots.fill(RawComm::NULL);
     let devices = devices.into_iter().map(|device| natural("a device", device)).collect::<Outcome<Vec<_>>>()?;
     for (rank, engine) in Engine::local(vec![settings()?; count])?.into_iter().enumerate() {
-        slots[rank] = issue(engine, is_blocking, devices[rank]).inspect_err(|_| {
+        let comm = Comm::new(is_blocking, devices[rank]);
+        let started = comm.start_with(Executor::new(engine, comm.queue.clone()));
+        slots[rank] = started.and_then(|()| handles::issue(comm)).inspect_err(|_| {
             slots.iter_mut().for_each(|slot| drop(handles::take(std::mem::replace(slot, RawComm::NULL))));
         })?;
     }
@@ -204,7 +161,7 @@ pub(super) unsafe fn comm_split(
     let (slot, is_blocking) = unsafe { (HandleOut::cleared(slot)?, is_blocking(config, parent.is_blocking)?) };
     let color = (color != SPLIT_NO_COLOR).then_some(u64::from(color.cast_unsigned()));
     parent.idle_executor()?;
-    submit(parent, move |parent| {
+    group::manage(parent, move |parent| {
         let engine = parent.engine()?;
         let child = match parent.has(End::Revoked) {
             // A revoked engine carries no more data, but its ranks can still reach each other.
@@ -242,7 +199,7 @@ pub(super) unsafe fn comm_shrink(
         SHRINK_ABORT => parent.revoke("it is shrinking the communicator").map(drop)?,
         _ => return Err(Failure::argument(format_args!("the flags are {flags}: expected 0 or {SHRINK_ABORT}"))),
     }
-    submit(parent, move |parent| {
+    group::manage(parent, move |parent| {
         let child = parent.engine()?.regroup(&members, false)?;
         issue(child, is_blocking, parent.device).map(|handle| slot.write(handle))
     })

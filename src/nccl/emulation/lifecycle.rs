@@ -38,14 +38,18 @@ pub(super) unsafe fn comm_get_async_error(comm: RawComm, state: *mut ResultCode)
     unsafe { answer(state, || Ok(code)) }
 }
 
-/// There is never work to flush: what is not in progress is done, or already on its stream.
 pub(super) fn comm_finalize(comm: RawComm) -> Outcome {
     if comm == RawComm::NULL {
         return DONE;
     }
     let comm = handles::find(comm)?;
     comm.working_executor().map_err(|failure| Failure::from(failure.error))?;
-    comm.state().inspect(|_| comm.mark(End::Finalized))
+    if comm.is_blocking {
+        comm.flush();
+    }
+    let _ = comm.state()?;
+    comm.mark(End::Finalized);
+    comm.state()
 }
 
 /// Unlike NCCL's, this also frees a communicator that has failed.
@@ -56,6 +60,8 @@ pub(super) fn comm_destroy(comm: RawComm) -> Outcome {
     if matches!(handles::find(comm)?.state(), Ok(ResultCode::IN_PROGRESS)) {
         return Err(in_progress());
     }
+    // The peers may need the calls that are still queued. Until they are done, another thread can abort them.
+    handles::find(comm)?.flush();
     handles::take(comm).and(DONE)
 }
 

@@ -7,11 +7,15 @@
 mod allocation;
 mod arguments;
 mod comm;
+mod entry;
 mod group;
 mod handles;
 mod joining;
+mod launch;
 mod lifecycle;
+mod management;
 mod outcome;
+mod owned;
 mod resources;
 mod transfer;
 
@@ -22,13 +26,13 @@ pub(crate) use outcome::last_error;
 pub mod exports {
     use std::ffi::{c_char, c_int, c_void};
 
-    use super::outcome::guarded;
-    pub use super::outcome::refuse;
+    use super::entry::guarded;
+    pub use super::entry::refuse;
     use crate::nccl::abi::*;
 
     mod calls {
         pub(super) use crate::nccl::emulation::{
-            allocation::*, group::*, joining::*, lifecycle::*, outcome::*, resources::*, transfer::*,
+            allocation::*, entry::*, group::*, joining::*, lifecycle::*, resources::*, transfer::*,
         };
     }
 

@@ -1,65 +1,18 @@
 //! The entry points for what callers make and later give back: operators and registrations.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{c_int, c_void};
-use std::fs::File;
 use std::ptr;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::arguments::{answer, non_null};
-use super::comm::Comm;
+use super::arguments::{answer, locate, non_null};
 use super::handles;
 use super::outcome::{DONE, Failure, Outcome};
-use super::transfer::locate;
+use super::owned::{Factor, fresh_number, unknown_operator};
 use crate::DataType;
 use crate::cuda::Locator;
 use crate::memory::SpanMut;
 use crate::nccl::abi::{RawComm, RedOp, Residence, TypeCode};
 use crate::os::lock;
 use crate::reduce::Scalar;
-
-/// What belongs to one communicator.
-#[derive(Default)]
-pub(super) struct Resources {
-    operators: BTreeMap<c_int, (DataType, Factor)>,
-    registrations: BTreeSet<usize>,
-    /// `None` for memory that is not shared.
-    pub windows: BTreeMap<usize, Option<Window>>,
-}
-
-type Window = (Box<dyn Send + Sync>, Arc<File>);
-
-/// The scalar of a pre-multiplied sum.
-#[derive(Clone, Copy)]
-pub(super) enum Factor {
-    Now(Scalar),
-    /// The address from which it is read each time that the operator is used.
-    Later(usize),
-}
-
-/// A positive `int` that is no built-in operator, and that no other communicator has lately been given.
-pub(super) fn fresh_number() -> usize {
-    const RANGE: usize = 1 << 30;
-    static NEXT: AtomicUsize = AtomicUsize::new(0);
-    RANGE + NEXT.fetch_add(1, Ordering::Relaxed) % RANGE
-}
-
-fn unknown_operator(RedOp(op): RedOp) -> Failure {
-    Failure::argument(format_args!("operator {op} is not a live pre-multiplied sum of this communicator"))
-}
-
-impl Comm {
-    pub(super) fn factor(&self, op: RedOp, data_type: DataType) -> Outcome<Factor> {
-        match lock(&self.resources).operators.get(&op.0) {
-            Some(&(own_type, factor)) if own_type == data_type => Ok(factor),
-            Some((own_type, _)) => {
-                Err(Failure::argument(format_args!("the operator was made for {own_type}, not {data_type}")))
-            }
-            None => Err(unknown_operator(op)),
-        }
-    }
-}
 
 pub(super) unsafe fn red_op_create_pre_mul_sum(
     op: *mut RedOp,

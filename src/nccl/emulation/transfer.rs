@@ -3,21 +3,19 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use super::arguments::{check_call_config, natural};
+use super::arguments::{check_call_config, locate, locate_mut, natural};
 use super::comm::Comm;
+use super::launch::{Preparation, Transfers};
 use super::outcome::{DONE, Failure, Outcome};
-use super::resources::Factor;
+use super::owned::Factor;
 use super::{group, handles};
-use crate::cuda::{self, Context, Locator, Place};
-use crate::engine::Engine;
-use crate::engine::await_stream;
-use crate::executor::Executor;
-use crate::memory::{Span, SpanMut, Stream};
+use crate::DataType;
+use crate::cuda::{self, Locator, Place};
+use crate::memory::Stream;
 use crate::nccl::abi::{CallConfig, RawComm, RawStream, RedOp, TypeCode};
-use crate::operation::Operation;
-use crate::operation::{self, Blocks, Extent, Reduction, Task, World};
+use crate::operation::{Blocks, Extent, Operation, Reduction, Task, World};
+use crate::os::lock;
 use crate::reduce::Scalar;
-use crate::{DataType, Result};
 
 /// The arguments of any such call.
 struct Arguments {
@@ -108,8 +106,7 @@ impl Arguments {
             return DONE;
         }
         // The common case allocates nothing.
-        if comm.is_blocking && !group::is_open() && !task.is_point_to_point() {
-            first.run(&executor.engine, &mut task)?;
+        if comm.is_blocking && !group::is_open() && !task.is_point_to_point() && !task.on_device() && first.is_empty() {
             let outcome = executor.call(
                 &task,
                 true,
@@ -164,7 +161,7 @@ impl Arguments {
         if let Some(op) = self.op {
             task.reduce_with(match op.built_in() {
                 Some(op) => Reduction::BuiltIn(op),
-                None => match comm.factor(op, data_type)? {
+                None => match lock(&comm.resources).factor(op, data_type)? {
                     Factor::Now(scalar) => Reduction::PreMulSum(scalar),
                     Factor::Later(address) => {
                         let scalar = std::ptr::with_exposed_provenance(address);
@@ -175,8 +172,8 @@ impl Arguments {
                 },
             })?;
         }
-        if task.on_device() || preparation.pinned.is_some() {
-            cuda::refuse_capture(task.stream).map_err(Failure::as_usage)?;
+        if preparation.pinned.is_some() {
+            cuda::refuse_capture(task.stream, "it uses host memory").map_err(Failure::as_usage)?;
         }
         Ok(())
     }
@@ -193,108 +190,4 @@ fn enqueue(handle: RawComm, task: Task<'static>, first: Preparation) -> Outcome 
         batch.transfers[index].tasks.push(task);
         batch.transfers[index].preparations.push(first);
     })
-}
-
-macro_rules! locate {
-    ($($name:ident $span:ident $pointer:ty;)*) => {$(
-        /// # Safety
-        /// The buffer is as the span's constructor needs it, until the call's work is done.
-        #[inline(always)]
-        pub(super) unsafe fn $name(locator: Locator, buffer: $pointer, len: usize) -> ($span<'static>, Place) {
-            let place = if len == 0 { Place::Host } else { locator.place(buffer.addr()) };
-            // SAFETY: the caller's promise.
-            unsafe {
-                match place {
-                    Place::Device => ($span::device(buffer.expose_provenance() as u64, len), place),
-                    Place::Host | Place::Pinned => ($span::host(buffer.cast(), len), place),
-                }
-            }
-        }
-    )*};
-}
-
-locate! {
-    locate Span *const c_void;
-    locate_mut SpanMut *mut c_void;
-}
-
-/// What must happen just before a task runs.
-#[derive(Default)]
-struct Preparation {
-    /// A pinned buffer. The engine uses it as host memory, so earlier work on the stream must have ended.
-    pinned: Option<Span<'static>>,
-    /// Where the factor of a pre-multiplied sum is to be read.
-    factor: Option<Span<'static>>,
-}
-
-impl Preparation {
-    #[inline(always)]
-    fn run(&self, engine: &Engine, task: &mut Task<'_>) -> Outcome<()> {
-        if self.pinned.is_none() && self.factor.is_none() {
-            return Ok(());
-        }
-        // The peers are waiting for this call, so they must be told.
-        self.follow_stream(engine, task).map_err(|error| engine.control.fail(error).into())
-    }
-
-    #[inline(never)]
-    fn follow_stream(&self, engine: &Engine, task: &mut Task<'_>) -> Result<()> {
-        let stream = task.stream;
-        let finish = |buffer| cuda::finish(stream, buffer, &|waited| await_stream(&engine.control, waited));
-        self.pinned.map_or(Ok(()), finish)?;
-        let Some(factor) = self.factor else { return Ok(()) };
-        if Locator::new().place(factor.address()) != Place::Host {
-            finish(factor)?;
-        }
-        let mut scalar = Scalar::default();
-        let copy = SpanMut::of(&mut scalar).part(0, factor.len());
-        if factor.on_device() {
-            let _entered = Context::of_stream(stream, factor, None)?.enter()?;
-            // SAFETY: a copy to memory that is not pinned is complete when it returns.
-            unsafe { cuda::copy_with_host(copy, factor, stream) }?;
-            finish(factor)?;
-        } else {
-            copy.copy_from(factor);
-        }
-        task.reduction = Reduction::PreMulSum(scalar);
-        Ok(())
-    }
-}
-
-/// One communicator's part of a batch.
-pub(super) struct Transfers {
-    pub comm: Arc<Comm>,
-    tasks: Vec<Task<'static>>,
-    preparations: Vec<Preparation>,
-}
-
-// SAFETY: these hold no closure, and the caller leaves their buffers alone until the work is done.
-unsafe impl Send for Transfers {}
-
-impl Transfers {
-    pub fn check(&self) -> Outcome<()> {
-        operation::sends_to_self(&self.tasks).map(drop).map_err(Failure::as_usage)
-    }
-
-    /// Whether a task is on `cudaStreamPerThread`, which would be another stream on another thread.
-    pub fn need_their_thread(&self) -> bool {
-        self.tasks.iter().any(|task| task.stream == Stream::PER_THREAD)
-    }
-}
-
-/// Advances every communicator's tasks together, as one thread that drives several ranks needs.
-pub(super) fn run(mut batch: Vec<Transfers>) -> Outcome {
-    let mut groups = Vec::with_capacity(batch.len());
-    let outcome = batch.iter_mut().try_for_each(|Transfers { comm, tasks, preparations }| {
-        let executor = comm.executor()?;
-        preparations.iter().zip(&mut *tasks).try_for_each(|(first, task)| first.run(&executor.engine, task))?;
-        // A capture may have begun since the call was added to its group.
-        tasks.iter().filter(|task| task.on_device()).try_for_each(|task| cuda::refuse_capture(task.stream))?;
-        groups.push((executor, &tasks[..]));
-        Ok(())
-    });
-    match outcome.and_then(|()| Ok(Executor::run_together(&groups)?)) {
-        Ok(()) => DONE,
-        Err(failure) => Err(batch.iter().fold(failure, |failure, each| each.comm.note(failure))),
-    }
 }

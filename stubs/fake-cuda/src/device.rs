@@ -55,10 +55,12 @@ exports! {
     fn cuDeviceGetAttribute(value: *mut u32, attribute: u32, device: u32) {
         const COMPUTE_CAPABILITY_MAJOR: u32 = 75;
         const MEMORY_POOLS_SUPPORTED: u32 = 115;
+        const CAN_USE_64_BIT_STREAM_MEM_OPS: u32 = 122;
         checked(device)?;
         *value = match attribute {
             COMPUTE_CAPABILITY_MAJOR => setting("FAKE_CUDA_MAJOR", 9),
             MEMORY_POOLS_SUPPORTED => 1,
+            CAN_USE_64_BIT_STREAM_MEM_OPS => setting("FAKE_CUDA_MEM_OPS", 1),
             _ => 0,
         }
     }

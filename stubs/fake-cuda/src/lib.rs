@@ -1,6 +1,6 @@
 //! A `libcuda.so.1` for tests: enough of the driver for nccl-stub, and for cudarc's streams and buffers.
 //!
-//! Each stream is a thread, so work really is asynchronous. Device addresses fault when the host follows
+//! Streams run on threads, so work really is asynchronous, and can be captured into graphs. Device addresses fault when the host follows
 //! them, fresh memory holds junk, and work on memory that is freed or too short ends the process.
 //!
 //! | Variable | Effect |
@@ -8,6 +8,8 @@
 //! | `FAKE_CUDA_DEVICES` | The number of devices; 16 by default, and with 0 `cuInit` fails |
 //! | `FAKE_CUDA_MAJOR` | The compute capability; 9 by default |
 //! | `FAKE_CUDA_DELAY_US` | A pause before each piece of a stream's work |
+//! | `FAKE_CUDA_ONE_QUEUE` | With 1, a context's streams share a hardware queue, so one that waits holds up the rest |
+//! | `FAKE_CUDA_MEM_OPS` | With 0, there are no stream memory operations, as on an old driver |
 //!
 //! Tests launch "kernels" with `cuLaunchHostFunc`, and reach device memory there with `fakeCudaReach`.
 #![allow(non_snake_case, clippy::missing_safety_doc, reason = "the names and contracts are the driver's")]
@@ -25,8 +27,11 @@ macro_rules! exports {
     )*};
 }
 
+mod capture;
 mod device;
+mod flags;
 mod memory;
+mod queue;
 mod stream;
 
 use std::ffi::{CStr, c_char};
@@ -40,6 +45,11 @@ const INVALID_DEVICE: u32 = 101;
 const INVALID_CONTEXT: u32 = 201;
 const INVALID_HANDLE: u32 = 400;
 const NOT_READY: u32 = 600;
+const NOT_SUPPORTED: u32 = 801;
+const CAPTURE_UNSUPPORTED: u32 = 900;
+const CAPTURE_INVALIDATED: u32 = 901;
+const CAPTURE_ISOLATION: u32 = 905;
+const CAPTURED_EVENT: u32 = 907;
 
 fn require(condition: bool, code: u32) -> Status {
     if condition { Ok(()) } else { Err(code) }
@@ -58,6 +68,11 @@ fn describe(code: u32) -> Status<[&'static CStr; 2]> {
         INVALID_CONTEXT => [c"CUDA_ERROR_INVALID_CONTEXT", c"invalid context"],
         INVALID_HANDLE => [c"CUDA_ERROR_INVALID_HANDLE", c"invalid handle"],
         NOT_READY => [c"CUDA_ERROR_NOT_READY", c"not ready"],
+        NOT_SUPPORTED => [c"CUDA_ERROR_NOT_SUPPORTED", c"not supported"],
+        CAPTURE_UNSUPPORTED => [c"CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED", c"not permitted during a capture"],
+        CAPTURE_INVALIDATED => [c"CUDA_ERROR_STREAM_CAPTURE_INVALIDATED", c"the capture was spoiled"],
+        CAPTURE_ISOLATION => [c"CUDA_ERROR_STREAM_CAPTURE_ISOLATION", c"a dependency crosses the capture's bounds"],
+        CAPTURED_EVENT => [c"CUDA_ERROR_CAPTURED_EVENT", c"the event was recorded in a capture"],
         _ => return Err(INVALID_VALUE),
     })
 }

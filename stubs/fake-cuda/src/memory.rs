@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::RwLock;
 
+use crate::capture::permit_unsafe_call;
 use crate::device::{current, device_of, devices};
 use crate::stream::{Handle, Stream, finish_all};
 use crate::{INVALID_VALUE, Status, require};
@@ -44,6 +45,10 @@ fn owner(address: usize, len: usize) -> Option<u32> {
     (address + len <= start + block.len).then_some(block.device)
 }
 
+pub fn is_pinned(address: usize, len: usize) -> bool {
+    address & ON_DEVICE == 0 && owner(address, len).is_some()
+}
+
 /// The host's way to `len` bytes of device or host memory, for work that is running on a stream.
 #[unsafe(no_mangle)]
 pub extern "C" fn fakeCudaReach(address: usize, len: usize) -> *mut u8 {
@@ -73,6 +78,7 @@ unsafe fn copy(to: usize, from: usize, len: usize, stream: Handle) -> Status {
     let early = from_pageable.then(|| unsafe { std::slice::from_raw_parts(fakeCudaReach(from, len), len).to_vec() });
     let done = stream.push(move || {
         assert!(from_pageable || owner(from, len).is_some(), "the source of a copy was released too early");
+        assert!(to_pageable || owner(to, len).is_some(), "the target of a copy was released too early");
         let from = early.as_ref().map_or_else(|| fakeCudaReach(from, len).cast_const(), |early| early.as_ptr());
         // SAFETY: both ends have just been checked, or are the caller's, who is waiting.
         unsafe { fakeCudaReach(to, len).copy_from(from, len) }
@@ -85,7 +91,7 @@ unsafe fn copy(to: usize, from: usize, len: usize, stream: Handle) -> Status {
 
 exports! {
     fn cuMemAlloc_v2(address: *mut usize, len: usize) {
-        require(len > 0, INVALID_VALUE)?;
+        require(len > 0, INVALID_VALUE).and_then(|()| permit_unsafe_call())?;
         *address = allocate(len, ON_DEVICE)?
     }
     fn cuMemFree_v2(address: usize) { free(address)? }
@@ -98,8 +104,13 @@ exports! {
     fn cuMemHostAlloc(address: *mut usize, len: usize, _flags: u32) { *address = allocate(len, 0)? }
     fn cuMemFreeHost(address: usize) { free(address)? }
     fn cuMemHostRegister_v2(address: usize, len: usize, _flags: u32) {
+        permit_unsafe_call()?;
         let block = Block { len, device: device_of(current()?), _memory: Vec::new() };
         BLOCKS.write().unwrap().insert(address, block)
+    }
+    fn cuMemHostGetDevicePointer_v2(on_device: *mut usize, address: usize, _flags: u32) {
+        require(is_pinned(address, 1), INVALID_VALUE)?;
+        *on_device = address
     }
     fn cuMemHostUnregister(address: usize) { free(address)? }
     fn cuMemcpyAsync(to: usize, from: usize, len: usize, stream: Handle) { copy(to, from, len, stream)? }

@@ -1,24 +1,22 @@
-//! Streams, each a thread that works through a queue, and events.
+//! Streams, which put their work on hardware queues or in a graph, and events.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, OnceLock, mpsc};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, ThreadId};
-use std::time::Duration;
 
+use crate::capture::{self, Graph, Node};
 use crate::device::{Context, current};
-use crate::{INVALID_HANDLE, NOT_READY, Status, require, setting};
+use crate::queue::{Mark, Queue};
+use crate::{CAPTURE_ISOLATION, CAPTURED_EVENT, INVALID_HANDLE, INVALID_VALUE, NOT_READY, Status, require};
 
 pub type Handle = usize;
 
-/// Set when a piece of work has been done.
-pub type Mark = Arc<OnceLock<()>>;
-type Work = (Box<dyn FnOnce() + Send>, Mark);
-
 pub struct Stream {
     context: Context,
-    queue: Mutex<(mpsc::Sender<Work>, Mark)>,
-    capturing: AtomicBool,
+    queue: Arc<Queue>,
+    last: Mutex<Mark>,
+    graph: Mutex<Option<Arc<Graph>>>,
 }
 
 /// What a handle means to the calling thread.
@@ -29,22 +27,26 @@ enum Name {
     Created(Handle),
 }
 
+#[derive(Clone)]
+struct Event {
+    context: Context,
+    mark: Mark,
+    /// The capture in which it was last recorded, if it was.
+    graph: Option<Arc<Graph>>,
+}
+
 static STREAMS: Mutex<Vec<(Name, Arc<Stream>)>> = Mutex::new(Vec::new());
-static EVENTS: Mutex<BTreeMap<Handle, (Context, Mark)>> = Mutex::new(BTreeMap::new());
-static NEXT_HANDLE: AtomicUsize = AtomicUsize::new(0x1000);
+static EVENTS: Mutex<BTreeMap<Handle, Event>> = Mutex::new(BTreeMap::new());
+
+pub fn new_handle() -> Handle {
+    static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
+    NEXT.fetch_add(8, SeqCst)
+}
 
 impl Stream {
     fn new(context: Context) -> Arc<Self> {
-        let (sender, queue) = mpsc::channel::<Work>();
-        let delay = Duration::from_micros(setting("FAKE_CUDA_DELAY_US", 0).into());
-        thread::spawn(move || {
-            for (work, mark) in queue {
-                thread::sleep(delay);
-                work();
-                mark.get_or_init(|| ());
-            }
-        });
-        Arc::new(Self { context, queue: Mutex::new((sender, Arc::new(().into()))), capturing: false.into() })
+        let last = Mutex::new(Arc::new(().into()));
+        Arc::new(Self { context, queue: Queue::for_new_stream(context), last, graph: Mutex::default() })
     }
 
     pub fn find(handle: Handle) -> Status<Arc<Self>> {
@@ -63,67 +65,142 @@ impl Stream {
         Ok(stream)
     }
 
-    pub fn push(&self, work: impl FnOnce() + Send + 'static) -> Mark {
-        let (sender, last) = &mut *self.queue.lock().unwrap();
-        *last = Mark::default();
-        sender.send((Box::new(work), last.clone())).unwrap();
-        last.clone()
+    fn graph(&self) -> Option<Arc<Graph>> {
+        self.graph.lock().unwrap().clone()
+    }
+
+    /// Adds work, which a graph may run many times. The mark is set when it has run here.
+    pub fn push(&self, work: impl Fn() + Send + Sync + 'static) -> Mark {
+        self.add(Node::Work(Arc::new(work)));
+        self.end()
+    }
+
+    fn add(&self, node: Node) {
+        match self.graph() {
+            Some(graph) => graph.add(node),
+            None => self.run(&node),
+        }
+    }
+
+    fn run(&self, node: &Node) {
+        match node {
+            Node::Work(work) => {
+                let mut last = self.last.lock().unwrap();
+                *last = self.queue.push(work.clone());
+            }
+            Node::Wait(handle) => {
+                let mark = event(*handle).expect("a graph's event was destroyed").mark;
+                if mark.get().is_none() {
+                    self.run(&Node::Work(Arc::new(move || *mark.wait())));
+                }
+            }
+            Node::Record(handle) => {
+                let recorded = Event { context: self.context, mark: self.end(), graph: None };
+                assert!(EVENTS.lock().unwrap().insert(*handle, recorded).is_some(), "a graph's event was destroyed");
+            }
+        }
     }
 
     fn end(&self) -> Mark {
-        self.queue.lock().unwrap().1.clone()
+        self.last.lock().unwrap().clone()
     }
+}
+
+fn all_streams() -> Vec<Arc<Stream>> {
+    STREAMS.lock().unwrap().iter().map(|(_, stream)| stream.clone()).collect()
 }
 
 /// Waits for every stream of a context.
 pub fn finish_all(context: Context) {
-    let streams: Vec<_> = STREAMS.lock().unwrap().iter().map(|(_, stream)| stream.clone()).collect();
-    for stream in streams.iter().filter(|stream| stream.context == context) {
+    for stream in all_streams().iter().filter(|stream| stream.context == context) {
         stream.end().wait();
     }
 }
 
-fn event(handle: Handle) -> Status<(Context, Mark)> {
+fn event(handle: Handle) -> Status<Event> {
     EVENTS.lock().unwrap().get(&handle).cloned().ok_or(INVALID_HANDLE)
+}
+
+fn mark_of(handle: Handle) -> Status<Mark> {
+    capture::permit_unsafe_call()?;
+    event(handle).and_then(|event| require(event.graph.is_none(), CAPTURED_EVENT).map(|()| event.mark))
+}
+
+const EXTERNAL: u32 = 1;
+
+fn record(handle: Handle, stream: Handle, flags: u32) -> Status {
+    let (stream, old) = (Stream::find(stream)?, event(handle)?);
+    require(old.context == stream.context, INVALID_HANDLE)?;
+    match stream.graph() {
+        None if flags == EXTERNAL => return Err(INVALID_VALUE),
+        Some(graph) if flags != EXTERNAL => {
+            _ = EVENTS.lock().unwrap().insert(handle, Event { graph: Some(graph), ..old })
+        }
+        _ => stream.add(Node::Record(handle)),
+    }
+    Ok(())
+}
+
+fn wait(stream: Handle, handle: Handle, flags: u32) -> Status {
+    let stream = Stream::find(stream)?;
+    match (stream.graph(), event(handle)?.graph) {
+        (None, None) if flags != EXTERNAL => stream.add(Node::Wait(handle)),
+        (Some(_), None) if flags == EXTERNAL => stream.add(Node::Wait(handle)),
+        // A graph runs its nodes in the order of their capture, so an edge adds nothing.
+        (Some(own), Some(theirs)) if Arc::ptr_eq(&own, &theirs) => {}
+        (None, Some(graph)) if graph.is_open() => *stream.graph.lock().unwrap() = Some(graph),
+        _ => return Err(CAPTURE_ISOLATION),
+    }
+    Ok(())
 }
 
 exports! {
     fn cuStreamCreate(handle: *mut Handle, _flags: u32) {
         let stream = Stream::new(current()?);
-        *handle = NEXT_HANDLE.fetch_add(8, SeqCst);
+        *handle = new_handle();
         STREAMS.lock().unwrap().push((Name::Created(*handle), stream))
     }
     fn cuStreamDestroy_v2(handle: Handle) { STREAMS.lock().unwrap().retain(|(name, _)| *name != Name::Created(handle)) }
     fn cuStreamGetCtx(handle: Handle, context: *mut Context) { *context = Stream::find(handle)?.context }
     fn cuStreamQuery(handle: Handle) { Stream::find(handle)?.end().get().ok_or(NOT_READY)? }
     fn cuStreamSynchronize(handle: Handle) { Stream::find(handle)?.end().wait() }
-    fn cuStreamWaitEvent(handle: Handle, waited: Handle, _flags: u32) {
-        let (_, mark) = event(waited)?;
-        Stream::find(handle)?.push(move || *mark.wait())
-    }
-    fn cuStreamBeginCapture_v2(handle: Handle, _mode: u32) { Stream::find(handle)?.capturing.store(true, SeqCst) }
-    fn cuStreamEndCapture(handle: Handle, graph: *mut Handle) {
-        Stream::find(handle)?.capturing.store(false, SeqCst);
-        *graph = 0
-    }
-    fn cuStreamIsCapturing(handle: Handle, status: *mut u32) {
-        *status = Stream::find(handle)?.capturing.load(SeqCst).into()
-    }
-    fn cuThreadExchangeStreamCaptureMode(mode: *mut u32) { *mode = 0 }
+    fn cuStreamWaitEvent(handle: Handle, waited: Handle, flags: u32) { wait(handle, waited, flags)? }
     fn cuLaunchHostFunc(handle: Handle, function: extern "C" fn(usize), data: usize) {
         Stream::find(handle)?.push(move || function(data))
     }
     fn cuEventCreate(handle: *mut Handle, _flags: u32) {
-        let context = current()?;
-        *handle = NEXT_HANDLE.fetch_add(8, SeqCst);
-        EVENTS.lock().unwrap().insert(*handle, (context, Arc::new(().into())))
+        let event = Event { context: current()?, mark: Arc::new(().into()), graph: None };
+        *handle = new_handle();
+        EVENTS.lock().unwrap().insert(*handle, event)
     }
     fn cuEventDestroy_v2(handle: Handle) { EVENTS.lock().unwrap().remove(&handle).ok_or(INVALID_HANDLE)? }
-    fn cuEventRecord(handle: Handle, stream: Handle) {
-        let stream = Stream::find(stream)?;
-        require(event(handle)?.0 == stream.context, INVALID_HANDLE)?;
-        EVENTS.lock().unwrap().insert(handle, (stream.context, stream.end()))
+    fn cuEventRecord(handle: Handle, stream: Handle) { record(handle, stream, 0)? }
+    fn cuEventRecordWithFlags(handle: Handle, stream: Handle, flags: u32) { record(handle, stream, flags)? }
+    fn cuEventQuery(handle: Handle) { mark_of(handle)?.get().ok_or(NOT_READY)? }
+    fn cuEventSynchronize(handle: Handle) { mark_of(handle)?.wait() }
+
+    fn cuStreamBeginCapture_v2(handle: Handle, mode: u32) {
+        *Stream::find(handle)?.graph.lock().unwrap() = Some(Graph::begin(new_handle(), mode))
     }
-    fn cuEventQuery(handle: Handle) { event(handle)?.1.get().ok_or(NOT_READY)? }
-    fn cuEventSynchronize(handle: Handle) { event(handle)?.1.wait() }
+    fn cuStreamEndCapture(handle: Handle, made: *mut Handle) {
+        let graph = Stream::find(handle)?.graph().ok_or(INVALID_VALUE)?;
+        for stream in all_streams() {
+            stream.graph.lock().unwrap().take_if(|own| Arc::ptr_eq(own, &graph));
+        }
+        *made = graph.end()?
+    }
+    fn cuStreamGetCaptureInfo_v2(
+        handle: Handle, status: *mut u32, id: *mut u64, graph: *mut Handle, _nodes: usize, _count: usize
+    ) {
+        *status = 0;
+        if let Some(open) = Stream::find(handle)?.graph() {
+            (*status, *id, *graph) = (1, open.handle as u64, open.handle)
+        }
+    }
+    fn cuGraphLaunch(graph: Handle, stream: Handle) {
+        let (stream, contents) = (Stream::find(stream)?, capture::contents(graph)?);
+        contents.nodes.iter().for_each(|node| stream.run(node));
+        // What the graph owns lasts until its launches have ended.
+        stream.push(move || _ = &contents)
+    }
 }

@@ -7,17 +7,17 @@ use libloading::Library;
 use crate::control::refuse;
 use crate::{CUDA_ERROR, Status};
 
-type Work = Box<dyn FnOnce() + Send>;
+type Work = Box<dyn Fn() + Send>;
 
 /// Calls one of the driver's functions, whose arguments all fit a register.
 fn call<const N: usize>(name: &str, arguments: [usize; N]) -> Status<usize> {
     static DRIVER: OnceLock<Option<Library>> = OnceLock::new();
-    let [a, b, c] = std::array::from_fn(|index| arguments.get(index).copied().unwrap_or(0));
+    let [a, b, c, d] = std::array::from_fn(|index| arguments.get(index).copied().unwrap_or(0));
     // SAFETY: this module passes each function its own arguments, and spare ones do no harm in the C ABI.
     unsafe {
         let driver = DRIVER.get_or_init(|| Library::new("libcuda.so.1").ok()).as_ref();
-        match driver.and_then(|driver| driver.get::<extern "C" fn(usize, usize, usize) -> usize>(name).ok()) {
-            Some(function) => Ok(function(a, b, c)),
+        match driver.and_then(|driver| driver.get::<extern "C" fn(usize, usize, usize, usize) -> usize>(name).ok()) {
+            Some(function) => Ok(function(a, b, c, d)),
             None => refuse(CUDA_ERROR, "no CUDA driver"),
         }
     }
@@ -47,11 +47,23 @@ fn on_device<T>(device: usize, work: impl FnOnce() -> Status<T>) -> Status<T> {
     result
 }
 
+pub fn is_capturing(device: usize, stream: usize) -> Status<bool> {
+    // The status, the id and the graph.
+    let mut answers = [0_usize; 3];
+    let [status, id, graph] = answers.each_mut().map(|answer| std::ptr::from_mut(answer).expose_provenance());
+    on_device(device, || checked("cuStreamGetCaptureInfo_v2", [stream, status, id, graph])).map(|()| answers[0] != 0)
+}
+
 pub fn launch(device: usize, stream: usize, work: Work) -> Status {
-    extern "C" fn run(work: *mut Work) {
+    extern "C" fn run_once(work: *mut Work) {
         // SAFETY: `launch` leaked this box for this one call.
         unsafe { Box::from_raw(work)() }
     }
+    extern "C" fn replay(work: *mut Work) {
+        // SAFETY: `launch` leaked this box for good.
+        unsafe { (*work)() }
+    }
+    let run = if is_capturing(device, stream)? { replay } else { run_once };
     let work = Box::into_raw(Box::new(work)).expose_provenance();
     on_device(device, || checked("cuLaunchHostFunc", [stream, (run as *const ()).expose_provenance(), work]))
 }

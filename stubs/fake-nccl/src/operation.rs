@@ -116,6 +116,10 @@ pub fn launch(comm: Arc<Comm>, mut operations: Vec<Operation>) -> Status {
     }
     operations.retain(|operation| operation.count > 0 || matches!(operation.kind, Send | Recv));
     let Some(stream) = operations.first().map(|first| first.stream) else { return Ok(()) };
+    if cuda::is_capturing(comm.device, stream)? {
+        let device = comm.device;
+        return cuda::launch(device, stream, Box::new(move || run(&comm, &operations)));
+    }
     let ended = Arc::new(OnceLock::new());
     let mut awaited = vec![mem::replace(&mut *comm.idle.lock().unwrap(), ended.clone())];
     let mut other_streams: Vec<_> = operations.iter().map(|o| o.stream).filter(|&other| other != stream).collect();
@@ -130,20 +134,25 @@ pub fn launch(comm: Arc<Comm>, mut operations: Vec<Operation>) -> Status {
         };
         cuda::launch(comm.device, other, Box::new(meet))?;
     }
+    let device = comm.device;
+    let work = move || {
+        awaited.iter().for_each(|mark| *mark.wait());
+        run(&comm, &operations);
+        ended.get_or_init(|| ());
+    };
+    cuda::launch(device, stream, Box::new(work))
+}
+
+/// Operations are matched in the order in which they run, which is all that a replay can go by.
+fn run(comm: &Comm, operations: &[Operation]) {
     let tag = |operation: &Operation| match operation.kind {
         Send => comm.tag(DATA, operation.root as usize),
         Recv => comm.tag(READY, operation.root as usize),
         _ => comm.tag(COLLECTIVES, 0),
     };
-    let tagged: Vec<_> = operations.into_iter().map(|operation| (tag(&operation), operation)).collect();
-    let device = comm.device;
-    let work = move || {
-        awaited.iter().for_each(|mark| *mark.wait());
-        if !comm.mesh.is_closed() {
-            tagged.iter().for_each(|(tag, operation)| operation.begin(&comm, *tag));
-            tagged.iter().try_for_each(|(tag, operation)| operation.end(&comm, *tag));
-        }
-        ended.get_or_init(|| ());
-    };
-    cuda::launch(device, stream, Box::new(work))
+    let tagged: Vec<_> = operations.iter().map(|operation| (tag(operation), operation)).collect();
+    if !comm.mesh.is_closed() {
+        tagged.iter().for_each(|(tag, operation)| operation.begin(comm, *tag));
+        tagged.iter().try_for_each(|(tag, operation)| operation.end(comm, *tag));
+    }
 }

@@ -5,10 +5,14 @@ Usage: python check.py FOLDER/libnccl.so.2
 
 import copy
 import os
+import time
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 from ranks import drop_in, is_rank, join, launch
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
 
@@ -37,10 +41,8 @@ def collectives(rank: int, ranks: int, count: int, dtype: torch.dtype) -> None:
     check(tensor, every)
     dist.reduce_scatter_tensor(tensor := data(0), data(rank, ranks))
     check(tensor, mine.sum(0))
-    # PyTorch 2.11 takes ncclInProgress from ncclAlltoAll for an error, whichever library answers.
-    if os.environ["TORCH_NCCL_USE_COMM_NONBLOCKING"] == "0":
-        dist.all_to_all_single(tensor := data(0, ranks), data(rank, ranks))
-        check(tensor, mine.flatten())
+    dist.all_to_all_single(tensor := data(0, ranks), data(rank, ranks))
+    check(tensor, mine.flatten())
     tensor = torch.zeros_like(every)
     dist.gather(data(rank), list(tensor) if rank == root else None, root)
     check(tensor, every * (rank == root))
@@ -71,13 +73,61 @@ def subgroups_and_objects(rank: int, ranks: int) -> None:
     dist.barrier(device_ids=[0])
 
 
-def train(rank: int, ranks: int) -> float:
+def late_peer(rank: int, ranks: int) -> float:
+    """Returns the seconds for which a call holds rank 0, whose peers come 2 seconds later."""
+    tensor = torch.ones(1 << 18, device="cuda")
+    dist.all_reduce(tensor)
+    torch.cuda.synchronize()
+    time.sleep(2 if rank else 0)
+    began = time.perf_counter()
+    work = dist.all_reduce(tensor, async_op=True)
+    held = time.perf_counter() - began
+    assert rank or (held < 0.5 and not work.is_completed())
+    work.wait()
+    assert tensor.unique().tolist() == [ranks**2]
+    return held
+
+
+def opposite_orders(rank: int, ranks: int) -> None:
+    groups = [dist.new_group(), dist.new_group()]
+    for count in [1, 1 << 22]:
+        pairs = [(torch.full([count], 1.0 + index, device="cuda"), group) for index, group in enumerate(groups)]
+        # A group's first call may make its communicator, which waits for the peers on NCCL too.
+        for tensor, group in pairs:
+            dist.all_reduce(tensor, group=group)
+        works = [dist.all_reduce(tensor, group=group, async_op=True) for tensor, group in pairs[:: -1 if rank % 2 else 1]]
+        for work in works:
+            work.wait()
+        assert [tensor.unique().tolist() for tensor, _ in pairs] == [[ranks**2], [2 * ranks**2]]
+
+
+def replayed_graph(ranks: int) -> None:
+    tensor, graph = torch.zeros(1_000_003, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        dist.all_reduce(tensor.add_(1))
+    graph.replay()
+    graph.replay()
+    dist.all_reduce(tensor)
+    assert tensor.unique().tolist() == [(ranks + 1) * ranks**2]
+
+
+def replicated(model: torch.nn.Module) -> torch.nn.Module:
+    return torch.nn.parallel.DistributedDataParallel(model, device_ids=[0])
+
+
+def sharded(model: torch.nn.Module) -> torch.nn.Module:
+    for layer in [*(child for child in model.children() if isinstance(child, torch.nn.Linear)), model]:
+        fully_shard(layer)
+    return model
+
+
+def train(rank: int, ranks: int, distribute: Callable[[torch.nn.Module], torch.nn.Module]) -> float:
     """Trains on a share of each batch, and returns how far the weights are from training on all of it."""
     torch.manual_seed(0)
     layers = [torch.nn.Linear(64, 1024), torch.nn.Tanh(), torch.nn.Linear(1024, 1024), torch.nn.Tanh()]
     start = torch.nn.Sequential(*layers, torch.nn.Linear(1024, 1)).cuda()
     alone = copy.deepcopy(start)
-    shared = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(start), device_ids=[0])
+    shared = distribute(copy.deepcopy(start))
     batches = torch.randn(30, 128, 64, device="cuda")
     for model, rows in [(alone, slice(None)), (shared, slice(rank, None, ranks))]:
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
@@ -87,7 +137,8 @@ def train(rank: int, ranks: int) -> float:
             optimizer.step()
 
     def distance(first: torch.nn.Module, second: torch.nn.Module) -> float:
-        pairs = zip(first.parameters(), second.parameters(), strict=True)
+        whole = (each.full_tensor() if isinstance(each, DTensor) else each for each in second.parameters())
+        pairs = zip(first.parameters(), whole, strict=True)
         return max(float((one - other).detach().abs().max()) for one, other in pairs)
 
     assert distance(alone, start) > 1e-2, "the model did not train"
@@ -103,9 +154,12 @@ def be_rank() -> None:
         for count in [1, 1021, 1_000_003]:
             collectives(rank, ranks, count, dtype)
     subgroups_and_objects(rank, ranks)
-    distance = train(rank, ranks)
+    held = late_peer(rank, ranks)
+    opposite_orders(rank, ranks)
+    ddp, fsdp = (train(rank, ranks, distribute) for distribute in [replicated, sharded])
+    replayed_graph(ranks)
     if rank == 0:
-        print(f"collectives ok, weights within {distance:.1e} of one process's")
+        print(f"ok; an early call took {1e6 * held:.0f} us; weights within {ddp:.1e} (DDP) and {fsdp:.1e} (FSDP2)")
     dist.destroy_process_group()
 
 

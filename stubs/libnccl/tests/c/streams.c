@@ -1,4 +1,4 @@
-/* Device and pinned buffers follow the order of the caller's stream, and graph capture is refused. */
+/* For ranks of one process, device and pinned buffers follow their stream's order, and graph capture is refused. */
 #include "check.h"
 #include "driver.h"
 

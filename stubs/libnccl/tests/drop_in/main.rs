@@ -97,6 +97,11 @@ fn misuse_and_failures_get_errors() {
 }
 
 #[test]
-fn streams_keep_their_order_and_capture_is_refused() {
+fn device_calls_are_queued_captured_and_freed_by_failures() {
+    assert_eq!(output_of(&mut Program::new("queued").command(&[], &[&fakes::cuda_folder()])), "ok\n");
+}
+
+#[test]
+fn ranks_of_one_process_keep_their_streams_order_and_refuse_capture() {
     assert_eq!(output_of(&mut Program::new("streams").command(&[], &[&fakes::cuda_folder()])), "ok\n");
 }

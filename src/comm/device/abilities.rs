@@ -1,0 +1,29 @@
+//! What NCCL can be given to do.
+
+use crate::DataType;
+use crate::nccl::abi::TypeCode;
+use crate::operation::{Reduction, Task};
+
+/// What every rank's NCCL and GPU can do.
+#[derive(Clone, Copy)]
+pub(super) struct Abilities {
+    pub reduces_fp8: bool,
+    /// Whether all-to-all, gather and scatter have entry points. Without, they are sends and receives.
+    pub has_exchanges: bool,
+    pub has_split: bool,
+    /// Whether two ranks are in one process. NCCL then writes straight into the peer's buffer, whatever its length.
+    pub writes_directly: bool,
+}
+
+impl Abilities {
+    /// Whether NCCL can compute `task`. Any type can be moved, as bytes.
+    pub fn cover(self, task: &Task<'_>) -> bool {
+        match (&task.reduction, task.call.unit().data_type) {
+            _ if task.operation.describe().on_nccl.is_none() => false,
+            (Reduction::None, _) => true,
+            (_, Some(DataType::F8E4M3 | DataType::F8E5M2)) if !self.reduces_fp8 => false,
+            (&Reduction::BuiltIn(op), Some(data_type)) => !op.is_bitwise() && TypeCode::try_from(data_type).is_ok(),
+            _ => false,
+        }
+    }
+}

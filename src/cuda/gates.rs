@@ -1,0 +1,142 @@
+//! Flags in pinned memory at which a stream waits for the host, and the pinned memory that the two take turns with.
+//!
+//! The stream raises a gate's `reached`, and waits for its `open`. Each side lowers the flag that it waited for, so
+//! the stream's work holds no sequence number, and a graph of it can be replayed. The host's side never calls the
+//! driver, which another thread may have locked while it waits for the whole device.
+
+use std::ffi::c_uint;
+use std::mem::offset_of;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::context::Context;
+use super::driver::{BatchMemOp, SUCCESS, call};
+use super::pinned::Pinned;
+use crate::memory::{SpanMut, Stream};
+use crate::{Error, ErrorKind, Result};
+
+#[repr(C, align(128))]
+struct Gate {
+    /// The stream waits until these two, read as one word, are not 0. It lowers only the first.
+    open: AtomicU32,
+    open_for_good: AtomicU32,
+    reached: AtomicU32,
+}
+
+/// What a stream does at the gate with this number.
+#[derive(Clone, Copy)]
+pub(crate) enum Signal {
+    /// Tells the host that the work so far is done.
+    Reach(usize),
+    /// Waits until the host opens the gate, and shuts it again.
+    Pass(usize),
+}
+
+/// A `CUstreamBatchMemOpParams`, as a wait or a write has it.
+#[repr(C)]
+struct MemoryOperation {
+    kind: c_uint,
+    address: u64,
+    value: u64,
+    flags: c_uint,
+    unused: [u64; 2],
+}
+
+/// Unpinning waits for the device, so drop this through [`release`](super::release).
+pub(crate) struct Gates {
+    context: Context,
+    batch: BatchMemOp,
+    /// The room, and then the gates.
+    memory: Pinned,
+    first_on_device: u64,
+}
+
+// SAFETY: `memory` is allocated and pinned before the value is shared, and is then reached only through the atomic
+// flags and the unsafe `room`.
+unsafe impl Sync for Gates {}
+
+impl Gates {
+    pub const COUNT: usize = 4;
+    /// With the flags, 8 MiB.
+    pub const ROOM_BYTES: usize = (8 << 20) - Self::COUNT * size_of::<Gate>();
+
+    /// The error is `Unavailable` if the driver or the device cannot wait for a flag.
+    pub fn new(context: &Context) -> Result<Self> {
+        const CAN_USE_64_BIT_STREAM_MEM_OPS: c_uint = 122;
+        let (driver, _entered, mut device, mut is_able) = (context.driver, context.enter()?, 0, 0);
+        // SAFETY: each call writes an integer to a local.
+        let is_known = unsafe {
+            call!(driver, cuCtxGetDevice(&mut device))?;
+            (driver.cuDeviceGetAttribute)(&mut is_able, CAN_USE_64_BIT_STREAM_MEM_OPS, device) == SUCCESS
+        };
+        let Some(batch) = driver.cuStreamBatchMemOp_v2.filter(|_| is_known && is_able != 0) else {
+            return Err(Error::new(ErrorKind::Unavailable, "the driver has no 64-bit stream memory operations"));
+        };
+        let (memory, mut start) = (Pinned::new(Self::ROOM_BYTES + Self::COUNT * size_of::<Gate>()), 0);
+        memory.pin(context)?;
+        // SAFETY: the memory is pinned, and the call writes an address to the local.
+        unsafe { call!(driver, cuMemHostGetDevicePointer_v2(&mut start, memory.span().as_mut_ptr().cast(), 0))? };
+        Ok(Self { context: context.clone(), batch, memory, first_on_device: start + Self::ROOM_BYTES as u64 })
+    }
+
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// # Safety
+    /// The host uses a part only while a gate keeps the stream from it.
+    pub unsafe fn room(&self) -> SpanMut<'_> {
+        self.memory.span().part(0, Self::ROOM_BYTES)
+    }
+
+    fn gate(&self, number: usize) -> &Gate {
+        let first = self.memory.span().part(Self::ROOM_BYTES, usize::MAX).as_mut_ptr().cast::<Gate>();
+        // SAFETY: the memory after the room is aligned, starts as zeros, and is used only as gates.
+        unsafe { &*first.add(number % Self::COUNT) }
+    }
+
+    /// Puts `signals` on `stream`, whose context is current. Numbers that are [`COUNT`](Self::COUNT) apart share a gate.
+    pub fn enqueue(&self, stream: Stream, signals: impl Iterator<Item = Signal>) -> Result<()> {
+        const WRITE_32: c_uint = 2;
+        const WAIT_64: c_uint = 4;
+        // With no flags, a wait is until the word is at least the value, and a write follows those of earlier work.
+        let mut operations = Vec::new();
+        let mut add = |kind, number: usize, field: usize, value| {
+            let address = self.first_on_device + (number % Self::COUNT * size_of::<Gate>() + field) as u64;
+            operations.push(MemoryOperation { kind, address, value, flags: 0, unused: [0; 2] });
+        };
+        for signal in signals {
+            match signal {
+                Signal::Reach(number) => add(WRITE_32, number, offset_of!(Gate, reached), 1),
+                Signal::Pass(number) => {
+                    add(WAIT_64, number, offset_of!(Gate, open), 1);
+                    add(WRITE_32, number, offset_of!(Gate, open), 0);
+                }
+            }
+        }
+        if operations.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the stream is the caller's to vouch for, and the flags are freed only after the device's work.
+        let code = unsafe { (self.batch)(stream.0, operations.len() as c_uint, operations.as_ptr().cast(), 0) };
+        self.context.driver.check("cuStreamBatchMemOp_v2", code)
+    }
+
+    pub fn is_reached(&self, number: usize) -> bool {
+        // Acquire: the stream's copies come before its flag.
+        self.gate(number).reached.load(Acquire) != 0
+    }
+
+    /// Lets the stream through a gate that it has reached.
+    pub fn open(&self, number: usize) {
+        let gate = self.gate(number);
+        gate.reached.store(0, Relaxed);
+        // Release: the results, and the lowered flag, come before the stream goes on.
+        gate.open.store(1, Release);
+    }
+
+    /// From now on no stream waits here.
+    pub fn open_for_good(&self) {
+        (0..Self::COUNT).for_each(|number| self.gate(number).open_for_good.store(1, Release));
+    }
+}

@@ -1,0 +1,193 @@
+//! Staged calls that are queued in stream order, and return at once.
+//!
+//! The caller puts a call's copies and [gates](Gates) on its stream. A job on the queue's thread waits for the stream
+//! to reach each gate, runs that round on the engine, and opens the gate. A job that fails opens them all for good.
+//!
+//! An event keeps a communicator's calls in order across streams. Until a call is captured into a graph, that is the
+//! order in which they were made, so the caller pushes the job. From then on the stream pushes it, by a host function.
+
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use once_cell::sync::OnceCell;
+
+use super::lane::Lane;
+use super::queue::{Order, Queue};
+use super::schedule::{self, Obstacle, Round};
+use crate::cuda::{self, Capture, Context, Event};
+use crate::engine::{Engine, await_stream};
+use crate::memory::{Span, Stream};
+use crate::operation::{self, Call, Task};
+use crate::os::{Stopwatch, lock};
+use crate::{ErrorKind, Result};
+
+pub(super) struct Gated {
+    queue: Queue,
+    engine: Arc<Engine>,
+    /// Made at the first call that could use it. `None` if the driver has no gates.
+    lane: OnceCell<Option<Arc<Lane>>>,
+    /// Held while a call goes on its stream.
+    last_capture: Mutex<Option<Capture>>,
+    has_graphs: AtomicBool,
+    has_failed: AtomicBool,
+}
+
+/// A group that can be queued.
+pub(crate) struct Plan {
+    call: Call,
+    rounds: Arc<[Round]>,
+    lane: Arc<Lane>,
+    /// The first carries the work, and the others wait for it.
+    streams: Vec<Stream>,
+    capture: Option<Capture>,
+}
+
+impl Plan {
+    /// Whether one of the two would wait for the other, though a thread could advance them together.
+    pub fn shares_a_stream_with(&self, other: &Self) -> bool {
+        self.capture.is_none() && self.streams.iter().any(|stream| other.streams.contains(stream))
+    }
+}
+
+impl Gated {
+    pub fn new(queue: Queue, engine: Arc<Engine>) -> Arc<Self> {
+        let (lane, last_capture, has_graphs, has_failed) = Default::default();
+        Arc::new(Self { queue, engine, lane, last_capture, has_graphs, has_failed })
+    }
+
+    /// Whether a call has been captured, so that calls may come that no thread is seen to make.
+    #[inline]
+    pub fn has_graphs(&self) -> bool {
+        self.has_graphs.load(Ordering::Relaxed)
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.has_failed.load(Ordering::Acquire)
+    }
+
+    /// Marks the end of the last call that was queued or replayed, once there has been one.
+    pub fn last_call(&self) -> Option<&Arc<Event>> {
+        Some(self.lane.get()?.as_ref()?.last_call())
+    }
+
+    pub fn plan(&self, tasks: &[Task<'_>], factors: &[Span<'_>]) -> Result<Result<Plan, Obstacle>> {
+        operation::sends_to_self(tasks)?;
+        let has_buffers = tasks.iter().any(Task::on_device);
+        let (mut streams, mut place) = (Vec::new(), None);
+        for task in tasks.iter().filter(|task| task.on_device() || !has_buffers) {
+            if streams.contains(&task.stream) {
+                continue;
+            }
+            let known = self.lane.get().and_then(Option::as_ref).map(|lane| lane.context());
+            let context = Context::of_stream(task.stream, task.device_buffer(), known)?;
+            let _entered = context.enter()?;
+            let here = (context, Capture::of(task.stream)?);
+            if *place.get_or_insert_with(|| here.clone()) != here {
+                return Ok(Err("its streams are of different contexts or captures"));
+            }
+            streams.push(task.stream);
+        }
+        let Some((context, capture)) = place.filter(|(context, _)| context.is_primary()) else {
+            return Ok(Err("its stream is not of a primary context"));
+        };
+        let rounds = match schedule::rounds(tasks, factors, capture.is_some()) {
+            Ok(rounds) => rounds.into(),
+            Err(obstacle) => return Ok(Err(obstacle)),
+        };
+        Ok(match self.lane.get_or_try_init(|| self.make_lane(&context))? {
+            Some(lane) if *lane.context() == context => {
+                Ok(Plan { call: tasks[0].call, rounds, lane: lane.clone(), streams, capture })
+            }
+            Some(_) => Err("its stream is of another device than that of the communicator's first call"),
+            None => Err("the CUDA driver cannot make a stream wait for the host"),
+        })
+    }
+
+    fn make_lane(&self, context: &Context) -> Result<Option<Arc<Lane>>> {
+        self.queue.start()?;
+        match Lane::new(context) {
+            Err(error) if error.kind() == ErrorKind::Unavailable => Ok(None),
+            lane => lane.map(|lane| Some(Arc::new(lane))),
+        }
+    }
+
+    /// Queues a call. What `then` puts on its streams counts as a part of it. An error fails the communicator.
+    pub fn enqueue(self: &Arc<Self>, plan: Plan, then: impl FnOnce() -> Result<()>) -> Result<()> {
+        let Plan { call, rounds, lane, streams, capture } = plan;
+        let mut last_capture = lock(&self.last_capture);
+        let attempt = || {
+            let _entered = lane.context().enter()?;
+            let is_same_capture = capture.is_some() && *last_capture == capture;
+            *last_capture = capture.or(*last_capture);
+            self.has_graphs.store(last_capture.is_some(), Ordering::Relaxed);
+            lane.begin(&streams, capture.is_some(), is_same_capture)?;
+            // The job comes first, because a stream with much work queued makes its caller wait.
+            self.announce(call, &rounds, &lane, streams[0], capture)?;
+            let enqueued = lane.enqueue(&rounds, &streams).and_then(|()| then());
+            enqueued.and(lane.end(streams[0], capture.is_some()))
+        };
+        attempt().map_err(|error| self.engine.control.fail_in(error, Some(&call)))
+    }
+
+    fn announce(
+        self: &Arc<Self>,
+        call: Call,
+        rounds: &Arc<[Round]>,
+        lane: &Arc<Lane>,
+        stream: Stream,
+        capture: Option<Capture>,
+    ) -> Result<()> {
+        // A graph may outlive the communicator, and must then neither keep it open nor wait for it.
+        let (gated, rounds, lane) = (Arc::downgrade(self), rounds.clone(), lane.clone());
+        let push = move || {
+            let Some(gated) = gated.upgrade() else { return lane.open_for_good() };
+            let (queue, rounds, lane) = (gated.queue.clone(), rounds.clone(), lane.clone());
+            queue.push(Order::Overtakable, move || {
+                gated.serve(call, &rounds, &lane);
+                None
+            });
+        };
+        if self.has_graphs() {
+            return cuda::call_from_stream(stream, capture, push);
+        }
+        push();
+        Ok(())
+    }
+
+    fn serve(&self, call: Call, rounds: &[Round], lane: &Lane) {
+        let (engine, control) = (&*self.engine, &self.engine.control);
+        let run = |tasks: &[Task<'_>]| match tasks {
+            [task] => engine.run(task),
+            _ => Engine::run_together(&mut [(engine, tasks)]),
+        };
+        let attempt = || engine.check().and_then(|()| lane.serve(rounds, &|waited| await_stream(control, waited), run));
+        let outcome = catch_unwind(AssertUnwindSafe(attempt));
+        if let Err(error) = outcome.unwrap_or_else(|_| Err(control.aborted("it panicked inside a call"))) {
+            // Whoever sees the stream go on must find the failure.
+            control.fail_in(error, Some(&call));
+            self.has_failed.store(true, Ordering::Release);
+            lane.open_for_good();
+        }
+    }
+
+    /// Waits for the calls whose jobs their streams have yet to push.
+    pub fn await_graphs(&self) -> Result<()> {
+        let Some(last_call) = self.last_call().filter(|_| self.has_graphs() && !self.queue.is_current()) else {
+            return Ok(());
+        };
+        self.engine.check_so_far()?;
+        let (control, _ignoring) = (&self.engine.control, cuda::ignore_captures());
+        let quiet = Cell::new((control.headway(), Stopwatch::start()));
+        // A job has a deadline of its own, and can name the rank that holds it up.
+        let patience = |_| {
+            let (headway, mut clock) = quiet.get();
+            let waited = clock.read();
+            let is_quiet = headway == control.headway() && self.queue.pending() == 0;
+            quiet.set((control.headway(), if is_quiet { clock } else { Stopwatch::start() }));
+            control.check_interrupt().and_then(|()| await_stream(control, waited))
+        };
+        self.engine.fail_on_panic(|| last_call.wait(&patience)).map_err(|error| control.fail(error))
+    }
+}
