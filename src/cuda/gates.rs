@@ -6,13 +6,14 @@
 
 use std::ffi::c_uint;
 use std::mem::offset_of;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::context::Context;
 use super::driver::{BatchMemOp, SUCCESS, call};
 use super::pinned::Pinned;
-use crate::memory::{SpanMut, Stream};
+use crate::memory::{Segment, SpanMut, Stream};
 use crate::{Error, ErrorKind, Result};
 
 #[repr(C, align(128))]
@@ -46,22 +47,27 @@ struct MemoryOperation {
 pub(crate) struct Gates {
     context: Context,
     batch: BatchMemOp,
-    /// The room, and then the gates.
-    memory: Pinned,
+    room: Pinned,
+    flags: Pinned,
     first_on_device: u64,
 }
 
-// SAFETY: `memory` is allocated and pinned before the value is shared, and is then reached only through the atomic
+// SAFETY: the memory is pinned before the value is shared, and is then reached only through the atomic
 // flags and the unsafe `room`.
 unsafe impl Sync for Gates {}
 
 impl Gates {
     pub const COUNT: usize = 4;
     /// With the flags, 8 MiB.
-    pub const ROOM_BYTES: usize = (8 << 20) - Self::COUNT * size_of::<Gate>();
+    pub const ROOM_BYTES: usize = (8 << 20) - Self::FLAG_BYTES;
+    /// The largest page of any system.
+    const FLAG_BYTES: usize = 64 << 10;
 
     /// The error is `Unavailable` if the driver or the device cannot wait for a flag.
-    pub fn new(context: &Context) -> Result<Self> {
+    ///
+    /// # Safety
+    /// A `room` that is given has [`ROOM_BYTES`](Self::ROOM_BYTES), and serves nothing else.
+    pub unsafe fn new(context: &Context, room: Option<Arc<Segment>>) -> Result<Self> {
         const CAN_USE_64_BIT_STREAM_MEM_OPS: c_uint = 122;
         let (driver, _entered, mut device, mut is_able) = (context.driver, context.enter()?, 0, 0);
         // SAFETY: each call writes an integer to a local.
@@ -72,11 +78,14 @@ impl Gates {
         let Some(batch) = driver.cuStreamBatchMemOp_v2.filter(|_| is_known && is_able != 0) else {
             return Err(Error::new(ErrorKind::Unavailable, "the driver has no 64-bit stream memory operations"));
         };
-        let (memory, mut start) = (Pinned::new(Self::ROOM_BYTES + Self::COUNT * size_of::<Gate>()), 0);
-        memory.pin(context)?;
+        // SAFETY: the caller's promise.
+        let room = room.map_or_else(|| Pinned::new(Self::ROOM_BYTES), |room| Ok(unsafe { Pinned::of(room) }))?;
+        let (flags, mut first_on_device) = (Pinned::new(Self::FLAG_BYTES)?, 0);
+        room.pin(context).and_then(|()| flags.pin(context))?;
+        let first = flags.span().as_mut_ptr().cast();
         // SAFETY: the memory is pinned, and the call writes an address to the local.
-        unsafe { call!(driver, cuMemHostGetDevicePointer_v2(&mut start, memory.span().as_mut_ptr().cast(), 0))? };
-        Ok(Self { context: context.clone(), batch, memory, first_on_device: start + Self::ROOM_BYTES as u64 })
+        unsafe { call!(driver, cuMemHostGetDevicePointer_v2(&mut first_on_device, first, 0))? };
+        Ok(Self { context: context.clone(), batch, room, flags, first_on_device })
     }
 
     pub fn context(&self) -> &Context {
@@ -86,12 +95,12 @@ impl Gates {
     /// # Safety
     /// The host uses a part only while a gate keeps the stream from it.
     pub unsafe fn room(&self) -> SpanMut<'_> {
-        self.memory.span().part(0, Self::ROOM_BYTES)
+        self.room.span()
     }
 
     fn gate(&self, number: usize) -> &Gate {
-        let first = self.memory.span().part(Self::ROOM_BYTES, usize::MAX).as_mut_ptr().cast::<Gate>();
-        // SAFETY: the memory after the room is aligned, starts as zeros, and is used only as gates.
+        let first = self.flags.span().as_mut_ptr().cast::<Gate>();
+        // SAFETY: the memory is aligned, starts as zeros, and is used only as gates.
         unsafe { &*first.add(number % Self::COUNT) }
     }
 

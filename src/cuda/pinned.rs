@@ -1,36 +1,46 @@
 //! Host memory that a GPU can reach by itself.
 
 use std::cell::OnceCell;
+use std::sync::Arc;
 
 use super::context::Context;
 use super::driver::call;
-use crate::Result;
-use crate::memory::{Scratch, SpanMut};
+use crate::memory::{Segment, SpanMut};
+use crate::{Error, Result};
 
 /// Host memory that is page-locked at its first use. It is ours and not the driver's, so that it
 /// stays valid whatever becomes of the context that locked it.
 #[derive(Default)]
 pub(super) struct Pinned {
-    memory: Scratch,
+    /// It shares no page with other memory, which its owner might also lock.
+    memory: Option<Arc<Segment>>,
     locked_by: OnceCell<Context>,
 }
 
 impl Pinned {
-    pub fn new(len: usize) -> Self {
-        // No page is shared with other memory, which its owner might also lock.
-        const LARGEST_PAGE: usize = 64 << 10;
-        Self { memory: Scratch::aligned(len.next_multiple_of(LARGEST_PAGE), LARGEST_PAGE), locked_by: OnceCell::new() }
+    pub fn new(len: usize) -> Result<Self> {
+        let memory = Segment::new(len).map_err(|cause| Error::system("allocate memory for staging", cause))?;
+        // SAFETY: the memory is new.
+        Ok(unsafe { Self::of(Arc::new(memory)) })
+    }
+
+    /// # Safety
+    /// The memory is used only through this value's spans, and by the engine during a call on them.
+    pub unsafe fn of(memory: Arc<Segment>) -> Self {
+        Self { memory: Some(memory), locked_by: OnceCell::new() }
     }
 
     pub fn span(&self) -> SpanMut<'_> {
-        self.memory.span()
+        // SAFETY: the memory outlives the borrow, and the constructors keep others from it.
+        let whole = |memory: &Arc<Segment>| unsafe { SpanMut::host(memory.start(), memory.addresses().len()) };
+        self.memory.as_ref().map_or(SpanMut::EMPTY, whole)
     }
 
     /// `context` is current.
     pub fn pin(&self, context: &Context) -> Result<()> {
         const FOR_ALL_CONTEXTS_AND_MAPPED: u32 = 1 | 2;
         if self.locked_by.get().is_none() {
-            let (start, len) = (self.memory.span().as_mut_ptr().cast(), self.memory.span().len());
+            let (start, len) = (self.span().as_mut_ptr().cast(), self.span().len());
             // SAFETY: the memory stays allocated until `drop` has unlocked it.
             unsafe { call!(context.driver, cuMemHostRegister_v2(start, len, FOR_ALL_CONTEXTS_AND_MAPPED))? };
             self.locked_by.get_or_init(|| context.clone());
@@ -45,7 +55,7 @@ impl Drop for Pinned {
             && let Ok(_entered) = context.enter()
         {
             // SAFETY: `pin` locked this memory, and its copies have ended.
-            unsafe { (context.driver.cuMemHostUnregister)(self.memory.span().as_mut_ptr().cast()) };
+            unsafe { (context.driver.cuMemHostUnregister)(self.span().as_mut_ptr().cast()) };
         }
     }
 }

@@ -22,7 +22,7 @@ pub(crate) fn stager(tracks: usize, piece_bytes: usize) -> Result<Box<dyn Stager
         current: 0,
     };
     let track = |index| Track { loads: pair(2 * index), ahead: None, stores: pair(2 * index + 1), stored: false };
-    let (pinned, tracks) = (Pinned::new(4 * tracks * stride), RefCell::new((0..tracks).map(track).collect()));
+    let (pinned, tracks) = (Pinned::new(4 * tracks * stride)?, RefCell::new((0..tracks).map(track).collect()));
     Ok(Box::new(CudaStager { tracks, context: RefCell::default(), pinned }))
 }
 

@@ -68,6 +68,8 @@ fn chunk<'a>(task: &Task<'a>, offset: usize, len: usize) -> Task<'a> {
     (chunk.stream, chunk.reduction) = (task.stream, task.reduction);
     if task.operation.describe().pattern == Pattern::ScatteredReduction {
         (chunk.operation, chunk.recv) = (Operation::ReduceListed, task.recv.part(offset, len));
+    } else if task.operation == Operation::AllGather {
+        (chunk.operation, chunk.send) = (Operation::AllGatherV, task.send.part(offset, len));
     }
     chunk
 }

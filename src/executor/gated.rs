@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex};
 
 use once_cell::sync::OnceCell;
 
-use super::lane::Lane;
+use super::lane::{Lane, SharedRoom};
 use super::queue::{Order, Queue};
 use super::schedule::{self, Obstacle, Round};
 use crate::cuda::{self, Capture, Context, Event};
@@ -26,6 +26,7 @@ use crate::{ErrorKind, Result};
 pub(super) struct Gated {
     queue: Queue,
     engine: Arc<Engine>,
+    shared_room: OnceCell<Option<SharedRoom>>,
     /// Made at the first call that could use it. `None` if the driver has no gates.
     lane: OnceCell<Option<Arc<Lane>>>,
     /// Held while a call goes on its stream.
@@ -53,8 +54,13 @@ impl Plan {
 
 impl Gated {
     pub fn new(queue: Queue, engine: Arc<Engine>) -> Arc<Self> {
-        let (lane, last_capture, has_graphs, has_failed) = Default::default();
-        Arc::new(Self { queue, engine, lane, last_capture, has_graphs, has_failed })
+        let (shared_room, lane, last_capture, has_graphs, has_failed) = Default::default();
+        Arc::new(Self { queue, engine, shared_room, lane, last_capture, has_graphs, has_failed })
+    }
+
+    /// Every rank calls this, before any call is planned.
+    pub fn share_room(&self) -> Result<()> {
+        self.shared_room.get_or_try_init(|| SharedRoom::allocate(&self.engine)).map(drop)
     }
 
     /// Whether a call has been captured, so that calls may come that no thread is seen to make.
@@ -107,7 +113,7 @@ impl Gated {
 
     fn make_lane(&self, context: &Context) -> Result<Option<Arc<Lane>>> {
         self.queue.start()?;
-        match Lane::new(context) {
+        match Lane::new(context, self.shared_room.get().and_then(Option::as_ref)) {
             Err(error) if error.kind() == ErrorKind::Unavailable => Ok(None),
             lane => lane.map(|lane| Some(Arc::new(lane))),
         }

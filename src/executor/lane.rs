@@ -8,7 +8,8 @@ use std::sync::Arc;
 use super::schedule::Round;
 use crate::Result;
 use crate::cuda::{self, Context, Event, Gates, Signal};
-use crate::memory::{Patience, Stream};
+use crate::engine::Engine;
+use crate::memory::{Patience, Segment, Stream};
 use crate::operation::Task;
 
 /// Jobs and graphs share it, and any thread may drop it.
@@ -23,12 +24,30 @@ pub(super) struct Resources {
     link: Event,
 }
 
+/// Memory for a lane that the other ranks can reach, so that the engine works on the streams' copies where they are.
+pub(super) struct SharedRoom {
+    memory: Arc<Segment>,
+    _window: Box<dyn Send + Sync>,
+}
+
+impl SharedRoom {
+    /// Every rank calls this. `None` on all if the ranks cannot share memory, or are short of it.
+    pub fn allocate(engine: &Engine) -> Result<Option<Self>> {
+        match engine.allocate_window(Gates::ROOM_BYTES) {
+            Ok((memory, window)) => Ok(window.map(|_window| Self { memory, _window })),
+            Err(_) => engine.check_so_far().map(|()| None),
+        }
+    }
+}
+
 impl Lane {
     /// The error is `Unavailable` if the driver has no gates.
-    pub fn new(context: &Context) -> Result<Self> {
+    pub fn new(context: &Context, room: Option<&SharedRoom>) -> Result<Self> {
         let (_ignoring, event) = (cuda::ignore_captures(), || Event::new(context));
         let (last_call, last_captured, link) = (Arc::new(event()?), event()?, event()?);
-        Ok(Self(ManuallyDrop::new(Resources { gates: Gates::new(context)?, last_call, last_captured, link })))
+        // SAFETY: a shared room is made for this, and a communicator has one lane.
+        let gates = unsafe { Gates::new(context, room.map(|room| room.memory.clone())) }?;
+        Ok(Self(ManuallyDrop::new(Resources { gates, last_call, last_captured, link })))
     }
 
     pub fn context(&self) -> &Context {

@@ -65,7 +65,7 @@ impl Executor {
             let processes = self.engine.all_gather(Operation::Join, process_identity())?;
             self.may_gate.store(BTreeSet::from_iter(&processes).len() == processes.len(), Ordering::Relaxed);
         }
-        Ok(())
+        if self.may_gate() { self.gated.share_room() } else { Ok(()) }
     }
 
     /// Allows gates for ranks that all have GPUs of their own, or else processes.

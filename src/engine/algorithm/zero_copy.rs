@@ -133,6 +133,11 @@ async fn run_exposed<'a>(
         Method::Swap => work.swap(),
     }?;
     agree(exchange, task.call).await?;
+    if exchange.plan.wants_gpu {
+        // A GPU goes on writing the pages that a failed rank has detached. So no rank succeeds until it has heard
+        // that every other was still sound after all the reading was done.
+        agree(exchange, task.call).await?;
+    }
     exposure.check().map(|()| true)
 }
 

@@ -141,7 +141,10 @@ pub(super) unsafe fn comm_init_all(slots: *mut RawComm, ranks: c_int, devices: *
     let devices = devices.into_iter().map(|device| natural("a device", device)).collect::<Outcome<Vec<_>>>()?;
     for (rank, engine) in Engine::local(vec![settings()?; count])?.into_iter().enumerate() {
         let comm = Comm::new(is_blocking, devices[rank]);
-        let started = comm.start_with(Executor::new(engine, comm.queue.clone()));
+        let started = match count {
+            1 => comm.start(engine),
+            _ => comm.start_with(Executor::new(engine, comm.queue.clone())),
+        };
         slots[rank] = started.and_then(|()| handles::issue(comm)).inspect_err(|_| {
             slots.iter_mut().for_each(|slot| drop(handles::take(std::mem::replace(slot, RawComm::NULL))));
         })?;

@@ -95,7 +95,8 @@ def opposite_orders(rank: int, ranks: int) -> None:
         # A group's first call may make its communicator, which waits for the peers on NCCL too.
         for tensor, group in pairs:
             dist.all_reduce(tensor, group=group)
-        works = [dist.all_reduce(tensor, group=group, async_op=True) for tensor, group in pairs[:: -1 if rank % 2 else 1]]
+        ordered = reversed(pairs) if rank % 2 else pairs
+        works = [dist.all_reduce(tensor, group=group, async_op=True) for tensor, group in ordered]
         for work in works:
             work.wait()
         assert [tensor.unique().tolist() for tensor, _ in pairs] == [[ranks**2], [2 * ranks**2]]
