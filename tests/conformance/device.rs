@@ -7,7 +7,7 @@ use nccl_stub::{DataType, RawBuffer, RawBufferMut};
 
 use crate::common::fakes;
 use crate::common::gpu::{FAKE_NCCL, FAKE_STAGED, REAL_NCCL, REAL_STAGED, Rig, place, succeed};
-use crate::memory::{Host, Memory};
+use crate::memory::Memory;
 use crate::suite::{self, Effort};
 
 struct Gpu(Arc<CudaStream>);
@@ -46,11 +46,7 @@ fn is_rank(rig: Rig, block_bytes: usize) -> bool {
     let Some(place) = place() else { return false };
     let (comm, stream) = place.join();
     assert_eq!(comm.backend(), rig.backend, "{}", comm.backend_reason());
-    let effort = Effort { scenarios: 120 / place.ranks as u32, block_bytes };
-    match std::env::var_os("ON_HOST") {
-        Some(_) => suite::run(&comm, &Host, effort),
-        None => suite::run(&comm, &Gpu(stream), effort),
-    }
+    suite::run(&comm, &Gpu(stream), Effort { scenarios: 120 / place.ranks as u32, block_bytes });
     drop(comm);
     if rig == FAKE_NCCL {
         assert!(fakes::nccl_count("ncclAllReduce") > 0);
@@ -60,10 +56,9 @@ fn is_rank(rig: Rig, block_bytes: usize) -> bool {
     true
 }
 
-/// One rank queues its calls, one blocks in them, and one has host buffers.
+/// Two ranks queue their calls, and one blocks in them.
 fn run_mixed(rig: Rig) {
-    let variables = [None, Some(("NCCL_STUB_STAGING", "blocking")), Some(("ON_HOST", "1"))];
-    succeed(rig.spawn(3, |rank, command| command.envs(variables[rank])));
+    succeed(rig.spawn(3, |rank, command| command.envs((rank == 1).then_some(("NCCL_STUB_STAGING", "blocking")))));
 }
 
 #[test]

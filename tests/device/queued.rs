@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::{env, thread};
 
 use nccl_stub::cudarc::driver::{CudaSlice, CudaStream};
-use nccl_stub::{Communicator, Config, ErrorKind, Op};
+use nccl_stub::{BufferMut, Communicator, Config, ErrorKind, Op};
 
 use crate::common::fakes;
 use crate::common::gpu::{FAKE_STAGED, Rig, new_stream, place, succeed};
@@ -138,6 +138,38 @@ fn long_transfers_may_be_grouped_on_one_side_only(rig: Rig) {
     assert_flags(&stream, &inbox, 2 >> place.rank);
 }
 on_rigs!(long_transfers_may_be_grouped_on_one_side_only: fake FAKE_STAGED, #[ignore = "needs a GPU"] real REAL_STAGED);
+
+/// Long calls go in chunks, which a rank that has no device must cut alike.
+#[test]
+fn a_rank_with_host_buffers_matches_one_that_queues() {
+    const BLOCK: usize = 300_001;
+    fn calls<B: BufferMut<Element = u32>>(comm: &Communicator, [summed, gathered, scattered, swapped]: &mut [B; 4]) {
+        comm.all_reduce_in_place(summed, Op::BitOr).unwrap();
+        comm.all_gather_in_place(gathered).unwrap();
+        comm.reduce_scatter_in_place(scattered, Op::BitOr).unwrap();
+        comm.all_to_all_in_place(swapped).unwrap();
+        if comm.rank() == 0 { comm.send(summed, 1) } else { comm.recv(summed, 0) }.unwrap();
+        comm.synchronize().unwrap();
+    }
+    let Some(place) = place() else { return FAKE_STAGED.run(2, &[]) };
+    let (stream, rank) = (new_stream(0), place.rank);
+    let mut on_device = [(); 4].map(|()| flags(&stream, rank, 2 * BLOCK));
+    let read = |buffers: &[CudaSlice<u32>; 4]| buffers.each_ref().map(|buffer| stream.clone_dtoh(buffer).unwrap());
+    let mut results = read(&on_device);
+    if rank == 0 {
+        calls(&place.join().0, &mut on_device);
+        results = read(&on_device);
+    } else {
+        calls(&place.join_with(Config::new()).unwrap(), &mut results);
+    }
+    let value = |index: usize, bits: u32| (index as u32) << 2 | bits;
+    for index in 0..2 * BLOCK {
+        let (block, own) = (index / BLOCK, rank * BLOCK + index % BLOCK);
+        let scattered = value(index, if block == rank { 3 } else { 1 << rank });
+        let expected = [value(index, 3), value(index, 1 << block), scattered, value(own, 1 << block)];
+        assert_eq!(results.each_ref().map(|result| result[index]), expected, "at {index}");
+    }
+}
 
 /// With gates, the rank that came first would hold up the other's copies in a hardware queue that they share.
 fn ranks_of_one_process_block(rig: Rig) {
