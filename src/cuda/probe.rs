@@ -21,6 +21,11 @@ pub(crate) struct Gpu {
     pub compute_capability: (u32, u32),
 }
 
+/// Whether the driver can be loaded. This does not initialise it.
+pub(crate) fn has_driver() -> bool {
+    Driver::get().is_ok()
+}
+
 /// Loads and initialises the driver, and describes a device. It makes no context.
 /// The error, always `Unavailable`, is the reason why the device cannot be used.
 pub(crate) fn probe(ordinal: usize) -> Result<Gpu> {

@@ -134,7 +134,6 @@ impl Deref for Lane {
 
 impl Drop for Lane {
     fn drop(&mut self) {
-        self.open_for_good();
         // SAFETY: the field is not used again.
         cuda::release(unsafe { ManuallyDrop::take(&mut self.0) });
     }

@@ -61,14 +61,20 @@ impl Executor {
     /// Allows gates if a rank has a GPU and no two are in one process. There one rank's stream could wait behind the
     /// other's in a hardware queue, since CUDA sees no order between them. Every rank calls this, or none.
     pub fn agree_on_gates(&self) -> Result<()> {
-        if self.engine.wants_gpu {
-            let processes = self.engine.all_gather(Operation::Join, process_identity())?;
-            self.may_gate.store(BTreeSet::from_iter(&processes).len() == processes.len(), Ordering::Relaxed);
+        if !self.engine.wants_gpu {
+            return Ok(());
         }
-        if self.may_gate() { self.gated.share_room() } else { Ok(()) }
+        let has_gpu = self.engine.settings().device.is_some() && cuda::has_driver();
+        let ranks = self.engine.all_gather(Operation::Join, [process_identity(), has_gpu.into()])?;
+        let processes = BTreeSet::from_iter(ranks.iter().map(|[process, _]| process));
+        if processes.len() < ranks.len() || ranks.iter().all(|&[_, has_gpu]| has_gpu == 0) {
+            return Ok(());
+        }
+        self.allow_gates();
+        self.gated.share_room()
     }
 
-    /// Allows gates for ranks that all have GPUs of their own, or else processes.
+    /// Allows gates for ranks of which no two share both a process and a GPU.
     pub fn allow_gates(&self) {
         self.may_gate.store(true, Ordering::Relaxed);
     }
@@ -143,10 +149,10 @@ impl Executor {
     #[inline(never)]
     fn run_in_chunks(&self, task: &Task<'_>) -> Result<()> {
         match chunks::cut(task) {
-            Some(mut chunks) if task.root != task.world.rank || !task.is_point_to_point() => {
-                chunks.try_for_each(|chunk| self.engine.run(&chunk))
-            }
-            _ => self.engine.run(task),
+            None => self.engine.run(task),
+            // In one turn, or another thread's transfer could come between the chunks.
+            Some(_) if task.is_point_to_point() => self.run_group(std::slice::from_ref(task)),
+            Some(mut chunks) => chunks.try_for_each(|chunk| self.engine.run(&chunk)),
         }
     }
 

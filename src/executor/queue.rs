@@ -79,8 +79,11 @@ impl Queue {
 
     /// Adds a job, which lets no panic out. What it has captured is dropped before it is seen to end.
     pub fn push(&self, order: Order, job: impl FnOnce() -> Option<Completion> + Send + 'static) {
+        let (job, mut backlog) = (Box::new(job), lock(&self.jobs.backlog));
+        backlog.waiting.push_back((order, job));
+        // Only now, or a thread that is yielding would find no job yet, and go to sleep.
         self.jobs.begin(order);
-        lock(&self.jobs.backlog).waiting.push_back((order, Box::new(job)));
+        drop(backlog);
         self.jobs.has_work.notify_one();
     }
 

@@ -88,26 +88,24 @@ fn a_replay_is_checked_and_watched(rig: Rig) {
 }
 on_rigs!(a_replay_is_checked_and_watched on both backends);
 
-/// The second rank passes the replay's check, and dies before its NCCL has done anything.
+/// The second rank's launch never ends, so the replay passes its check and only its kernel waits.
 #[test]
 fn a_death_after_a_replay_was_checked_frees_the_stream() {
     let Some(place) = place() else {
-        let mut ranks = FAKE_NCCL.spawn(2, |rank, command| command.env("FAKE_CUDA_DELAY_US", ["0", "300000"][rank]));
-        ranks[1].expect("checked");
+        let mut ranks = FAKE_NCCL.spawn(2, |rank, command| command.env("FAKE_NCCL_STALL", ["", "ncclAllReduce"][rank]));
+        ranks[0].expect("launched");
+        thread::sleep(Duration::from_millis(300));
         ranks.pop();
         return succeed(ranks);
     };
     let (comm, stream) = join(&place);
     let mut data = stream.alloc_zeros::<f32>(10).unwrap();
-    let graph = capture(&stream, || comm.all_reduce_in_place(&mut data, Op::Sum).unwrap());
-    stream.synchronize().unwrap();
-    graph.launch().unwrap();
+    let mut call = || comm.all_reduce_in_place(&mut data, Op::Sum).unwrap();
     if place.rank == 1 {
-        // The host function and the gate each take one delay, and the kernel would start after a third.
-        thread::sleep(Duration::from_millis(750));
-        println!("checked");
-        return idle();
+        return call();
     }
+    capture(&stream, call).launch().unwrap();
+    println!("launched");
     stream.synchronize().unwrap();
     assert_blames(&comm.synchronize().unwrap_err(), ErrorKind::RankLost, 1, &["all_reduce"]);
 }
