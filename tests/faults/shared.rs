@@ -4,7 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use nccl_stub::{Communicator, Config, ErrorKind, Op, UniqueId};
-use rustix::process::{Signal, getpid, kill_process};
+use rustix::process::Signal;
 
 use crate::common::process::{Child, DEADLINE, again, role};
 
@@ -43,7 +43,8 @@ fn run(signal: Signal, expected: ErrorKind) {
     let outcome = comm.all_reduce_in_place(&mut buffer[part.clone()], |total: &mut [u64], next: &[u64]| {
         total.iter_mut().zip(next).for_each(|(total, next)| *total += next);
         if comm.rank() == 1 && (folded..folded + total.len()).contains(&(LEN / 4)) {
-            kill_process(getpid(), signal).unwrap();
+            // SAFETY: it takes only a number. Unlike `kill`, it acts before this thread goes on.
+            unsafe { libc::raise(signal.as_raw()) };
         }
         folded += total.len();
     });
