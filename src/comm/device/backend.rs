@@ -43,6 +43,8 @@ struct Equipment {
     version: String,
     /// What NCCL tells GPUs apart by: the UUID, and any `NCCL_HOSTID`.
     gpu: ([u8; 16], Option<String>),
+    /// Whether this NCCL lets ranks share a GPU.
+    shares_gpus: bool,
     process: u64,
     reduces_fp8: bool,
     has_exchanges: bool,
@@ -147,6 +149,8 @@ fn equip(settings: &Settings, is_one_of_several: bool) -> Result<(NcclStub, Equi
         version: version.to_string(),
         gpu: (gpu.uuid, variable("NCCL_HOSTID")?.map(|host| shortened(&host))),
         process: process_identity(),
+        shares_gpus: (version.major, version.minor) >= (2, 30)
+            && variable("NCCL_MULTI_RANK_GPU_ENABLE")?.is_some_and(|value| value.parse().is_ok_and(|on: i64| on != 0)),
         reduces_fp8: gpu.compute_capability >= (9, 0) && (version.major, version.minor) >= (2, 24),
         has_exchanges: table.all_to_all.is_some() && table.gather.is_some() && table.scatter.is_some(),
         has_split: table.comm_split.is_some(),
@@ -156,8 +160,10 @@ fn equip(settings: &Settings, is_one_of_several: bool) -> Result<(NcclStub, Equi
 
 /// What NCCL would refuse about these ranks together.
 fn clash(all: &[Equipment]) -> Option<Obstacle> {
+    // Each rank checks every pair.
+    let may_share = all.iter().all(|rank| rank.shares_gpus);
     all.iter().enumerate().find_map(|(rank, Equipment { version, gpu, .. })| {
-        let reason = match all[..rank].iter().position(|earlier| earlier.gpu == *gpu) {
+        let reason = match all[..rank].iter().position(|earlier| earlier.gpu == *gpu && !may_share) {
             _ if *version != all[0].version => {
                 format!("rank {rank} has NCCL {version} and rank 0 has {}", all[0].version)
             }
@@ -255,4 +261,24 @@ fn gather<T: DeserializeOwned>(engine: &Engine, own: &impl Serialize) -> Result<
     postcard::to_slice(own, &mut note).map_err(garbled)?;
     let notes = engine.all_gather(Operation::Join, note)?;
     notes.iter().map(|note| postcard::from_bytes(note).map_err(garbled)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_share_a_gpu_only_if_every_ranks_nccl_allows_it() {
+        let rank = |shares_gpus| Equipment {
+            version: "2.30.3".into(),
+            gpu: ([1; 16], None),
+            shares_gpus,
+            process: 0,
+            reduces_fp8: true,
+            has_exchanges: true,
+            has_split: true,
+        };
+        assert!(clash(&[true, true].map(rank)).is_none());
+        assert!(clash(&[true, false].map(rank)).is_some_and(|Obstacle(_, reason)| reason.contains("shares a GPU")));
+    }
 }
