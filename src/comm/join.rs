@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
 use super::Communicator;
 use super::device::{Device, Lineage, Parent};
@@ -106,6 +107,22 @@ impl Communicator {
 
     fn parent(&self) -> Parent<'_> {
         Parent { executor: &self.dispatcher.executor, device: self.dispatcher.device.as_ref() }
+    }
+
+    /// Like [`shrink`](Self::shrink), but waits up to `wait` for new processes to take the numbers of all the ranks
+    /// that the job has lost. The survivors then have their first numbers too. If the replacements do not all come,
+    /// the result holds the survivors alone, and a later call can still admit them.
+    ///
+    /// Under a launcher a replacement calls [`from_env`](Self::from_env) with the lost rank's variables. Otherwise it
+    /// [joins](Self::join) a new `id`, which every survivor gives here.
+    pub fn replace(&self, wait: Duration, id: Option<&UniqueId>) -> Result<Self> {
+        Self::from_engine(self.dispatcher.engine().replace(wait, id)?, Lineage::Shrunk(self.parent()))
+    }
+
+    /// Whether this communicator comes from a join in which this rank took the place of a lost one, and so lacks
+    /// the state that the others have.
+    pub fn is_replacement(&self) -> bool {
+        self.dispatcher.engine().is_replacement
     }
 
     fn from_engine(mut engine: Engine, lineage: Lineage<'_>) -> Result<Self> {

@@ -87,6 +87,7 @@ pub struct Config {
     ports: Option<RangeInclusive<u16>>,
     advertise: Option<String>,
     max_bytes: Option<usize>,
+    min_survivors: Option<usize>,
     interrupt: Option<Interrupt>,
 }
 
@@ -174,6 +175,12 @@ impl Config {
         Self { max_bytes: Some(bytes), ..self }
     }
 
+    /// The fewest ranks with which `shrink` and `replace` go on; 1 by default. With more than half of the job's ranks,
+    /// only one side of a split network can. Sub-communicators are exempt. Overrides `NCCL_STUB_MIN_SURVIVORS`.
+    pub fn min_survivors(self, ranks: usize) -> Self {
+        Self { min_survivors: Some(ranks), ..self }
+    }
+
     /// Has a waiting thread call `check` about every 50 ms, and abort the communicator if it returns
     /// `true`. This is how an interpreter's Ctrl-C reaches a blocked call.
     pub fn interrupt(self, check: impl Fn() -> bool + Send + Sync + 'static) -> Self {
@@ -236,6 +243,10 @@ impl Config {
             max_bytes: or_variable(&self.max_bytes, "NCCL_STUB_MAX_BYTES", "a number of bytes", |v| v.parse().ok())?
                 .unwrap_or(1 << 30),
             blocks_to_stage: text::parsed("NCCL_STUB_STAGING", "auto or blocking", is_blocking)?.unwrap_or(false),
+            min_survivors: or_variable(&self.min_survivors, "NCCL_STUB_MIN_SURVIVORS", "a number of ranks", |v| {
+                v.parse().ok()
+            })?
+            .unwrap_or(1),
             interrupt: self.interrupt.clone(),
         })
     }
@@ -290,6 +301,7 @@ pub(crate) struct Settings {
     pub max_bytes: usize,
     /// Whether staged calls hold their thread even where they could be queued.
     pub blocks_to_stage: bool,
+    pub min_survivors: usize,
     interrupt: Option<Interrupt>,
 }
 

@@ -14,6 +14,7 @@ const KNOWN: &[&str] = &[
     "NCCL_STUB_JOB",
     "NCCL_STUB_LIBRARY",
     "NCCL_STUB_MAX_BYTES",
+    "NCCL_STUB_MIN_SURVIVORS",
     "NCCL_STUB_PORTS",
     "NCCL_STUB_RANK",
     "NCCL_STUB_RANKS",

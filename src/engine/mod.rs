@@ -7,6 +7,7 @@ mod endpoint;
 mod plan;
 mod rank;
 mod regroup;
+mod replace;
 mod shrink;
 mod split;
 mod transport;

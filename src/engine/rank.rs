@@ -2,16 +2,17 @@
 
 mod register;
 
+use std::collections::BTreeMap;
 use std::pin::Pin;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
 
 use bytemuck::Pod;
 use scopeguard::ScopeGuard;
 
 use super::algorithm;
-use super::bootstrap::{self, Connected, Meeting, PeerInfo, Secret, Site, UniqueId};
-use super::control::{Control, Monitor, UNNUMBERED};
+use super::bootstrap::{self, Connected, Network, Origin, PeerInfo, Rendezvous, Secret, UniqueId};
+use super::control::{Control, UNNUMBERED};
 use super::endpoint::sharing::Sharing;
 use super::endpoint::{Endpoint, MakeStager, block_on, drive_together};
 use crate::config::Settings;
@@ -31,23 +32,28 @@ pub(crate) struct Engine {
     sharing: Arc<Sharing>,
     endpoint: Exclusive<Endpoint>,
     piece: usize,
-    transports: Vec<Option<Transport>>,
-    monitor: Option<Monitor>,
+    /// Whether this rank joined a running job, in the place of a lost one.
+    pub is_replacement: bool,
     birthplace: Birthplace,
-    pub(super) secret: Secret,
-    pub(super) site: Option<Site>,
+    /// `None` in a world of threads.
+    pub(super) network: Option<Network>,
+    pub(super) name: Secret,
+    pub(super) origin: Option<Origin>,
     pub(super) has_shrunk: AtomicBool,
+    pub(super) splits: AtomicU64,
+    /// How often `subgroup` has been called with each list.
+    pub(super) subgroup_calls: Mutex<BTreeMap<Vec<usize>, u64>>,
 }
 
 impl Engine {
     pub fn join(id: &UniqueId, world: World, settings: &Settings) -> Result<Self> {
-        Self::joined(id.meeting(settings).and_then(|meeting| bootstrap::join(&meeting, world, settings)))
+        Self::joined(id.rendezvous(settings).and_then(|rendezvous| bootstrap::join(&rendezvous, world, settings)))
     }
 
     pub fn join_launched(placement: &Placement, settings: &Settings) -> Result<Self> {
         match World::new(placement.rank, placement.ranks)? {
             World { ranks: 1, .. } => Self::alone(settings),
-            world => Self::joined(bootstrap::join(&Meeting::at(&placement.place, settings), world, settings)),
+            world => Self::joined(bootstrap::join(&Rendezvous::at(&placement.place, settings), world, settings)),
         }
     }
 
@@ -58,9 +64,9 @@ impl Engine {
 
     /// A world of threads, with one rank for each of `settings`.
     pub fn local(settings: Vec<Settings>) -> Result<Vec<Self>> {
-        let members = settings.into_iter().map(|settings| Ok((PeerInfo::new(None, &settings)?.0, settings)));
+        let members = settings.into_iter().map(|settings| Ok((PeerInfo::new(&settings)?, settings)));
         let world = bootstrap::wire(members.collect::<Result<_>>()?).map_err(|error| error.context("join failed"))?;
-        world.into_iter().map(Self::start).collect()
+        Ok(world.into_iter().map(Self::start).collect())
     }
 
     /// A world of one.
@@ -69,15 +75,19 @@ impl Engine {
     }
 
     fn joined(connected: Result<Connected>) -> Result<Self> {
-        connected.and_then(Self::start).map_err(|error| {
+        // The survivors make this call once they have agreed to admit the replacements.
+        let await_admission = |engine: Self| match engine.is_replacement {
+            true => engine.agree(Call::bare(Operation::Join)).map(|()| engine),
+            false => Ok(engine),
+        };
+        connected.map(Self::start).and_then(await_admission).map_err(|error| {
             tracing::warn!(%error, "join failed");
             error.context("join failed")
         })
     }
 
-    pub(super) fn start(Connected { control, plan, links, secret, site }: Connected) -> Result<Self> {
-        let transports: Vec<_> = links.iter().map(|link| link.transport()).collect();
-        let peers_by = |transport| transports.iter().filter(|&&each| each == Some(transport)).count();
+    pub(super) fn start(Connected { control, plan, links, name, network, origin, is_replacement }: Connected) -> Self {
+        let peers_by = |transport| links.iter().filter(|link| link.transport() == Some(transport)).count();
         let World { rank, ranks } = control.world;
         tracing::info!(
             rank,
@@ -87,19 +97,21 @@ impl Engine {
             "joined"
         );
         let endpoint = Endpoint::new(control.clone(), plan, links);
-        Ok(Self {
-            monitor: (site.is_some() && ranks > 1).then(|| Monitor::start(control.clone())).transpose()?,
+        Self {
             sharing: endpoint.sharing.clone(),
             endpoint: Exclusive::new(endpoint),
             piece: plan.piece(),
             wants_gpu: plan.wants_gpu,
             birthplace: Birthplace::here(),
             has_shrunk: AtomicBool::new(false),
+            splits: AtomicU64::new(0),
+            subgroup_calls: Mutex::default(),
             control,
-            transports,
-            secret,
-            site,
-        })
+            is_replacement,
+            network,
+            name,
+            origin,
+        }
     }
 
     #[inline]
@@ -113,7 +125,10 @@ impl Engine {
 
     /// How `peer` is reached; `None` for this rank itself and for one that does not exist.
     pub fn transport(&self, peer: usize) -> Option<Transport> {
-        self.transports.get(peer).copied().flatten()
+        match &self.network {
+            Some(network) => network.transport(peer),
+            None => (peer != self.world().rank && peer < self.world().ranks).then_some(Transport::Shm),
+        }
     }
 
     /// Whether this is a forked child's copy, which must not touch the parent's communicator in any way.
@@ -293,12 +308,11 @@ impl Drop for Engine {
     fn drop(&mut self) {
         if self.is_inherited() {
             // The thread does not exist here, and its doorbell is the parent's.
-            return std::mem::forget(self.monitor.take());
+            return std::mem::forget(self.network.take());
         }
         if std::thread::panicking() {
             self.control.abort("it panicked");
         }
         self.control.leave();
-        drop(self.monitor.take());
     }
 }

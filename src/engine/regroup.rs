@@ -1,13 +1,12 @@
 //! Makes a communicator from some of another's ranks.
 
-use super::Engine;
-use super::bootstrap::{self, Listeners, PeerInfo};
-use super::control::{Knowledge, Note, Offer};
+use super::bootstrap::{self, Connected, Network, Origin, Secret};
+use super::control::{ControlMessage, Knowledge, RankSet, SubgroupCalls};
+use super::rank::Engine;
 use super::wire;
 use crate::config::Settings;
-use crate::operation::World;
-use crate::operation::{Call, Operation};
-use crate::os::Stopwatch;
+use crate::operation::{Call, Operation, World};
+use crate::os::{Stopwatch, lock};
 use crate::{Error, ErrorKind, Result};
 
 impl Engine {
@@ -28,59 +27,89 @@ impl Engine {
         if strict || self.is_inherited() {
             self.check()?;
         }
-        let mut watch = || {
-            let knowledge = self.control.knowledge();
-            let failure = strict.then(|| self.control.failure()).flatten();
-            failure.or_else(|| members.iter().find_map(|&member| knowledge.departure(member))).map_or(Ok(()), Err)
+        let number = *lock(&self.subgroup_calls).entry(members.to_vec()).and_modify(|calls| *calls += 1).or_insert(1);
+        let name = self.name.derive(&wire::encode(&("subgroup", members, number)));
+        self.make_child(members, strict, |watch| self.await_members(members, number, watch).map(|()| name))
+    }
+
+    /// Like [`regroup`](Self::regroup), for ranks that have just agreed on `members` in a collective.
+    pub(super) fn regroup_as_agreed(&self, members: &[usize], key: u64) -> Result<Self> {
+        self.make_child(members, true, |_| Ok(self.name.derive(&wire::encode(&("split", members, key)))))
+    }
+
+    fn make_child(
+        &self,
+        members: &[usize],
+        strict: bool,
+        agree_on_name: impl FnOnce(&dyn Fn() -> Result<()>) -> Result<Secret>,
+    ) -> Result<Self> {
+        let listed: RankSet = members.iter().copied().collect();
+        let trouble = |knowledge: &Knowledge| {
+            let gone = (listed - knowledge.present() - RankSet::of(self.world().rank)).iter();
+            let departures = gone.filter_map(|member| knowledge.departure(member));
+            let departure = || departures.min_by_key(|error| error.kind() != ErrorKind::RankLost);
+            strict.then(|| self.control.failure()).flatten().or_else(departure)
         };
-        let mut attempt = || {
-            let (card, listeners) = PeerInfo::new(self.site.as_ref(), self.settings())?;
-            let cards = self.swap_cards(members, card, &mut watch)?;
-            self.connect_members(members, &cards, listeners, &mut watch)
+        let watch = || trouble(&self.control.knowledge()).map_or(Ok(()), Err);
+        // The child's errors count in its own ranks, and a member that gives up looks lost to it. This communicator
+        // usually knows better.
+        let explain = |error: Error| {
+            let patience = self.control.patience() * u32::from(error.kind() != ErrorKind::Timeout);
+            let is_own = error.rank().is_none_or(|rank| members.get(rank) == Some(&self.world().rank));
+            let known = self.control.await_knowledge(patience, |known| is_own || trouble(known).is_some());
+            trouble(&known).unwrap_or_else(|| renumbered(error, members))
+        };
+        // The least number of survivors speaks of the whole job.
+        let mut settings = self.settings().clone();
+        settings.min_survivors = 1;
+        let attempt = || {
+            let name = agree_on_name(&watch)?;
+            let connected = match self.start_child(name, members, &settings) {
+                Ok(Some(network)) => network.connect(settings.timeout, &mut &watch),
+                Ok(None) => self.meet_as_child(name, members, &settings, &mut &watch),
+                Err(error) => Err(error),
+            };
+            let child = connected.map(|connected| self.start_as_child(connected, members, None)).map_err(explain)?;
+            child.agree(Call::bare(Operation::Join)).map_err(explain).map(|()| child)
         };
         // Members may be waiting for us, and have only this communicator to hear from.
-        let child = attempt().map_err(|error| {
+        self.fail_on_panic(attempt).map_err(|error| {
             let error = self.control.second_opinion(error, members);
             match self.control.fail_in(error.clone(), Some(&"making a sub-communicator")) {
                 first if strict => first,
                 _ => error,
             }
-        })?;
-        // A member that gave up connecting looks lost to the child, but has told this communicator why.
-        child
-            .agree(Call::bare(Operation::Join))
-            .map_err(|error| self.control.failure().filter(|_| strict).unwrap_or(error))?;
-        Ok(child)
+        })
     }
 
-    fn swap_cards(
-        &self,
-        members: &[usize],
-        card: PeerInfo,
-        watch: &mut dyn FnMut() -> Result<()>,
-    ) -> Result<Vec<PeerInfo>> {
+    /// Waits until all `members` have listed themselves for the time with this `number`.
+    fn await_members(&self, members: &[usize], number: u64, watch: &dyn Fn() -> Result<()>) -> Result<()> {
         let (control, rank, mut waited) = (&self.control, self.world().rank, Stopwatch::start());
-        let own = Offer { members: members.to_vec(), card };
-        control.tell(members.iter().copied(), &Note::Offer(own.clone()));
+        let calls = SubgroupCalls { number, callers: RankSet::of(rank) };
+        control.publish(ControlMessage::Subgroup { members: members.to_vec(), calls });
+        let listed: RankSet = members.iter().copied().collect();
         let absent = |knowledge: &Knowledge| {
-            members.iter().copied().find(|&peer| peer != rank && knowledge.peers[peer].offers.is_empty())
+            let calls = knowledge.subgroups()[members];
+            (listed - calls.callers).first().filter(|_| calls.number == number)
         };
+        // A member that waits for this rank in a call with another list will never make this one.
         let differs = |knowledge: &Knowledge| {
-            let offers = members.iter().filter_map(|&peer| Some((peer, knowledge.peers[peer].offers.front()?)));
+            let mut others = knowledge
+                .subgroups()
+                .iter()
+                .filter(|(list, calls)| list.contains(&rank) && !calls.callers.contains(rank));
+            let (peer, theirs) = others.find_map(|(list, calls)| {
+                let waiting = calls.callers - knowledge.subgroups()[members].callers;
+                Some((waiting.iter().find(|&caller| listed.contains(caller))?, list))
+            })?;
             let call = |members: &[usize]| format!("subgroup({members:?})");
-            let (peer, theirs) = { offers }.find(|(_, offer)| offer.members != members)?;
-            Some(Error::mismatch((rank, call(members)), (peer, call(&theirs.members))))
+            Some(Error::mismatch((rank, call(members)), (peer, call(theirs))))
         };
         loop {
-            let mut knowledge =
+            let knowledge =
                 control.await_knowledge(Settings::INTERRUPT_PERIOD, |knowledge| absent(knowledge).is_none());
+            let Some(absent) = absent(&knowledge) else { return Ok(()) };
             differs(&knowledge).map_or(Ok(()), Err)?;
-            let Some(absent) = absent(&knowledge) else {
-                let take = |&peer: &usize| {
-                    knowledge.peers[peer].offers.pop_front().map_or(own.card.clone(), |offer| offer.card)
-                };
-                return Ok(members.iter().map(take).collect());
-            };
             drop(knowledge);
             watch().and_then(|()| control.check_interrupt())?;
             if waited.read() >= self.settings().timeout {
@@ -91,35 +120,41 @@ impl Engine {
         }
     }
 
-    /// Connects `members`, whose cards these are. The others may still be connecting when this returns.
-    pub(super) fn connect_members(
+    fn world_among(&self, members: &[usize]) -> Result<World> {
+        World::new(
+            members.iter().position(|&member| member == self.world().rank).unwrap_or(members.len()),
+            members.len(),
+        )
+    }
+
+    /// Starts to connect `members`, unless they are threads.
+    pub(super) fn start_child(&self, name: Secret, members: &[usize], settings: &Settings) -> Result<Option<Network>> {
+        let world = self.world_among(members)?;
+        self.network.as_ref().map(|network| network.child(name, world, members, settings)).transpose()
+    }
+
+    pub(super) fn meet_as_child(
         &self,
+        name: Secret,
         members: &[usize],
-        cards: &[PeerInfo],
-        listeners: Listeners,
+        settings: &Settings,
         watch: &mut dyn FnMut() -> Result<()>,
-    ) -> Result<Self> {
-        let rank = members.iter().position(|&member| member == self.world().rank).unwrap_or(members.len());
-        let (world, settings) = (World::new(rank, members.len())?, self.settings());
-        let secret = self.secret.derive(&wire::encode(&cards));
-        let connected = match self.site.clone() {
-            Some(site) => bootstrap::connect(
-                &Default::default(),
-                bootstrap::Invitation { world, cards, listeners, secret, site },
-                settings,
-                watch,
-            ),
-            None => bootstrap::meet(&hex::encode(secret.prefix::<16>()), world, settings, watch),
-        };
-        // What `watch` finds lasts, and speaks of this communicator's ranks. Other errors speak of the new one's.
-        connected.and_then(Self::start).map_err(|error| {
-            match (watch(), error.rank().and_then(|rank| members.get(rank))) {
-                (Err(cause), _) => cause,
-                (Ok(()), Some(&old)) => {
-                    error.context(format_args!("rank {old} could not take its new place")).blaming(old)
-                }
-                _ => error,
-            }
-        })
+    ) -> Result<Connected> {
+        bootstrap::meet(&hex::encode(name.prefix::<16>()), self.world_among(members)?, settings, watch)
+    }
+
+    pub(super) fn start_as_child(&self, connected: Connected, members: &[usize], origin: Option<Origin>) -> Self {
+        self.control.add_child(&connected.control, members);
+        Self::start(Connected { origin, ..connected })
+    }
+}
+
+/// Makes an error of a new communicator of `members` name the rank as its parent counts.
+pub(super) fn renumbered(error: Error, members: &[usize]) -> Error {
+    match error.rank().and_then(|new| Some((new, *members.get(new)?))) {
+        Some((new, old)) if new != old => error
+            .context(format_args!("rank {old} could not become number {new} of the new communicator, which says"))
+            .blaming(old),
+        _ => error,
     }
 }

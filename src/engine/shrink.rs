@@ -1,163 +1,207 @@
-//! Lets the survivors of a failure agree on who they are, and connect anew. No rank leads, so any may have died.
-//!
-//! Each survivor proposes itself to all, and waits until every rank has proposed or is gone. If a rank goes
-//! while they connect, they start a new attempt. A rank that sees all connected says so before it returns, and
-//! the others then keep that attempt whatever happened since, so that the survivors never part ways.
+//! Takes a rank through the membership protocol of `docs/membership.md`: connects each list of survivors that is
+//! proposed, votes for it, and keeps the one that is decided.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 
-use super::Engine;
-use super::bootstrap::PeerInfo;
-use super::control::{Knowledge, Note, Proposal};
+use super::bootstrap::Network;
+use super::control::{Control, ControlMessage, PathFault, RankSet, Stage};
+use super::rank::Engine;
+use super::regroup::renumbered;
+use super::wire;
 use crate::config::Settings;
-use crate::operation::{Call, Operation};
 use crate::os::Stopwatch;
 use crate::{Error, ErrorKind, Result};
 
-struct Shrinking<'a> {
+pub(super) struct Shrinking<'a> {
     old: &'a Engine,
-    attempt: u32,
-    /// Ranks that may be alive but are not waited for: those that a timeout named.
-    excluded: BTreeSet<usize>,
-    /// The attempts that connected here, in case they turn out to have connected everywhere.
-    connected: Vec<(u32, Engine)>,
+    control: &'a Control,
+    /// The communicators that this rank has voted for, by the ranks that they exclude. Any may turn out decided.
+    voted: BTreeMap<RankSet, Engine>,
+    /// The one that it is connecting.
+    connecting: Option<(RankSet, Network)>,
+    /// What to vote for if nobody is excluded.
+    proposal: Option<Engine>,
 }
 
 impl Engine {
     /// Fails this communicator if it has not failed, and returns one of the ranks that call this too.
     pub fn shrink(&self) -> Result<Self> {
-        if self.is_inherited() {
-            self.check()?;
-        }
-        if self.has_shrunk.swap(true, Ordering::Relaxed) {
-            return Err(Error::argument("shrink was called on this communicator already"));
-        }
-        let failure = self.control.abort("it is shrinking the communicator");
-        let named = failure.rank().filter(|_| matches!(failure.kind(), ErrorKind::Timeout | ErrorKind::RankLost));
-        let shrinking =
-            Shrinking { old: self, attempt: 0, excluded: named.into_iter().collect(), connected: Vec::new() };
-        shrinking.run().map_err(|error| {
-            // The others need not wait for this rank any longer.
-            self.control.leave();
-            error.context("shrink failed")
-        })
+        Shrinking::begin(self)?.run().map(|(_, new)| new)
     }
 }
 
-impl Shrinking<'_> {
-    fn run(mut self) -> Result<Engine> {
-        let control = &self.old.control;
-        loop {
-            let decided = self.decided(&control.knowledge());
-            if let Some(index) = decided {
-                let (attempt, new) = self.connected.swap_remove(index);
-                control.tell_all(&Note::Commit { attempt });
-                return Ok(new);
-            }
-            let newest = control
-                .knowledge()
-                .peers
-                .iter()
-                .filter_map(|peer| peer.proposals.last())
-                .map(|last| last.attempt)
-                .max();
-            self.attempt = newest.unwrap_or(0).max(self.attempt + 1);
-            let Err(error) = self.try_once() else { continue };
-            // Every new attempt should be one rank smaller, so more than this is a fault that will not pass.
-            let is_hopeless = self.attempt as usize > 2 * control.world.ranks + 2;
-            match (error.kind(), error.rank()) {
-                (_, rank) if is_hopeless || rank.is_none_or(|rank| rank == control.world.rank) => return Err(error),
-                (ErrorKind::Timeout, rank) => self.excluded.extend(rank),
-                _ => {}
-            }
+impl<'a> Shrinking<'a> {
+    pub fn begin(old: &'a Engine) -> Result<Self> {
+        if old.is_inherited() {
+            old.check()?;
         }
-    }
-
-    /// `Ok` means "look again": this attempt or an earlier one is committed, or a later one has begun.
-    fn try_once(&mut self) -> Result<()> {
-        let (old, attempt) = (self.old, self.attempt);
-        let (card, listeners) = PeerInfo::new(old.site.as_ref(), old.settings())?;
-        let Some((members, cards)) = self.gather(card)? else { return Ok(()) };
-        let mut watch = || {
-            let knowledge = old.control.knowledge();
-            let moved_on = |peer| {
-                self.has_moved_on(&knowledge, peer).then(|| Error::of_rank(ErrorKind::Aborted, peer, "began again"))
-            };
-            members.iter().find_map(|&peer| knowledge.departure(peer).or_else(|| moved_on(peer))).map_or(Ok(()), Err)
-        };
-        let new = old.connect_members(&members, &cards, listeners, &mut watch);
-        let new = new.map_err(|error| old.control.second_opinion(error, &members))?;
-        let agreed = new.agree(Call::bare(Operation::Join));
-        self.connected.push((attempt, new));
-        let as_old = |error: Error| match error.rank() {
-            Some(rank) => error.blaming(members[rank.min(members.len() - 1)]),
-            None => error,
-        };
-        agreed.map_err(|error| old.control.second_opinion(as_old(error), &members))?;
-        old.control.knowledge().committed = Some(attempt);
-        Ok(())
-    }
-
-    fn has_moved_on(&self, knowledge: &Knowledge, peer: usize) -> bool {
-        let is_later = knowledge.peers[peer].proposals.last().is_some_and(|last| last.attempt > self.attempt);
-        peer != self.old.world().rank && (is_later || self.decided(knowledge).is_some())
-    }
-
-    /// The place in `connected` of the attempt that is known to have connected everywhere.
-    fn decided(&self, knowledge: &Knowledge) -> Option<usize> {
-        self.connected.iter().position(|(attempt, _)| Some(*attempt) == knowledge.committed)
-    }
-
-    /// Proposes this rank, and returns the attempt's members and their cards, unless it is overtaken.
-    fn gather(&mut self, card: PeerInfo) -> Result<Option<(Vec<usize>, Vec<PeerInfo>)>> {
-        let (control, attempt, mut waited) = (&self.old.control, self.attempt, Stopwatch::start());
-        let (world, timeout) = (control.world, control.settings.timeout);
-        let own = Proposal { attempt, excluded: self.excluded.iter().copied().collect(), card };
-        if !self.excluded.contains(&world.rank) {
-            control.tell_all(&Note::Proposal(own.clone()));
+        if old.has_shrunk.swap(true, Ordering::Relaxed) {
+            return Err(Error::argument("shrink was called on this communicator already"));
         }
-        let mut heard = 0;
+        let control = &*old.control;
+        let lost = control.knowledge().lost();
+        let failure = control.fail(lost.unwrap_or_else(|| control.aborted("it is shrinking the communicator")));
+        control.end_absences();
+        control.update(|knowledge| {
+            let late = failure.rank().filter(|_| failure.kind() == ErrorKind::Timeout);
+            knowledge.membership.exclude(late.into_iter().collect());
+            knowledge.membership.call();
+        });
+        Ok(Self { old, control, voted: BTreeMap::new(), connecting: None, proposal: None })
+    }
+
+    /// Has the ranks keep `proposal`, which each has connected already, unless one of them is excluded.
+    pub fn proposing(self, proposal: Option<Engine>) -> Self {
+        Self { proposal, ..self }
+    }
+
+    /// Returns the ranks that were left out, and the communicator of the rest.
+    pub fn run(mut self) -> Result<(RankSet, Engine)> {
+        let control = self.control;
+        // The others need not wait for a rank that has given up, whether by an error or a panic.
+        let leave = scopeguard::guard((), |()| control.leave());
+        let outcome = self.agree();
+        self.control.end_absences();
+        let outcome = outcome.map_err(|error| error.or_of_rank(control.world.rank).context("shrink failed"));
+        outcome.inspect(|_| scopeguard::ScopeGuard::into_inner(leave))
+    }
+
+    fn agree(&mut self) -> Result<(RankSet, Engine)> {
+        let (control, rank) = (self.control, self.control.world.rank);
+        // The deadline restarts with each new list, of which there can be no more than there are ranks.
+        let (mut list, mut waited, mut has_expired) = (RankSet::default(), Stopwatch::start(), false);
         loop {
-            let count = |knowledge: &Knowledge| {
-                knowledge.peers.iter().map(|peer| peer.proposals.len() + usize::from(peer.gone.is_some())).sum()
+            let (stage, members) = {
+                let knowledge = control.knowledge();
+                (knowledge.membership.stage(), knowledge.membership.members())
             };
-            let knowledge = control
-                .await_knowledge(Settings::INTERRUPT_PERIOD, |knowledge| world.ranks == 1 || count(knowledge) != heard);
-            heard = count(&knowledge);
-            for (rank, peer) in knowledge.peers.iter().enumerate() {
-                if let Some(last) = peer.proposals.last().filter(|_| !self.excluded.contains(&rank)) {
-                    self.excluded.extend(&last.excluded);
+            if std::mem::replace(&mut list, members) != members {
+                (waited, has_expired) = (Stopwatch::start(), false);
+            }
+            let mut missing = RankSet::default();
+            match stage {
+                Stage::Decided { excluded } => {
+                    let unknown = || Error::new(ErrorKind::Protocol, "a list was decided without this rank's vote");
+                    return self.voted.remove_entry(&excluded).ok_or_else(unknown);
+                }
+                Stage::Excluded => return Err(self.why_excluded()),
+                _ if members.iter().count() < control.settings.min_survivors => return Err(self.too_few(members)),
+                Stage::Connecting { excluded } => missing = self.connect(excluded, members)?,
+                Stage::Gathering { .. } | Stage::Voting => {
+                    drop(
+                        control.await_knowledge(Settings::INTERRUPT_PERIOD, |known| known.membership.stage() != stage),
+                    );
                 }
             }
-            if self.excluded.contains(&world.rank) {
-                return Err(Error::of_rank(
-                    ErrorKind::Timeout,
-                    world.rank,
-                    "was too late, and the others go on without it",
-                ));
-            }
-            let is_member = |rank: &usize| knowledge.peers[*rank].gone.is_none() && !self.excluded.contains(rank);
-            let members: Vec<_> = (0..world.ranks).filter(is_member).collect();
-            if self.decided(&knowledge).is_some() || members.iter().any(|&peer| self.has_moved_on(&knowledge, peer)) {
-                return Ok(None);
-            }
-            let proposal = |rank: usize| match rank == world.rank {
-                true => Some(&own),
-                false => knowledge.peers[rank].proposals.iter().find(|proposal| proposal.attempt == attempt),
-            };
-            let absent: Vec<_> = members.iter().copied().filter(|&rank| proposal(rank).is_none()).collect();
-            if absent.is_empty() {
-                let cards =
-                    members.iter().filter_map(|&rank| proposal(rank)).map(|proposal| proposal.card.clone()).collect();
-                return Ok(Some((members, cards)));
-            }
-            drop(knowledge);
             control.check_interrupt()?;
-            if waited.read() >= timeout {
-                self.excluded.extend(absent);
-                return Ok(None);
+            control.be_absent_from_children();
+            if waited.read() >= control.settings.timeout {
+                if std::mem::replace(&mut has_expired, true) {
+                    let predicate = format_args!("found no agreement (timed out after {:?})", control.settings.timeout);
+                    return Err(Error::of_rank(ErrorKind::Timeout, rank, predicate));
+                }
+                self.leave_out_stragglers(members, missing);
+                waited = Stopwatch::start();
             }
         }
+    }
+
+    /// Connects the list that leaves out `excluded` for a short while, and votes for it if that is done. Returns
+    /// the peers that are not connected yet.
+    fn connect(&mut self, excluded: RankSet, members: RankSet) -> Result<RankSet> {
+        if let Some(proposal) = self.proposal.take().filter(|_| excluded.is_empty()) {
+            return Ok(self.vote(excluded, proposal));
+        }
+        let (old, members) = (self.old, Vec::from_iter(members.iter()));
+        let name = old.name.derive(&wire::encode(&("shrink", excluded)));
+        // Nobody can decide on a list that this rank has not voted for, so an unfinished one is of no more use.
+        let unfinished = self.connecting.take().filter(|(list, _)| *list == excluded).map(|(_, network)| network);
+        let connected =
+            match unfinished.map_or_else(|| old.start_child(name, &members, old.settings()), |it| Ok(Some(it)))? {
+                Some(network) => {
+                    let missing = network.await_neighbours().map_err(|error| renumbered(error, &members))?;
+                    if !missing.is_empty() {
+                        self.report_path_faults(network.control(), &members);
+                        self.connecting = Some((excluded, network));
+                        return Ok(missing.iter().map(|peer| members[peer]).collect());
+                    }
+                    network.finish()
+                }
+                None => {
+                    let is_current = || self.control.knowledge().membership.excluded() == excluded;
+                    let mut watch = || if is_current() { Ok(()) } else { Err(Error::argument("the list has changed")) };
+                    match old.meet_as_child(name, &members, old.settings(), &mut watch) {
+                        Ok(connected) => connected,
+                        Err(error) => {
+                            // Another thread that is interrupted leaves, and so changes the list.
+                            let error = renumbered(error, &members);
+                            let is_interrupt = error.kind() == ErrorKind::Aborted;
+                            let may_retry =
+                                if is_interrupt { error.rank() != Some(old.world().rank) } else { !is_current() };
+                            return if may_retry { Ok(RankSet::default()) } else { Err(error) };
+                        }
+                    }
+                }
+            };
+        Ok(self.vote(excluded, old.start_as_child(connected, &members, old.origin.clone())))
+    }
+
+    /// Returns the peers that are missing, which is none.
+    fn vote(&mut self, excluded: RankSet, new: Engine) -> RankSet {
+        if self.control.update(|knowledge| knowledge.membership.vote(excluded)) {
+            self.voted.insert(excluded, new);
+        }
+        RankSet::default()
+    }
+
+    /// Ranks that become neighbours may find only now that they cannot reach each other.
+    fn report_path_faults(&self, new: &Control, members: &[usize]) {
+        let is_own = |(path, _): &(PathFault, _)| path.is_lasting && path.by == new.world.rank;
+        let peers: Vec<_> = new.knowledge().path_faults().filter(is_own).map(|(path, _)| members[path.to]).collect();
+        peers.into_iter().for_each(|peer| self.report_unreachable(peer));
+    }
+
+    fn report_unreachable(&self, peer: usize) {
+        let path = PathFault { by: self.control.world.rank, to: peer, is_lasting: true };
+        let error = Error::of_rank(ErrorKind::RankLost, peer, format_args!("cannot be reached by rank {}", path.by));
+        self.control.publish(ControlMessage::PathFault { path, error: (&error).into() });
+    }
+
+    /// At the deadline: leaves out those that have not called, or else those that do not answer, or else one end of
+    /// each connection that is `missing`.
+    fn leave_out_stragglers(&self, members: RankSet, missing: RankSet) {
+        let stage = self.control.knowledge().membership.stage();
+        let late = match stage {
+            Stage::Gathering { absent } => absent,
+            _ => self.control.silent_ranks() - (RankSet::below(self.control.world.ranks) - members),
+        };
+        let is_current = self.control.update(|knowledge| {
+            let is_current = knowledge.membership.members() == members;
+            knowledge.membership.exclude(if is_current { late } else { RankSet::default() });
+            is_current
+        });
+        missing.iter().filter(|_| is_current && late.is_empty()).for_each(|peer| self.report_unreachable(peer));
+    }
+
+    fn why_excluded(&self) -> Error {
+        let rank = self.control.world.rank;
+        let is_cut = |(path, _): &(PathFault, _)| path.is_lasting && path.by.max(path.to) == rank;
+        match self.control.knowledge().path_faults().find(is_cut) {
+            Some((PathFault { by, to, .. }, _)) => {
+                let predicate =
+                    format_args!("and rank {} cannot reach each other, and the others go on without it", by.min(to));
+                Error::of_rank(ErrorKind::RankLost, rank, predicate)
+            }
+            None => Error::of_rank(ErrorKind::Timeout, rank, "was too late, and the others go on without it"),
+        }
+    }
+
+    fn too_few(&self, members: RankSet) -> Error {
+        let (ranks, least) = (self.control.world.ranks, self.control.settings.min_survivors);
+        let lost = (RankSet::below(ranks) - members).first().unwrap_or(self.control.world.rank);
+        let left = members.iter().count();
+        let message = format_args!("only {left} of {ranks} ranks are left, and min_survivors is {least}");
+        Error::new(ErrorKind::RankLost, message).blaming(lost)
     }
 }

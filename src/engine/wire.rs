@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, IoSlice};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::os::{Interest, Socket};
+use crate::os::Socket;
 
 /// The largest frame. The roster of the largest world, with the longest host names, fits.
 const MAX_FRAME: usize = 1 << 20;
@@ -46,11 +46,13 @@ pub struct Framed {
     socket: Socket,
     inbox: Decoder,
     outbox: Vec<u8>,
+    /// Why a write failed. The system reports a reset only once, and reading would then see a plain end.
+    write_error: Option<io::Error>,
 }
 
 impl Framed {
     pub fn new(socket: Socket) -> Self {
-        Self { socket, inbox: Decoder::default(), outbox: Vec::new() }
+        Self { socket, inbox: Decoder::default(), outbox: Vec::new(), write_error: None }
     }
 
     pub fn socket(&self) -> &Socket {
@@ -59,7 +61,7 @@ impl Framed {
 
     /// Sends what the socket will take now, and keeps the rest. A broken connection shows when reading.
     pub fn send(&mut self, frame: &[u8]) {
-        // A peer that has read nothing for this long is past needing more news.
+        // A peer that has read nothing for this long is past needing more.
         if self.outbox.len() <= MAX_FRAME {
             self.outbox.extend_from_slice(frame);
         }
@@ -72,7 +74,10 @@ impl Framed {
             match self.socket.write(&[IoSlice::new(&self.outbox)]) {
                 Ok(written) => drop(self.outbox.drain(..written)),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return false,
-                Err(_) => self.outbox.clear(),
+                Err(error) => {
+                    self.outbox.clear();
+                    self.write_error.get_or_insert(error);
+                }
             }
         }
         true
@@ -89,15 +94,13 @@ impl Framed {
             match self.socket.read(&mut bytes, &mut []) {
                 Ok(read) => self.inbox.0.extend_from_slice(&bytes[..read]),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
-                Err(error) => return Err(error),
+                Err(error) => return Err(self.write_error.take().unwrap_or(error)),
             }
         }
     }
 
-    /// What to wait for before [`receive`](Self::receive) can do more. While something is left to send,
-    /// that is room to send it, so a waiter must also look now and then.
-    pub fn interest(&self) -> Interest {
-        self.socket.interest(!self.outbox.is_empty())
+    pub fn has_unsent(&self) -> bool {
+        !self.outbox.is_empty()
     }
 }
 
@@ -107,8 +110,8 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::engine::bootstrap::{Answer, Report};
-    use crate::engine::control::Note;
+    use crate::engine::bootstrap::{ClientMessage, ServerMessage};
+    use crate::engine::control::ControlMessage;
 
     /// Decodes until the bytes run out or are refused, and checks that nothing was left unexamined.
     fn drain<T: DeserializeOwned>(bytes: &[u8]) {
@@ -130,9 +133,9 @@ mod tests {
         fn arbitrary_bytes_are_decoded_or_refused(tag in 0..8u8, body: Vec<u8>, framed: bool) {
             let prefix = if framed { (body.len() as u32 + 1).to_le_bytes().to_vec() } else { vec![] };
             let bytes = [prefix, vec![tag], body].concat();
-            drain::<Note>(&bytes);
-            drain::<Report>(&bytes);
-            drain::<Answer>(&bytes);
+            drain::<ControlMessage>(&bytes);
+            drain::<ClientMessage>(&bytes);
+            drain::<ServerMessage>(&bytes);
         }
 
         #[test]
@@ -149,7 +152,7 @@ mod tests {
 
     #[test]
     fn an_oversized_frame_is_refused_before_it_arrives() {
-        let error = Decoder((MAX_FRAME as u32 + 1).to_le_bytes().to_vec()).next::<Note>().unwrap_err();
+        let error = Decoder((MAX_FRAME as u32 + 1).to_le_bytes().to_vec()).next::<ControlMessage>().unwrap_err();
         assert!(error.to_string().contains("over the limit"), "{error}");
     }
 }

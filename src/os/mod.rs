@@ -3,6 +3,7 @@
 mod carrier;
 #[cfg(feature = "encrypt")]
 mod cipher;
+mod descriptors;
 #[cfg(all(feature = "nccl", target_os = "linux"))]
 pub(crate) mod elf;
 mod exclusive;
@@ -24,6 +25,7 @@ mod sync;
 mod thread;
 
 pub(crate) use carrier::interfaces_with_carrier;
+pub(crate) use descriptors::descriptor_limit;
 pub(crate) use exclusive::{Exclusive, Turn};
 pub(crate) use fork::Birthplace;
 pub(crate) use memory_file::{available_memory, committed_memory_file, receive_file, send_file};
@@ -33,7 +35,7 @@ pub(crate) use platform::*;
 pub(crate) use presence::{CUDA_DRIVER, has_cuda_driver};
 pub(crate) use quota::{CpuQuota, cpu_quota};
 pub(crate) use random::random;
-pub(crate) use socket::{Interest, Poller, Socket, is_out_of_descriptors};
+pub(crate) use socket::{Interest, Poller, Socket, is_out_of_descriptors, is_reset, silence_limit};
 pub(crate) use stopwatch::Stopwatch;
 pub(crate) use sync::{lock, wait_until};
 pub(crate) use thread::{spawn, thread_token};

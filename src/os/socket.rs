@@ -126,7 +126,7 @@ impl Socket {
         }
         let timeout = timeout.min(Duration::from_secs(24 * 3600));
         // The limit is checked when a probe is due, and restarts if we send something during the silence.
-        let (period, limit) = ((timeout / 30).max(Duration::from_secs(1)), timeout * 9 / 20);
+        let (period, limit) = ((timeout / 30).max(Duration::from_secs(1)), silence_limit(timeout));
         let retries = (limit.as_secs() / period.as_secs()).max(1) as u32;
         self.set_tcp_keepalive(&TcpKeepalive::new().with_time(period).with_interval(period).with_retries(retries))?;
         #[cfg(target_os = "linux")]
@@ -222,6 +222,15 @@ pub(super) fn closed() -> io::Error {
 /// Whether `error` says that this process is out of descriptors, which no retry will mend.
 pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
     rustix::io::Errno::from_io_error(error) == Some(rustix::io::Errno::MFILE)
+}
+
+pub(crate) fn is_reset(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::ConnectionAborted | ErrorKind::BrokenPipe)
+}
+
+/// The longest silence that a connection outlasts. Noticing one can take twice as long, which must fit `host_timeout`.
+pub(crate) fn silence_limit(host_timeout: Duration) -> Duration {
+    host_timeout.min(Duration::from_secs(24 * 3600)) * 9 / 20
 }
 
 impl Deref for Socket {

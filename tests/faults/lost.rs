@@ -123,3 +123,35 @@ fn exiting_straight_after_the_last_collective_is_no_error() {
         }
     });
 }
+
+#[test]
+fn a_reset_between_live_ranks_is_named_as_such_and_all_go_on() {
+    // In a world of 12, ranks 1 and 4 have a data link and no control connection.
+    each(&[(2, 0, 1), (4, 1, 2), (12, 1, 2), (12, 1, 4)], |(ranks, low, high)| {
+        let mut job = Job::joined(Medium::Tcp, ranks, PATIENT);
+        job.ask(Order::Act(Act::MeetEveryone));
+        let [first, second] = job.get_disjoint_mut([low, high]).unwrap();
+        assert!(first.reset_connections_to(second) > 0);
+        job.tell(Order::Act(Act::MeetEveryone));
+        job.tell(SUM);
+        for rank in job.iter_mut() {
+            _ = rank.reply();
+            rank.fails().is(RankLost, &format!("the connection between rank {low} and rank {high} was reset"));
+        }
+        job.shrinks();
+    });
+}
+
+#[test]
+fn ranks_that_leave_a_large_world_do_not_disturb_those_that_stay() {
+    each(PROCESSES, |medium| {
+        let mut job = Job::joined(medium, 20, PATIENT);
+        let mut pair = Job(vec![job.remove(3), job.remove(9)]);
+        job.ask(Order::Drop);
+        pair[0].tell(Order::Receive(10));
+        std::thread::sleep(BRIEF / 2);
+        assert_eq!(pair[1].ask(Order::Check), "");
+        pair.remove(1).signal(Signal::KILL);
+        pair.blames(RankLost, 10, "is lost");
+    });
+}

@@ -8,10 +8,12 @@
 mod common;
 mod disagreeing;
 mod encrypted;
+mod family;
 mod guest;
 mod harness;
 mod joining;
 mod lost;
+mod replace;
 mod root;
 mod scale;
 mod settings;

@@ -1,28 +1,60 @@
 //! Large worlds within ordinary limits.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nccl_stub::ErrorKind::{InvalidArgument, RankLost};
 use nccl_stub::MAX_RANKS;
+use rustix::process::Signal;
 
 use crate::harness::*;
 
-#[test]
-#[ignore = "keeps two cores busy for half a minute, which would starve the other tests"]
-fn two_hundred_and_fifty_six_processes_fit_the_usual_descriptor_limit() {
+/// Joins, all-reduces 512 KiB, loses a rank, names it and shrinks, with few descriptors.
+fn survives_with_few_descriptors(ranks: usize, most_descriptors: usize) {
     for &medium in PROCESSES {
-        let mut job = Job::new(medium, 256);
+        let mut job = Job::new(medium, ranks);
+        job.ask(Order::Adopt(Habit::DescriptorLimit(128)));
         // Root is exempt from the limit on descriptors in flight.
-        job.ask(Order::Adopt(Habit::DescriptorLimit(1024)));
         job.ask(Order::Adopt(Habit::Unprivileged));
         let began = Instant::now();
         job.join(PATIENT);
-        println!("{medium:?}: 256 processes joined in {:.1?}", began.elapsed());
-        job.ask(SUM);
-        drop(job.remove(100));
+        let joined = began.elapsed();
+        job.ask(Order::Sum { count: 64 << 10, times: 1 });
+        let held = job.ask(Order::Act(Act::Descriptors)).iter().map(|count| count.parse().unwrap()).max().unwrap_or(0);
+        assert!(held <= most_descriptors, "a rank holds {held} descriptors");
+
+        let victim = job.remove(ranks * 2 / 5);
         job.tell(SUM);
-        job.blames(RankLost, 100, "is lost");
+        std::thread::sleep(Duration::from_millis(4 * ranks as u64));
+        let killed = victim.signal(Signal::KILL);
+        report(
+            format_args!("{medium:?}, one of {ranks} killed"),
+            killed,
+            job.blames(RankLost, ranks * 2 / 5, "is lost"),
+        );
+        let began = Instant::now();
+        job.shrinks();
+        println!(
+            "{medium:?}, {ranks} ranks: joined in {joined:.1?}, held {held} descriptors, shrank in {:.1?}",
+            began.elapsed()
+        );
     }
+}
+
+#[test]
+fn thirty_two_processes_hold_few_descriptors() {
+    survives_with_few_descriptors(32, 32);
+}
+
+#[test]
+#[ignore = "keeps two cores busy for half a minute, which would starve the other tests"]
+fn two_hundred_and_fifty_six_processes_hold_few_descriptors() {
+    survives_with_few_descriptors(256, 64);
+}
+
+#[test]
+#[ignore = "keeps two cores busy for minutes"]
+fn a_thousand_and_twenty_four_processes_hold_few_descriptors() {
+    survives_with_few_descriptors(MAX_RANKS, 64);
 }
 
 #[test]

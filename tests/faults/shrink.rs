@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use nccl_stub::ErrorKind::{Aborted, InvalidArgument, Mismatch, RankLost, Timeout};
+use nccl_stub::ErrorKind::{Aborted, InvalidArgument, Mismatch, RankLost, System, Timeout};
 use rustix::process::Signal;
 
 use crate::harness::*;
@@ -131,5 +131,53 @@ fn ranks_that_timed_out_on_each_other_do_not_part_ways() {
         job.blames(Timeout, 0, "deadlock: ranks [0, 1]");
         job.remove(0).refuses(Order::Shrink).is(Timeout, "go on without it");
         job.shrinks();
+    });
+}
+
+#[test]
+fn sixteen_ranks_that_are_short_of_descriptors_all_go_on() {
+    let mut job = Job::new(Medium::Tcp, 16);
+    job.ask(Order::Adopt(Habit::DescriptorLimit(60)));
+    job.join(PATIENT);
+    job.ask(Order::Act(Act::MeetEveryone));
+    drop(job.remove(5));
+    job.shrinks();
+    job.ask(Order::Act(Act::MeetEveryone));
+}
+
+#[test]
+fn a_rank_that_has_no_descriptor_left_says_so_and_the_others_go_on() {
+    each(PROCESSES, |medium| {
+        each(&[0, 3], |short| {
+            let mut job = Job::joined(medium, 5, PATIENT);
+            drop(job.remove(4));
+            let mut poor = job.remove(short);
+            poor.ask(Order::Adopt(Habit::DescriptorLimit(8)));
+            job.tell(Order::Shrink);
+            poor.refuses(Order::Shrink).is(System, "ulimit -n").of(short);
+            job.has_shrunk();
+        });
+    });
+}
+
+#[test]
+fn fewer_than_the_least_number_of_survivors_do_not_go_on() {
+    let mut job = Job::of((0..4).map(|_| Rank::with(&[("NCCL_STUB_MIN_SURVIVORS", "3")])));
+    job.join(PATIENT);
+    drop(job.remove(0));
+    job.shrinks();
+    drop(job.remove(2));
+    job.tell(Order::Shrink);
+    job.iter_mut().for_each(|rank| _ = rank.fails().is(RankLost, "of 3 ranks are left, and min_survivors is 3"));
+}
+
+#[test]
+fn two_survivors_that_were_not_neighbours_find_each_other() {
+    each(PROCESSES, |medium| {
+        let mut job = Job::joined(medium, 20, PATIENT);
+        let mut survivors = Job(vec![job.remove(3), job.remove(9)]);
+        job.iter().for_each(Rank::stop);
+        drop(job);
+        survivors.shrinks();
     });
 }

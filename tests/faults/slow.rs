@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::{Duration, SystemTime};
 
-use nccl_stub::ErrorKind::Timeout;
+use nccl_stub::ErrorKind::{Aborted, Timeout};
 use rustix::process::Signal;
 
 use crate::harness::*;
@@ -102,5 +102,26 @@ fn a_job_that_is_suspended_past_its_timeout_carries_on() {
             assert!(job.ask(Order::Transports).iter().all(|letters| letters.len() == 3));
             job.ask(SUM);
         });
+    });
+}
+
+#[test]
+fn a_wait_lasts_while_the_rank_that_it_waits_for_moves_data() {
+    each(MEDIA, |medium| {
+        let mut job = Job::joined(medium, 4, BRIEF);
+        (0..2).for_each(|rank| job[rank].tell(Order::Act(Act::PingPong(1 - rank))));
+        job[2].tell(Order::Receive(0));
+        sleep(BRIEF + BRIEF / 2);
+        job[3].ask(Order::AbortSoon(Duration::ZERO, 1));
+        job[2].fails().is(Aborted, "out of memory").of(3);
+    });
+}
+
+#[test]
+fn data_that_moves_elsewhere_does_not_hide_an_idle_rank() {
+    each(MEDIA, |medium| {
+        let mut job = Job::joined(medium, 4, BRIEF);
+        (0..2).for_each(|rank| job[rank].tell(Order::Act(Act::PingPong(1 - rank))));
+        job[2].refuses(Order::Receive(3)).is(Timeout, "has not made the matching call").of(3);
     });
 }

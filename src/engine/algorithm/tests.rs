@@ -13,11 +13,11 @@ use crate::{Config, Op, Transport};
 /// Threads whose cards claim a host each, so that they choose the algorithms that a cluster would.
 fn as_if_on_many_hosts(ranks: usize, settings: &Settings) -> Vec<Engine> {
     let member = |rank: usize| {
-        let (mut card, _) = PeerInfo::new(None, settings).unwrap();
+        let mut card = PeerInfo::new(settings).unwrap();
         card.host = (rank as u64).to_le_bytes();
         (card, settings.clone())
     };
-    wire((0..ranks).map(member).collect()).unwrap().into_iter().map(|rank| Engine::start(rank).unwrap()).collect()
+    wire((0..ranks).map(member).collect()).unwrap().into_iter().map(Engine::start).collect()
 }
 
 /// Runs an all-reduce on every rank from this one thread, and returns the most that any rank did.

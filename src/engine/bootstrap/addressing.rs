@@ -19,7 +19,7 @@ const MOST_ADDRESSES: usize = 16;
 #[derive(Clone, Debug)]
 pub struct Addressing {
     /// The addresses at which peers may connect. With none, any will do.
-    allowed: Vec<IpAddr>,
+    pub allowed: Vec<IpAddr>,
     preferred: Preferred,
     /// The interfaces whose addresses are offered.
     interfaces: Vec<Interface>,
@@ -74,14 +74,19 @@ impl Addressing {
         Ok(Self { allowed, preferred, interfaces, rendezvous })
     }
 
-    /// Opens a listener for peers.
-    pub fn listen(&self, settings: &Settings) -> Result<(Socket, PeerAddress)> {
+    /// Opens a listener for peers, and gives its port.
+    pub fn listen(&self, settings: &Settings) -> Result<(Socket, u16)> {
         let only = if self.allowed.len() == 1 { &self.allowed[..] } else { &[] };
         let (mut listener, port) = network::listen(only, &network::allowed_ports(settings))?;
         listener.accept_only_at(&self.allowed);
+        Ok((listener, port))
+    }
+
+    /// Where a listener on `port` can be reached.
+    pub fn address(&self, port: u16, settings: &Settings) -> PeerAddress {
         let port = settings.advertise.as_ref().and_then(|advertised| advertised.port).unwrap_or(port);
         let offered = self.interfaces.iter().map(|interface| interface.address).collect();
-        Ok((listener, PeerAddress { preferred: self.preferred.clone(), offered, port }))
+        PeerAddress { preferred: self.preferred.clone(), offered, port }
     }
 
     /// Where this rank may reach `peer`, likeliest first.

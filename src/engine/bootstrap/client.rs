@@ -1,27 +1,62 @@
 //! A rank's side of the rendezvous.
 
-use std::time::Duration;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::addressing::Addressing;
-pub use super::discovery::check_interrupt;
-use super::discovery::{Discovery, REPLY};
-use super::peer_info::{Listeners, PeerInfo};
-use super::reactor::Reactor;
+use super::connect::{Access, Connected, Network, Origin};
+use super::discovery::{Discovery, REPLY, check_interrupt};
+use super::handshake;
+use super::node::Node;
+use super::peer_info::PeerInfo;
+use super::reactor::{Conversation, Reactor, advance};
 use super::rendezvous::Rendezvous;
 use super::server::{ClientMessage, ServerMessage, process_token};
-use super::{Connected, mesh};
 use crate::config::Settings;
 use crate::engine::wire::{self, Framed};
 use crate::operation::World;
-use crate::os::Stopwatch;
+use crate::os::{Socket, Stopwatch};
 use crate::{Error, ErrorKind, Result};
 
-/// Finds the other ranks and connects to each. It succeeds only once every rank is connected.
+/// A rank that the rendezvous has no room for calls again after a pause within this range, which doubles.
+const PAUSES: std::ops::Range<Duration> = Duration::from_millis(25)..Duration::from_secs(1);
+
+/// Finds the other ranks and connects to its neighbours. It succeeds only once every rank has.
 pub fn join(rendezvous: &Rendezvous, world: World, settings: &Settings) -> Result<Connected> {
-    with_roster(rendezvous, world, settings, |client, Registered { roster, listeners, addressing }| {
-        let invitation =
-            mesh::Invitation { world, cards: &roster, listeners, secret: rendezvous.secret, site: addressing };
-        let connected = mesh::connect(client.reactor, invitation, settings, &mut || client.hear().map(drop))?;
+    join_as(false, rendezvous, world, settings, settings)
+}
+
+/// Joins again, to admit replacements. The deadline and the interrupt of `joining` hold only until then.
+pub fn rejoin(rendezvous: &Rendezvous, world: World, joining: &Settings, settings: &Settings) -> Result<Connected> {
+    join_as(true, rendezvous, world, joining, settings)
+}
+
+fn join_as(
+    is_survivor: bool,
+    rendezvous: &Rendezvous,
+    world: World,
+    settings: &Settings,
+    lasting: &Settings,
+) -> Result<Connected> {
+    let secret = Arc::new(rendezvous.secret);
+    let listen = |addressing: &Addressing| {
+        let node = Node::open(addressing, &secret, settings)?;
+        let mut info = PeerInfo::behind(node.listeners, addressing, settings)?;
+        info.is_survivor = is_survivor;
+        Ok((info, node))
+    };
+    with_roster(rendezvous, world, settings, listen, |client, Registered { roster, listeners: node, addressing }| {
+        let is_replacement = !is_survivor && roster.iter().any(|info| info.is_survivor);
+        let origin =
+            Some(Origin { ranks: world.ranks, rendezvous: rendezvous.named.as_ref().map(|_| rendezvous.clone()) });
+        let network = Network::joined(Access { node, secret: secret.clone(), addressing }, world, roster, lasting)?;
+        let mut watch = || {
+            client.reactor.wait_for(Duration::ZERO);
+            client.hear().and_then(|_| check_interrupt(world, settings))
+        };
+        let connected = Connected { origin, is_replacement, ..network.connect(settings.timeout, &mut watch)? };
         client.send(&ClientMessage::Finished(Vec::new()));
         // The ranks that miss a connection reach their deadline first, and know whom to name.
         let verdict = client.demand(settings.timeout + REPLY);
@@ -31,24 +66,29 @@ pub fn join(rendezvous: &Rendezvous, world: World, settings: &Settings) -> Resul
 }
 
 /// What a rank has once all have come to the rendezvous.
-pub struct Registered {
+pub struct Registered<L> {
     pub roster: Vec<PeerInfo>,
-    pub listeners: Listeners,
+    pub listeners: L,
     pub addressing: Addressing,
 }
 
-/// Registers with the rendezvous, and runs `work` once all ranks have. A failure reaches them all.
-pub fn with_roster<T>(
+/// Registers what `listen` opens with the rendezvous, and runs `work` once all ranks have. A failure reaches them all.
+pub fn with_roster<L, T>(
     rendezvous: &Rendezvous,
     world: World,
     settings: &Settings,
-    work: impl FnOnce(&mut Client, Registered) -> Result<T>,
+    listen: impl FnOnce(&Addressing) -> Result<(PeerInfo, L)>,
+    work: impl FnOnce(&mut Client, Registered<L>) -> Result<T>,
 ) -> Result<T> {
     let (reactor, mut server, mut waited) = (&Reactor::default(), None, Stopwatch::start());
     let socket = Discovery { reactor, rendezvous, world, settings }.connect(&mut server, &mut waited)?;
-    let (connection, hosted_by) = (Framed::new(socket), rendezvous.opener());
-    let mut client = Client { reactor, connection, world, settings, hosted_by, has_verdict: false };
-    let registered = client.register(rendezvous, settings.timeout.saturating_sub(waited.read()));
+    let addressing = Addressing::new(&socket, rendezvous.is_private, settings);
+    let mut client = Client::new(Discovery { reactor, rendezvous, world, settings }, socket)?;
+    let patience = settings.timeout.saturating_sub(waited.read());
+    let registered = addressing.and_then(|addressing| {
+        let (info, listeners) = listen(&addressing)?;
+        Ok(Registered { roster: client.register(info, patience)?, listeners, addressing })
+    });
     registered.and_then(|registered| work(&mut client, registered)).map_err(|error| {
         let error = client.share(error);
         server.inspect(|server| server.wait_for_latecomers(settings));
@@ -58,7 +98,14 @@ pub fn with_roster<T>(
 
 pub struct Client<'a> {
     pub reactor: &'a Reactor,
-    connection: Framed,
+    discovery: Discovery<'a>,
+    address: SocketAddr,
+    contact: Contact<'a>,
+    /// What opens each call, and what has been said since the last one ended.
+    introduction: Vec<u8>,
+    unsent: Vec<u8>,
+    pause: Duration,
+    has_roster: bool,
     world: World,
     settings: &'a Settings,
     hosted_by: Option<usize>,
@@ -66,14 +113,42 @@ pub struct Client<'a> {
     has_verdict: bool,
 }
 
-impl Client<'_> {
-    fn register(&mut self, rendezvous: &Rendezvous, patience: Duration) -> Result<Registered> {
-        let (World { rank, ranks }, settings) = (self.world, self.settings);
-        let addressing = Addressing::new(self.connection.socket(), rendezvous.is_private, settings)?;
-        let (info, listeners) = PeerInfo::new(Some(&addressing), settings)?;
-        self.send(&ClientMessage::Join { rank, ranks, process: process_token(), info });
+/// A rendezvous with too few descriptors for a connection to every rank has some of them call now and then.
+enum Contact<'a> {
+    Open(Framed),
+    Paused { until: Instant },
+    Calling(Conversation<'a, io::Result<Socket>>),
+}
+
+impl<'a> Client<'a> {
+    fn new(discovery: Discovery<'a>, socket: Socket) -> Result<Self> {
+        let Discovery { reactor, rendezvous, world, settings } = discovery;
+        Ok(Self {
+            reactor,
+            discovery,
+            address: socket.peer().map_err(|cause| Error::system("read a socket's address", cause))?,
+            contact: Contact::Open(Framed::new(socket)),
+            introduction: Vec::new(),
+            unsent: Vec::new(),
+            pause: PAUSES.start,
+            has_roster: false,
+            world,
+            settings,
+            hosted_by: rendezvous.opener(),
+            has_verdict: false,
+        })
+    }
+
+    fn register(&mut self, info: PeerInfo, patience: Duration) -> Result<Vec<PeerInfo>> {
+        let World { rank, ranks } = self.world;
+        let message = ClientMessage::Join { rank, ranks, process: process_token(), info };
+        self.introduction = wire::encode(&message);
+        self.send(&message);
         match self.demand(patience)? {
-            ServerMessage::Roster(roster) if roster.len() == ranks => Ok(Registered { roster, listeners, addressing }),
+            ServerMessage::Roster(roster) if roster.len() == ranks => {
+                self.has_roster = true;
+                Ok(roster)
+            }
             _ => Err(self.blame_host(ErrorKind::Protocol, "sent no proper roster")),
         }
     }
@@ -89,12 +164,52 @@ impl Client<'_> {
     }
 
     pub fn send(&mut self, message: &ClientMessage) {
-        self.connection.send(&wire::encode(message));
+        match &mut self.contact {
+            Contact::Open(connection) => connection.send(&wire::encode(message)),
+            Contact::Paused { until } => {
+                *until = Instant::now();
+                self.unsent.extend(wire::encode(message));
+            }
+            Contact::Calling(_) => self.unsent.extend(wire::encode(message)),
+        }
+        self.pause = PAUSES.start;
+    }
+
+    fn receive(&mut self) -> Option<io::Result<ServerMessage>> {
+        loop {
+            self.contact = match &mut self.contact {
+                Contact::Open(connection) => match self.reactor.receive(connection)? {
+                    Ok(ServerMessage::CallAgain) => self.paused(),
+                    answer => return Some(answer),
+                },
+                Contact::Paused { until } if Instant::now() < *until => return None,
+                Contact::Paused { .. } => {
+                    let (discovery, address) = (self.discovery, self.address);
+                    Contact::Calling(Box::pin(async move { discovery.call(address).await }))
+                }
+                Contact::Calling(call) => match advance(call)? {
+                    Ok(socket) => {
+                        let mut connection = Framed::new(socket);
+                        connection.send(&[self.introduction.clone(), std::mem::take(&mut self.unsent)].concat());
+                        Contact::Open(connection)
+                    }
+                    // The call may have come between one job's rendezvous and the next one's.
+                    Err(_) if !self.has_roster && self.discovery.rendezvous.named.is_some() => self.paused(),
+                    Err(cause) if handshake::was_hung_up(&cause) => self.paused(),
+                    Err(cause) => return Some(Err(cause)),
+                },
+            };
+        }
+    }
+
+    fn paused(&mut self) -> Contact<'a> {
+        self.pause = (2 * self.pause).min(PAUSES.end);
+        Contact::Paused { until: Instant::now() + self.pause }
     }
 
     /// An answer that has arrived, other than a failure.
     pub fn hear(&mut self) -> Result<Option<ServerMessage>> {
-        while let Some(answer) = self.reactor.receive(&mut self.connection) {
+        while let Some(answer) = self.receive() {
             match answer {
                 Ok(ServerMessage::HostedBy(rank)) => self.hosted_by = Some(rank),
                 Ok(ServerMessage::Failed(error)) => {

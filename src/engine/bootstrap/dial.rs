@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use super::addressing::Addressing;
 use super::handshake;
 use super::peer_info::PeerInfo;
-use super::reactor::{Job, Reactor};
+use super::reactor::{Conversation, Reactor};
 use crate::os::{self, Socket};
 
 /// How often a listener may hang up on us before we give up.
@@ -24,7 +24,6 @@ const AFTER_REFUSAL: Duration = Duration::from_secs(1);
 /// Connects to `peer`, and runs `greet`, whose `InvalidData` means that some other listener answered.
 ///
 /// Looking up and connecting give up after `patience`; `greet` has no limit. An error reads "at [addresses]: cause".
-#[allow(dead_code)]
 pub async fn peer(
     reactor: &Reactor,
     peer: &PeerInfo,
@@ -68,7 +67,7 @@ async fn try_all(
     deadline: &Cell<Instant>,
     greet: &impl AsyncFn(&Socket) -> io::Result<()>,
 ) -> io::Result<Socket> {
-    let connect = |address| -> Job<'_, _> {
+    let connect = |address| -> Conversation<'_, _> {
         Box::pin(async move {
             let outcome = until(reactor, deadline, reactor.dial(address)).await;
             if outcome.as_ref().is_err_and(is_answer) {

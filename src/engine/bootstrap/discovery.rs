@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::dial;
 use super::handshake;
 use super::lookup::{self, Host};
-use super::reactor::{Job, Reactor, advance, advance_all};
+use super::reactor::{Conversation, Reactor, advance, advance_all};
 use super::rendezvous::Rendezvous;
 use super::server::{ClientMessage, Server};
 use crate::config::{Settings, launcher};
@@ -29,6 +29,7 @@ pub fn check_interrupt(world: World, settings: &Settings) -> Result<()> {
     Ok(())
 }
 
+#[derive(Clone, Copy)]
 pub struct Discovery<'a> {
     pub reactor: &'a Reactor,
     pub rendezvous: &'a Rendezvous,
@@ -61,7 +62,7 @@ impl Discovery<'_> {
         self.find(Some(reached?), waited)
     }
 
-    async fn call(&self, address: SocketAddr) -> io::Result<Socket> {
+    pub async fn call(&self, address: SocketAddr) -> io::Result<Socket> {
         let socket = self.reactor.dial(address).await?;
         socket.set_tcp_nodelay(true).and_then(|()| socket.watch_host(self.settings.host_timeout))?;
         handshake::connect(self.reactor, &socket, &self.rendezvous.server_secret()).await.map(|()| socket)
@@ -70,7 +71,7 @@ impl Discovery<'_> {
     /// If this job's rendezvous is open already, nothing tells the two jobs' other ranks apart, so both must fail.
     fn refuse_duplicate(&self, taken: &[SocketAddr]) -> Result<()> {
         let deadline = Cell::new(Instant::now() + REPLY);
-        let call = |&address| Box::pin(dial::until(self.reactor, &deadline, self.call(address))) as Job<'_, _>;
+        let call = |&address| Box::pin(dial::until(self.reactor, &deadline, self.call(address))) as Conversation<'_, _>;
         let mut calls: Vec<_> = taken.iter().map(call).collect();
         let first = loop {
             match advance_all(&mut calls).into_iter().find_map(Result::ok) {
@@ -114,7 +115,7 @@ impl Discovery<'_> {
     /// Tries `addresses` after a `pause`.
     async fn round(&self, addresses: Vec<SocketAddr>, pause: Duration) -> Result<Socket, Vec<(SocketAddr, io::Error)>> {
         self.reactor.pause(pause).await;
-        let call = |address| -> Job<'_, _> {
+        let call = |address| -> Conversation<'_, _> {
             Box::pin(async move { self.call(address).await.map_err(|cause| (address, cause)) })
         };
         self.reactor.first_of(addresses.into_iter().map(call)).await
@@ -123,11 +124,11 @@ impl Discovery<'_> {
     /// Calls until the rendezvous answers, at `own` if this rank has opened it.
     fn find(&self, own: Option<Vec<SocketAddr>>, waited: &mut Stopwatch) -> Result<Socket> {
         let Self { reactor, rendezvous, world, settings } = *self;
-        let look_up = |hosts, pause, now| Box::pin(self.look_up(hosts, pause, now > DOUBT)) as Job<'_, Lookup>;
+        let look_up = |hosts, pause, now| Box::pin(self.look_up(hosts, pause, now > DOUBT)) as Conversation<'_, Lookup>;
         let mut lookup = own.is_none().then(|| look_up(rendezvous.hosts.clone(), Duration::ZERO, Duration::ZERO));
         let (mut addresses, mut unresolved, mut causes) = (own.unwrap_or_default(), Vec::new(), None);
         // Rounds overlap, so that a silent stranger on one candidate port does not stop us trying the others.
-        let (mut rounds, mut newest) = (Vec::<Job<'_, _>>::new(), None);
+        let (mut rounds, mut newest) = (Vec::<Conversation<'_, _>>::new(), None);
         loop {
             let now = waited.read();
             if let Some(found) = lookup.as_mut().and_then(advance) {

@@ -10,8 +10,7 @@ use bytemuck::{Pod, Zeroable};
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-use super::reactor::{Job, Reactor, advance};
-pub(crate) use crate::os::random;
+use super::reactor::{Conversation, Reactor, advance};
 use crate::os::{self, Socket};
 use crate::{Error, Result};
 
@@ -20,7 +19,7 @@ pub const MARK: [u8; 8] = *b"ncclstub";
 /// Changes with any change to the wire. It is sent in native order, as data is, so it checks that too.
 pub const VERSION: u32 = 2;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Secret {
     key: [u8; 32],
     /// Whether the TCP connections that this admits must be encrypted. Derived secrets inherit it.
@@ -70,15 +69,6 @@ struct Greeting {
     nonce: [u8; 16],
 }
 
-/// Who is calling whom, and what for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-pub struct Route {
-    pub from: u32,
-    pub to: u32,
-    pub is_data: u32,
-}
-
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Claim {
@@ -106,7 +96,7 @@ pub async fn connect(reactor: &Reactor, socket: &Socket, secret: &Secret) -> io:
             greeting.version
         ));
     }
-    let claim = Claim { nonce: random().map_err(io::Error::other)?, encrypts: secret.encrypts_on(socket).into() };
+    let claim = Claim { nonce: os::random().map_err(io::Error::other)?, encrypts: secret.encrypts_on(socket).into() };
     let proof = secret.proof(b"caller", &greeting, &claim).finalize().into_bytes().into();
     reactor.write(socket, &Proven { claim, proof }).await?;
     let answer: [u8; 32] = reactor.read(socket).await?;
@@ -124,7 +114,7 @@ pub async fn connect(reactor: &Reactor, socket: &Socket, secret: &Secret) -> io:
 
 /// The listener's side. It returns the index of the one of `secrets` that the caller holds.
 pub async fn accept(reactor: &Reactor, socket: &Socket, secrets: &[Secret]) -> io::Result<usize> {
-    let greeting = Greeting { mark: MARK, version: VERSION, nonce: random().map_err(io::Error::other)? };
+    let greeting = Greeting { mark: MARK, version: VERSION, nonce: os::random().map_err(io::Error::other)? };
     reactor.write(socket, &greeting).await?;
     let Proven { claim, proof } = reactor.read(socket).await?;
     let is_proven = |secret: &Secret| secret.proof(b"caller", &greeting, &claim).verify_slice(&proof).is_ok();
@@ -160,18 +150,6 @@ async fn encrypt_if_claimed(
     Ok(())
 }
 
-/// [`connect`], to the rank that `route` names.
-pub async fn call(reactor: &Reactor, socket: &Socket, secret: &Secret, route: Route) -> io::Result<()> {
-    connect(reactor, socket, &secret.derive(&route.to.to_le_bytes())).await?;
-    reactor.write(socket, &route).await
-}
-
-/// [`accept`], for the rank numbered `to`.
-pub async fn answer(reactor: &Reactor, socket: &Socket, secret: &Secret, to: u32) -> io::Result<Route> {
-    accept(reactor, socket, &[secret.derive(&to.to_le_bytes())]).await?;
-    reactor.read(socket).await
-}
-
 /// Whether a listener hung up during the handshake, as a crowded or closing one does. Another try may work.
 pub fn was_hung_up(error: &io::Error) -> bool {
     matches!(error.kind(), IoKind::UnexpectedEof | IoKind::ConnectionReset | IoKind::BrokenPipe)
@@ -180,19 +158,18 @@ pub fn was_hung_up(error: &io::Error) -> bool {
 /// A listener, and the callers that have yet to prove themselves.
 pub struct Acceptor<'a, T> {
     listener: Socket,
-    callers: VecDeque<(Instant, Job<'a, io::Result<T>>)>,
+    callers: VecDeque<(Instant, Conversation<'a, io::Result<T>>)>,
     capacity: usize,
 }
 
 impl<'a, T> Acceptor<'a, T> {
-    /// Strangers can hold no more descriptors than this, besides those meant for the expected callers.
+    /// Callers that have yet to prove themselves hold no more descriptors than this, or than an eighth of the limit.
     const STRANGERS: usize = 128;
     /// When the queue is full, a caller that has had this long makes way for the next.
     const TURN: Duration = Duration::from_millis(500);
 
-    /// `expected` callers alone never fill the queue, however slow they are.
-    pub fn new(listener: Socket, expected: usize) -> Self {
-        Self { listener, callers: VecDeque::new(), capacity: expected + Self::STRANGERS }
+    pub fn new(listener: Socket) -> Self {
+        Self { listener, callers: VecDeque::new(), capacity: (os::descriptor_limit() / 8).clamp(1, Self::STRANGERS) }
     }
 
     /// Starts `greet` on each new caller, and adds the results that are in to `admitted`. Callers that fail are
@@ -201,7 +178,7 @@ impl<'a, T> Acceptor<'a, T> {
         &mut self,
         reactor: &Reactor,
         admitted: &mut Vec<T>,
-        greet: impl Fn(Socket) -> Job<'a, io::Result<T>>,
+        greet: impl Fn(Socket) -> Conversation<'a, io::Result<T>>,
     ) -> Result<()> {
         let mut failures = Vec::new();
         while failures.is_empty() && (self.callers.len() < self.capacity || self.callers[0].0.elapsed() > Self::TURN) {
@@ -226,6 +203,9 @@ impl<'a, T> Acceptor<'a, T> {
         if was_full && self.callers.len() < self.capacity {
             reactor.wake_at(Instant::now());
         }
+        if let Some((oldest, _)) = self.callers.front().filter(|_| self.callers.len() == self.capacity) {
+            reactor.wake_at((*oldest + Self::TURN).max(Instant::now() + Self::TURN / 10));
+        }
         for cause in failures {
             if os::is_out_of_descriptors(&cause) {
                 return Err(out_of_descriptors(cause));
@@ -237,5 +217,5 @@ impl<'a, T> Acceptor<'a, T> {
 }
 
 pub fn out_of_descriptors(cause: io::Error) -> Error {
-    Error::system("connect to every rank, which takes up to three descriptors for each (see `ulimit -n`)", cause)
+    Error::system("connect to its peers, which takes a descriptor for each link (see `ulimit -n`)", cause)
 }

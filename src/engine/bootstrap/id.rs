@@ -115,10 +115,6 @@ impl UniqueId {
         })
     }
 
-    pub(crate) fn meeting(&self, settings: &Settings) -> Result<Rendezvous> {
-        self.rendezvous(settings)
-    }
-
     fn encode(contents: &Contents) -> Result<Self> {
         let mut bytes = [0; LEN];
         match postcard::to_slice(&(MARK, VERSION, contents), &mut bytes) {

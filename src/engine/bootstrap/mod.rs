@@ -1,17 +1,21 @@
 //! How ranks find each other and connect.
 //!
-//! Each rank opens its listeners and hands its [`PeerInfo`] to a rendezvous, which sends the roster to all. Every
-//! pair then connects directly. Ranks made from an existing communicator swap peer info over its control channel.
+//! Each rank opens its listeners and hands its [`PeerInfo`] to a rendezvous, which sends the roster to all. The
+//! listeners stay open, for the links that are made later and for the communicators that are made from this one.
 
 mod addressing;
 mod client;
+mod connect;
+mod connection;
 mod dial;
 mod discovery;
 mod handshake;
 mod id;
 mod lookup;
 mod mesh;
+mod monitor;
 mod network;
+mod node;
 #[cfg(feature = "encrypt")]
 mod noise;
 mod peer_info;
@@ -20,28 +24,14 @@ mod rendezvous;
 mod server;
 mod threads;
 
-pub use client::join;
+pub use client::{join, rejoin};
+pub use connect::{Connected, Network, Origin};
 pub use handshake::Secret;
 pub use id::UniqueId;
-pub use mesh::{Invitation, connect};
 #[cfg(feature = "cli")]
 pub use network::interfaces;
-pub use peer_info::{Listeners, PeerInfo, Site};
-pub use rendezvous::Meeting;
+pub use peer_info::PeerInfo;
+pub use rendezvous::Rendezvous;
 #[cfg(test)]
-pub use server::{Answer, Report};
+pub use server::{ClientMessage, ServerMessage};
 pub use threads::{meet, wire};
-
-use super::control::Control;
-use super::plan::Plan;
-use super::transport::Link;
-
-/// A rank that is connected to all its peers.
-pub struct Connected {
-    pub control: std::sync::Arc<Control>,
-    pub plan: Plan,
-    pub links: Vec<Link>,
-    pub secret: Secret,
-    /// Where it listened, and its children will. `None` in a world of threads.
-    pub site: Option<Site>,
-}

@@ -1,20 +1,25 @@
 //! What a rank tells the others about itself, and the listeners that it speaks of.
 
-use std::net::SocketAddr;
-
 use serde::{Deserialize, Serialize};
 
-pub use super::addressing::Addressing as Site;
 use super::addressing::{Addressing, PeerAddress};
 use super::handshake::Secret;
 use crate::config::Settings;
 use crate::os::{self, Socket};
 use crate::{Backend, Error, ErrorKind, Result, Transport};
 
+/// Tells a process's listeners from all others, and names the local one.
+pub type ListenerId = [u8; 16];
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PeerInfo {
-    /// Names the rank's local listener, and makes every roster unlike any other.
-    nonce: [u8; 16],
+    /// Makes every roster unlike any other.
+    pub nonce: [u8; 16],
+    pub listener: ListenerId,
+    /// Whether the rank has been in this job before, and joins again to admit replacements.
+    pub is_survivor: bool,
+    /// Tells a kernel's network namespaces apart.
+    namespace: [u8; 8],
     /// The same for ranks that share processors.
     pub host: [u8; 8],
     /// The processors that the rank may use, one bit each.
@@ -30,23 +35,49 @@ pub struct PeerInfo {
     pub address: Option<PeerAddress>,
 }
 
-/// The listeners of a rank that is joining. They close once it is connected.
-#[derive(Default)]
 pub struct Listeners {
     pub local: Option<Socket>,
     pub tcp: Option<Socket>,
+    pub info: ListenerInfo,
+}
+
+#[derive(Clone, Copy)]
+pub struct ListenerInfo {
+    pub id: ListenerId,
+    has_local: bool,
+    port: Option<u16>,
+}
+
+impl Listeners {
+    pub fn open(addressing: &Addressing, settings: &Settings) -> Result<Self> {
+        let id = os::random()?;
+        let local = match (settings.transport != Transport::Tcp).then(|| os::listen_locally(&hex::encode(id))) {
+            Some(Err(cause)) if settings.transport == Transport::Shm => {
+                let message = format_args!("shared memory is required, but cannot be offered: {cause}");
+                return Err(Error::new(ErrorKind::Unavailable, message));
+            }
+            local => local.and_then(Result::ok),
+        };
+        let (tcp, port) =
+            (settings.transport != Transport::Shm).then(|| addressing.listen(settings)).transpose()?.unzip();
+        Ok(Self { info: ListenerInfo { id, has_local: local.is_some(), port }, local, tcp })
+    }
 }
 
 impl PeerInfo {
-    /// Describes the calling thread, and opens its listeners as `addressing` says. A world of threads has none.
-    pub fn new(addressing: Option<&Addressing>, settings: &Settings) -> Result<(Self, Listeners)> {
+    /// Describes the calling thread as a rank with no listeners, as those of a world of threads are.
+    pub fn new(settings: &Settings) -> Result<Self> {
         let mut processors = Vec::new();
         for processor in os::usable_processors() {
             processors.resize(processor / 64 + 1, 0);
             processors[processor / 64] |= 1 << (processor % 64);
         }
-        let mut info = Self {
+        let namespace = std::fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
+        Ok(Self {
             nonce: os::random()?,
+            listener: ListenerId::default(),
+            is_survivor: false,
+            namespace: Secret::from_text(&["namespace", &namespace.to_string_lossy()]).prefix(),
             host: Secret::from_text(&["host", &os::kernel_identity()]).prefix(),
             processors,
             quota: os::cpu_quota(),
@@ -55,40 +86,22 @@ impl PeerInfo {
             allows_tcp: settings.transport != Transport::Shm,
             wants_gpu: settings.device.is_some() || settings.backend == Backend::Nccl,
             address: None,
-        };
-        let mut listeners = Listeners::default();
-        let Some(addressing) = addressing else { return Ok((info, listeners)) };
-        if info.allows_shm {
-            match os::listen_locally(&info.local_name()) {
-                Ok(listener) => listeners.local = Some(listener),
-                Err(_) if info.allows_tcp => info.allows_shm = false,
-                Err(cause) => {
-                    let message = format_args!("shared memory is required, but cannot be offered: {cause}");
-                    return Err(Error::new(ErrorKind::Unavailable, message));
-                }
-            }
-        }
-        if info.allows_tcp {
-            let (listener, address) = addressing.listen(settings)?;
-            (listeners.tcp, info.address) = (Some(listener), Some(address));
-        }
-        Ok((info, listeners))
+        })
+    }
+
+    /// Describes the calling thread as a rank behind `listeners`.
+    pub fn behind(listeners: ListenerInfo, addressing: &Addressing, settings: &Settings) -> Result<Self> {
+        let address = listeners.port.map(|port| addressing.address(port, settings));
+        Ok(Self { listener: listeners.id, allows_shm: listeners.has_local, address, ..Self::new(settings)? })
     }
 
     pub fn local_name(&self) -> String {
-        hex::encode(self.nonce)
+        hex::encode(self.listener)
     }
 
-    /// Where a rank at `addressing` can dial this one. Names are looked up once, and the call blocks meanwhile.
-    pub fn addresses(&self, addressing: &Addressing) -> Result<Vec<SocketAddr>> {
-        let (reactor, Some(address)) = (super::reactor::Reactor::default(), &self.address) else { return Ok(vec![]) };
-        let mut lookup: super::reactor::Job<'_, _> = Box::pin(addressing.candidates(&reactor, address));
-        loop {
-            match super::reactor::advance(&mut lookup) {
-                Some(found) => return found.map_err(|cause| Error::system("find a peer", cause)),
-                None => reactor.wait(),
-            }
-        }
+    /// Whether the two are expected to share memory. Only trying it can tell for certain.
+    pub fn can_share_memory_with(&self, other: &Self) -> bool {
+        self.allows_shm && other.allows_shm && (self.host, self.namespace) == (other.host, other.namespace)
     }
 
     /// Whether the ranks of `roster` that share this one's CPU quota would overdraw it if they all spun.

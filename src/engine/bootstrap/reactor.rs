@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::future::poll_fn;
 use std::io::{self, ErrorKind, IoSlice};
 use std::net::SocketAddr;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
@@ -13,29 +13,29 @@ use bytemuck::Pod;
 use serde::de::DeserializeOwned;
 
 use crate::engine::wire::Framed;
-use crate::os::{Interest, Poller, Socket};
+use crate::os::{Doorbell, Interest, Poller, Socket};
 
 /// The longest sleep, after which a loop looks at its deadline and whatever else it watches.
 const TICK: Duration = Duration::from_millis(20);
 
-pub type Job<'a, T> = Pin<Box<dyn Future<Output = T> + 'a>>;
+pub type Conversation<'a, T> = Pin<Box<dyn Future<Output = T> + 'a>>;
 
-/// Advances `job`, and returns its result if it has one.
-pub fn advance<T>(job: &mut Job<'_, T>) -> Option<T> {
-    match job.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+/// Advances `conversation`, and returns its result if it has one.
+pub fn advance<T>(conversation: &mut Conversation<'_, T>) -> Option<T> {
+    match conversation.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
         Poll::Ready(output) => Some(output),
         Poll::Pending => None,
     }
 }
 
-/// Advances all `jobs`, and takes out those that finish.
-pub fn advance_all<T>(jobs: &mut Vec<Job<'_, T>>) -> Vec<T> {
+/// Advances all `conversations`, and takes out those that finish.
+pub fn advance_all<T>(conversations: &mut Vec<Conversation<'_, T>>) -> Vec<T> {
     let mut outputs = Vec::new();
-    jobs.retain_mut(|job| advance(job).map(|output| outputs.push(output)).is_none());
+    conversations.retain_mut(|conversation| advance(conversation).map(|output| outputs.push(output)).is_none());
     outputs
 }
 
-/// A loop advances all its jobs, then calls [`wait`](Self::wait).
+/// A loop advances all its conversations, then calls [`wait`](Self::wait).
 #[derive(Default)]
 pub struct Reactor {
     wanted: RefCell<Vec<Interest>>,
@@ -46,7 +46,12 @@ pub struct Reactor {
 
 impl Reactor {
     pub fn wait(&self) {
-        let timeout = self.alarm.take().map_or(TICK, |alarm| alarm.saturating_duration_since(Instant::now()).min(TICK));
+        self.wait_for(TICK);
+    }
+
+    pub fn wait_for(&self, limit: Duration) {
+        let timeout =
+            self.alarm.take().map_or(limit, |alarm| alarm.saturating_duration_since(Instant::now()).min(limit));
         let (wanted, mut poller) = (self.wanted.take(), Poller::default());
         let ready = poller.wait(wanted.iter().copied(), timeout);
         self.idle
@@ -69,9 +74,36 @@ impl Reactor {
         outcome
     }
 
-    /// The next message on `line`, if one is here.
-    pub fn receive<T: DeserializeOwned>(&self, line: &mut Framed) -> Option<io::Result<T>> {
-        self.attempt(line.interest(), || line.receive()?.ok_or_else(|| ErrorKind::WouldBlock.into()))
+    /// The next message on `connection`, if one is here.
+    pub fn receive<T: DeserializeOwned>(&self, connection: &mut Framed) -> Option<io::Result<T>> {
+        if connection.has_unsent() {
+            let interest = connection.socket().interest(true);
+            self.attempt(interest, || if connection.flush() { Ok(()) } else { Err(ErrorKind::WouldBlock.into()) });
+        }
+        let interest = connection.socket().interest(false);
+        self.attempt(interest, || connection.receive()?.ok_or_else(|| ErrorKind::WouldBlock.into()))
+    }
+
+    pub async fn next_message<T: DeserializeOwned>(&self, connection: &mut Framed) -> io::Result<T> {
+        poll_fn(|_| self.receive(connection).map_or(Poll::Pending, Poll::Ready)).await
+    }
+
+    /// Silences `doorbell`, and has its next ring end a wait.
+    pub fn answer_doorbell(&self, doorbell: &Doorbell) {
+        self.attempt::<()>(doorbell.interest(), || {
+            doorbell.silence();
+            Err(ErrorKind::WouldBlock.into())
+        });
+    }
+
+    /// Gives `conversation` up after `limit`.
+    pub async fn within<T>(&self, limit: Duration, conversation: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+        let (mut conversation, mut limit) = (pin!(conversation), pin!(self.pause(limit)));
+        poll_fn(|context| match conversation.as_mut().poll(context) {
+            Poll::Pending => limit.as_mut().poll(context).map(|()| Err(ErrorKind::TimedOut.into())),
+            ready => ready,
+        })
+        .await
     }
 
     pub async fn retry<T>(&self, interest: Interest, mut action: impl FnMut() -> io::Result<T>) -> io::Result<T> {
@@ -121,11 +153,14 @@ impl Reactor {
         Ok(())
     }
 
-    /// Runs `jobs` until one succeeds, or gives all their errors. Each gets a head start on the next,
+    /// Runs `conversations` until one succeeds, or gives all their errors. Each gets a head start on the next,
     /// which a failure cuts short, so earlier ones are preferred and one that hangs costs little.
-    pub async fn first_of<T, E>(&self, jobs: impl IntoIterator<Item = Job<'_, Result<T, E>>>) -> Result<T, Vec<E>> {
+    pub async fn first_of<T, E>(
+        &self,
+        conversations: impl IntoIterator<Item = Conversation<'_, Result<T, E>>>,
+    ) -> Result<T, Vec<E>> {
         const HEAD_START: Duration = Duration::from_millis(100);
-        let (mut waiting, mut running, mut errors) = (jobs.into_iter().peekable(), Vec::new(), Vec::new());
+        let (mut waiting, mut running, mut errors) = (conversations.into_iter().peekable(), Vec::new(), Vec::new());
         let mut next_start = Instant::now();
         poll_fn(|_| {
             let mut index = 0;
@@ -143,7 +178,10 @@ impl Reactor {
                     }
                     Some(None) => index += 1,
                     None if running.is_empty() => return Poll::Ready(Err(std::mem::take(&mut errors))),
-                    None => return Poll::Pending,
+                    None => {
+                        waiting.peek().inspect(|_| self.wake_at(next_start));
+                        return Poll::Pending;
+                    }
                 }
             }
         })

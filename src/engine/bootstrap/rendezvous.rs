@@ -15,6 +15,7 @@ const CANDIDATES: usize = 8;
 const FIRST_CANDIDATE: u16 = 20000;
 const CANDIDATE_RANGE: u16 = 12000;
 
+#[derive(Clone)]
 pub struct Rendezvous {
     /// Ways to reach one host, best first.
     pub hosts: Vec<Host>,
@@ -126,5 +127,3 @@ fn candidates(key: &str, settings: &Settings) -> Vec<u16> {
     let len = ports.len();
     ports.cycle().skip(hash % len).take(count.min(len)).collect()
 }
-
-pub use Rendezvous as Meeting;

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::handshake::{self, Acceptor, Secret};
 use super::peer_info::PeerInfo;
-use super::reactor::{Job, Reactor};
+use super::reactor::{Conversation, Reactor};
 use super::rendezvous::Rendezvous;
 use crate::config::Settings;
 use crate::engine::wire::{self, Framed};
@@ -27,6 +27,9 @@ pub const MISMATCH_LINGER: Duration = Duration::from_secs(1);
 const DUPLICATE_LINGER: Duration = Duration::from_secs(5);
 /// The same for an id, whose maker does not wait for it.
 const ID_LINGER: Duration = Duration::from_secs(10);
+
+/// How long the ranks that call again are waited for, after the last one came, to be told how the join ended.
+const CALL_LINGER: Duration = Duration::from_secs(5);
 
 /// What a rank says to the rendezvous.
 #[derive(Debug, Serialize, Deserialize)]
@@ -52,6 +55,8 @@ pub enum ServerMessage {
     HostedBy(usize),
     Roster(Vec<PeerInfo>),
     AllFinished(Vec<Vec<u8>>),
+    /// There is no descriptor to spare for this connection: hang up, and call again for the next answer.
+    CallAgain,
     Failed(WireError),
 }
 
@@ -71,6 +76,7 @@ fn spawn(listener: Socket, rendezvous: &Rendezvous, settings: &Settings, flags: 
         is_for_id: rendezvous.named.is_none(),
         rank_variable: rendezvous.named.as_ref().and_then(|named| named.rank_variable),
         requires_encryption: rendezvous.named.is_none() && settings.encrypt,
+        room: (os::descriptor_limit() / 4).max(os::descriptor_limit().saturating_sub(512)),
         ..State::default()
     };
     // A rank that does not encrypt is let in, so that all can be told of the mismatch.
@@ -116,6 +122,8 @@ impl Drop for Server {
 struct Registration {
     connection: Framed,
     rank: Option<usize>,
+    /// Whether the rank has been told to call again, so that the end of this connection means nothing.
+    is_dismissed: bool,
 }
 
 #[derive(Default)]
@@ -133,22 +141,33 @@ struct State {
     finished: BTreeMap<usize, Vec<u8>>,
     failure: Option<(Error, Instant)>,
     has_duplicate: bool,
+    /// How many more ranks may keep their connections.
+    room: usize,
+    /// The others, each with whether it has the roster, until they have been told how the join ended.
+    callers: BTreeMap<usize, bool>,
+    last_told: Option<Instant>,
 }
 
 fn serve(listener: Socket, secret: Secret, mut state: State, settings: &Settings, flags: &Flags) {
     let (reactor, mut unused) = (&Reactor::default(), Stopwatch::start());
     // A rank that is turned away here calls again, so none needs a place kept for it.
-    let mut acceptor = Some(Acceptor::new(listener, 0));
-    let mut clients = Vec::<Registration>::new();
-    let greet = |socket: Socket| -> Job<'_, _> {
+    let mut acceptor = Some(Acceptor::new(listener));
+    let (mut clients, mut has_sent_roster) = (Vec::<Registration>::new(), false);
+    let most_passing = (os::descriptor_limit() / 8).max(1);
+    let greet = |socket: Socket| -> Conversation<'_, _> {
         Box::pin(async move {
             socket.set_tcp_nodelay(true).and_then(|()| socket.watch_host(settings.host_timeout))?;
             handshake::accept(reactor, &socket, &[secret]).await?;
-            Ok(Registration { connection: Framed::new(socket), rank: None })
+            Ok(Registration { connection: Framed::new(socket), rank: None, is_dismissed: false })
         })
     };
     loop {
-        if let Some(Err(error)) = acceptor.as_mut().map(|acceptor| acceptor.admit(reactor, &mut clients, greet)) {
+        // Those who were told to call again must hang up before more come.
+        let has_room =
+            clients.iter().filter(|client| client.rank.is_none() || client.is_dismissed).count() < most_passing;
+        if let Some(Err(error)) =
+            acceptor.as_mut().filter(|_| has_room).map(|acceptor| acceptor.admit(reactor, &mut clients, greet))
+        {
             state.fail(error.context("the rendezvous failed"));
         }
         let must_stop = flags.must_stop.load(Ordering::Relaxed);
@@ -164,23 +183,29 @@ fn serve(listener: Socket, secret: Secret, mut state: State, settings: &Settings
         if let (None, Some(rank)) = (hosted_by, state.hosted_by) {
             announce(&mut clients, &ServerMessage::HostedBy(rank));
         }
-        if let Some((error, since)) = &state.failure {
+        if let Some((error, since)) = &state.failure.clone() {
             announce(&mut clients, &ServerMessage::Failed(error.into()));
-            clients.retain(|client| client.rank.is_none());
-            if must_stop || since.elapsed() >= state.linger(error, acceptor.is_some()).min(settings.timeout) {
+            clients.retain(|client| client.rank.is_none() || client.is_dismissed);
+            let linger = state.linger(error, !has_sent_roster).min(settings.timeout);
+            if must_stop || since.elapsed() >= linger && !state.awaits_callers() {
                 return;
             }
         } else if state.roster.is_empty() {
             if unused.read() > settings.timeout {
                 return;
             }
-        } else if acceptor.is_some() && state.arrivals == state.roster.len() {
+        } else if !has_sent_roster && state.is_full() {
             // Closing first keeps a quick rank's next job from reaching this one's listener.
-            acceptor = None;
+            acceptor.take_if(|_| state.callers.is_empty());
+            has_sent_roster = true;
             announce(&mut clients, &ServerMessage::Roster(state.roster.iter().flatten().cloned().collect()));
             reactor.wake_at(Instant::now());
-        } else if state.finished.len() == state.roster.len() {
+        } else if state.finished.len() == state.roster.len() && !state.awaits_callers() {
+            drop(acceptor);
             return announce(&mut clients, &ServerMessage::AllFinished(state.finished.into_values().collect()));
+        }
+        if !has_room {
+            reactor.wake_at(Instant::now() + Duration::from_millis(1));
         }
         reactor.wait();
     }
@@ -188,12 +213,49 @@ fn serve(listener: Socket, secret: Secret, mut state: State, settings: &Settings
 
 fn announce(clients: &mut [Registration], answer: &ServerMessage) {
     let frame = wire::encode(answer);
-    clients.iter_mut().filter(|client| client.rank.is_some()).for_each(|client| client.connection.send(&frame));
+    clients
+        .iter_mut()
+        .filter(|client| client.rank.is_some() && !client.is_dismissed)
+        .for_each(|client| client.connection.send(&frame));
 }
 
 impl State {
     fn fail(&mut self, error: Error) {
         self.failure.get_or_insert((error, Instant::now()));
+    }
+
+    fn is_full(&self) -> bool {
+        !self.roster.is_empty() && self.roster.iter().all(Option::is_some)
+    }
+
+    /// Once the join has ended: whether a rank is still expected to call for the outcome.
+    fn awaits_callers(&mut self) -> bool {
+        !self.callers.is_empty() && self.last_told.get_or_insert_with(Instant::now).elapsed() < CALL_LINGER
+    }
+
+    /// Gives `client` the answer that `rank` is due, if it is one of this join's, and has it call again.
+    fn dismiss(&mut self, client: &mut Registration, rank: Option<usize>) {
+        let answer = rank.and_then(|rank| {
+            let outcome = match &self.failure {
+                Some((error, _)) => ServerMessage::Failed(error.into()),
+                None if self.finished.len() == self.roster.len() => {
+                    ServerMessage::AllFinished(self.finished.values().cloned().collect())
+                }
+                None => {
+                    let is_full = self.is_full();
+                    let is_due = is_full && self.callers.insert(rank, is_full) != Some(true);
+                    self.callers.entry(rank).or_default();
+                    return is_due.then(|| ServerMessage::Roster(self.roster.iter().flatten().cloned().collect()));
+                }
+            };
+            self.callers.remove(&rank);
+            self.last_told = Some(Instant::now());
+            Some(outcome)
+        });
+        let answers =
+            self.hosted_by.map(ServerMessage::HostedBy).into_iter().chain(answer).chain([ServerMessage::CallAgain]);
+        client.connection.send(&answers.flat_map(|answer| wire::encode(&answer)).collect::<Vec<_>>());
+        (client.rank, client.is_dismissed) = (rank, true);
     }
 
     /// How long after `error` a rank that comes is still told of it.
@@ -214,6 +276,21 @@ impl State {
     fn attend(&mut self, reactor: &Reactor, client: &mut Registration) -> bool {
         while let Some(report) = reactor.receive(&mut client.connection) {
             match (report, client.rank) {
+                (Ok(ClientMessage::Join { rank, info, .. }), None)
+                    if self
+                        .roster
+                        .get(rank)
+                        .and_then(Option::as_ref)
+                        .is_some_and(|known| known.nonce == info.nonce) =>
+                {
+                    self.dismiss(client, Some(rank));
+                }
+                // It belongs to the next job at this address.
+                (Ok(ClientMessage::Join { .. }), None)
+                    if self.finished.len() == self.roster.len() && self.is_full() =>
+                {
+                    self.dismiss(client, None)
+                }
                 (Ok(ClientMessage::Join { rank, ranks, process, info }), None) => {
                     (client.rank, self.arrivals) = (Some(rank), self.arrivals + 1);
                     World::new(rank, ranks)
@@ -222,6 +299,11 @@ impl State {
                     match self.hosted_by {
                         Some(host) => client.connection.send(&wire::encode(&ServerMessage::HostedBy(host))),
                         None => self.hosted_by = (process == process_token()).then_some(rank),
+                    }
+                    match self.room.checked_sub(1) {
+                        Some(room) => self.room = room,
+                        None if self.hosted_by == Some(rank) => {}
+                        None => self.dismiss(client, Some(rank)),
                     }
                 }
                 (Ok(ClientMessage::Overdue(timeout)), Some(rank)) => {
@@ -238,7 +320,7 @@ impl State {
                     self.fail(error.into());
                 }
                 (_, rank) => {
-                    if let Some(rank) = rank {
+                    if let Some(rank) = rank.filter(|_| !client.is_dismissed) {
                         self.fail(Error::of_rank(
                             ErrorKind::RankLost,
                             rank,
@@ -310,7 +392,3 @@ pub fn never_joined(absent: &[usize], timeout: Duration) -> Error {
     let predicate = format_args!("did not join{others} (timed out after {timeout:?})");
     Error::of_rank(ErrorKind::Timeout, absent.first().copied().unwrap_or_default(), predicate)
 }
-
-pub use check_rank as check_seat;
-#[cfg(test)]
-pub use {ClientMessage as Report, ServerMessage as Answer};

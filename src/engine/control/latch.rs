@@ -19,16 +19,16 @@ use crate::{Error, Result};
 pub struct Latch {
     /// Calls numbered up to this may still finish.
     spared: AtomicU64,
-    failure: Mutex<Option<Failure>>,
+    failure: Mutex<Option<FirstError>>,
 }
 
-struct Failure {
+struct FirstError {
     cause: Error,
     /// The cause with the name of the first operation that it ended.
     named: Option<Error>,
 }
 
-impl Failure {
+impl FirstError {
     /// Names `operation` in it, unless one has been.
     fn name(&mut self, operation: Option<&dyn Display>) -> &Error {
         if let (None, Some(operation)) = (&self.named, operation) {
@@ -43,7 +43,7 @@ impl Latch {
         Self { spared: AtomicU64::new(u64::MAX), failure: Mutex::new(None) }
     }
 
-    fn failure(&self) -> MutexGuard<'_, Option<Failure>> {
+    fn failure(&self) -> MutexGuard<'_, Option<FirstError>> {
         self.failure.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -54,7 +54,7 @@ impl Latch {
         // Relaxed: a reader that sees this then takes the lock, which orders the rest.
         self.spared.fetch_min(spared.min(u64::MAX - 1), Ordering::Relaxed);
         let is_first = failure.is_none();
-        failure.get_or_insert_with(|| Failure { cause: error.clone(), named: None }).name(operation);
+        failure.get_or_insert_with(|| FirstError { cause: error.clone(), named: None }).name(operation);
         is_first
     }
 
@@ -104,21 +104,21 @@ mod model {
             let aborts = ["first", "second"].map(|reason| {
                 let shared = shared.clone();
                 thread::spawn(move || {
-                    let (latch, rung, ringing) = &*shared;
+                    let (latch, is_woken, waking) = &*shared;
                     let won = latch.set(&Error::argument(reason), 0, None);
-                    *rung.lock().unwrap() = true;
-                    ringing.notify_one();
+                    *is_woken.lock().unwrap() = true;
+                    waking.notify_one();
                     won.then_some(reason)
                 })
             });
-            let (latch, rung, ringing) = &*shared;
+            let (latch, is_woken, waking) = &*shared;
             let seen = loop {
                 if let Err(error) = latch.check(1) {
                     break error.to_string();
                 }
-                let mut rung = rung.lock().unwrap();
-                while !std::mem::take(&mut *rung) {
-                    rung = ringing.wait(rung).unwrap();
+                let mut is_woken = is_woken.lock().unwrap();
+                while !std::mem::take(&mut *is_woken) {
+                    is_woken = waking.wait(is_woken).unwrap();
                 }
             };
             let winners: Vec<_> = aborts.into_iter().filter_map(|abort| abort.join().unwrap()).collect();

@@ -1,14 +1,13 @@
-use super::*;
+use std::sync::Arc;
+
+use super::state::Control;
 use crate::Config;
 
 /// Three ranks, of which the first has finished collective 1 and then failed. The others are still inside it.
 fn after_a_failure_that_spares_a_call() -> [Arc<Control>; 3] {
     let settings = Config::new().resolve().unwrap();
-    let world = [0, 1, 2].map(|rank| Control::new(World { rank, ranks: 3 }, settings.clone(), Wakeup::for_threads()));
-    for control in &world {
-        control.connect(world.iter().map(|peer| Line::Thread(Arc::downgrade(peer))).collect());
-        control.enter();
-    }
+    let world: [_; 3] = Control::for_threads(vec![settings; 3]).try_into().ok().unwrap();
+    world.iter().for_each(|control| _ = control.enter());
     world[0].complete(1);
     world[0].abort("first");
     assert!(world[1..].iter().all(|control| control.check(1).is_ok() && control.check(2).is_err()));

@@ -13,7 +13,7 @@ use crate::config::Settings;
 use crate::engine::control::{Inquiry, Stalled};
 use crate::engine::transport::{self, Progress};
 use crate::os::Stopwatch;
-use crate::{Error, ErrorKind, Result, os};
+use crate::{Result, os};
 
 /// Attempts before the first yield: a few microseconds, which covers a peer that is already on its way.
 const SPINS: u32 = 128;
@@ -23,8 +23,6 @@ const SOCKET_SPINS: u32 = 16;
 const SPINS_BEFORE_WAKING: u32 = 16;
 /// Waking a sleeper takes tens of microseconds, which is negligible only after a wait about this long.
 const YIELDING: Duration = Duration::from_millis(2);
-/// How long the control channel is given to explain why a data connection ended.
-const EXPLANATION: Duration = Duration::from_millis(150);
 
 /// One unbroken wait.
 #[derive(Default)]
@@ -38,6 +36,8 @@ struct LongStall {
     waited: Duration,
     /// The value of `waited` at the last look for an interrupt.
     polled: Duration,
+    /// The value of `waited` at which to look at the deadline again.
+    due: Duration,
     alarms: u64,
     inquiry: Inquiry,
     /// Whether peers have been asked to wake this rank.
@@ -94,8 +94,7 @@ impl Exchange<'_> {
             transport::sleep_fence();
             stall.is_armed = true;
         } else {
-            let remaining = self.control.settings.timeout.saturating_sub(stall.waited);
-            self.sleep(remaining.min(Settings::INTERRUPT_PERIOD));
+            self.sleep(stall.due.saturating_sub(stall.waited).min(Settings::INTERRUPT_PERIOD));
             stall.is_armed = false;
         }
         Ok(())
@@ -160,6 +159,7 @@ impl Exchange<'_> {
             clock: Stopwatch::start(),
             waited: zero,
             polled: zero,
+            due: zero,
             alarms: 0,
             inquiry,
             is_armed: false,
@@ -169,9 +169,9 @@ impl Exchange<'_> {
 
         let alarms = std::mem::replace(&mut stall.alarms, self.control.alarms());
         if alarms != 0 {
-            let is_drained = |peer: usize| !self.peers.links[peer].may_deliver_late();
-            let starved_by = &|peer| is_drained(peer) && self.awaited().any(|awaited| awaited == peer);
-            let call = Stalled { number: self.number, waited: stall.waited, alarms, starved_by };
+            let (awaited, is_drained) =
+                (self.awaited().collect(), &|peer: usize| !self.peers.links[peer].may_deliver_late());
+            let call = Stalled { number: self.number, waited: stall.waited, alarms, awaited, is_drained };
             self.control.examine(&call, &mut stall.inquiry)?;
         }
         // An alarm is examined only after one more attempt, which should not have to wait out a sleep.
@@ -181,20 +181,16 @@ impl Exchange<'_> {
             self.control.check_interrupt()?;
             self.check_connections()?;
         }
-        if stall.waited >= self.control.settings.timeout {
-            return Err(self.control.timed_out(self.number, self.awaited().next()));
+        if stall.waited >= stall.due {
+            stall.due =
+                self.control.check_deadline(self.number, self.awaited().next(), stall.waited, &mut stall.inquiry)?;
         }
         Ok(stall)
     }
 
     fn check_connections(&self) -> Result<()> {
-        for peer in self.awaited() {
-            let Some(cause) = self.peers.links[peer].ended() else { continue };
-            let knowledge = self.control.await_knowledge(EXPLANATION, |knowledge| knowledge.peers[peer].gone.is_some());
-            let broken = || Error::of_rank(ErrorKind::RankLost, peer, format_args!("is lost: {cause}"));
-            return Err(knowledge.departure(peer).unwrap_or_else(broken));
-        }
-        Ok(())
+        let ended = self.awaited().find_map(|peer| Some((peer, self.peers.links[peer].ended()?)));
+        ended.map_or(Ok(()), |(peer, cause)| Err(self.control.explain_broken_link(peer, cause)))
     }
 }
 

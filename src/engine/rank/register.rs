@@ -101,7 +101,7 @@ impl Engine {
         let world = self.world();
         // Threads reach each other's memory anyway, and only a world on one host takes the direct path.
         let is_of_use =
-            self.site.is_some() && world.ranks > 1 && self.endpoint.take_turn(|| self.check())?.plan.is_local();
+            self.network.is_some() && world.ranks > 1 && self.endpoint.take_turn(|| self.check())?.plan.is_local();
         let mut inbox = Inbox { is_open: 0, name: random()?, key: random()? };
         let prepare = |segment: Arc<Segment>| {
             let listener = os::listen_locally(&hex::encode(inbox.name))?;

@@ -1,12 +1,18 @@
 //! The one interface to a peer. Nothing outside this folder asks what kind of link it has.
 
+use std::sync::Arc;
+
 use super::message::{Fault, Message, Progress};
-use super::shm::ShmLink;
+use super::pending::{PendingLink, Requests};
+use super::shm::{Layout, ShmLink};
 use super::tcp::TcpLink;
+use super::wakeup::Wakeup;
 use crate::Transport;
 use crate::memory::{Span, SpanMut};
 use crate::operation::Call;
-use crate::os::Interest;
+use crate::os::{Doorbell, Interest, Mapping, Socket};
+
+pub type LinkRequests = Requests<Link>;
 
 /// An ordered, non-blocking message link. It keeps no span that it is given.
 pub enum Link {
@@ -14,6 +20,41 @@ pub enum Link {
     None,
     Shm(ShmLink),
     Tcp(TcpLink),
+    /// Becomes one of the others, some time after it is first used.
+    Pending(PendingLink<Link>),
+}
+
+/// Making links.
+impl Link {
+    pub fn over_tcp(socket: Socket, piece: usize) -> Self {
+        Self::Tcp(TcpLink::new(socket, piece))
+    }
+
+    /// This process's end of a fresh mapping of `layout.bytes()`. The peer takes the other `side`.
+    pub fn in_mapping(mapping: Mapping, side: usize, layout: Layout, peer: Doorbell) -> Self {
+        Self::Shm(ShmLink::mapped(mapping, side, layout, Wakeup::Polled(peer)))
+    }
+
+    /// Both ends of a link between two threads.
+    pub fn between_threads(layout: Layout, wakeups: [Arc<Wakeup>; 2]) -> [Self; 2] {
+        ShmLink::pair(layout, wakeups).map(Self::Shm)
+    }
+
+    /// The link to `peer` if that is made, and otherwise one that asks for it when it is first used. Its longest
+    /// message will be `piece`.
+    pub fn on_demand(requests: &Arc<LinkRequests>, peer: usize, piece: usize) -> Self {
+        requests.take(peer).unwrap_or_else(|| Self::Pending(PendingLink::new(requests.clone(), peer, piece)))
+    }
+
+    /// Turns a pending link into the real one, if that is ready.
+    #[cold]
+    fn take_up(&mut self) {
+        if let Self::Pending(pending) = self
+            && let Some(link) = pending.poll()
+        {
+            *self = link;
+        }
+    }
 }
 
 /// Sending and receiving.
@@ -23,6 +64,7 @@ impl Link {
             Self::None => None,
             Self::Shm(_) => Some(Transport::Shm),
             Self::Tcp(_) => Some(Transport::Tcp),
+            Self::Pending(link) => link.transport(),
         }
     }
 
@@ -33,14 +75,18 @@ impl Link {
             Self::None => usize::MAX,
             Self::Shm(link) => link.piece,
             Self::Tcp(link) => link.piece,
+            Self::Pending(link) => link.piece,
         }
     }
 
     /// Tries to send one message from a host span. Until that is done, the next call must be the same.
     #[inline(always)]
     pub fn send(&mut self, call: &Call, data: Span) -> Progress {
+        if let Self::Pending(_) = self {
+            self.take_up();
+        }
         match self {
-            Self::None => Progress::Stuck,
+            Self::None | Self::Pending(_) => Progress::Stuck,
             Self::Shm(link) => link.send(call, data),
             Self::Tcp(link) => link.send(call, data),
         }
@@ -55,8 +101,11 @@ impl Link {
         len: usize,
         landing: Option<SpanMut<'a>>,
     ) -> Result<Option<Message<'a>>, Fault> {
+        if let Self::Pending(_) = self {
+            self.take_up();
+        }
         match self {
-            Self::None => Ok(None),
+            Self::None | Self::Pending(_) => Ok(None),
             Self::Shm(link) => link.peek(),
             Self::Tcp(link) => link.peek(call, len, landing),
         }
@@ -66,7 +115,7 @@ impl Link {
     #[inline(always)]
     pub fn lent(&self) -> SpanMut<'_> {
         match self {
-            Self::None => SpanMut::EMPTY,
+            Self::None | Self::Pending(_) => SpanMut::EMPTY,
             Self::Shm(link) => link.lent(),
             Self::Tcp(link) => link.lent(),
         }
@@ -76,7 +125,7 @@ impl Link {
     #[inline(always)]
     pub fn release(&mut self) {
         match self {
-            Self::None => {}
+            Self::None | Self::Pending(_) => {}
             Self::Shm(link) => link.release(),
             Self::Tcp(link) => link.release(),
         }
@@ -122,7 +171,7 @@ impl Link {
 impl Link {
     /// Whether each attempt takes a system call.
     pub fn uses_socket(&self) -> bool {
-        self.tcp().is_some()
+        self.transport() == Some(Transport::Tcp)
     }
 
     /// Asks the peer to wake this rank, or withdraws the request.
@@ -155,7 +204,11 @@ impl Link {
 
     /// Whether something that a departed peer sent may still be on its way.
     pub fn may_deliver_late(&self) -> bool {
-        self.uses_socket() && self.ended().is_none()
+        match self {
+            Self::None | Self::Shm(_) => false,
+            Self::Tcp(link) => link.ended().is_none(),
+            Self::Pending(link) => link.is_coming(),
+        }
     }
 }
 

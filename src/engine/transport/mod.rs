@@ -3,14 +3,14 @@
 mod cold;
 mod link;
 mod message;
+mod pending;
 mod ring;
 mod shm;
 mod tcp;
 mod wakeup;
 
-pub use link::Link;
+pub use link::{Link, LinkRequests};
 pub use message::{Fault, Message, Progress};
 pub use ring::sleep_fence;
-pub use shm::{Layout, ShmLink};
-pub use tcp::TcpLink;
+pub use shm::Layout;
 pub use wakeup::{PollList, Wakeup};

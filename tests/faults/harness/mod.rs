@@ -3,6 +3,7 @@
 mod habits;
 mod orders;
 mod puppet;
+mod recovery;
 mod work;
 
 use std::net::TcpListener;
@@ -15,6 +16,7 @@ use std::{fs, thread};
 
 use nccl_stub::ErrorKind;
 pub use orders::{Difference, Failure, Habit, Meet, Order, Reply};
+pub use recovery::{Act, Training};
 use rustix::process::{Pid, Resource, Rlimit, Signal};
 
 use crate::common::process::{self, Child, DEADLINE};
@@ -115,6 +117,19 @@ impl Rank {
         Self::with(&[("NCCL_STUB_TRANSPORT", transport)])
     }
 
+    /// A rank as `nccl-stub run` starts it, or starts it again.
+    pub fn launched(medium: Medium, job: &str, rank: usize, ranks: usize) -> Self {
+        let transport =
+            if medium == Medium::Shm || medium == Medium::Mixed && rank.is_multiple_of(2) { "auto" } else { "tcp" };
+        let (rank, ranks) = (&*rank.to_string(), &*ranks.to_string());
+        Self::with(&[
+            ("NCCL_STUB_JOB", job),
+            ("NCCL_STUB_RANK", rank),
+            ("NCCL_STUB_RANKS", ranks),
+            ("NCCL_STUB_TRANSPORT", transport),
+        ])
+    }
+
     /// Gives an order without waiting. Orders are carried out in turn, and each has one reply.
     pub fn tell(&mut self, order: Order) {
         match self {
@@ -169,6 +184,12 @@ impl Rank {
             let any_runs = threads.any(|thread| fs::read_to_string(thread.path().join("status")).is_ok_and(runs));
             if any_runs { Err("the process does not stop".into()) } else { Ok(()) }
         });
+    }
+
+    /// Resets every TCP connection between this rank and `other`, and returns how many there were.
+    pub fn reset_connections_to(&mut self, other: &mut Self) -> usize {
+        let theirs = other.ask(Order::Act(Act::Connections));
+        self.ask(Order::Act(Act::Reset(theirs))).parse().unwrap()
     }
 
     /// Drops the communicator, and waits until the process holds no more than it did at the start.

@@ -6,6 +6,8 @@ use nccl_stub::{Error, ErrorKind};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::recovery::Act;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Order {
     MakeId,
@@ -36,6 +38,9 @@ pub enum Order {
     /// Splits into one communicator of all, and keeps that.
     Split,
     Shrink,
+    /// Waits this long for replacements, who join by the id if there is one.
+    Replace(Duration, Option<String>),
+    Act(Act),
     /// Replies at once. After the delay, this many threads abort, or interrupt the join.
     AbortSoon(Duration, usize),
     /// Panics with the communicator on the stack, and lives on.

@@ -11,6 +11,7 @@ use std::{panic, thread};
 use nccl_stub::{Communicator, Config, Op, Result, UniqueId};
 
 use super::orders::{self, Meet, Order, Reply};
+use super::recovery::Props;
 use super::{Rank, SUM, habits, work};
 use crate::common::process;
 
@@ -46,6 +47,7 @@ pub fn obey(orders: impl Iterator<Item = Order>, mut reply: impl FnMut(Reply)) {
 struct Puppet {
     comm: Mutex<Option<Arc<Communicator>>>,
     is_interrupted: Arc<AtomicBool>,
+    props: Mutex<Props>,
 }
 
 impl Puppet {
@@ -76,6 +78,11 @@ impl Puppet {
                 self.is_interrupted.store(false, Ordering::SeqCst);
                 return Ok(self.keep(self.comm().shrink()?));
             }
+            Order::Replace(wait, id) => {
+                let id = id.map(|id| id.parse()).transpose()?;
+                return Ok(self.keep(self.comm().replace(wait, id.as_ref())?));
+            }
+            Order::Act(act) => return self.props.lock().unwrap().act(act, &mut self.comm.lock().unwrap()),
             Order::AbortSoon(delay, threads) => self.abort_soon(delay, threads),
             Order::Panic => {
                 let comm = self.take();
@@ -85,7 +92,7 @@ impl Puppet {
                 }));
                 assert!(unwound.is_err());
             }
-            Order::Drop => drop(self.take()),
+            Order::Drop => drop((self.take(), std::mem::take(&mut *self.props.lock().unwrap()))),
             Order::Check => return Ok(self.comm().failure().map(|it| it.to_string()).unwrap_or_default()),
             Order::Exit => std::process::exit(0),
             Order::Transports => {

@@ -65,6 +65,10 @@ impl Host {
         Rank::spawn(command.env_remove("NCCL_SOCKET_IFNAME").envs(variables.iter().copied()))
     }
 
+    pub fn process_id(&self) -> u32 {
+        self.0.id()
+    }
+
     fn entry(&self) -> [String; 5] {
         ["nsenter", &format!("--target={}", self.0.id()), "--net", "--mount", "--uts"].map(Into::into)
     }

@@ -4,3 +4,7 @@ mod clusters;
 mod containers;
 mod host;
 mod networks;
+mod recovery;
+mod switch;
+
+pub use switch::Switch;

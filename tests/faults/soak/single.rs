@@ -1,13 +1,7 @@
-//! Seeded jobs, each with one random fault at a random moment.
-//!
-//! `cargo test --test faults -- --ignored --nocapture soak::` runs 1,000. `SOAK_SEED` gives the first seed, and
-//! a job that fails is named by its own. A seed fixes the plan, though not how the processes are scheduled.
+//! Seeded jobs with one fault at a random moment, in which every survivor must name the right rank.
 
-use std::collections::BTreeMap;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread;
 use std::time::{Duration, SystemTime};
-use std::{env, thread};
 
 use fastrand::Rng;
 use nccl_stub::ErrorKind::{Aborted, Mismatch, RankLost, Timeout};
@@ -15,19 +9,8 @@ use rustix::process::Signal;
 
 use crate::harness::*;
 
-#[test]
-fn a_few_jobs() {
-    soak(0, 18, 6);
-}
-
-#[test]
-#[ignore = "takes minutes"]
-fn a_thousand_jobs() {
-    soak(env::var("SOAK_SEED").map_or(0, |seed| seed.parse().expect("SOAK_SEED is a whole number")), 1000, 12);
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Fault {
+pub enum Fault {
     Abort,
     Mismatch,
     Kill,
@@ -35,47 +18,26 @@ enum Fault {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Phase {
+pub enum Phase {
     Work,
     Join,
     Shrink,
 }
 
 #[derive(Debug)]
-struct Plan {
+pub struct Plan {
     seed: u64,
     medium: Medium,
     ranks: usize,
     victim: usize,
-    fault: Fault,
+    pub fault: Fault,
     /// What the ranks have just been told to do when the delay starts.
-    phase: Phase,
+    pub phase: Phase,
     delay: Duration,
 }
 
-fn soak(first_seed: u64, jobs: u64, at_once: usize) {
-    let (next, delays) = (AtomicU64::new(0), Mutex::new(BTreeMap::<_, Vec<_>>::new()));
-    each(&vec![(); at_once], |()| {
-        let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|&job| job < jobs);
-        for plan in seeds.map(|job| Plan::new(first_seed + job)) {
-            let (key, named) = ((plan.fault, plan.phase), thread::Builder::new().name(format!("{plan:?}")));
-            let delay = named.spawn(move || plan.run()).unwrap().join().expect("the job went wrong");
-            delays.lock().unwrap().entry(key).or_default().push(delay);
-        }
-    });
-    for ((fault, phase), mut delays) in delays.into_inner().unwrap() {
-        let count = delays.len();
-        delays.sort();
-        let delays: Vec<_> = delays.into_iter().flatten().collect();
-        let spread = delays
-            .last()
-            .map(|worst| format!(", known to all in {:.1?}, at worst {worst:.1?}", delays[delays.len() / 2]));
-        println!("{fault:?} in {phase:?}: {count} jobs{}", spread.unwrap_or_default());
-    }
-}
-
 impl Plan {
-    fn new(seed: u64) -> Self {
+    pub fn new(seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
         let medium = random.choice([MEDIA, &[Medium::Mixed]].concat()).unwrap();
         let faults = [Fault::Abort, Fault::Mismatch, Fault::Kill, Fault::Kill, Fault::Stop];
@@ -92,7 +54,7 @@ impl Plan {
     }
 
     /// Returns how long the last survivor took to learn of the fault, where that is known.
-    fn run(&self) -> Option<Duration> {
+    pub fn run(&self) -> Option<Duration> {
         // Only a deadline shows a rank that stops, or that goes before anyone has heard of it.
         let needs_deadline = self.fault == Fault::Stop || self.phase == Phase::Join;
         let mut job = Job::new(self.medium, self.ranks);

@@ -1,0 +1,58 @@
+//! Gives a job back its size: the survivors join again at the rendezvous, where new processes take the lost numbers.
+
+use std::time::Duration;
+
+use super::bootstrap::{self, Connected, UniqueId};
+use super::control::RankSet;
+use super::rank::Engine;
+use super::shrink::Shrinking;
+use crate::config::LONGEST_WAIT;
+use crate::operation::{Call, Operation, World};
+use crate::{Error, ErrorKind, Result};
+
+impl Engine {
+    /// Shrinks, and waits up to `wait` for all the lost ranks to join again. Returns the whole job if they do, and
+    /// otherwise the survivors, who agree on which.
+    pub fn replace(&self, wait: Duration, id: Option<&UniqueId>) -> Result<Self> {
+        let Some(origin) = &self.origin else {
+            return Err(Error::argument("replace: this is a sub-communicator: call it on the one that was joined"));
+        };
+        let rendezvous = match (id, &origin.rendezvous) {
+            (Some(id), _) => id.rendezvous(self.settings())?,
+            (None, Some(rendezvous)) => rendezvous.clone(),
+            (None, None) if origin.ranks == 1 => return self.shrink(),
+            (None, None) => return Err(Error::argument("replace: no launcher started this job, so it needs a new id")),
+        };
+        let survivors = self.shrink()?;
+        if survivors.world().ranks == origin.ranks {
+            return Ok(survivors);
+        }
+
+        let world = World::new(self.control.original_rank(self.world().rank), origin.ranks)?;
+        let control = survivors.control.clone();
+        let is_called_off = move || !control.knowledge().membership.excluded().is_empty();
+        let mut joining = self.settings().clone().also_interrupted_by(is_called_off.clone());
+        joining.timeout = wait.min(LONGEST_WAIT);
+        let whole = match bootstrap::rejoin(&rendezvous, world, &joining, self.settings()) {
+            Ok(connected) => Some(Self::start(Connected { origin: Some(origin.clone()), ..connected })),
+            Err(error)
+                if (error.kind(), error.rank()) == (ErrorKind::Aborted, Some(world.rank)) && !is_called_off() =>
+            {
+                return Err(self.control.aborted("interrupted").context("replace failed"));
+            }
+            Err(error) => {
+                tracing::warn!(%error, "going on without replacements");
+                // The number after the last rank stands for the replacements, and any survivor can exclude it.
+                let replacements = RankSet::of(survivors.world().ranks);
+                survivors.control.update(|knowledge| knowledge.membership.exclude(replacements));
+                None
+            }
+        };
+        let (excluded, new) = Shrinking::begin(&survivors)?.proposing(whole).run()?;
+        if excluded.is_empty() {
+            // This lets the replacements in. If it fails, so has the communicator, on every survivor alike.
+            _ = new.agree(Call::bare(Operation::Join));
+        }
+        Ok(new)
+    }
+}
