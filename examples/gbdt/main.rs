@@ -4,6 +4,7 @@
 //! ```text
 //! cargo run --release --example gbdt
 //! cargo run --release --example gbdt -- --ranks 4 --rows 1000000 --kill 0
+//! cargo run --release --example gbdt -- --ranks 4 --kill 2 --replace
 //! mpirun -n 3 target/release/examples/gbdt
 //! ```
 
@@ -14,6 +15,7 @@ mod train;
 mod tree;
 
 use std::process::{Command, ExitCode};
+use std::time::Duration;
 use std::{env, io};
 
 use clap::Parser;
@@ -22,6 +24,9 @@ use nccl_stub::{Communicator, Config, ErrorKind, MAX_RANKS};
 
 use data::Table;
 use train::Result;
+
+/// How long the survivors wait for a replacement before they go on without it.
+const REPLACEMENT_WAIT: Duration = Duration::from_secs(30);
 
 /// Trains gradient-boosted trees on several ranks.
 #[derive(Parser)]
@@ -38,6 +43,9 @@ struct Options {
     /// Kill this rank half-way through. The others take over its rows
     #[arg(long, value_name = "RANK")]
     kill: Option<usize>,
+    /// Start the killed rank again, and have the others wait for it
+    #[arg(long)]
+    replace: bool,
     /// Let NCCL run the ranks started here on one GPU, by giving each its own NCCL_HOSTID
     #[arg(long)]
     share_gpu: bool,
@@ -83,8 +91,7 @@ fn run(options: &Options) -> Result<()> {
 fn start_ranks(options: &Options, ranks: usize) -> Result<()> {
     check_victim(options, ranks)?;
     let job = format!("{:x}{:x}", getrandom::u64()?, getrandom::u64()?);
-    let mut children = Vec::new();
-    let started: io::Result<()> = (0..ranks).try_for_each(|rank| {
+    let start = |rank: usize| {
         let mut command = Command::new(env::current_exe()?);
         command.args(env::args_os().skip(1)).arg("--started").env("NCCL_STUB_JOB", &job);
         command.env("NCCL_STUB_RANK", rank.to_string()).env("NCCL_STUB_RANKS", ranks.to_string());
@@ -94,8 +101,16 @@ fn start_ranks(options: &Options, ranks: usize) -> Result<()> {
                 .env("NCCL_SOCKET_IFNAME", "lo")
                 .env("NCCL_IB_DISABLE", "1");
         }
-        command.spawn().map(|child| children.push(child))
-    });
+        command.spawn()
+    };
+    let mut children = Vec::new();
+    let mut started: io::Result<()> = (0..ranks).try_for_each(|rank| start(rank).map(|child| children.push(child)));
+    if let Some(victim) = options.kill.filter(|_| options.replace && started.is_ok()) {
+        // Only a signal gives no exit code. A rank that failed in any other way would fail again.
+        if children[victim].wait()?.code().is_none() || cfg!(windows) {
+            started = start(victim).map(|child| children[victim] = child);
+        }
+    }
     let mut finished = false;
     for mut child in children {
         if started.is_err() {
@@ -117,7 +132,7 @@ fn check_victim(options: &Options, ranks: usize) -> Result<()> {
 
 fn be_a_rank(options: &Options, mut comm: Communicator) -> Result<()> {
     check_victim(options, comm.ranks())?;
-    let is_victim = options.kill == Some(comm.rank());
+    let is_victim = options.kill == Some(comm.rank()) && !comm.is_replacement();
     let (table, mut model) = (Table::new(options.rows), Vec::new());
     say(&comm, format!("data: {}, {} rows of {} features", table.name(), table.rows(), table.features()));
     loop {
@@ -138,7 +153,7 @@ fn be_a_rank(options: &Options, mut comm: Communicator) -> Result<()> {
             comm.abort(&error.to_string());
             return Err(error);
         }
-        comm = comm.shrink()?;
+        comm = if options.replace { comm.replace(REPLACEMENT_WAIT, None)? } else { comm.shrink()? };
         say(&comm, format!("recovering: {error}"));
     }
     if options.stats {

@@ -2,7 +2,7 @@
 
 use std::error::Error;
 
-use nccl_stub::{Communicator, Op};
+use nccl_stub::{Communicator, Op, bytemuck};
 
 use super::data::{Rows, Table, share};
 use super::histogram::Summer;
@@ -61,8 +61,10 @@ pub fn train(
     trees: usize,
     mut progress: impl FnMut(usize, Accuracy),
 ) -> Result<()> {
-    // A failure can reach one survivor before the last step of a tree, and another after it.
-    model.truncate(comm.labelled("trees").all_reduce_value(model.len(), Op::Min)?);
+    // Survivors may be a tree apart, and a replacement has none, so all take the longest model.
+    let longer = |left: Vec<u8>, right: Vec<u8>| if right.len() > left.len() { right } else { left };
+    let longest = comm.labelled("trees").all_reduce_bytes(bytemuck::cast_slice::<_, u8>(&model.concat()), longer)?;
+    *model = bytemuck::pod_collect_to_vec::<_, Split>(&longest).chunks((1 << DEPTH) - 1).map(Vec::from).collect();
 
     let features = table.features();
     let own_rows = table.load(share(table.rows(), comm.rank(), comm.ranks()));

@@ -93,6 +93,21 @@ class Communicator(Collectives):
         """
         return type(self)(self._native.shrink())
 
+    def replace(self, wait: float, id: UniqueId | None = None) -> Self:
+        """Like `shrink`, but waits up to `wait` seconds for new processes to take all the lost ranks' numbers.
+
+        Under a launcher they call `from_env`. Otherwise they `join` a new `id`, which the survivors give here.
+        If they do not all come, the result holds the survivors alone, so look at its `ranks`.
+        """
+        if not isinstance(id, UniqueId | None):
+            raise TypeError(f"the id is of type {type(id).__name__}: use UniqueId.from_bytes or UniqueId.parse")
+        return type(self)(self._native.replace(wait, None if id is None else bytes(id)))
+
+    @property
+    def is_replacement(self) -> bool:
+        """Whether this rank joined a running job in the place of a lost one, and so needs the others' state."""
+        return self._native.is_replacement
+
     @property
     def rank(self) -> int:
         """This rank's number, from 0."""

@@ -32,4 +32,5 @@ class Config(TypedDict, total=False):
     ports: tuple[int, int] | None
     advertise: str | None
     max_bytes: int | None
+    min_survivors: int | None
     interrupt: Callable[[], bool] | None

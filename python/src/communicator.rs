@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use nccl_stub::{ErrorKind, Result, UniqueId};
 use pyo3::prelude::*;
@@ -32,6 +33,8 @@ pub struct Communicator {
     #[pyo3(get)]
     ranks: usize,
     #[pyo3(get)]
+    is_replacement: bool,
+    #[pyo3(get)]
     device: Option<usize>,
     #[pyo3(get)]
     backend: String,
@@ -44,6 +47,7 @@ impl From<nccl_stub::Communicator> for Communicator {
         Self {
             rank: comm.rank(),
             ranks: comm.ranks(),
+            is_replacement: comm.is_replacement(),
             device: comm.device(),
             backend: comm.backend().to_string(),
             backend_reason: comm.backend_reason().to_owned(),
@@ -137,6 +141,17 @@ impl Communicator {
     fn shrink(&self, py: Python<'_>) -> PyResult<Self> {
         self.told.set();
         self.call(py, |comm| comm.shrink()).map(Self::from)
+    }
+
+    fn replace(&self, py: Python<'_>, wait: f64, id: Option<&[u8]>) -> PyResult<Self> {
+        if wait.is_nan() || wait < 0.0 {
+            return Err(refusal(py, format!("replace: the wait is {wait}: expected 0 or more seconds")));
+        }
+        let (wait, id) = (Duration::try_from_secs_f64(wait).unwrap_or(Duration::MAX), id.map(UniqueId::from_bytes));
+        let id = id.transpose().or_raise(py)?;
+        let new = self.call(py, |comm| comm.replace(wait, id.as_ref()))?;
+        self.told.set();
+        Ok(new.into())
     }
 
     fn transport(&self, py: Python<'_>, peer: Number) -> PyResult<Option<String>> {

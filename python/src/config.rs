@@ -12,7 +12,7 @@ use crate::error::{OrRaise, exception, integer};
 use crate::logging;
 use crate::waiting::{interrupt_check, wait};
 
-const NAMES: &str = "device, backend, library, transport, timeout, host_timeout, token, encrypt, ports, advertise, max_bytes, interrupt";
+const NAMES: &str = "device, backend, library, transport, timeout, host_timeout, token, encrypt, ports, advertise, max_bytes, min_survivors, interrupt";
 
 #[pyclass(frozen, module = "nccl_stub._native")]
 pub struct Config(pub nccl_stub::Config);
@@ -69,6 +69,7 @@ fn apply(config: nccl_stub::Config, name: &str, value: &Bound<'_, PyAny>) -> PyR
         "ports" => value.extract().map(|[first, last]: [u16; 2]| config.ports(first..=last))?,
         "advertise" => config.advertise(value.extract::<&str>()?),
         "max_bytes" => config.max_bytes(integer(name, value)?),
+        "min_survivors" => config.min_survivors(integer(name, value)?),
         "interrupt" => return Err(PyTypeError::new_err("expected a function")),
         _ => return Ok(None),
     }))

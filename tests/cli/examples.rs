@@ -48,6 +48,24 @@ fn gbdt_survives_the_death_of_any_rank() {
 }
 
 #[test]
+fn gbdt_regains_its_size_and_learns_the_same_model() {
+    let mut launched = command(NCCL_STUB, "run -n 4 --max-restarts 1");
+    launched.arg(example("gbdt")).args(["--kill=0", "--replace"]);
+    for mut command in [gbdt("--ranks 4 --kill 2 --replace"), launched] {
+        let output = check(&mut command, 0, MODEL);
+        let sizes: Vec<_> = output.lines().filter_map(|line| line.strip_prefix("ranks: ")?.get(..1)).collect();
+        assert_eq!(sizes, ["4", "4"]);
+    }
+}
+
+#[test]
+fn a_rank_is_started_again_only_as_often_as_is_allowed() {
+    let output =
+        check(command(NCCL_STUB, "run -n 1 --max-restarts 2 sh -c").arg("echo running; exit 3"), 3, "(2 of 2)");
+    assert_eq!(output.matches("running").count(), 3);
+}
+
+#[test]
 fn gbdt_works_with_ranks_that_have_no_rows_or_no_features() {
     let [alone, crowded] =
         [1, 17].map(|ranks| model(&mut gbdt(&format!("--rows 15 --trees 3 --ranks {ranks}")), "of 3)"));

@@ -28,6 +28,9 @@ pub(super) struct Options {
     /// Let the other ranks go on when one fails
     #[arg(long)]
     keep_going: bool,
+    /// Start a rank that fails again, up to this many times in all, for the others to admit with `replace`
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    max_restarts: usize,
     /// How long ranks that were asked to end have before they are killed
     #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds, allow_negative_numbers = true)]
     grace: Duration,
@@ -46,19 +49,22 @@ pub(super) fn run(options: &Options) -> Result<u8> {
     getrandom::fill(&mut key).map_err(|cause| Error::system("make the job's key", cause.into()))?;
     let (sender, events) = mpsc::channel();
     let mut processes = Processes::new(sender).map_err(|cause| Error::system("prepare to watch the ranks", cause))?;
-    for rank in 0..options.ranks {
+    let start = |processes: &mut Processes, rank: usize| {
         let mut command = Command::new(&options.command[0]);
         command.args(&options.command[1..]).env(launcher::JOB, hex::encode(key));
         command.env(launcher::RANK, rank.to_string()).env(launcher::RANKS, options.ranks.to_string());
         if rank > 0 {
             command.stdin(Stdio::null());
         }
-        if let Err(cause) = processes.start(rank, command) {
+        processes.start(rank, command).map_err(|cause| {
             complain(format_args!("cannot start {:?} as rank {rank}: {cause}", options.command[0]));
-            return Ok(status_of_failed_start(&cause));
-        }
+            status_of_failed_start(&cause)
+        })
+    };
+    if let Err(status) = (0..options.ranks).try_for_each(|rank| start(&mut processes, rank)) {
+        return Ok(status);
     }
-    Ok(supervise(options, &processes, &events))
+    Ok(supervise(options, &mut processes, &events, &start))
 }
 
 fn status_of_failed_start(cause: &io::Error) -> u8 {
@@ -66,13 +72,29 @@ fn status_of_failed_start(cause: &io::Error) -> u8 {
 }
 
 /// Returns the status of the first failure, when all ranks have ended or the rest are to be killed.
-fn supervise(options: &Options, processes: &Processes, events: &Receiver<Event>) -> u8 {
-    let (mut running, mut failure) = (options.ranks, None);
+fn supervise(
+    options: &Options,
+    processes: &mut Processes,
+    events: &Receiver<Event>,
+    start: &dyn Fn(&mut Processes, usize) -> Result<(), u8>,
+) -> u8 {
+    let (mut running, mut failure, mut restarts) = (options.ranks, None, 0);
     let (mut deadline, mut ending) = (None::<Instant>, false);
     while running > 0 {
         let patience = deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()));
         match events.recv_timeout(patience) {
             Ok(Event::Ended { rank, status, how }) => {
+                // A replacement can be admitted only while every other rank is still there.
+                if status != 0 && !ending && running == options.ranks && restarts < options.max_restarts {
+                    restarts += 1;
+                    complain(format_args!(
+                        "rank {rank} {how}: starting it again ({restarts} of {})",
+                        options.max_restarts
+                    ));
+                    if start(processes, rank).is_ok() {
+                        continue;
+                    }
+                }
                 running -= 1;
                 if status != 0 && !ending {
                     complain(format_args!("rank {rank} {how}"));
