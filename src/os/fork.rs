@@ -27,7 +27,7 @@ impl Birthplace {
 }
 
 #[cfg(unix)]
-pub(super) use unix::{close_withheld, open_withheld};
+pub(super) use unix::{close_withheld, open_clear_of_streams, open_withheld};
 
 #[cfg(unix)]
 mod unix {
@@ -52,6 +52,14 @@ mod unix {
         watch();
         let mut withheld = lock(&WITHHELD);
         open().inspect(|opened| _ = withheld.insert(opened.as_raw_fd()))
+    }
+
+    /// Runs `open`, whose descriptors cannot be moved afterwards, while no standard stream's number is free.
+    pub fn open_clear_of_streams<T>(open: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        let _no_other_opens = lock(&WITHHELD);
+        let blanks = std::iter::from_fn(|| std::os::unix::net::UnixDatagram::unbound().ok());
+        let _held: Vec<_> = blanks.take_while(|blank| blank.as_raw_fd() <= 2).collect();
+        open()
     }
 
     pub fn close_withheld(opened: impl AsRawFd) {

@@ -6,7 +6,7 @@
 use std::fs::{self, File};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::event::EventfdFlags;
@@ -15,27 +15,32 @@ use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFl
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use socket2::{Domain, SockAddr};
 
-use super::socket::{BACKLOG, Interest, Socket, clear_of_streams, closed};
+use super::poller::{Interest, Registration};
+use super::socket::{BACKLOG, Socket, clear_of_streams, closed};
 
 /// Wakes a thread that polls it. A peer process can ring it too.
 #[derive(Debug)]
-pub(crate) struct Doorbell(OwnedFd);
+pub(crate) struct Doorbell(Registration, OwnedFd);
 
 impl Doorbell {
+    fn of(descriptor: OwnedFd) -> Self {
+        Self(Registration::of(&descriptor), descriptor)
+    }
+
     pub fn new() -> io::Result<Self> {
-        clear_of_streams(rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?).map(Self)
+        clear_of_streams(rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?).map(Self::of)
     }
 
     pub fn ring(&self) {
-        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+        let _ = rustix::io::write(&self.1, &1u64.to_ne_bytes());
     }
 
     pub fn silence(&self) {
-        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+        let _ = rustix::io::read(&self.1, &mut [0; 8]);
     }
 
     pub fn interest(&self) -> Interest {
-        Interest { handle: self.0.as_raw_fd(), writing: false }
+        self.0.interest(false)
     }
 }
 
@@ -93,22 +98,22 @@ pub(super) fn memory_file(len: usize) -> io::Result<File> {
 pub(crate) fn offer_memory(socket: &Socket, len: usize, bell: &Doorbell) -> io::Result<Mapping> {
     let file = memory_file(len)?;
     let mapping = Mapping::of(&file, len)?;
-    send_descriptors(socket, &[file.as_fd(), bell.0.as_fd()])?;
+    send_descriptors(socket, &[file.as_fd(), bell.1.as_fd()])?;
     Ok(mapping)
 }
 
 /// Takes what [`offer_memory`] sent.
 pub(crate) fn accept_memory(socket: &Socket, len: usize) -> io::Result<(Mapping, Doorbell)> {
     let [memory, bell] = receive_descriptors(socket)?;
-    Ok((Mapping::of(&memory.into(), len)?, Doorbell(bell)))
+    Ok((Mapping::of(&memory.into(), len)?, Doorbell::of(bell)))
 }
 
 pub(crate) fn send_doorbell(socket: &Socket, bell: &Doorbell) -> io::Result<()> {
-    send_descriptors(socket, &[bell.0.as_fd()])
+    send_descriptors(socket, &[bell.1.as_fd()])
 }
 
 pub(crate) fn receive_doorbell(socket: &Socket) -> io::Result<Doorbell> {
-    receive_descriptors(socket).map(|[bell]| Doorbell(bell))
+    receive_descriptors(socket).map(|[bell]| Doorbell::of(bell))
 }
 
 const SPACE: usize = rustix::cmsg_space!(ScmRights(2));

@@ -16,6 +16,7 @@ mod peer;
 #[cfg_attr(all(target_os = "linux", not(nccl_stub_portable)), path = "linux.rs")]
 #[cfg_attr(not(all(target_os = "linux", not(nccl_stub_portable))), path = "portable.rs")]
 mod platform;
+mod poller;
 mod presence;
 mod quota;
 mod random;
@@ -32,10 +33,11 @@ pub(crate) use memory_file::{available_memory, committed_memory_file, receive_fi
 pub(crate) use pages::Pages;
 pub(crate) use peer::socket_maker;
 pub(crate) use platform::*;
+pub(crate) use poller::{Interest, PollList, Poller};
 pub(crate) use presence::{CUDA_DRIVER, has_cuda_driver};
 pub(crate) use quota::{CpuQuota, cpu_quota};
 pub(crate) use random::random;
-pub(crate) use socket::{Interest, Poller, Socket, is_out_of_descriptors, is_reset, silence_limit};
+pub(crate) use socket::{Socket, is_out_of_descriptors, is_reset, silence_limit};
 pub(crate) use stopwatch::Stopwatch;
 pub(crate) use sync::{lock, wait_until};
 pub(crate) use thread::{spawn, thread_token};

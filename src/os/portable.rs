@@ -3,11 +3,12 @@
 use std::io;
 use std::net::{Ipv4Addr, UdpSocket};
 
-use super::socket::{Interest, Socket};
+use super::poller::{Interest, Registration};
+use super::socket::Socket;
 
 /// Wakes a thread that polls it: a socket that sends to itself, since Windows can poll nothing else.
 #[derive(Debug)]
-pub(crate) struct Doorbell(UdpSocket);
+pub(crate) struct Doorbell(Registration, UdpSocket);
 
 impl Doorbell {
     pub fn new() -> io::Result<Self> {
@@ -16,23 +17,19 @@ impl Doorbell {
         let socket = super::socket::clear_of_streams(socket)?;
         socket.connect(socket.local_addr()?)?;
         socket.set_nonblocking(true)?;
-        Ok(Self(socket))
+        Ok(Self(Registration::of(&socket), socket))
     }
 
     pub fn ring(&self) {
-        let _ = self.0.send(&[0]);
+        let _ = self.1.send(&[0]);
     }
 
     pub fn silence(&self) {
-        while self.0.recv(&mut [0]).is_ok() {}
+        while self.1.recv(&mut [0]).is_ok() {}
     }
 
     pub fn interest(&self) -> Interest {
-        #[cfg(unix)]
-        let handle = std::os::fd::AsRawFd::as_raw_fd(&self.0);
-        #[cfg(windows)]
-        let handle = std::os::windows::io::AsRawSocket::as_raw_socket(&self.0);
-        Interest { handle, writing: false }
+        self.0.interest(false)
     }
 }
 

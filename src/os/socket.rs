@@ -1,4 +1,4 @@
-//! Non-blocking stream sockets that behave alike on every platform, and waiting on them.
+//! Non-blocking stream sockets that behave alike on every platform.
 #![allow(unsafe_code)]
 
 use std::io::{self, ErrorKind, IoSlice};
@@ -6,14 +6,13 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Deref;
 #[cfg(unix)]
-use std::os::fd::{AsRawFd, OwnedFd, RawFd as Raw};
-#[cfg(windows)]
-use std::os::windows::io::{AsRawSocket, RawSocket as Raw};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::fd::BorrowedFd;
 use socket2::{Domain, MaybeUninitSlice, TcpKeepalive, Type};
+
+use super::poller::{Interest, Registration};
 
 /// A write to a closed socket must not raise SIGPIPE in the host program. Apple's sockets have an
 /// option for that in place of a flag, which socket2 sets.
@@ -26,6 +25,7 @@ const QUIET: i32 = 0;
 #[derive(Debug)]
 pub(crate) struct Socket {
     raw: ManuallyDrop<socket2::Socket>,
+    registration: Registration,
     /// For a listener, the local addresses at which it takes connections. With none, it takes all.
     accepted_at: Box<[IpAddr]>,
     #[cfg(feature = "encrypt")]
@@ -40,8 +40,10 @@ impl Socket {
     fn open(open: impl FnOnce() -> io::Result<socket2::Socket>) -> io::Result<Self> {
         #[cfg(unix)]
         let open = || super::fork::open_withheld(|| open().and_then(clear_of_streams));
+        let raw = open()?;
         let socket = Self {
-            raw: ManuallyDrop::new(open()?),
+            registration: Registration::of(&raw),
+            raw: ManuallyDrop::new(raw),
             accepted_at: Box::default(),
             #[cfg(feature = "encrypt")]
             cipher: Default::default(),
@@ -173,11 +175,7 @@ impl Socket {
     }
 
     pub fn interest(&self, writing: bool) -> Interest {
-        #[cfg(unix)]
-        let handle = self.as_raw_fd();
-        #[cfg(windows)]
-        let handle = self.as_raw_socket();
-        Interest { handle, writing }
+        self.registration.interest(writing)
     }
 }
 
@@ -243,49 +241,11 @@ impl Deref for Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
+        self.registration.end();
         // SAFETY: nothing uses the field after this.
         let _socket = unsafe { ManuallyDrop::take(&mut self.raw) };
         #[cfg(unix)]
         super::fork::close_withheld(_socket);
-    }
-}
-
-/// Something to wait for: a socket that can be read, or one that can be written.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Interest {
-    pub(super) handle: Raw,
-    pub(super) writing: bool,
-}
-
-/// Waits for any of a list of [`Interest`]s. The list's memory is reused.
-#[derive(Debug, Default)]
-pub(crate) struct Poller(Vec<PollFd<'static>>);
-
-impl Poller {
-    pub fn with_capacity(capacity: usize) -> Self {
-        Self(Vec::with_capacity(capacity))
-    }
-
-    /// Returns when one is ready, at the timeout or on a signal, with whether each is ready.
-    pub fn wait<I: IntoIterator<Item = Interest>>(
-        &mut self,
-        interests: I,
-        timeout: Duration,
-    ) -> impl Iterator<Item = bool> + use<'_, I> {
-        self.0.clear();
-        self.0.extend(interests.into_iter().map(|Interest { handle, writing }| {
-            // SAFETY: the number is only polled. If its owner has closed it, the answer is a needless wake.
-            let handle = unsafe { BorrowedFd::borrow_raw(handle) };
-            PollFd::from_borrowed_fd(handle, if writing { PollFlags::OUT } else { PollFlags::IN })
-        }));
-        let limit = Timespec::try_from(timeout.min(Duration::from_secs(3600))).ok();
-        let failed =
-            rustix::event::poll(&mut self.0, limit.as_ref()).is_err_and(|errno| errno != rustix::io::Errno::INTR);
-        if failed {
-            // Callers try their sockets again and loop, so a pause is all that is needed to go on.
-            std::thread::sleep(timeout.min(Duration::from_millis(1)));
-        }
-        self.0.iter().map(move |polled| failed || !polled.revents().is_empty())
     }
 }
 

@@ -72,8 +72,8 @@ impl Node {
         let doorbell = Arc::new(Doorbell::new().map_err(handshake::out_of_descriptors)?);
         let (secrets, new_meshes, is_stopping) = Default::default();
         let shared = Arc::new(Inbox { secrets, new_meshes, is_stopping, doorbell });
-        let (inbox, info) = (shared.clone(), listeners.info);
-        let thread = os::spawn("nccl-stub-watch", move || serve(&Reactor::default(), &inbox, listeners))?;
+        let (reactor, inbox, info) = (Reactor::default(), shared.clone(), listeners.info);
+        let thread = os::spawn("nccl-stub-watch", move || serve(&reactor, &inbox, listeners))?;
         Ok(Arc::new(Self { shared, thread: Some(thread), listeners: info }))
     }
 

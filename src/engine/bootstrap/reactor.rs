@@ -1,7 +1,6 @@
 //! Runs many slow conversations on one thread, so that no silent party can hold up a join.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashSet;
 use std::future::poll_fn;
 use std::io::{self, ErrorKind, IoSlice};
 use std::net::SocketAddr;
@@ -36,12 +35,17 @@ pub fn advance_all<T>(conversations: &mut Vec<Conversation<'_, T>>) -> Vec<T> {
 }
 
 /// A loop advances all its conversations, then calls [`wait`](Self::wait).
-#[derive(Default)]
 pub struct Reactor {
-    wanted: RefCell<Vec<Interest>>,
-    /// What the last wait found not to be ready, and so not worth a system call.
-    idle: RefCell<HashSet<Interest>>,
+    /// `None` in a process that has no descriptor for it. Every socket is then tried on each tick, so that the rank
+    /// can still tell the others of its shortage.
+    poller: RefCell<Option<Poller>>,
     alarm: Cell<Option<Instant>>,
+}
+
+impl Default for Reactor {
+    fn default() -> Self {
+        Self { poller: RefCell::new(Poller::new().ok()), alarm: Cell::new(None) }
+    }
 }
 
 impl Reactor {
@@ -52,10 +56,9 @@ impl Reactor {
     pub fn wait_for(&self, limit: Duration) {
         let timeout =
             self.alarm.take().map_or(limit, |alarm| alarm.saturating_duration_since(Instant::now()).min(limit));
-        let (wanted, mut poller) = (self.wanted.take(), Poller::default());
-        let ready = poller.wait(wanted.iter().copied(), timeout);
-        self.idle
-            .replace(wanted.iter().zip(ready).filter(|(_, ready)| !ready).map(|(interest, _)| *interest).collect());
+        if self.poller.borrow_mut().as_mut().is_none_or(|poller| poller.wait(timeout).is_err()) {
+            std::thread::sleep(timeout.min(TICK));
+        }
     }
 
     /// Has the next wait end by `instant`.
@@ -65,11 +68,13 @@ impl Reactor {
 
     /// Tries `action`. If it would block, the next wait ends when `interest` is ready.
     pub fn attempt<T>(&self, interest: Interest, action: impl FnOnce() -> io::Result<T>) -> Option<io::Result<T>> {
-        let outcome = (!self.idle.borrow().contains(&interest)).then(action);
+        if interest.is_armed() {
+            return None;
+        }
         let outcome =
-            outcome.filter(|outcome| !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock));
-        if outcome.is_none() {
-            self.wanted.borrow_mut().push(interest);
+            Some(action()).filter(|it| !it.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock));
+        if outcome.is_none() && self.poller.borrow_mut().as_mut().is_none_or(|poller| poller.arm(&interest).is_err()) {
+            self.wake_at(Instant::now() + TICK);
         }
         outcome
     }
@@ -107,7 +112,7 @@ impl Reactor {
     }
 
     pub async fn retry<T>(&self, interest: Interest, mut action: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-        poll_fn(|_| self.attempt(interest, &mut action).map_or(Poll::Pending, Poll::Ready)).await
+        poll_fn(|_| self.attempt(interest.clone(), &mut action).map_or(Poll::Pending, Poll::Ready)).await
     }
 
     /// Like [`retry`](Self::retry), for an action whose readiness cannot be polled.

@@ -3,10 +3,8 @@
 use std::sync::{Condvar, Mutex};
 use std::time::Duration;
 
+pub use crate::os::PollList;
 use crate::os::{Doorbell, Interest, lock, wait_until};
-
-/// The sockets that a sleeper watches.
-pub type PollList = crate::os::Poller;
 
 /// A wake is remembered until the next sleep, so none is lost.
 #[derive(Debug)]
@@ -39,7 +37,7 @@ impl Wakeup {
                 *wait_until(waking, lock(is_woken), timeout, |is_woken| *is_woken) = false
             }
             Self::Polled(doorbell) => {
-                if poller.wait([doorbell.interest()].into_iter().chain(sockets), timeout).next() == Some(true) {
+                if poller.wait([doorbell.interest()].into_iter().chain(sockets), timeout) {
                     doorbell.silence();
                 }
             }
