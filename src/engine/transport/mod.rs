@@ -13,4 +13,4 @@ pub use link::{Link, LinkRequests};
 pub use message::{Fault, Message, Progress};
 pub use ring::sleep_fence;
 pub use shm::Layout;
-pub use wakeup::{PollList, Wakeup};
+pub(crate) use wakeup::{PollList, Wakeup};

@@ -3,7 +3,7 @@
 use std::sync::{Condvar, Mutex};
 use std::time::Duration;
 
-pub use crate::os::PollList;
+pub(crate) use crate::os::PollList;
 use crate::os::{Doorbell, Interest, lock, wait_until};
 
 /// A wake is remembered until the next sleep, so none is lost.
