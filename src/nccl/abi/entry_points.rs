@@ -79,6 +79,9 @@ macro_rules! nccl_entry_points {
                     stream: RawStream) -> ResultCode;
                 comm_init_rank_scalable ncclCommInitRankScalable(comm: *mut RawComm, ranks: c_int, rank: c_int,
                     id_count: c_int, ids: *mut NcclId, config: *mut CommConfig) -> ResultCode;
+                comm_get_unique_id ncclCommGetUniqueId(comm: RawComm, id: *mut NcclId) -> ResultCode;
+                comm_grow ncclCommGrow(comm: RawComm, ranks: c_int, id: *const NcclId, rank: c_int,
+                    grown: *mut RawComm, config: *mut CommConfig) -> ResultCode;
                 comm_revoke ncclCommRevoke(comm: RawComm, flags: c_int) -> ResultCode;
                 comm_window_register ncclCommWindowRegister(comm: RawComm, buffer: *mut c_void, bytes: usize,
                     window: *mut RawWindow, flags: c_int) -> ResultCode;

@@ -15,7 +15,7 @@ use crate::cuda::Locator;
 use crate::engine::{Engine, UniqueId};
 use crate::executor::Executor;
 use crate::nccl::abi::{CommConfig, NcclId, RawComm, SHRINK_ABORT, SPLIT_NO_COLOR};
-use crate::operation::World;
+use crate::operation::{Operation, World};
 use crate::{Config, cuda};
 
 thread_local! {
@@ -205,5 +205,48 @@ pub(super) unsafe fn comm_shrink(
     group::manage(parent, move |parent| {
         let child = parent.engine()?.regroup(&members, false)?;
         issue(child, is_blocking, parent.device).map(|handle| slot.write(handle))
+    })
+}
+
+pub(super) unsafe fn comm_get_unique_id(comm: RawComm, id: *mut NcclId) -> Outcome {
+    handles::find(comm)?;
+    // SAFETY: the caller vouches for the pointer.
+    unsafe { get_unique_id(id) }
+}
+
+/// The ranks of `parent` keep their numbers, and one of them has the id. A new rank has no parent, and has both.
+pub(super) unsafe fn comm_grow(
+    parent: RawComm,
+    ranks: c_int,
+    id: *const NcclId,
+    rank: c_int,
+    slot: *mut RawComm,
+    config: *mut CommConfig,
+) -> Outcome {
+    // SAFETY: the caller vouches for the pointer.
+    let id = unsafe { id.as_ref() }.copied();
+    if parent == RawComm::NULL {
+        let id = id.ok_or_else(|| Failure::argument("the id is null: a new rank needs one"))?;
+        // SAFETY: the caller vouches for the pointers.
+        return unsafe { comm_init_rank_config(slot, ranks, id, rank, config) };
+    }
+    let parent = handles::find(parent)?;
+    // SAFETY: the caller keeps the slot until the call has ended, and vouches for the config.
+    let (slot, is_blocking) = unsafe { (HandleOut::cleared(slot)?, is_blocking(config, parent.is_blocking)?) };
+    let (old, ranks) = (parent.engine()?.world(), natural("the world size", ranks)?);
+    if ranks <= old.ranks {
+        return Err(Failure::argument(format_args!("the world size is {ranks}: expected more than {}", old.ranks)));
+    } else if rank != -1 {
+        return Err(Failure::argument(format_args!("the rank is {rank}: expected -1 from a rank that has a number")));
+    }
+    let world = World::new(old.rank, ranks)?;
+    let own = id.as_ref().map(read_id).transpose()?.map_or([0; 128], |id| *id.as_bytes());
+    parent.idle_executor()?;
+    group::manage(parent, move |parent| {
+        let engine = parent.engine()?;
+        let id = engine.all_gather(Operation::AllGather, own)?.into_iter().find(|id| UniqueId::is_marked(id));
+        let id = id.ok_or_else(|| Failure::argument("every rank's id is null: one of them must give it"))?;
+        let grown = Engine::join(&UniqueId::from_bytes(&id)?, world, engine.settings())?;
+        issue(grown, is_blocking, parent.device).map(|handle| slot.write(handle))
     })
 }

@@ -181,6 +181,9 @@ ncclResult_t ncclBcast(void *buffer, size_t count, ncclDataType_t data_type, int
     cudaStream_t stream);
 ncclResult_t ncclCommInitRankScalable(ncclComm_t *comm, int ranks, int rank, int id_count, ncclUniqueId *ids,
     ncclConfig_t *config);
+ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *id);
+ncclResult_t ncclCommGrow(ncclComm_t comm, int ranks, const ncclUniqueId *id, int rank, ncclComm_t *grown,
+    ncclConfig_t *config);
 ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags);
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buffer, size_t bytes, ncclWindow_t *window, int flags);
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window);
@@ -253,6 +256,9 @@ ncclResult_t pncclBcast(void *buffer, size_t count, ncclDataType_t data_type, in
     cudaStream_t stream);
 ncclResult_t pncclCommInitRankScalable(ncclComm_t *comm, int ranks, int rank, int id_count, ncclUniqueId *ids,
     ncclConfig_t *config);
+ncclResult_t pncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *id);
+ncclResult_t pncclCommGrow(ncclComm_t comm, int ranks, const ncclUniqueId *id, int rank, ncclComm_t *grown,
+    ncclConfig_t *config);
 ncclResult_t pncclCommRevoke(ncclComm_t comm, int flags);
 ncclResult_t pncclCommWindowRegister(ncclComm_t comm, void *buffer, size_t bytes, ncclWindow_t *window, int flags);
 ncclResult_t pncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window);
@@ -287,8 +293,6 @@ typedef struct {
     int opCnt, peer, sigIdx, ctx;
 } ncclWaitSignalDesc_t;
 
-ncclResult_t ncclCommGetUniqueId(ncclComm_t, ncclUniqueId *);
-ncclResult_t ncclCommGrow(ncclComm_t, int, const ncclUniqueId *, int, ncclComm_t *, ncclConfig_t *);
 ncclResult_t ncclCommSuspend(ncclComm_t, int);
 ncclResult_t ncclCommResume(ncclComm_t);
 ncclResult_t ncclCommMemStats(ncclComm_t, ncclCommMemStat_t, uint64_t *);

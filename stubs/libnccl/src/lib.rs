@@ -54,7 +54,6 @@ struct Team([c_int; 3]);
 const REFUSED: ResultCode = ResultCode::INVALID_USAGE;
 
 unsupported! {
-    "growing a communicator" -> ResultCode = REFUSED, [ncclCommGetUniqueId ncclCommGrow];
     "suspending or counting GPU memory" -> ResultCode = REFUSED, [ncclCommSuspend ncclCommResume ncclCommMemStats];
     "one-sided calls" -> ResultCode = REFUSED, [
         ncclWinGetUserPtr ncclPutSignal ncclSignal ncclWaitSignal

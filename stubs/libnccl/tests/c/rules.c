@@ -201,6 +201,24 @@ static void split_revoke_and_shrink(void) {
     destroy(comms, RANKS);
 }
 
+static void grow(void) {
+    ncclComm_t comms[2], grown[RANKS];
+    ncclUniqueId id;
+    int number;
+    OK(ncclCommInitAll(comms, 2, NULL));
+    OK(ncclCommGetUniqueId(comms[1], &id));
+    FAILS(ncclCommGrow(comms[0], 2, &id, -1, grown, NULL), ncclInvalidArgument, "more than 2");
+    FAILS(ncclCommGrow(comms[0], RANKS, &id, 0, grown, NULL), ncclInvalidArgument, "expected -1");
+    FAILS(ncclCommGrow(NULL, RANKS, NULL, 2, grown, NULL), ncclInvalidArgument, "needs one");
+    GROUPED(RANKS, ncclCommGrow(rank < 2 ? comms[rank] : NULL, RANKS, rank ? &id : NULL, rank < 2 ? -1 : rank,
+                                &grown[rank], NULL));
+    EACH(rank, RANKS) CHECK(ncclCommUserRank(grown[rank], &number) == ncclSuccess && number == rank);
+    sums(grown, RANKS);
+    sums(comms, 2);
+    destroy(grown, RANKS);
+    destroy(comms, 2);
+}
+
 static void memory_and_operators(void) {
     ncclComm_t comms[2];
     ncclRedOp_t op;
@@ -235,6 +253,7 @@ int main(void) {
     non_blocking();
     calls_with_a_config();
     split_revoke_and_shrink();
+    grow();
     memory_and_operators();
     puts("ok");
     return 0;
