@@ -95,7 +95,7 @@ impl Knowledge {
                     Topic::Failure
                 })
             }
-            ControlMessage::Ballot(ballot) => self.membership.merge(from, ballot).then_some(Topic::Ballot),
+            ControlMessage::Ballot(ballot) => self.membership.merge(from, *ballot).then_some(Topic::Ballot),
             ControlMessage::Subgroup { members, calls } => {
                 let known = self.subgroups.entry(members.clone()).or_default();
                 let callers = if calls.number == known.number { known.callers | calls.callers } else { calls.callers };
@@ -199,7 +199,7 @@ impl Knowledge {
             Topic::Failure => {
                 self.failure.clone().map(|(error, completed)| ControlMessage::Failed { error, completed })?
             }
-            Topic::Ballot => ControlMessage::Ballot(self.membership.ballot().clone()),
+            Topic::Ballot => ControlMessage::Ballot(Box::new(self.membership.ballot().clone())),
             Topic::Subgroup(members) => ControlMessage::Subgroup { calls: self.subgroups[&members], members },
             Topic::Probe => ControlMessage::Probe { round: self.round },
             Topic::Status(rank) => ControlMessage::Status { rank, status: self.status(rank) },

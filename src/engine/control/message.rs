@@ -14,7 +14,7 @@ pub enum ControlMessage {
         error: WireError,
         completed: u64,
     },
-    Ballot(Ballot),
+    Ballot(Box<Ballot>),
     Subgroup {
         members: Vec<usize>,
         calls: SubgroupCalls,
