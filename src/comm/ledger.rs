@@ -4,7 +4,7 @@
 //! clock then anyway, and of the small calls only a sample is timed as a whole.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -13,8 +13,8 @@ use tracing::span::EnteredSpan;
 
 use super::stats::{CallStats, Stats};
 use crate::engine::Waits;
-use crate::operation::{LabelHash, Operation, World};
-use crate::os::lock;
+use crate::operation::{LabelHash, Operation, Task, World};
+use crate::os::{lock, thread_token};
 
 /// After this many calls, one small call in this many is timed. A prime keeps out of step with a program's loops.
 const SAMPLE_PERIOD: u64 = 127;
@@ -27,10 +27,51 @@ const OTHER_LABELS: &str = "(others)";
 /// Times are in nanoseconds. Relaxed throughout, since they guard no data.
 #[derive(Default)]
 struct Counters {
-    calls: AtomicU64,
-    bytes: AtomicU64,
+    /// Has one writer at a time, which spares most calls two locked instructions.
+    sole: Tally,
+    /// Where calls may overlap, the thread that writes `sole`.
+    first_thread: AtomicUsize,
+    /// For all other threads.
+    shared: Tally,
     waiting: AtomicU64,
     moving: AtomicU64,
+}
+
+#[derive(Default)]
+struct Tally {
+    calls: AtomicU64,
+    bytes: AtomicU64,
+}
+
+impl Counters {
+    fn calls(&self) -> u64 {
+        self.sole.calls.load(Relaxed) + self.shared.calls.load(Relaxed)
+    }
+}
+
+/// Both count a call, and return how many came before it.
+impl Tally {
+    fn add(&self, bytes: usize) -> u64 {
+        self.bytes.fetch_add(bytes as u64, Relaxed);
+        self.calls.fetch_add(1, Relaxed)
+    }
+
+    #[inline(always)]
+    fn add_alone(&self, bytes: usize) -> u64 {
+        let earlier = self.calls.load(Relaxed);
+        self.calls.store(earlier + 1, Relaxed);
+        self.bytes.store(self.bytes.load(Relaxed) + bytes as u64, Relaxed);
+        earlier
+    }
+}
+
+/// How many calls' time a call stands for, after `earlier` others. With 0 it is not timed.
+#[inline(always)]
+fn weight(earlier: u64, bytes: usize) -> u64 {
+    if earlier < SAMPLE_PERIOD || bytes >= ALWAYS_TIMED || LevelFilter::current() >= LevelFilter::DEBUG {
+        return 1;
+    }
+    if earlier.is_multiple_of(SAMPLE_PERIOD) { SAMPLE_PERIOD } else { 0 }
 }
 
 type Rows = [Counters; Operation::ALL.len()];
@@ -65,7 +106,7 @@ impl Account {
 
     /// Adds to a call's bytes, once it has learnt how many it receives.
     pub fn add_bytes(&self, operation: Operation, bytes: usize) {
-        self.rows[operation as usize].bytes.fetch_add(bytes as u64, Relaxed);
+        self.rows[operation as usize].shared.bytes.fetch_add(bytes as u64, Relaxed);
     }
 }
 
@@ -83,29 +124,46 @@ impl Ledger {
         Account { label, text: label.remember(text), rows: others.rows.clone() }
     }
 
-    /// Runs `call`, which is one task, and counts it.
+    /// Runs `task` with `call`, and counts it.
     #[inline(always)]
-    pub fn measure<T>(&self, account: &Account, operation: Operation, bytes: usize, call: impl FnOnce() -> T) -> T {
-        let row = &account.rows[operation as usize];
-        // Such collectives do not overlap, which spares them two locked instructions.
-        let is_alone = operation.is_collective_with_data() && self.world.ranks > 1;
-        let add = |counter: &AtomicU64, more: u64| {
-            if !is_alone {
-                return counter.fetch_add(more, Relaxed);
-            }
-            let before = counter.load(Relaxed);
-            counter.store(before + more, Relaxed);
-            before
-        };
-        let (earlier, _) = (add(&row.calls, 1), add(&row.bytes, bytes as u64));
-        let is_timed = earlier < SAMPLE_PERIOD || bytes >= ALWAYS_TIMED || LevelFilter::current() >= LevelFilter::DEBUG;
-        let timer = (is_timed || earlier.is_multiple_of(SAMPLE_PERIOD))
-            .then(|| self.start(account, operation.describe().name, bytes, if is_timed { 1 } else { SAMPLE_PERIOD }));
-        let waited_before = self.waits.total();
-        let outcome = call();
-        if timer.is_some() || self.waits.total() != waited_before {
-            self.stop(timer, waited_before, std::iter::once(row));
+    pub fn measure<T>(&self, account: &Account, task: &Task<'_>, call: impl Fn(&Task<'_>) -> T) -> T {
+        let (row, bytes) = (&account.rows[task.operation as usize], task.bytes());
+        // Collectives with data do not overlap, unless the world is of one.
+        let is_sole_writer = task.operation.is_collective_with_data() && self.world.ranks > 1
+            || row.first_thread.load(Relaxed) == thread_token();
+        let earlier = row.sole.calls.load(Relaxed);
+        if !is_sole_writer || weight(earlier, bytes) != 0 {
+            return self.measure_slowly(account, task, is_sole_writer, &call);
         }
+        row.sole.add_alone(bytes);
+        let waited_before = self.waits.total();
+        let outcome = call(task);
+        if self.waits.total() != waited_before {
+            self.stop(None, waited_before, std::iter::once(row));
+        }
+        outcome
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn measure_slowly<T>(
+        &self,
+        account: &Account,
+        task: &Task<'_>,
+        is_sole_writer: bool,
+        call: &dyn Fn(&Task<'_>) -> T,
+    ) -> T {
+        let (row, bytes) = (&account.rows[task.operation as usize], task.bytes());
+        let is_first = || {
+            row.first_thread.load(Relaxed) == 0
+                && row.first_thread.compare_exchange(0, thread_token(), Relaxed, Relaxed).is_ok()
+        };
+        let earlier = if is_sole_writer || is_first() { row.sole.add_alone(bytes) } else { row.shared.add(bytes) };
+        let weight = weight(earlier, bytes);
+        let timer = (weight != 0).then(|| self.start(account, task.operation.describe().name, bytes, weight));
+        let waited_before = self.waits.total();
+        let outcome = call(task);
+        self.stop(timer, waited_before, std::iter::once(row));
         outcome
     }
 
@@ -118,8 +176,7 @@ impl Ledger {
         call: impl FnOnce() -> T,
     ) -> T {
         for (operation, bytes) in parts.clone() {
-            account.rows[operation as usize].calls.fetch_add(1, Relaxed);
-            account.add_bytes(operation, bytes);
+            account.rows[operation as usize].shared.add(bytes);
         }
         let timer = self.start(account, name, parts.clone().map(|(_, bytes)| bytes).sum(), 1);
         let waited_before = self.waits.total();
@@ -148,12 +205,12 @@ impl Ledger {
     pub fn stats(&self) -> Stats {
         let mut rows = Vec::new();
         for account in lock(&self.accounts).values() {
-            let used = Operation::ALL.iter().zip(account.rows.iter()).filter(|(_, row)| row.calls.load(Relaxed) > 0);
+            let used = Operation::ALL.iter().zip(account.rows.iter()).filter(|(_, row)| row.calls() > 0);
             rows.extend(used.map(|(operation, row)| CallStats {
                 operation: operation.describe().name,
                 label: account.text.to_string(),
-                calls: row.calls.load(Relaxed),
-                bytes: row.bytes.load(Relaxed),
+                calls: row.calls(),
+                bytes: row.sole.bytes.load(Relaxed) + row.shared.bytes.load(Relaxed),
                 waiting: Duration::from_nanos(row.waiting.load(Relaxed)),
                 moving: Duration::from_nanos(row.moving.load(Relaxed)),
             }));

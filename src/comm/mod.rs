@@ -140,10 +140,9 @@ impl Communicator {
         task.call = task.call.with_label(self.account.label);
         self.dispatcher.ledger.measure(
             &self.account,
-            task.operation,
-            task.bytes(),
+            task,
             #[inline(always)]
-            || self.dispatcher.call(task),
+            |task| self.dispatcher.call(task),
         )
     }
 

@@ -27,6 +27,8 @@ const WORTH_REPORTING: u64 = 10_000_000;
 const MAX_TOLD: usize = 1 << 14;
 
 /// How long a rank has waited, in nanoseconds. The thread that holds the endpoint writes it, and any may read it.
+// Every call reads it, so it shares its cache lines with nothing.
+#[repr(align(128))]
 pub struct Waits {
     total: AtomicU64,
     by_rank: Box<[AtomicU64]>,
