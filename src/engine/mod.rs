@@ -15,7 +15,7 @@ mod wire;
 
 pub use bootstrap::UniqueId;
 #[cfg(feature = "cli")]
-pub(crate) use bootstrap::interfaces;
+pub(crate) use bootstrap::{HostFindings, LinkFindings, interfaces, probe_network};
 pub(crate) use control::{Control, Knowledge, UNNUMBERED};
 pub(crate) use endpoint::Waits;
 pub(crate) use endpoint::await_stream;

@@ -44,6 +44,23 @@ fn it_tests_alone_under_a_launcher() {
     assert_eq!(findings(&mut command, 0, "cpu", "")["launcher"]["ranks"], 4);
 }
 
+#[test]
+fn a_misspelt_variable_is_shown_with_the_nearest_name() {
+    let found = findings(doctor().env("NCCL_STUB_TIMOUT", "5"), 0, "cpu", "");
+    let unknown = serde_json::json!([{ "name": "NCCL_STUB_TIMOUT", "nearest": "NCCL_STUB_TIMEOUT" }]);
+    assert_eq!(found["unknown_variables"], unknown);
+}
+
+#[test]
+fn with_the_network_a_job_gives_one_report() {
+    let mut job = command(NCCL_STUB, "run -n 3");
+    // The key that `run` makes is random, so encryption needs no token.
+    job.args([NCCL_STUB, "doctor", "--json", "--network"])
+        .env("NCCL_STUB_ENCRYPT", cfg!(feature = "encrypt").to_string());
+    assert_eq!(findings(&mut job, 0, "cpu", "")["network"]["hosts"][0]["ranks"], serde_json::json!([0, 1, 2]));
+    check(doctor().arg("--network"), 1, "needs a launcher");
+}
+
 #[cfg(feature = "nccl")]
 mod with_a_gpu {
     use super::*;

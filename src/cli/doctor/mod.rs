@@ -1,12 +1,15 @@
 //! `nccl-stub doctor`: what this machine offers, whether it works, and what to do if it does not.
 
+mod network;
+
 use std::fmt::Write;
 use std::time::Duration;
 
 use serde::Serialize;
 
+use self::network::Network;
 use super::bench::{Case, Collective, Workspace, on_threads};
-use crate::config::launcher;
+use crate::config::launcher::{self, Placement};
 use crate::config::variables::{self, UnknownVariable};
 use crate::nccl::stub::{Attempt, Origin, Report};
 use crate::{Backend, Communicator, Config, DataType, Error, ErrorKind, Op, Result, Transport, engine};
@@ -18,6 +21,10 @@ pub(super) struct Options {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    /// Under a launcher, join the job and test the link between each pair of hosts. Only rank 0 prints, unless
+    /// another has a problem of its own
+    #[arg(long)]
+    network: bool,
 }
 
 /// The fields are those of the JSON.
@@ -34,6 +41,7 @@ struct Findings {
     devices: Vec<String>,
     interfaces: Vec<Interface>,
     launcher: Option<Launched>,
+    network: Option<Network>,
     self_tests: Vec<SelfTest>,
     unknown_variables: Vec<UnknownVariable>,
     problems: Vec<String>,
@@ -70,9 +78,13 @@ struct SelfTest {
 pub(super) fn run(options: &Options) -> Result<u8> {
     let mut findings =
         Findings { version: env!("CARGO_PKG_VERSION"), backend: Backend::Cpu.to_string(), ..Default::default() };
-    if let Err(error) = findings.examine() {
+    if let Err(error) = findings.examine(options) {
         findings.reason = error.to_string();
         findings.problems.push(error.to_string());
+    }
+    let is_silent = findings.network.is_some() && findings.launcher.as_ref().is_some_and(|launched| launched.rank > 0);
+    if is_silent && findings.problems.is_empty() {
+        return Ok(0);
     }
     super::text::print(&match options.json {
         true => serde_json::to_string_pretty(&findings).map_err(|cause| Error::system("write JSON", cause.into()))?,
@@ -83,7 +95,7 @@ pub(super) fn run(options: &Options) -> Result<u8> {
 
 impl Findings {
     /// Fails only for a setting so bad that nothing can be tried.
-    fn examine(&mut self) -> Result<()> {
+    fn examine(&mut self, options: &Options) -> Result<()> {
         self.unknown_variables = variables::unknown().collect();
         let (settings, report) = (Config::new().resolve()?, Report::new(&Config::new())?);
         self.library = report.library().map(|path| path.display().to_string());
@@ -94,9 +106,18 @@ impl Findings {
         let interfaces = self.or_problem(engine::interfaces()).into_iter();
         self.interfaces = interfaces.map(|it| Interface { name: it.name, address: it.address.to_string() }).collect();
         let placement = self.or_problem(launcher::placement());
-        self.launcher = placement.map(|found| Launched { name: found.launcher, rank: found.rank, ranks: found.ranks });
+        self.launcher =
+            placement.as_ref().map(|found| Launched { name: found.launcher, rank: found.rank, ranks: found.ranks });
 
         let config = Config::new().timeout(settings.timeout.min(SELF_TEST_TIMEOUT));
+        match placement.filter(|placement| placement.ranks > 1) {
+            Some(placement) if options.network => self.examine_network(&placement, config.clone()),
+            Some(_) => self.advice.push("To test the network too, give every rank --network."),
+            None if options.network => {
+                self.problems.push("--network needs a launcher that starts 2 or more ranks".into())
+            }
+            None => {}
+        }
         let on_host = config.clone().backend(Backend::Cpu);
         let transport = self.self_test("host buffers", vec![on_host.clone(); 2], |comm| comm.transport(1));
         if transport == Some(Some(Transport::Shm)) {
@@ -122,6 +143,13 @@ impl Findings {
         }
         (self.backend, self.reason) = (backend.to_string(), reason);
         Ok(())
+    }
+
+    fn examine_network(&mut self, placement: &Placement, config: Config) {
+        let outcome = Network::examine(placement, config).map_err(|error| error.context("cannot test the network"));
+        self.network = self.or_problem(outcome.map(Some));
+        // A launcher may end the job at the first rank that fails, so only the one that prints the findings does.
+        self.problems.extend(self.network.iter().filter(|_| placement.rank == 0).flat_map(Network::problems));
     }
 
     fn or_problem<T: Default>(&mut self, outcome: Result<T>) -> T {
@@ -181,6 +209,8 @@ impl Findings {
             "launcher:",
             &mut self.launcher.iter().map(|found| format!("{}, rank {} of {}", found.name, found.rank, found.ranks)),
         );
+        section("hosts:", &mut self.network.iter().flat_map(Network::host_lines));
+        section("links:", &mut self.network.iter().flat_map(Network::link_lines));
         section(
             "self-test:",
             &mut self.self_tests.iter().map(|test| {

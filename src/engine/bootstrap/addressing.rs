@@ -44,6 +44,13 @@ pub struct PeerAddress {
     port: u16,
 }
 
+#[cfg(feature = "cli")]
+impl PeerAddress {
+    pub fn offered(&self) -> &[IpAddr] {
+        &self.offered
+    }
+}
+
 impl Addressing {
     /// For a rank whose connection to the rendezvous is `socket`. `is_private` says that the job keeps to loopback.
     pub fn new(socket: &Socket, is_private: bool, settings: &Settings) -> Result<Self> {

@@ -19,6 +19,8 @@ mod node;
 #[cfg(feature = "encrypt")]
 mod noise;
 mod peer_info;
+#[cfg(feature = "cli")]
+mod probe;
 mod reactor;
 mod rendezvous;
 mod server;
@@ -31,6 +33,8 @@ pub use id::UniqueId;
 #[cfg(feature = "cli")]
 pub use network::interfaces;
 pub use peer_info::PeerInfo;
+#[cfg(feature = "cli")]
+pub use probe::{HostFindings, LinkFindings, probe_network};
 pub use rendezvous::Rendezvous;
 #[cfg(test)]
 pub use server::{ClientMessage, ServerMessage};

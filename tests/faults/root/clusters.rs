@@ -85,6 +85,34 @@ fn each_pair_finds_its_own_cable() {
 
 #[test]
 #[ignore = "needs root"]
+#[cfg(feature = "cli")]
+fn doctor_tells_a_good_link_from_a_blocked_one_and_one_that_loses_large_packets() {
+    let hosts = triangle();
+    hosts[0].firewall("filter hook input", "iifname cable02 meta length > 1000 drop");
+    hosts[1].firewall("filter hook input", "iifname cable12 tcp flags syn drop");
+    let doctor = |rank: usize| {
+        let (program, address) = (env!("CARGO_BIN_EXE_nccl-stub"), format!("10.0.{}.1:5000", rank.max(1)));
+        let variables = format!("NCCL_STUB_RANK={rank} NCCL_STUB_RANKS=3 NCCL_STUB_RENDEZVOUS={address}");
+        hosts[rank].start(&format!("{variables} NCCL_SOCKET_IFNAME=cable '{program}' doctor --network"))
+    };
+    let [(status, report), others @ ..] = [0, 1, 2].map(doctor).map(|doctor| doctor.wait());
+    assert!(
+        !status.success() && others.iter().all(|(status, output)| status.success() && output.is_empty()),
+        "{others:?}"
+    );
+    for words in [
+        "node, ranks [1]: cable01 10.0.1.2, cable12 10.1.2.2",
+        "node (rank 1) to node (rank 0): 10.0.1.2 to 10.0.1.1, round trip",
+        "us, large messages pass",
+        "node (rank 2) to node (rank 0): small messages pass and large ones do not: check the MTU",
+        "node (rank 2) to node (rank 1): cannot connect at [10.0.1.2:",
+    ] {
+        assert!(report.contains(words), "{words}:\n{report}");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
 fn interfaces_that_are_down_are_skipped() {
     let [first, second] = Host::pair();
     for (host, last) in [(&first, 1), (&second, 2)] {
