@@ -45,7 +45,7 @@ pub use comm::{
     Request, RequestError, SharedBuffer, local_rank,
 };
 pub use comm::{Batch, CallStats, FixedPoint, Key, Labelled, Stats, Value};
-pub use config::{Backend, Config, Transport};
+pub use config::{Backend, Config, Order, Transport};
 pub use engine::UniqueId;
 pub use error::{Error, ErrorKind, Result};
 pub use nccl::stub::{self, NcclStub};

@@ -66,6 +66,8 @@ class Timing:
     median: float
     p99: float
     speedup: float
+    #: The bytes that left the busiest host, where they are counted.
+    sent: float
 
 
 #: For each collective and size, each contender's timing.
@@ -102,14 +104,18 @@ def measure(suite: Suite, program: str, drop_in: str, seconds: float) -> Results
         shim = f"{folder}/peer.so"
         subprocess.run([*COMPILERS[suite.peer], "-O3", "-shared", "-fPIC", "-o", shim], check=True)
         command = [*launcher(suite), program, "--peer", shim, "--drop-in", drop_in, "--folder", folder]
-        command += ["--collectives", ",".join(suite.collectives), "--sizes", ",".join(map(str, suite.sizes))]
+        command += ["--cases", ",".join(f"{name}:{size}" for name in suite.collectives for size in suite.sizes)]
         command += ["--offset", str(suite.offset), "--seconds", str(seconds)]
         run = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True, timeout=900)
+    return parse(run.stdout)
+
+
+def parse(output: str) -> Results:
     results: Results = {}
-    for line in run.stdout.splitlines():
+    for line in output.splitlines():
         if line.startswith("result "):
-            _, collective, size, name, median, p99, speedup, _ = line.split()
-            results.setdefault((collective, int(size)), {})[name] = Timing(float(median), float(p99), float(speedup))
+            _, collective, size, name, *figures = line.split()
+            results.setdefault((collective, int(size)), {})[name] = Timing(*map(float, figures))
     return results
 
 

@@ -8,7 +8,7 @@ mod contenders;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 use contenders::{Collective, Contender, DropIn, Peer};
 use nccl_stub::{Communicator, Config, Op};
 
@@ -22,11 +22,15 @@ struct Arguments {
     /// An empty folder in which a peer's ranks can meet.
     #[arg(long, default_value = ".")]
     folder: PathBuf,
-    #[arg(long, value_delimiter = ',')]
-    collectives: Vec<Collective>,
-    /// Bytes in the larger of a call's buffers.
-    #[arg(long, value_delimiter = ',')]
-    sizes: Vec<usize>,
+    /// Each a collective and the bytes in the larger of its buffers, such as `all-reduce:1024`.
+    #[arg(long, value_delimiter = ',', value_parser = parse_case)]
+    cases: Vec<(Collective, usize)>,
+    /// Also counts the bytes that leave each host by this network interface.
+    #[arg(long)]
+    interface: Option<String>,
+    /// The fewest samples of each contender, for each case.
+    #[arg(long, default_value_t = 11)]
+    samples: usize,
     /// Starts the buffers this many floats past a page boundary.
     #[arg(long, default_value_t = 0)]
     offset: usize,
@@ -36,6 +40,17 @@ struct Arguments {
     /// Passed by `cargo bench`.
     #[arg(long, hide = true)]
     bench: bool,
+}
+
+fn parse_case(text: &str) -> Result<(Collective, usize), String> {
+    let (name, bytes) = text.split_once(':').ok_or("expected COLLECTIVE:BYTES")?;
+    Ok((Collective::from_str(name, true)?, bytes.parse().map_err(|error| format!("{error}"))?))
+}
+
+/// The bytes that this host has sent by `interface`, with the packets' headers.
+fn sent_bytes(interface: Option<&str>) -> f64 {
+    let read = |name| std::fs::read_to_string(format!("/sys/class/net/{name}/statistics/tx_bytes")).unwrap();
+    interface.map_or(0.0, |name| read(name).trim().parse().unwrap())
 }
 
 /// Values repeat after this many floats.
@@ -48,6 +63,7 @@ fn value(rank: usize, sample: usize, index: usize) -> f32 {
 /// One collective at one size.
 struct Case<'a> {
     comm: &'a Communicator,
+    interface: Option<&'a str>,
     collective: Collective,
     /// Floats in one rank's block.
     count: usize,
@@ -58,14 +74,15 @@ struct Case<'a> {
 }
 
 impl Case<'_> {
-    /// The microseconds that one call took on this rank.
-    fn sample(&mut self, contender: &dyn Contender, sample: usize) -> f64 {
+    /// The microseconds that one call took on this rank, and the bytes that left its host meanwhile.
+    fn sample(&mut self, contender: &dyn Contender, sample: usize) -> [f64; 2] {
         let in_place = matches!(self.collective, Collective::AllReduceInPlace | Collective::Broadcast);
         let period: Vec<_> = (0..PERIOD).map(|index| value(self.comm.rank(), sample, index)).collect();
         // Otherwise a contender would start with the output in whichever core's cache the last one left it.
         self.recv.fill(-1.0);
         let input = if in_place { &mut *self.recv } else { &mut *self.send };
         input.chunks_mut(PERIOD).for_each(|part| part.copy_from_slice(&period[..part.len()]));
+        let before = sent_bytes(self.interface);
         // The second barrier finds every rank awake, so that they all leave it together.
         (0..2).for_each(|_| self.comm.barrier().unwrap());
         let began = Instant::now();
@@ -73,8 +90,9 @@ impl Case<'_> {
         let elapsed = began.elapsed();
         // Checking must not take a core from a rank that is still being timed.
         self.comm.barrier().unwrap();
+        let sent = sent_bytes(self.interface) - before;
         self.check(sample);
-        elapsed.as_secs_f64() * 1e6 / self.calls as f64
+        [elapsed.as_secs_f64() * 1e6, sent].map(|total| total / self.calls as f64)
     }
 
     fn check(&self, sample: usize) {
@@ -121,11 +139,9 @@ fn main() {
     let mut contenders: Vec<(&str, &dyn Contender)> = vec![("peer", &peer), ("rust", comm)];
     contenders.extend(drop_in.as_ref().map(|drop_in| ("drop-in", drop_in as _)));
 
-    let most = arguments.sizes.iter().max().unwrap() / 4 + comm.ranks() + arguments.offset + 1024;
+    let most = arguments.cases.iter().map(|case| case.1).max().unwrap() / 4 + comm.ranks() + arguments.offset + 1024;
     let mut buffers = [vec![0.0f32; most], vec![0.0; most]];
-    for (&collective, &bytes) in
-        arguments.collectives.iter().flat_map(|each| arguments.sizes.iter().map(move |size| (each, size)))
-    {
+    for &(collective, bytes) in &arguments.cases {
         let blocks = match collective {
             Collective::AllGather => [1, comm.ranks()],
             Collective::ReduceScatter => [comm.ranks(), 1],
@@ -138,28 +154,32 @@ fn main() {
             &mut buffer[start..]
         });
         let (send, recv) = (&mut send[..count * blocks[0]], &mut recv[..count * blocks[1]]);
-        let case = &mut Case { comm, collective, count, calls: if bytes <= 4096 { 16 } else { 1 }, send, recv };
+        let (calls, interface) = (if bytes <= 4096 { 16 } else { 1 }, arguments.interface.as_deref());
+        let case = &mut Case { comm, interface, collective, count, calls, send, recv };
 
-        let (mut times, began) = (vec![Vec::new(); contenders.len()], Instant::now());
+        let [mut times, mut traffic] = [(); 2].map(|()| vec![Vec::new(); contenders.len()]);
+        let began = Instant::now();
         for round in 0.. {
             for turn in 0..contenders.len() {
                 let index = (round + turn) % contenders.len();
-                let time = case.sample(contenders[index].1, round * contenders.len() + turn);
+                let [time, sent] = case.sample(contenders[index].1, round * contenders.len() + turn);
                 // The first rounds warm up.
                 times[index].extend((round >= 2).then_some(time));
+                traffic[index].extend((round >= 2).then_some(sent));
             }
-            let mut is_enough = [u8::from(round >= 12 && began.elapsed().as_secs_f64() > arguments.seconds)];
+            let mut is_enough =
+                [u8::from(round > arguments.samples && began.elapsed().as_secs_f64() > arguments.seconds)];
             comm.broadcast_in_place(&mut is_enough, 0).unwrap();
             if is_enough == [1] {
                 break;
             }
         }
         // A collective takes as long as its slowest rank.
-        times.iter_mut().for_each(|times| comm.all_reduce_in_place(times, Op::Max).unwrap());
-        for ((name, _), own) in contenders.iter().zip(&times).filter(|_| comm.rank() == 0) {
+        times.iter_mut().chain(&mut traffic).for_each(|samples| comm.all_reduce_in_place(samples, Op::Max).unwrap());
+        for (((name, _), own), sent) in contenders.iter().zip(&times).zip(traffic).filter(|_| comm.rank() == 0) {
             let speedup = quantile(times[0].iter().zip(own).map(|(peer, own)| peer / own).collect(), 0.5);
             let [median, p99] = [0.5, 0.99].map(|fraction| quantile(own.clone(), fraction));
-            println!("result {collective:?} {bytes} {name} {median:.3} {p99:.3} {speedup:.3} {}", own.len());
+            println!("result {collective:?} {bytes} {name} {median:.3} {p99:.3} {speedup:.3} {}", quantile(sent, 0.5));
         }
     }
     comm.barrier().unwrap();

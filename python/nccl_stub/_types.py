@@ -25,6 +25,7 @@ class Config(TypedDict, total=False):
     backend: Literal["auto", "nccl", "cpu"] | None
     library: str | PathLike[str] | None
     transport: Literal["auto", "shm", "tcp"] | None
+    order: Literal["fixed", "hosts"] | None
     timeout: float | None
     host_timeout: float | None
     token: str | None

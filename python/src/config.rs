@@ -12,7 +12,7 @@ use crate::error::{OrRaise, exception, integer};
 use crate::logging;
 use crate::waiting::{interrupt_check, wait};
 
-const NAMES: &str = "device, backend, library, transport, timeout, host_timeout, token, encrypt, ports, advertise, max_bytes, min_survivors, interrupt";
+const NAMES: &str = "device, backend, library, transport, order, timeout, host_timeout, token, encrypt, ports, advertise, max_bytes, min_survivors, interrupt";
 
 #[pyclass(frozen, module = "nccl_stub._native")]
 pub struct Config(pub nccl_stub::Config);
@@ -62,6 +62,7 @@ fn apply(config: nccl_stub::Config, name: &str, value: &Bound<'_, PyAny>) -> PyR
         "backend" => config.backend(value.extract::<&str>()?.parse().or_raise(py)?),
         "library" => config.library(value.extract::<PathBuf>()?),
         "transport" => config.transport(value.extract::<&str>()?.parse().or_raise(py)?),
+        "order" => config.order(value.extract::<&str>()?.parse().or_raise(py)?),
         "timeout" => config.timeout(seconds()?),
         "host_timeout" => config.host_timeout(seconds()?),
         "token" => config.token(value.extract::<&str>()?),

@@ -9,9 +9,9 @@ use super::buffer::{Allocate, Buffer, View, ViewMut};
 use super::prepared::Prepared;
 use super::reducer::guarded;
 use crate::config::Settings;
+use crate::memory::{Span, SpanMut};
 use crate::operation::{self, Blocks, Task};
 use crate::operation::{Call, Operation};
-use crate::reduce::Pairing;
 use crate::{Error, ErrorKind, Result};
 
 /// Below this many bytes, an exchange is over sooner than a thread could start to overlap it.
@@ -102,18 +102,19 @@ impl Communicator {
     /// Merges every rank's `bytes`, and returns the result on all. Lengths may differ, and change with
     /// each merge, as those of quantile sketches do.
     ///
-    /// `merge` must be associative. Its first argument always comes from lower ranks than its second.
+    /// `merge` must be associative. Its first argument always comes from lower ranks than its second,
+    /// unless the [order](crate::Order) follows the hosts.
     /// If it panics, the operation fails on every rank.
     pub fn all_reduce_bytes<B: Allocate<Element = u8> + ?Sized>(
         &self,
         bytes: &B,
         mut merge: impl FnMut(B::Owned, B::Owned) -> B::Owned,
     ) -> Result<B::Owned> {
-        let (rank, pairing) = (self.rank(), Pairing::new(self.ranks()));
+        let rank = self.rank();
         self.whole(Operation::AllReduceBytes, 0, bytes, count(bytes), |call| {
             let mut total = bytes.make(count(bytes))?;
             self.pass(call, vec![(rank, bytes.view())], vec![(rank, total.view_mut())])?;
-            for level in pairing.levels() {
+            for level in self.dispatcher.engine().pairs() {
                 let to = level.iter().find(|(_, right)| *right == rank).map(|&(left, _)| left);
                 let from = level.iter().find(|(left, _)| *left == rank).map(|&(_, right)| right);
                 let (sent, mut expected) = ([count(&total)], [0]);
@@ -188,11 +189,13 @@ impl Communicator {
     /// Tells each rank how long its block is, and returns how long theirs are.
     fn swap_counts(&self, call: Call, blocks: &[impl Buffer]) -> Result<Vec<usize>> {
         let (sent, mut counts): (Vec<_>, _) = (blocks.iter().map(count).collect(), vec![0; blocks.len()]);
-        self.pass(
-            call,
-            sent.chunks(1).map(Read::view).enumerate().collect(),
-            counts.chunks_mut(1).map(Write::view_mut).enumerate().collect(),
-        )?;
+        let pairs = sent.chunks(1).zip(counts.chunks_mut(1));
+        let pairs = pairs.map(|(send, recv)| Blocks { send: Span::of(send), recv: SpanMut::of(recv) });
+        let mut task = Task::listed(self.world(), call, pairs.collect());
+        // Blocks that are known to be equal can share packets.
+        task.operation = Operation::AllToAll;
+        self.dispatcher.run(&task)?;
+        drop(task);
         self.admit_lengths(call, counts.iter().copied().enumerate()).map(|()| counts)
     }
 

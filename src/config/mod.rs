@@ -41,6 +41,19 @@ pub enum Transport {
     Tcp,
 }
 
+/// How the CPU engine groups operands where that can change the result: in float sums, averages and products, and
+/// in closures.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Order {
+    /// By rank number alone, so that results have the same bits under any placement.
+    #[default]
+    Fixed,
+    /// Each host's ranks first, and then the hosts, which sends the least between them. Results repeat for as long as
+    /// the same ranks share a host.
+    Hosts,
+}
+
 macro_rules! named_choices {
     ($type:ident, $what:literal, $($variant:ident $name:literal),*) => {
         impl fmt::Display for $type {
@@ -63,6 +76,7 @@ macro_rules! named_choices {
 
 named_choices!(Backend, "a backend", Auto "auto", Nccl "nccl", Cpu "cpu");
 named_choices!(Transport, "a transport", Auto "auto", Shm "shm", Tcp "tcp");
+named_choices!(Order, "an order", Fixed "fixed", Hosts "hosts");
 
 /// How to join and run a communicator. Whatever is not set here comes from the environment.
 ///
@@ -80,6 +94,7 @@ pub struct Config {
     search_paths: Vec<PathBuf>,
     device: Option<usize>,
     transport: Option<Transport>,
+    order: Option<Order>,
     timeout: Option<Duration>,
     host_timeout: Option<Duration>,
     token: Option<Hidden<String>>,
@@ -133,6 +148,11 @@ impl Config {
     /// How the CPU engine reaches peers. Overrides `NCCL_STUB_TRANSPORT`.
     pub fn transport(self, transport: Transport) -> Self {
         Self { transport: Some(transport), ..self }
+    }
+
+    /// How float sums and closures group their operands. All ranks must agree. Overrides `NCCL_STUB_ORDER`.
+    pub fn order(self, order: Order) -> Self {
+        Self { order: Some(order), ..self }
     }
 
     /// How long any wait may last; 30 minutes by default. Overrides `NCCL_STUB_TIMEOUT`.
@@ -233,6 +253,8 @@ impl Config {
             device: self.device,
             transport: or_variable(&self.transport, "NCCL_STUB_TRANSPORT", "auto, shm or tcp", |v| v.parse().ok())?
                 .unwrap_or_default(),
+            order: or_variable(&self.order, "NCCL_STUB_ORDER", "fixed or hosts", |v| v.parse().ok())?
+                .unwrap_or_default(),
             timeout: or_variable(&self.timeout, "NCCL_STUB_TIMEOUT", SECONDS, seconds)?
                 .map_or(Duration::from_secs(30 * 60), |timeout| timeout.min(LONGEST_WAIT)),
             host_timeout: host_timeout.unwrap_or(Duration::from_secs(30)),
@@ -292,6 +314,7 @@ pub(crate) struct Settings {
     pub search_paths: Vec<PathBuf>,
     pub device: Option<usize>,
     pub transport: Transport,
+    pub order: Order,
     pub timeout: Duration,
     pub host_timeout: Duration,
     pub token: Option<Hidden<String>>,

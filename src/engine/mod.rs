@@ -8,9 +8,12 @@ mod plan;
 mod rank;
 mod regroup;
 mod replace;
+mod schedule;
 mod shrink;
 mod split;
+mod topology;
 mod transport;
+mod tree;
 mod wire;
 
 pub use bootstrap::UniqueId;

@@ -3,23 +3,34 @@
 use std::collections::BTreeSet;
 
 use super::bootstrap::PeerInfo;
+use super::topology::Hosts;
 use super::transport::Layout;
+use super::tree::RADIX;
+use crate::config::Order;
 use crate::memory::{ALIGNMENT, streaming};
 use crate::operation::{Call, Operation};
-use crate::os;
+use crate::{Error, ErrorKind, Result, os};
 
 /// All the shared memory that one rank maps.
 const SHARED_BYTES: usize = 8 << 20;
 /// The most that one round moves, over all peers. Each kind of private scratch is at most this big.
 const ROUND_BYTES: usize = 2 << 20;
-/// The most that the tree algorithm takes, since it works on a private copy.
-const TREE_BYTES: usize = 1 << 20;
+/// The private memory for a schedule's windows.
+pub const PIPELINE_BYTES: usize = 3 << 20;
+/// Long enough that the system calls cost little beside the copy.
+const TCP_PIECE: usize = 256 << 10;
 /// Operands are folded a block at a time, so that partial results never leave the first-level cache.
 pub const FOLD_BLOCK: usize = 8 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Plan {
-    pub layout: Layout,
+    /// That of a link in a world that may use all its links at once.
+    layout: Layout,
+    pub hosts: Hosts,
+    /// Whether reductions that depend on their order follow the placement.
+    pub follows_hosts: bool,
+    /// The piece that suits shared memory.
+    cached: usize,
     /// Whether any rank names a device or requires NCCL.
     pub wants_gpu: bool,
     ranks: usize,
@@ -32,19 +43,16 @@ pub struct Plan {
     pub streamed_from: usize,
 }
 
-/// How a reduction to all ranks, or to one, is done.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Method {
-    /// Everyone sends everything to everyone: one round, the most bytes.
-    Flat,
-    /// Partners exchange up a tree: log n rounds and messages.
-    Tree,
-    /// Each rank reduces a share and hands it out: the fewest bytes.
-    Shares,
-}
-
 impl Plan {
-    pub fn new(cards: &[PeerInfo], rank: usize) -> Self {
+    /// Fails, on every rank, if the ranks' settings cannot work together.
+    pub fn new(cards: &[PeerInfo], rank: usize) -> Result<Self> {
+        let follows_hosts = cards[0].follows_hosts;
+        if let Some(other) = cards.iter().position(|card| card.follows_hosts != follows_hosts) {
+            let [first, theirs] =
+                if follows_hosts { [Order::Hosts, Order::Fixed] } else { [Order::Fixed, Order::Hosts] };
+            let predicate = format_args!("has the order {theirs} (NCCL_STUB_ORDER), but rank 0 has {first}");
+            return Err(Error::of_rank(ErrorKind::Mismatch, other, predicate));
+        }
         let ranks = cards.len();
         let neighbours = || cards.iter().filter(|card| card.host == cards[rank].host);
         let processors: BTreeSet<_> = neighbours().flat_map(PeerInfo::processors).collect();
@@ -52,17 +60,21 @@ impl Plan {
         // In shared memory a piece is read just after it is written, so it and its operands should fit a core's
         // own cache. Over TCP each piece costs a trip, so the fewer the better.
         let cache = cards.iter().map(|card| card.cache).min().unwrap_or_default();
-        let wanted = if is_local { (cache / 2).clamp(64 << 10, 512 << 10) } else { ROUND_BYTES };
+        let cached = (cache / 2).clamp(64 << 10, 512 << 10);
+        let wanted = if is_local { cached } else { ROUND_BYTES };
         // Some other processors stream more slowly than they copy.
         let shared_cache = if streaming::is_amd() { os::cache_size(3) } else { None };
-        Self {
+        Ok(Self {
             layout: Layout::within(SHARED_BYTES / (ranks - 1).max(1), wanted.min(ROUND_BYTES / ranks)),
+            hosts: Hosts::new(cards),
+            follows_hosts,
+            cached,
             wants_gpu: cards.iter().any(|card| card.wants_gpu),
             ranks,
             is_local,
-            is_crowded: neighbours().count() > processors.len(),
+            is_crowded: neighbours().count() > processors.len() || cards[rank].overdraws_quota(cards),
             streamed_from: shared_cache.map_or(usize::MAX, |cache| cache / 4),
-        }
+        })
     }
 
     /// Whether all the ranks are on one host, and may share memory.
@@ -71,25 +83,46 @@ impl Plan {
         self.is_local
     }
 
-    /// The longest message.
+    /// The longest message that every link takes.
     #[inline]
     pub fn piece(&self) -> usize {
         self.layout.piece
     }
 
-    /// The most of its data that a rank copies aside: a whole buffer for the tree, or one share.
+    /// How the memory that `rank` shares with `peer` is cut up. Only a host's own ranks divide its budget.
+    pub fn layout(&self, rank: usize, peer: usize) -> Layout {
+        let host = self.hosts.of(rank);
+        if self.hosts.count == 1 || host != self.hosts.of(peer) {
+            return self.layout;
+        }
+        Layout::within(SHARED_BYTES / (self.hosts.members(host).count() - 1).max(1), self.cached.max(self.piece()))
+    }
+
+    /// The longest message between `rank` and `peer`. Within a host it is known before the kind of their link is.
+    pub fn link_piece(&self, rank: usize, peer: usize) -> usize {
+        if self.hosts.of(rank) == self.hosts.of(peer) {
+            self.layout(rank, peer).piece
+        } else {
+            TCP_PIECE.max(self.piece())
+        }
+    }
+
+    /// Whether `call` sends messages as long as each link takes. Otherwise a rank may need a piece of scratch for every
+    /// peer: to stage device buffers, or to swap blocks in place.
+    #[inline]
+    pub fn fills_links(&self, call: Call) -> bool {
+        !self.is_local && !self.wants_gpu && !call.is(Operation::AllToAll)
+    }
+
+    /// The most of its data that a rank copies aside: the windows of a schedule, or one share.
     pub fn work_bytes(&self) -> usize {
-        self.tree_bytes().max(self.piece())
+        if self.ranks <= 2 || self.is_local && self.is_small() { self.piece() } else { PIPELINE_BYTES }
     }
 
     /// A block for each level of a fold. A block holds at least one element, and an element fits a piece.
     pub fn partials_bytes(&self) -> usize {
-        (self.ranks.ilog2() as usize + 1) * FOLD_BLOCK.max(self.piece()).next_multiple_of(ALIGNMENT)
-    }
-
-    #[inline]
-    fn tree_bytes(&self) -> usize {
-        (self.ranks * (8 << 10)).min(TREE_BYTES)
+        let levels = self.ranks.ilog2() as usize + 1;
+        (levels * self.piece().next_multiple_of(ALIGNMENT)).max(levels.max(RADIX) * FOLD_BLOCK)
     }
 
     /// The length of the fewest, most even messages that carry `total` bytes in whole elements of `size`.
@@ -101,9 +134,7 @@ impl Plan {
         }
         // Buffers too long for a core's cache would push full slots out of it on their way through.
         let is_long = self.ranks == 2 && self.is_local && total >= 4 * self.piece();
-        let most = if is_long { (self.piece() / 4).max(size) } else { self.piece() };
-        let most = most - most % size;
-        total.div_ceil(total.div_ceil(most)).next_multiple_of(64).next_multiple_of(size).min(most)
+        even_cut(total, if is_long { (self.piece() / 4).max(size) } else { self.piece() }, size)
     }
 
     /// How long the messages are in which `call` sends `total` bytes to a peer that only copies them.
@@ -122,14 +153,34 @@ impl Plan {
         self.ranks <= if self.is_local { 8 } else { 3 }
     }
 
+    /// Whether everyone should send everything to everyone in a direct reduction: one round, and the most bytes.
+    /// Otherwise each rank reduces a share and hands it out.
     #[inline]
-    pub fn method(&self, bytes: usize) -> Method {
-        if self.ranks <= 2 || self.is_small() && bytes <= (32 << 10) / (self.ranks - 1) {
-            Method::Flat
-        } else if !self.is_small() && bytes <= self.tree_bytes() {
-            Method::Tree
-        } else {
-            Method::Shares
-        }
+    pub fn is_flat(&self, bytes: usize) -> bool {
+        self.ranks <= 2 || bytes <= (32 << 10) / (self.ranks - 1)
     }
+
+    /// How much of `total` bytes a window should hold. Between hosts there must be several, for the wire to be busy
+    /// while a host folds.
+    pub fn window(&self, total: usize) -> usize {
+        if self.hosts.count == 1 { total } else { (total / 8).max(128 << 10) }
+    }
+
+    /// The piece in which a broadcast of `len` bytes is passed on, and to how many hosts each host passes it.
+    /// A chain sends the least, and is the quickest unless filling it takes longer than a second copy would.
+    pub fn broadcast(&self, len: usize) -> (usize, usize) {
+        let (hosts, least) = (self.hosts.count, 32 << 10);
+        let piece = if hosts == 1 { self.piece() } else { (len / (16 * hosts)).clamp(least, TCP_PIECE) };
+        (piece, if hosts <= 4 + len / least { 1 } else { 2 })
+    }
+}
+
+/// The length of the fewest, most even messages of up to `most` bytes that carry `total` in whole elements of `size`.
+#[inline(always)]
+pub fn even_cut(total: usize, most: usize, size: usize) -> usize {
+    if total <= most {
+        return total.max(1);
+    }
+    let most = most - most % size;
+    total.div_ceil(total.div_ceil(most)).next_multiple_of(64).next_multiple_of(size).min(most)
 }

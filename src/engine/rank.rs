@@ -15,12 +15,14 @@ use super::bootstrap::{self, Connected, Network, Origin, PeerInfo, Rendezvous, S
 use super::control::{Control, UNNUMBERED};
 use super::endpoint::sharing::Sharing;
 use super::endpoint::{Endpoint, MakeStager, block_on, drive_together};
+use super::topology::Hosts;
 use crate::config::Settings;
 use crate::config::launcher::Placement;
 use crate::memory::SpanMut;
 use crate::operation::{self, Reduction, Task, World};
 use crate::operation::{Call, Operation, Unit};
 use crate::os::{Birthplace, Exclusive, Turn};
+use crate::reduce::Pairing;
 use crate::{Error, Result, Transport};
 
 /// Calls from several threads take turns. Dropping it tells the peers that this rank has left.
@@ -32,6 +34,8 @@ pub(crate) struct Engine {
     sharing: Arc<Sharing>,
     endpoint: Exclusive<Endpoint>,
     piece: usize,
+    /// The placement, if reductions are to follow it.
+    followed_hosts: Option<Box<Hosts>>,
     /// Whether this rank joined a running job, in the place of a lost one.
     pub is_replacement: bool,
     birthplace: Birthplace,
@@ -101,6 +105,7 @@ impl Engine {
             sharing: endpoint.sharing.clone(),
             endpoint: Exclusive::new(endpoint),
             piece: plan.piece(),
+            followed_hosts: plan.follows_hosts.then(|| Box::new(plan.hosts)),
             wants_gpu: plan.wants_gpu,
             birthplace: Birthplace::here(),
             has_shrunk: AtomicBool::new(false),
@@ -117,6 +122,13 @@ impl Engine {
     #[inline]
     pub fn world(&self) -> World {
         self.control.world
+    }
+
+    /// The pairs of ranks whose operands are combined, as [`Pairing::levels`] gives them, in the order that is set.
+    pub fn pairs(&self) -> Vec<Vec<(usize, usize)>> {
+        self.followed_hosts
+            .as_deref()
+            .map_or_else(|| Pairing::new(self.world().ranks).levels().collect(), Hosts::levels)
     }
 
     pub fn settings(&self) -> &Settings {

@@ -10,7 +10,7 @@ mod world;
 
 pub(crate) use call::{Call, Note, Unit, digest};
 pub(crate) use checks::{Displaced, check_one_each};
-pub(crate) use description::{Extent, Operation, Pattern, Primitive};
+pub(crate) use description::{Description, Extent, Operation, Pattern, Primitive};
 pub(crate) use label::LabelHash;
 pub(crate) use shadow::Shadow;
 pub(crate) use task::{Blocks, Reduction, Task, sends_to_self};

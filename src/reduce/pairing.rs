@@ -8,7 +8,7 @@ use std::ops::Range;
 /// neighbours: five ranks give `((0 + 1) + 2) + (3 + 4)`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Pairing {
-    pub leaves: usize,
+    leaves: usize,
     pairs: usize,
 }
 
@@ -21,13 +21,15 @@ impl Pairing {
 
     /// The one or two ranks at `leaf`.
     #[inline]
-    pub fn ranks_at(self, leaf: usize) -> Range<usize> {
+    fn ranks_at(self, leaf: usize) -> Range<usize> {
         let first = |leaf: usize| leaf + leaf.min(self.pairs);
         first(leaf)..first(leaf + 1)
     }
 
-    pub fn leaf_of(self, rank: usize) -> usize {
-        if rank < 2 * self.pairs { rank / 2 } else { rank - self.pairs }
+    /// How many combinations `rank`'s operand goes through.
+    #[inline]
+    pub fn depth(self, rank: usize) -> u32 {
+        self.leaves.ilog2() + u32::from(rank < 2 * self.pairs)
     }
 
     /// Every combination as `(left, right)`, level by level from the lowest. Each leaves its result with

@@ -95,3 +95,21 @@ fn transpose_is_right_in_all_three_ways() {
     let output = check(&mut command(example("transpose"), ""), 0, "compressed");
     assert_eq!(output.matches("matches the serial transpose").count(), 3);
 }
+
+#[cfg(target_os = "linux")]
+mod root {
+    use super::*;
+    use crate::common::placement::on_host;
+
+    #[test]
+    #[ignore = "needs root"]
+    fn gbdt_learns_the_same_model_across_hosts() {
+        for (host, order) in [("$((NCCL_STUB_RANK / 3))", "fixed"), ("$((NCCL_STUB_RANK % 2))", "hosts")] {
+            let mut run = command(NCCL_STUB, "run -n 7");
+            // The shell puts the host's name in its place among the wrapper's words.
+            let script = format!(r#"exec "$1" "$2" "$3" "$4" "$5" {host} "$0""#);
+            run.args(["sh", "-c", &script]).arg(example("gbdt")).args(on_host("")).env("NCCL_STUB_ORDER", order);
+            assert_eq!(model(&mut run, "tcp"), MODEL);
+        }
+    }
+}

@@ -5,4 +5,5 @@
 pub mod fakes;
 #[cfg(all(feature = "cuda", target_os = "linux"))]
 pub mod gpu;
+pub mod placement;
 pub mod process;

@@ -12,6 +12,8 @@ mod memory;
 mod panics;
 mod races;
 mod reference;
+#[cfg(target_os = "linux")]
+mod root;
 mod shared;
 mod suite;
 mod toolkit;

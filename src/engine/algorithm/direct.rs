@@ -139,11 +139,9 @@ async fn fold_step<'a>(
     exchange.complete().await?;
     let result = exchange.memory.room_for_result(output, own)?;
     if !result.is_empty() {
-        // A sleeping peer should not have to wait for a long fold, but a short one is quicker than the fence.
-        if result.len() > 4096 {
-            exchange.wake_peers();
-        }
-        fold.run(exchange, result, own, world.rank, world.ranks)?;
+        exchange.wake_peers_before(result.len());
+        let operand = |rank| if rank == world.rank { own } else { exchange.loan_from(rank) };
+        fold.run_on(exchange.memory.scratch, result, world.ranks, &operand)?;
         fold.conclude(result, world.ranks);
     }
     exchange.finish();

@@ -1,4 +1,4 @@
-//! Combines operands that are all at hand, in the fixed order.
+//! Combines operands that are all at hand, in the order of a tree.
 
 use crate::engine::endpoint::{Exchange, Workspace};
 use crate::engine::plan::FOLD_BLOCK;
@@ -6,7 +6,9 @@ use crate::memory::{ALIGNMENT, Span, SpanMut};
 use crate::operation::{Reduction, Task};
 use crate::reduce::spans::{self, Combiner};
 use crate::reduce::{self, Pairing, Scalar};
-use crate::{DataType, Error, Op, Result};
+use crate::{DataType, Error, MAX_RANKS, Op, Result};
+
+type Operands<'f, 's> = &'f dyn Fn(usize) -> (u32, Span<'s>);
 
 enum Method<'a> {
     Kernel(Combiner),
@@ -86,6 +88,20 @@ impl<'a> Fold<'a> {
         self.factor.is_none() && matches!(self.method, Method::Kernel(_))
     }
 
+    pub fn scales(&self) -> bool {
+        self.factor.is_some()
+    }
+
+    /// Like [`prepare`](Self::prepare), from an input that may be on a device.
+    pub fn load<'e>(&self, exchange: &Exchange<'e>, operand: SpanMut<'e>, mut input: Span<'e>) -> Result<()> {
+        if input.on_device() {
+            exchange.memory.copy(operand, input)?;
+            input = *operand;
+        }
+        self.prepare(operand, input);
+        Ok(())
+    }
+
     /// Copies `input` to `operand`, multiplied by any factor.
     pub fn prepare(&self, operand: SpanMut, input: Span) {
         match self.factor {
@@ -102,60 +118,53 @@ impl<'a> Fold<'a> {
         }
     }
 
-    /// Folds `count` operands, each as long as `out`, into it. `own` stands at `position`, and may be `out`
-    /// itself. The others are the exchange's loans, in order.
+    /// Folds an operand from each of `ranks` ranks, in the fixed order. See [`run`](Self::run).
     #[inline]
-    pub fn run(&self, exchange: &Exchange, out: SpanMut, own: Span, position: usize, count: usize) -> Result<()> {
-        if let (2, Method::Kernel(_)) = (count, &self.method) {
-            let (left, right) = if position == 0 { (own, exchange.loan(0)) } else { (exchange.loan(0), own) };
-            return self.combine(out, left, right);
-        }
-        let loan = |index: usize| exchange.loan(index - usize::from(index > position));
-        self.run_on(exchange.memory.scratch, out, count, &|index| if index == position { own } else { loan(index) })
-    }
-
-    /// Folds `count` operands, each as long as `out`, into it. One of them may be `out` itself.
     pub fn run_on<'s>(
         &self,
         scratch: &Workspace,
         out: SpanMut,
-        count: usize,
-        whole: &dyn Fn(usize) -> Span<'s>,
+        ranks: usize,
+        operand: &impl Fn(usize) -> Span<'s>,
     ) -> Result<()> {
-        let pairing = Pairing::new(count);
-        let block = self.whole(FOLD_BLOCK).max(self.size);
-        let stride = block.next_multiple_of(ALIGNMENT);
-        let partials = scratch.partials.take((pairing.leaves.ilog2() as usize + 1) * stride);
-        for offset in (0..out.len()).step_by(block) {
-            let (out, operand) = (out.part(offset, block), |index| whole(index).part(offset, block));
-            let tree = Leaves { pairing, operand: &operand, stride };
-            out.copy_from(self.subtree(&tree, 0, pairing.leaves, out, partials)?);
-        }
-        Ok(())
+        let pairing = Pairing::new(ranks);
+        self.run(scratch, out, ranks, &|rank| (pairing.depth(rank), operand(rank)))
     }
 
-    /// Folds `leaves` leaves from `first`, and returns where the result is: `out`, or a lone operand.
-    fn subtree<'s>(
-        &self,
-        tree: &Leaves<'s>,
-        first: usize,
-        leaves: usize,
-        out: SpanMut<'s>,
-        partials: SpanMut<'s>,
-    ) -> Result<Span<'s>> {
-        let (left, right) = if leaves == 1 {
-            let ranks = tree.pairing.ranks_at(first);
-            if ranks.len() == 1 {
-                return Ok((tree.operand)(ranks.start));
+    /// Folds `count` operands, each as long as `out`, into it. One of them may be `out` itself.
+    /// They are the leaves of a binary tree, from left to right, and each comes with its depth.
+    #[inline]
+    pub fn run<'s>(&self, scratch: &Workspace, out: SpanMut, count: usize, operand: Operands<'_, 's>) -> Result<()> {
+        match (count, &self.method) {
+            (2, Method::Kernel(_)) => self.combine(out, operand(0).1, operand(1).1),
+            _ => self.run_in_blocks(scratch, out, count, operand),
+        }
+    }
+
+    fn run_in_blocks(&self, scratch: &Workspace, out: SpanMut, count: usize, operand: Operands<'_, '_>) -> Result<()> {
+        let block = self.whole(FOLD_BLOCK).max(self.size);
+        let (stride, partials) = (block.next_multiple_of(ALIGNMENT), scratch.partials.span());
+        // The subtrees that wait for their right siblings.
+        let mut waiting = [(0, Span::EMPTY); MAX_RANKS.ilog2() as usize + 1];
+        for offset in (0..out.len()).step_by(block) {
+            let (out, mut height) = (out.part(offset, block), 0);
+            for index in 0..count {
+                let (mut depth, whole) = operand(index);
+                let mut right = whole.part(offset, block);
+                while height > 0 && waiting[height - 1].0 == depth {
+                    (height, depth) = (height - 1, depth - 1);
+                    // `out` may be an operand that has yet to be read, so only the last step writes it.
+                    let is_last = height == 0 && index == count - 1;
+                    let total = if is_last { out } else { partials.part(height * stride, out.len()) };
+                    self.combine(total, waiting[height].1, right)?;
+                    right = *total;
+                }
+                waiting[height] = (depth, right);
+                height += 1;
             }
-            ((tree.operand)(ranks.start), (tree.operand)(ranks.start + 1))
-        } else {
-            // `out` may be an operand that has yet to be read, so only the last step writes it.
-            let (half, deeper) = (leaves / 2, partials.part(tree.stride, usize::MAX));
-            let left = self.subtree(tree, first, half, partials.part(0, out.len()), partials)?;
-            (left, self.subtree(tree, first + half, half, deeper.part(0, out.len()), deeper)?)
-        };
-        self.combine(out, left, right).map(|()| *out)
+            out.copy_from(waiting[0].1);
+        }
+        Ok(())
     }
 
     /// `out` may be either operand.
@@ -168,12 +177,4 @@ impl<'a> Fold<'a> {
         }
         Ok(())
     }
-}
-
-/// One block of every operand.
-struct Leaves<'a> {
-    pairing: Pairing,
-    operand: &'a dyn Fn(usize) -> Span<'a>,
-    /// The distance between partial results.
-    stride: usize,
 }

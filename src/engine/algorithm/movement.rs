@@ -29,26 +29,6 @@ pub async fn direct<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>) -> Result<
     if send.is_empty() { Ok(()) } else { exchange.memory.copy(recv, send) }
 }
 
-/// Passes pieces down a binary tree, so that no rank sends the data more than twice.
-pub async fn broadcast<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>) -> Result<()> {
-    let (world, call, piece) = (exchange.world, task.call, exchange.plan.piece());
-    agree(exchange, call).await?;
-    let place = (world.rank + world.ranks - task.root) % world.ranks;
-    let rank_at = |place: usize| (place + task.root) % world.ranks;
-    let source = if place == 0 { task.send } else { *task.recv };
-    // Each step receives one piece and passes on the one before.
-    for offset in (0..task.recv.len() + piece).step_by(piece) {
-        if place > 0 && offset < task.recv.len() {
-            exchange.receive(rank_at((place - 1) / 2), call, task.recv.part(offset, piece));
-        }
-        for child in [2 * place + 1, 2 * place + 2].into_iter().filter(|&child| child < world.ranks && offset > 0) {
-            exchange.send(rank_at(child), call, source.part(offset - piece, piece));
-        }
-        exchange.step().await?;
-    }
-    exchange.memory.copy(task.recv, source)
-}
-
 /// Runs the sends and receives among `tasks` together. Those with one peer keep their order.
 pub async fn point_to_point(endpoint: &mut Endpoint, tasks: &[Task<'_>]) -> Result<()> {
     let exchange = &mut Exchange::new(endpoint, Stream::default());

@@ -39,13 +39,15 @@ pub async fn scan<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>) -> Result<()
             }
             exchange.complete().await?;
             match (is_higher, has_prefix) {
-                (true, true) => fold.combine(prefix, exchange.loan(0), *prefix)?,
-                (true, false) => prefix.copy_from(exchange.loan(0)),
+                (true, true) => fold.combine(prefix, exchange.loan_from(partner), *prefix)?,
+                (true, false) => prefix.copy_from(exchange.loan_from(partner)),
                 (false, _) => {}
             }
             has_prefix |= is_higher;
             if keeps_total {
-                fold.run(exchange, total, *total, usize::from(is_higher), 2)?;
+                let theirs = exchange.loan_from(partner);
+                let (left, right) = if is_higher { (theirs, *total) } else { (*total, theirs) };
+                fold.combine(total, left, right)?;
             }
             exchange.finish();
         }

@@ -87,7 +87,7 @@ impl Network {
             control.wakeup.clone(),
         );
         let (id, plan, missing) =
-            (name.derive(b"id").prefix(), Plan::new(&roster, world.rank), Mutex::new(overlay::neighbours(world)));
+            (name.derive(b"id").prefix(), Plan::new(&roster, world.rank)?, Mutex::new(overlay::neighbours(world)));
         let (shortage, is_closed) = Default::default();
         let mesh =
             Arc::new(Mesh { id, control, roster, plan, secret, addressing, links, missing, shortage, is_closed });
@@ -152,7 +152,11 @@ impl Network {
     pub fn finish(self) -> Connected {
         let Mesh { control, plan, links, .. } = &*self.mesh;
         let link = |peer| {
-            if peer == control.world.rank { Link::None } else { Link::on_demand(links, peer, plan.layout.piece) }
+            if peer == control.world.rank {
+                Link::None
+            } else {
+                Link::on_demand(links, peer, plan.link_piece(control.world.rank, peer))
+            }
         };
         let links = (0..control.world.ranks).map(link).collect();
         Connected {

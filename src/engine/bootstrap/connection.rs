@@ -110,11 +110,11 @@ pub async fn accept(reactor: &Reactor, mesh: &Mesh, caller: Caller, purpose: Pur
         Purpose::Data if is_local => {
             // The memory goes last, so that the caller cannot use the link and leave before this end has it.
             let doorbell = reactor.retry(socket.interest(false), || os::receive_doorbell(&socket)).await?;
-            let (layout, own) = (mesh.plan.layout, own_doorbell(mesh)?);
+            let (layout, own) = (mesh.plan.layout(mesh.control.world.rank, peer), own_doorbell(mesh)?);
             let mapping = reactor.insist(|| os::offer_memory(&socket, layout.bytes(), own)).await?;
             Made::Link(Link::in_mapping(mapping, 0, layout, doorbell))
         }
-        Purpose::Data => Made::Link(Link::over_tcp(socket, mesh.plan.layout.piece)),
+        Purpose::Data => Made::Link(Link::over_tcp(socket, mesh.plan.link_piece(mesh.control.world.rank, peer))),
         Purpose::PathTest => {
             let message: Box<LargeMessage> = Box::new(reactor.read(&socket).await?);
             reactor.write(&socket, &*message).await.map(|()| Made::Nothing)?
@@ -178,7 +178,7 @@ async fn dial_locally(reactor: &Reactor, mesh: &Mesh, request: Request) -> io::R
     if request.purpose() != Some(Purpose::Data) {
         return Ok(control(socket, true, request));
     }
-    let (layout, own) = (mesh.plan.layout, own_doorbell(mesh)?);
+    let (layout, own) = (mesh.plan.layout(mesh.control.world.rank, request.to as usize), own_doorbell(mesh)?);
     reactor.insist(|| os::send_doorbell(&socket, own)).await?;
     let (mapping, doorbell) =
         reactor.retry(socket.interest(false), || os::accept_memory(&socket, layout.bytes())).await?;
@@ -200,7 +200,7 @@ async fn dial_tcp(reactor: &Reactor, mesh: &Mesh, request: Request) -> io::Resul
     }
     Ok(match purpose {
         Purpose::Control => control(socket, false, request),
-        Purpose::Data => Made::Link(Link::over_tcp(socket, mesh.plan.layout.piece)),
+        Purpose::Data => Made::Link(Link::over_tcp(socket, mesh.plan.link_piece(mesh.control.world.rank, peer))),
         Purpose::PathTest => {
             lock(&mesh.control.path_test).pending = Some((peer, Instant::now()));
             reactor.write(&socket, &*Box::new(LargeMessage::zeroed())).await?;

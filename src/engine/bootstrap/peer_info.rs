@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::addressing::{Addressing, PeerAddress};
 use super::handshake::Secret;
-use crate::config::Settings;
+use crate::config::{Order, Settings};
 use crate::os::{self, Socket};
 use crate::{Backend, Error, ErrorKind, Result, Transport};
 
@@ -31,6 +31,8 @@ pub struct PeerInfo {
     pub allows_tcp: bool,
     /// Whether the rank names a device or requires NCCL.
     pub wants_gpu: bool,
+    /// Whether the rank is set to [`Order::Hosts`].
+    pub follows_hosts: bool,
     /// `None` for a rank with no TCP listener.
     pub address: Option<PeerAddress>,
 }
@@ -85,6 +87,7 @@ impl PeerInfo {
             allows_shm: settings.transport != Transport::Tcp,
             allows_tcp: settings.transport != Transport::Shm,
             wants_gpu: settings.device.is_some() || settings.backend == Backend::Nccl,
+            follows_hosts: settings.order == Order::Hosts,
             address: None,
         })
     }
@@ -105,7 +108,6 @@ impl PeerInfo {
     }
 
     /// Whether the ranks of `roster` that share this one's CPU quota would overdraw it if they all spun.
-    #[allow(dead_code)]
     pub fn overdraws_quota(&self, roster: &[Self]) -> bool {
         let sharing = roster.iter().filter(|other| other.host == self.host && other.quota == self.quota);
         self.quota.is_some_and(|quota| sharing.count() > quota.processors)

@@ -27,7 +27,7 @@ pub fn wire(members: Vec<(PeerInfo, Settings)>) -> Result<Vec<Connected>> {
     if ranks > 1 && settings.iter().any(|settings| settings.transport == Transport::Tcp) {
         return wire_over_sockets(settings);
     }
-    let (plan, name) = (Plan::new(&roster, 0), Secret::from_text(&["threads"]).derive(&os::random::<16>()?));
+    let (plan, name) = (Plan::new(&roster, 0)?, Secret::from_text(&["threads"]).derive(&os::random::<16>()?));
     let start = |control| {
         let (links, origin) = ((0..ranks).map(|_| Link::None).collect(), Some(Origin { ranks, rendezvous: None }));
         Connected { control, plan, links, name, network: None, origin, is_replacement: false }
@@ -35,7 +35,10 @@ pub fn wire(members: Vec<(PeerInfo, Settings)>) -> Result<Vec<Connected>> {
     let mut world: Vec<_> = Control::for_threads(settings).into_iter().map(start).collect();
     for rank in 0..ranks {
         for peer in 0..rank {
-            let ends = Link::between_threads(plan.layout, [rank, peer].map(|end| world[end].control.wakeup.clone()));
+            let ends = Link::between_threads(
+                plan.layout(rank, peer),
+                [rank, peer].map(|end| world[end].control.wakeup.clone()),
+            );
             [world[rank].links[peer], world[peer].links[rank]] = ends;
         }
     }

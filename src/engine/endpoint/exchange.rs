@@ -6,7 +6,8 @@ use super::peers::Peers;
 use super::sharing::Sharing;
 use super::workspace::Staging;
 use crate::engine::control::{Control, UNNUMBERED};
-use crate::engine::plan::Plan;
+use crate::engine::plan::{Plan, even_cut};
+use crate::engine::schedule::Schedules;
 use crate::engine::transport::{self, Fault, Progress};
 use crate::memory::{Span, SpanMut, Stream};
 use crate::operation::{Call, Operation, World};
@@ -21,6 +22,8 @@ struct Outgoing<'a> {
     stream: Stream,
     /// The host copy of the piece that is being sent from a device span, once there is one.
     loaded: Span<'a>,
+    /// How many more steps may end before it does.
+    slack: u16,
     done: bool,
 }
 
@@ -34,6 +37,7 @@ struct Incoming<'a> {
     piece: usize,
     stream: Stream,
     landing: Landing,
+    slack: u16,
     done: bool,
 }
 
@@ -45,12 +49,15 @@ enum Landing {
     Behind(u32),
     /// Leave the data where it arrived, until the step is finished.
     Loan,
+    /// A loan, unless this rank still has something to send to the peer, and may need the slot for that.
+    LoanOrCopy,
 }
 
 /// One call's use of an endpoint. It borrows every span that it is given, so however the call ends, none outlasts it.
 pub struct Exchange<'a> {
     pub world: World,
     pub plan: &'a Plan,
+    pub schedules: &'a Schedules,
     pub control: &'a Control,
     pub sharing: &'a Sharing,
     pub memory: Staging<'a>,
@@ -64,12 +71,13 @@ pub struct Exchange<'a> {
 impl<'a> Exchange<'a> {
     #[inline]
     pub fn new(endpoint: &'a mut Endpoint, stream: Stream) -> Self {
-        let Endpoint { plan, control, number, is_cooperative, sharing, workspace, peers } = endpoint;
+        let Endpoint { plan, schedules, control, number, is_cooperative, sharing, workspace, peers } = endpoint;
         let (outgoing, incoming) = (peers.spare_lists.0.take(), peers.spare_lists.1.take());
         let (world, memory) = (control.world, Staging::new(workspace, control, stream));
         Self {
             world,
             plan,
+            schedules,
             control,
             sharing,
             memory,
@@ -90,12 +98,21 @@ impl<'a> Exchange<'a> {
     /// Lists a send of at most one piece, as a single message that the peer can [`borrow`](Self::borrow).
     #[inline]
     pub fn lend(&mut self, peer: usize, call: Call, data: Span<'a>) {
-        self.push_send(peer, call, data, self.peers.links[peer].piece());
+        self.push_send(peer, call, data, self.piece(peer));
     }
 
     #[inline]
     fn piece_of(&self, peer: usize, call: Call, total: usize) -> usize {
-        self.plan.piece_of(call, total).min(self.peers.links[peer].piece())
+        match self.plan.fills_links(call) {
+            true => even_cut(total, self.piece(peer), 1),
+            false => self.plan.piece_of(call, total).min(self.piece(peer)),
+        }
+    }
+
+    /// The longest message that the link to `peer` takes.
+    #[inline]
+    fn piece(&self, peer: usize) -> usize {
+        self.peers.links[peer].piece()
     }
 
     #[inline]
@@ -114,7 +131,7 @@ impl<'a> Exchange<'a> {
     #[inline]
     pub(super) fn list_send(&mut self, peer: usize, call: Call, rest: Span<'a>, piece: usize) {
         let stream = self.memory.stream;
-        self.outgoing.push(Outgoing { peer, call, rest, piece, stream, loaded: Span::EMPTY, done: false });
+        self.outgoing.push(Outgoing { peer, call, rest, piece, stream, loaded: Span::EMPTY, slack: 0, done: false });
     }
 
     /// Lists a receive of what the peer [sends](Self::send). If the last send listed is from the very
@@ -126,23 +143,66 @@ impl<'a> Exchange<'a> {
             _ => Landing::Copy,
         };
         let (piece, stream) = (self.piece_of(peer, call, into.len()), self.memory.stream);
-        self.incoming.push(Incoming { peer, call, rest: into, piece, stream, landing, done: false });
+        self.incoming.push(Incoming { peer, call, rest: into, piece, stream, landing, slack: 0, done: false });
     }
 
     /// Lists a receive of the `len` bytes that the peer [lends](Self::lend).
     #[inline]
     pub fn borrow(&mut self, peer: usize, call: Call, len: usize) {
         let (rest, stream, landing) = (SpanMut::EMPTY, self.memory.stream, Landing::Loan);
-        self.incoming.push(Incoming { peer, call, rest, piece: len, stream, landing, done: false });
+        self.incoming.push(Incoming { peer, call, rest, piece: len, stream, landing, slack: 0, done: false });
     }
 
-    /// The loan that was listed at `index` among the receives, once they are [complete](Self::complete).
+    /// Lists a send of a host span, which may go on through `slack` more steps. Transfers that are *started* may be
+    /// listed in any order: each takes its turn after the others with its peer.
+    pub fn start_send(&mut self, peer: usize, call: Call, data: Span<'a>, slack: usize) {
+        let first = self.outgoing.len();
+        self.push_send(peer, call, data, even_cut(data.len(), self.piece(peer), 1));
+        // Notes may have been listed ahead of it.
+        for index in first..self.outgoing.len() {
+            self.outgoing[index].slack = slack as u16;
+            queue_last(&mut self.outgoing[..=index], |send| send.peer == peer);
+        }
+    }
+
+    /// Lists the receive, into a host span, of a send that the peer [starts](Self::start_send) in the same step.
+    pub fn start_receive(&mut self, peer: usize, call: Call, into: SpanMut<'a>, slack: usize) {
+        self.push_started(peer, call, into, slack, Landing::Copy);
+    }
+
+    /// The same for a step's last receive from `peer`, which is left in the link if it can be. See
+    /// [`borrowed`](Self::borrowed).
+    pub fn start_borrow(&mut self, peer: usize, call: Call, into: SpanMut<'a>) {
+        let landing = if into.len() <= self.piece(peer) { Landing::LoanOrCopy } else { Landing::Copy };
+        self.push_started(peer, call, into, 0, landing);
+    }
+
+    fn push_started(&mut self, peer: usize, call: Call, rest: SpanMut<'a>, slack: usize, landing: Landing) {
+        let (piece, stream, slack) = (even_cut(rest.len(), self.piece(peer), 1), self.memory.stream, slack as u16);
+        self.incoming.push(Incoming { peer, call, rest, piece, stream, landing, slack, done: false });
+        queue_last(&mut self.incoming, |receive| receive.peer == peer);
+    }
+
+    /// The [loan](Self::loan_from) from `peer`, if this step has one.
+    pub fn borrowed(&self, peer: usize) -> Option<Span<'_>> {
+        self.incoming
+            .iter()
+            .any(|each| each.peer == peer && each.landing == Landing::Loan)
+            .then(|| self.loan_from(peer))
+    }
+
+    /// Whether any transfer is listed.
+    pub fn is_busy(&self) -> bool {
+        !self.outgoing.is_empty() || !self.incoming.is_empty()
+    }
+
+    /// What was borrowed from `peer`, once the step is [complete](Self::complete).
     #[inline]
-    pub fn loan(&self, index: usize) -> Span<'_> {
-        *self.peers.links[self.incoming[index].peer].lent()
+    pub fn loan_from(&self, peer: usize) -> Span<'_> {
+        *self.peers.links[peer].lent()
     }
 
-    /// Ends a step: returns the loans, wakes whom it must, and empties the lists.
+    /// Ends a step: returns the loans, wakes whom it must, and keeps only the transfers that go on.
     #[inline]
     pub fn finish(&mut self) {
         for incoming in self.incoming.iter().filter(|incoming| incoming.landing == Landing::Loan) {
@@ -150,8 +210,12 @@ impl<'a> Exchange<'a> {
             self.peers.owes_wakes = true;
         }
         self.wake_peers();
-        self.outgoing.clear();
-        self.incoming.clear();
+        let goes_on = |done: bool, slack: &mut u16| {
+            *slack = slack.saturating_sub(1);
+            !done
+        };
+        self.outgoing.retain_mut(|send| goes_on(send.done, &mut send.slack));
+        self.incoming.retain_mut(|receive| goes_on(receive.done, &mut receive.slack));
     }
 
     /// A whole step that borrows nothing.
@@ -189,6 +253,14 @@ impl<'a> Exchange<'a> {
         }
     }
 
+    /// A sleeping peer should not have to wait for a long fold, but a short one is quicker than the fence.
+    #[inline]
+    pub fn wake_peers_before(&mut self, folded_bytes: usize) {
+        if folded_bytes > 4096 {
+            self.wake_peers();
+        }
+    }
+
     /// The peer of each transfer in this step, and whether it is done.
     #[inline]
     pub(super) fn listed(&self) -> impl Iterator<Item = (usize, bool)> {
@@ -205,7 +277,7 @@ impl<'a> Exchange<'a> {
         self.control.wakeup.sleep(poller, sockets, timeout);
     }
 
-    /// Moves each transfer on by at most one message.
+    /// Moves each transfer on by at most one message. The step is done when only those with slack are left.
     #[inline]
     pub(super) fn attempt(&mut self) -> Result<Progress> {
         let (mut moved, mut done) = (false, true);
@@ -215,8 +287,8 @@ impl<'a> Exchange<'a> {
             if !was_done && peer != busy {
                 moved |= self.advance_send(index)?;
             }
-            if !self.outgoing[index].done {
-                (done, busy) = (false, peer);
+            if let Outgoing { done: false, slack, .. } = self.outgoing[index] {
+                (done, busy) = (done && slack > 0, peer);
             }
         }
         busy = usize::MAX;
@@ -225,8 +297,8 @@ impl<'a> Exchange<'a> {
             if !was_done && peer != busy {
                 moved |= self.advance_receive(index)?;
             }
-            if !self.incoming[index].done {
-                (done, busy) = (false, peer);
+            if let Incoming { done: false, slack, .. } = self.incoming[index] {
+                (done, busy) = (done && slack > 0, peer);
             }
         }
         self.peers.owes_wakes |= moved;
@@ -278,8 +350,11 @@ impl<'a> Exchange<'a> {
         let receive = &mut self.incoming[index];
         match landing {
             Landing::Loan => receive.done = true,
+            Landing::LoanOrCopy if self.outgoing.iter().all(|send| send.done || send.peer != peer) => {
+                (receive.landing, receive.done) = (Landing::Loan, true)
+            }
             Landing::Behind(send) if self.outgoing[send as usize].rest.len() >= rest.len() => return Ok(false),
-            Landing::Behind(_) | Landing::Copy => {
+            Landing::Behind(_) | Landing::Copy | Landing::LoanOrCopy => {
                 room.copy_from(message.data);
                 if was_kept {
                     early.pop(peer)
@@ -317,6 +392,13 @@ impl Drop for Exchange<'_> {
     fn drop(&mut self) {
         self.peers.spare_lists.0.keep(&mut self.outgoing);
         self.peers.spare_lists.1.keep(&mut self.incoming);
+    }
+}
+
+/// Moves the last of `list` up to just behind the others that are `alike`.
+fn queue_last<T>(list: &mut [T], alike: impl Fn(&T) -> bool) {
+    if let Some(before) = list[..list.len() - 1].iter().rposition(alike) {
+        list[before + 1..].rotate_right(1);
     }
 }
 

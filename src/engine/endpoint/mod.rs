@@ -26,10 +26,13 @@ use self::peers::Peers;
 use self::sharing::Sharing;
 use super::control::Control;
 use super::plan::Plan;
+use super::schedule::Schedules;
+use super::topology::Topology;
 use super::transport::Link;
 
 pub struct Endpoint {
     pub plan: Plan,
+    pub schedules: Schedules,
     pub control: Arc<Control>,
     /// The number of the call that is running.
     pub number: u64,
@@ -44,6 +47,7 @@ impl Endpoint {
     pub fn new(control: Arc<Control>, plan: Plan, links: Vec<Link>) -> Self {
         let (workspace, peers) =
             (Workspace::new(&plan, control.world), Peers::new(control.world, links, !plan.is_crowded));
-        Self { plan, control, number: 0, is_cooperative: false, sharing: Arc::default(), workspace, peers }
+        let schedules = Schedules::new(Topology::new(plan.hosts), control.world.rank);
+        Self { plan, schedules, control, number: 0, is_cooperative: false, sharing: Arc::default(), workspace, peers }
     }
 }

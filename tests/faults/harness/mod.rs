@@ -19,6 +19,7 @@ pub use orders::{Difference, Failure, Habit, Meet, Order, Reply};
 pub use recovery::{Act, Training};
 use rustix::process::{Pid, Resource, Rlimit, Signal};
 
+use crate::common::placement::on_host;
 use crate::common::process::{self, Child, DEADLINE};
 
 /// A timeout that no test reaches, so that a failure which shows sooner was not found by waiting.
@@ -114,20 +115,25 @@ impl Rank {
                 return Self::Thread(order, replies);
             }
         };
-        Self::with(&[("NCCL_STUB_TRANSPORT", transport)])
+        Self::placed(rank, transport, &[])
+    }
+
+    /// `SOAK_HOSTS` spreads the ranks over hosts. It has a letter for each rank's host, and repeats.
+    fn placed(rank: usize, transport: &str, variables: &[(&str, &str)]) -> Self {
+        let hosts = std::env::var("SOAK_HOSTS").unwrap_or_default();
+        let (mut command, transport) = match hosts.chars().cycle().nth(rank) {
+            Some(host) => (Self::command(&on_host(&host.to_string())), transport.replace("shm", "auto")),
+            None => (Self::command(&[]), transport.to_owned()),
+        };
+        Self::spawn(command.env("NCCL_STUB_TRANSPORT", transport).envs(variables.iter().copied()))
     }
 
     /// A rank as `nccl-stub run` starts it, or starts it again.
     pub fn launched(medium: Medium, job: &str, rank: usize, ranks: usize) -> Self {
         let transport =
             if medium == Medium::Shm || medium == Medium::Mixed && rank.is_multiple_of(2) { "auto" } else { "tcp" };
-        let (rank, ranks) = (&*rank.to_string(), &*ranks.to_string());
-        Self::with(&[
-            ("NCCL_STUB_JOB", job),
-            ("NCCL_STUB_RANK", rank),
-            ("NCCL_STUB_RANKS", ranks),
-            ("NCCL_STUB_TRANSPORT", transport),
-        ])
+        let (own, ranks) = (&*rank.to_string(), &*ranks.to_string());
+        Self::placed(rank, transport, &[("NCCL_STUB_JOB", job), ("NCCL_STUB_RANK", own), ("NCCL_STUB_RANKS", ranks)])
     }
 
     /// Gives an order without waiting. Orders are carried out in turn, and each has one reply.

@@ -1,0 +1,29 @@
+//! The suite on ranks that are spread over hosts.
+
+use nccl_stub::{Communicator, Config, UniqueId};
+
+use crate::common::placement::on_host;
+use crate::common::process::{Child, DEADLINE, again_under, role};
+use crate::memory::Host;
+use crate::suite::{self, Effort};
+
+#[test]
+#[ignore = "needs root"]
+fn mixed_placements_conform() {
+    if let Some(role) = role() {
+        let [rank, ranks, id] = role.split(' ').collect::<Vec<_>>()[..] else { panic!("{role}") };
+        let (rank, ranks, config) = (rank.parse().unwrap(), ranks.parse().unwrap(), Config::new().timeout(DEADLINE));
+        let comm = Communicator::join(&id.parse().unwrap(), rank, ranks, config).unwrap();
+        return suite::run(&comm, &Host, Effort { scenarios: 25, block_bytes: 100_000 });
+    }
+    // A letter for each rank's host: in blocks, dealt round robin, and anyhow.
+    for hosts in ["aabb", "ababab", "aaabbbccc", "abbcabb"] {
+        let id = UniqueId::new().unwrap();
+        let start = |rank| {
+            let role = format!("{rank} {} {id}", hosts.len());
+            Child::spawn(&mut again_under(&on_host(&hosts[rank..=rank]), role))
+        };
+        let ranks: Vec<_> = (0..hosts.len()).map(start).collect();
+        ranks.into_iter().for_each(|rank| drop(rank.succeed()));
+    }
+}
