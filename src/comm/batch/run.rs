@@ -14,11 +14,18 @@ use crate::memory::Span;
 use crate::operation::{Call, Operation, Reduction, Unit, digest};
 use crate::{Error, ErrorKind, Op, Result, Transport};
 
-/// The longest buffers that are fused, where all ranks share memory and where some do not. For longer ones, copying
-/// in and out costs more than a call of their own.
-const WORTH_FUSING: [usize; 2] = [8 << 10, 128 << 10];
-/// The most that is fused into one all-reduce, so that the copy stays in a core's cache.
-const FUSED_BYTES: usize = 512 << 10;
+/// Limits on fusing, in bytes.
+#[derive(Clone, Copy)]
+struct Fusion {
+    /// For a longer buffer, copying in and out costs more than a call of its own.
+    longest: usize,
+    /// The most in one all-reduce.
+    total: usize,
+}
+
+/// A call costs little here, so the copy is kept within the first-level cache.
+const IN_SHARED_MEMORY: Fusion = Fusion { longest: 8 << 10, total: 32 << 10 };
+const OVER_TCP: Fusion = Fusion { longest: 128 << 10, total: 512 << 10 };
 
 impl Entry<'_> {
     fn bytes(&self) -> usize {
@@ -49,21 +56,21 @@ impl Communicator {
         }
         let bytes = entries.iter().map(|entry| entry.bytes()).sum();
         self.in_steps(Call::bare(Operation::Batch), bytes, |call| {
-            let longest_fused = self.compare_batches(call, &entries)?;
+            let fusion = self.compare_batches(call, &entries)?;
             let (mut small, mut on_device) = (Vec::with_capacity(entries.len()), Vec::new());
             for entry in entries {
                 match entry.bytes() {
                     _ if entry.on_device() => {
                         on_device.push(self.batch_step(entry.call, entry.op, entry.buffer.view_mut())?)
                     }
-                    bytes if bytes <= longest_fused => small.push(entry),
+                    bytes if bytes <= fusion.longest => small.push(entry),
                     _ => self.dispatcher.run(&self.batch_step(entry.call, entry.op, entry.buffer.view_mut())?.task)?,
                 }
             }
             small.sort_by_key(|entry| entry.arithmetic());
-            let mut fused = Vec::with_capacity(bytes.min(FUSED_BYTES));
+            let mut fused = Vec::with_capacity(bytes.min(fusion.total));
             for alike in small.chunk_by_mut(|left, right| left.arithmetic() == right.arithmetic()) {
-                self.reduce_fused(alike, &mut fused)?;
+                self.reduce_fused(alike, &mut fused, fusion.total)?;
             }
             // NCCL fuses the calls of a group itself.
             let tasks: Vec<_> = on_device.iter().map(|prepared| prepared.task.clone()).collect();
@@ -72,11 +79,11 @@ impl Communicator {
     }
 
     /// Reduces small host buffers of one type and operator, end to end in `fused`.
-    fn reduce_fused(&self, mut entries: &mut [&mut Entry<'_>], fused: &mut Vec<u8>) -> Result<()> {
+    fn reduce_fused(&self, mut entries: &mut [&mut Entry<'_>], fused: &mut Vec<u8>, most: usize) -> Result<()> {
         while let Some(&&mut Entry { call, op, .. }) = entries.first() {
             fused.clear();
             let mut count = 0;
-            while let Some(entry) = entries.get_mut(count).filter(|entry| fused.len() + entry.bytes() <= FUSED_BYTES) {
+            while let Some(entry) = entries.get_mut(count).filter(|entry| fused.len() + entry.bytes() <= most) {
                 entry.buffer.view_mut().span.read(|bytes| fused.extend_from_slice(bytes));
                 count += 1;
             }
@@ -102,15 +109,15 @@ impl Communicator {
         Ok(prepared)
     }
 
-    /// Checks that every rank has the same entries, and returns the length of the longest buffer to fuse.
-    fn compare_batches(&self, call: Call, entries: &[&mut Entry<'_>]) -> Result<usize> {
+    /// Checks that every rank has the same entries, and agrees on how to fuse them.
+    fn compare_batches(&self, call: Call, entries: &[&mut Entry<'_>]) -> Result<Fusion> {
         let own = digest(entries.iter().map(|entry| entry.digest()));
         let uses_tcp = self.world().peers().any(|peer| self.transport(peer) == Some(Transport::Tcp));
         let mut highest = [own, !own, uses_tcp.into()];
         let words = Call::new(Operation::Batch, Unit::of::<u64>(), highest.len());
         self.dispatcher.run(&self.batch_step(words, Op::Max, highest.view_mut())?.task)?;
         if highest[0] == !highest[1] {
-            return Ok(WORTH_FUSING[usize::from(highest[2] != 0)]);
+            return Ok(if highest[2] == 0 { IN_SHARED_MEMORY } else { OVER_TCP });
         }
         self.find_difference(call, entries)?;
         // Some rank has found one, and its failure ends this wait.
