@@ -13,6 +13,8 @@ pub(super) struct Abilities {
     pub has_split: bool,
     /// Whether two ranks are in one process. NCCL then writes straight into the peer's buffer, whatever its length.
     pub writes_directly: bool,
+    /// Whether two ranks are also on one GPU, where their streams may share a hardware queue.
+    pub shares_a_context: bool,
 }
 
 impl Abilities {

@@ -71,7 +71,8 @@ impl Device {
                 }
                 Err(Obstacle(_, reason)) => (None, reason),
             };
-        match session {
+        match &session {
+            Some(session) if session.abilities.shares_a_context => {}
             Some(_) => executor.allow_gates(),
             None => executor.agree_on_gates()?,
         }
@@ -124,6 +125,7 @@ fn start_nccl(engine: &Engine, lineage: Lineage<'_>, in_flight: &Arc<InFlight>) 
         has_exchanges: every(|rank| rank.has_exchanges),
         has_split: every(|rank| rank.has_split),
         writes_directly: BTreeSet::from_iter(all.iter().map(|rank| rank.process)).len() < all.len(),
+        shares_a_context: BTreeSet::from_iter(all.iter().map(|rank| (rank.process, rank.gpu.0))).len() < all.len(),
     };
     let session = Session::start((stub, comm, context?), abilities, engine.control.clone(), in_flight.clone())?;
     Ok(Ok((session, format!("NCCL {} is usable on every rank", all[0].version))))
