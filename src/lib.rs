@@ -68,4 +68,6 @@ pub use half::{bf16, f16};
 #[doc = include_str!("../docs/backends.md")]
 #[doc = include_str!("../docs/gpu.md")]
 #[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/shared-buffers.md")]
+#[doc = include_str!("../docs/tutorial.md")]
 mod manual {}

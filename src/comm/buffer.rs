@@ -145,10 +145,11 @@ macro_rules! forward {
     };
 }
 
+pub(super) use forward;
+
 forward! {
     [T, const N: usize] [T; N] => [T], |array| array, array;
     [T] Vec<T> => [T], |vector| vector, vector;
-    [T: Pod] crate::SharedBuffer<T> => [T], |shared| shared, shared;
     [B: ?Sized] Box<B> => B, |boxed| boxed, boxed;
     [B: ?Sized] &mut B => B, |reference| reference, reference;
     [B: ?Sized] &B => B, |reference| reference;

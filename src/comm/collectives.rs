@@ -3,7 +3,9 @@
 use super::buffer::{Buffer, BufferMut};
 use super::group::Group;
 use super::prepared::Prepared;
+use super::value::Value;
 use super::{Communicator, Reducer};
+use crate::Error;
 use crate::operation::Operation::*;
 use crate::operation::{Displaced, Task};
 use crate::{Op, Result};
@@ -192,4 +194,32 @@ impl Communicator {
 /// Each of these checks its arguments and adds the operation to the group.
 impl<'a> Group<'a> {
     collectives!(&mut Self, Op, 'a);
+}
+
+impl Communicator {
+    /// Reduces every rank's `value`, and returns the result on all.
+    ///
+    /// For `bool`, `Max` and `BitOr` mean "any"; `Min`, `BitAnd` and `Prod` mean "all"; and `BitXor` means "an odd
+    /// number". `Sum` and `Avg` are refused.
+    ///
+    /// ```
+    /// # use nccl_stub::{Communicator, Config, Op};
+    /// # let comm = Communicator::from_env(Config::new())?;
+    /// let rows = comm.all_reduce_value(1000usize, Op::Sum)?;
+    /// let [loss, weight] = comm.all_reduce_value([0.25, 1.0], Op::Sum)?;
+    /// let all_have_converged = comm.all_reduce_value(loss / weight < 0.5, Op::Min)?;
+    /// assert!(all_have_converged && rows == 1000 * comm.ranks());
+    /// # Ok::<(), nccl_stub::Error>(())
+    /// ```
+    #[inline]
+    pub fn all_reduce_value<T: Value>(&self, value: T, op: Op) -> Result<T> {
+        if T::IS_BOOL && matches!(op, Op::Sum | Op::Avg) {
+            return Err(Error::argument(format_args!(
+                "all_reduce_value: {op} needs numbers, not bool: use max for \"any\" and min for \"all\""
+            )));
+        }
+        let mut wire = [value.to_wire()];
+        self.all_reduce_in_place(&mut wire, op)?;
+        Ok(T::from_wire(wire[0]))
+    }
 }

@@ -1,8 +1,9 @@
-//! Views of a communicator whose calls carry a label.
+//! Views of a communicator whose calls carry a label, and the statistics that are kept by label.
 
 use std::ops::Deref;
 
 use super::Communicator;
+use super::stats::Stats;
 
 /// A [`Communicator`] whose calls carry a label, from [`Communicator::labelled`]. Dropping it does nothing.
 #[derive(Debug)]
@@ -36,5 +37,21 @@ impl Deref for Labelled<'_> {
     #[inline]
     fn deref(&self) -> &Communicator {
         &self.view
+    }
+}
+
+impl Communicator {
+    /// This rank's statistics, for all labels. It communicates with nobody, and any thread may call it at any time.
+    ///
+    /// ```
+    /// # let comm = nccl_stub::Communicator::from_env(nccl_stub::Config::new())?;
+    /// comm.labelled("start").barrier()?;
+    /// let stats = comm.stats();
+    /// assert_eq!((stats.rows[0].operation, &*stats.rows[0].label, stats.rows[0].calls), ("barrier", "start", 1));
+    /// println!("{stats}");
+    /// # Ok::<(), nccl_stub::Error>(())
+    /// ```
+    pub fn stats(&self) -> Stats {
+        self.dispatcher.ledger.stats()
     }
 }

@@ -9,6 +9,7 @@ use std::{fmt, slice};
 use bytemuck::Pod;
 
 use super::Communicator;
+use super::buffer::{Allocate, Buffer, BufferMut, View, ViewMut, forward, sealed};
 use crate::memory::Segment;
 use crate::operation::Operation;
 use crate::{Error, Result};
@@ -77,4 +78,8 @@ impl<T: Pod + fmt::Debug> fmt::Debug for SharedBuffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self[..].fmt(f)
     }
+}
+
+forward! {
+    [T: Pod] SharedBuffer<T> => [T], |shared| shared, shared;
 }

@@ -3,8 +3,6 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::Communicator;
-
 /// One rank's account of its calls so far, from [`Communicator::stats`]. It prints as a table.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -37,22 +35,6 @@ pub struct CallStats {
     /// The rest of the calls' time. After 127 calls, that of calls under 64 KiB is estimated from one in 127.
     /// Work that a call leaves on a device's stream is not included.
     pub moving: Duration,
-}
-
-impl Communicator {
-    /// This rank's statistics, for all labels. It communicates with nobody, and any thread may call it at any time.
-    ///
-    /// ```
-    /// # let comm = nccl_stub::Communicator::from_env(nccl_stub::Config::new())?;
-    /// comm.labelled("start").barrier()?;
-    /// let stats = comm.stats();
-    /// assert_eq!((stats.rows[0].operation, &*stats.rows[0].label, stats.rows[0].calls), ("barrier", "start", 1));
-    /// println!("{stats}");
-    /// # Ok::<(), nccl_stub::Error>(())
-    /// ```
-    pub fn stats(&self) -> Stats {
-        self.dispatcher.ledger.stats()
-    }
 }
 
 impl Stats {

@@ -1,7 +1,6 @@
 //! Numbers, and arrays of them, that are reduced by value.
 
-use super::Communicator;
-use crate::{DataType, Element, Error, Op, Result};
+use crate::{DataType, Element};
 
 /// What the built-in operators take: an [`Element`], `usize`, `isize`, `bool`, or an array of values.
 ///
@@ -72,33 +71,5 @@ impl<T: Encode, const N: usize> Encode for [T; N] {
 
     fn from_wire(wire: Self::Wire) -> Self {
         wire.map(T::from_wire)
-    }
-}
-
-impl Communicator {
-    /// Reduces every rank's `value`, and returns the result on all.
-    ///
-    /// For `bool`, `Max` and `BitOr` mean "any"; `Min`, `BitAnd` and `Prod` mean "all"; and `BitXor` means "an odd
-    /// number". `Sum` and `Avg` are refused.
-    ///
-    /// ```
-    /// # use nccl_stub::{Communicator, Config, Op};
-    /// # let comm = Communicator::from_env(Config::new())?;
-    /// let rows = comm.all_reduce_value(1000usize, Op::Sum)?;
-    /// let [loss, weight] = comm.all_reduce_value([0.25, 1.0], Op::Sum)?;
-    /// let all_have_converged = comm.all_reduce_value(loss / weight < 0.5, Op::Min)?;
-    /// assert!(all_have_converged && rows == 1000 * comm.ranks());
-    /// # Ok::<(), nccl_stub::Error>(())
-    /// ```
-    #[inline]
-    pub fn all_reduce_value<T: Value>(&self, value: T, op: Op) -> Result<T> {
-        if T::IS_BOOL && matches!(op, Op::Sum | Op::Avg) {
-            return Err(Error::argument(format_args!(
-                "all_reduce_value: {op} needs numbers, not bool: use max for \"any\" and min for \"all\""
-            )));
-        }
-        let mut wire = [value.to_wire()];
-        self.all_reduce_in_place(&mut wire, op)?;
-        Ok(T::from_wire(wire[0]))
     }
 }

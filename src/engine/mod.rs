@@ -6,6 +6,7 @@ mod control;
 mod endpoint;
 mod plan;
 mod rank;
+mod register;
 mod regroup;
 mod replace;
 mod schedule;

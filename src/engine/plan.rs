@@ -45,34 +45,34 @@ pub struct Plan {
 
 impl Plan {
     /// Fails, on every rank, if the ranks' settings cannot work together.
-    pub fn new(cards: &[PeerInfo], rank: usize) -> Result<Self> {
-        let follows_hosts = cards[0].follows_hosts;
-        if let Some(other) = cards.iter().position(|card| card.follows_hosts != follows_hosts) {
+    pub fn new(roster: &[PeerInfo], rank: usize) -> Result<Self> {
+        let follows_hosts = roster[0].follows_hosts;
+        if let Some(other) = roster.iter().position(|info| info.follows_hosts != follows_hosts) {
             let [first, theirs] =
                 if follows_hosts { [Order::Hosts, Order::Fixed] } else { [Order::Fixed, Order::Hosts] };
             let predicate = format_args!("has the order {theirs} (NCCL_STUB_ORDER), but rank 0 has {first}");
             return Err(Error::of_rank(ErrorKind::Mismatch, other, predicate));
         }
-        let ranks = cards.len();
-        let neighbours = || cards.iter().filter(|card| card.host == cards[rank].host);
+        let ranks = roster.len();
+        let neighbours = || roster.iter().filter(|info| info.host == roster[rank].host);
         let processors: BTreeSet<_> = neighbours().flat_map(PeerInfo::processors).collect();
-        let is_local = neighbours().count() == ranks && cards.iter().all(|card| card.allows_shm);
+        let is_local = neighbours().count() == ranks && roster.iter().all(|info| info.allows_shm);
         // In shared memory a piece is read just after it is written, so it and its operands should fit a core's
         // own cache. Over TCP each piece costs a trip, so the fewer the better.
-        let cache = cards.iter().map(|card| card.cache).min().unwrap_or_default();
+        let cache = roster.iter().map(|info| info.cache).min().unwrap_or_default();
         let cached = (cache / 2).clamp(64 << 10, 512 << 10);
         let wanted = if is_local { cached } else { ROUND_BYTES };
         // Some other processors stream more slowly than they copy.
         let shared_cache = if streaming::is_amd() { os::cache_size(3) } else { None };
         Ok(Self {
             layout: Layout::within(SHARED_BYTES / (ranks - 1).max(1), wanted.min(ROUND_BYTES / ranks)),
-            hosts: Hosts::new(cards),
+            hosts: Hosts::new(roster),
             follows_hosts,
             cached,
-            wants_gpu: cards.iter().any(|card| card.wants_gpu),
+            wants_gpu: roster.iter().any(|info| info.wants_gpu),
             ranks,
             is_local,
-            is_crowded: neighbours().count() > processors.len() || cards[rank].overdraws_quota(cards),
+            is_crowded: neighbours().count() > processors.len() || roster[rank].overdraws_quota(roster),
             streamed_from: shared_cache.map_or(usize::MAX, |cache| cache / 4),
         })
     }

@@ -1,7 +1,5 @@
 //! One rank of a CPU communicator: how it joins, runs tasks and leaves.
 
-mod register;
-
 use std::collections::BTreeMap;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -31,8 +29,8 @@ pub(crate) struct Engine {
     pub control: Arc<Control>,
     /// Whether any rank names a device or requires NCCL, so that all must agree on a backend.
     pub wants_gpu: bool,
-    sharing: Arc<Sharing>,
-    endpoint: Exclusive<Endpoint>,
+    pub(super) sharing: Arc<Sharing>,
+    pub(super) endpoint: Exclusive<Endpoint>,
     piece: usize,
     /// The placement, if reductions are to follow it.
     followed_hosts: Option<Box<Hosts>>,
@@ -57,7 +55,7 @@ impl Engine {
     pub fn join_launched(placement: &Placement, settings: &Settings) -> Result<Self> {
         match World::new(placement.rank, placement.ranks)? {
             World { ranks: 1, .. } => Self::alone(settings),
-            world => Self::joined(bootstrap::join(&Rendezvous::at(&placement.place, settings), world, settings)),
+            world => Self::joined(bootstrap::join(&Rendezvous::at(&placement.address, settings), world, settings)),
         }
     }
 

@@ -5,6 +5,7 @@ use std::fmt;
 use bytemuck::{Pod, Zeroable};
 
 use super::description::{Checked, Operation};
+use super::digest::digest;
 use super::label::LabelHash;
 use crate::{DataType, Op};
 
@@ -254,12 +255,4 @@ impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.write_unlabelled(f).and_then(|()| self.label().fmt(f))
     }
-}
-
-/// A hash that is the same in every process and build.
-#[inline]
-pub(crate) fn digest(words: impl IntoIterator<Item = u64>) -> u64 {
-    let mix = |hash: u64| (hash ^ hash >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    let hash = mix(words.into_iter().fold(1, |hash, word| mix(hash ^ word).wrapping_add(1)));
-    hash ^ hash >> 32
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use super::call::digest;
+use super::digest::digest;
 use crate::os::lock;
 
 /// Past this many texts, those that no view holds are forgotten.

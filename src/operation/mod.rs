@@ -3,14 +3,16 @@
 mod call;
 mod checks;
 mod description;
+mod digest;
 mod label;
 mod shadow;
 mod task;
 mod world;
 
-pub(crate) use call::{Call, Note, Unit, digest};
+pub(crate) use call::{Call, Note, Unit};
 pub(crate) use checks::{Displaced, check_one_each};
 pub(crate) use description::{Description, Extent, Operation, Pattern, Primitive};
+pub(crate) use digest::digest;
 pub(crate) use label::LabelHash;
 pub(crate) use shadow::Shadow;
 pub(crate) use task::{Blocks, Reduction, Task, sends_to_self};

@@ -196,6 +196,6 @@ impl Detected<'_> {
             },
             None => false,
         };
-        Ok(Placement { launcher: launcher.name, rank, ranks, local_rank, place: address })
+        Ok(Placement { launcher: launcher.name, rank, ranks, local_rank, address })
     }
 }

@@ -9,7 +9,7 @@ pub(crate) struct Placement {
     pub ranks: usize,
     /// The rank among those on this host.
     pub local_rank: Option<usize>,
-    pub place: JobAddress,
+    pub address: JobAddress,
 }
 
 /// Where a job's rendezvous is, and who opens it.

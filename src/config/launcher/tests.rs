@@ -29,7 +29,7 @@ fn summary(assignments: &[&str]) -> String {
 }
 
 fn address(assignments: &[&str]) -> JobAddress {
-    read(assignments).unwrap().unwrap().place
+    read(assignments).unwrap().unwrap().address
 }
 
 #[test]

@@ -57,7 +57,7 @@ pub struct LinkFindings {
 /// Every rank calls this, and gets the findings of all hosts, in the order of their first ranks.
 pub fn probe_network(placement: &Placement, settings: &Settings) -> Result<Vec<HostFindings>> {
     let (rendezvous, world) =
-        (Rendezvous::at(&placement.place, settings), World::new(placement.rank, placement.ranks)?);
+        (Rendezvous::at(&placement.address, settings), World::new(placement.rank, placement.ranks)?);
     let secret_of = |rank: usize| rendezvous.secret.derive(format!("probe {rank}").as_bytes());
     let listen = |addressing: &Addressing| {
         let listeners = Listeners::open(addressing, settings)?;

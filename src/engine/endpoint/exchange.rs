@@ -10,7 +10,7 @@ use crate::engine::plan::{Plan, even_cut};
 use crate::engine::schedule::Schedules;
 use crate::engine::transport::{self, Fault, Progress};
 use crate::memory::{Span, SpanMut, Stream};
-use crate::operation::{Call, Operation, World};
+use crate::operation::{Call, LabelHash, Note, Operation, World};
 use crate::{Error, ErrorKind, Result};
 
 /// Data on its way to a peer. Even an empty span takes one message.
@@ -405,4 +405,20 @@ fn queue_last<T>(list: &mut [T], alike: impl Fn(&T) -> bool) {
 #[cold]
 fn broke_protocol(peer: usize, Fault::Oversized(len): &Fault) -> Error {
     Error::of_rank(ErrorKind::Protocol, peer, format_args!("sent a message of {len} bytes, which is over the limit"))
+}
+
+impl Exchange<'_> {
+    /// Lists the notes that go ahead of a message of `call` to `peer`.
+    #[cold]
+    pub(super) fn list_notes(&mut self, peer: usize, call: Call) {
+        if let Some(text) = self.peers.notes.take_label(peer, call.label()) {
+            // All of one step's messages have the same label.
+            let copy = self.memory.scratch.label.take(text.len());
+            copy.copy_from(Span::of(text.as_bytes()));
+            self.list_send(peer, Note::Label(call.label()).into(), *copy, LabelHash::MAX_TEXT);
+        }
+        if let Some(note) = self.peers.notes.take_wait(peer, self.number) {
+            self.list_send(peer, note.into(), Span::EMPTY, 1);
+        }
+    }
 }

@@ -44,6 +44,10 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
+    pub fn waits(&self) -> Arc<Waits> {
+        self.peers.notes.waits.clone()
+    }
+
     pub fn new(control: Arc<Control>, plan: Plan, links: Vec<Link>) -> Self {
         let (workspace, peers) =
             (Workspace::new(&plan, control.world), Peers::new(control.world, links, !plan.is_crowded));

@@ -11,12 +11,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::Endpoint;
-use super::exchange::Exchange;
-use super::wait::block_on;
-use crate::Result;
 use crate::engine::control::UNNUMBERED;
-use crate::memory::{Span, Stream};
+use crate::memory::Span;
 use crate::operation::{Call, LabelHash, Note, World};
 
 /// The shortest wait, in nanoseconds, beside which a note to other peers costs nothing.
@@ -67,7 +63,7 @@ struct PeerNotes {
 }
 
 pub(super) struct Notes {
-    waits: Arc<Waits>,
+    pub waits: Arc<Waits>,
     rank: usize,
     peers: Box<[PeerNotes]>,
     told_labels: BTreeSet<(usize, LabelHash)>,
@@ -131,7 +127,7 @@ impl Notes {
             || call.label() != LabelHash::NONE && !self.told_labels.contains(&(peer, call.label()))
     }
 
-    fn take_label(&mut self, peer: usize, label: LabelHash) -> Option<Arc<str>> {
+    pub fn take_label(&mut self, peer: usize, label: LabelHash) -> Option<Arc<str>> {
         if self.told_labels.len() >= MAX_TOLD {
             self.told_labels.clear();
         }
@@ -139,7 +135,7 @@ impl Notes {
     }
 
     /// A note on waits. A send takes none, since whether it fits in the link's buffer must not depend on timing.
-    fn take_wait(&mut self, peer: usize, number: u64) -> Option<Note> {
+    pub fn take_wait(&mut self, peer: usize, number: u64) -> Option<Note> {
         let (notes, Delay { rank, nanoseconds, .. }) = (&mut self.peers[peer], self.delay);
         if self.delay.number == number && rank != peer && notes.told_delay != number {
             notes.told_delay = number;
@@ -163,35 +159,5 @@ impl Notes {
             }
             Note::Waited { .. } => {}
         }
-    }
-}
-
-impl Exchange<'_> {
-    /// Lists the notes that go ahead of a message of `call` to `peer`.
-    #[cold]
-    pub(super) fn list_notes(&mut self, peer: usize, call: Call) {
-        if let Some(text) = self.peers.notes.take_label(peer, call.label()) {
-            // All of one step's messages have the same label.
-            let copy = self.memory.scratch.label.take(text.len());
-            copy.copy_from(Span::of(text.as_bytes()));
-            self.list_send(peer, Note::Label(call.label()).into(), *copy, LabelHash::MAX_TEXT);
-        }
-        if let Some(note) = self.peers.notes.take_wait(peer, self.number) {
-            self.list_send(peer, note.into(), Span::EMPTY, 1);
-        }
-    }
-}
-
-impl Endpoint {
-    pub fn waits(&self) -> Arc<Waits> {
-        self.peers.notes.waits.clone()
-    }
-
-    /// Sends the notes that are due, as a step of their own.
-    #[cold]
-    pub(super) fn send_notes(&mut self, peer: usize, call: Call) -> Result<()> {
-        let mut exchange = Exchange::new(self, Stream::default());
-        exchange.list_notes(peer, call);
-        block_on(exchange.step())
     }
 }

@@ -110,6 +110,14 @@ impl Endpoint {
         self.obtain_slowly(peer, call, data, has_sent).map(|()| made)
     }
 
+    /// Sends the notes that are due, as a step of their own.
+    #[cold]
+    fn send_notes(&mut self, peer: usize, call: Call) -> Result<()> {
+        let mut exchange = Exchange::new(self, Stream::default());
+        exchange.list_notes(peer, call);
+        block_on(exchange.step())
+    }
+
     #[inline(never)]
     fn obtain_slowly(&mut self, peer: usize, call: &Call, data: Span, has_sent: bool) -> Result<()> {
         let mut exchange = Exchange::new(self, Stream::default());

@@ -4,7 +4,6 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use super::entry::Entries;
-use super::handle::Gate;
 use crate::{Error, Result};
 
 thread_local! {
@@ -14,8 +13,14 @@ thread_local! {
     static HELD: RefCell<Vec<Held>> = const { RefCell::new(Vec::new()) };
 }
 
+/// A handle that a group keeps from other threads.
+pub(super) trait Hold {
+    fn release(&self);
+    fn check_open(&self) -> Result<()>;
+}
+
 /// Opens the handle's gate when dropped, so a thread that ends inside a group blocks nobody.
-struct Held(Arc<Gate>);
+struct Held(Arc<dyn Hold>);
 
 impl Drop for Held {
     fn drop(&mut self) {
@@ -41,10 +46,10 @@ pub(super) fn enter(entries: &Entries) {
     DEPTH.set(DEPTH.get() + 1);
 }
 
-/// Takes over the gate of `state`, which this thread holds, if a group is open.
+/// Takes over `gate`, which this thread holds, if a group is open.
 #[inline]
-pub(super) fn hold(state: &Arc<Gate>) -> bool {
-    is_open() && HELD.try_with(|held| held.borrow_mut().push(Held(state.clone()))).is_ok()
+pub(super) fn hold(gate: &Arc<impl Hold + 'static>) -> bool {
+    is_open() && HELD.try_with(|held| held.borrow_mut().push(Held(gate.clone()))).is_ok()
 }
 
 /// Leaves one level. Leaving the outermost opens the gates, and fails if a handle was closed meanwhile.

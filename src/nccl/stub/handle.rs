@@ -255,3 +255,13 @@ impl Drop for Admission<'_> {
         self.0.release();
     }
 }
+
+impl group::Hold for Gate {
+    fn release(&self) {
+        Self::release(self);
+    }
+
+    fn check_open(&self) -> Result<()> {
+        Self::check_open(self)
+    }
+}

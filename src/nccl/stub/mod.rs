@@ -4,6 +4,7 @@
 //! `Communicator`, which is safe, and whose ranks agree on a backend.
 #![allow(unsafe_code)]
 
+mod attempt;
 mod entry;
 mod group;
 mod handle;
@@ -19,13 +20,14 @@ use std::ffi::c_int;
 use std::fmt;
 use std::sync::Arc;
 
+pub use self::attempt::{Attempt, Origin};
 use self::entry::Entries;
 pub use self::entry::Status;
 pub(crate) use self::group::is_open as is_group_open;
 pub use self::handle::CommHandle;
 use self::handle::Gate;
 pub use self::lifecycle::Mode;
-pub use self::report::{Attempt, Origin, Report};
+pub use self::report::Report;
 use crate::config::Settings;
 use crate::engine::UniqueId;
 pub use crate::nccl::abi::{NcclId, RawStream, RedOp, Residence, Version};

@@ -1,8 +1,8 @@
 //! What the search for NCCL found, and which backend follows from it.
 
-use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use super::attempt::Attempt;
 use crate::config::Settings;
 use crate::nccl::abi::{Table, Version};
 use crate::{Backend, Config, Result, cuda};
@@ -25,54 +25,6 @@ pub struct Report {
     pub driver_version: Option<(u32, u32)>,
     /// The names of the CUDA devices, by ordinal.
     pub devices: Vec<String>,
-}
-
-/// One file that the search tried.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Attempt {
-    /// Why it was a candidate.
-    pub origin: Origin,
-    /// Where it is, or would be.
-    pub path: PathBuf,
-    /// Whether anything was there.
-    pub exists: bool,
-    /// Why it was passed over. `None` for the library that was taken.
-    pub failure: Option<String>,
-}
-
-/// The kinds of place that are searched, in the order of the search.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Origin {
-    /// Named by [`Config::library`] or `NCCL_STUB_LIBRARY`. Nothing else is then tried.
-    Explicit,
-    /// Already loaded in this process.
-    Process,
-    /// In the `nvidia/nccl` folder of a Python environment.
-    Pip,
-    /// In the active conda environment.
-    Conda,
-    /// Where the system's loader looks.
-    System,
-}
-
-impl fmt::Display for Origin {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Explicit => "explicit",
-            Self::Process => "process",
-            Self::Pip => "pip",
-            Self::Conda => "conda",
-            Self::System => "system",
-        })
-    }
-}
-
-impl fmt::Display for Attempt {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({}): {}", self.path.display(), self.origin, self.failure.as_deref().unwrap_or("loaded"))
-    }
 }
 
 impl Report {

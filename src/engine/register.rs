@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::Engine;
-use crate::engine::bootstrap::Secret;
+use super::bootstrap::Secret;
+use super::rank::Engine;
 use crate::memory::{PeerSegment, Segment};
 use crate::operation::{Call, Operation};
 use crate::os::{self, Socket, random};
