@@ -10,6 +10,7 @@ use bytemuck::Pod;
 
 use super::Communicator;
 use super::buffer::{Allocate, Buffer, BufferMut, View, ViewMut, forward, sealed};
+use crate::engine::Registration;
 use crate::memory::Segment;
 use crate::operation::Operation;
 use crate::{Error, Result};
@@ -24,7 +25,7 @@ const MAX_ALIGNMENT: usize = 4096;
 pub struct SharedBuffer<T> {
     segment: Arc<Segment>,
     len: usize,
-    _registration: Option<Box<dyn Send + Sync>>,
+    _registration: Option<Registration>,
     elements: PhantomData<T>,
 }
 

@@ -23,4 +23,5 @@ pub(crate) use bootstrap::{HostFindings, LinkFindings, interfaces, probe_network
 pub(crate) use control::{Control, Knowledge, UNNUMBERED};
 pub(crate) use endpoint::Waits;
 pub(crate) use endpoint::await_stream;
+pub(crate) use endpoint::sharing::Registration;
 pub(crate) use rank::Engine;

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 
 use super::bootstrap::Secret;
+use super::endpoint::sharing::Registration;
 use super::rank::Engine;
 use crate::memory::{PeerSegment, Segment};
 use crate::operation::{Call, Operation};
@@ -53,7 +54,7 @@ struct Demand {
 
 impl Engine {
     /// Every rank calls this, and gets `bytes` of zeros in a window. If any cannot, all get one error, and go on.
-    pub fn allocate_window(&self, bytes: usize) -> Result<(Arc<Segment>, Option<Box<dyn Send + Sync>>)> {
+    pub fn allocate_window(&self, bytes: usize) -> Result<(Arc<Segment>, Option<Registration>)> {
         let refusal = |rank: usize, why: std::fmt::Arguments<'_>| {
             Error::of_rank(ErrorKind::System, rank, format_args!("cannot allocate a shared buffer{why}"))
         };
@@ -76,9 +77,10 @@ impl Engine {
         let code = segment.as_ref().err().map_or(0, |cause| cause.raw_os_error().unwrap_or(-1));
         let codes = self.all_gather(Operation::AllocShared, code)?;
         match (segment, codes.iter().position(|&code| code != 0)) {
-            // SAFETY: the memory is new, and no one else has it.
             (Ok(segment), None) => {
-                Ok((segment.clone(), unsafe { self.register_window(Some(segment), true) }?.map(|made| made.0)))
+                // SAFETY: the memory is new, and no one else has it.
+                let window = unsafe { self.register_window(Some(segment.clone()), true) }?;
+                Ok((segment, window.map(|(registration, _file)| registration)))
             }
             (_, rank) => {
                 let rank = rank.unwrap_or(self.world().rank);
@@ -97,7 +99,7 @@ impl Engine {
         &self,
         segment: Option<Arc<Segment>>,
         is_blank: bool,
-    ) -> Result<Option<(Box<dyn Send + Sync>, Arc<File>)>> {
+    ) -> Result<Option<(Registration, Arc<File>)>> {
         let world = self.world();
         // Threads reach each other's memory anyway, and only a world on one host takes the direct path.
         let is_of_use =
@@ -132,7 +134,7 @@ impl Engine {
         }
         let is_whole = u8::from(world.peers().all(|peer| peers[peer].is_some()));
         let are_whole = self.all_gather(Operation::AllocShared, is_whole)?.iter().all(|&each| each == 1);
-        Ok(are_whole.then(|| (Box::new(self.sharing.add(segment, attachment, peers)) as _, file)))
+        Ok(are_whole.then(|| (self.sharing.add(segment, attachment, peers), file)))
     }
 
     fn noted<T>(&self, outcome: io::Result<T>) -> Option<T> {

@@ -13,9 +13,9 @@ use std::sync::{Arc, Mutex};
 
 use once_cell::sync::OnceCell;
 
-use super::lane::{Lane, SharedRoom};
 use super::queue::{Order, Queue};
 use super::schedule::{self, Obstacle, Round};
+use super::staging_area::{SharedRoom, StagingArea};
 use crate::cuda::{self, Capture, Context, Event};
 use crate::engine::{Engine, await_stream};
 use crate::memory::{Span, Stream};
@@ -28,7 +28,7 @@ pub(super) struct Gated {
     engine: Arc<Engine>,
     shared_room: OnceCell<Option<SharedRoom>>,
     /// Made at the first call that could use it. `None` if the driver has no gates.
-    lane: OnceCell<Option<Arc<Lane>>>,
+    area: OnceCell<Option<Arc<StagingArea>>>,
     /// Held while a call goes on its stream.
     last_capture: Mutex<Option<Capture>>,
     has_graphs: AtomicBool,
@@ -39,7 +39,7 @@ pub(super) struct Gated {
 pub(crate) struct Plan {
     call: Call,
     rounds: Arc<[Round]>,
-    lane: Arc<Lane>,
+    area: Arc<StagingArea>,
     /// The first carries the work, and the others wait for it.
     streams: Vec<Stream>,
     capture: Option<Capture>,
@@ -54,8 +54,8 @@ impl Plan {
 
 impl Gated {
     pub fn new(queue: Queue, engine: Arc<Engine>) -> Arc<Self> {
-        let (shared_room, lane, last_capture, has_graphs, has_failed) = Default::default();
-        Arc::new(Self { queue, engine, shared_room, lane, last_capture, has_graphs, has_failed })
+        let (shared_room, area, last_capture, has_graphs, has_failed) = Default::default();
+        Arc::new(Self { queue, engine, shared_room, area, last_capture, has_graphs, has_failed })
     }
 
     /// Every rank calls this, before any call is planned.
@@ -75,7 +75,7 @@ impl Gated {
 
     /// Marks the end of the last call that was queued or replayed, once there has been one.
     pub fn last_call(&self) -> Option<&Arc<Event>> {
-        Some(self.lane.get()?.as_ref()?.last_call())
+        Some(self.area.get()?.as_ref()?.last_call())
     }
 
     pub fn plan(&self, tasks: &[Task<'_>], factors: &[Span<'_>]) -> Result<Result<Plan, Obstacle>> {
@@ -86,7 +86,7 @@ impl Gated {
             if streams.contains(&task.stream) {
                 continue;
             }
-            let known = self.lane.get().and_then(Option::as_ref).map(|lane| lane.context());
+            let known = self.area.get().and_then(Option::as_ref).map(|area| area.context());
             let context = Context::of_stream(task.stream, task.device_buffer(), known)?;
             let _entered = context.enter()?;
             let here = (context, Capture::of(task.stream)?);
@@ -102,37 +102,37 @@ impl Gated {
             Ok(rounds) => rounds.into(),
             Err(obstacle) => return Ok(Err(obstacle)),
         };
-        Ok(match self.lane.get_or_try_init(|| self.make_lane(&context))? {
-            Some(lane) if *lane.context() == context => {
-                Ok(Plan { call: tasks[0].call, rounds, lane: lane.clone(), streams, capture })
+        Ok(match self.area.get_or_try_init(|| self.make_area(&context))? {
+            Some(area) if *area.context() == context => {
+                Ok(Plan { call: tasks[0].call, rounds, area: area.clone(), streams, capture })
             }
             Some(_) => Err("its stream is of another device than that of the communicator's first call"),
             None => Err("the CUDA driver cannot make a stream wait for the host"),
         })
     }
 
-    fn make_lane(&self, context: &Context) -> Result<Option<Arc<Lane>>> {
+    fn make_area(&self, context: &Context) -> Result<Option<Arc<StagingArea>>> {
         self.queue.start()?;
-        match Lane::new(context, self.shared_room.get().and_then(Option::as_ref)) {
+        match StagingArea::new(context, self.shared_room.get().and_then(Option::as_ref)) {
             Err(error) if error.kind() == ErrorKind::Unavailable => Ok(None),
-            lane => lane.map(|lane| Some(Arc::new(lane))),
+            area => area.map(|area| Some(Arc::new(area))),
         }
     }
 
     /// Queues a call. What `then` puts on its streams counts as a part of it. An error fails the communicator.
     pub fn enqueue(self: &Arc<Self>, plan: Plan, then: impl FnOnce() -> Result<()>) -> Result<()> {
-        let Plan { call, rounds, lane, streams, capture } = plan;
+        let Plan { call, rounds, area, streams, capture } = plan;
         let mut last_capture = lock(&self.last_capture);
         let attempt = || {
-            let _entered = lane.context().enter()?;
+            let _entered = area.context().enter()?;
             let is_same_capture = capture.is_some() && *last_capture == capture;
             *last_capture = capture.or(*last_capture);
             self.has_graphs.store(last_capture.is_some(), Ordering::Relaxed);
-            lane.begin(&streams, capture.is_some(), is_same_capture)?;
+            area.begin(&streams, capture.is_some(), is_same_capture)?;
             // The job comes first, because a stream with much work queued makes its caller wait.
-            self.announce(call, &rounds, &lane, streams[0], capture)?;
-            let enqueued = lane.enqueue(&rounds, &streams).and_then(|()| then());
-            enqueued.and(lane.end(streams[0], capture.is_some()))
+            self.announce(call, &rounds, &area, streams[0], capture)?;
+            let enqueued = area.enqueue(&rounds, &streams).and_then(|()| then());
+            enqueued.and(area.end(streams[0], capture.is_some()))
         };
         attempt().map_err(|error| self.engine.control.fail_in(error, Some(&call)))
     }
@@ -141,17 +141,17 @@ impl Gated {
         self: &Arc<Self>,
         call: Call,
         rounds: &Arc<[Round]>,
-        lane: &Arc<Lane>,
+        area: &Arc<StagingArea>,
         stream: Stream,
         capture: Option<Capture>,
     ) -> Result<()> {
         // A graph may outlive the communicator, and must then neither keep it open nor wait for it.
-        let (gated, rounds, lane) = (Arc::downgrade(self), rounds.clone(), lane.clone());
+        let (gated, rounds, area) = (Arc::downgrade(self), rounds.clone(), area.clone());
         let push = move || {
-            let Some(gated) = gated.upgrade() else { return lane.open_for_good() };
-            let (queue, rounds, lane) = (gated.queue.clone(), rounds.clone(), lane.clone());
+            let Some(gated) = gated.upgrade() else { return area.open_for_good() };
+            let (queue, rounds, area) = (gated.queue.clone(), rounds.clone(), area.clone());
             queue.push(Order::Overtakable, move || {
-                gated.serve(call, &rounds, &lane);
+                gated.serve(call, &rounds, &area);
                 None
             });
         };
@@ -162,19 +162,19 @@ impl Gated {
         Ok(())
     }
 
-    fn serve(&self, call: Call, rounds: &[Round], lane: &Lane) {
+    fn serve(&self, call: Call, rounds: &[Round], area: &StagingArea) {
         let (engine, control) = (&*self.engine, &self.engine.control);
         let run = |tasks: &[Task<'_>]| match tasks {
             [task] => engine.run(task),
             _ => Engine::run_together(&mut [(engine, tasks)]),
         };
-        let attempt = || engine.check().and_then(|()| lane.serve(rounds, &|waited| await_stream(control, waited), run));
+        let attempt = || engine.check().and_then(|()| area.serve(rounds, &|waited| await_stream(control, waited), run));
         let outcome = catch_unwind(AssertUnwindSafe(attempt));
         if let Err(error) = outcome.unwrap_or_else(|_| Err(control.aborted("it panicked inside a call"))) {
             // Whoever sees the stream go on must find the failure.
             control.fail_in(error, Some(&call));
             self.has_failed.store(true, Ordering::Release);
-            lane.open_for_good();
+            area.open_for_good();
         }
     }
 

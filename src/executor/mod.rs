@@ -6,9 +6,9 @@
 
 mod chunks;
 mod gated;
-mod lane;
 mod queue;
 mod schedule;
+mod staging_area;
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;

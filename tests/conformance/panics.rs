@@ -16,6 +16,12 @@ fn bug() -> ! {
     resume_unwind(Box::new("a bug"))
 }
 
+fn bug_if(condition: bool) {
+    if condition {
+        bug();
+    }
+}
+
 /// Runs `work`, and stops its panic. With `nested`, the thread is already unwinding, so no lock is poisoned.
 fn survive(nested: bool, work: impl FnOnce()) {
     struct OnDrop<F: FnOnce()>(Option<F>);
@@ -63,7 +69,8 @@ fn check(interrupts: bool, culprit: impl Fn(&Communicator, &mut [u64; 4]), peer:
 
 #[test]
 fn in_the_interrupt_check_of_any_wait() {
-    let waits: [fn(&Communicator, &mut [u64; 4]) -> nccl_stub::Result<()>; 8] = [
+    type Wait = fn(&Communicator, &mut [u64; 4]) -> nccl_stub::Result<()>;
+    let waits: [Wait; 8] = [
         |comm, buffer| comm.recv(buffer, 1),
         |comm, buffer| comm.all_reduce_in_place(buffer, Op::Sum),
         |comm, buffer| comm.group(|group| group.recv(buffer, 1)),
@@ -88,7 +95,7 @@ fn in_the_interrupt_check_of_any_wait() {
 #[test]
 fn in_a_reducer() {
     let reduce = |comm: &Communicator, buffer: &mut [u64; 4]| {
-        comm.all_reduce_in_place(buffer, |_: &mut [u64], _: &[u64]| _ = comm.rank() == 0 && bug())
+        comm.all_reduce_in_place(buffer, |_: &mut [u64], _: &[u64]| bug_if(comm.rank() == 0))
     };
     check(false, |comm, buffer| drop(reduce(comm, buffer)), |comm| assert!(reduce(comm, &mut [0; 4]).is_err()));
     let merge = |comm: &Communicator| comm.all_reduce_bytes(b"text", |_, _| bug());

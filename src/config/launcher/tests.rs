@@ -24,7 +24,7 @@ fn read(assignments: &[&str]) -> Result<Option<Placement>> {
 }
 
 fn summary(assignments: &[&str]) -> String {
-    let Placement { launcher, rank, ranks, local_rank, place } = read(assignments).unwrap().unwrap();
+    let Placement { launcher, rank, ranks, local_rank, address: place } = read(assignments).unwrap().unwrap();
     format!("{launcher} {rank}/{ranks} {local_rank:?} {}", place.host)
 }
 

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::outcome::{Failure, Outcome};
 use crate::DataType;
+use crate::engine::Registration;
 use crate::nccl::abi::RedOp;
 use crate::reduce::Scalar;
 
@@ -20,7 +21,7 @@ pub(super) struct Resources {
     pub windows: BTreeMap<usize, Option<Window>>,
 }
 
-type Window = (Box<dyn Send + Sync>, Arc<File>);
+type Window = (Registration, Arc<File>);
 
 /// The scalar of a pre-multiplied sum.
 #[derive(Clone, Copy)]

@@ -8,12 +8,12 @@ use std::sync::Arc;
 use super::schedule::Round;
 use crate::Result;
 use crate::cuda::{self, Context, Event, Gates, Signal};
-use crate::engine::Engine;
+use crate::engine::{Engine, Registration};
 use crate::memory::{Patience, Segment, Stream};
 use crate::operation::Task;
 
 /// Jobs and graphs share it, and any thread may drop it.
-pub(super) struct Lane(ManuallyDrop<Resources>);
+pub(super) struct StagingArea(ManuallyDrop<Resources>);
 
 pub(super) struct Resources {
     gates: Gates,
@@ -24,10 +24,10 @@ pub(super) struct Resources {
     link: Event,
 }
 
-/// Memory for a lane that the other ranks can reach, so that the engine works on the streams' copies where they are.
+/// Staging memory that the other ranks can reach, so that the engine works on the streams' copies where they are.
 pub(super) struct SharedRoom {
     memory: Arc<Segment>,
-    _window: Box<dyn Send + Sync>,
+    _window: Registration,
 }
 
 impl SharedRoom {
@@ -40,12 +40,12 @@ impl SharedRoom {
     }
 }
 
-impl Lane {
+impl StagingArea {
     /// The error is `Unavailable` if the driver has no gates.
     pub fn new(context: &Context, room: Option<&SharedRoom>) -> Result<Self> {
         let (_ignoring, event) = (cuda::ignore_captures(), || Event::new(context));
         let (last_call, last_captured, link) = (Arc::new(event()?), event()?, event()?);
-        // SAFETY: a shared room is made for this, and a communicator has one lane.
+        // SAFETY: a shared room is made for this, and a communicator has one staging area.
         let gates = unsafe { Gates::new(context, room.map(|room| room.memory.clone())) }?;
         Ok(Self(ManuallyDrop::new(Resources { gates, last_call, last_captured, link })))
     }
@@ -124,7 +124,7 @@ impl Lane {
     }
 }
 
-impl Deref for Lane {
+impl Deref for StagingArea {
     type Target = Resources;
 
     fn deref(&self) -> &Resources {
@@ -132,7 +132,7 @@ impl Deref for Lane {
     }
 }
 
-impl Drop for Lane {
+impl Drop for StagingArea {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         cuda::release(unsafe { ManuallyDrop::take(&mut self.0) });
