@@ -104,12 +104,12 @@ mod root {
     #[test]
     #[ignore = "needs root"]
     fn gbdt_learns_the_same_model_across_hosts() {
-        for (host, order) in [("$((NCCL_STUB_RANK / 3))", "fixed"), ("$((NCCL_STUB_RANK % 2))", "hosts")] {
+        for (host, order) in [("$(((NCCL_STUB_RANK + 2) / 3))", "fixed"), ("$((NCCL_STUB_RANK % 2))", "hosts")] {
             let mut run = command(NCCL_STUB, "run -n 7");
             // The shell puts the host's name in its place among the wrapper's words.
             let script = format!(r#"exec "$1" "$2" "$3" "$4" "$5" {host} "$0""#);
             run.args(["sh", "-c", &script]).arg(example("gbdt")).args(on_host("")).env("NCCL_STUB_ORDER", order);
-            assert_eq!(model(&mut run, "tcp"), MODEL);
+            assert_eq!(model(&mut run, "ranks: 7, over tcp"), MODEL);
         }
     }
 }

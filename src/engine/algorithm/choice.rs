@@ -13,6 +13,8 @@ use crate::operation::{Description, Extent, Pattern, Reduction, Task};
 const SHORT: usize = 16 << 10;
 /// Up to this many ranks, each may keep a link to every other.
 const FEW_RANKS: usize = 16;
+/// Past this many ranks on one host, a link to every other costs more than packing blocks into windows does.
+const MANY_RANKS: usize = 64;
 /// A message to every peer pays only if it is longer than this.
 const WORTH_A_LINK: usize = 8 << 10;
 /// An all-to-all's blocks share packets if each is shorter than this.
@@ -67,7 +69,7 @@ fn by_topology(exchange: &Exchange<'_>, task: &Task<'_>) -> Choice {
         (Holders::Blocks, _) if is_lopsided(topology, task, total) => return Choice::Broadcast,
         (Holders::Blocks, _) if hosts.fullest == 1 => ranks > FEW_RANKS,
         _ if hosts.count > 1 => true,
-        (Holders::Blocks, _) | (_, Holders::Blocks) => ranks > FEW_RANKS && total <= ranks * WORTH_A_LINK,
+        (Holders::Blocks, _) | (_, Holders::Blocks) => ranks > MANY_RANKS && total <= ranks * WORTH_A_LINK,
         _ => ranks > FEW_RANKS || ranks > 8 && total <= ranks * WORTH_A_LINK,
     };
     if divides { Choice::Scheduled(Route { is_divided: true, ..route }) } else { Choice::Direct }
