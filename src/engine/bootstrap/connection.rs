@@ -19,9 +19,6 @@ use crate::engine::wire::Framed;
 use crate::os::{self, Doorbell, Socket, lock};
 use crate::{Error, ErrorKind};
 
-/// More than any one packet holds.
-type LargeMessage = [u8; 16 << 10];
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Purpose {
     /// Control messages have connections of their own, so that they never queue behind data.
@@ -116,8 +113,8 @@ pub async fn accept(reactor: &Reactor, mesh: &Mesh, caller: Caller, purpose: Pur
         }
         Purpose::Data => Made::Link(Link::over_tcp(socket, mesh.plan.link_piece(mesh.control.world.rank, peer))),
         Purpose::PathTest => {
-            let message: Box<LargeMessage> = Box::new(reactor.read(&socket).await?);
-            reactor.write(&socket, &*message).await.map(|()| Made::Nothing)?
+            test_path(reactor, &socket).await?;
+            Made::Nothing
         }
     })
 }
@@ -203,12 +200,23 @@ async fn dial_tcp(reactor: &Reactor, mesh: &Mesh, request: Request) -> io::Resul
         Purpose::Data => Made::Link(Link::over_tcp(socket, mesh.plan.link_piece(mesh.control.world.rank, peer))),
         Purpose::PathTest => {
             lock(&mesh.control.path_test).pending = Some((peer, Instant::now()));
-            reactor.write(&socket, &*Box::new(LargeMessage::zeroed())).await?;
-            reactor.read::<LargeMessage>(&socket).await?;
+            test_path(reactor, &socket).await?;
             lock(&mesh.control.path_test).pending = None;
             Made::Nothing
         }
     })
+}
+
+/// Both ends swap what nearly fills an ordinary packet, then a jumbo one, and then more than either. A virtual
+/// network may pass a burst whole, and yet drop a lone large packet.
+async fn test_path(reactor: &Reactor, socket: &Socket) -> io::Result<()> {
+    async fn swap<const BYTES: usize>(reactor: &Reactor, socket: &Socket) -> io::Result<()> {
+        reactor.write(socket, &[0u8; BYTES]).await?;
+        reactor.read::<[u8; BYTES]>(socket).await.map(drop)
+    }
+    swap::<1400>(reactor, socket).await?;
+    Box::pin(swap::<8000>(reactor, socket)).await?;
+    Box::pin(swap::<16_000>(reactor, socket)).await
 }
 
 fn control(socket: Socket, is_local: bool, request: Request) -> Made {
