@@ -44,6 +44,8 @@ pub struct Inquiry {
     after_loss: Option<(u64, Duration)>,
     /// The rank and the version of an absence that holds it up.
     absence: Option<((usize, u64), Duration)>,
+    /// When it first waited on a peer that had gone.
+    departed: Option<Duration>,
     /// The probe that it sent half-way to its deadline.
     half_way: Option<u64>,
     /// When its deadline was last put off.
@@ -62,9 +64,15 @@ impl Control {
             return Ok(());
         }
         let is_collective = call.number != UNNUMBERED;
+        // What a departed peer sent may still be on its way, unless the path has been cut since.
+        if !knowledge.present().includes(&call.awaited) {
+            inquiry.departed.get_or_insert(call.waited);
+        }
+        let is_overdue = inquiry.departed.is_some_and(|since| call.waited > since + self.settings.host_timeout);
         let missed = knowledge.departures().filter_map(|(departure, ranks)| {
             let is_too_late = is_collective && call.number > departure.last_collective();
-            let is_missed = |&peer: &usize| is_too_late || call.awaited.contains(peer) && (call.is_drained)(peer);
+            let is_missed =
+                |&peer: &usize| is_too_late || call.awaited.contains(peer) && (is_overdue || (call.is_drained)(peer));
             Some((departure, ranks.iter().find(is_missed)?))
         });
         if let Some((departure, peer)) = missed.min_by_key(|(departure, _)| !departure.is_loss()) {

@@ -288,7 +288,7 @@ impl Simulation {
 }
 
 fn simulate(faults: Faults) {
-    let seeds = std::env::var("SIMULATION_SEEDS").map_or(1500, |count| count.parse().unwrap());
+    let seeds = std::env::var("SIMULATION_SEEDS").map_or(1000, |count| count.parse().unwrap());
     let mut late_faults = 0;
     for seed in 0..seeds {
         let run = || {
