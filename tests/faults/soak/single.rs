@@ -157,7 +157,9 @@ impl Plan {
             _ if is_joining && self.medium == Medium::Threads && failure.has_kind(Timeout) => true,
             Some(rank) => rank == self.victim,
             // Until the maker of the id has joined, nobody knows which rank it is.
-            None => is_joining && self.victim == 0 && failure.message.contains(" id"),
+            None => {
+                is_joining && self.victim == 0 && [" id", "rendezvous"].iter().any(|it| failure.message.contains(it))
+            }
         };
         assert!(is_right_kind && is_named, "{failure:?}");
     }
