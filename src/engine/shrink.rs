@@ -189,8 +189,9 @@ impl<'a> Shrinking<'a> {
         let is_cut = |(path, _): &(PathFault, _)| path.is_lasting && path.by.max(path.to) == rank;
         match self.control.knowledge().path_faults().find(is_cut) {
             Some((PathFault { by, to, .. }, _)) => {
+                let other = by.min(to);
                 let predicate =
-                    format_args!("and rank {} cannot reach each other, and the others go on without it", by.min(to));
+                    format_args!("and rank {other} cannot reach each other, and the others go on without it");
                 Error::of_rank(ErrorKind::RankLost, rank, predicate)
             }
             None => Error::of_rank(ErrorKind::Timeout, rank, "was too late, and the others go on without it"),
