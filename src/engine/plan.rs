@@ -36,6 +36,9 @@ pub struct Plan {
     ranks: usize,
     /// Whether every link is expected to be shared memory, where a message costs next to nothing.
     is_local: bool,
+    /// Whether some ranks can work in each other's buffers. With GPUs only a world on one host can, since a GPU goes on
+    /// writing the pages that a failed rank has detached, and no other host could be told in time.
+    pub shares_buffers: bool,
     /// Whether this rank's host has more ranks than processors, so that spinning keeps a peer off its core.
     /// Only this and the next may differ between ranks.
     pub is_crowded: bool,
@@ -56,7 +59,8 @@ impl Plan {
         let ranks = roster.len();
         let neighbours = || roster.iter().filter(|info| info.host == roster[rank].host);
         let processors: BTreeSet<_> = neighbours().flat_map(PeerInfo::processors).collect();
-        let is_local = neighbours().count() == ranks && roster.iter().all(|info| info.allows_shm);
+        let (hosts, allows_shm) = (Hosts::new(roster), roster.iter().all(|info| info.allows_shm));
+        let (is_local, wants_gpu) = (hosts.count == 1 && allows_shm, roster.iter().any(|info| info.wants_gpu));
         // In shared memory a piece is read just after it is written, so it and its operands should fit a core's
         // own cache. Over TCP each piece costs a trip, so the fewer the better.
         let cache = roster.iter().map(|info| info.cache).min().unwrap_or_default();
@@ -66,12 +70,13 @@ impl Plan {
         let shared_cache = if streaming::is_amd() { os::cache_size(3) } else { None };
         Ok(Self {
             layout: Layout::within(SHARED_BYTES / (ranks - 1).max(1), wanted.min(ROUND_BYTES / ranks)),
-            hosts: Hosts::new(roster),
+            hosts,
             follows_hosts,
             cached,
-            wants_gpu: roster.iter().any(|info| info.wants_gpu),
+            wants_gpu,
             ranks,
             is_local,
+            shares_buffers: allows_shm && hosts.fullest > 1 && (is_local || !wants_gpu),
             is_crowded: neighbours().count() > processors.len() || roster[rank].overdraws_quota(roster),
             streamed_from: shared_cache.map_or(usize::MAX, |cache| cache / 4),
         })

@@ -12,6 +12,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::bootstrap::Secret;
 use super::endpoint::sharing::Registration;
+use super::plan::Plan;
 use super::rank::Engine;
 use crate::memory::{PeerSegment, Segment};
 use crate::operation::{Call, Operation};
@@ -90,7 +91,7 @@ impl Engine {
         }
     }
 
-    /// Every rank calls this. Unless all give a segment and can map each other's, there is no window, which is no
+    /// Every rank calls this. Unless all give a segment and can map their neighbours', there is no window, which is no
     /// error. While the file is kept, the segment can be registered with other communicators too.
     ///
     /// # Safety
@@ -101,9 +102,9 @@ impl Engine {
         is_blank: bool,
     ) -> Result<Option<(Registration, Arc<File>)>> {
         let world = self.world();
-        // Threads reach each other's memory anyway, and only a world on one host takes the direct path.
-        let is_of_use =
-            self.network.is_some() && world.ranks > 1 && self.endpoint.take_turn(|| self.check())?.plan.is_local();
+        let Plan { hosts, shares_buffers, .. } = self.endpoint.take_turn(|| self.check())?.plan;
+        // Threads reach each other's memory anyway.
+        let is_of_use = self.network.is_some() && shares_buffers;
         let mut inbox = Inbox { is_open: 0, name: random()?, key: random()? };
         let prepare = |segment: Arc<Segment>| {
             let listener = os::listen_locally(&hex::encode(inbox.name))?;
@@ -120,8 +121,12 @@ impl Engine {
         };
 
         let mut peers: Vec<_> = (0..world.ranks).map(|_| None).collect();
-        for batch in Vec::from_iter(world.peers()).chunks(BATCH) {
-            batch.iter().for_each(|&peer| _ = self.noted(send(&inboxes[peer], world.rank, &file)));
+        let neighbours = || world.peers().filter(|&peer| hosts.of(peer) == hosts.of(world.rank));
+        for sent in (0..hosts.fullest - 1).step_by(BATCH) {
+            neighbours()
+                .skip(sent)
+                .take(BATCH)
+                .for_each(|peer| _ = self.noted(send(&inboxes[peer], world.rank, &file)));
             self.agree(Call::bare(Operation::AllocShared))?;
             // A stranger's connections are dropped, and cannot keep this going for ever.
             for socket in std::iter::from_fn(|| listener.accept().ok()).take(MAX_CONNECTIONS) {
@@ -132,7 +137,7 @@ impl Engine {
                 }
             }
         }
-        let is_whole = u8::from(world.peers().all(|peer| peers[peer].is_some()));
+        let is_whole = u8::from(neighbours().all(|peer| peers[peer].is_some()));
         let are_whole = self.all_gather(Operation::AllocShared, is_whole)?.iter().all(|&each| each == 1);
         Ok(are_whole.then(|| (self.sharing.add(segment, attachment, peers), file)))
     }

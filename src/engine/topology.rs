@@ -80,6 +80,11 @@ impl Topology {
         Self { hosts, members, is_aligned, by_hosts: OnceCell::new(), fixed: OnceCell::new() }
     }
 
+    /// The ranks on `rank`'s host, from the lowest.
+    pub fn neighbours(&self, rank: usize) -> &[usize] {
+        &self.members[self.hosts.of(rank)]
+    }
+
     /// The tree that pairs each host's ranks, and then the hosts.
     pub fn by_hosts(&self) -> &Tree {
         self.by_hosts.get_or_init(|| Tree::new(leaves_by_hosts(&self.members), &self.hosts))

@@ -83,6 +83,13 @@ impl<'a> Span<'a> {
         self.start.addr()..self.start.addr() + self.len
     }
 
+    /// Where this span lies in `whole`, of which it is a part.
+    #[inline]
+    pub fn range_in(self, whole: Span<'_>) -> Range<usize> {
+        let start = self.address() - whole.address();
+        start..start + self.len
+    }
+
     /// The start of a host span, for a kernel.
     #[inline]
     pub fn as_ptr(self) -> *const u8 {

@@ -15,6 +15,6 @@ pub(crate) use description::{Description, Extent, Operation, Pattern, Primitive}
 pub(crate) use digest::digest;
 pub(crate) use label::LabelHash;
 pub(crate) use shadow::Shadow;
-pub(crate) use task::{Blocks, Reduction, Task, sends_to_self};
+pub(crate) use task::{Blocks, Reduction, Side, Task, sends_to_self};
 pub use world::MAX_RANKS;
 pub(crate) use world::World;

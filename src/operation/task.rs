@@ -25,6 +25,13 @@ pub(crate) enum Reduction<'a> {
     Kernel(&'a dyn Fn(SpanMut, Span, usize, Stream) -> Result<()>),
 }
 
+/// Which of a call's two buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Side {
+    Send,
+    Recv,
+}
+
 /// What a rank sends to one peer and receives from it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Blocks<'a> {

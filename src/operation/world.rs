@@ -2,7 +2,7 @@
 
 use crate::{Error, Result};
 
-/// The largest world size. Every pair of ranks keeps a connection, which is what sets the limit.
+/// The largest world size.
 pub const MAX_RANKS: usize = 1024;
 
 /// One rank of a world.

@@ -1,10 +1,11 @@
-//! The suite on ranks that are spread over hosts.
+//! The suite on ranks that are spread over hosts, with ordinary and with shared buffers.
 
 use nccl_stub::{Communicator, Config, UniqueId};
 
 use crate::common::placement::on_host;
 use crate::common::process::{Child, DEADLINE, again_under, role};
 use crate::memory::Host;
+use crate::shared::Arena;
 use crate::suite::{self, Effort};
 
 #[test]
@@ -14,7 +15,9 @@ fn mixed_placements_conform() {
         let [rank, ranks, id] = role.split(' ').collect::<Vec<_>>()[..] else { panic!("{role}") };
         let (rank, ranks, config) = (rank.parse().unwrap(), ranks.parse().unwrap(), Config::new().timeout(DEADLINE));
         let comm = Communicator::join(&id.parse().unwrap(), rank, ranks, config).unwrap();
-        return suite::run(&comm, &Host, Effort { scenarios: 25, block_bytes: 100_000 });
+        let effort = || Effort { scenarios: 20, block_bytes: 100_000 };
+        suite::run(&comm, &Host, effort());
+        return suite::run(&comm, &Arena::new(&comm), effort());
     }
     // A letter for each rank's host: in blocks, dealt round robin, and anyhow.
     for hosts in ["aabb", "ababab", "aaabbbccc", "abbcabb"] {

@@ -19,7 +19,7 @@ const ARENA: usize = 12 << 20;
 const MOVED: u8 = 0xd3;
 
 /// Moves all but the shortest buffers that are given to collectives to the next free part of one shared buffer.
-struct Arena {
+pub struct Arena {
     /// Ranks differ in where their parts lie.
     gap: usize,
     start: usize,
@@ -29,7 +29,7 @@ struct Arena {
 }
 
 impl Arena {
-    fn new(comm: &Communicator) -> Self {
+    pub fn new(comm: &Communicator) -> Self {
         let mut memory = comm.alloc_shared::<u8>(ARENA + comm.rank()).unwrap();
         Self {
             gap: 8 * comm.rank(),

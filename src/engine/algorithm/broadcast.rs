@@ -1,41 +1,51 @@
 //! A long broadcast, passed on a piece at a time: from host to host, and down a binary tree within each.
 
 use super::agreement::agree;
+use super::neighbours::Neighbours;
 use crate::Result;
 use crate::engine::endpoint::Exchange;
 use crate::engine::topology::Topology;
-use crate::operation::{Blocks, Call, Task};
+use crate::operation::Task;
 
-/// Runs a broadcast, or an all-gather as a broadcast from each rank.
-pub async fn run<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>) -> Result<()> {
+/// Runs a broadcast, or an all-gather as a broadcast from each rank. `neighbours` reach each other's outputs.
+pub async fn run<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>, neighbours: Option<&Neighbours<'_>>) -> Result<()> {
     agree(exchange, task.call).await?;
-    for root in 0..task.world.ranks {
-        let buffers = Blocks { send: task.blocks(task.world.rank).send, recv: task.blocks(root).recv };
-        if !buffers.recv.is_empty() {
-            pass_on(exchange, task.call, root, buffers).await?;
-        }
+    for root in (0..task.world.ranks).filter(|&root| !task.blocks(root).recv.is_empty()) {
+        pass_on(exchange, task, root, neighbours).await?;
     }
     Ok(())
 }
 
 async fn pass_on<'a>(
     exchange: &mut Exchange<'a>,
-    call: Call,
+    task: &Task<'a>,
     root: usize,
-    Blocks { send, recv }: Blocks<'a>,
+    neighbours: Option<&Neighbours<'_>>,
 ) -> Result<()> {
+    let (call, rank, recv) = (task.call, task.world.rank, task.blocks(root).recv);
     let (len, (piece, fan_out)) = (recv.len(), exchange.plan.broadcast(recv.len()));
-    let (parent, children) = relatives(&exchange.schedules.topology, root, exchange.world.rank, fan_out);
-    let source = if parent.is_none() { send } else { *recv };
+    let (parent, children) = relatives(&exchange.schedules.topology, root, rank, fan_out);
+    let mut source = if parent.is_none() { task.blocks(rank).send } else { *recv };
+    if neighbours.is_some() {
+        recv.copy_from(std::mem::replace(&mut source, *recv));
+    }
+    // A neighbour is only told that a piece is there, and takes it from its parent's output.
+    let near = |peer| neighbours.filter(|neighbours| neighbours.contains(peer));
+    let sent = |peer| if near(peer).is_some() { 0 } else { piece };
     // Each step receives one piece and passes on the one before.
     for offset in (0..len + piece).step_by(piece) {
-        if let Some(parent) = parent.filter(|_| offset < len) {
-            exchange.receive(parent, call, recv.part(offset, piece));
+        let parent = parent.filter(|_| offset < len);
+        if let Some(parent) = parent {
+            exchange.receive(parent, call, recv.part(offset, sent(parent)));
         }
         for child in children.into_iter().flatten().filter(|_| offset > 0) {
-            exchange.send(child, call, source.part(offset - piece, piece));
+            exchange.send(child, call, source.part(offset - piece, sent(child)));
         }
         exchange.step().await?;
+        if let Some((parent, neighbours)) = parent.and_then(|parent| Some((parent, near(parent)?))) {
+            let own = recv.part(offset, piece);
+            own.copy_from(*neighbours.output(&neighbours.enter()?, parent, &own.range_in(*task.recv)));
+        }
     }
     exchange.memory.copy(recv, source)
 }

@@ -59,6 +59,11 @@ impl<'a> Fold<'a> {
         Ok(Self { method, ..fold })
     }
 
+    /// The same, for a task that may only move data.
+    pub fn if_any(task: &Task<'a>) -> Result<Self> {
+        if matches!(task.reduction, Reduction::None) { Ok(Self::NONE) } else { Self::new(task) }
+    }
+
     /// The most whole elements that fit in `bytes`, as bytes.
     #[inline]
     pub fn whole(&self, bytes: usize) -> usize {

@@ -10,6 +10,7 @@ mod choice;
 mod direct;
 mod fold;
 mod movement;
+mod neighbours;
 mod pair;
 mod pipeline;
 mod relay;
@@ -28,7 +29,7 @@ use self::direct::Targets;
 use self::fold::Fold;
 use super::endpoint::{Endpoint, Exchange};
 use crate::Result;
-use crate::operation::{Blocks, Pattern, Reduction, Task};
+use crate::operation::{Blocks, Pattern, Task};
 
 #[inline]
 pub async fn collective(endpoint: &mut Endpoint, task: &Task<'_>) -> Result<()> {
@@ -39,11 +40,10 @@ pub async fn collective(endpoint: &mut Endpoint, task: &Task<'_>) -> Result<()> 
     }
     match choice::choose(exchange, task) {
         Choice::Direct => straight(exchange, task).await?,
-        Choice::Broadcast => broadcast::run(exchange, task).await?,
+        Choice::Broadcast => broadcast::run(exchange, task, None).await?,
         Choice::Relay => relay::all_to_all(exchange, task).await?,
         Choice::Scheduled(route) => {
-            let fold = if matches!(task.reduction, Reduction::None) { Fold::NONE } else { Fold::new(task)? };
-            if !pipeline::run(exchange, task, &fold, route).await? {
+            if !pipeline::run(exchange, task, &Fold::if_any(task)?, route, None).await? {
                 straight(exchange, task).await?;
             }
         }
@@ -62,7 +62,9 @@ async fn straight<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>) -> Result<()
         Pattern::Reduction => reduction(exchange, task).await,
         Pattern::Prefix => scan::scan(exchange, task).await,
         Pattern::ScatteredReduction => direct::reduce_scatter(exchange, task, &Fold::new(task)?).await,
-        Pattern::Replication | Pattern::Movement | Pattern::PointToPoint => movement::direct(exchange, task).await,
+        Pattern::Replication | Pattern::Movement | Pattern::PointToPoint => {
+            movement::direct(exchange, task, None).await
+        }
     }
 }
 

@@ -1,22 +1,25 @@
 //! The operations that move data without combining it.
 
 use super::agreement::agree;
+use super::neighbours::Neighbours;
 use crate::Result;
 use crate::engine::endpoint::{Endpoint, Exchange};
 use crate::memory::Stream;
 use crate::operation::Operation;
 use crate::operation::{self, Blocks, Task};
 
-/// Sends each block straight to the rank that wants it.
-pub async fn direct<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>) -> Result<()> {
+/// Sends each block straight to the rank that wants it. Those among `left_out` are the caller's to move.
+pub async fn direct<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>, left_out: Option<&Neighbours<'_>>) -> Result<()> {
     let world = exchange.world;
+    let blocks =
+        |rank| if left_out.is_some_and(|them| them.contains(rank)) { Blocks::EMPTY } else { task.blocks(rank) };
     // Uneven blocks are checked pair by pair. Otherwise a large world skips its many empty messages.
     let greets_all = exchange.plan.is_small() || task.is_checked_in_pairs() || task.call.is_on_nccl();
     if !greets_all {
         agree(exchange, task.call).await?;
     }
     for peer in world.peers() {
-        let (Blocks { send, recv }, (sent, expected)) = (task.blocks(peer), task.calls(peer));
+        let (Blocks { send, recv }, (sent, expected)) = (blocks(peer), task.calls(peer));
         if greets_all || !send.is_empty() {
             exchange.send(peer, sent, send);
         }
@@ -25,7 +28,7 @@ pub async fn direct<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>) -> Result<
         }
     }
     exchange.step().await?;
-    let Blocks { send, recv } = task.blocks(world.rank);
+    let Blocks { send, recv } = blocks(world.rank);
     if send.is_empty() { Ok(()) } else { exchange.memory.copy(recv, send) }
 }
 

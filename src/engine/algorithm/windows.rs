@@ -28,6 +28,15 @@ pub struct Windows<'a, 't> {
     reads_input: bool,
 }
 
+/// A run of the caller's buffer, or of one rank's block in it.
+pub struct Piece {
+    /// Where it lies in its window.
+    pub interval: Interval,
+    block: Option<usize>,
+    offset: usize,
+    len: usize,
+}
+
 /// The length of the buffer that all ranks' data makes up.
 pub fn total_len(task: &Task<'_>, route: Route) -> usize {
     match (route.input, route.output) {
@@ -102,50 +111,55 @@ impl<'a, 't> Windows<'a, 't> {
         (3 * grain).next_multiple_of(ALIGNMENT) + ALIGNMENT
     }
 
-    /// Brings a window of the input to its area.
-    pub fn load(&mut self, exchange: &Exchange<'a>, fold: &Fold<'_>, window: usize) -> Result<()> {
-        let (task, area) = (self.task, &self.schedule.areas[0]);
+    /// Works out where the blocks lie in a window. It comes before any other use of the window.
+    pub fn open(&mut self, window: usize) {
         let table = self.table(window);
         for (index, (share, stride)) in self.schedule.blocks.iter().zip(&self.strides).enumerate() {
-            let piece = block_len(task, self.route, share.rank).saturating_sub(window * stride).min(*stride);
+            let piece = block_len(self.task, self.route, share.rank).saturating_sub(window * stride).min(*stride);
             self.starts[table + index + 1] = self.starts[table + index] + piece;
         }
+    }
+
+    /// Brings a window of the input to its area.
+    pub fn load(&self, exchange: &Exchange<'a>, fold: &Fold<'_>, window: usize) -> Result<()> {
         if self.reads_input {
             return Ok(());
         }
-        let block = |rank| match self.route {
-            Route { input: Holders::Blocks, output: Holders::Root(root), .. } => task.blocks(root).send,
-            _ => task.blocks(rank).send,
-        };
-        self.each_piece(window, area.interval, |interval, rank, offset| {
-            let room = self.room(0, window, interval);
-            fold.load(exchange, room, rank.map_or(task.send, block).part(offset, room.len()))
-        })
+        self.pieces(window, self.schedule.areas[0].interval)
+            .try_for_each(|piece| fold.load(exchange, self.room(0, window, piece.interval), self.input(&piece)))
     }
 
     /// Brings a window of the result to the output, unless it was made there.
     pub fn store(&self, exchange: &Exchange<'a>, window: usize) -> Result<()> {
-        let (task, (area, wanted)) = (self.task, self.schedule.output);
-        let block = |rank| if self.route.output == Holders::Blocks { task.recv } else { task.blocks(rank).recv };
-        self.each_piece(window, wanted, |interval, rank, offset| {
-            let result = self.data(area, window, interval);
-            exchange.memory.copy(rank.map_or(task.recv, block).part(offset, result.len()), result)
+        let (area, wanted) = self.schedule.output;
+        (self.pieces(window, wanted))
+            .try_for_each(|piece| exchange.memory.copy(self.output(&piece), self.data(area, window, piece.interval)))
+    }
+
+    /// The runs of the caller's buffer that `interval` of a window stands for. None is empty.
+    pub fn pieces(&self, window: usize, interval: Interval) -> impl Iterator<Item = Piece> {
+        let whole = self.strides.is_empty().then_some((None, Interval::WHOLE, self.len));
+        let blocks = self.schedule.blocks.iter().zip(&self.strides);
+        let blocks = blocks.map(|(share, &stride)| (Some(share.rank), share.interval, stride));
+        whole.into_iter().chain(blocks).filter_map(move |(block, within, stride)| {
+            let interval = Some(within.and(interval)).filter(|&common| common != Interval::EMPTY)?;
+            let (start, len) = self.bytes(window, interval);
+            let offset = window * stride + start - self.offset(window, within.start);
+            (len > 0).then_some(Piece { interval, block, offset, len })
         })
     }
 
-    /// Calls `each` for the runs of the caller's buffer in `interval`, with the block, if any, and the offset in it.
-    fn each_piece(
-        &self,
-        window: usize,
-        interval: Interval,
-        mut each: impl FnMut(Interval, Option<usize>, usize) -> Result<()>,
-    ) -> Result<()> {
-        if self.strides.is_empty() {
-            return if interval == Interval::EMPTY { Ok(()) } else { each(interval, None, window * self.len) };
-        }
-        let blocks = self.schedule.blocks.iter().zip(&self.strides);
-        (blocks.filter(|(share, _)| share.interval.and(interval) != Interval::EMPTY))
-            .try_for_each(|(share, stride)| each(share.interval, Some(share.rank), window * stride))
+    pub fn input(&self, piece: &Piece) -> Span<'a> {
+        let block = |rank| match self.route {
+            Route { input: Holders::Blocks, output: Holders::Root(root), .. } => self.task.blocks(root).send,
+            _ => self.task.blocks(rank).send,
+        };
+        piece.block.map_or(self.task.send, block).part(piece.offset, piece.len)
+    }
+
+    pub fn output(&self, piece: &Piece) -> SpanMut<'a> {
+        let block = piece.block.filter(|_| self.route.output != Holders::Blocks);
+        block.map_or(self.task.recv, |rank| self.task.blocks(rank).recv).part(piece.offset, piece.len)
     }
 
     /// What `area` holds of `interval` of a window.

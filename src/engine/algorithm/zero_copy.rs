@@ -1,20 +1,22 @@
-//! The direct path: collectives on buffers that all ranks can reach, with no copy through a link.
+//! The direct path: collectives on buffers that a host's ranks can all reach, with no copy through a link.
 //!
 //! The ranks swap their buffers' locations, each does its share of the work in the others' memory, and a barrier
-//! ends the call. If some buffer is out of reach, all of them see that, and take the ordinary path.
-#![allow(unsafe_code)]
+//! ends the call. If some buffer is out of reach, all of them see that, and take the ordinary path. Across hosts
+//! only the messages within a host differ between the two, so each host decides for itself.
 
 use std::ops::Range;
 
-use bytemuck::Pod;
 use scopeguard::ScopeGuard;
 
 use super::agreement::agree;
+use super::choice::{self, Choice};
 use super::fold::Fold;
-use crate::engine::endpoint::sharing::{Access, Exposure, Location, Side};
+use super::neighbours::{self, Neighbours, all_gather};
+use super::{broadcast, movement, pipeline};
+use crate::engine::endpoint::sharing::{Access, Exposure};
 use crate::engine::endpoint::{Endpoint, Exchange};
-use crate::memory::{Gate, GateName, Span, SpanMut};
-use crate::operation::{Call, Extent, Pattern, Reduction, Task, World};
+use crate::memory::{Gate, GateName};
+use crate::operation::{Call, Extent, Pattern, Reduction, Side, Task, World};
 use crate::os::random;
 use crate::{Result, Transport};
 
@@ -40,16 +42,23 @@ enum Method {
     Swap,
 }
 
-/// Whether the ranks compare locations before `task`. They all answer alike, if they make the same call.
+impl Method {
+    fn is_possible(self, neighbours: &Neighbours) -> bool {
+        neighbours.reach(Side::Send) && (matches!(self, Self::Fold | Self::Pull) || neighbours.reach(Side::Recv))
+    }
+}
+
+/// Whether a host's ranks compare locations before `task`. They all answer alike, if they make the same call.
 #[inline(always)]
 pub fn is_worth_trying(endpoint: &Endpoint, task: &Task) -> bool {
     task.send.len().max(task.recv.len()) >= LEAST_BYTES && may_reach(endpoint, task)
 }
 
 fn may_reach(endpoint: &Endpoint, task: &Task) -> bool {
-    let (sharing, world) = (&endpoint.sharing, task.world);
-    let may_be_threads = sharing.threads.get().is_none_or(Option::is_some);
-    let is_possible = world.ranks > 1 && endpoint.plan.is_local() && (may_be_threads || sharing.has_had_windows());
+    let (Endpoint { plan, sharing, schedules, .. }, world) = (endpoint, task.world);
+    let may_be_threads = plan.is_local() && sharing.threads.get().is_none_or(Option::is_some);
+    let has_neighbours = || schedules.topology.neighbours(world.rank).len() > 1;
+    let is_possible = (may_be_threads || sharing.has_had_windows()) && has_neighbours();
     // Each rank's factor is known to it alone.
     let is_foldable = !matches!(task.reduction, Reduction::PreMulSum(_)) && task.call.unit().size <= block(world);
     is_possible && method(task).is_some_and(|method| is_foldable || matches!(method, Method::Push | Method::Pull))
@@ -72,10 +81,10 @@ fn block(world: World) -> usize {
     BLOCK.min((1 << 20) / world.ranks / 64 * 64)
 }
 
-/// Runs `task` if every rank's buffers can be reached, and says whether it did.
+/// Runs `task` if the buffers of this host's ranks can be reached, and says whether it did.
 pub async fn try_run<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>) -> Result<bool> {
-    let (sharing, control) = (exchange.sharing, exchange.control);
-    if sharing.threads.get().is_none() {
+    let (sharing, control, is_local) = (exchange.sharing, exchange.control, exchange.plan.is_local());
+    if is_local && sharing.threads.get().is_none() {
         let gate = meet_as_threads(exchange, task.call).await?;
         if sharing.threads.get_or_init(|| gate).is_none() && !sharing.has_had_windows() {
             return Ok(false);
@@ -83,7 +92,7 @@ pub async fn try_run<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>) -> Result
     }
     let Some(method) = method(task) else { return Ok(false) };
     let mut send = task.send;
-    if method == Method::Push && !task.on_device() {
+    if is_local && method == Method::Push && !task.on_device() {
         // The root's input then need not be shared, and all ranks have both buffers in one window.
         if task.world.rank == task.root {
             task.recv.copy_from(task.send);
@@ -105,7 +114,7 @@ async fn meet_as_threads(exchange: &mut Exchange<'_>, call: Call) -> Result<Opti
     // Asking for shared memory by name asks for what processes would get.
     let gate = gate.filter(|_| exchange.control.settings.transport != Transport::Shm);
     let found = all_gather(exchange, call, u8::from(gate.is_some())).await?;
-    Ok(gate.filter(|_| (0..exchange.world.ranks).all(|rank| found.get(rank) == 1)))
+    Ok(gate.filter(|_| found.all().all(|each| each == 1)))
 }
 
 async fn run_exposed<'a>(
@@ -114,95 +123,61 @@ async fn run_exposed<'a>(
     method: Method,
     exposure: &Exposure<'_>,
 ) -> Result<bool> {
-    let own = [Side::Send, Side::Recv]
-        .map(|side| if task.on_device() { Location::default() } else { exposure.location(side) });
-    let locations = all_gather(exchange, task.call, own).await?;
-    let all = || (0..task.world.ranks).map(|rank| locations.get(rank));
-    let is_reached = |side: Side| all().all(|each| each[side as usize].window == own[side as usize].window.max(1));
-    let overwrites_input = task.operation.describe().send.is_per_rank() && all().any(|[send, recv]| send == recv);
+    let neighbours = &Neighbours::meet(exchange, task, exposure).await?;
+    let overwrites_input = task.operation.describe().send.is_per_rank() && neighbours.work_in_place();
     let method = if method == Method::Pull && overwrites_input { Method::Swap } else { method };
-    if !is_reached(Side::Send) || !matches!(method, Method::Fold | Method::Pull) && !is_reached(Side::Recv) {
+    let is_local = exchange.plan.is_local();
+    if is_local && method.is_possible(neighbours) {
+        Work { exchange, task, neighbours }.run(method)?;
+    } else if is_local || !run_across_hosts(exchange, task, method, neighbours).await? {
         return Ok(false);
     }
-    let work = Work { exchange, task, exposure, locations };
-    match method {
-        Method::FoldAndPush => work.fold(work.share(), true),
-        Method::Fold => work.fold(work.own_block(), false),
-        Method::Push => work.push(),
-        Method::Pull => work.pull(),
-        Method::Swap => work.swap(),
-    }?;
-    agree(exchange, task.call).await?;
-    if exchange.plan.wants_gpu {
-        // A GPU goes on writing the pages that a failed rank has detached. So no rank succeeds until it has heard
-        // that every other was still sound after all the reading was done.
+    // A neighbour that has read this rank's output must not succeed if that was no longer in the shared pages.
+    exposure.check()?;
+    neighbours::barrier(exchange, task.call).await?;
+    // A GPU goes on writing the pages that a failed rank has detached. So no rank succeeds until it has heard
+    // that every other was still sound after all the reading was done.
+    if exchange.plan.wants_gpu || !is_local && task.needs_closing_round() {
         agree(exchange, task.call).await?;
     }
     exposure.check().map(|()| true)
 }
 
-/// A value from each rank, starting with this rank's own.
-#[derive(Clone, Copy)]
-struct Gathered<'a, T> {
-    world: World,
-    values: Span<'a>,
-    kind: std::marker::PhantomData<T>,
-}
-
-impl<T: Pod> Gathered<'_, T> {
-    #[inline]
-    fn get(&self, rank: usize) -> T {
-        let World { rank: own, ranks } = self.world;
-        let (index, mut value) = (if rank >= own { rank - own } else { rank + ranks - own }, [T::zeroed()]);
-        SpanMut::of(&mut value).copy_from(self.values.part(index * size_of::<T>(), size_of::<T>()));
-        value[0]
-    }
-}
-
-/// Gathers under the name of the call that it opens. A large world doubles what each rank knows in every round.
-async fn all_gather<'a, T: Pod>(exchange: &mut Exchange<'a>, call: Call, own: T) -> Result<Gathered<'a, T>> {
-    let (world, size) = (exchange.world, size_of::<T>());
-    let values = exchange.memory.scratch.work.take(world.ranks * size);
-    values.part(0, size).copy_from(Span::of(&[own]));
-    let list = |exchange: &mut Exchange<'a>, step: usize, count: usize| {
-        exchange.send(world.after(world.ranks - step), call, *values.part(0, count * size));
-        exchange.receive(world.after(step), call, values.part(step * size, count * size));
-    };
-    if exchange.plan.is_small() {
-        (1..world.ranks).for_each(|step| list(exchange, step, 1));
-        exchange.step().await?;
-    } else {
-        agree(exchange, call).await?;
-        for step in (0..).map(|round| 1 << round).take_while(|&step| step < world.ranks) {
-            list(exchange, step, step.min(world.ranks - step));
-            exchange.step().await?;
+/// Runs the ordinary algorithm, with its steps within this host in the neighbours' buffers.
+async fn run_across_hosts<'a>(
+    exchange: &mut Exchange<'a>,
+    task: &Task<'a>,
+    method: Method,
+    neighbours: &Neighbours<'_>,
+) -> Result<bool> {
+    match choice::choose(exchange, task) {
+        Choice::Scheduled(route) => pipeline::run(exchange, task, &Fold::if_any(task)?, route, Some(neighbours)).await,
+        Choice::Broadcast if neighbours.reach(Side::Recv) => {
+            broadcast::run(exchange, task, Some(neighbours)).await.map(|()| true)
         }
+        Choice::Direct if matches!(method, Method::Pull | Method::Swap) && method.is_possible(neighbours) => {
+            movement::direct(exchange, task, Some(neighbours)).await?;
+            Work { exchange, task, neighbours }.run(method).map(|()| true)
+        }
+        Choice::Broadcast | Choice::Direct | Choice::Relay => Ok(false),
     }
-    Ok(Gathered { world, values: *values, kind: std::marker::PhantomData })
 }
 
 /// One rank's work. Every method gives each byte that is written to one rank, which alone reads it too.
 struct Work<'a, 'e> {
     exchange: &'a Exchange<'e>,
     task: &'a Task<'e>,
-    exposure: &'a Exposure<'a>,
-    locations: Gathered<'a, [Location; 2]>,
+    neighbours: &'a Neighbours<'a>,
 }
 
 impl Work<'_, '_> {
-    /// The `part` of `rank`'s buffer on `side`.
-    #[inline]
-    fn buffer<'s>(&'s self, access: &'s Access, rank: usize, side: Side, part: &Range<usize>) -> SpanMut<'s> {
-        // SAFETY: the ranks made the same call, so the part lies in what `rank` exposed. See `Work` for the rest.
-        unsafe { access.peer(rank, side, self.locations.get(rank)[side as usize], part.end) }
-            .part(part.start, part.len())
-    }
-
-    #[inline]
-    fn input<'s>(&'s self, access: &'s Access, rank: usize, part: &Range<usize>) -> Span<'s> {
-        match rank == self.task.world.rank {
-            true => self.task.send.part(part.start, part.len()),
-            false => *self.buffer(access, rank, Side::Send, part),
+    fn run(&self, method: Method) -> Result<()> {
+        match method {
+            Method::FoldAndPush => self.fold(self.share(), true),
+            Method::Fold => self.fold(self.own_block(), false),
+            Method::Push => self.push(),
+            Method::Pull => self.pull(),
+            Method::Swap => self.swap(),
         }
     }
 
@@ -215,9 +190,7 @@ impl Work<'_, '_> {
 
     /// Where this rank's block lies in every rank's input.
     fn own_block(&self) -> Range<usize> {
-        let block = self.task.blocks(self.task.world.rank).send;
-        let start = block.address() - self.task.send.address();
-        start..start + block.len()
+        self.task.blocks(self.task.world.rank).send.range_in(self.task.send)
     }
 
     /// Calls `each` for the parts of `range`, which are up to `len` long, with the way to the peers open.
@@ -231,7 +204,7 @@ impl Work<'_, '_> {
             |range: Range<usize>, len| range.clone().step_by(len).map(move |start| start..(start + len).min(range.end));
         cut(range, STRETCH / len * len).try_for_each(|stretch| {
             self.exchange.note_progress()?;
-            let access = self.exposure.enter()?;
+            let access = self.neighbours.enter()?;
             cut(stretch, len).try_for_each(|part| each(&access, part))
         })
     }
@@ -242,12 +215,12 @@ impl Work<'_, '_> {
         let output = |part: &Range<usize>| self.task.recv.part(part.start - skipped, part.len());
         let push = |access: &Access, part: &Range<usize>| {
             for peer in world.peers().filter(|_| pushes) {
-                self.buffer(access, peer, Side::Recv, part).copy_from(*output(part));
+                self.neighbours.output(access, peer, part).copy_from(*output(part));
             }
         };
         if fold.reads_inputs_in_place() {
             return self.in_parts(range, len, |access, part| {
-                fold.run_on(scratch, output(&part), world.ranks, &|rank| self.input(access, rank, &part))?;
+                fold.run_on(scratch, output(&part), world.ranks, &|rank| self.neighbours.input(access, rank, &part))?;
                 fold.conclude(output(&part), world.ranks);
                 push(access, &part);
                 Ok(())
@@ -258,11 +231,11 @@ impl Work<'_, '_> {
         for part in range.clone().step_by(len).map(|start| start..(start + len).min(range.end)) {
             let copy = |rank: usize| copies.part(rank * block(world), part.len());
             self.exchange.note_progress()?;
-            let access = self.exposure.enter()?;
-            (0..world.ranks).for_each(|rank| fold.prepare(copy(rank), self.input(&access, rank, &part)));
+            let access = self.neighbours.enter()?;
+            (0..world.ranks).for_each(|rank| fold.prepare(copy(rank), self.neighbours.input(&access, rank, &part)));
             drop(access);
             fold.run_on(scratch, output(&part), world.ranks, &|rank| *copy(rank))?;
-            push(&self.exposure.enter()?, &part);
+            push(&self.neighbours.enter()?, &part);
         }
         Ok(())
     }
@@ -272,21 +245,21 @@ impl Work<'_, '_> {
         self.in_parts(self.share(), 4 * BLOCK, |access, part| {
             let own = self.task.recv.part(part.start, part.len());
             if world.rank != root {
-                own.copy_from(self.input(access, root, &part));
+                own.copy_from(self.neighbours.input(access, root, &part));
             }
             for peer in world.peers().filter(|&peer| peer != root) {
-                self.buffer(access, peer, Side::Recv, &part).copy_from(*own);
+                self.neighbours.output(access, peer, &part).copy_from(*own);
             }
             Ok(())
         })
     }
 
     fn pull(&self) -> Result<()> {
-        let (world, start) = (self.task.world, self.own_block().start);
-        (0..world.ranks).map(|step| world.after(step)).try_for_each(|rank| {
+        let start = self.own_block().start;
+        self.neighbours.ranks().try_for_each(|rank| {
             let output = self.task.blocks(rank).recv;
             self.in_parts(start..start + output.len(), STRETCH, |access, part| {
-                output.part(part.start - start, part.len()).copy_from(self.input(access, rank, &part));
+                output.part(part.start - start, part.len()).copy_from(self.neighbours.input(access, rank, &part));
                 Ok(())
             })
         })
@@ -296,12 +269,12 @@ impl Work<'_, '_> {
         let (world, own) = (self.task.world, self.own_block());
         let (middle, spare) = (own.start + own.len() / 2, self.exchange.memory.scratch.operands.take(BLOCK));
         self.task.blocks(world.rank).recv.copy_from(self.task.blocks(world.rank).send);
-        world.peers().try_for_each(|peer| {
+        self.neighbours.ranks().skip(1).try_for_each(|peer| {
             let ours = self.task.blocks(peer);
             self.in_parts(if world.rank < peer { own.start..middle } else { middle..own.end }, BLOCK, |access, part| {
                 let (offset, spare) = (part.start - own.start, spare.part(0, part.len()));
-                spare.copy_from(self.input(access, peer, &part));
-                self.buffer(access, peer, Side::Recv, &part).copy_from(ours.send.part(offset, part.len()));
+                spare.copy_from(self.neighbours.input(access, peer, &part));
+                self.neighbours.output(access, peer, &part).copy_from(ours.send.part(offset, part.len()));
                 ours.recv.part(offset, part.len()).copy_from(*spare);
                 Ok(())
             })

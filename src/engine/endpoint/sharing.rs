@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use bytemuck::{Pod, Zeroable};
 
 use crate::memory::{Attachment, Gate, Pass, PeerSegment, Segment, Span, SpanMut};
+use crate::operation::Side;
 use crate::os::lock;
 use crate::{Error, ErrorKind, Result};
 
@@ -81,13 +82,6 @@ impl Drop for Registration {
     fn drop(&mut self) {
         self.0.upgrade().iter().for_each(|sharing| lock(&sharing.windows).retain(|window| window.number != self.1));
     }
-}
-
-/// Which of a call's two buffers.
-#[derive(Clone, Copy)]
-pub enum Side {
-    Send,
-    Recv,
 }
 
 /// One call's buffers. Once their locations are sent, the call either hears that every peer is done with them, or

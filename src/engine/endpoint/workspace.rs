@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use once_cell::unsync::OnceCell;
 
+use super::sharing::Location;
 use crate::config::Settings;
 use crate::engine::control::{Control, UNNUMBERED};
 use crate::engine::plan::Plan;
@@ -23,6 +24,8 @@ pub struct Workspace {
     pub partials: Scratch,
     /// The text of a label, on its way to peers.
     pub label: Scratch,
+    /// Where the buffers of this host's ranks lie.
+    pub locations: Scratch,
     pub make_stager: MakeStager,
     piece: usize,
     /// Made when the first device span comes.
@@ -36,6 +39,7 @@ impl Workspace {
             operands: Scratch::new((world.ranks * plan.piece()).max(1 << 20)),
             partials: Scratch::new(plan.partials_bytes()),
             label: Scratch::new(LabelHash::MAX_TEXT),
+            locations: Scratch::new(plan.hosts.fullest * size_of::<[Location; 2]>()),
             make_stager: |_, _| Err(Error::argument("this communicator takes only host buffers")),
             piece: plan.piece(),
             stager: OnceCell::new(),

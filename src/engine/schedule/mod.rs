@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use super::topology::Topology;
 use super::tree::{Interval, Node, Share, Tree};
+use crate::operation::Side;
 
 /// How many schedules a rank keeps.
 const KEPT: usize = 16;
@@ -82,6 +83,9 @@ pub struct Stage {
     pub operands: Vec<Operand>,
     /// The area for what the operands give.
     pub target: usize,
+    /// If it stays within a host, and can work in its ranks' buffers: those from which the first stage takes its
+    /// operands, or those in which the last puts the result.
+    pub shortcut: Option<Side>,
 }
 
 #[derive(Debug)]
@@ -224,7 +228,10 @@ impl Builder<'_> {
             let gain = (children.len() > 1).then(|| (share, operands.collect()));
             let operands = nodes.clone().map(|node| node.children.len() * widest(node)).max().unwrap_or(0);
             let room = (nodes.map(widest).max().unwrap_or(0), operands);
-            self.add_stage(sends, gain, level == up.top(), up.crosses_hosts(level).into(), room);
+            let stage = self.add_stage(sends, gain, level == up.top(), up.crosses_hosts(level).into(), room);
+            if let Some(stage) = stage.filter(|_| level == 1 && !up.crosses_hosts(level)) {
+                stage.shortcut = Some(Side::Send);
+            }
         }
         for level in (1..=down.top()).rev().filter(|_| output != Holders::Blocks) {
             let node = down.node(level, rank);
@@ -236,12 +243,15 @@ impl Builder<'_> {
             let share = own(&child.shares);
             let gain = (wants(child) && children.len() > 1).then(|| (share, vec![(0, within(shares, share))]));
             let room = (down.levels[level - 1].iter().map(widest).max().unwrap_or(0), 0);
-            self.add_stage(sends, gain, true, down.crosses_hosts(level).into(), room);
+            let stage = self.add_stage(sends, gain, true, down.crosses_hosts(level).into(), room);
+            if let Some(stage) = stage.filter(|_| level == 1 && !down.crosses_hosts(level)) {
+                stage.shortcut = Some(Side::Recv);
+            }
         }
     }
 
     /// Adds a stage whose transfers may run on for `lag` more ticks, so that the wire has work while a host folds.
-    /// `widths` are the most that any rank's target and operands have.
+    /// `widths` are the most that any rank's target and operands have. There is none if this rank has nothing to do.
     fn add_stage(
         &mut self,
         mut sends: Vec<Share>,
@@ -249,7 +259,7 @@ impl Builder<'_> {
         is_result: bool,
         lag: usize,
         widths: (usize, usize),
-    ) {
+    ) -> Option<&mut Stage> {
         let (rank, source, ticks) = (self.rank, self.held, (self.schedule.ticks, self.schedule.ticks + lag));
         let Schedule { room, ticks: next, .. } = &mut self.schedule;
         room.0 += (lag + 1) * (self.widest + widths.0 + widths.1);
@@ -260,11 +270,11 @@ impl Builder<'_> {
         // Ranks do not all turn to the same peer first.
         sends.sort_by_key(|share| share.rank < rank);
         if sends.is_empty() && gain.is_none() {
-            return;
+            return None;
         }
         self.schedule.areas[source].ticks.1 = ticks.1;
         let (mut stage, (interval, operands)) = (
-            Stage { ticks, source, sends, operands: Vec::new(), target: source },
+            Stage { ticks, source, sends, operands: Vec::new(), target: source, shortcut: None },
             gain.unwrap_or((Interval::EMPTY, vec![])),
         );
         let folds = operands.len() > 1;
@@ -281,6 +291,7 @@ impl Builder<'_> {
             stage.operands.push(Operand { depth, parts, area, may_borrow });
         }
         self.schedule.stages.push(stage);
+        self.schedule.stages.last_mut()
     }
 
     fn add_area(&mut self, interval: Interval, is_result: bool, ticks: (usize, usize)) -> usize {

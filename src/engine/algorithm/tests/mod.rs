@@ -1,5 +1,8 @@
 //! Runs every collective on pretended placements.
 
+#[cfg(all(target_os = "linux", not(nccl_stub_portable)))]
+mod shared;
+
 use std::time::Duration;
 
 use crate::config::Order;
@@ -67,8 +70,8 @@ impl Case<'_> {
         }
     }
 
-    fn task<'a>(&self, world: World, send: &'a [f32], recv: &'a mut [f32]) -> Task<'a> {
-        let (buffers, unit) = (Blocks { send: Span::of(send), recv: SpanMut::of(recv) }, Unit::of::<f32>());
+    fn task<'a>(&self, world: World, buffers: Blocks<'a>) -> Task<'a> {
+        let unit = Unit::of::<f32>();
         let mut task = match self.operation {
             AllGatherV | ReduceScatterV => Task::counted(self.operation, world, unit, buffers, self.counts),
             _ => Task::new(self.operation, world, unit, buffers, self.root),
@@ -81,7 +84,8 @@ impl Case<'_> {
     }
 
     /// Drives every rank from this one thread, and checks each output. `sums` are those of one period.
-    fn check(&self, engines: &[Engine], sums: &[f32]) {
+    /// A rank that has a span among `memories` keeps its buffers there.
+    fn check(&self, engines: &[Engine], sums: &[f32], memories: &[SpanMut]) {
         let (description, ranks) = (self.operation.describe(), 0..engines.len());
         let repeated = |period: &[f32], len: usize| period.repeat(len / PERIOD + 1)[..len].to_vec();
         let input = |rank| {
@@ -90,10 +94,17 @@ impl Case<'_> {
         };
         let inputs = Vec::from_iter(ranks.clone().map(input));
         let mut outputs = Vec::from_iter(ranks.clone().map(|rank| vec![0.0; self.len(description.recv, rank)]));
-        let buffers = engines.iter().zip(&inputs).zip(&mut outputs);
-        let tasks = Vec::from_iter(buffers.map(|((engine, send), recv)| [self.task(engine.world(), send, recv)]));
+        let own =
+            Vec::from_iter(inputs.iter().zip(&mut outputs).map(|(send, recv)| (Span::of(send), SpanMut::of(recv))));
+        let tasks = Vec::from_iter(own.iter().enumerate().map(|(rank, &(mut send, mut recv))| {
+            if let Some(memory) = memories.get(rank) {
+                memory.part(4 * rank, send.len()).copy_from(send);
+                (send, recv) = (*memory.part(4 * rank, send.len()), memory.part(4 * rank + send.len(), recv.len()));
+            }
+            [self.task(engines[rank].world(), Blocks { send, recv })]
+        }));
         Engine::run_together(&mut Vec::from_iter(engines.iter().zip(tasks.iter().map(|task| &task[..])))).unwrap();
-        drop(tasks);
+        own.iter().zip(tasks).for_each(|((_, output), [task])| output.copy_from(*task.recv));
 
         for (rank, output) in outputs.iter().enumerate().filter(|(_, output)| !output.is_empty()) {
             let first = self.counts[..rank].iter().sum::<usize>();
@@ -113,7 +124,7 @@ impl Case<'_> {
 }
 
 /// Every collective, at lengths that take each algorithm.
-fn check_all(engines: &[Engine], sum: &dyn Fn(Vec<f32>) -> f32) {
+fn check_all(engines: &[Engine], sum: &dyn Fn(Vec<f32>) -> f32, memories: &[SpanMut]) {
     let ranks = engines.len();
     let sums = Vec::from_iter((0..PERIOD).map(|index| sum((0..ranks).map(|rank| value(rank, index)).collect())));
     for (total, root) in [(0, 0), (ranks, ranks - 1), (3001, 1), (4099 + ranks, ranks / 2), (120_011, ranks - 2)] {
@@ -127,7 +138,7 @@ fn check_all(engines: &[Engine], sum: &dyn Fn(Vec<f32>) -> f32) {
         for (counts, operations) in cases {
             for &operation in operations {
                 let root = if operation.describe().has_root() { root } else { 0 };
-                Case { operation, counts, root }.check(engines, &sums);
+                Case { operation, counts, root }.check(engines, &sums, memories);
             }
         }
     }
@@ -141,7 +152,7 @@ fn placements() -> Vec<Vec<usize>> {
 
 #[test]
 fn every_placement_gives_the_bits_of_the_fixed_order() {
-    placements().iter().for_each(|hosts| check_all(&placed(hosts, Order::Fixed), &tree_sum));
+    placements().iter().for_each(|hosts| check_all(&placed(hosts, Order::Fixed), &tree_sum, &[]));
 }
 
 #[test]
@@ -151,7 +162,7 @@ fn the_order_by_hosts_sums_each_host_and_then_the_hosts() {
             let on = |host| (0..hosts.len()).filter(|&rank| hosts[rank] == host).map(|rank| values[rank]).collect();
             tree_sum((0..=*hosts.iter().max().unwrap()).map(on).map(tree_sum).collect())
         };
-        check_all(&placed(&hosts, Order::Hosts), &sum);
+        check_all(&placed(&hosts, Order::Hosts), &sum, &[]);
     }
 }
 
@@ -173,10 +184,10 @@ fn ranks_that_differ_in_their_order_do_not_join() {
 }
 
 /// What each rank sends in one call of `count` floats for each block.
-fn traffic(engines: &[Engine], operation: Operation, count: usize) -> Vec<Traffic> {
+fn traffic(engines: &[Engine], operation: Operation, count: usize, memories: &[SpanMut]) -> Vec<Traffic> {
     let ranks = engines.len();
     let sums = Vec::from_iter((0..PERIOD).map(|index| tree_sum((0..ranks).map(|rank| value(rank, index)).collect())));
-    Case { operation, counts: &vec![count; ranks], root: 0 }.check(engines, &sums);
+    Case { operation, counts: &vec![count; ranks], root: 0 }.check(engines, &sums, memories);
     engines.iter().map(|engine| std::mem::take(&mut engine.endpoint().peers.traffic)).collect()
 }
 
@@ -184,10 +195,11 @@ fn traffic(engines: &[Engine], operation: Operation, count: usize) -> Vec<Traffi
 fn traffic_that_is_really_sent_is_as_scheduled() {
     const FLOATS: usize = 320 << 10;
     let engines = placed(&blocks(&[1; 8]), Order::Fixed);
-    assert!(traffic(&engines, AllReduce, FLOATS).iter().all(|rank| rank.bytes == 4 * FLOATS * 14 / 8));
-    assert!(traffic(&engines, Broadcast, FLOATS).iter().all(|rank| rank.bytes <= 4 * FLOATS));
+    assert!(traffic(&engines, AllReduce, FLOATS, &[]).iter().all(|rank| rank.bytes == 4 * FLOATS * 14 / 8));
+    assert!(traffic(&engines, Broadcast, FLOATS, &[]).iter().all(|rank| rank.bytes <= 4 * FLOATS));
     let engines = placed(&blocks(&[4; 3]), Order::Fixed);
-    let [barrier, all_to_all] = [(AllReduce, 0), (AllToAll, 2)].map(|(call, count)| traffic(&engines, call, count));
+    let [barrier, all_to_all] =
+        [(AllReduce, 0), (AllToAll, 2)].map(|(call, count)| traffic(&engines, call, count, &[]));
     assert!(barrier.iter().chain(&all_to_all).all(|rank| rank.rounds <= 4));
     // The greetings, a message to and from each relay's neighbours, and one each way between two hosts.
     assert_eq!(all_to_all.iter().map(|rank| rank.messages).sum::<usize>(), 11 + 2 * 9 + 6);
@@ -208,6 +220,11 @@ fn the_fixed_order_is_that_of_the_first_release() {
 /// Whichever rank differs, and whichever algorithms the two calls take.
 #[test]
 fn ranks_that_choose_different_algorithms_find_the_mismatch() {
+    find_mismatches(|_| ());
+}
+
+/// `prepare` is given each new world, and what it returns is kept for the call.
+fn find_mismatches<T>(prepare: impl Fn(&[Engine]) -> T) {
     let hosts = dealt(3, 2);
     let (short, long) = (&[6; 6][..], &[30_000; 6][..]);
     let calls = [(Barrier, short), (AllReduce, short), (AllReduce, long), (AllGather, long), (Broadcast, long)];
@@ -215,13 +232,14 @@ fn ranks_that_choose_different_algorithms_find_the_mismatch() {
     let pairs = calls.iter().flat_map(|usual| calls.iter().map(move |other| (usual, other)));
     for (turn, (usual, other)) in pairs.filter(|(usual, other)| usual != other).enumerate() {
         let engines = placed(&hosts, Order::Fixed);
+        let _prepared = prepare(&engines);
         let mut buffers = vec![[(); 2].map(|()| vec![0.0; 180_000]); hosts.len()];
         let tasks = Vec::from_iter(engines.iter().zip(&mut buffers).map(|(engine, [send, recv])| {
             let (world, &(operation, counts)) =
                 (engine.world(), if engine.world().rank == turn % 6 { other } else { usual });
             let (case, description) = (Case { operation, counts, root: 0 }, operation.describe());
             let [sent, received] = [description.send, description.recv].map(|extent| case.len(extent, world.rank));
-            [case.task(world, &send[..sent], &mut recv[..received])]
+            [case.task(world, Blocks { send: Span::of(&send[..sent]), recv: SpanMut::of(&mut recv[..received]) })]
         }));
         let mut groups = Vec::from_iter(engines.iter().zip(tasks.iter().map(|task| &task[..])));
         assert_eq!(Engine::run_together(&mut groups).unwrap_err().kind(), ErrorKind::Mismatch);
