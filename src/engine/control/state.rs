@@ -125,6 +125,7 @@ impl Control {
     pub fn enter(&self) -> u64 {
         let number = self.progress.entered.load(Ordering::Relaxed) + 1;
         self.progress.entered.store(number, Ordering::Relaxed);
+        self.be_present();
         number
     }
 
