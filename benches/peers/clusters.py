@@ -97,6 +97,7 @@ def main() -> int:
     parser.add_argument("--cases", default=",".join(f"{name}:{size}" for name, size in CASES))
     parser.add_argument("--samples", type=int, default=11, help="the fewest for each case")
     parser.add_argument("--seconds", type=float, default=1.0, help="the least time for each case")
+    parser.add_argument("--shared", action="store_true", help="keep our data in shared buffers")
     arguments = parser.parse_args()
     if os.geteuid() != 0:
         parser.error("making hosts needs root")
@@ -107,6 +108,7 @@ def main() -> int:
         subprocess.run([*COMPILERS["openmpi"], "-O3", "-shared", "-fPIC", "-o", shim], check=True)
         command = [program, "--peer", shim, "--drop-in", drop_in, "--interface", "eth0", "--cases", arguments.cases]
         command += ["--samples", str(arguments.samples), "--seconds", str(arguments.seconds)]
+        command += ["--shared"] * arguments.shared
         for each in arguments.shapes or map(shape, SHAPES):
             is_met = report(each, measure(each, arguments.rate, command))
             if each.name in SHAPES and arguments.rate == "1gbit":

@@ -24,6 +24,7 @@ KIB, MIB = 1 << 10, 1 << 20
 SMALL_TO_LARGE = (8, 64, KIB, 3004, 12 * KIB, 64 * KIB, 200_004, MIB, 4 * MIB, 16 * MIB)
 ALL_SIZES = (*SMALL_TO_LARGE, 128 * MIB)
 BLOCK_SIZES = (32 * KIB, 200_008, MIB, 4 * MIB, 16 * MIB)
+HISTOGRAM_SIZES = (57_600, 240_000, 960_000, 3_840_000, 15_360_000, 61_440_000)
 BOTH_WAYS = ("all-reduce", "all-reduce-in-place")
 OTHERS = ("all-gather", "reduce-scatter", "broadcast", "all-to-all")
 
@@ -38,6 +39,7 @@ class Suite:
     target: tuple[float, float] = (1.0, 1.0)
     tcp: bool = False
     offset: int = 0
+    shared: bool = False
 
 
 SUITES = {
@@ -46,6 +48,9 @@ SUITES = {
     "gloo": Suite("gloo", 2, BOTH_WAYS, ALL_SIZES),
     "unaligned": Suite("openmpi", 2, ("all-reduce",), SMALL_TO_LARGE, offset=3),
     "others": Suite("openmpi", 2, OTHERS, BLOCK_SIZES, (1.0, 1.5)),
+    "shared": Suite("openmpi", 2, ("all-reduce-in-place",), HISTOGRAM_SIZES, (3.0, 3.6), shared=True),
+    "shared-4-ranks": Suite("openmpi", 4, ("all-reduce-in-place",), HISTOGRAM_SIZES, (3.0, 3.6), shared=True),
+    "shared-others": Suite("openmpi", 2, OTHERS, BLOCK_SIZES, (1.0, 1.5), shared=True),
     "3-ranks": Suite("openmpi", 3, ("all-reduce",), SMALL_TO_LARGE),
     "4-ranks": Suite("openmpi", 4, ("all-reduce",), SMALL_TO_LARGE, (1.0, 1.5)),
     "5-ranks": Suite("openmpi", 5, ("all-reduce",), SMALL_TO_LARGE),
@@ -105,7 +110,7 @@ def measure(suite: Suite, program: str, drop_in: str, seconds: float) -> Results
         subprocess.run([*COMPILERS[suite.peer], "-O3", "-shared", "-fPIC", "-o", shim], check=True)
         command = [*launcher(suite), program, "--peer", shim, "--drop-in", drop_in, "--folder", folder]
         command += ["--cases", ",".join(f"{name}:{size}" for name in suite.collectives for size in suite.sizes)]
-        command += ["--offset", str(suite.offset), "--seconds", str(seconds)]
+        command += ["--offset", str(suite.offset), "--seconds", str(seconds), *["--shared"] * suite.shared]
         run = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True, timeout=900)
     return parse(run.stdout)
 

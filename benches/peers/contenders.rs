@@ -21,9 +21,18 @@ pub enum Collective {
 pub trait Contender {
     /// Runs one collective on blocks of `count` floats. Those that work in place use only `recv`.
     fn run(&self, collective: Collective, send: &[f32], recv: &mut [f32], count: usize);
+
+    /// The library's shared memory, where it has any. Every rank calls this.
+    fn allocate_shared(&self, len: usize) -> &'static mut [f32] {
+        vec![0.0; len].leak()
+    }
 }
 
 impl Contender for Communicator {
+    fn allocate_shared(&self, len: usize) -> &'static mut [f32] {
+        &mut Box::leak(Box::new(self.alloc_shared(len).unwrap()))[..]
+    }
+
     fn run(&self, collective: Collective, send: &[f32], recv: &mut [f32], _: usize) {
         match collective {
             Collective::AllReduce => self.all_reduce(send, recv, Op::Sum),
@@ -92,6 +101,8 @@ pub struct DropIn {
     broadcast: Reduces,
     all_gather: Moves,
     all_to_all: Moves,
+    allocate: unsafe extern "C" fn(*mut *mut f32, usize) -> c_int,
+    register: unsafe extern "C" fn(Handle, *mut f32, usize, *mut Handle, c_int) -> c_int,
 }
 
 impl DropIn {
@@ -114,12 +125,25 @@ impl DropIn {
                 broadcast: function(path, "ncclBroadcast"),
                 all_gather: function(path, "ncclAllGather"),
                 all_to_all: function(path, "ncclAlltoAll"),
+                allocate: function(path, "ncclMemAlloc"),
+                register: function(path, "ncclCommWindowRegister"),
             }
         }
     }
 }
 
 impl Contender for DropIn {
+    fn allocate_shared(&self, len: usize) -> &'static mut [f32] {
+        let (mut start, mut window, bytes) = (null_mut(), null_mut(), len * size_of::<f32>());
+        // SAFETY: these are NCCL's signatures. The memory is zeroed before it is lent, and never freed.
+        unsafe {
+            assert_eq!((self.allocate)(&mut start, bytes), 0);
+            start.write_bytes(0, len);
+            assert_eq!((self.register)(self.comm, start, bytes, &mut window, 0), 0);
+            std::slice::from_raw_parts_mut(start, len)
+        }
+    }
+
     fn run(&self, collective: Collective, send: &[f32], recv: &mut [f32], count: usize) {
         const FLOAT: c_int = 7;
         const SUM: c_int = 0;

@@ -34,6 +34,9 @@ struct Arguments {
     /// Starts the buffers this many floats past a page boundary.
     #[arg(long, default_value_t = 0)]
     offset: usize,
+    /// Gives each contender buffers of its own, in its shared memory if it has any.
+    #[arg(long)]
+    shared: bool,
     /// About how long to spend on each collective and size.
     #[arg(long, default_value_t = 1.0)]
     seconds: f64,
@@ -140,7 +143,10 @@ fn main() {
     contenders.extend(drop_in.as_ref().map(|drop_in| ("drop-in", drop_in as _)));
 
     let most = arguments.cases.iter().map(|case| case.1).max().unwrap() / 4 + comm.ranks() + arguments.offset + 1024;
-    let mut buffers = [vec![0.0f32; most], vec![0.0; most]];
+    let mut buffers: Vec<_> = match arguments.shared {
+        true => contenders.iter().map(|(_, contender)| [(); 2].map(|()| contender.allocate_shared(most))).collect(),
+        false => vec![[(); 2].map(|()| vec![0.0; most].leak())],
+    };
     for &(collective, bytes) in &arguments.cases {
         let blocks = match collective {
             Collective::AllGather => [1, comm.ranks()],
@@ -149,19 +155,22 @@ fn main() {
             _ => [1, 1],
         };
         let count = (bytes / 4).div_ceil(blocks[0].max(blocks[1]));
-        let [send, recv] = buffers.each_mut().map(|buffer| {
-            let start = buffer.as_ptr().align_offset(4096) + arguments.offset;
-            &mut buffer[start..]
-        });
-        let (send, recv) = (&mut send[..count * blocks[0]], &mut recv[..count * blocks[1]]);
         let (calls, interface) = (if bytes <= 4096 { 16 } else { 1 }, arguments.interface.as_deref());
-        let case = &mut Case { comm, interface, collective, count, calls, send, recv };
+        let mut cases = Vec::from_iter(buffers.iter_mut().map(|pair| {
+            let [send, recv] = pair.each_mut().map(|buffer| {
+                let start = buffer.as_ptr().align_offset(4096) + arguments.offset;
+                &mut buffer[start..]
+            });
+            let (send, recv) = (&mut send[..count * blocks[0]], &mut recv[..count * blocks[1]]);
+            Case { comm, interface, collective, count, calls, send, recv }
+        }));
 
         let [mut times, mut traffic] = [(); 2].map(|()| vec![Vec::new(); contenders.len()]);
         let began = Instant::now();
         for round in 0.. {
             for turn in 0..contenders.len() {
                 let index = (round + turn) % contenders.len();
+                let case = &mut cases[if arguments.shared { index } else { 0 }];
                 let [time, sent] = case.sample(contenders[index].1, round * contenders.len() + turn);
                 // The first rounds warm up.
                 times[index].extend((round >= 2).then_some(time));
