@@ -99,17 +99,17 @@ fn transpose_is_right_in_all_three_ways() {
 #[cfg(target_os = "linux")]
 mod root {
     use super::*;
-    use crate::common::placement::on_host;
 
     #[test]
     #[ignore = "needs root"]
     fn gbdt_learns_the_same_model_across_hosts() {
-        for (host, order) in [("$(((NCCL_STUB_RANK + 2) / 3))", "fixed"), ("$((NCCL_STUB_RANK % 2))", "hosts")] {
-            let mut run = command(NCCL_STUB, "run -n 7");
-            // The shell puts the host's name in its place among the wrapper's words.
-            let script = format!(r#"exec "$1" "$2" "$3" "$4" "$5" {host} "$0""#);
-            run.args(["sh", "-c", &script]).arg(example("gbdt")).args(on_host("")).env("NCCL_STUB_ORDER", order);
-            assert_eq!(model(&mut run, "ranks: 7, over tcp"), MODEL);
+        for (host, order) in [("(rank + 2) / 3", "fixed"), ("rank % 2", "hosts")] {
+            let script =
+                format!(r#"for rank in 0 1 2 3 4 5 6; do RANK=$rank $ON_HOST host$((1 + {host})) "'$0'" & done; wait"#);
+            let mut job = command(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/hosts"), "3 1gbit sh -c");
+            job.arg(script).arg(example("gbdt")).env("NCCL_STUB_ORDER", order);
+            job.envs([("WORLD_SIZE", "7"), ("MASTER_ADDR", "host1"), ("MASTER_PORT", "29500")]);
+            assert_eq!(model(&mut job, "ranks: 7, over tcp"), MODEL);
         }
     }
 }

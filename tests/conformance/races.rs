@@ -33,7 +33,8 @@ fn overlap(first: Call, second: Call, peer: Call, waits: usize) -> [Result<()>; 
         let first = scope.spawn(|| first(&comms[0]));
         is_waiting.recv_timeout(DEADLINE).unwrap();
         let second = scope.spawn(|| second(&comms[0]));
-        (0..waits).for_each(|_| _ = second.is_finished() || is_waiting.recv_timeout(Duration::from_secs(1)).is_ok());
+        (0..waits)
+            .for_each(|_| _ = second.is_finished() || is_waiting.recv_timeout(Duration::from_millis(100)).is_ok());
         let peer = peer(&comms[1]);
         [first.join().unwrap(), second.join().unwrap(), peer]
     })

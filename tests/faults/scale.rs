@@ -46,7 +46,7 @@ fn thirty_two_processes_hold_few_descriptors() {
 }
 
 #[test]
-#[ignore = "keeps two cores busy for half a minute, which would starve the other tests"]
+#[ignore = "keeps two cores busy for over a minute"]
 fn two_hundred_and_fifty_six_processes_hold_few_descriptors() {
     survives_with_few_descriptors(256, 64);
 }

@@ -108,7 +108,7 @@ fn layouts_and_signatures_are_nvidias() {
 
     // A declaration that differs from an earlier one is an error.
     let header = fs::read_to_string(package().join("include/nccl.h")).unwrap();
-    let by_hand = &header[header.find("ncclResult_t ncclCommGetUniqueId").unwrap()..header.rfind("#ifdef").unwrap()];
+    let by_hand = &header[header.find("ncclResult_t ncclCommSuspend").unwrap()..header.rfind("#ifdef").unwrap()];
     let folder = tempfile::tempdir().unwrap();
     let source = folder.path().join("again.c");
     fs::write(&source, format!("#include <nccl.h>\n{}{by_hand}", functions(""))).unwrap();
