@@ -41,6 +41,8 @@ def rust() -> Iterator[str]:
     for link, name in re.findall(r'<li><a href="([^"#]+)">([^<]+)</a></li>', (folder / "all.html").read_text()):
         # What follows comes from other crates' blanket implementations.
         page = (folder / link).read_text().split('<h2 id="blanket-implementations"')[0]
+        # So do the methods that are reached through `Deref`, or they are listed under their own type.
+        page = re.sub(r'<h2 id="deref-methods.*?(?=<h2 )', "", page, flags=re.DOTALL)
         for markup in re.findall(r'class="(?:rust item-decl|code-header)">(.*?)</(?:pre|h3|h4)>', page, re.DOTALL):
             # A trait's methods follow from its `impl` line, and these two traits are not stable.
             if re.match(r"pub |impl|#", line := plain(markup)) and not re.search("Freeze|StructuralPartialEq", line):
@@ -57,7 +59,7 @@ def definitions(scope: str, body: list[ast.stmt], classes: dict[str, ast.ClassDe
             yield f"python {scope}.{node.name}({', '.join(base for base in bases if base != 'Collectives')})"
             yield from definitions(f"{scope}.{node.name}", inherited + node.body, classes)
         elif isinstance(node, ast.FunctionDef) and not re.fullmatch(r"_(?!_).*", node.name):
-            # Constructors that take the extension's objects are for the package itself.
+            # Constructors that take the extension's objects, or private arguments, are for the package itself.
             if not re.search(r"\b_[a-z]", arguments := ast.unparse(node.args)):
                 yield f"python {scope}.{node.name}({arguments}) -> {ast.unparse(node.returns or ast.Constant(None))}"
         elif isinstance(node, ast.AnnAssign) and not (name := ast.unparse(node.target)).startswith("_"):
@@ -92,8 +94,8 @@ def flags(command: str) -> Iterator[str]:
 
 
 def variables() -> Iterator[str]:
-    names = {name for path in ROOT.glob("src/**/*.rs") for name in re.findall(r'"(NCCL_STUB_\w+)"', path.read_text())}
-    return (f"variable {name}" for name in sorted(names))
+    known = (ROOT / "src" / "config" / "variables.rs").read_text()
+    return (f"variable {name}" for name in re.findall(r'^    "(NCCL_STUB_\w+)",$', known, re.MULTILINE))
 
 
 def main() -> int:

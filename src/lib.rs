@@ -19,6 +19,7 @@
 //! |---|---|
 //! | `nccl` (default) | Loading NCCL and the CUDA driver at run time. Without it the same API runs on the CPU |
 //! | `cuda` | cudarc's buffers as arguments. It needs no CUDA toolkit to build, and no driver to run |
+//! | `encrypt` | Encryption of TCP connections, in pure Rust |
 //! | `cli` | The `nccl-stub` command |
 
 #![deny(unsafe_code)]
@@ -41,17 +42,18 @@ mod reduce;
 mod types;
 
 pub use comm::{
-    Allocate, Buffer, BufferMut, Communicator, Dynamic, Group, Kernel, Operands, RawBuffer, RawBufferMut, Reducer,
-    Request, RequestError, SharedBuffer, local_rank,
+    Allocate, Batch, Buffer, BufferMut, CallStats, Communicator, Dynamic, FixedPoint, Group, Kernel, Key, Labelled,
+    Operands, RawBuffer, RawBufferMut, Reducer, Request, RequestError, SharedBuffer, Stats, Value, local_rank,
 };
-pub use comm::{Batch, CallStats, FixedPoint, Key, Labelled, Stats, Value};
 pub use config::{Backend, Config, Order, Transport};
 pub use engine::UniqueId;
 pub use error::{Error, ErrorKind, Result};
-pub use nccl::stub::{self, NcclStub};
+pub use nccl::stub;
 #[doc(hidden)]
 pub use nccl::{abi, emulation::exports as cpu_table};
 pub use operation::MAX_RANKS;
+#[doc(no_inline)]
+pub use stub::NcclStub;
 pub use types::{DataType, Element, Op};
 
 pub use bytemuck;

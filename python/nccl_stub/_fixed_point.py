@@ -17,8 +17,8 @@ class FixedPoint:
 
     __module__ = "nccl_stub"
 
-    def __init__(self, largest: float, fraction_bits: int) -> None:
-        self._largest, self._fraction_bits = largest, fraction_bits
+    def __init__(self, _largest: float, _fraction_bits: int) -> None:
+        self._largest, self._fraction_bits = _largest, _fraction_bits
 
     @property
     def largest(self) -> float:

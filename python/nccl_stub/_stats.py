@@ -20,8 +20,8 @@ class CallStats:
     moving: float
     """The rest of the calls' seconds. That of many small calls is estimated from a sample."""
 
-    def __init__(self, fields: tuple[str, str, int, int, float, float]) -> None:
-        self.operation, self.label, self.calls, self.bytes, self.waiting, self.moving = fields
+    def __init__(self, _fields: tuple[str, str, int, int, float, float]) -> None:
+        self.operation, self.label, self.calls, self.bytes, self.waiting, self.moving = _fields
 
     def __repr__(self) -> str:
         return f"CallStats({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
@@ -42,9 +42,9 @@ class Stats:
     This rank's own entry is the longest that any peer has waited for it. Peers report that with later calls."""
 
     def __init__(
-        self, rank: int, rows: list[CallStats], waited_for: list[float], slowest: tuple[int, float] | None, table: str
+        self, rank: int, rows: list[CallStats], waited_for: list[float], _slowest: tuple[int, float] | None, _table: str
     ) -> None:
-        self.rank, self.rows, self.waited_for, self._slowest, self._table = rank, rows, waited_for, slowest, table
+        self.rank, self.rows, self.waited_for, self._slowest, self._table = rank, rows, waited_for, _slowest, _table
 
     def slowest(self) -> tuple[int, float] | None:
         """The rank that is waited for the longest, which may be this one, and for how many seconds."""

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-/// One rank's account of its calls so far, from [`Communicator::stats`]. It prints as a table.
+/// One rank's account of its calls so far, from [`stats`](crate::Communicator::stats). It prints as a table.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
