@@ -139,7 +139,7 @@ impl Ledger {
         let waited_before = self.waits.total();
         let outcome = call(task);
         if self.waits.total() != waited_before {
-            self.stop(None, waited_before, std::iter::once(row));
+            row.waiting.fetch_add(self.waits.total() - waited_before, Relaxed);
         }
         outcome
     }

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::bootstrap::PeerInfo;
-use super::topology::Hosts;
+use super::hosts::Hosts;
+use super::profile::Profile;
 use super::transport::Layout;
 use super::tree::RADIX;
 use crate::config::Order;
@@ -48,7 +48,8 @@ pub struct Plan {
 
 impl Plan {
     /// Fails, on every rank, if the ranks' settings cannot work together.
-    pub fn new(roster: &[PeerInfo], rank: usize) -> Result<Self> {
+    pub fn new<'a>(roster: impl Iterator<Item = &'a Profile>, rank: usize) -> Result<Self> {
+        let roster = Vec::from_iter(roster);
         let follows_hosts = roster[0].follows_hosts;
         if let Some(other) = roster.iter().position(|info| info.follows_hosts != follows_hosts) {
             let [first, theirs] =
@@ -57,9 +58,10 @@ impl Plan {
             return Err(Error::of_rank(ErrorKind::Mismatch, other, predicate));
         }
         let ranks = roster.len();
-        let neighbours = || roster.iter().filter(|info| info.host == roster[rank].host);
-        let processors: BTreeSet<_> = neighbours().flat_map(PeerInfo::processors).collect();
-        let (hosts, allows_shm) = (Hosts::new(roster), roster.iter().all(|info| info.allows_shm));
+        let neighbours = || roster.iter().copied().filter(|info| info.host == roster[rank].host);
+        let processors: BTreeSet<_> = neighbours().flat_map(Profile::processors).collect();
+        let hosts = Hosts::from_names(roster.iter().map(|info| info.host));
+        let allows_shm = roster.iter().all(|info| info.allows_shm);
         let (is_local, wants_gpu) = (hosts.count == 1 && allows_shm, roster.iter().any(|info| info.wants_gpu));
         // In shared memory a piece is read just after it is written, so it and its operands should fit a core's
         // own cache. Over TCP each piece costs a trip, so the fewer the better.
@@ -77,7 +79,7 @@ impl Plan {
             ranks,
             is_local,
             shares_buffers: allows_shm && hosts.fullest > 1 && (is_local || !wants_gpu),
-            is_crowded: neighbours().count() > processors.len() || roster[rank].overdraws_quota(roster),
+            is_crowded: neighbours().count() > processors.len() || roster[rank].overdraws_quota(neighbours()),
             streamed_from: shared_cache.map_or(usize::MAX, |cache| cache / 4),
         })
     }

@@ -13,7 +13,7 @@ use super::bootstrap::{self, Connected, Network, Origin, PeerInfo, Rendezvous, S
 use super::control::{Control, UNNUMBERED};
 use super::endpoint::sharing::Sharing;
 use super::endpoint::{Endpoint, MakeStager, block_on, drive_together};
-use super::topology::Hosts;
+use super::hosts::Hosts;
 use crate::config::Settings;
 use crate::config::launcher::Placement;
 use crate::memory::SpanMut;

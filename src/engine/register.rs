@@ -10,7 +10,6 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::bootstrap::Secret;
 use super::endpoint::sharing::Registration;
 use super::plan::Plan;
 use super::rank::Engine;
@@ -59,7 +58,7 @@ impl Engine {
         let refusal = |rank: usize, why: std::fmt::Arguments<'_>| {
             Error::of_rank(ErrorKind::System, rank, format_args!("cannot allocate a shared buffer{why}"))
         };
-        let host = u64::from_le_bytes(Secret::from_text(&["host", &os::kernel_identity()]).prefix());
+        let host = self.plan()?.hosts.of(self.world().rank) as u64;
         let available = os::available_memory().unwrap_or(isize::MAX as u64);
         let demands = self.all_gather(Operation::AllocShared, Demand { host, bytes: bytes as u64, available })?;
         // The system would promise the memory, and kill some process when it was used.
@@ -102,7 +101,7 @@ impl Engine {
         is_blank: bool,
     ) -> Result<Option<(Registration, Arc<File>)>> {
         let world = self.world();
-        let Plan { hosts, shares_buffers, .. } = self.endpoint.take_turn(|| self.check())?.plan;
+        let Plan { hosts, shares_buffers, .. } = self.plan()?;
         // Threads reach each other's memory anyway.
         let is_of_use = self.network.is_some() && shares_buffers;
         let mut inbox = Inbox { is_open: 0, name: random()?, key: random()? };
@@ -140,6 +139,10 @@ impl Engine {
         let is_whole = u8::from(neighbours().all(|peer| peers[peer].is_some()));
         let are_whole = self.all_gather(Operation::AllocShared, is_whole)?.iter().all(|&each| each == 1);
         Ok(are_whole.then(|| (self.sharing.add(segment, attachment, peers), file)))
+    }
+
+    fn plan(&self) -> Result<Plan> {
+        Ok(self.endpoint.take_turn(|| self.check())?.plan)
     }
 
     fn noted<T>(&self, outcome: io::Result<T>) -> Option<T> {

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::topology::Hosts;
+use super::hosts::Hosts;
 
 /// The most children of a node. More would save rounds, and cost links.
 pub const RADIX: usize = 8;

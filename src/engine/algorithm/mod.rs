@@ -9,6 +9,7 @@ mod broadcast;
 mod choice;
 mod direct;
 mod fold;
+mod greeting;
 mod movement;
 mod neighbours;
 mod pair;

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
-use super::agreement::greet_neighbours;
+use super::greeting::greet_neighbours;
 use crate::Result;
 use crate::engine::endpoint::Exchange;
 use crate::engine::endpoint::sharing::{Access, Exposure, Location};

@@ -3,8 +3,8 @@
 //! Window `w` does in tick `w + t` what the schedule lists for tick `t`. Both ends of a link so list the same
 //! messages in the same order, and the rank that is furthest behind can always go on.
 
-use super::agreement::greet;
 use super::fold::Fold;
+use super::greeting::greet;
 use super::neighbours::Neighbours;
 use super::windows::Windows;
 use crate::Result;

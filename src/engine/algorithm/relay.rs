@@ -1,7 +1,7 @@
 //! A short all-to-all, relayed by each host's lowest rank, so that two hosts swap one message and not one for each
 //! pair of their ranks.
 
-use super::agreement::greet;
+use super::greeting::greet;
 use crate::Result;
 use crate::engine::endpoint::Exchange;
 use crate::operation::Task;

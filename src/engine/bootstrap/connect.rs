@@ -86,8 +86,11 @@ impl Network {
             node.doorbell().clone(),
             control.wakeup.clone(),
         );
-        let (id, plan, missing) =
-            (name.derive(b"id").prefix(), Plan::new(&roster, world.rank)?, Mutex::new(overlay::neighbours(world)));
+        let (id, plan, missing) = (
+            name.derive(b"id").prefix(),
+            Plan::new(roster.iter().map(|info| &info.profile), world.rank)?,
+            Mutex::new(overlay::neighbours(world)),
+        );
         let (shortage, is_closed) = Default::default();
         let mesh =
             Arc::new(Mesh { id, control, roster, plan, secret, addressing, links, missing, shortage, is_closed });

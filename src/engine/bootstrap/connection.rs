@@ -139,7 +139,7 @@ pub async fn dial(
     };
     let shortage = |cause| DialError::Own(handshake::out_of_descriptors(cause));
     let mut obstacle = None;
-    if own.allows_shm && theirs.allows_shm {
+    if own.profile.allows_shm && theirs.profile.allows_shm {
         match dial_locally(reactor, mesh, request).await {
             Ok(made) => return Ok(made),
             Err(cause) if os::is_out_of_descriptors(&cause) => return Err(shortage(cause)),
@@ -250,7 +250,7 @@ fn own_doorbell(mesh: &Mesh) -> io::Result<&Doorbell> {
 }
 
 fn tune(mesh: &Mesh, socket: &Socket, peer: usize, purpose: Purpose) -> io::Result<()> {
-    if mesh.roster[peer].host == mesh.roster[mesh.control.world.rank].host {
+    if mesh.roster[peer].profile.host == mesh.roster[mesh.control.world.rank].profile.host {
         socket.stop_pacing();
     }
     // A data connection may stay full for as long as its reader computes, so it is not watched.

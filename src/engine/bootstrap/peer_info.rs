@@ -4,9 +4,10 @@ use serde::{Deserialize, Serialize};
 
 use super::addressing::{Addressing, PeerAddress};
 use super::handshake::Secret;
-use crate::config::{Order, Settings};
+use crate::config::Settings;
+use crate::engine::profile::Profile;
 use crate::os::{self, Socket};
-use crate::{Backend, Error, ErrorKind, Result, Transport};
+use crate::{Error, ErrorKind, Result, Transport};
 
 /// Tells a process's listeners from all others, and names the local one.
 pub type ListenerId = [u8; 16];
@@ -20,19 +21,8 @@ pub struct PeerInfo {
     pub is_survivor: bool,
     /// Tells a kernel's network namespaces apart.
     namespace: [u8; 8],
-    /// The same for ranks that share processors.
-    pub host: [u8; 8],
-    /// The processors that the rank may use, one bit each.
-    processors: Vec<u64>,
-    quota: Option<os::CpuQuota>,
-    /// The size of a core's own cache, in bytes.
-    pub cache: usize,
-    pub allows_shm: bool,
+    pub profile: Profile,
     pub allows_tcp: bool,
-    /// Whether the rank names a device or requires NCCL.
-    pub wants_gpu: bool,
-    /// Whether the rank is set to [`Order::Hosts`].
-    pub follows_hosts: bool,
     /// `None` for a rank with no TCP listener.
     pub address: Option<PeerAddress>,
 }
@@ -69,25 +59,14 @@ impl Listeners {
 impl PeerInfo {
     /// Describes the calling thread as a rank with no listeners, as those of a world of threads are.
     pub fn new(settings: &Settings) -> Result<Self> {
-        let mut processors = Vec::new();
-        for processor in os::usable_processors() {
-            processors.resize(processor / 64 + 1, 0);
-            processors[processor / 64] |= 1 << (processor % 64);
-        }
         let namespace = std::fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
         Ok(Self {
             nonce: os::random()?,
             listener: ListenerId::default(),
             is_survivor: false,
             namespace: Secret::from_text(&["namespace", &namespace.to_string_lossy()]).prefix(),
-            host: Secret::from_text(&["host", &os::kernel_identity()]).prefix(),
-            processors,
-            quota: os::cpu_quota(),
-            cache: os::cache_size(2).unwrap_or(512 << 10),
-            allows_shm: settings.transport != Transport::Tcp,
+            profile: Profile::new(settings),
             allows_tcp: settings.transport != Transport::Shm,
-            wants_gpu: settings.device.is_some() || settings.backend == Backend::Nccl,
-            follows_hosts: settings.order == Order::Hosts,
             address: None,
         })
     }
@@ -95,7 +74,9 @@ impl PeerInfo {
     /// Describes the calling thread as a rank behind `listeners`.
     pub fn behind(listeners: ListenerInfo, addressing: &Addressing, settings: &Settings) -> Result<Self> {
         let address = listeners.port.map(|port| addressing.address(port, settings));
-        Ok(Self { listener: listeners.id, allows_shm: listeners.has_local, address, ..Self::new(settings)? })
+        let mut info = Self { listener: listeners.id, address, ..Self::new(settings)? };
+        info.profile.allows_shm = listeners.has_local;
+        Ok(info)
     }
 
     pub fn local_name(&self) -> String {
@@ -104,16 +85,7 @@ impl PeerInfo {
 
     /// Whether the two are expected to share memory. Only trying it can tell for certain.
     pub fn can_share_memory_with(&self, other: &Self) -> bool {
-        self.allows_shm && other.allows_shm && (self.host, self.namespace) == (other.host, other.namespace)
-    }
-
-    /// Whether the ranks of `roster` that share this one's CPU quota would overdraw it if they all spun.
-    pub fn overdraws_quota(&self, roster: &[Self]) -> bool {
-        let sharing = roster.iter().filter(|other| other.host == self.host && other.quota == self.quota);
-        self.quota.is_some_and(|quota| sharing.count() > quota.processors)
-    }
-
-    pub fn processors(&self) -> impl Iterator<Item = usize> {
-        (0..self.processors.len() * 64).filter(|processor| self.processors[processor / 64] >> (processor % 64) & 1 == 1)
+        let place = |info: &Self| info.profile.allows_shm.then_some((info.profile.host, info.namespace));
+        place(self).is_some() && place(self) == place(other)
     }
 }

@@ -109,7 +109,7 @@ pub fn probe_network(placement: &Placement, settings: &Settings) -> Result<Vec<H
 
 /// Containers under one kernel count as hosts of their own if their addresses differ.
 fn ranks_by_host(roster: &[PeerInfo]) -> Vec<Vec<usize>> {
-    let identity = |rank: usize| (roster[rank].host, roster[rank].address.as_ref().map(PeerAddress::offered));
+    let identity = |rank: usize| (roster[rank].profile.host, roster[rank].address.as_ref().map(PeerAddress::offered));
     let mut hosts = Vec::<Vec<usize>>::new();
     for rank in 0..roster.len() {
         match hosts.iter_mut().find(|ranks| identity(ranks[0]) == identity(rank)) {

@@ -27,7 +27,8 @@ pub fn wire(members: Vec<(PeerInfo, Settings)>) -> Result<Vec<Connected>> {
     if ranks > 1 && settings.iter().any(|settings| settings.transport == Transport::Tcp) {
         return wire_over_sockets(settings);
     }
-    let (plan, name) = (Plan::new(&roster, 0)?, Secret::from_text(&["threads"]).derive(&os::random::<16>()?));
+    let plan = Plan::new(roster.iter().map(|info| &info.profile), 0)?;
+    let name = Secret::from_text(&["threads"]).derive(&os::random::<16>()?);
     let start = |control| {
         let (links, origin) = ((0..ranks).map(|_| Link::None).collect(), Some(Origin { ranks, rendezvous: None }));
         Connected { control, plan, links, name, network: None, origin, is_replacement: false }

@@ -110,7 +110,8 @@ impl Notes {
             if rank == self.rank || nanoseconds == 0 {
                 continue;
             }
-            self.waits.by_rank[rank].fetch_add(nanoseconds, Relaxed);
+            let so_far = &self.waits.by_rank[rank];
+            so_far.store(so_far.load(Relaxed) + nanoseconds, Relaxed);
             self.peers[rank].unreported += nanoseconds;
             let is_longest = self.delay.number != number || nanoseconds > self.delay.nanoseconds;
             if nanoseconds >= WORTH_PASSING_ON && number != UNNUMBERED && is_longest {

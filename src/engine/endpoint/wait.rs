@@ -154,18 +154,18 @@ impl Exchange<'_> {
     /// Advances the stall's clock, and fails if the wait is hopeless, interrupted or overdue.
     fn review<'a>(&mut self, stall: &'a mut Stall) -> Result<&'a mut LongStall> {
         self.wake_peers();
-        let (zero, inquiry) = (Duration::ZERO, Inquiry::default());
+        let waited = stall.long.as_mut().map_or(Duration::ZERO, |long| long.clock.read());
         let stall = (stall.long).get_or_insert_with(|| LongStall {
             clock: Stopwatch::start(),
-            waited: zero,
-            polled: zero,
-            due: zero,
+            waited,
+            polled: waited,
+            due: self.control.settings.timeout / 2,
             alarms: 0,
-            inquiry,
+            inquiry: Inquiry::default(),
             is_armed: false,
         });
-        let (before, awaited) = (std::mem::replace(&mut stall.waited, stall.clock.read()), self.awaited().next());
-        self.peers.notes.add_wait(stall.waited - before, awaited);
+        let (before, awaited) = (std::mem::replace(&mut stall.waited, waited), self.awaited().next());
+        self.peers.notes.add_wait(waited - before, awaited);
 
         let alarms = std::mem::replace(&mut stall.alarms, self.control.alarms());
         if alarms != 0 {

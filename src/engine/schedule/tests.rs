@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use super::Holders::{All, Blocks, Root};
 use super::*;
-use crate::engine::topology::Hosts;
+use crate::engine::hosts::Hosts;
 
 #[derive(Debug)]
 struct Traffic {

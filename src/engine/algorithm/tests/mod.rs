@@ -23,7 +23,7 @@ fn placed(hosts: &[usize], order: Order) -> Vec<Engine> {
         Config::new().order(order).transport(Transport::Shm).timeout(Duration::from_secs(20)).resolve().unwrap();
     let member = |&host: &usize| {
         let mut info = PeerInfo::new(&settings).unwrap();
-        info.host = (host as u64).to_le_bytes();
+        info.profile.host = host as u64;
         (info, settings.clone())
     };
     wire(hosts.iter().map(member).collect()).unwrap().into_iter().map(Engine::start).collect()
