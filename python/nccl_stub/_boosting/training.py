@@ -37,7 +37,7 @@ def train(comm: Communicator, *args: Any, **kwargs: Any) -> tuple[lightgbm.Boost
     valid_sets, functions, callbacks = (
         _listed(arguments.pop(name, None)) for name in ("valid_sets", "feval", "callbacks")
     )
-    earlier = arguments.get("init_model")
+    earlier, keeps_training = arguments.get("init_model"), arguments.pop("keep_training_booster", False)
     if earlier is not None and not isinstance(earlier, lightgbm.Booster):
         earlier = lightgbm.Booster(model_file=earlier)
 
@@ -63,8 +63,13 @@ def train(comm: Communicator, *args: Any, **kwargs: Any) -> tuple[lightgbm.Boost
     with _lending_rows([part, *valids], earlier is not None), attached(comm, _USUAL_CAUSES):
         if score is not None:
             _native.set_lightgbm_starting_score(score)
-        booster = lightgbm.train(distributed, part.dataset, callbacks=callbacks, **arguments)
-    _check_agreement(comm, booster, can_reload=not arguments.get("keep_training_booster"))
+        booster = lightgbm.train(
+            distributed, part.dataset, callbacks=callbacks, keep_training_booster=True, **arguments
+        )
+    model = _agree_on_model(comm, booster.model_to_string())
+    # This is LightGBM's own last step. Taking it here spares writing the model out twice.
+    if not keeps_training:
+        booster.model_from_string(model).free_dataset()
     return booster, getattr(part.dataset, "_has_non_default_feature_names", True)
 
 
@@ -100,8 +105,7 @@ def _digest_trees(model: str) -> str:
     )
 
 
-def _check_agreement(comm: Communicator, booster: lightgbm.Booster, *, can_reload: bool) -> None:
-    model = booster.model_to_string()
+def _agree_on_model(comm: Communicator, model: str) -> str:
     trees, models = zip(*comm.all_gather_object((_digest_trees(model), digest(model))), strict=True)
     for rank, each in enumerate(trees):
         if each != trees[0]:
@@ -111,7 +115,4 @@ def _check_agreement(comm: Communicator, booster: lightgbm.Booster, *, can_reloa
             comm.abort(str(error))
             raise error
     # What stands around the trees, such as the number of threads, is made the same too.
-    if len(set(models)) > 1:
-        first = gather(comm, model if comm.rank == 0 else "")[0]
-        if can_reload and first != model:
-            booster.model_from_string(first)
+    return gather(comm, model if comm.rank == 0 else "")[0] if len(set(models)) > 1 else model
