@@ -48,8 +48,10 @@ impl Request {
 #[derive(Clone, Copy)]
 pub enum Reply {
     Accepted,
-    /// The pair has this connection, or the listener's own call will make it.
+    /// The pair has this control connection, or the listener's own call will make what is asked for.
     Duplicate,
+    /// The listener has a data link to the caller, and makes no second one.
+    Linked,
     /// The listener has closed the communicator. Its last control messages follow.
     Closed,
     /// The address leads to another of the job's processes.
@@ -111,7 +113,7 @@ pub async fn accept(reactor: &Reactor, mesh: &Mesh, caller: Caller, purpose: Pur
             let mapping = reactor.insist(|| os::offer_memory(&socket, layout.bytes(), own)).await?;
             Made::Link(Link::in_mapping(mapping, 0, layout, doorbell))
         }
-        Purpose::Data => Made::Link(Link::over_tcp(socket, mesh.plan.link_piece(mesh.control.world.rank, peer))),
+        Purpose::Data => tcp_link(mesh, socket, peer),
         Purpose::PathTest => {
             test_path(reactor, &socket).await?;
             Made::Nothing
@@ -170,7 +172,7 @@ async fn dial_locally(reactor: &Reactor, mesh: &Mesh, request: Request) -> io::R
     let socket = reactor.insist(|| os::dial_locally(&mesh.roster[request.to as usize].local_name())).await?;
     let reply = ask(reactor, mesh, &socket, request).await?;
     if reply != Reply::Accepted as u8 {
-        return declined(reactor, socket, reply).await;
+        return declined(reactor, mesh, socket, request, reply).await;
     }
     if request.purpose() != Some(Purpose::Data) {
         return Ok(control(socket, true, request));
@@ -193,11 +195,11 @@ async fn dial_tcp(reactor: &Reactor, mesh: &Mesh, request: Request) -> io::Resul
     let patience = os::silence_limit(mesh.control.settings.host_timeout);
     let socket = dial::peer(reactor, &mesh.roster[peer], &mesh.addressing, patience, greet).await?;
     if reply.get() != Reply::Accepted as u8 {
-        return declined(reactor, socket, reply.get()).await;
+        return declined(reactor, mesh, socket, request, reply.get()).await;
     }
     Ok(match purpose {
         Purpose::Control => control(socket, false, request),
-        Purpose::Data => Made::Link(Link::over_tcp(socket, mesh.plan.link_piece(mesh.control.world.rank, peer))),
+        Purpose::Data => tcp_link(mesh, socket, peer),
         Purpose::PathTest => {
             lock(&mesh.control.path_test).pending = Some((peer, Instant::now()));
             test_path(reactor, &socket).await?;
@@ -235,11 +237,17 @@ async fn ask(reactor: &Reactor, mesh: &Mesh, socket: &Socket, request: Request) 
     }
 }
 
-async fn declined(reactor: &Reactor, socket: Socket, reply: u8) -> io::Result<Made> {
-    match reply == Reply::Closed as u8 {
-        true => reactor.next_message(&mut Framed::new(socket)).await.map(Made::Closed),
-        false => Ok(Made::Duplicate),
+async fn declined(reactor: &Reactor, mesh: &Mesh, socket: Socket, request: Request, reply: u8) -> io::Result<Made> {
+    match reply {
+        _ if reply == Reply::Closed as u8 => reactor.next_message(&mut Framed::new(socket)).await.map(Made::Closed),
+        // Unless this rank has the link too, it broke as it was made. This connection is closed, and stands for it.
+        _ if reply == Reply::Linked as u8 => Ok(tcp_link(mesh, socket, request.to as usize)),
+        _ => Ok(Made::Duplicate),
     }
+}
+
+fn tcp_link(mesh: &Mesh, socket: Socket, peer: usize) -> Made {
+    Made::Link(Link::over_tcp(socket, mesh.plan.link_piece(mesh.control.world.rank, peer)))
 }
 
 fn own_doorbell(mesh: &Mesh) -> io::Result<&Doorbell> {

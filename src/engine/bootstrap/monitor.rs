@@ -116,16 +116,18 @@ impl<'a> Monitor<'a> {
             return;
         };
         let (key, known) = ((peer, purpose), self.neighbours.get(&peer).copied().unwrap_or_default());
-        let exists = match purpose {
-            Purpose::Control => caller.request.generation < known.generation + u32::from(known.is_attached),
-            Purpose::Data => self.linked.contains(peer),
-            Purpose::PathTest => false,
+        let generation = caller.request.generation;
+        // If both ends dial at once, the higher rank's call wins, unless it has missed a lost connection and is refused.
+        let own_call_wins = self.dialling.contains(&key) && world.rank > peer && known.generation >= generation;
+        let refusal = match purpose {
+            Purpose::PathTest => None,
+            Purpose::Data if self.linked.contains(peer) => Some(Reply::Linked),
+            Purpose::Control if generation < known.generation + u32::from(known.is_attached) => Some(Reply::Duplicate),
+            _ => (self.accepting.contains(&key) || own_call_wins).then_some(Reply::Duplicate),
         };
-        // If both ends dial at once, the higher rank's call wins.
-        let is_under_way = self.accepting.contains(&key) || self.dialling.contains(&key) && world.rank > peer;
-        if exists || is_under_way && purpose != Purpose::PathTest {
+        if let Some(refusal) = refusal {
             return self.start(async move {
-                _ = connection::reply(reactor, &caller.socket, Reply::Duplicate).await;
+                _ = connection::reply(reactor, &caller.socket, refusal).await;
                 Event::Declined
             });
         }
@@ -167,7 +169,8 @@ impl<'a> Monitor<'a> {
 
     fn dial(&mut self, peer: usize, purpose: Purpose) {
         let (reactor, mesh) = (self.reactor, self.mesh.clone());
-        let generation = self.neighbours.get(&peer).map_or(0, |neighbour| neighbour.generation);
+        let known = self.neighbours.get(&peer).filter(|_| purpose == Purpose::Control);
+        let generation = known.map_or(0, |neighbour| neighbour.generation);
         self.dialling.insert((peer, purpose));
         self.start(async move {
             Event::Dialled((peer, purpose), connection::dial(reactor, &mesh, peer, purpose, generation).await)
