@@ -2,6 +2,7 @@
 //! proposed, votes for it, and keeps the one that is decided.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::bootstrap::Network;
@@ -95,7 +96,7 @@ impl<'a> Shrinking<'a> {
                 }
             }
             control.check_interrupt()?;
-            control.be_absent_from_children();
+            control.be_absent_from_children(|child| self.voted.values().any(|new| Arc::ptr_eq(&new.control, child)));
             if waited.read() >= control.settings.timeout {
                 if std::mem::replace(&mut has_expired, true) {
                     let predicate = format_args!("found no agreement (timed out after {:?})", control.settings.timeout);

@@ -82,11 +82,12 @@ impl Control {
     }
 
     /// Called as this communicator shrinks, which a rank that waits in one made of its members would never do.
-    pub fn be_absent_from_children(&self) {
+    /// Those for which `is_successor` holds are what it shrinks to.
+    pub fn be_absent_from_children(&self, is_successor: impl Fn(&Arc<Self>) -> bool) {
         let (own, cause) =
             (self.original_ranks(), self.lost_original().map_or(AbsenceCause::Shrinking, AbsenceCause::Lost));
         let children = self.working_relatives().into_iter().filter(|relative| own.includes(&relative.original_ranks()));
-        children.for_each(|child| child.set_absence(Some(cause)));
+        children.filter(|child| !is_successor(child)).for_each(|child| child.set_absence(Some(cause)));
     }
 
     #[cold]
