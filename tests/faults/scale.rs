@@ -37,6 +37,8 @@ fn survives_with_few_descriptors(ranks: usize, most_descriptors: usize) {
             "{medium:?}, {ranks} ranks: joined in {joined:.1?}, held {held} descriptors, shrank in {:.1?}",
             began.elapsed()
         );
+        // If they ended one by one, all the rest would hear of each.
+        job.iter().for_each(|rank| _ = rank.signal(Signal::KILL));
     }
 }
 
