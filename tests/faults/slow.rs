@@ -75,7 +75,9 @@ fn a_late_rank_is_no_failure_and_waiting_for_it_is_cheap() {
             job.succeeds();
             let share = (time(&mut job[0]) - before).div_duration_f64(LATE);
             println!("{medium:?}, {wait}: a waiter used {:.2}% of a core", 100.0 * share);
-            assert!(share < 0.02 || wait == "full buffers");
+            // An emulator spends that much on translating the code.
+            let most = if std::env::var_os("NCCL_STUB_TEST_EMULATOR").is_some() { 0.1 } else { 0.02 };
+            assert!(share < most || wait == "full buffers");
         });
     });
 }
