@@ -99,7 +99,7 @@ def _future(reference: Any, rank: int, places: list[str]) -> concurrent.futures.
     """The outcome of an actor's call, with the exception as the actor raised it."""
     future = concurrent.futures.Future[Any]()
 
-    def settle(call: concurrent.futures.Future[bytes]) -> None:
+    def pass_on_outcome(call: concurrent.futures.Future[bytes]) -> None:
         try:
             result, error = _outcome.unpack(call.result())
         except ray.exceptions.RayActorError as death:
@@ -109,5 +109,5 @@ def _future(reference: Any, rank: int, places: list[str]) -> concurrent.futures.
             result, error = None, failure
         future.set_result(result) if error is None else future.set_exception(error)
 
-    reference.future().add_done_callback(settle)
+    reference.future().add_done_callback(pass_on_outcome)
     return future

@@ -26,7 +26,8 @@ print([name for name in set(sys.modules) - modules if not name.startswith(("nccl
 def test_it_is_a_small_typed_manylinux_wheel():
     wheel = Path(os.environ["NCCL_STUB_TEST_WHEEL"])
     assert "-cp311-abi3-manylinux" in wheel.name
-    assert wheel.stat().st_size < 5_000_000
+    # An unoptimised wheel is up to twice as large as the one that users get.
+    assert wheel.stat().st_size < (10_000_000 if os.environ.get("PROFILE") == "dev" else 5_000_000)
     names = zipfile.ZipFile(wheel).namelist()
     assert {"nccl_stub/py.typed", "nccl_stub/_native.pyi", "nccl_stub/lib/libnccl.so.2"} <= set(names)
     assert not Path(nccl_stub.__file__).is_relative_to(ROOT / "python"), "the tests must use the installed wheel"
