@@ -149,7 +149,7 @@ impl Buffers {
 
 const SIZES: [usize; 4] = [4 << 10, 64 << 10, 1 << 20, 16 << 20];
 
-/// Compares the narrow floats with our `f32` sum, and the others with the plain loop, as their targets do.
+/// Compares the narrow floats with our `f32` sum, and the others with the plain loop.
 fn print_ratios(kernels: &[Kernel]) {
     println!("\n{:16}{:16}{}", "kernel", "against", SIZES.map(|bytes| format!("{:>6} KiB", bytes >> 10)).concat());
     let mut buffers = SIZES.map(Buffers::new);
