@@ -2,6 +2,7 @@
 
 use super::device::Device;
 use super::ledger::Ledger;
+use super::refusals::Refusals;
 use crate::engine::Engine;
 use crate::executor::Executor;
 use crate::operation::Task;
@@ -13,6 +14,7 @@ pub(super) struct Dispatcher {
     pub device: Option<Device>,
     pub executor: Executor,
     pub ledger: Ledger,
+    pub refusals: Refusals,
     /// Why the backend is what it is.
     pub reason: String,
 }

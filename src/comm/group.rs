@@ -6,7 +6,7 @@ use super::Communicator;
 use super::buffer::Guard;
 use super::prepared::Prepared;
 use crate::operation::{Reduction, Task, World};
-use crate::{Op, Result};
+use crate::{Error, Op, Result};
 
 /// Collects the operations of [`Communicator::group`]. Their buffers stay borrowed until it returns.
 pub struct Group<'a> {
@@ -56,6 +56,10 @@ impl Communicator {
     pub fn group<'a>(&'a self, add: impl FnOnce(&mut Group<'a>) -> Result<()>) -> Result<()> {
         let mut group = Group { comm: self, tasks: Vec::new(), guards: Vec::new() };
         self.dispatcher.engine().fail_on_panic(|| add(&mut group))?;
+        // `add` can swap the group with another communicator's, whose tasks were checked for another world.
+        if !std::ptr::eq(group.comm, self) {
+            return Err(Error::argument("group: the group was exchanged for one of another communicator"));
+        }
         let parts = group.tasks.iter().map(|task| (task.operation, task.bytes()));
         self.dispatcher.ledger.measure_parts(&self.account, "group", parts, || self.dispatcher.call_group(&group.tasks))
     }

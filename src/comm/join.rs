@@ -133,8 +133,11 @@ impl Communicator {
             false => (None, "no device is named, so there are only host buffers".to_owned()),
         };
         let account = ledger.account("");
-        let comm =
-            Self { dispatcher: Arc::new(Dispatcher { device, executor, ledger, reason }), account, is_view: false };
+        let comm = Self {
+            dispatcher: Arc::new(Dispatcher { device, executor, ledger, refusals: Default::default(), reason }),
+            account,
+            is_view: false,
+        };
         tracing::info!(rank = comm.rank(), backend = %comm.backend(), reason = comm.backend_reason(), "chose a backend");
         Ok(comm)
     }

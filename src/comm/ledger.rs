@@ -101,7 +101,7 @@ struct Timer {
 impl Account {
     fn new(text: &str) -> Self {
         let label = LabelHash::of(text);
-        Self { label, text: label.remember(text), rows: Arc::new(std::array::from_fn(|_| Counters::default())) }
+        Self { label, text: label.remember(text, 0), rows: Arc::new(std::array::from_fn(|_| Counters::default())) }
     }
 
     /// Adds to a call's bytes, once it has learnt how many it receives.
@@ -121,7 +121,7 @@ impl Ledger {
             return accounts.entry(label).or_insert_with(|| Account::new(text)).clone();
         }
         let others = accounts.entry(LabelHash::of(OTHER_LABELS)).or_insert_with(|| Account::new(OTHER_LABELS));
-        Account { label, text: label.remember(text), rows: others.rows.clone() }
+        Account { label, text: label.remember(text, 0), rows: others.rows.clone() }
     }
 
     /// Runs `task` with `call`, and counts it.

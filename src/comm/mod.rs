@@ -17,6 +17,7 @@ mod objects;
 mod prepared;
 mod raw;
 mod reducer;
+mod refusals;
 mod request;
 mod shared_buffer;
 mod stats;
@@ -61,8 +62,9 @@ const DROP_GRACE: Duration = Duration::from_secs(5);
 /// Every wait has a deadline. The first failure reaches every rank, names the rank at fault, and is the
 /// answer to every later call. An argument that is refused before anything is sent is no such failure.
 ///
-/// Any thread may make calls, and they take turns. But ranks pair collectives by their order, so if two threads are
-/// in blocking collectives that carry data at once, the communicator fails. A [batch](Self::batch) is for that.
+/// Any thread may make calls, and they take turns. But ranks pair collectives by their order, so if a blocking
+/// collective that carries data overlaps another thread's, or another thread's request, the communicator fails. A
+/// [batch](Self::batch) is for that.
 ///
 /// A panic that leaves a call fails the communicator. Dropping the communicator tells the peers that this rank has
 /// left, or during a panic, that it has aborted.
@@ -115,12 +117,16 @@ impl Communicator {
     }
 
     /// Waits for this rank's requests and device work. Device results can be trusted once this succeeds.
+    ///
+    /// It also reports, once, a request that was refused and whose outcome nobody has taken.
     pub fn synchronize(&self) -> Result<()> {
         let (dispatcher, engine) = (&self.dispatcher, self.dispatcher.engine());
         engine
             .fail_on_panic(|| dispatcher.executor.catch_up().and_then(|()| dispatcher.finish_device_work()))
             .and_then(|()| engine.check_so_far())
-            .map_err(|error| engine.control.turned_away(error, &"synchronize"))
+            .map_err(|error| engine.control.turned_away(error, &"synchronize"))?;
+        // A request must not be failed for another's refusal.
+        if dispatcher.executor.queue.is_in_job() { Ok(()) } else { dispatcher.refusals.report() }
     }
 
     /// Fails the communicator on every rank, and frees any call that is blocked. Peers get `reason` (up to

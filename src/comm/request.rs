@@ -9,10 +9,10 @@ use std::time::Duration;
 use super::buffer::BufferMut;
 use super::dispatch::Dispatcher;
 use super::reducer::guarded;
+use super::refusals::Refusal;
 use super::{Communicator, Reducer};
 use crate::config::LONGEST_WAIT;
-use crate::engine::Control;
-use crate::executor::{Completion, Order};
+use crate::executor::{Completion, Order, RequestClaim};
 use crate::os::{lock, wait_until};
 use crate::{Error, Result};
 
@@ -28,6 +28,7 @@ pub struct Request<B> {
     ticket: Arc<Ticket<B>>,
     /// The operation keeps this alive until it has ended.
     dispatcher: Weak<Dispatcher>,
+    claim: Arc<RequestClaim>,
 }
 
 /// Why a [`Request`] failed, with its buffers. `?` turns it into an [`Error`].
@@ -48,6 +49,8 @@ struct Ticket<B> {
 struct Status<B> {
     has_ended: bool,
     outcome: Option<Outcome<B>>,
+    /// Set if the outcome is an error that `synchronize` would otherwise report.
+    refusal: Option<Arc<Refusal>>,
     waker: Option<Waker>,
     callback: Option<Box<dyn FnOnce(Outcome<B>) + Send>>,
 }
@@ -58,6 +61,10 @@ impl Communicator {
     ///
     /// Requests run in the order they were started, on a thread that starts with the first, and a blocking
     /// call made later waits for them. Device work is finished, not just enqueued, when its request ends.
+    ///
+    /// A request that is refused leaves the communicator usable, but counts as abandoned: this rank's later calls are
+    /// a mismatch with those of any rank whose own request was not. A request must not overlap another thread's
+    /// blocking collective.
     ///
     /// ```
     /// # let comm = nccl_stub::Communicator::from_env(nccl_stub::Config::new())?;
@@ -81,24 +88,31 @@ impl Communicator {
         mut buffers: B,
         operation: impl FnOnce(&Communicator, &mut B) -> Result<()> + Send + 'static,
     ) -> Request<B> {
-        let status = Mutex::new(Status { has_ended: false, outcome: None, waker: None, callback: None });
-        let ticket = Arc::new(Ticket { status, ended: Condvar::new() });
-        let request = Request { ticket: ticket.clone(), dispatcher: Arc::downgrade(&self.dispatcher) };
+        let status = Status { has_ended: false, outcome: None, refusal: None, waker: None, callback: None };
+        let ticket = Arc::new(Ticket { status: Mutex::new(status), ended: Condvar::new() });
+        let dispatcher = Arc::downgrade(&self.dispatcher);
         let executor = &self.dispatcher.executor;
         let is_ready = executor.engine.check().and_then(|()| executor.await_graphs());
-        if let Err(error) = is_ready.and_then(|()| executor.queue.start()) {
-            ticket.end(Err(RequestError { error, buffers: Some(buffers) }), &self.dispatcher.engine().control);
-            return request;
-        }
+        let claim = match is_ready.and_then(|()| executor.queue.start()).and_then(|()| executor.claim_request()) {
+            Ok(claim) => claim,
+            Err(error) => {
+                ticket.clone().end(Err(RequestError { error, buffers: Some(buffers) }), &self.dispatcher);
+                return Request { ticket, dispatcher, claim: Arc::default() };
+            }
+        };
+        let request = Request { ticket: ticket.clone(), dispatcher, claim: claim.clone() };
         let comm = Self { dispatcher: self.dispatcher.clone(), account: self.account.clone(), is_view: true };
-        self.dispatcher.executor.queue.push(Order::Strict, move || {
+        executor.queue.push(Order::Strict, move || {
             // Where no core is free, waking this thread takes the caller's, and the caller has work to start first.
             std::thread::yield_now();
-            let (control, rank) = (&comm.dispatcher.engine().control, comm.rank());
-            let run = || operation(&comm, &mut buffers).and_then(|()| comm.dispatcher.finish_device_work());
-            match guarded(rank, "request", run).unwrap_or_else(|panic| Err(control.fail(panic))) {
-                Ok(()) => ticket.end(Ok(buffers), control),
-                Err(error) => ticket.end(Err(RequestError { error, buffers: Some(buffers) }), control),
+            let dispatcher = &comm.dispatcher;
+            let run = || operation(&comm, &mut buffers).and_then(|()| dispatcher.finish_device_work());
+            let outcome = guarded(comm.rank(), "request", run);
+            let outcome = outcome.unwrap_or_else(|panic| Err(dispatcher.engine().control.fail(panic)));
+            dispatcher.executor.release_request(&claim);
+            match outcome {
+                Ok(()) => ticket.end(Ok(buffers), dispatcher),
+                Err(error) => ticket.end(Err(RequestError { error, buffers: Some(buffers) }), dispatcher),
             }
         });
         request
@@ -115,12 +129,22 @@ impl Communicator {
 
 impl<B: 'static> Ticket<B> {
     /// Hands over the outcome. Whatever runs the caller's code is left for the completion.
-    fn end(self: Arc<Self>, outcome: Outcome<B>, control: &Arc<Control>) -> Option<Completion> {
+    fn end(self: Arc<Self>, outcome: Outcome<B>, dispatcher: &Dispatcher) -> Option<Completion> {
+        let control = &dispatcher.engine().control;
+        let mut refusal = None;
+        if let Err(RequestError { error, .. }) = &outcome
+            && dispatcher.engine().check().is_ok()
+        {
+            // The caller has gone on to its next call, which must not pair with what the peers made of this one.
+            dispatcher.executor.abandon_call();
+            refusal = Some(error.clone());
+        }
         let mut status = lock(&self.status);
         status.has_ended = true;
         let completion: Completion = match (status.callback.take(), status.waker.take()) {
             (Some(callback), _) => Box::new(move || callback(outcome)),
             (None, waker) => {
+                status.refusal = refusal.map(|error| dispatcher.refusals.add(error));
                 status.outcome = Some(outcome);
                 self.ended.notify_all();
                 // If the request was dropped, the buffers go with this last reference.
@@ -150,6 +174,9 @@ impl<B> Request<B> {
     /// Waits for up to `timeout`, and says whether the operation has ended. If not, it goes on as before.
     #[must_use]
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
+        if !timeout.is_zero() {
+            self.claim.note_wait();
+        }
         let is_done = |status: &mut Status<B>| status.has_ended;
         is_done(&mut wait_until(&self.ticket.ended, lock(&self.ticket.status), timeout.min(LONGEST_WAIT), is_done))
     }
@@ -159,13 +186,43 @@ impl<B> Request<B> {
     /// If the caller's own code holds the operation up for twice the timeout, the communicator fails, and the
     /// error comes without the buffers. Requests and callbacks share a thread, so they cannot wait for a later request.
     pub fn wait(self) -> Result<B, RequestError<B>> {
-        let waited = self
-            .dispatcher
-            .upgrade()
-            .filter(|_| !self.is_done())
-            .map_or(Ok(()), |dispatcher| self.await_end(&dispatcher));
-        let outcome = lock(&self.ticket.status).outcome.take();
-        outcome.unwrap_or_else(|| Err(RequestError { error: waited.err().unwrap_or_else(spent), buffers: None }))
+        self.ensure_ended().map_err(|error| RequestError { error, buffers: None })?;
+        lock(&self.ticket.status).take_outcome()
+    }
+
+    /// Like [`wait`](Self::wait), but leaves the buffers in the request. Any number of threads may call it at once.
+    pub fn wait_in_place(&self) -> Result<()> {
+        self.ensure_ended()?;
+        let status = lock(&self.ticket.status);
+        status.mark_seen();
+        match &status.outcome {
+            Some(Ok(_)) => Ok(()),
+            Some(Err(failed)) => Err(failed.error.clone()),
+            None => Err(spent()),
+        }
+    }
+
+    /// Wakes `waker` when the operation ends, or here if it has. It takes the place of any earlier waker, as a poll's
+    /// does, but the outcome stays in the request.
+    pub fn wake_when_done(&self, waker: Waker) {
+        let mut status = lock(&self.ticket.status);
+        if status.has_ended {
+            drop(status);
+            return waker.wake();
+        }
+        let earlier = status.waker.replace(waker);
+        // A waker's destructor is the caller's code.
+        drop(status);
+        drop(earlier);
+    }
+
+    /// Fails only if the wait was given up with the operation still running.
+    fn ensure_ended(&self) -> Result<()> {
+        if self.is_done() {
+            return Ok(());
+        }
+        let waited = self.dispatcher.upgrade().map_or(Ok(()), |dispatcher| self.await_end(&dispatcher));
+        if self.is_done() { Ok(()) } else { waited }
     }
 
     fn await_end(&self, dispatcher: &Dispatcher) -> Result<()> {
@@ -182,8 +239,8 @@ impl<B> Request<B> {
     }
 
     /// Calls `callback` when the operation ends: on the background thread, or here if it has ended already.
-    /// Later requests wait for the callback, so it should be brief. Collectives made in it have no fixed
-    /// place among this rank's others. If it panics, the communicator fails.
+    /// Later requests wait for the callback, so it should be brief. Its collectives and requests count as
+    /// another thread's. If it panics, the communicator fails.
     pub fn on_done(self, callback: impl FnOnce(Result<B, RequestError<B>>) + Send + 'static) {
         let mut status = lock(&self.ticket.status);
         if !status.has_ended {
@@ -202,7 +259,14 @@ impl<B> Request<B> {
 }
 
 impl<B> Status<B> {
+    fn mark_seen(&self) {
+        if let Some(refusal) = &self.refusal {
+            refusal.mark_seen();
+        }
+    }
+
     fn take_outcome(&mut self) -> Outcome<B> {
+        self.mark_seen();
         self.outcome.take().unwrap_or_else(|| Err(RequestError { error: spent(), buffers: None }))
     }
 }
@@ -215,11 +279,10 @@ impl<B> Future for Request<B> {
     type Output = Result<B, RequestError<B>>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let mut status = lock(&self.ticket.status);
-        if status.has_ended {
-            return Poll::Ready(status.take_outcome());
+        if self.is_done() {
+            return Poll::Ready(lock(&self.ticket.status).take_outcome());
         }
-        status.waker = Some(context.waker().clone());
+        self.wake_when_done(context.waker().clone());
         Poll::Pending
     }
 }

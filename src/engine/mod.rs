@@ -17,6 +17,7 @@ mod split;
 mod topology;
 mod transport;
 mod tree;
+mod vigil;
 mod wire;
 
 pub use bootstrap::UniqueId;
@@ -27,3 +28,4 @@ pub(crate) use endpoint::Waits;
 pub(crate) use endpoint::await_stream;
 pub(crate) use endpoint::sharing::Registration;
 pub(crate) use rank::Engine;
+pub(crate) use vigil::Vigil;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::pin::Pin;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use bytemuck::Pod;
@@ -14,6 +14,7 @@ use super::control::{Control, UNNUMBERED};
 use super::endpoint::sharing::Sharing;
 use super::endpoint::{Endpoint, MakeStager, block_on, drive_together};
 use super::hosts::Hosts;
+use super::vigil::Vigil;
 use crate::config::Settings;
 use crate::config::launcher::Placement;
 use crate::memory::SpanMut;
@@ -43,6 +44,8 @@ pub(crate) struct Engine {
     pub(super) origin: Option<Origin>,
     pub(super) has_shrunk: AtomicBool,
     pub(super) splits: AtomicU64,
+    /// How many calls this rank has [abandoned](Self::abandon_call).
+    abandoned: AtomicU64,
     /// How often `subgroup` has been called with each list.
     pub(super) subgroup_calls: Mutex<BTreeMap<Vec<usize>, u64>>,
 }
@@ -108,6 +111,7 @@ impl Engine {
             birthplace: Birthplace::here(),
             has_shrunk: AtomicBool::new(false),
             splits: AtomicU64::new(0),
+            abandoned: AtomicU64::new(0),
             subgroup_calls: Mutex::default(),
             control,
             is_replacement,
@@ -195,12 +199,29 @@ impl Engine {
         self.endpoint.get_mut().workspace.make_stager = make_stager;
     }
 
+    /// Counts a call that this rank will never make, though its peers may. Every later task shows the count.
+    pub fn abandon_call(&self) {
+        // Relaxed: the executor orders this among the calls.
+        self.abandoned.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// `task` as the peers are to see it, if that differs from how it was made.
+    #[inline(always)]
+    fn stamped<'a>(&self, task: &Task<'a>) -> Option<Box<Task<'a>>> {
+        match self.abandoned.load(Ordering::Relaxed) {
+            0 => None,
+            calls => Some(task.after_abandoning(calls)),
+        }
+    }
+
     /// Runs one task to its end. Device spans are staged, and their results follow in stream order.
     pub fn run(&self, task: &Task<'_>) -> Result<()> {
         if task.is_point_to_point() {
             return Self::run_together(&mut [(self, std::slice::from_ref(task))]);
         }
         self.admit(task)?;
+        let stamped = self.stamped(task);
+        let task = stamped.as_deref().unwrap_or(task);
         let endpoint = &mut *self.take_turn(false).map_err(|error| self.control.turned_away(error, task))?;
         // The failure must come before the turn ends, or the next call would find the links in mid-message.
         self.fail_on_panic(
@@ -246,6 +267,8 @@ impl Engine {
 
     /// A panic in another of a group's communicators drops this unfinished, which fails this one too.
     async fn group(&self, mut endpoint: Turn<'_, Endpoint>, tasks: &[Task<'_>]) -> Result<()> {
+        let stamped: Option<Vec<_>> = tasks.iter().map(|task| self.stamped(task).map(|task| *task)).collect();
+        let tasks = stamped.as_deref().unwrap_or(tasks);
         let guard = self.panic_guard();
         let run = async {
             for task in tasks.iter().filter(|task| !task.is_point_to_point()) {
@@ -295,11 +318,21 @@ impl Engine {
         if self.is_inherited() {
             self.check()?;
         }
-        let mut endpoint = self.endpoint.take_turn(|| self.check())?;
+        let mut endpoint = self.await_turn(&self.endpoint)?;
         // Only now, because the last holder may have failed, and left a message of its call on a link.
         self.control.check(UNNUMBERED)?;
         endpoint.is_cooperative = is_cooperative;
         Ok(endpoint)
+    }
+
+    /// Waits until no other thread of this rank holds `lock`. A failure, an interrupt or the deadline ends the wait.
+    #[inline(always)]
+    pub fn await_turn<'a, T>(&self, lock: &'a Exclusive<T>) -> Result<Turn<'a, T>> {
+        let mut vigil = None;
+        lock.take_turn(|| {
+            self.check()?;
+            vigil.get_or_insert_with(|| Vigil::new(self, "another thread's call")).look()
+        })
     }
 
     #[cfg(test)]

@@ -13,7 +13,7 @@ use bytemuck::{Pod, Zeroable};
 use super::endpoint::sharing::Registration;
 use super::plan::Plan;
 use super::rank::Engine;
-use crate::memory::{PeerSegment, Segment};
+use crate::memory::{Demand, PeerSegment, Segment};
 use crate::operation::{Call, Operation};
 use crate::os::{self, Socket, random};
 use crate::{Error, ErrorKind, Result};
@@ -43,15 +43,6 @@ struct Envelope {
     from: u64,
 }
 
-/// What a rank asks of its host.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Demand {
-    host: u64,
-    bytes: u64,
-    available: u64,
-}
-
 impl Engine {
     /// Every rank calls this, and gets `bytes` of zeros in a window. If any cannot, all get one error, and go on.
     pub fn allocate_window(&self, bytes: usize) -> Result<(Arc<Segment>, Option<Registration>)> {
@@ -59,18 +50,10 @@ impl Engine {
             Error::of_rank(ErrorKind::System, rank, format_args!("cannot allocate a shared buffer{why}"))
         };
         let host = self.plan()?.hosts.of(self.world().rank) as u64;
-        let available = os::available_memory().unwrap_or(isize::MAX as u64);
-        let demands = self.all_gather(Operation::AllocShared, Demand { host, bytes: bytes as u64, available })?;
+        let demands = self.all_gather(Operation::AllocShared, Demand::new(host, bytes, &os::memory_limits()))?;
         // The system would promise the memory, and kill some process when it was used.
-        let neighbours = |of: Demand| demands.iter().filter(move |demand| demand.host == of.host);
-        let total = |of| neighbours(of).fold(0, |total: u64, demand| total.saturating_add(demand.bytes));
-        let short = demands.iter().enumerate().filter(|(_, demand)| total(**demand) > demand.available);
-        if let Some((rank, &demand)) = short.max_by_key(|&(rank, demand)| (demand.bytes, std::cmp::Reverse(rank))) {
-            let (Demand { bytes, available, .. }, total) = (demand, total(demand));
-            return Err(refusal(
-                rank,
-                format_args!(" of {bytes} bytes: its host is asked for {total}, and has {available}"),
-            ));
+        if let Some(shortage) = Demand::find_shortage(&demands) {
+            return Err(refusal(shortage.rank, format_args!(" of {} bytes: {shortage}", demands[shortage.rank].bytes)));
         }
 
         let segment = Segment::new(bytes).map(Arc::new);
@@ -142,7 +125,7 @@ impl Engine {
     }
 
     fn plan(&self) -> Result<Plan> {
-        Ok(self.endpoint.take_turn(|| self.check())?.plan)
+        Ok(self.await_turn(&self.endpoint)?.plan)
     }
 
     fn noted<T>(&self, outcome: io::Result<T>) -> Option<T> {

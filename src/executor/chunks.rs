@@ -30,7 +30,8 @@ pub(super) fn cut_all<'a>(tasks: &[Task<'a>]) -> Vec<Task<'a>> {
 
 /// `None` if `task` is never cut: the ranks do not all know its length, or it runs the caller's code.
 fn longest_block(task: &Task<'_>) -> Option<usize> {
-    let is_whole_call = task.call.is(task.operation) && task.call.count > 0 && !task.call.is_on_nccl();
+    let has_known_length = task.call.count > 0 || task.call.has_hashed_counts();
+    let is_whole_call = task.call.is(task.operation) && has_known_length && !task.call.is_on_nccl();
     if !is_whole_call || matches!(task.reduction, Reduction::Closure(_) | Reduction::Kernel(_)) {
         return None;
     }

@@ -7,6 +7,7 @@
 mod chunks;
 mod gated;
 mod queue;
+mod races;
 mod schedule;
 mod staging_area;
 
@@ -14,28 +15,27 @@ use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub(crate) use gated::Plan;
 pub(crate) use queue::{Completion, Order, Queue};
+pub(crate) use races::RequestClaim;
 
 use self::gated::Gated;
+use self::races::Claims;
 use self::schedule::Obstacle;
 use crate::config::Settings;
 use crate::cuda::{Capture, Event};
-use crate::engine::Engine;
+use crate::engine::{Engine, Vigil};
 use crate::memory::Span;
 use crate::operation::{Operation, Task};
-use crate::os::{self, Stopwatch};
-use crate::{Error, ErrorKind, Result, cuda};
+use crate::os;
+use crate::{Result, cuda};
 
 /// How far the host may run ahead of the jobs that it need not wait for.
 const MAX_OVERTAKEN: usize = 1024;
-/// Stands in place of a thread's token once two threads have raced.
-const RACED: usize = 1;
-const RACE_GRACE: Duration = Duration::from_millis(400);
 
 /// The fields are dropped in this order.
 pub(crate) struct Executor {
@@ -46,16 +46,22 @@ pub(crate) struct Executor {
     may_gate: AtomicBool,
     /// Why the first staged call that held its thread did so.
     pub blocking_reason: OnceLock<Obstacle>,
-    /// The thread that is in a blocking collective with data, or 0.
-    collective_caller: AtomicUsize,
+    claims: Claims,
 }
 
 impl Executor {
     pub fn new(mut engine: Engine, queue: Queue) -> Self {
         engine.stage_with(cuda::stager);
-        let (engine, (may_gate, blocking_reason, collective_caller)) = (Arc::new(engine), Default::default());
+        let engine = Arc::new(engine);
         let gated = Gated::new(queue.clone(), engine.clone());
-        Self { queue, gated, engine, may_gate, blocking_reason, collective_caller }
+        Self {
+            queue,
+            gated,
+            engine,
+            may_gate: AtomicBool::new(false),
+            blocking_reason: OnceLock::new(),
+            claims: Claims::default(),
+        }
     }
 
     /// Allows gates if a rank has a GPU and no two are in one process. There one rank's stream could wait behind the
@@ -86,57 +92,32 @@ impl Executor {
 
     /// Runs `steps`, which are one call of the user's, named `call`. A panic that leaves them fails the communicator.
     ///
-    /// So does a race between two threads' [collectives with data](crate::operation::Operation::is_collective_with_data):
-    /// each rank would order those in its own way, and pair the wrong buffers without any mismatch.
+    /// So does a [race](races) with another thread, if the call `may_race`.
     #[inline(always)]
     pub fn call<T>(&self, call: &dyn Display, may_race: bool, steps: impl FnOnce() -> Result<T>) -> Result<T> {
         let has_claimed = may_race && self.claim(call)?;
         let outcome = self.engine.fail_on_panic(steps);
-        if has_claimed {
-            // A racer that comes between the load and the store fails the communicator all the same.
-            if self.collective_caller.load(Ordering::Relaxed) == RACED {
-                return outcome.and(Err(self.raced(call)));
-            }
-            self.collective_caller.store(0, Ordering::Relaxed);
+        if has_claimed && let Err(race) = self.release(call) {
+            return outcome.and(Err(race));
         }
         outcome
     }
 
-    /// Marks this thread as the one in a collective. `false` if there is no need, or if it is already.
-    #[inline(always)]
-    fn claim(&self, call: &dyn Display) -> Result<bool> {
-        // Requests run in the order that they were started.
-        if self.engine.world().ranks == 1 || self.queue.is_current() {
-            return Ok(false);
+    /// Counts a call that this rank will never make, in its place after the work that has been issued. From there on,
+    /// this rank's calls pair only with those of ranks that have abandoned as many.
+    pub fn abandon_call(&self) {
+        // Any error here is the communicator's failure, after which nothing pairs.
+        if self.engine.check().and_then(|()| self.await_graphs()).is_err() {
+            return;
         }
-        // Relaxed: it guards no data, and calls that the program has ordered are ordered for it too.
-        let thread = os::thread_token();
-        match self.collective_caller.compare_exchange(0, thread, Ordering::Relaxed, Ordering::Relaxed) {
-            Ok(_) => Ok(true),
-            Err(caller) if caller == thread => Ok(false),
-            Err(_) => Err(self.lose_race(call)),
+        if self.queue.is_drained() {
+            return self.engine.abandon_call();
         }
-    }
-
-    /// Spoils the other thread's call. That has a moment to end first, since it may be failing for a cause of its own.
-    #[cold]
-    fn lose_race(&self, call: &dyn Display) -> Error {
-        self.collective_caller.store(RACED, Ordering::Relaxed);
-        let has_ended = || Ok(self.collective_caller.load(Ordering::Relaxed) != RACED || self.engine.check().is_err());
-        let _ = cuda::poll_until(&cuda::within(RACE_GRACE, || self.raced(call)), has_ended);
-        self.raced(call)
-    }
-
-    #[cold]
-    fn raced(&self, call: &dyn Display) -> Error {
-        if let Err(earlier) = self.engine.check() {
-            return earlier;
-        }
-        let predicate = "made collectives on one communicator from two threads at once, which the ranks may pair \
-             wrongly: order the calls, put them in a batch, or give each thread a communicator of its own";
-        self.engine
-            .control
-            .fail_in(Error::of_rank(ErrorKind::Mismatch, self.engine.world().rank, predicate), Some(call))
+        let engine = self.engine.clone();
+        self.queue.push(Order::Strict, move || {
+            engine.abandon_call();
+            None
+        });
     }
 
     /// Runs one task on the CPU engine, as a step of a [call](Self::call).
@@ -248,16 +229,9 @@ impl Executor {
     /// Calls `wait`, which sleeps for up to the given time on the queue's work, until it says that the work is done.
     /// The work's own waits have deadlines. This adds one for the caller's code in it, and heeds interrupts.
     pub fn await_jobs(&self, mut wait: impl FnMut(Duration) -> bool) -> Result<()> {
-        let control = &self.engine.control;
-        let mut progress = (control.headway(), Stopwatch::start());
+        let mut vigil = Vigil::new(&self.engine, "a background request");
         while !wait(Settings::INTERRUPT_PERIOD) {
-            self.engine.fail_on_panic(|| control.check_interrupt()).map_err(|error| control.fail(error))?;
-            if control.headway() != progress.0 {
-                progress = (control.headway(), Stopwatch::start());
-            } else if progress.1.read() > 2 * control.settings.timeout + Duration::from_secs(5) {
-                let predicate = "is stuck in a background request";
-                return Err(control.fail(Error::of_rank(ErrorKind::Timeout, control.world.rank, predicate)));
-            }
+            vigil.look()?;
         }
         Ok(())
     }

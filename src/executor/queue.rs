@@ -47,6 +47,8 @@ struct Jobs {
     /// How many of those are [strict](Order::Strict).
     strict: AtomicUsize,
     thread_token: AtomicUsize,
+    /// The same token during a job, and 0 during a completion.
+    job_thread: AtomicUsize,
     backlog: Mutex<Backlog>,
     has_work: Condvar,
     is_drained: Condvar,
@@ -111,6 +113,13 @@ impl Queue {
         self.jobs.is_current()
     }
 
+    /// Whether the caller is a job, and so has its place in the order of calls. A completion has none.
+    #[inline]
+    pub fn is_in_job(&self) -> bool {
+        // Relaxed: only that thread ever finds its own token here.
+        self.jobs.job_thread.load(Ordering::Relaxed) == os::thread_token()
+    }
+
     /// Whether a call made now would come after every job. A job's own calls always do.
     #[inline]
     pub fn is_drained(&self) -> bool {
@@ -172,7 +181,9 @@ impl Jobs {
             let Some((order, job)) = backlog.waiting.pop_front() else { return };
             backlog.is_idle = false;
             drop(backlog);
+            self.job_thread.store(os::thread_token(), Ordering::Relaxed);
             let completion = job();
+            self.job_thread.store(0, Ordering::Relaxed);
             self.end(order, |backlog| backlog.is_idle = completion.is_none());
             completion.into_iter().for_each(|completion| completion());
             yield_until(|| order == Order::Strict || self.pending.load(Ordering::Relaxed) > 0);

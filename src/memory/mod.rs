@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod apply;
+mod demand;
 mod gate;
 mod region;
 mod scratch;
@@ -13,6 +14,7 @@ mod span;
 mod stager;
 pub(crate) mod streaming;
 
+pub(crate) use demand::Demand;
 pub(crate) use gate::{Gate, GateName, Pass};
 pub(crate) use region::Region;
 pub(crate) use scratch::{ALIGNMENT, Scratch};

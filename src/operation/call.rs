@@ -7,6 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use super::description::{Checked, Operation};
 use super::digest::digest;
 use super::label::LabelHash;
+use super::world::MAX_RANKS;
 use crate::{DataType, Op};
 
 /// The type of a buffer's elements: a built-in one, or plain data known only by its size.
@@ -52,24 +53,58 @@ pub(crate) enum Operator {
 }
 
 /// What ranks must agree on for one call. It is plain data, and goes on the wire as it is.
+///
+/// It is three words, which leaves half of a cache line for a short message's data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Call {
-    /// One byte each for the operation, data type, operator and route, then the element size.
-    /// Zero means "none" for the data type and the operator.
+    /// The [fields](Field) below.
     kind: u64,
-    /// The number of elements.
+    /// The number of elements. For uneven blocks it is a [hash of the counts](Self::with_counts), or the
+    /// [two counts](Self::with_pair_counts) between a pair of ranks.
     pub count: u64,
-    /// The low half is the root; or a hash of the counts; or, between two ranks of an uneven all-to-all, the count
-    /// that goes the other way. The high half is the hash of the label.
-    detail: u64,
+    label: LabelHash,
+}
+
+/// Some of the bits of a call's `kind`.
+#[derive(Clone, Copy)]
+struct Field {
+    shift: u32,
+    bits: u32,
+}
+
+const OPERATION: Field = Field { shift: 0, bits: 8 };
+/// Zero means "none", here and in the operator.
+const DATA_TYPE: Field = OPERATION.followed_by(5);
+const OPERATOR: Field = DATA_TYPE.followed_by(4);
+const ROOT: Field = OPERATOR.followed_by(MAX_RANKS.ilog2());
+const ON_NCCL: Field = ROOT.followed_by(1);
+const OF_BYTES: Field = ON_NCCL.followed_by(1);
+/// Whether a pair's two counts are too large to share a word, which then holds their hash.
+const IS_PAIR_HASHED: Field = OF_BYTES.followed_by(1);
+const ELEMENT_SIZE: Field = Field { shift: 32, bits: 32 };
+
+const _: () = {
+    assert!(DataType::ALL.len() < 1 << DATA_TYPE.bits && 4 + Op::ALL.len() <= 1 << OPERATOR.bits);
+    assert!(MAX_RANKS <= 1 << ROOT.bits && IS_PAIR_HASHED.shift < ELEMENT_SIZE.shift);
+};
+
+impl Field {
+    const fn followed_by(self, bits: u32) -> Self {
+        Self { shift: self.shift + self.bits, bits }
+    }
+
+    #[inline(always)]
+    const fn mask(self) -> u64 {
+        ((1 << self.bits) - 1) << self.shift
+    }
 }
 
 /// What a rank tells a peer in a message that belongs to no call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Note {
-    /// The message's data is the text of this label.
-    Label(LabelHash),
+    /// The message's data is the text of this label, which the sender uses after `abandoned` calls.
+    Label { label: LabelHash, abandoned: u64 },
     /// The sender was kept waiting by `rank`.
     Waited { rank: usize, nanoseconds: u64 },
 }
@@ -77,30 +112,43 @@ pub(crate) enum Note {
 impl From<Note> for Call {
     fn from(note: Note) -> Self {
         match note {
-            Note::Label(label) => Self { kind: Self::LABEL_NOTE, count: 0, detail: 0 }.with_label(label),
+            Note::Label { label, abandoned } => Self { kind: Self::LABEL_NOTE, count: abandoned, label },
             Note::Waited { rank, nanoseconds } => {
-                Self { kind: Self::WAIT_NOTE, count: nanoseconds, detail: rank as u64 }
+                Self { kind: Self::WAIT_NOTE, count: nanoseconds, label: LabelHash::NONE }.with_root(rank)
             }
         }
     }
 }
 
 impl Call {
-    const ON_NCCL: u64 = 1 << 24;
-    const OF_BYTES: u64 = 1 << 25;
     /// These two are past the number of any operation.
     const LABEL_NOTE: u64 = 0xfe;
     const WAIT_NOTE: u64 = 0xff;
 
     #[inline]
     pub fn new(operation: Operation, unit: Unit, count: usize) -> Self {
-        let data_type = unit.data_type.map_or(0, |data_type| data_type as u64 + 1);
-        Self { kind: operation as u64 | data_type << 8 | (unit.size as u64) << 32, count: count as u64, detail: 0 }
+        Self { kind: operation as u64, count: count as u64, label: LabelHash::NONE }.with_unit(unit)
     }
 
     /// A call that has no buffers.
     pub fn bare(operation: Operation) -> Self {
         Self::new(operation, Unit { data_type: None, size: 0 }, 0)
+    }
+
+    #[inline(always)]
+    fn get(self, field: Field) -> u64 {
+        (self.kind & field.mask()) >> field.shift
+    }
+
+    #[inline(always)]
+    fn with(self, field: Field, value: u64) -> Self {
+        Self { kind: self.kind & !field.mask() | value << field.shift & field.mask(), ..self }
+    }
+
+    #[inline(always)]
+    fn with_unit(self, unit: Unit) -> Self {
+        let data_type = unit.data_type.map_or(0, |data_type| data_type as u64 + 1);
+        self.with(DATA_TYPE, data_type).with(ELEMENT_SIZE, unit.size as u64)
     }
 
     #[inline]
@@ -111,67 +159,70 @@ impl Call {
             Operator::Kernel => 3,
             Operator::BuiltIn(op) => 4 + op as u64,
         };
-        Self { kind: self.kind | code << 16, ..self }
+        self.with(OPERATOR, code)
     }
 
     #[inline]
     pub fn with_root(self, root: usize) -> Self {
-        self.with_detail(root as u32)
-    }
-
-    #[inline]
-    fn with_detail(self, detail: u32) -> Self {
-        Self { detail: self.detail >> 32 << 32 | u64::from(detail), ..self }
+        self.with(ROOT, root as u64)
     }
 
     #[inline]
     pub fn with_label(self, label: LabelHash) -> Self {
-        Self { detail: u64::from(self.detail as u32) | u64::from(label.0) << 32, ..self }
+        Self { label, ..self }
     }
 
     #[inline]
     pub fn label(self) -> LabelHash {
-        LabelHash((self.detail >> 32) as u32)
+        self.label
     }
 
-    /// The call between two ranks of an uneven all-to-all. `received` may be cut short, since the peer's
-    /// message has it in full.
+    /// The call between two ranks of an uneven all-to-all.
     #[inline]
     pub fn with_pair_counts(self, sent: u64, received: u64) -> Self {
-        Self { count: sent, ..self }.with_detail(received.try_into().unwrap_or(u32::MAX))
+        if sent.max(received) <= u32::MAX.into() {
+            return Self { count: received << 32 | sent, ..self };
+        }
+        Self { count: digest([sent, received]), ..self }.with(IS_PAIR_HASHED, 1)
     }
 
     /// The same call as a step of `operation`.
     #[inline]
     pub fn renamed(self, operation: Operation) -> Self {
-        Self { kind: self.kind & !0xff | operation as u64, ..self }
+        self.with(OPERATION, operation as u64)
     }
 
     /// The same call with each element taken as a run of `lane`, if there is one.
     #[inline(always)]
     pub fn flattened(self, lane: Option<DataType>) -> Self {
-        let Some(data_type) = lane.filter(|_| self.unit().data_type.is_none()) else { return self };
-        let flat = Self::new(Operation::Barrier, data_type.into(), 0).kind;
-        let count = self.count * (self.unit().size / data_type.size()) as u64;
-        Self { kind: self.kind & 0xffff_00ff | flat & !0xff, count, ..self }
+        let (Some(lane), Unit { data_type: None, size }) = (lane, self.unit()) else { return self };
+        let count = if self.has_hashed_counts() { self.count } else { self.count * (size / lane.size()) as u64 };
+        Self { count, ..self }.with_unit(lane.into())
     }
 
     /// Marks a step of `send_bytes` or `recv_bytes`, so that it cannot be matched with a plain send or receive.
     pub fn of_bytes(self) -> Self {
-        Self { kind: self.kind | Self::OF_BYTES, ..self }
+        self.with(OF_BYTES, 1)
     }
 
     pub fn note(self) -> Option<Note> {
-        match self.kind {
-            Self::LABEL_NOTE => Some(Note::Label(self.label())),
-            Self::WAIT_NOTE => Some(Note::Waited { rank: self.detail as usize, nanoseconds: self.count }),
+        match self.get(OPERATION) {
+            Self::LABEL_NOTE => Some(Note::Label { label: self.label, abandoned: self.count }),
+            Self::WAIT_NOTE => Some(Note::Waited { rank: self.get(ROOT) as usize, nanoseconds: self.count }),
             _ => None,
         }
     }
 
-    /// Adds a hash of every rank's count.
+    /// Puts a hash of the lengths of all the ranks' blocks in the place of the count. They are hashed in bytes, which
+    /// [flattening](Self::flattened) does not change.
     pub fn with_counts(self, counts: &[usize]) -> Self {
-        self.with_detail(digest(counts.iter().map(|&count| count as u64)) as u32)
+        let size = self.get(ELEMENT_SIZE);
+        Self { count: digest(counts.iter().map(|&count| count as u64 * size)), ..self }
+    }
+
+    #[inline]
+    pub fn has_hashed_counts(self) -> bool {
+        self.operation().is_some_and(|operation| operation.describe().checked == Checked::AllCounts)
     }
 
     /// The call that a peer makes to match this one. For most collectives that is the very same.
@@ -181,7 +232,7 @@ impl Call {
             Some(Operation::Send) => self.renamed(Operation::Recv),
             Some(Operation::Recv) => self.renamed(Operation::Send),
             Some(operation) if operation.describe().checked == Checked::PairCounts => {
-                self.with_pair_counts((self.detail as u32).into(), self.count)
+                Self { count: self.count.rotate_left(32), ..self }
             }
             _ => self,
         }
@@ -189,51 +240,60 @@ impl Call {
 
     /// Marks a call whose data NCCL carries, so that it cannot be matched with one on host buffers.
     pub fn on_nccl(self) -> Self {
-        Self { kind: self.kind | Self::ON_NCCL, ..self }
+        self.with(ON_NCCL, 1)
     }
 
     #[inline]
     pub fn is_on_nccl(self) -> bool {
-        self.kind & Self::ON_NCCL != 0
+        self.get(ON_NCCL) != 0
     }
 
     #[inline]
     pub fn is(self, operation: Operation) -> bool {
-        self.kind as u8 == operation as u8
+        self.get(OPERATION) == operation as u64
     }
 
     /// `None` only for bytes from the wire that are no call at all.
+    #[inline]
     pub fn operation(self) -> Option<Operation> {
-        Operation::ALL.get(usize::from(self.kind as u8)).copied()
+        Operation::ALL.get(self.get(OPERATION) as usize).copied()
     }
 
     #[inline]
     pub fn unit(self) -> Unit {
-        let index = usize::from((self.kind >> 8) as u8).wrapping_sub(1);
-        Unit { data_type: DataType::ALL.get(index).copied(), size: (self.kind >> 32) as usize }
+        let index = (self.get(DATA_TYPE) as usize).wrapping_sub(1);
+        Unit { data_type: DataType::ALL.get(index).copied(), size: self.get(ELEMENT_SIZE) as usize }
     }
 
     pub fn operator(self) -> Option<Operator> {
-        match (self.kind >> 16) as u8 {
+        match self.get(OPERATOR) {
             0 => None,
             1 => Some(Operator::PreMulSum),
             2 => Some(Operator::Closure),
             3 => Some(Operator::Kernel),
-            code => Op::ALL.get(usize::from(code - 4)).copied().map(Operator::BuiltIn),
+            code => Op::ALL.get(code as usize - 4).copied().map(Operator::BuiltIn),
         }
     }
 
     fn write_unlabelled(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(operation) = self.operation() else { return f.write_str("an unknown operation") };
-        let (description, unit, count, detail) = (operation.describe(), self.unit(), self.count, self.detail as u32);
+        let description = operation.describe();
+        let unit = self.unit();
+        let count = self.count;
+        let root = self.get(ROOT);
         match description.checked {
-            _ if self.kind & Self::OF_BYTES != 0 => return write!(f, "{operation}_bytes"),
+            _ if self.get(OF_BYTES) != 0 => return write!(f, "{operation}_bytes"),
             _ if unit.size == 0 => return write!(f, "{operation}"),
-            Checked::Name if description.has_root() => return write!(f, "{operation}(root {detail})"),
+            Checked::Name if description.has_root() => return write!(f, "{operation}(root {root})"),
             Checked::Name => return write!(f, "{operation}"),
-            Checked::Type => write!(f, "{operation}({unit}")?,
-            Checked::Count | Checked::AllCounts => write!(f, "{operation}({count} x {unit}")?,
-            Checked::PairCounts => write!(f, "{operation}(sending {count} and receiving {detail} x {unit}")?,
+            Checked::Type | Checked::AllCounts => write!(f, "{operation}({unit}")?,
+            Checked::Count => write!(f, "{operation}({count} x {unit}")?,
+            Checked::PairCounts if self.get(IS_PAIR_HASHED) != 0 => {
+                write!(f, "{operation}(sending or receiving 2^32 or more x {unit}")?;
+            }
+            Checked::PairCounts => {
+                write!(f, "{operation}(sending {} and receiving {} x {unit}", count as u32, count >> 32)?;
+            }
         }
         match self.operator() {
             Some(Operator::BuiltIn(op)) => write!(f, ", {op}")?,
@@ -243,9 +303,9 @@ impl Call {
             None => {}
         }
         if description.has_root() {
-            write!(f, ", root {detail}")?;
+            write!(f, ", root {root}")?;
         } else if description.checked == Checked::AllCounts {
-            write!(f, ", counts with hash {detail:08x}")?;
+            write!(f, ", counts with hash {count:016x}")?;
         }
         f.write_str(if self.is_on_nccl() { ", on NCCL)" } else { ")" })
     }
@@ -254,5 +314,29 @@ impl Call {
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.write_unlabelled(f).and_then(|()| self.label().fmt(f))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pairs_counts_are_compared_in_full() {
+        let call = Call::new(Operation::AllToAllV, Unit::of::<u8>(), 0);
+        let counts = [0, 1, u32::MAX.into(), 1 << 32, (1 << 32) + 1];
+        let calls: Vec<_> =
+            counts.iter().flat_map(|&sent| counts.map(|received| call.with_pair_counts(sent, received))).collect();
+        for (index, call) in calls.iter().enumerate() {
+            assert!(!calls[..index].contains(call), "{call}");
+        }
+    }
+
+    #[test]
+    fn no_field_runs_into_another() {
+        let call = Call::new(Operation::Reduce, DataType::F64.into(), 7).with_root(MAX_RANKS - 1);
+        let call = call.with_operator(Operator::BuiltIn(Op::Max));
+        assert_eq!(call.to_string(), "reduce(7 x f64, max, root 1023)");
+        assert_eq!(call.on_nccl().to_string(), "reduce(7 x f64, max, root 1023, on NCCL)");
     }
 }

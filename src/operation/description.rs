@@ -85,7 +85,7 @@ pub(crate) enum Checked {
     Name,
     Type,
     Count,
-    /// The total, and a hash of every rank's count.
+    /// A hash of every rank's count.
     AllCounts,
     /// The two counts between each pair of ranks.
     PairCounts,

@@ -12,7 +12,7 @@ mod world;
 pub(crate) use call::{Call, Note, Unit};
 pub(crate) use checks::{Displaced, check_one_each};
 pub(crate) use description::{Description, Extent, Operation, Pattern, Primitive};
-pub(crate) use digest::digest;
+pub(crate) use digest::{Hasher, digest};
 pub(crate) use label::LabelHash;
 pub(crate) use shadow::Shadow;
 pub(crate) use task::{Blocks, Reduction, Side, Task, sends_to_self};

@@ -124,7 +124,7 @@ impl<'a> Task<'a> {
             false => Blocks { send: send.part(block.start, block.len()), recv },
         };
         let blocks = check().map_err(|error| error.context(operation))?.into_iter().map(pair).collect();
-        let call = Call::new(operation, unit, whole.len() / unit.size).with_counts(counts);
+        let call = Call::new(operation, unit, 0).with_counts(counts);
         Ok(Self::unchecked(operation, call, world, buffers, 0).with_uneven(blocks, Vec::new()))
     }
 
@@ -233,6 +233,12 @@ impl<'a> Task<'a> {
         Ok(())
     }
 
+    /// The same task on a rank that has abandoned that many calls.
+    #[cold]
+    pub fn after_abandoning(&self, calls: u64) -> Box<Self> {
+        Box::new(Self { call: self.call.with_label(self.call.label().after_abandoning(calls)), ..self.clone() })
+    }
+
     /// The length of the longer of its buffers.
     #[inline]
     pub fn bytes(&self) -> usize {
@@ -301,7 +307,8 @@ impl<'a> Task<'a> {
             return uneven.blocks[peer];
         }
         let Description { send, recv, .. } = self.operation.describe();
-        let block = self.call.count as usize * self.call.unit().size;
+        // A step with no data may bear a call whose count is a hash.
+        let block = (self.call.count as usize).saturating_mul(self.call.unit().size).min(self.bytes());
         // Our side of the exchange, given what the peer has on the other.
         let part = |ours: Extent, theirs: Extent| match ours.is_per_rank() {
             _ if theirs.is_root_only() && peer != self.root => (0, 0),

@@ -18,7 +18,12 @@ use crate::{Error, Result};
 
 /// A release can miss a thread that has only just begun to wait, so waiters look again this soon, and then more rarely.
 const FIRST_NAP: Duration = Duration::from_micros(100);
-const LONGEST_NAP: Duration = Duration::from_millis(100);
+const LONGEST_NAP: Duration = Duration::from_millis(50);
+
+/// The refusal of a call that the caller's code makes while it runs inside another.
+pub(crate) fn reentry() -> Error {
+    Error::argument("a communicator cannot be called from inside one of its own calls")
+}
 
 #[derive(Default)]
 pub(crate) struct Exclusive<T> {
@@ -50,17 +55,17 @@ impl<T> Exclusive<T> {
     pub fn refuse_reentry(&self) -> Result<()> {
         // Relaxed: only this thread ever stores its own token.
         if self.holder.load(Ordering::Relaxed) == thread_token() {
-            return Err(Error::argument("a communicator cannot be called from inside one of its own calls"));
+            return Err(reentry());
         }
         Ok(())
     }
 
-    /// Waits for the turn, unless `before_waiting` fails. The holder's waits have deadlines, so this one has too.
+    /// Waits for the turn until `patience` fails. That is asked before the first nap, and after each.
     #[inline(always)]
-    pub fn take_turn(&self, before_waiting: impl FnOnce() -> Result<()>) -> Result<Turn<'_, T>> {
+    pub fn take_turn(&self, patience: impl FnMut() -> Result<()>) -> Result<Turn<'_, T>> {
         if !self.try_acquire() {
-            self.refuse_reentry().and_then(|()| before_waiting())?;
-            self.acquire();
+            self.refuse_reentry()?;
+            self.acquire(patience)?;
         }
         Ok(Turn(self, PhantomData))
     }
@@ -72,14 +77,16 @@ impl<T> Exclusive<T> {
     }
 
     #[cold]
-    fn acquire(&self) {
+    fn acquire(&self, mut patience: impl FnMut() -> Result<()>) -> Result<()> {
         self.waiters.fetch_add(1, Ordering::SeqCst);
+        let _waiting = scopeguard::guard((), |()| _ = self.waiters.fetch_sub(1, Ordering::Relaxed));
         let mut nap = FIRST_NAP;
         while !self.try_acquire() {
+            patience()?;
             drop(wait_until(&self.released, lock(&self.sleep), nap, |()| self.holder.load(Ordering::Relaxed) == 0));
             nap = (2 * nap).min(LONGEST_NAP);
         }
-        self.waiters.fetch_sub(1, Ordering::Relaxed);
+        Ok(())
     }
 
     #[cold]

@@ -5,7 +5,7 @@ pub(crate) use imp::*;
 #[cfg(all(target_os = "linux", not(nccl_stub_portable)))]
 #[allow(unsafe_code)]
 mod imp {
-    use std::fs::{self, File};
+    use std::fs::File;
     use std::io;
     use std::os::fd::AsFd;
 
@@ -36,15 +36,6 @@ mod imp {
         let moved = unsafe { libc::mremap(from.cast(), len, len, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED, to) };
         if moved == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(()) }
     }
-
-    /// How many more bytes the host can give without swapping, up to this container's limit.
-    pub fn available_memory() -> Option<u64> {
-        let info = fs::read_to_string("/proc/meminfo").ok()?;
-        let kibibytes = info.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.trim().strip_suffix(" kB"))?;
-        let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-        let limits = limits.iter().filter_map(|path| fs::read_to_string(path).ok()?.trim().parse().ok());
-        limits.chain([kibibytes.parse::<u64>().ok()? << 10]).min()
-    }
 }
 
 #[cfg(not(all(target_os = "linux", not(nccl_stub_portable))))]
@@ -69,9 +60,5 @@ mod imp {
 
     pub unsafe fn move_mapping(_from: *mut u8, _to: *mut u8, _len: usize) -> io::Result<()> {
         Err(Unsupported.into())
-    }
-
-    pub fn available_memory() -> Option<u64> {
-        None
     }
 }

@@ -27,15 +27,15 @@ mod thread;
 
 pub(crate) use carrier::interfaces_with_carrier;
 pub(crate) use descriptors::descriptor_limit;
-pub(crate) use exclusive::{Exclusive, Turn};
+pub(crate) use exclusive::{Exclusive, Turn, reentry};
 pub(crate) use fork::Birthplace;
-pub(crate) use memory_file::{available_memory, committed_memory_file, receive_file, send_file};
+pub(crate) use memory_file::{committed_memory_file, receive_file, send_file};
 pub(crate) use pages::Pages;
 pub(crate) use peer::socket_maker;
 pub(crate) use platform::*;
 pub(crate) use poller::{Interest, PollList, Poller};
 pub(crate) use presence::{CUDA_DRIVER, has_cuda_driver};
-pub(crate) use quota::{CpuQuota, cpu_quota};
+pub(crate) use quota::{CpuQuota, MemoryLimit, cpu_quota, memory_limits};
 pub(crate) use random::random;
 pub(crate) use socket::{Socket, is_out_of_descriptors, is_reset, silence_limit};
 pub(crate) use stopwatch::Stopwatch;

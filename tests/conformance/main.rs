@@ -9,6 +9,7 @@ mod cpu;
 #[cfg(all(feature = "cuda", target_os = "linux"))]
 mod device;
 mod memory;
+mod pairing;
 mod panics;
 mod races;
 mod reference;

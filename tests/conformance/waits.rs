@@ -6,7 +6,7 @@ use std::task::{Context, Poll, Waker};
 use std::thread;
 use std::time::Duration;
 
-use nccl_stub::{Communicator, Config, ErrorKind, Op, Request};
+use nccl_stub::{Communicator, Config, Error, ErrorKind, Op, Request};
 
 use crate::common::process::DEADLINE;
 
@@ -116,4 +116,63 @@ fn a_failure_between_calls_is_named_for_the_next() {
     let error = comm.all_reduce_in_place(&mut [1u8], Op::Sum).unwrap_err().to_string();
     assert!(error.starts_with("all_reduce(1 x u8, sum) failed: rank 0 aborted"), "{error}");
     assert_eq!(comm.barrier().unwrap_err().to_string(), error);
+}
+
+/// Has rank 0 call `barrier` while another of its threads is held in a reducer, and `meanwhile` runs on a third.
+fn barrier_behind_a_stuck_reducer(config: Config, meanwhile: impl FnOnce(&Communicator) + Send) -> Error {
+    let comms = Communicator::local(2, config).unwrap();
+    let (entered, is_inside) = mpsc::channel();
+    let (release, gate) = mpsc::channel::<()>();
+    let hold = move |_: &mut [u8], _: &[u8]| {
+        entered.send(()).unwrap();
+        assert_eq!(gate.recv_timeout(DEADLINE), Err(mpsc::RecvTimeoutError::Disconnected));
+    };
+    thread::scope(|scope| {
+        let stuck = scope.spawn(|| comms[0].all_reduce_in_place(&mut [1u8], hold));
+        scope.spawn(|| comms[1].all_reduce_in_place(&mut [1u8], |_: &mut [u8], _: &[u8]| {}));
+        is_inside.recv_timeout(DEADLINE).unwrap();
+        scope.spawn(|| meanwhile(&comms[0]));
+        let error = comms[0].barrier().unwrap_err();
+        assert!(!stuck.is_finished());
+        drop(release);
+        error
+    })
+}
+
+#[test]
+fn an_abort_ends_the_wait_for_a_turn() {
+    let error = barrier_behind_a_stuck_reducer(Config::new().timeout(DEADLINE), |comm| {
+        thread::sleep(Duration::from_millis(100));
+        comm.abort("no more rows");
+    });
+    assert!(error.to_string().contains("no more rows"), "{error}");
+}
+
+#[test]
+fn an_interrupt_ends_the_wait_for_a_turn() {
+    let waiter = thread::current().id();
+    let config = Config::new().timeout(DEADLINE).interrupt(move || thread::current().id() == waiter);
+    let error = barrier_behind_a_stuck_reducer(config, |_| ());
+    assert!(error.to_string().contains("interrupted"), "{error}");
+}
+
+#[test]
+fn the_wait_for_a_turn_has_a_deadline() {
+    // The turn is held by a call that is stuck in its interrupt check. The peer makes no call, and so has no deadline.
+    let (entered, is_inside) = mpsc::channel();
+    let (release, gate) = mpsc::channel::<()>();
+    let gate = std::sync::Mutex::new(Some(gate));
+    let hold_once = move || {
+        let gate = gate.lock().unwrap().take();
+        gate.inspect(|_| entered.send(()).unwrap()).is_some_and(|gate| gate.recv_timeout(DEADLINE).is_ok())
+    };
+    let comms = Communicator::local(2, Config::new().timeout(Duration::from_secs(1)).interrupt(hold_once)).unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| comms[0].recv(&mut [0u8], 1));
+        is_inside.recv_timeout(DEADLINE).unwrap();
+        let error = comms[0].barrier().unwrap_err();
+        drop(release);
+        assert_eq!((error.kind(), error.rank()), (ErrorKind::Timeout, Some(0)));
+        assert!(error.to_string().contains("stuck in another thread's call"), "{error}");
+    });
 }

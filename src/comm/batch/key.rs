@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::operation::digest;
+use crate::operation::Hasher;
 
 /// Names a call in a [`Batch`](super::Batch): an integer of any type, or text. `7` and `"7"` are different keys.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -17,10 +17,15 @@ pub(super) enum Name {
 }
 
 impl Name {
-    pub fn digest(&self) -> u64 {
+    pub fn hash_into(&self, hasher: &mut Hasher) {
         match self {
-            Self::Integer(integer) => digest([u64::MAX, *integer as u64, (integer >> 64) as u64]),
-            Self::Text(text) => digest(text.bytes().map(u64::from)),
+            Self::Integer(integer) => {
+                // No text is this long.
+                hasher.word(u64::MAX);
+                hasher.word(*integer as u64);
+                hasher.word((integer >> 64) as u64);
+            }
+            Self::Text(text) => hasher.text(text),
         }
     }
 }

@@ -19,11 +19,13 @@ use crate::{Op, Result};
 /// Collects all-reduces from any number of threads, for [`Communicator::batch`].
 ///
 /// Its buffers stay borrowed until [`finish`](Self::finish). Dropping it with calls that have not run fails the
-/// communicator, since their buffers would otherwise pass for totals.
+/// communicator, since their buffers would otherwise pass for totals. Dropping it empty abandons it: this rank's
+/// later calls are a mismatch with those of any rank that has not abandoned its own.
 #[must_use = "a batch runs when it is finished"]
 pub struct Batch<'a> {
     comm: &'a Communicator,
     entries: Mutex<Vec<Entry<'a>>>,
+    is_finished: bool,
 }
 
 struct Entry<'a> {
@@ -78,7 +80,7 @@ impl Communicator {
     /// println!("{}", histogram[0]);
     /// ```
     pub fn batch(&self) -> Batch<'_> {
-        Batch { comm: self, entries: Mutex::default() }
+        Batch { comm: self, entries: Mutex::default(), is_finished: false }
     }
 }
 
@@ -105,7 +107,8 @@ impl<'a> Batch<'a> {
     ///
     /// A key that was used twice is refused. If the ranks differ in their keys, or in a key's length, type, operator or
     /// kind of memory, the mismatch names the key, and no buffer is changed.
-    pub fn finish(self) -> Result<()> {
+    pub fn finish(mut self) -> Result<()> {
+        self.is_finished = true;
         let mut entries = std::mem::take(&mut *lock(&self.entries));
         self.comm.run_batch(&mut entries)
     }
@@ -117,6 +120,8 @@ impl Drop for Batch<'_> {
             let reason =
                 if std::thread::panicking() { "it panicked" } else { "it dropped a batch without finishing it" };
             self.comm.abort(reason);
+        } else if !self.is_finished {
+            self.comm.dispatcher.executor.abandon_call();
         }
     }
 }

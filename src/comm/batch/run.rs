@@ -11,7 +11,7 @@ use crate::comm::buffer::ViewMut;
 use crate::comm::buffer::sealed::{Read, Write};
 use crate::comm::prepared::Prepared;
 use crate::memory::Span;
-use crate::operation::{Call, Operation, Reduction, Unit, digest};
+use crate::operation::{Call, Hasher, Operation, Reduction, Unit};
 use crate::{Error, ErrorKind, Op, Result, Transport};
 
 /// Limits on fusing, in bytes.
@@ -41,9 +41,11 @@ impl Entry<'_> {
         (self.call.unit().data_type.map(|data_type| data_type as u8), self.op as u8)
     }
 
-    fn digest(&self) -> u64 {
-        let [kind, count, _]: [u64; 3] = cast(self.call);
-        digest([self.key.digest(), kind, count << 1 | u64::from(self.on_device())])
+    fn hash_into(&self, hasher: &mut Hasher) {
+        let [kind, count, _label]: [u64; 3] = cast(self.call);
+        self.key.hash_into(hasher);
+        hasher.word(kind);
+        hasher.word(count << 1 | u64::from(self.on_device()));
     }
 }
 
@@ -111,7 +113,11 @@ impl Communicator {
 
     /// Checks that every rank has the same entries, and agrees on how to fuse them.
     fn compare_batches(&self, call: Call, entries: &[&mut Entry<'_>]) -> Result<Fusion> {
-        let own = digest(entries.iter().map(|entry| entry.digest()));
+        let mut hasher = Hasher::default();
+        for entry in entries {
+            entry.hash_into(&mut hasher);
+        }
+        let [own, ..] = hasher.finish();
         let uses_tcp = self.world().peers().any(|peer| self.transport(peer) == Some(Transport::Tcp));
         let mut highest = [own, !own, uses_tcp.into()];
         let words = Call::new(Operation::Batch, Unit::of::<u64>(), highest.len());

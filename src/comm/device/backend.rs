@@ -222,7 +222,7 @@ fn split(
 ) -> Result<Option<CommHandle>> {
     // NCCL splits only a communicator that has no work outstanding.
     device.synchronize(&parent.executor.engine)?;
-    let _turn = device.take_turn();
+    let _turn = device.take_turn(&parent.executor.engine)?;
     let (color, key) = place.unzip();
     let attempt = || {
         let _entered = Context::primary(device.ordinal)?.enter()?;

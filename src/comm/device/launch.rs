@@ -34,7 +34,8 @@ impl Live {
             (&Reduction::BuiltIn(op), Some(data_type)) => (data_type, RedOp::try_from(op)?),
             _ => (DataType::U8, RedOp::SUM),
         };
-        let count = task.call.count as usize * unit.size / data_type.size();
+        let elements = if task.call.has_hashed_counts() { 0 } else { task.call.count as usize };
+        let count = elements * unit.size / data_type.size();
         let address = |span: Span| ptr::with_exposed_provenance_mut(if span.is_empty() { 0 } else { span.address() });
         let (send, recv) = (address(task.send), address(*task.recv));
         // SAFETY: a task's spans have the lengths that its operation needs, and are valid in its stream's order.

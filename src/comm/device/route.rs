@@ -91,7 +91,7 @@ impl Device {
         }
         match &self.session {
             Some(session) if !on_nccl.is_empty() => {
-                let _turn = self.take_turn()?;
+                let _turn = self.take_turn(&executor.engine)?;
                 self.enqueue(session, context, &on_nccl)
             }
             _ => Ok(()),
@@ -148,7 +148,7 @@ impl Device {
 
     fn launch(&self, executor: &Executor, context: &Context, tasks: &[Task<'_>]) -> Result<()> {
         let Some(session) = &self.session else { return Ok(()) };
-        let _turn = self.take_turn()?;
+        let _turn = self.take_turn(&executor.engine)?;
         check_calls(executor, session, tasks, || self.enqueue(session, context, tasks))?;
         executor.graphs().into_iter().for_each(|last_call| self.in_flight.watch_graphs(last_call, tasks[0].call));
         Ok(())
@@ -161,7 +161,8 @@ impl Device {
     }
 
     fn run_in_windows(&self, executor: &Executor, context: &Context, task: &Task<'_>) -> Result<()> {
-        let (mut turn, engine) = (self.take_turn()?, &executor.engine);
+        let engine = &executor.engine;
+        let mut turn = self.take_turn(engine)?;
         let (call, world, stream) = (task.call, task.world, task.stream);
         let agree = |task: &Task<'_>| match &self.session {
             Some(session) => check_calls(executor, session, std::slice::from_ref(task), || Ok(())),
@@ -187,8 +188,8 @@ impl Device {
         })
     }
 
-    pub(super) fn take_turn(&self) -> Result<Turn<'_, Scratch>> {
-        self.scratch.take_turn(|| Ok(()))
+    pub(super) fn take_turn(&self, engine: &Engine) -> Result<Turn<'_, Scratch>> {
+        engine.await_turn(&self.scratch)
     }
 
     /// Waits for all the work that has been put on streams.

@@ -44,7 +44,7 @@ async fn pass_on<'a>(
         exchange.step().await?;
         if let Some((parent, neighbours)) = parent.and_then(|parent| Some((parent, near(parent)?))) {
             let own = recv.part(offset, piece);
-            own.copy_from(*neighbours.output(&neighbours.enter()?, parent, &own.range_in(*task.recv)));
+            own.copy_from(*neighbours.output(&neighbours.enter()?, parent, &own.range_in(*task.recv))?);
         }
     }
     exchange.memory.copy(recv, source)

@@ -7,12 +7,12 @@ use std::ops::Range;
 use bytemuck::Pod;
 
 use super::greeting::greet_neighbours;
-use crate::Result;
 use crate::engine::endpoint::Exchange;
 use crate::engine::endpoint::sharing::{Access, Exposure, Location};
 use crate::engine::tree::RADIX;
 use crate::memory::{Span, SpanMut};
 use crate::operation::{Call, Side, Task, World};
+use crate::{Error, ErrorKind, Result};
 
 /// The buffers that the ranks of this host, this one among them, have exposed for one call.
 ///
@@ -53,7 +53,7 @@ impl<'a> Neighbours<'a> {
 
     /// Whether any has one buffer for both sides.
     pub fn work_in_place(&self) -> bool {
-        self.locations.all().any(|[send, recv]| send == recv)
+        self.locations.all().any(|[send, recv]| send.starts_with(recv))
     }
 
     /// Opens the way to their buffers.
@@ -62,27 +62,40 @@ impl<'a> Neighbours<'a> {
         self.exposure.enter()
     }
 
+    /// `part` of the input of `rank`. It is an error if that rank has published a shorter one.
     #[inline]
-    pub fn input<'s>(&'s self, access: &'s Access, rank: usize, part: &Range<usize>) -> Span<'s> {
+    pub fn input<'s>(&'s self, access: &'s Access, rank: usize, part: &Range<usize>) -> Result<Span<'s>> {
         match rank == self.task.world.rank {
-            true => self.task.send.part(part.start, part.len()),
-            false => *self.buffer(access, rank, Side::Send, part),
+            true => Ok(self.task.send.part(part.start, part.len())),
+            false => self.buffer(access, rank, Side::Send, part).map(Span::from),
         }
     }
 
+    /// Like [`input`](Self::input), for the output.
     #[inline]
-    pub fn output<'s>(&'s self, access: &'s Access, rank: usize, part: &Range<usize>) -> SpanMut<'s> {
+    pub fn output<'s>(&'s self, access: &'s Access, rank: usize, part: &Range<usize>) -> Result<SpanMut<'s>> {
         match rank == self.task.world.rank {
-            true => self.task.recv.part(part.start, part.len()),
+            true => Ok(self.task.recv.part(part.start, part.len())),
             false => self.buffer(access, rank, Side::Recv, part),
         }
     }
 
+    /// The one way to a peer's memory. Equal fingerprints are no bound on it, since they may hold hashes.
     #[inline]
-    fn buffer<'s>(&'s self, access: &'s Access, rank: usize, side: Side, part: &Range<usize>) -> SpanMut<'s> {
-        // SAFETY: the ranks made the same call, so the part lies in what `rank` exposed. See the type for the rest.
-        unsafe { access.peer(rank, side, self.locations.get(rank)[side as usize], part.end) }
-            .part(part.start, part.len())
+    fn buffer<'s>(&'s self, access: &'s Access, rank: usize, side: Side, part: &Range<usize>) -> Result<SpanMut<'s>> {
+        // SAFETY: the location is the one that `rank` published. See the type for the rest.
+        let whole = unsafe { access.peer(rank, side, self.locations.get(rank)[side as usize]) };
+        if part.end > whole.len() {
+            return Err(self.overrun(rank, whole.len(), part.end));
+        }
+        Ok(whole.part(part.start, part.len()))
+    }
+
+    #[cold]
+    fn overrun(&self, rank: usize, published: usize, needed: usize) -> Error {
+        let own = self.task.world.rank;
+        let predicate = format_args!("gave a buffer of {published} bytes, where the call of rank {own} needs {needed}");
+        Error::of_rank(ErrorKind::Mismatch, rank, predicate)
     }
 }
 

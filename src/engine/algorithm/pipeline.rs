@@ -94,7 +94,7 @@ impl<'a> Pipeline<'a, '_> {
         let (windows, access) = (&self.windows, &neighbours.enter()?);
         for (area, part) in stage.operands.iter().map(|operand| (operand.area, operand.parts[0])) {
             for piece in windows.pieces(window, part.interval) {
-                let input = neighbours.input(access, part.rank, &windows.input(&piece).range_in(self.task.send));
+                let input = neighbours.input(access, part.rank, &windows.input(&piece).range_in(self.task.send))?;
                 self.fold.prepare(windows.room(area, window, piece.interval), input);
             }
         }
@@ -108,7 +108,8 @@ impl<'a> Pipeline<'a, '_> {
         let own = stage.operands[0].parts.iter().filter(|part| part.rank == self.task.world.rank);
         for share in own.chain(&stage.sends) {
             for piece in windows.pieces(window, share.interval) {
-                let output = neighbours.output(access, share.rank, &windows.output(&piece).range_in(*self.task.recv));
+                let output =
+                    neighbours.output(access, share.rank, &windows.output(&piece).range_in(*self.task.recv))?;
                 output.copy_from(windows.data(stage.source, window, piece.interval));
             }
         }
@@ -152,7 +153,7 @@ impl<'a> Pipeline<'a, '_> {
             let held = |area| windows.data(area, window, target.interval);
             let data = match (neighbours, &access) {
                 (Some(them), Some(access)) => {
-                    them.input(access, operand.parts[0].rank, &held(0).range_in(self.task.send))
+                    them.input(access, operand.parts[0].rank, &held(0).range_in(self.task.send))?
                 }
                 (Some(_), None) => held(operand.area),
                 _ if self.is_at_hand(stage, operand) => held(stage.source),

@@ -15,7 +15,7 @@ use super::neighbours::{self, Neighbours, all_gather};
 use super::{broadcast, movement, pipeline};
 use crate::engine::endpoint::sharing::{Access, Exposure};
 use crate::engine::endpoint::{Endpoint, Exchange};
-use crate::memory::{Gate, GateName};
+use crate::memory::{Gate, GateName, Span};
 use crate::operation::{Call, Extent, Pattern, Reduction, Side, Task, World};
 use crate::os::random;
 use crate::{Result, Transport};
@@ -214,16 +214,23 @@ impl Work<'_, '_> {
         let (len, skipped) = (fold.whole(block(world)), if pushes { 0 } else { range.start });
         let output = |part: &Range<usize>| self.task.recv.part(part.start - skipped, part.len());
         let push = |access: &Access, part: &Range<usize>| {
-            for peer in world.peers().filter(|_| pushes) {
-                self.neighbours.output(access, peer, part).copy_from(*output(part));
+            if pushes {
+                for peer in world.peers() {
+                    self.neighbours.output(access, peer, part)?.copy_from(*output(part));
+                }
             }
+            Ok(())
         };
         if fold.reads_inputs_in_place() {
+            // The fold has no way to refuse an operand, so the whole range is asked for first.
+            let access = self.neighbours.enter()?;
+            world.peers().try_for_each(|peer| self.neighbours.input(&access, peer, &range).map(drop))?;
+            drop(access);
             return self.in_parts(range, len, |access, part| {
-                fold.run_on(scratch, output(&part), world.ranks, &|rank| self.neighbours.input(access, rank, &part))?;
+                let operand = |rank| self.neighbours.input(access, rank, &part).unwrap_or(Span::EMPTY);
+                fold.run_on(scratch, output(&part), world.ranks, &operand)?;
                 fold.conclude(output(&part), world.ranks);
-                push(access, &part);
-                Ok(())
+                push(access, &part)
             });
         }
         // The caller's code may take any time, so it works on copies, and a peer that fails need not wait for it.
@@ -232,10 +239,12 @@ impl Work<'_, '_> {
             let copy = |rank: usize| copies.part(rank * block(world), part.len());
             self.exchange.note_progress()?;
             let access = self.neighbours.enter()?;
-            (0..world.ranks).for_each(|rank| fold.prepare(copy(rank), self.neighbours.input(&access, rank, &part)));
+            for rank in 0..world.ranks {
+                fold.prepare(copy(rank), self.neighbours.input(&access, rank, &part)?);
+            }
             drop(access);
             fold.run_on(scratch, output(&part), world.ranks, &|rank| *copy(rank))?;
-            push(&self.neighbours.enter()?, &part);
+            push(&self.neighbours.enter()?, &part)?;
         }
         Ok(())
     }
@@ -245,10 +254,10 @@ impl Work<'_, '_> {
         self.in_parts(self.share(), 4 * BLOCK, |access, part| {
             let own = self.task.recv.part(part.start, part.len());
             if world.rank != root {
-                own.copy_from(self.neighbours.input(access, root, &part));
+                own.copy_from(self.neighbours.input(access, root, &part)?);
             }
             for peer in world.peers().filter(|&peer| peer != root) {
-                self.neighbours.output(access, peer, &part).copy_from(*own);
+                self.neighbours.output(access, peer, &part)?.copy_from(*own);
             }
             Ok(())
         })
@@ -259,7 +268,7 @@ impl Work<'_, '_> {
         self.neighbours.ranks().try_for_each(|rank| {
             let output = self.task.blocks(rank).recv;
             self.in_parts(start..start + output.len(), STRETCH, |access, part| {
-                output.part(part.start - start, part.len()).copy_from(self.neighbours.input(access, rank, &part));
+                output.part(part.start - start, part.len()).copy_from(self.neighbours.input(access, rank, &part)?);
                 Ok(())
             })
         })
@@ -273,8 +282,8 @@ impl Work<'_, '_> {
             let ours = self.task.blocks(peer);
             self.in_parts(if world.rank < peer { own.start..middle } else { middle..own.end }, BLOCK, |access, part| {
                 let (offset, spare) = (part.start - own.start, spare.part(0, part.len()));
-                spare.copy_from(self.neighbours.input(access, peer, &part));
-                self.neighbours.output(access, peer, &part).copy_from(ours.send.part(offset, part.len()));
+                spare.copy_from(self.neighbours.input(access, peer, &part)?);
+                self.neighbours.output(access, peer, &part)?.copy_from(ours.send.part(offset, part.len()));
                 ours.recv.part(offset, part.len()).copy_from(*spare);
                 Ok(())
             })

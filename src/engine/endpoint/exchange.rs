@@ -415,7 +415,8 @@ impl Exchange<'_> {
             // All of one step's messages have the same label.
             let copy = self.memory.scratch.label.take(text.len());
             copy.copy_from(Span::of(text.as_bytes()));
-            self.list_send(peer, Note::Label(call.label()).into(), *copy, LabelHash::MAX_TEXT);
+            let note = Note::Label { label: call.label(), abandoned: call.label().abandoned() };
+            self.list_send(peer, note.into(), *copy, LabelHash::MAX_TEXT);
         }
         if let Some(note) = self.peers.notes.take_wait(peer, self.number) {
             self.list_send(peer, note.into(), Span::EMPTY, 1);

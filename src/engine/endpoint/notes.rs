@@ -149,7 +149,9 @@ impl Notes {
     /// Takes in a note from `peer` that came during the call `number`.
     pub fn hear(&mut self, peer: usize, note: Note, data: Span, number: u64) {
         match note {
-            Note::Label(label) => drop(data.read(|text| label.remember(&String::from_utf8_lossy(text)))),
+            Note::Label { label, abandoned } => {
+                data.read(|text| label.remember(&String::from_utf8_lossy(text), abandoned));
+            }
             Note::Waited { rank, nanoseconds } if rank == self.rank => {
                 let reported = &mut self.peers[peer].reported;
                 *reported = reported.saturating_add(nanoseconds);

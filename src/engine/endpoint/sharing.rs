@@ -35,13 +35,20 @@ struct Window {
 #[derive(Debug)]
 pub struct Registration(Weak<Sharing>, u64);
 
-/// Where a buffer lies: in a window, from an offset; or among threads, at an address.
+/// Where a buffer lies: in a window, from an offset; or among threads, at an address. Its owner publishes it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Location {
     /// The window's number, or 0 if peers cannot reach the buffer.
     pub window: u64,
     offset: u64,
+    len: u64,
+}
+
+impl Location {
+    pub fn starts_with(self, other: Self) -> bool {
+        self.window == other.window && self.offset == other.offset
+    }
 }
 
 impl Sharing {
@@ -103,7 +110,7 @@ impl Exposure<'_> {
             None if self.gate.is_some() => (u64::MAX, 0),
             None => return Location::default(),
         };
-        Location { window, offset: (span.address() - start) as u64 }
+        Location { window, offset: (span.address() - start) as u64, len: span.len() as u64 }
     }
 
     /// Opens the way to the peers' buffers. Among threads, it fails once any has revoked its own.
@@ -137,16 +144,18 @@ pub struct Access<'a> {
 }
 
 impl Access<'_> {
-    /// The `len` bytes at `location`, which is in the window that holds this rank's own buffer on `side`.
+    /// The buffer at `location`, which is in the window that holds this rank's own buffer on `side`.
     ///
     /// # Safety
-    /// `rank` exposed them for this call. A receive buffer alone is written, and no byte while another rank uses it.
+    /// `rank` published `location` for this call. A receive buffer alone is written, and no byte while another rank uses it.
     #[inline]
-    pub unsafe fn peer(&self, rank: usize, side: Side, location: Location, len: usize) -> SpanMut<'_> {
+    pub unsafe fn peer(&self, rank: usize, side: Side, location: Location) -> SpanMut<'_> {
+        let len = location.len as usize;
         let segment = || self.windows[side as usize].as_ref()?.peers[rank].as_ref();
         // SAFETY: the caller's promise. A thread that fails closes the gate.
         unsafe {
             match &self.pass {
+                _ if location.window == 0 => SpanMut::EMPTY,
                 Some(pass) => pass.span(location.offset as usize, len),
                 None => segment().map_or(SpanMut::EMPTY, |each| each.span().part(location.offset as usize, len)),
             }

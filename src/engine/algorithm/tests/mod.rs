@@ -246,3 +246,36 @@ fn find_mismatches<T>(prepare: impl Fn(&[Engine]) -> T) {
         assert!(engines.iter().all(|engine| engine.control.completed() == 0));
     }
 }
+
+/// Rank 1 shows the fingerprint of rank 0's call, but its buffers are an eighth as long.
+#[test]
+fn a_thread_never_reaches_past_the_buffers_that_its_peer_published() {
+    const FLOATS: usize = 64 << 10;
+    for operation in [AllReduce, ReduceScatter, AllGather, AllToAll, Broadcast] {
+        let settings = Config::new().timeout(Duration::from_secs(20)).resolve().unwrap();
+        let engines = Engine::local(vec![settings; 2]).unwrap();
+        let run = |engine: &Engine, len: usize| {
+            let mut memory = vec![engine.world().rank as f32 + 1.0; FLOATS];
+            let mut full = vec![0f32; FLOATS];
+            let task = |buffer| {
+                let mut task = Task::in_place(operation, engine.world(), Unit::of::<f32>(), buffer, 0).unwrap();
+                if matches!(operation, AllReduce | ReduceScatter) {
+                    task.reduce_with(Reduction::BuiltIn(Op::Sum)).unwrap();
+                }
+                task
+            };
+            let mut given = task(SpanMut::of(&mut memory[..len]));
+            given.call = task(SpanMut::of(&mut full)).call;
+            let outcome = engine.run(&given);
+            drop(given);
+            assert!(memory[len..].iter().all(|&value| value == 2.0), "{operation}");
+            outcome
+        };
+        let error = std::thread::scope(|scope| {
+            scope.spawn(|| run(&engines[1], FLOATS / 8).unwrap_err());
+            run(&engines[0], FLOATS).unwrap_err()
+        });
+        assert_eq!((error.kind(), error.rank()), (ErrorKind::Mismatch, Some(1)), "{error}");
+        assert!(error.to_string().contains("gave a buffer of"), "{error}");
+    }
+}
