@@ -29,7 +29,10 @@ mod _native {
     use crate::config::{Config, check_id, new_id, parse_id};
     use crate::error::OrRaise;
     #[pymodule_export]
-    use crate::lightgbm::{attach_lightgbm, detach_lightgbm, set_lightgbm_starting_score};
+    use crate::lightgbm::{
+        LightgbmDraws, attach_lightgbm, begin_lightgbm_round, detach_lightgbm, end_lightgbm_round, follow_lightgbm,
+        set_lightgbm_starting_score,
+    };
     #[pymodule_export]
     use crate::request::Request;
     #[pymodule_export]

@@ -5,16 +5,26 @@
 //! throws a C++ exception, as LightGBM's own sockets do at the same places, and its C API catches that.
 #![allow(unsafe_code)]
 
+mod binned;
+mod draws;
+mod follower;
+mod partition;
+mod split;
+
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::{ptr, slice};
+use std::{fmt, fs, ptr, slice};
 
-use nccl_stub::{DataType, Error, Op, RawBuffer, RawBufferMut, Result, bytemuck};
+use nccl_stub::{DataType, Error, ErrorKind, Op, RawBuffer, RawBufferMut, bytemuck};
 use pyo3::prelude::*;
 
+use self::binned::Binned;
+pub use self::draws::LightgbmDraws;
+use self::follower::{Follower, Limits, Message, Sample};
 use crate::communicator::Communicator;
-use crate::error::refusal;
+use crate::error::{exception, refusal};
 use crate::waiting::conclude;
 
 /// Folds `bytes` bytes of the first buffer into the second.
@@ -22,14 +32,51 @@ type Reduce = unsafe extern "C-unwind" fn(next: *const u8, total: *mut u8, type_
 /// The C++ library's `std::__throw_runtime_error`.
 type Throw = unsafe extern "C-unwind" fn(message: *const c_char) -> !;
 
+/// Why a callback stopped LightGBM.
+enum Failure {
+    Call(Error),
+    Raised(PyErr),
+    /// What LightGBM gave that the follower does not know it to give.
+    Unexpected(&'static str),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Call(error)
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Call(error) => error.fmt(formatter),
+            Self::Raised(error) => error.fmt(formatter),
+            Self::Unexpected(what) => write!(formatter, "this version of LightGBM cannot be followed: it gave {what}"),
+        }
+    }
+}
+
+impl Failure {
+    fn raise<T>(self, py: Python<'_>) -> PyResult<T> {
+        match self {
+            Self::Call(error) => conclude(py, Err(error)),
+            Self::Raised(error) => Err(error),
+            Self::Unexpected(_) => Err(exception(py, ErrorKind::Unavailable, None, self)),
+        }
+    }
+}
+
 struct Network {
     comm: Arc<nccl_stub::Communicator>,
     throw: Throw,
-    failure: Option<Error>,
+    failure: Option<Failure>,
     /// Whether LightGBM has reduced a histogram, which only its distributed learners do.
     has_reduced: bool,
-    /// What this rank sends in its next call, in place of its own rows' starting score.
+    /// What this rank sends in place of its own rows' starting score.
     starting_score: Option<f64>,
+    follower: Option<Follower>,
+    /// The size of the records that the last call reduced, if it was the first half of a large all-reduce.
+    reduced_size: Option<usize>,
     /// Reused, so that a call does not allocate it.
     counts: Vec<usize>,
     /// For each reducer's address and type size, the type whose sum it is.
@@ -55,33 +102,77 @@ pub fn attach_lightgbm(py: Python<'_>, comm: &Communicator, throw: usize) -> PyR
         failure: None,
         has_reduced: false,
         starting_score: None,
+        follower: None,
+        reduced_size: None,
         counts: Vec::new(),
         sums: Vec::new(),
     }));
     Ok(((reduce_scatter as *const ()).expose_provenance(), (all_gather as *const ()).expose_provenance()))
 }
 
-/// Makes the model start from `score`. LightGBM's next call must be the one that averages the ranks' starting scores.
+/// Makes the model start from `score`, for an objective whose only 8-byte message between trees is each rank's own.
 ///
-/// That average gives a shard of ten rows the same say as one of a million, and no parameter replaces it.
+/// LightGBM's average of those gives a shard of ten rows the same say as one of a million.
 #[pyfunction]
 pub fn set_lightgbm_starting_score(score: f64) {
     NETWORK.with_borrow_mut(|network| network.as_mut().map(|network| network.starting_score = Some(score)));
 }
 
+/// Has the trees of this thread's network followed and corrected. `path` is the binary file of the training set.
+#[pyfunction]
+pub fn follow_lightgbm(py: Python<'_>, path: PathBuf, percentiles: Option<Py<PyAny>>) -> PyResult<()> {
+    let Some(binned) = py.detach(|| fs::read(path).map(Binned::parse))? else {
+        return Failure::Unexpected("a binary Dataset that is cut short, or has another layout").raise(py);
+    };
+    NETWORK.with_borrow_mut(|network| {
+        let network = network.as_mut().ok_or_else(|| refusal(py, "this thread's LightGBM has no network"))?;
+        network.follower = Some(Follower::new(binned, percentiles));
+        Ok(())
+    })
+}
+
+/// Tells the follower how the next round's trees are grown. With no `is_drawn`, they are grown on all the rows.
+#[pyfunction]
+pub fn begin_lightgbm_round(py: Python<'_>, limits: Limits, is_drawn: Option<&[u8]>, is_exact: bool) -> PyResult<()> {
+    with_follower(py, |follower| {
+        if is_drawn.is_some_and(|is_drawn| is_drawn.len() != follower.rows()) {
+            return Err(refusal(py, "the sample does not have a byte for each row"));
+        }
+        follower.begin_round(limits, is_drawn.map(|is_drawn| Sample { is_drawn: is_drawn.to_vec(), is_exact }));
+        Ok(())
+    })
+}
+
+/// Checks that the follower saw the round's last tree end, and says whether any of its trees has a split.
+#[pyfunction]
+pub fn end_lightgbm_round(py: Python<'_>) -> PyResult<bool> {
+    with_follower(py, |follower| follower.end_round().or_else(|failure| failure.raise(py)))
+}
+
+fn with_follower<T>(py: Python<'_>, call: impl FnOnce(&mut Follower) -> PyResult<T>) -> PyResult<T> {
+    NETWORK.with_borrow_mut(|network| {
+        let follower = network.as_mut().and_then(|network| network.follower.as_mut());
+        call(follower.ok_or_else(|| refusal(py, "this thread's LightGBM is not followed"))?)
+    })
+}
+
 /// Lets go of the communicator, and says whether a histogram was reduced. Raises the first failure of a callback.
 #[pyfunction]
 pub fn detach_lightgbm(py: Python<'_>) -> PyResult<bool> {
-    let network = NETWORK.take();
-    conclude(
-        py,
-        py.detach(|| network.map_or(Ok(false), |network| network.failure.map_or(Ok(network.has_reduced), Err))),
-    )
+    let Some(Network { comm, failure, has_reduced, .. }) = NETWORK.take() else {
+        return Ok(false);
+    };
+    // Dropping the last handle of a communicator waits for its threads.
+    py.detach(|| drop(comm));
+    match failure {
+        Some(failure) => failure.raise(py),
+        None => conclude(py, Ok(has_reduced)),
+    }
 }
 
 /// Runs one callback, and throws if it fails. With no network, LightGBM has none either, and makes no call.
 #[inline]
-fn serve(call: impl FnOnce(&mut Network) -> Result<()>) {
+fn serve(call: impl FnOnce(&mut Network) -> Result<(), Failure>) {
     let failed = NETWORK.with_borrow_mut(|network| {
         let network = network.as_mut()?;
         let error = call(network).err()?;
@@ -106,20 +197,24 @@ unsafe extern "C-unwind" fn all_gather(
     output: *mut u8,
     _capacity: i32,
 ) {
-    serve(|Network { comm, counts, starting_score, .. }| {
-        let score = starting_score.take().filter(|_| own_bytes as usize == size_of::<f64>()).map(f64::to_ne_bytes);
+    serve(|Network { comm, counts, starting_score, follower, reduced_size, .. }| {
+        let is_score =
+            own_bytes as usize == size_of::<f64>() && !follower.as_ref().is_some_and(Follower::expects_leaves);
+        let score = if is_score { starting_score.map(f64::to_ne_bytes) } else { None };
         let input = score.as_ref().map_or(input, |score| score.as_ptr());
         // SAFETY: LightGBM passes a length for each rank, and an output with room for them all. Its all-reduce
         // passes the start of the output as the input, which `copy` allows.
-        let (lengths, mut whole) = unsafe {
+        let (lengths, whole) = unsafe {
             let lengths = slice::from_raw_parts(lengths, ranks as usize);
             ptr::copy(input, output.add(total(&lengths[..comm.rank()])), own_bytes as usize);
-            (lengths, RawBufferMut::host(DataType::U8, output.cast(), total(lengths))?)
+            (lengths, slice::from_raw_parts_mut(output, total(lengths)))
         };
         match lengths.iter().all(|&length| length == own_bytes) {
-            true => comm.all_gather_in_place(&mut whole),
-            false => comm.all_gather_v_in_place(&mut whole, count(counts, lengths, 1)),
+            true => comm.all_gather_in_place(whole)?,
+            false => comm.all_gather_v_in_place(whole, count(counts, lengths, 1))?,
         }
+        let message = Message { bytes: whole, own_bytes: own_bytes as usize, reduced_size: reduced_size.take() };
+        follower.as_mut().map_or(Ok(()), |follower| follower.correct(comm, message))
     })
 }
 
@@ -139,6 +234,9 @@ unsafe extern "C-unwind" fn reduce_scatter(
         // SAFETY: LightGBM passes a length for each rank.
         let lengths = unsafe { slice::from_raw_parts(lengths, ranks as usize) };
         let size = type_size as usize;
+        // Histograms are doubles too, but only a percentile's leaves are gathered after they were reduced.
+        let are_leaves = network.follower.as_ref().is_some_and(Follower::expects_leaves);
+        network.reduced_size = (are_leaves || size > size_of::<f64>()).then_some(size);
         let fold = |total: &mut [u8], next: &[u8]| {
             // SAFETY: the slices are equally long, and hold whole elements.
             unsafe { reduce(next.as_ptr(), total.as_mut_ptr(), type_size, total.len() as i32) }
