@@ -40,6 +40,7 @@ mod operation;
 mod os;
 mod reduce;
 mod types;
+mod warning;
 
 pub use comm::{
     Allocate, Batch, Buffer, BufferMut, CallStats, Communicator, Dynamic, FixedPoint, Group, Kernel, Key, Labelled,

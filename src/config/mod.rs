@@ -1,5 +1,6 @@
 //! Settings: what the caller chose, and what the environment fills in.
 
+pub(crate) mod credential;
 pub(crate) mod launcher;
 mod nccl_conf;
 pub(crate) mod text;
@@ -166,14 +167,14 @@ impl Config {
         Self { host_timeout: Some(timeout), ..self }
     }
 
-    /// The secret for ranks that join by address and not by id. Overrides `NCCL_STUB_TOKEN`.
+    /// A secret that every rank must hold, however it joins. Hosts that share no home folder need one, unless the
+    /// ranks join by id. Overrides `NCCL_STUB_TOKEN`.
     pub fn token(self, token: impl Into<String>) -> Self {
         Self { token: Some(Hidden(token.into())), ..self }
     }
 
-    /// Whether to encrypt and authenticate every TCP connection; off by default. It needs the `encrypt` feature, and
-    /// a [token](Self::token) unless the ranks join by id. NCCL's own traffic is not covered.
-    /// Overrides `NCCL_STUB_ENCRYPT`.
+    /// Whether to encrypt and authenticate every TCP connection; off by default. It needs the `encrypt` feature.
+    /// NCCL's own traffic is not covered. Overrides `NCCL_STUB_ENCRYPT`.
     pub fn encrypt(self, encrypt: bool) -> Self {
         Self { encrypt: Some(encrypt), ..self }
     }
@@ -220,6 +221,7 @@ impl Config {
         const SECONDS: &str = "a positive number of seconds";
         const ADDRESS: &str = "host, host:port or [IPv6]:port";
 
+        warnings_switch()?;
         variables::warn_of_unknown();
         if self.timeout.is_some_and(|timeout| timeout.is_zero()) {
             return Err(Error::config("the timeout is zero: expected a positive duration"));
@@ -276,6 +278,15 @@ impl Config {
 
 /// Longer timeouts are cut to this, so that adding one to the clock cannot overflow.
 pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+fn warnings_switch() -> Result<Option<bool>> {
+    text::parsed("NCCL_STUB_WARNINGS", "1 or 0", switch)
+}
+
+/// A bad value leaves them on, and is refused with the other settings.
+pub(crate) fn are_warnings_on() -> bool {
+    !matches!(warnings_switch(), Ok(Some(false)))
+}
 
 fn seconds(text: &str) -> Option<Duration> {
     Duration::try_from_secs_f64(text.parse().ok()?).ok().filter(|duration| !duration.is_zero())

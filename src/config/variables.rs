@@ -24,6 +24,7 @@ const KNOWN: &[&str] = &[
     "NCCL_STUB_TIMEOUT",
     "NCCL_STUB_TOKEN",
     "NCCL_STUB_TRANSPORT",
+    "NCCL_STUB_WARNINGS",
 ];
 
 /// Whether `name` is ours, as opposed to NCCL's or a launcher's.
@@ -67,7 +68,7 @@ pub(crate) fn unknown() -> impl Iterator<Item = UnknownVariable> {
 pub(super) fn warn_of_unknown() {
     static HAS_WARNED: AtomicBool = AtomicBool::new(false);
     if !HAS_WARNED.swap(true, Ordering::Relaxed) {
-        unknown().for_each(|unknown| tracing::warn!("{unknown}"));
+        unknown().for_each(crate::warning::warn);
     }
 }
 

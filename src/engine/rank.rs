@@ -86,7 +86,7 @@ impl Engine {
             false => Ok(engine),
         };
         connected.map(Self::start).and_then(await_admission).map_err(|error| {
-            tracing::warn!(%error, "join failed");
+            tracing::info!(%error, "join failed");
             error.context("join failed")
         })
     }

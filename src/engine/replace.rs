@@ -41,7 +41,7 @@ impl Engine {
                 return Err(self.control.aborted("interrupted").context("replace failed"));
             }
             Err(error) => {
-                tracing::warn!(%error, "going on without replacements");
+                crate::warning::warn(format_args!("going on without replacements: {error}"));
                 // The number after the last rank stands for the replacements, and any survivor can exclude it.
                 let replacements = RankSet::of(survivors.world().ranks);
                 survivors.control.update(|knowledge| knowledge.membership.exclude(replacements));

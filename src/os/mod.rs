@@ -8,6 +8,7 @@ mod descriptors;
 pub(crate) mod elf;
 mod exclusive;
 mod fork;
+mod key_file;
 #[cfg(all(feature = "nccl", target_os = "linux"))]
 pub(crate) mod library;
 mod memory_file;
@@ -24,11 +25,13 @@ mod socket;
 mod stopwatch;
 mod sync;
 mod thread;
+mod user;
 
 pub(crate) use carrier::interfaces_with_carrier;
 pub(crate) use descriptors::descriptor_limit;
 pub(crate) use exclusive::{Exclusive, Turn, reentry};
 pub(crate) use fork::Birthplace;
+pub(crate) use key_file::read_or_create_key;
 pub(crate) use memory_file::{committed_memory_file, receive_file, send_file};
 pub(crate) use pages::Pages;
 pub(crate) use peer::socket_maker;
@@ -41,3 +44,4 @@ pub(crate) use socket::{Socket, is_out_of_descriptors, is_reset, silence_limit};
 pub(crate) use stopwatch::Stopwatch;
 pub(crate) use sync::{lock, wait_until};
 pub(crate) use thread::{spawn, thread_token};
+pub(crate) use user::{can_recognise_user, is_same_user};

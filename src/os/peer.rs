@@ -1,22 +1,29 @@
 //! Asks the kernel who is behind a socket.
 
-/// The id of the process that made a socket pair which this process inherited.
+use std::io;
+
+/// The process at the other end of a local socket. Its id is 0 if it is in a namespace that this one cannot see.
 #[cfg(target_os = "linux")]
 #[allow(unsafe_code)]
-pub(crate) fn socket_maker(descriptor: i32) -> std::io::Result<u32> {
-    let mut maker = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    let mut size = size_of_val(&maker) as libc::socklen_t;
+pub(super) fn credentials(descriptor: i32) -> io::Result<libc::ucred> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut size = size_of_val(&peer) as libc::socklen_t;
     // SAFETY: the kernel checks the descriptor, and writes at most `size` bytes.
-    match unsafe {
-        libc::getsockopt(descriptor, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut maker).cast(), &mut size)
-    } {
-        0 if maker.pid > 0 => Ok(maker.pid as u32),
-        0 => Err(std::io::Error::other("its maker is not visible from this process")),
-        _ => Err(std::io::Error::last_os_error()),
+    let status =
+        unsafe { libc::getsockopt(descriptor, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut size) };
+    if status == 0 { Ok(peer) } else { Err(io::Error::last_os_error()) }
+}
+
+/// The id of the process that made a socket pair which this process inherited.
+#[cfg(target_os = "linux")]
+pub(crate) fn socket_maker(descriptor: i32) -> io::Result<u32> {
+    match credentials(descriptor)?.pid {
+        0 => Err(io::Error::other("its maker is not visible from this process")),
+        maker => Ok(maker as u32),
     }
 }
 
 #[cfg(not(target_os = "linux"))]
-pub(crate) fn socket_maker(_descriptor: i32) -> std::io::Result<u32> {
-    Err(std::io::ErrorKind::Unsupported.into())
+pub(crate) fn socket_maker(_descriptor: i32) -> io::Result<u32> {
+    Err(io::ErrorKind::Unsupported.into())
 }

@@ -37,6 +37,8 @@ pub fn test_under(test: &str, wrapper: &[&str], role: impl ToString) -> Command 
     let mut command = Command::new(words.next().unwrap());
     command.args(words).args([test, "--exact", "--include-ignored", "--nocapture", "--quiet"]);
     command.env(ROLE, role.to_string()).env("NCCL_SOCKET_IFNAME", "lo").env("NCCL_RAS_ENABLE", "0");
+    // A job may make a key file in its home.
+    command.env("HOME", env!("CARGO_TARGET_TMPDIR"));
     command
 }
 

@@ -6,7 +6,7 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use nccl_stub::ErrorKind::{InvalidConfig, Mismatch};
+use nccl_stub::ErrorKind::Mismatch;
 use nccl_stub::{Communicator, Config, Result, Transport, UniqueId};
 
 use crate::harness::*;
@@ -125,9 +125,10 @@ fn ranks_that_differ_in_encryption_fail_at_the_join() {
 }
 
 #[test]
-fn a_secret_that_can_be_guessed_is_refused() {
-    let launched = |job| [ENCRYPT, ("NCCL_STUB_RANK", "1"), ("NCCL_STUB_RANKS", "2"), job];
-    for job in [("NCCL_STUB_JOB", "nightly"), ("NCCL_COMM_ID", "localhost:1")] {
-        Rank::with(&launched(job)).refuses(Meet::Launcher.join(0, 0, PATIENT)).is(InvalidConfig, "set NCCL_STUB_TOKEN");
-    }
+fn a_job_with_no_token_can_encrypt() {
+    let port = fixed_port().to_string();
+    let variables = [ENCRYPT, ("NCCL_STUB_TRANSPORT", "tcp")];
+    let mut job = Job::of(["0", "1"].map(|rank| crate::secrets::under_torchrun(rank, &port, &variables)));
+    job.ask(Meet::Launcher.join(0, 0, PATIENT));
+    job.ask(SUM);
 }

@@ -16,6 +16,7 @@ mod lost;
 mod replace;
 mod root;
 mod scale;
+mod secrets;
 mod settings;
 mod shared;
 mod shrink;

@@ -30,6 +30,18 @@ pub(crate) fn named_address() -> Result<Option<HostPort>> {
     launch::named_address(&text::variable)
 }
 
+/// The job of the ranks that join by an id which only names `address`.
+pub(crate) fn job_at(address: HostPort) -> Result<JobAddress> {
+    let random_key = text::variable(JOB)?.filter(|key| is_random(key));
+    Ok(JobAddress { random_key, ..JobAddress::new(address, String::new()) })
+}
+
+/// Whether `key` has the form of one that a launcher drew: 128 bits or more, in hexadecimal.
+fn is_random(key: &str) -> bool {
+    let halves = key.split_once('-').unwrap_or((key, ""));
+    hex::decode([halves.0, halves.1].concat()).is_ok_and(|bytes| bytes.len() >= 16)
+}
+
 fn placement_in(lookup: Lookup) -> Result<Option<Placement>> {
     let first_of = |launchers: &'static [Launcher]| launchers.iter().find_map(|it| it.detect(lookup).transpose());
     let chosen = match (first_of(INNERMOST), first_of(&[BARE_RANK]), first_of(SCHEDULERS)) {
@@ -68,6 +80,8 @@ struct Launcher {
     local_rank: Option<&'static str>,
     /// How many ranks this host has.
     local_ranks: Option<&'static str>,
+    /// Holds a key that the launcher draws for each job, and shows to no other user.
+    random_key: Option<&'static str>,
     /// Finds the rendezvous, given the world size.
     job: fn(&Launch, usize) -> Result<JobAddress>,
 }
@@ -90,11 +104,8 @@ const RUN: Launcher = Launcher {
     ranks: &[RANKS],
     local_rank: None,
     local_ranks: None,
-    job: |launch, _| {
-        let key = launch.required(JOB)?;
-        let is_key_random = hex::decode(&key).is_ok_and(|bytes| bytes.len() >= 16);
-        Ok(JobAddress { is_key_random, ..JobAddress::on_this_host(key) })
-    },
+    random_key: Some(JOB),
+    job: |launch, _| launch.required(JOB).map(JobAddress::on_this_host),
 };
 
 const TORCHRUN: Launcher = Launcher {
@@ -105,6 +116,7 @@ const TORCHRUN: Launcher = Launcher {
     ranks: &["WORLD_SIZE"],
     local_rank: Some("LOCAL_RANK"),
     local_ranks: Some("LOCAL_WORLD_SIZE"),
+    random_key: None,
     job: torchrun::job,
 };
 
@@ -116,6 +128,7 @@ const OPEN_MPI: Launcher = Launcher {
     ranks: &["OMPI_COMM_WORLD_SIZE"],
     local_rank: Some("OMPI_COMM_WORLD_LOCAL_RANK"),
     local_ranks: Some("OMPI_COMM_WORLD_LOCAL_SIZE"),
+    random_key: Some(mpi::OPEN_MPI_4_KEY),
     job: mpi::open_mpi_job,
 };
 
@@ -127,6 +140,7 @@ const MPICH: Launcher = Launcher {
     ranks: &["PMI_SIZE"],
     local_rank: Some("MPI_LOCALRANKID"),
     local_ranks: Some("MPI_LOCALNRANKS"),
+    random_key: None,
     job: mpi::mpich_job,
 };
 
@@ -138,6 +152,7 @@ const SRUN: Launcher = Launcher {
     ranks: &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"],
     local_rank: Some("SLURM_LOCALID"),
     local_ranks: None,
+    random_key: None,
     job: slurm::job,
 };
 
@@ -187,6 +202,9 @@ impl Detected<'_> {
                 JobAddress { key: format!("{} {}", launcher.name, address.key), ..address }
             }
         };
+        if let Some(name) = launcher.random_key {
+            address.random_key = (launch.lookup)(name)?.filter(|key| is_random(key));
+        }
         address.rank_variable = Some(launcher.rank);
         address.may_span_hosts = match launcher.local_ranks {
             Some(name) => match launch.number(name)? {

@@ -4,9 +4,11 @@ use super::launch::Launch;
 use super::placement::JobAddress;
 use crate::{Result, os};
 
+pub(super) const OPEN_MPI_4_KEY: &str = "OMPI_MCA_orte_precondition_transports";
+
 pub(super) fn open_mpi_job(launch: &Launch, ranks: usize) -> Result<JobAddress> {
     // Open MPI 4's namespace has only 16 bits that vary, but it also gives each job a random number.
-    let random = launch.optional("OMPI_MCA_orte_precondition_transports")?;
+    let random = launch.optional(OPEN_MPI_4_KEY)?;
     let key = || Ok(format!("{} {random}", launch.required("PMIX_NAMESPACE")?));
     let Some(obstacle) = beyond_this_host(launch, "OMPI_COMM_WORLD_LOCAL_SIZE", ranks)? else {
         return key().map(JobAddress::on_this_host);

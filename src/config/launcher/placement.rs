@@ -19,7 +19,8 @@ pub(crate) struct JobAddress {
     pub host: HostPort,
     /// Text that a job's ranks share, and that differs between jobs on that host.
     pub key: String,
-    pub is_key_random: bool,
+    /// A key that the launcher made at random for this job, and gave to its ranks alone.
+    pub random_key: Option<String>,
     /// Whether `host` is the name of a Slurm node, which need not be a host name.
     pub is_slurm_node: bool,
     /// Whether ranks may be on other hosts, even if this one is told `localhost`.
@@ -32,8 +33,15 @@ pub(crate) struct JobAddress {
 
 impl JobAddress {
     pub fn new(host: HostPort, key: String) -> Self {
-        let (opens, rank_variable) = (None, None);
-        Self { host, key, is_key_random: false, is_slurm_node: false, may_span_hosts: false, opens, rank_variable }
+        Self {
+            host,
+            key,
+            random_key: None,
+            is_slurm_node: false,
+            may_span_hosts: false,
+            opens: None,
+            rank_variable: None,
+        }
     }
 
     pub(super) fn on_this_host(key: String) -> Self {

@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 
 use super::addressing::Addressing;
 use super::connect::{Access, Connected, Network, Origin};
-use super::discovery::{Discovery, REPLY, check_interrupt};
-use super::handshake;
+use super::discovery::{Admitted, Discovery, REPLY, check_interrupt};
+use super::handshake::{self, Secret};
 use super::node::Node;
 use super::peer_info::PeerInfo;
+use super::progress::{SLOW_JOIN, name_ranks, warn_of_slow_join};
 use super::reactor::{Conversation, Reactor, advance};
 use super::rendezvous::Rendezvous;
 use super::server::{ClientMessage, ServerMessage, process_token};
@@ -40,29 +41,34 @@ fn join_as(
     settings: &Settings,
     lasting: &Settings,
 ) -> Result<Connected> {
-    let secret = Arc::new(rendezvous.secret);
-    let listen = |addressing: &Addressing| {
-        let node = Node::open(addressing, &secret, settings)?;
+    let listen = |addressing: &Addressing, secret: &Arc<Secret>| {
+        let node = Node::open(addressing, secret, settings)?;
         let mut info = PeerInfo::behind(node.listeners, addressing, settings)?;
         info.is_survivor = is_survivor;
         Ok((info, node))
     };
-    with_roster(rendezvous, world, settings, listen, |client, Registered { roster, listeners: node, addressing }| {
-        let is_replacement = !is_survivor && roster.iter().any(|info| info.is_survivor);
-        let origin =
-            Some(Origin { ranks: world.ranks, rendezvous: rendezvous.named.as_ref().map(|_| rendezvous.clone()) });
-        let network = Network::joined(Access { node, secret: secret.clone(), addressing }, world, roster, lasting)?;
-        let mut watch = || {
-            client.reactor.wait_for(Duration::ZERO);
-            client.hear().and_then(|_| check_interrupt(world, settings))
-        };
-        let connected = Connected { origin, is_replacement, ..network.connect(settings.timeout, &mut watch)? };
-        client.send(&ClientMessage::Finished(Vec::new()));
-        // The ranks that miss a connection reach their deadline first, and know whom to name.
-        let verdict = client.demand(settings.timeout + REPLY);
-        // If the rendezvous died while it told the ranks, some have joined, and must not take this one for lost.
-        verdict.inspect_err(|error| drop(connected.control.fail(error.clone()))).map(|_| connected)
-    })
+    with_roster(
+        rendezvous,
+        world,
+        settings,
+        listen,
+        |client, Registered { roster, listeners: node, addressing, secret }| {
+            let is_replacement = !is_survivor && roster.iter().any(|info| info.is_survivor);
+            let origin =
+                Some(Origin { ranks: world.ranks, rendezvous: rendezvous.named.as_ref().map(|_| rendezvous.clone()) });
+            let network = Network::joined(Access { node, secret, addressing }, world, roster, lasting)?;
+            let mut watch = || {
+                client.reactor.wait_for(Duration::ZERO);
+                client.hear().and_then(|_| check_interrupt(world, settings))
+            };
+            let connected = Connected { origin, is_replacement, ..network.connect(settings.timeout, &mut watch)? };
+            client.send(&ClientMessage::Finished(Vec::new()));
+            // The ranks that miss a connection reach their deadline first, and know whom to name.
+            let verdict = client.demand(settings.timeout + REPLY);
+            // If the rendezvous died while it told the ranks, some have joined, and must not take this one for lost.
+            verdict.inspect_err(|error| drop(connected.control.fail(error.clone()))).map(|_| connected)
+        },
+    )
 }
 
 /// What a rank has once all have come to the rendezvous.
@@ -70,6 +76,8 @@ pub struct Registered<L> {
     pub roster: Vec<PeerInfo>,
     pub listeners: L,
     pub addressing: Addressing,
+    /// What the ranks prove to each other.
+    pub secret: Arc<Secret>,
 }
 
 /// Registers what `listen` opens with the rendezvous, and runs `work` once all ranks have. A failure reaches them all.
@@ -77,17 +85,19 @@ pub fn with_roster<L, T>(
     rendezvous: &Rendezvous,
     world: World,
     settings: &Settings,
-    listen: impl FnOnce(&Addressing) -> Result<(PeerInfo, L)>,
+    listen: impl FnOnce(&Addressing, &Arc<Secret>) -> Result<(PeerInfo, L)>,
     work: impl FnOnce(&mut Client, Registered<L>) -> Result<T>,
 ) -> Result<T> {
     let (reactor, mut server, mut waited) = (&Reactor::default(), None, Stopwatch::start());
-    let socket = Discovery { reactor, rendezvous, world, settings }.connect(&mut server, &mut waited)?;
+    let Admitted { socket, ticket } =
+        Discovery { reactor, rendezvous, world, settings }.connect(&mut server, &mut waited)?;
+    let secret = Arc::new(ticket.job_secret(settings));
     let addressing = Addressing::new(&socket, rendezvous.is_private, settings);
-    let mut client = Client::new(Discovery { reactor, rendezvous, world, settings }, socket)?;
+    let mut client = Client::new(Discovery { reactor, rendezvous, world, settings }, socket, waited)?;
     let patience = settings.timeout.saturating_sub(waited.read());
     let registered = addressing.and_then(|addressing| {
-        let (info, listeners) = listen(&addressing)?;
-        Ok(Registered { roster: client.register(info, patience)?, listeners, addressing })
+        let (info, listeners) = listen(&addressing, &secret)?;
+        Ok(Registered { roster: client.register(info, &secret, patience)?, listeners, addressing, secret })
     });
     registered.and_then(|registered| work(&mut client, registered)).map_err(|error| {
         let error = client.share(error);
@@ -111,6 +121,16 @@ pub struct Client<'a> {
     hosted_by: Option<usize>,
     /// Whether the rendezvous has reported a failure, or is past reporting any.
     has_verdict: bool,
+    /// Runs from the start of the join.
+    waited: Stopwatch,
+    slowness: Slowness,
+}
+
+/// How far a rank is with saying whom it is waiting for.
+enum Slowness {
+    AsksAt(Duration),
+    AskedAt(Duration),
+    HasSaid,
 }
 
 /// A rendezvous with too few descriptors for a connection to every rank has some of them call now and then.
@@ -121,8 +141,10 @@ enum Contact<'a> {
 }
 
 impl<'a> Client<'a> {
-    fn new(discovery: Discovery<'a>, socket: Socket) -> Result<Self> {
+    fn new(discovery: Discovery<'a>, socket: Socket, mut waited: Stopwatch) -> Result<Self> {
         let Discovery { reactor, rendezvous, world, settings } = discovery;
+        // If the rendezvous itself came late, the other ranks are only now finding it.
+        let asks_at = if waited.read() < SLOW_JOIN { SLOW_JOIN } else { waited.read() + SLOW_JOIN };
         Ok(Self {
             reactor,
             discovery,
@@ -136,12 +158,15 @@ impl<'a> Client<'a> {
             settings,
             hosted_by: rendezvous.opener(),
             has_verdict: false,
+            waited,
+            slowness: Slowness::AsksAt(asks_at),
         })
     }
 
-    fn register(&mut self, info: PeerInfo, patience: Duration) -> Result<Vec<PeerInfo>> {
+    fn register(&mut self, info: PeerInfo, secret: &Secret, patience: Duration) -> Result<Vec<PeerInfo>> {
         let World { rank, ranks } = self.world;
-        let message = ClientMessage::Join { rank, ranks, process: process_token(), info };
+        let fingerprint = secret.derive(b"fingerprint").prefix();
+        let message = ClientMessage::Join { rank, ranks, process: process_token(), fingerprint, info };
         self.introduction = wire::encode(&message);
         self.send(&message);
         match self.demand(patience)? {
@@ -179,13 +204,19 @@ impl<'a> Client<'a> {
         loop {
             self.contact = match &mut self.contact {
                 Contact::Open(connection) => match self.reactor.receive(connection)? {
-                    Ok(ServerMessage::CallAgain) => self.paused(),
+                    Ok(ServerMessage::CallAgain) => {
+                        // The ranks that keep their connections say who is awaited.
+                        self.slowness = Slowness::HasSaid;
+                        self.paused()
+                    }
                     answer => return Some(answer),
                 },
                 Contact::Paused { until } if Instant::now() < *until => return None,
                 Contact::Paused { .. } => {
                     let (discovery, address) = (self.discovery, self.address);
-                    Contact::Calling(Box::pin(async move { discovery.call(address).await }))
+                    Contact::Calling(Box::pin(
+                        async move { discovery.call(address).await.map(|admitted| admitted.socket) },
+                    ))
                 }
                 Contact::Calling(call) => match advance(call)? {
                     Ok(socket) => {
@@ -212,6 +243,8 @@ impl<'a> Client<'a> {
         while let Some(answer) = self.receive() {
             match answer {
                 Ok(ServerMessage::HostedBy(rank)) => self.hosted_by = Some(rank),
+                Ok(ServerMessage::Awaited(ranks)) if ranks.is_empty() => self.slowness = Slowness::HasSaid,
+                Ok(ServerMessage::Awaited(ranks)) => self.say_awaited(&name_ranks(&ranks)),
                 Ok(ServerMessage::Failed(error)) => {
                     self.has_verdict = true;
                     return Err(error.into());
@@ -222,7 +255,31 @@ impl<'a> Client<'a> {
                 }
             }
         }
+        self.watch_slowness();
         Ok(None)
+    }
+
+    /// Asks who is awaited once the join has become slow.
+    fn watch_slowness(&mut self) {
+        let now = self.waited.read();
+        match self.slowness {
+            Slowness::AsksAt(due) if now >= due => {
+                self.send(&ClientMessage::WhoIsAwaited);
+                self.slowness = Slowness::AskedAt(now);
+            }
+            Slowness::AskedAt(asked) if now >= asked + 2 * REPLY => {
+                let holder = self.hosted_by.map_or("the rendezvous".to_owned(), |rank| format!("rank {rank}"));
+                self.say_awaited(&format!("{holder}, which does not answer"));
+            }
+            _ => {}
+        }
+    }
+
+    fn say_awaited(&mut self, awaited: &str) {
+        if !matches!(self.slowness, Slowness::HasSaid) {
+            warn_of_slow_join(self.world.rank, awaited, self.settings.timeout);
+        }
+        self.slowness = Slowness::HasSaid;
     }
 
     fn next(&mut self, patience: Duration) -> Result<Option<ServerMessage>> {

@@ -5,9 +5,12 @@ use std::io::{self, ErrorKind as IoKind};
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
+use super::admission::{Refusals, Ticket};
 use super::dial;
 use super::handshake;
 use super::lookup::{self, Host};
+use super::network;
+use super::progress::{SLOW_JOIN, warn_of_slow_join};
 use super::reactor::{Conversation, Reactor, advance, advance_all};
 use super::rendezvous::Rendezvous;
 use super::server::{ClientMessage, Server};
@@ -15,7 +18,7 @@ use crate::config::{Settings, launcher};
 use crate::engine::wire::{self, Framed};
 use crate::operation::World;
 use crate::os::{self, Socket, Stopwatch};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, warning};
 
 /// How long a running rendezvous can take to answer.
 pub const REPLY: Duration = Duration::from_secs(1);
@@ -37,6 +40,12 @@ pub struct Discovery<'a> {
     pub settings: &'a Settings,
 }
 
+/// A connection to the rendezvous, and what let it in.
+pub struct Admitted {
+    pub socket: Socket,
+    pub ticket: Ticket,
+}
+
 /// What is known of the rendezvous's host.
 struct Lookup {
     hosts: Vec<Host>,
@@ -46,8 +55,8 @@ struct Lookup {
 
 impl Discovery<'_> {
     /// Connects to the rendezvous. If this rank is the one to open it, it is put in `server`.
-    pub fn connect(&self, server: &mut Option<Server>, waited: &mut Stopwatch) -> Result<Socket> {
-        self.rendezvous.check(self.settings)?;
+    pub fn connect(&self, server: &mut Option<Server>, waited: &mut Stopwatch) -> Result<Admitted> {
+        network::family()?;
         if !self.rendezvous.is_opened_by(self.world.rank) {
             return self.find(None, waited);
         }
@@ -62,17 +71,18 @@ impl Discovery<'_> {
         self.find(Some(reached?), waited)
     }
 
-    pub async fn call(&self, address: SocketAddr) -> io::Result<Socket> {
+    pub async fn call(&self, address: SocketAddr) -> io::Result<Admitted> {
         let socket = self.reactor.dial(address).await?;
         socket.set_tcp_nodelay(true).and_then(|()| socket.watch_host(self.settings.host_timeout))?;
-        handshake::connect(self.reactor, &socket, &self.rendezvous.server_secret()).await.map(|()| socket)
+        let ticket = self.rendezvous.admission.enter(self.reactor, &socket, self.settings).await?;
+        Ok(Admitted { socket, ticket })
     }
 
     /// If this job's rendezvous is open already, nothing tells the two jobs' other ranks apart, so both must fail.
     fn refuse_duplicate(&self, taken: &[SocketAddr]) -> Result<()> {
         let deadline = Cell::new(Instant::now() + REPLY);
         let call = |&address| Box::pin(dial::until(self.reactor, &deadline, self.call(address))) as Conversation<'_, _>;
-        let mut calls: Vec<_> = taken.iter().map(call).collect();
+        let mut calls: Vec<Conversation<'_, io::Result<Admitted>>> = taken.iter().map(call).collect();
         let first = loop {
             match advance_all(&mut calls).into_iter().find_map(Result::ok) {
                 Some(first) => break first,
@@ -87,7 +97,7 @@ impl Discovery<'_> {
             self.world.rank
         );
         let error = Error::of_rank(ErrorKind::Mismatch, self.world.rank, predicate);
-        Framed::new(first).send(&wire::encode(&ClientMessage::Duplicate((&error).into())));
+        Framed::new(first.socket).send(&wire::encode(&ClientMessage::Duplicate((&error).into())));
         Err(error)
     }
 
@@ -113,17 +123,27 @@ impl Discovery<'_> {
     }
 
     /// Tries `addresses` after a `pause`.
-    async fn round(&self, addresses: Vec<SocketAddr>, pause: Duration) -> Result<Socket, Vec<(SocketAddr, io::Error)>> {
+    async fn round(
+        &self,
+        addresses: Vec<SocketAddr>,
+        pause: Duration,
+        refusals: &Refusals,
+    ) -> Result<Admitted, Vec<(SocketAddr, io::Error)>> {
         self.reactor.pause(pause).await;
         let call = |address| -> Conversation<'_, _> {
-            Box::pin(async move { self.call(address).await.map_err(|cause| (address, cause)) })
+            Box::pin(async move {
+                let outcome = self.call(address).await;
+                outcome.inspect_err(|cause| refusals.note(address, cause)).map_err(|cause| (address, cause))
+            })
         };
         self.reactor.first_of(addresses.into_iter().map(call)).await
     }
 
     /// Calls until the rendezvous answers, at `own` if this rank has opened it.
-    fn find(&self, own: Option<Vec<SocketAddr>>, waited: &mut Stopwatch) -> Result<Socket> {
+    fn find(&self, own: Option<Vec<SocketAddr>>, waited: &mut Stopwatch) -> Result<Admitted> {
         let Self { reactor, rendezvous, world, settings } = *self;
+        let refusals = Refusals::default();
+        let mut has_warned = false;
         let look_up = |hosts, pause, now| Box::pin(self.look_up(hosts, pause, now > DOUBT)) as Conversation<'_, Lookup>;
         let mut lookup = own.is_none().then(|| look_up(rendezvous.hosts.clone(), Duration::ZERO, Duration::ZERO));
         let (mut addresses, mut unresolved, mut causes) = (own.unwrap_or_default(), Vec::new(), None);
@@ -133,7 +153,7 @@ impl Discovery<'_> {
             let now = waited.read();
             if let Some(found) = lookup.as_mut().and_then(advance) {
                 if unresolved.is_empty() && found.addresses.is_empty() {
-                    tracing::warn!(causes = found.failures.join("; "), "waiting for the rendezvous's name");
+                    warning::warn(format_args!("waiting for the rendezvous's name: {}", found.failures.join("; ")));
                 }
                 (addresses, unresolved) = (rendezvous.addresses(&found.addresses), found.failures);
                 // A name may also move, as when the pod behind it is started again.
@@ -143,20 +163,35 @@ impl Discovery<'_> {
             if !addresses.is_empty() && (rounds.is_empty() || newest.is_some_and(|newest| now > newest + 2 * REPLY)) {
                 let pause = (now / 8).clamp(Duration::from_micros(500), Duration::from_millis(100));
                 rounds.truncate(1);
-                rounds.push(Box::pin(self.round(addresses.clone(), newest.map_or(Duration::ZERO, |_| pause))));
+                rounds.push(Box::pin(self.round(
+                    addresses.clone(),
+                    newest.map_or(Duration::ZERO, |_| pause),
+                    &refusals,
+                )));
                 newest = Some(now);
             }
             for outcome in advance_all(&mut rounds) {
                 match outcome {
-                    Ok(socket) => return Ok(socket),
+                    Ok(admitted) => return Ok(admitted),
                     Err(failures) => causes = Some(self.judge(&failures, &unresolved)?),
                 }
                 reactor.wake_at(Instant::now());
             }
-            if now >= settings.timeout {
+            if let Some(cause) = refusals.verdict() {
+                return Err(unusable(&cause));
+            }
+            let all_causes = || {
                 let silence = if addresses.is_empty() { "the lookup of its name has not ended" } else { "no answer" };
-                let causes = unresolved.into_iter().chain(causes).reduce(|all, cause| format!("{all}; {cause}"));
-                return Err(self.timed_out(causes.as_deref().unwrap_or(silence)));
+                let known = unresolved.iter().chain(&causes).cloned().reduce(|all, cause| format!("{all}; {cause}"));
+                known.unwrap_or_else(|| silence.to_owned())
+            };
+            if now >= settings.timeout {
+                return Err(self.timed_out(&all_causes()));
+            }
+            if now >= SLOW_JOIN && !has_warned {
+                has_warned = true;
+                let awaited = format_args!("{} to open the rendezvous ({})", self.opener_name(), all_causes());
+                warn_of_slow_join(world.rank, awaited, settings.timeout);
             }
             check_interrupt(world, settings)?;
             reactor.wait();
@@ -172,7 +207,7 @@ impl Discovery<'_> {
         if any(os::is_out_of_descriptors) {
             Err(Error::new(ErrorKind::System, format_args!("cannot reach the rendezvous: {causes}")))
         } else if any(is_refusal) && self.rendezvous.ports.len() == 1 {
-            Err(Error::new(ErrorKind::Protocol, format_args!("the rendezvous cannot be used: {causes}")))
+            Err(unusable(&causes))
         } else if self.rendezvous.named.is_none() && unresolved.is_empty() && !any(handshake::was_hung_up) {
             let why = "the id was used already, or its maker has exited or cannot be reached";
             Err(Error::new(ErrorKind::RankLost, format_args!("{why}: {causes}")))
@@ -184,11 +219,21 @@ impl Discovery<'_> {
     fn timed_out(&self, causes: &str) -> Error {
         let timeout = self.settings.timeout;
         let predicate = format!("opened no rendezvous that answers (timed out after {timeout:?}): {causes}");
-        let subject = match (self.rendezvous.opener(), &self.rendezvous.named) {
-            (Some(rank), _) => return Error::of_rank(ErrorKind::Timeout, rank, predicate),
+        match self.rendezvous.opener() {
+            Some(rank) => Error::of_rank(ErrorKind::Timeout, rank, predicate),
+            None => Error::new(ErrorKind::Timeout, format_args!("{} {predicate}", self.opener_name())),
+        }
+    }
+
+    fn opener_name(&self) -> String {
+        match (self.rendezvous.opener(), &self.rendezvous.named) {
+            (Some(rank), _) => format!("rank {rank}"),
             (None, Some(named)) => format!("the first task on {}", named.host),
             (None, None) => "the id's maker".into(),
-        };
-        Error::new(ErrorKind::Timeout, format_args!("{subject} {predicate}"))
+        }
     }
+}
+
+fn unusable(causes: &str) -> Error {
+    Error::new(ErrorKind::Protocol, format_args!("the rendezvous cannot be used: {causes}"))
 }

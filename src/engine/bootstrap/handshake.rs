@@ -17,7 +17,7 @@ use crate::{Error, Result};
 /// Opens every connection and every id.
 pub const MARK: [u8; 8] = *b"ncclstub";
 /// Changes with any change to the wire. It is sent in native order, as data is, so it checks that too.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Secret {
@@ -63,10 +63,22 @@ impl Secret {
 /// This layout stays the same in every version, so that a different one can be refused by name.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Greeting {
+pub struct Greeting {
     mark: [u8; 8],
     version: u32,
     nonce: [u8; 16],
+}
+
+/// What a rendezvous says of itself to anyone, after the greeting. From any other listener it is all zeros.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Notice {
+    /// The job's public name.
+    pub job: [u8; 16],
+    /// Names the local socket at which the same user can get the secret. It is zeros if there is none.
+    pub desk: [u8; 16],
+    /// Whether the secret comes from the user's key file.
+    pub takes_key_file: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -85,7 +97,15 @@ struct Proven {
 
 /// The caller's side. `InvalidData` means that the listener is not of this job.
 pub async fn connect(reactor: &Reactor, socket: &Socket, secret: &Secret) -> io::Result<()> {
-    let refused = |why: &str| Err(io::Error::new(IoKind::InvalidData, why));
+    let (greeting, _) = hear_greeting(reactor, socket).await?;
+    if prove(reactor, socket, &greeting, secret).await? {
+        return Ok(());
+    }
+    refused("it belongs to another job, or NCCL_STUB_TOKEN differs")
+}
+
+/// The first half of [`connect`].
+pub async fn hear_greeting(reactor: &Reactor, socket: &Socket) -> io::Result<(Greeting, Notice)> {
     let greeting: Greeting = reactor.read(socket).await?;
     if greeting.mark != MARK {
         return refused("another program listens there");
@@ -96,26 +116,44 @@ pub async fn connect(reactor: &Reactor, socket: &Socket, secret: &Secret) -> io:
             greeting.version
         ));
     }
+    Ok((greeting, reactor.read(socket).await?))
+}
+
+/// The second half of [`connect`]. It returns whether the listener holds `secret` too.
+pub async fn prove(reactor: &Reactor, socket: &Socket, greeting: &Greeting, secret: &Secret) -> io::Result<bool> {
     let claim = Claim { nonce: os::random().map_err(io::Error::other)?, encrypts: secret.encrypts_on(socket).into() };
-    let proof = secret.proof(b"caller", &greeting, &claim).finalize().into_bytes().into();
+    let proof = secret.proof(b"caller", greeting, &claim).finalize().into_bytes().into();
     reactor.write(socket, &Proven { claim, proof }).await?;
     let answer: [u8; 32] = reactor.read(socket).await?;
-    let says = |word| secret.proof(word, &greeting, &claim).verify_slice(&answer).is_ok();
+    let says = |word| secret.proof(word, greeting, &claim).verify_slice(&answer).is_ok();
     if says(b"answer") {
-        encrypt_if_claimed(reactor, socket, secret, &greeting, &claim, true).await
+        encrypt_if_claimed(reactor, socket, secret, greeting, &claim, true).await.map(|()| true)
     } else if says(b"cannot") && claim.encrypts != 0 {
         refused("it was built without the `encrypt` feature, which NCCL_STUB_ENCRYPT needs")
     } else if says(b"cannot") {
         refused("it requires encryption: set NCCL_STUB_ENCRYPT alike on all ranks")
     } else {
-        refused("it belongs to another job, or NCCL_STUB_TOKEN differs")
+        Ok(false)
     }
+}
+
+fn refused<T>(why: &str) -> io::Result<T> {
+    Err(io::Error::new(IoKind::InvalidData, why))
 }
 
 /// The listener's side. It returns the index of the one of `secrets` that the caller holds.
 pub async fn accept(reactor: &Reactor, socket: &Socket, secrets: &[Secret]) -> io::Result<usize> {
+    accept_with(reactor, socket, &Notice::zeroed(), secrets).await
+}
+
+/// Like [`accept`], for a listener that has a `notice` to give.
+pub async fn accept_with(reactor: &Reactor, socket: &Socket, notice: &Notice, secrets: &[Secret]) -> io::Result<usize> {
+    #[derive(Clone, Copy, Pod, Zeroable)]
+    #[repr(C)]
+    struct Opening(Greeting, Notice);
+
     let greeting = Greeting { mark: MARK, version: VERSION, nonce: os::random().map_err(io::Error::other)? };
-    reactor.write(socket, &greeting).await?;
+    reactor.write(socket, &Opening(greeting, *notice)).await?;
     let Proven { claim, proof } = reactor.read(socket).await?;
     let is_proven = |secret: &Secret| secret.proof(b"caller", &greeting, &claim).verify_slice(&proof).is_ok();
     let Some(index) = secrets.iter().position(is_proven) else {

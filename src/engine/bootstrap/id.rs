@@ -12,7 +12,8 @@ use super::network;
 use super::rendezvous::Rendezvous;
 use super::server;
 use crate::config::Settings;
-use crate::config::launcher::{self, JobAddress};
+use crate::config::credential::Credential;
+use crate::config::launcher;
 use crate::config::text::HostPort;
 use crate::{Config, Error, ErrorKind, Result, os};
 
@@ -22,7 +23,8 @@ const LEN: usize = 128;
 ///
 /// One process makes it and hands it to every rank, as [bytes](Self::as_bytes) or as text. That process
 /// need not be a rank, but must live until all have joined. An id serves one join. Whoever has it can join
-/// the job, so `Debug` does not show it.
+/// the job, so `Debug` does not show it. If its maker or any rank has a [token](Config::token), every rank needs
+/// that token too.
 ///
 /// ```
 /// use nccl_stub::UniqueId;
@@ -39,6 +41,8 @@ pub struct UniqueId([u8; LEN]);
 enum Contents {
     Open {
         secret: [u8; 16],
+        /// Whether the rendezvous asks for a token as well.
+        has_token: bool,
         port: u16,
         hosts: Vec<Host>,
     },
@@ -56,6 +60,7 @@ impl UniqueId {
     /// they have all joined, or at the timeout.
     ///
     /// With `NCCL_STUB_RENDEZVOUS` or `NCCL_COMM_ID` set this starts nothing and gives the same id everywhere, as NCCL does.
+    /// Such an id holds no secret, so the job's is the token, the key of `nccl-stub run`, or the user's key file.
     pub fn with_config(config: &Config) -> Result<Self> {
         Self::open(&config.resolve()?)
     }
@@ -83,7 +88,12 @@ impl UniqueId {
         };
         let secret = os::random()?;
         let id = loop {
-            match Self::encode(&Contents::Open { secret, port, hosts: hosts.clone() }) {
+            match Self::encode(&Contents::Open {
+                secret,
+                has_token: settings.token.is_some(),
+                port,
+                hosts: hosts.clone(),
+            }) {
                 Err(_) if hosts.len() > 1 => hosts.pop(),
                 outcome => break outcome?,
             };
@@ -110,8 +120,10 @@ impl UniqueId {
 
     pub(crate) fn rendezvous(&self, settings: &Settings) -> Result<Rendezvous> {
         Ok(match self.contents()? {
-            Contents::Open { secret, port, hosts } => Rendezvous::of_id(hosts, port, &secret, settings),
-            Contents::Address(address) => Rendezvous::at(&JobAddress::new(address, String::new()), settings),
+            Contents::Open { secret, has_token, port, hosts } => {
+                Rendezvous::of_id(hosts, port, &secret, Credential::with_id(settings, has_token))
+            }
+            Contents::Address(address) => Rendezvous::at(&launcher::job_at(address)?, settings),
         })
     }
 

@@ -4,6 +4,7 @@
 //! listeners stay open, for the links that are made later and for the communicators that are made from this one.
 
 mod addressing;
+mod admission;
 mod client;
 mod connect;
 mod connection;
@@ -21,6 +22,7 @@ mod noise;
 mod peer_info;
 #[cfg(feature = "cli")]
 mod probe;
+mod progress;
 mod reactor;
 mod rendezvous;
 mod server;

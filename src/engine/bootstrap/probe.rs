@@ -58,53 +58,59 @@ pub struct LinkFindings {
 pub fn probe_network(placement: &Placement, settings: &Settings) -> Result<Vec<HostFindings>> {
     let (rendezvous, world) =
         (Rendezvous::at(&placement.address, settings), World::new(placement.rank, placement.ranks)?);
-    let secret_of = |rank: usize| rendezvous.secret.derive(format!("probe {rank}").as_bytes());
-    let listen = |addressing: &Addressing| {
+    let listen = |addressing: &Addressing, _: &_| {
         let listeners = Listeners::open(addressing, settings)?;
         Ok((PeerInfo::behind(listeners.info, addressing, settings)?, listeners))
     };
-    client::with_roster(&rendezvous, world, settings, listen, |client, Registered { roster, listeners, addressing }| {
-        let (reactor, hosts, mut waited) = (client.reactor, ranks_by_host(&roster), Stopwatch::start());
-        let own = hosts.iter().position(|ranks| ranks[0] == world.rank);
-        let test = |to: usize| -> Conversation<'_, LinkFindings> {
-            let (peer, secret, addressing) = (&roster[hosts[to][0]], secret_of(hosts[to][0]), &addressing);
-            Box::pin(async move {
-                let greet = async |socket: &Socket| {
-                    socket.set_tcp_nodelay(true)?;
-                    patiently(reactor, handshake::connect(reactor, socket, &secret)).await
-                };
-                let mut link = LinkFindings { to, ..Default::default() };
-                link.failure = match dial::peer(reactor, peer, addressing, PATIENCE, greet).await {
-                    Ok(socket) => exercise(reactor, &socket, &mut link).await.err(),
-                    Err(cause) => Some(format!("cannot connect {cause}").chars().take(160).collect()),
-                };
-                link
-            })
-        };
-        let mut tests: Vec<_> = (0..own.unwrap_or(0)).rev().take(MOST_LINKS / hosts.len()).map(test).collect();
-        let mut acceptor = listeners.tcp.map(Acceptor::new);
-        let mut links = Some(Vec::new());
-        loop {
-            if let Some(acceptor) = &mut acceptor {
-                let secret = secret_of(world.rank);
-                acceptor.admit(reactor, &mut Vec::new(), |socket| Box::pin(echo(reactor, socket, secret)))?;
+    client::with_roster(
+        &rendezvous,
+        world,
+        settings,
+        listen,
+        |client, Registered { roster, listeners, addressing, secret }| {
+            let secret_of = |rank: usize| secret.derive(format!("probe {rank}").as_bytes());
+            let (reactor, hosts, mut waited) = (client.reactor, ranks_by_host(&roster), Stopwatch::start());
+            let own = hosts.iter().position(|ranks| ranks[0] == world.rank);
+            let test = |to: usize| -> Conversation<'_, LinkFindings> {
+                let (peer, secret, addressing) = (&roster[hosts[to][0]], secret_of(hosts[to][0]), &addressing);
+                Box::pin(async move {
+                    let greet = async |socket: &Socket| {
+                        socket.set_tcp_nodelay(true)?;
+                        patiently(reactor, handshake::connect(reactor, socket, &secret)).await
+                    };
+                    let mut link = LinkFindings { to, ..Default::default() };
+                    link.failure = match dial::peer(reactor, peer, addressing, PATIENCE, greet).await {
+                        Ok(socket) => exercise(reactor, &socket, &mut link).await.err(),
+                        Err(cause) => Some(format!("cannot connect {cause}").chars().take(160).collect()),
+                    };
+                    link
+                })
+            };
+            let mut tests: Vec<_> = (0..own.unwrap_or(0)).rev().take(MOST_LINKS / hosts.len()).map(test).collect();
+            let mut acceptor = listeners.tcp.map(Acceptor::new);
+            let mut links = Some(Vec::new());
+            loop {
+                if let Some(acceptor) = &mut acceptor {
+                    let secret = secret_of(world.rank);
+                    acceptor.admit(reactor, &mut Vec::new(), |socket| Box::pin(echo(reactor, socket, secret)))?;
+                }
+                links.iter_mut().for_each(|links| links.extend(advance_all(&mut tests)));
+                if let Some(mut links) = links.take_if(|_| tests.is_empty()) {
+                    links.sort_by_key(|link| link.to);
+                    let findings = own.map(|own| describe(hosts[own].clone(), links)).transpose()?;
+                    client.send(&ClientMessage::Finished(postcard::to_stdvec(&findings).unwrap_or_default()));
+                }
+                if let Some(ServerMessage::AllFinished(all)) = client.hear()? {
+                    return Ok(all.iter().filter_map(|findings| postcard::from_bytes(findings).ok()?).collect());
+                }
+                if waited.read() > settings.timeout + 4 * PATIENCE {
+                    return Err(Error::new(ErrorKind::Timeout, "some ranks did not finish testing the network"));
+                }
+                check_interrupt(world, settings)?;
+                reactor.wait();
             }
-            links.iter_mut().for_each(|links| links.extend(advance_all(&mut tests)));
-            if let Some(mut links) = links.take_if(|_| tests.is_empty()) {
-                links.sort_by_key(|link| link.to);
-                let findings = own.map(|own| describe(hosts[own].clone(), links)).transpose()?;
-                client.send(&ClientMessage::Finished(postcard::to_stdvec(&findings).unwrap_or_default()));
-            }
-            if let Some(ServerMessage::AllFinished(all)) = client.hear()? {
-                return Ok(all.iter().filter_map(|findings| postcard::from_bytes(findings).ok()?).collect());
-            }
-            if waited.read() > settings.timeout + 4 * PATIENCE {
-                return Err(Error::new(ErrorKind::Timeout, "some ranks did not finish testing the network"));
-            }
-            check_interrupt(world, settings)?;
-            reactor.wait();
-        }
-    })
+        },
+    )
 }
 
 /// Containers under one kernel count as hosts of their own if their addresses differ.

@@ -2,13 +2,15 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use super::admission::Admission;
 use super::handshake::Secret;
 use super::lookup::Host;
 use super::network;
+use crate::Result;
 use crate::config::Settings;
+use crate::config::credential::Credential;
 use crate::config::launcher::JobAddress;
 use crate::os::Socket;
-use crate::{Error, Result};
 
 /// A job that has only a key tries this many ports, which lie below the ones that kernels hand out.
 const CANDIDATES: usize = 8;
@@ -21,8 +23,7 @@ pub struct Rendezvous {
     pub hosts: Vec<Host>,
     /// The rendezvous is on one of these.
     pub ports: Vec<u16>,
-    /// The job's secret.
-    pub secret: Secret,
+    pub admission: Admission,
     /// Whether every rank must be on this host.
     pub is_private: bool,
     /// What a launcher or the user said, if a rank is to open the rendezvous. An id's is open from the start.
@@ -31,44 +32,25 @@ pub struct Rendezvous {
 
 impl Rendezvous {
     /// The rendezvous that an id's maker has opened.
-    pub fn of_id(hosts: Vec<Host>, port: u16, random: &[u8], settings: &Settings) -> Self {
+    pub fn of_id(hosts: Vec<Host>, port: u16, random: &[u8], credential: Credential) -> Self {
         let is_private = hosts.iter().all(|host| host.literal().is_some_and(|all| all.iter().all(IpAddr::is_loopback)));
-        let secret = Secret::from_text(&["id"]).derive(random).encrypting(settings.encrypt);
-        Self { hosts, ports: vec![port], secret, is_private, named: None }
+        let admission = Admission { identity: Secret::from_text(&["id"]).derive(random), credential };
+        Self { hosts, ports: vec![port], admission, is_private, named: None }
     }
 
-    /// A rendezvous at an address that was named, whose secret comes from the token.
+    /// A rendezvous at an address that was named.
     pub fn at(address: &JobAddress, settings: &Settings) -> Self {
-        let token = settings.token.as_ref().map_or("", |token| &token.0);
         let JobAddress { host, key, .. } = address;
-        let is_private = host.is_loopback() && !address.may_span_hosts;
-        if token.is_empty() && !is_private {
-            tracing::warn!(%host, "joining without NCCL_STUB_TOKEN: anyone who can reach that host can join the job");
-        }
         Self {
             hosts: vec![Host::new(&host.host)],
             ports: host.port.map_or_else(|| candidates(key, settings), |port| vec![port]),
-            secret: Secret::from_text(&["secret", key, token]).encrypting(settings.encrypt),
-            is_private,
+            admission: Admission {
+                identity: Secret::from_text(&["address", key]),
+                credential: Credential::at_address(settings, address.random_key.as_deref()),
+            },
+            is_private: host.is_loopback() && !address.may_span_hosts,
             named: Some(address.clone()),
         }
-    }
-
-    /// Refuses settings with which no rank could join.
-    pub fn check(&self, settings: &Settings) -> Result<()> {
-        let is_guessable = self.named.as_ref().is_some_and(|named| !named.is_key_random) && settings.token.is_none();
-        if settings.encrypt && is_guessable {
-            return Err(Error::config(
-                "NCCL_STUB_ENCRYPT needs a secret that cannot be guessed: set NCCL_STUB_TOKEN to the same long random \
-                 text on every rank",
-            ));
-        }
-        network::family().map(drop)
-    }
-
-    /// What the rendezvous and its clients prove. A rank's listener on a candidate port cannot pass for the server.
-    pub fn server_secret(&self) -> Secret {
-        self.secret.derive(b"rendezvous")
     }
 
     /// The rank that opens the rendezvous, if that is known beforehand.

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::handshake::{self, Acceptor, Secret};
+use super::admission::{Desk, Doorkeeper};
+use super::handshake::Acceptor;
 use super::peer_info::PeerInfo;
 use super::reactor::{Conversation, Reactor};
 use super::rendezvous::Rendezvous;
@@ -38,8 +39,12 @@ pub enum ClientMessage {
         rank: usize,
         ranks: usize,
         process: u64,
+        /// Follows from the secret that this rank will prove to the others.
+        fingerprint: [u8; 16],
         info: PeerInfo,
     },
+    /// This rank has waited long, and asks for whom.
+    WhoIsAwaited,
     /// This rank's deadline has come. Only the rendezvous knows whom to name.
     Overdue(Duration),
     /// This rank has done what it does with the roster, and has this to tell the others.
@@ -55,6 +60,7 @@ pub enum ServerMessage {
     HostedBy(usize),
     Roster(Vec<PeerInfo>),
     AllFinished(Vec<Vec<u8>>),
+    Awaited(Vec<usize>),
     /// There is no descriptor to spare for this connection: hang up, and call again for the next answer.
     CallAgain,
     Failed(WireError),
@@ -79,9 +85,10 @@ fn spawn(listener: Socket, rendezvous: &Rendezvous, settings: &Settings, flags: 
         room: (os::descriptor_limit() / 4).max(os::descriptor_limit().saturating_sub(512)),
         ..State::default()
     };
-    // A rank that does not encrypt is let in, so that all can be told of the mismatch.
-    let (secret, settings) = (rendezvous.server_secret().encrypting(false), settings.clone());
-    os::spawn("nccl-stub-serve", move || serve(listener, secret, state, &settings, &flags))
+    let keeps_to_this_host = rendezvous.is_private && settings.advertise.is_none();
+    let (doorkeeper, desk) = Doorkeeper::new(&rendezvous.admission, keeps_to_this_host)?;
+    let settings = settings.clone();
+    os::spawn("nccl-stub-serve", move || serve(listener, &doorkeeper, desk, state, &settings, &flags))
 }
 
 /// The rendezvous that a rank runs. Dropping it frees the port for the next job.
@@ -132,6 +139,7 @@ struct State {
     /// Whether the maker of the id asked for encryption. If not, the ranks may still all do so.
     requires_encryption: bool,
     is_first_encrypted: bool,
+    first_fingerprint: [u8; 16],
     rank_variable: Option<&'static str>,
     /// Empty until the first rank says how large the world is.
     roster: Vec<Option<PeerInfo>>,
@@ -148,7 +156,14 @@ struct State {
     last_told: Option<Instant>,
 }
 
-fn serve(listener: Socket, secret: Secret, mut state: State, settings: &Settings, flags: &Flags) {
+fn serve(
+    listener: Socket,
+    doorkeeper: &Doorkeeper,
+    desk: Option<Desk>,
+    mut state: State,
+    settings: &Settings,
+    flags: &Flags,
+) {
     let (reactor, mut unused) = (&Reactor::default(), Stopwatch::start());
     // A rank that is turned away here calls again, so none needs a place kept for it.
     let mut acceptor = Some(Acceptor::new(listener));
@@ -157,7 +172,7 @@ fn serve(listener: Socket, secret: Secret, mut state: State, settings: &Settings
     let greet = |socket: Socket| -> Conversation<'_, _> {
         Box::pin(async move {
             socket.set_tcp_nodelay(true).and_then(|()| socket.watch_host(settings.host_timeout))?;
-            handshake::accept(reactor, &socket, &[secret]).await?;
+            doorkeeper.check(reactor, &socket).await?;
             Ok(Registration { connection: Framed::new(socket), rank: None, is_dismissed: false })
         })
     };
@@ -168,6 +183,9 @@ fn serve(listener: Socket, secret: Secret, mut state: State, settings: &Settings
         if let Some(Err(error)) =
             acceptor.as_mut().filter(|_| has_room).map(|acceptor| acceptor.admit(reactor, &mut clients, greet))
         {
+            state.fail(error.context("the rendezvous failed"));
+        }
+        if let Some(Err(error)) = desk.as_ref().map(|desk| desk.serve(reactor)) {
             state.fail(error.context("the rendezvous failed"));
         }
         let must_stop = flags.must_stop.load(Ordering::Relaxed);
@@ -291,10 +309,12 @@ impl State {
                 {
                     self.dismiss(client, None)
                 }
-                (Ok(ClientMessage::Join { rank, ranks, process, info }), None) => {
+                (Ok(ClientMessage::Join { rank, ranks, process, fingerprint, info }), None) => {
                     (client.rank, self.arrivals) = (Some(rank), self.arrivals + 1);
                     World::new(rank, ranks)
-                        .and_then(|world| self.register(world, info, client.connection.socket().is_encrypted()))
+                        .and_then(|world| {
+                            self.register(world, info, fingerprint, client.connection.socket().is_encrypted())
+                        })
                         .unwrap_or_else(|error| self.fail(error));
                     match self.hosted_by {
                         Some(host) => client.connection.send(&wire::encode(&ServerMessage::HostedBy(host))),
@@ -305,6 +325,9 @@ impl State {
                         None if self.hosted_by == Some(rank) => {}
                         None => self.dismiss(client, Some(rank)),
                     }
+                }
+                (Ok(ClientMessage::WhoIsAwaited), Some(rank)) => {
+                    client.connection.send(&wire::encode(&ServerMessage::Awaited(self.awaited_by(rank))));
                 }
                 (Ok(ClientMessage::Overdue(timeout)), Some(rank)) => {
                     self.straggler(rank, timeout).into_iter().for_each(|error| self.fail(error));
@@ -334,6 +357,16 @@ impl State {
         true
     }
 
+    /// The ranks that have yet to come, or if all have, the others that have yet to connect to their peers.
+    fn awaited_by(&self, waiter: usize) -> Vec<usize> {
+        let ranks = 0..self.roster.len();
+        if self.is_full() {
+            ranks.filter(|rank| *rank != waiter && !self.finished.contains_key(rank)).collect()
+        } else {
+            ranks.filter(|&rank| self.roster[rank].is_none()).collect()
+        }
+    }
+
     /// Names the rank that `waiter` is waiting for, unless its answer is already on its way.
     fn straggler(&self, waiter: usize, timeout: Duration) -> Option<Error> {
         let mut ranks = 0..self.roster.len();
@@ -347,10 +380,15 @@ impl State {
             .map(|rank| Error::of_rank(ErrorKind::Timeout, rank, predicate))
     }
 
-    fn register(&mut self, world: World, info: PeerInfo, is_encrypted: bool) -> Result<()> {
+    fn register(&mut self, world: World, info: PeerInfo, fingerprint: [u8; 16], is_encrypted: bool) -> Result<()> {
         if self.roster.is_empty() {
             (self.roster, self.first_rank) = (vec![None; world.ranks], world.rank);
             self.is_first_encrypted = is_encrypted;
+            self.first_fingerprint = fingerprint;
+        }
+        if fingerprint != self.first_fingerprint {
+            let first = (self.first_rank, "join with one NCCL_STUB_TOKEN, or none".to_owned());
+            return Err(Error::mismatch(first, (world.rank, "join with another".to_owned())));
         }
         if self.requires_encryption && !is_encrypted {
             let predicate = "joined without encryption (NCCL_STUB_ENCRYPT), which the id's maker asked for";

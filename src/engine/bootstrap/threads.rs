@@ -10,6 +10,7 @@ use super::discovery::check_interrupt;
 use super::handshake::Secret;
 use super::id::UniqueId;
 use super::peer_info::PeerInfo;
+use super::progress::{SLOW_JOIN, name_ranks, warn_of_slow_join};
 use super::server::{MISMATCH_LINGER, check_rank, never_joined};
 use crate::config::Settings;
 use crate::engine::control::Control;
@@ -67,6 +68,15 @@ struct PendingJoin {
     ended: Condvar,
 }
 
+impl PendingJoin {
+    fn absent(&self) -> Vec<usize> {
+        match &*lock(&self.phase) {
+            JoinPhase::Waiting(members) => (0..members.len()).filter(|&rank| members[rank].is_none()).collect(),
+            JoinPhase::Ended(_) => Vec::new(),
+        }
+    }
+}
+
 enum JoinPhase {
     Waiting(Vec<Option<(PeerInfo, Settings)>>),
     Ended(Result<Vec<Option<Connected>>>),
@@ -109,6 +119,7 @@ pub fn meet(name: &str, world: World, settings: &Settings, watch: &mut dyn FnMut
     });
     drop(joins);
 
+    let mut has_warned = false;
     loop {
         let has_ended = |phase: &mut JoinPhase| matches!(phase, JoinPhase::Ended(_));
         let nap = settings.timeout.min(Settings::INTERRUPT_PERIOD);
@@ -118,6 +129,13 @@ pub fn meet(name: &str, world: World, settings: &Settings, watch: &mut dyn FnMut
         }
         let trouble = watch().and_then(|()| check_interrupt(world, settings)).err();
         let is_overdue = waited.read() >= patience;
+        if !has_warned && !is_overdue && waited.read() >= SLOW_JOIN {
+            has_warned = true;
+            let absent = join.absent();
+            if !absent.is_empty() {
+                warn_of_slow_join(world.rank, name_ranks(&absent), settings.timeout);
+            }
+        }
         conclude(&mut lock(&PENDING_JOINS), &mut |members| {
             let absent = || (0..members.len()).filter(|&rank| members[rank].is_none()).collect::<Vec<_>>();
             let overdue = || {

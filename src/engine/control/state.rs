@@ -224,7 +224,7 @@ impl Control {
     }
 
     fn log_failure(&self, error: &Error) {
-        tracing::warn!(rank = self.world.rank, %error, "the communicator failed");
+        crate::warning::warn(format_args!("the communicator failed: {error}"));
     }
 
     pub fn abort(&self, reason: &str) -> Error {

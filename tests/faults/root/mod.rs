@@ -5,6 +5,7 @@ mod containers;
 mod host;
 mod networks;
 mod recovery;
+mod secrets;
 mod switch;
 
 pub use switch::Switch;
