@@ -18,7 +18,7 @@ const ENCRYPT: (&str, &str) = ("NCCL_STUB_ENCRYPT", "1");
 type Meddling = fn(usize, &mut Vec<u8>);
 
 /// Passes connections on to `port`. Returns its own address, and all the bytes that it has seen.
-fn forwarder(port: u16, meddle: Meddling) -> (String, Arc<Mutex<Vec<u8>>>) {
+pub fn forwarder(port: u16, meddle: Meddling) -> (String, Arc<Mutex<Vec<u8>>>) {
     let (listener, capture) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Mutex<Vec<u8>>>::default());
     let (address, seen) = (listener.local_addr().unwrap().to_string(), capture.clone());
     let copy = move |mut from: TcpStream, mut to: TcpStream| {

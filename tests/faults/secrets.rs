@@ -111,3 +111,19 @@ fn an_id_that_names_an_address_is_the_same_everywhere_and_takes_the_key_of_run()
         job.succeeds();
     });
 }
+
+#[test]
+#[cfg(all(feature = "encrypt", not(nccl_stub_portable)))]
+fn a_listener_on_another_candidate_port_cannot_stand_between_a_rank_and_its_rendezvous() {
+    let [job, real] = [fixed_port(), fixed_port()];
+    let rank = |rank, ports| {
+        under_torchrun(rank, &job.to_string(), &[("NCCL_STUB_PORTS", ports), ("NCCL_STUB_TRANSPORT", "shm")])
+    };
+    let ports = real.to_string();
+    let mut opener = rank("0", &ports);
+    opener.tell(Meet::Launcher.join(0, 0, PATIENT));
+    let (relay, _) = crate::encrypted::forwarder(real, |_, _| ());
+    let mut misled = rank("1", relay.rsplit(':').next().unwrap());
+    is_turned_away(&mut misled, Meet::Launcher.join(0, 0, PATIENT), "shares no secret");
+    rank("1", &ports).ask(Meet::Launcher.join(0, 0, PATIENT));
+}

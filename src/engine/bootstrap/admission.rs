@@ -7,6 +7,7 @@
 use std::cell::Cell;
 use std::fmt;
 use std::io::{self, ErrorKind as IoKind, IoSlice};
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use bytemuck::Zeroable;
@@ -25,8 +26,13 @@ pub struct Ticket([u8; 32]);
 
 impl Ticket {
     /// A rank's listener on a candidate port has another secret, and so cannot pass for the rendezvous.
-    fn rendezvous_secret(&self) -> Secret {
-        Secret::from_text(&["rendezvous"]).derive(&self.0)
+    ///
+    /// Any user of the host can take a candidate port that comes before the rendezvous's, pass a rank's handshake on, and
+    /// keep the connection. So `notice` can tie the secret to the `listener`'s address, on which the ends then differ.
+    fn rendezvous_secret(&self, notice: &Notice, listener: SocketAddr) -> Secret {
+        let port = if notice.binds_port != 0 { listener.port().to_string() } else { String::new() };
+        let ip = if notice.binds_ip != 0 { listener.ip().to_canonical().to_string() } else { String::new() };
+        Secret::from_text(&["rendezvous", &port, &ip]).derive(&self.0)
     }
 
     /// What ranks prove to each other. Their token counts here even if the rendezvous asked for none.
@@ -42,6 +48,8 @@ pub struct Admission {
     /// Tells the job from others. Only an id's cannot be guessed.
     pub identity: Secret,
     pub credential: Credential,
+    /// Whether the rendezvous is on whichever of several ports was free.
+    pub is_on_candidate_port: bool,
 }
 
 impl Admission {
@@ -85,7 +93,7 @@ impl Admission {
         let (ticket, doubt) = self.find_ticket(reactor, &notice).await?;
         // A rank with no ticket goes through with it too, since only the answer shows that the rendezvous is still open.
         let ticket = ticket.unwrap_or(Ticket(os::random().map_err(io::Error::other)?));
-        let secret = ticket.rendezvous_secret().encrypting(settings.encrypt);
+        let secret = ticket.rendezvous_secret(&notice, socket.peer()?).encrypting(settings.encrypt);
         if handshake::prove(reactor, socket, &greeting, &secret).await? {
             return Ok(ticket);
         }
@@ -153,7 +161,13 @@ pub struct Desk {
 impl Doorkeeper {
     /// A job that `keeps_to_this_host` leaves the home folder alone, if it can have a desk.
     pub fn new(admission: &Admission, keeps_to_this_host: bool) -> Result<(Self, Option<Desk>)> {
-        let mut notice = Notice { job: admission.tag(), ..Notice::zeroed() };
+        let mut notice = Notice {
+            job: admission.tag(),
+            // A port that the user named may be behind a forwarder, and between hosts an address may be translated.
+            binds_port: admission.is_on_candidate_port.into(),
+            binds_ip: (admission.is_on_candidate_port && keeps_to_this_host).into(),
+            ..Notice::zeroed()
+        };
         if let Some(ticket) = admission.own_ticket() {
             return Ok((Self { ticket, notice, key_trouble: None, has_warned: Cell::new(false) }, None));
         }
@@ -190,7 +204,8 @@ impl Doorkeeper {
     /// be told of the mismatch.
     pub async fn check(&self, reactor: &Reactor, socket: &Socket) -> io::Result<()> {
         let caller = socket.peer()?.ip().to_canonical();
-        let outcome = handshake::accept_with(reactor, socket, &self.notice, &[self.ticket.rendezvous_secret()]).await;
+        let secret = self.ticket.rendezvous_secret(&self.notice, socket.local()?);
+        let outcome = handshake::accept_with(reactor, socket, &self.notice, &[secret]).await;
         let is_refused = outcome.as_ref().is_err_and(|cause| cause.kind() == IoKind::PermissionDenied);
         if is_refused && !self.has_warned.replace(true) {
             let trouble = self.key_trouble.as_ref().map(|trouble| format!(" Here {trouble}.")).unwrap_or_default();

@@ -78,7 +78,11 @@ pub struct Notice {
     /// Names the local socket at which the same user can get the secret. It is zeros if there is none.
     pub desk: [u8; 16],
     /// Whether the secret comes from the user's key file.
-    pub takes_key_file: u32,
+    pub takes_key_file: u8,
+    /// Whether a proof holds only for the port, and for the IP address, at which the listener was reached.
+    pub binds_port: u8,
+    pub binds_ip: u8,
+    pub unused: u8,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

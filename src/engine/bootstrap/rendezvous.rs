@@ -34,7 +34,8 @@ impl Rendezvous {
     /// The rendezvous that an id's maker has opened.
     pub fn of_id(hosts: Vec<Host>, port: u16, random: &[u8], credential: Credential) -> Self {
         let is_private = hosts.iter().all(|host| host.literal().is_some_and(|all| all.iter().all(IpAddr::is_loopback)));
-        let admission = Admission { identity: Secret::from_text(&["id"]).derive(random), credential };
+        let admission =
+            Admission { identity: Secret::from_text(&["id"]).derive(random), credential, is_on_candidate_port: false };
         Self { hosts, ports: vec![port], admission, is_private, named: None }
     }
 
@@ -47,6 +48,7 @@ impl Rendezvous {
             admission: Admission {
                 identity: Secret::from_text(&["address", key]),
                 credential: Credential::at_address(settings, address.random_key.as_deref()),
+                is_on_candidate_port: host.port.is_none(),
             },
             is_private: host.is_loopback() && !address.may_span_hosts,
             named: Some(address.clone()),
