@@ -9,6 +9,7 @@ mod cpu;
 #[cfg(all(feature = "cuda", target_os = "linux"))]
 mod device;
 mod memory;
+mod objects;
 mod pairing;
 mod panics;
 mod races;
