@@ -1,12 +1,13 @@
 """Shared buffers, through the buffer protocol and DLPack."""
 
 import gc
+import os
 
 import nccl_stub
 import numpy as np
 import pytest
 from nccl_stub import Communicator
-from support import launched
+from support import launched, output_of, program
 
 
 def sums_in_place():
@@ -59,3 +60,41 @@ def test_bad_requests_are_errors_that_leave_the_communicator_usable():
         with pytest.raises(nccl_stub.Error, match=words):
             comm.alloc_shared(count, dtype)
     comm.barrier()
+
+
+def forks_with_a_shared_buffer():
+    comm = Communicator.from_env()
+    values = np.asarray(comm.alloc_shared(100_000, "i64"))
+    values[:] = 1
+    reader, writer = os.pipe()
+    if (child := os.fork()) == 0:
+        values[:50_000] = 7
+        os.read(reader, 1)
+        os._exit(0 if values.sum() == 7 * 50_000 + 50_000 else 1)
+    values[50_000:] = 2
+    comm.all_reduce_in_place(values[50_000:])
+    os.write(writer, b"!")
+    assert os.waitpid(child, 0)[1] == 0, "the child saw its parent's writes"
+    comm.all_reduce_in_place(values)
+    assert values[[0, -1]].tolist() == [2, 8]
+    with open("/proc/self/maps") as maps:
+        assert any(line.startswith(f"{values.ctypes.data:x}-") and " rw-s " in line for line in maps)
+
+
+def test_a_forked_child_has_a_copy_of_its_own():
+    launched(2, forks_with_a_shared_buffer)
+
+
+def allocates_alone():
+    def resident():
+        with open("/proc/self/statm") as statm:
+            return int(statm.read().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+    (comm,) = Communicator.local(1)
+    before = resident()
+    buffer = comm.alloc_shared(32 << 20, "u8")
+    assert resident() - before >= len(buffer)
+
+
+def test_a_buffer_that_is_not_shared_counts_as_in_use_at_once():
+    output_of(program(allocates_alone))

@@ -88,7 +88,8 @@ pub(super) struct Account {
 pub(super) struct Ledger {
     world: World,
     waits: Arc<Waits>,
-    accounts: Mutex<BTreeMap<LabelHash, Account>>,
+    /// By the label's whole text, so that a label that is used again is not hashed again.
+    accounts: Mutex<BTreeMap<Box<str>, Account>>,
 }
 
 struct Timer {
@@ -116,11 +117,15 @@ impl Ledger {
     }
 
     pub fn account(&self, text: &str) -> Account {
-        let (label, mut accounts) = (LabelHash::of(text), lock(&self.accounts));
-        if accounts.len() <= MAX_LABELS || accounts.contains_key(&label) {
-            return accounts.entry(label).or_insert_with(|| Account::new(text)).clone();
+        let mut accounts = lock(&self.accounts);
+        if let Some(account) = accounts.get(text) {
+            return account.clone();
         }
-        let others = accounts.entry(LabelHash::of(OTHER_LABELS)).or_insert_with(|| Account::new(OTHER_LABELS));
+        if accounts.len() <= MAX_LABELS {
+            return accounts.entry(text.into()).or_insert(Account::new(text)).clone();
+        }
+        let others = accounts.entry(OTHER_LABELS.into()).or_insert_with(|| Account::new(OTHER_LABELS));
+        let label = LabelHash::of(text);
         Account { label, text: label.remember(text, 0), rows: others.rows.clone() }
     }
 

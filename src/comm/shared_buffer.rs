@@ -21,7 +21,7 @@ const MAX_ALIGNMENT: usize = 4096;
 /// Host memory from [`Communicator::alloc_shared`], which is used like a slice.
 ///
 /// Peers touch it only during a call that it is given to, and never once that call has returned, even if it failed.
-/// It may outlive its communicator. Any other communicator takes it as ordinary memory.
+/// It may outlive its communicator. Any other communicator takes it as ordinary memory. A forked child gets a copy.
 pub struct SharedBuffer<T> {
     segment: Arc<Segment>,
     len: usize,
@@ -35,7 +35,7 @@ impl Communicator {
     /// When all ranks are on one host and give a collective parts of the same allocation, they work straight on each
     /// other's memory, with no copy. The result has the same bits as on any other buffer.
     ///
-    /// If a host has too little memory, every rank gets the error, and the communicator is still usable.
+    /// If a host or a control group has too little memory left, every rank gets the error, and the communicator is still usable.
     ///
     /// ```
     /// # let comm = nccl_stub::Communicator::from_env(nccl_stub::Config::new())?;
@@ -52,10 +52,14 @@ impl Communicator {
                 "elements aligned to {alignment} bytes are over the limit of {MAX_ALIGNMENT}"
             )));
         }
-        let (segment, _registration) = self.setting_up(Operation::AllocShared, || {
+        let (segment, registration) = self.setting_up(Operation::AllocShared, || {
             executor.engine.allocate_window(len.saturating_mul(size_of::<T>()))
         })?;
-        Ok(SharedBuffer { segment, len, _registration, elements: PhantomData })
+        if registration.is_none() {
+            // SAFETY: the memory is new, and no peer can reach it.
+            unsafe { segment.commit() };
+        }
+        Ok(SharedBuffer { segment, len, _registration: registration, elements: PhantomData })
     }
 }
 

@@ -3,10 +3,10 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::ops::Range;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::SpanMut;
-use crate::os::{self, Pages, lock};
+use crate::os::{self, CopiedAtFork, Pages, lock};
 
 /// The smallest page of any system.
 const PAGE: usize = 4096;
@@ -14,8 +14,10 @@ const PAGE: usize = 4096;
 /// Zeroed memory, private until it is [shared](Self::share).
 #[derive(Debug)]
 pub struct Segment {
-    pages: Pages,
     backing: Mutex<Option<Backing>>,
+    /// Set once the memory has been shared, and dropped before the pages. A detached page may still show the file's.
+    copied_at_fork: OnceLock<CopiedAtFork>,
+    pages: Pages,
 }
 
 #[derive(Debug)]
@@ -39,7 +41,7 @@ impl Attachment {
 
 impl Segment {
     pub fn new(len: usize) -> io::Result<Self> {
-        Ok(Self { pages: Pages::new(len)?, backing: Mutex::new(None) })
+        Ok(Self { pages: Pages::new(len)?, backing: Mutex::new(None), copied_at_fork: OnceLock::new() })
     }
 
     /// Where the memory starts. It stays there for as long as the segment lasts.
@@ -49,6 +51,17 @@ impl Segment {
 
     pub fn addresses(&self) -> Range<usize> {
         self.start().addr()..self.start().addr() + self.pages.len()
+    }
+
+    /// Has the system provide every page now, so that it counts as in use when more memory is asked for.
+    ///
+    /// # Safety
+    /// The memory is still zeros, and nothing else uses it meanwhile.
+    pub unsafe fn commit(&self) {
+        for offset in (0..self.pages.len()).step_by(PAGE) {
+            // SAFETY: the byte is within the pages, and the caller keeps others away.
+            unsafe { self.start().add(offset).write_volatile(0) }
+        }
     }
 
     /// Moves the memory to a file that other processes can map, unless it is in one. `is_blank` spares copying it.
@@ -66,6 +79,8 @@ impl Segment {
             file.write_all(unsafe { std::slice::from_raw_parts(self.start(), self.pages.len()) })?;
         }
         let private = Pages::copy_on_write(&file)?;
+        // SAFETY: the field comes before the pages.
+        self.copied_at_fork.get_or_init(|| unsafe { CopiedAtFork::new(&self.pages) });
         // SAFETY: the file holds what the pages do.
         unsafe { self.pages.replace_with(Pages::shared(&file)?) }?;
         let (file, attachment) = (Arc::new(file), Arc::new(()));

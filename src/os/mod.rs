@@ -8,6 +8,7 @@ mod descriptors;
 pub(crate) mod elf;
 mod exclusive;
 mod fork;
+mod fork_copy;
 mod key_file;
 #[cfg(all(feature = "nccl", target_os = "linux"))]
 pub(crate) mod library;
@@ -31,6 +32,7 @@ pub(crate) use carrier::interfaces_with_carrier;
 pub(crate) use descriptors::descriptor_limit;
 pub(crate) use exclusive::{Exclusive, Turn, reentry};
 pub(crate) use fork::Birthplace;
+pub(crate) use fork_copy::CopiedAtFork;
 pub(crate) use key_file::read_or_create_key;
 pub(crate) use memory_file::{committed_memory_file, receive_file, send_file};
 pub(crate) use pages::Pages;
