@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from _thread import allocate_lock
+from _thread import RLock
 
 from . import _native
 from ._errors import InvalidArgumentError
@@ -18,7 +18,10 @@ class Batch:
     """Collects all-reduces from any number of threads, and runs them as one collective when its `with` block ends.
 
     They pair across ranks by key, whatever their order, and small ones are fused. If the ranks differ in their keys, or
-    in a key's length, type or operator, the mismatch names the key. If the block raises, none is run.
+    in a key's length, type or operator, the mismatch names the key.
+
+    If the block raises, none is run, and the batch counts as abandoned: this rank's later calls are a mismatch with
+    those of any rank that has not abandoned its own.
 
     It comes from `Communicator.batch`.
     """
@@ -27,7 +30,8 @@ class Batch:
 
     def __init__(self, comm: _native.Communicator) -> None:
         self._comm = comm
-        self._lock = allocate_lock()
+        # Re-entrant, because a signal handler may add a call while its thread is adding one.
+        self._lock = RLock()
         self._entries: dict[int | str, object] | None = None
 
     def all_reduce_in_place(self, key: SupportsIndex | str, buffer: Array, op: Op = "sum") -> None:
@@ -54,3 +58,5 @@ class Batch:
             entries, self._entries = self._entries or {}, None
         if error is None:
             self._comm.run_batch(list(entries.items()))
+        else:
+            self._comm.abandon()

@@ -10,7 +10,7 @@ from ._fixed_point import FixedPoint
 from ._group import Group, Request
 from ._id import UniqueId
 from ._stats import CallStats, Stats
-from ._values import all_reduce_value, as_bytes
+from ._values import all_reduce_value, as_blocks, as_bytes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,8 +33,8 @@ class Communicator(Collectives):
     Every wait has a deadline, releases the GIL and obeys Ctrl-C. The first failure reaches every rank as an
     `Error` that names the rank at fault, and is the answer to every later call.
 
-    Any thread may make calls, but if two are in collectives that carry data at once, the communicator fails.
-    A `batch` is for that.
+    Any thread may make calls, but if a collective that carries data overlaps another thread's, or another thread's
+    request, the communicator fails. A `batch` is for that.
 
     Leaving a `with` block synchronizes and closes the communicator. If the block raised, the peers are told why.
     """
@@ -156,7 +156,10 @@ class Communicator(Collectives):
         self._native.barrier()
 
     def synchronize(self) -> None:
-        """Waits for this rank's requests and device work. Device results can be trusted once this returns."""
+        """Waits for this rank's requests and device work. Device results can be trusted once this returns.
+
+        It also raises, once, the refusal of a request that nobody has waited for.
+        """
         self._native.synchronize()
 
     def group(self) -> Group:
@@ -183,7 +186,8 @@ class Communicator(Collectives):
     def start(self, add: Callable[[Group], object]) -> Request:
         """Calls `add` to fill a group, and runs that in the background.
 
-        Requests run in the order they were started, and a blocking call made later waits for them.
+        Requests run in the order they were started, and a blocking call made later waits for them. One that is
+        refused, here or in the background, counts as abandoned, as a `Group` does whose block raises.
         """
         return self.group()._start(add)
 
@@ -194,8 +198,8 @@ class Communicator(Collectives):
     def all_reduce_value(self, value: Any, op: Op = "sum") -> Any:
         """Reduces every rank's one number, and returns the result on all, as Python's own int, float or bool.
 
-        A sum of integers is exact, counts bools, and is a float if any rank gives one. An average is a float. The other
-        operators need floats on all ranks or on none, and a product of integers wraps at 64 bits.
+        A sum or a product of integers is exact. A sum counts bools, and is a float if any rank gives one. An average is
+        a float. The other operators need floats on all ranks or on none.
         """
         return all_reduce_value(self._native, value, op)
 
@@ -216,7 +220,7 @@ class Communicator(Collectives):
 
     def all_to_all_bytes(self, blocks: Iterable[bytes]) -> list[bytes]:
         """Sends `blocks[r]` to rank `r`, and returns what each rank sent to this one, in rank order."""
-        return self._native.all_to_all_bytes([as_bytes(block) for block in blocks])
+        return self._native.all_to_all_bytes(as_blocks(blocks, self.ranks))
 
     def gather_bytes(self, data: bytes, root: int = 0) -> list[bytes] | None:
         """Returns every rank's `data` at `root`, in rank order, and None elsewhere."""
@@ -227,7 +231,7 @@ class Communicator(Collectives):
         if self.rank == root and blocks is None:
             raise InvalidArgumentError("the root has None to scatter: expected one item for each rank")
         given = blocks if self.rank == root and blocks is not None else ()
-        return self._native.scatter_bytes([as_bytes(block) for block in given], root)
+        return self._native.scatter_bytes(as_blocks(given, self.ranks), root)
 
     def send_bytes(self, data: bytes, peer: int) -> None:
         """Sends `data` to `peer`. This may wait until the peer calls `recv_bytes`."""

@@ -21,7 +21,10 @@ else:
 
 class Group(Collectives):
     """Collects operations, and runs them when its `with` block ends: the collectives in order, then all the
-    sends and receives at once. If the block raises, none is run.
+    sends and receives at once. So an array that it receives into must not overlap one that it sends or receives.
+
+    If the block raises, none is run, and the group counts as abandoned: this rank's later calls are a mismatch with
+    those of any rank that has not abandoned its own.
 
     It comes from `Communicator.group` or `Communicator.start`.
     """
@@ -42,13 +45,17 @@ class Group(Collectives):
         operations = self._take()
         if error is None:
             self._comm.run_group(operations)
+        else:
+            self._comm.abandon()
 
     def _start(self, add: Callable[[Group], object]) -> Request:
         try:
             add(self.__enter__())
-        finally:
-            operations = self._take()
-        return Request(self._comm.start_group(operations))
+            return Request(self._comm.start_group(self._take()))
+        except BaseException:
+            self._take()
+            self._comm.abandon()
+            raise
 
     def _take(self) -> list[object]:
         operations, self._operations = self._operations, None

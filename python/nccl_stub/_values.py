@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from itertools import islice
+
 from . import _native
 from ._errors import InvalidArgumentError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterable
     from typing import Any
 
     from ._types import Op
 
 
 def all_reduce_value(comm: _native.Communicator, value: Any, op: Op) -> Any:
-    """One all-reduce, of the numbers that stand for `value`."""
+    """One collective, of the numbers that stand for `value`."""
     number = _as_number(value)
 
     def reduce(code: Any, *numbers: Any) -> list[Any]:
@@ -28,6 +31,8 @@ def all_reduce_value(comm: _native.Communicator, value: Any, op: Op) -> Any:
         return reduce("d", number)[0]
     if not isinstance(number, float) and not -(2**63) <= number < 2**63:
         raise InvalidArgumentError(f"all_reduce_value: {number} is out of range: expected a signed 64-bit integer")
+    if name == "prod" and not isinstance(number, float):
+        return type(number)(_exact_product(comm, number))
     if name != "sum":
         return type(number)(reduce("d" if isinstance(number, float) else "q", number)[0])
     # An integer goes in halves, whose sums are exact as floats. So it cannot wrap, and a rank whose empty shard
@@ -36,6 +41,15 @@ def all_reduce_value(comm: _native.Communicator, value: Any, op: Op) -> Any:
     real, floats, high, low = reduce("d", *parts)
     whole = int(high) * 2**32 + int(low)
     return whole if not floats else real + whole if whole else real
+
+
+def _exact_product(comm: _native.Communicator, factor: int) -> int:
+    from math import prod
+
+    factors = memoryview(bytearray(8 * comm.ranks)).cast("q")
+    factors[comm.rank] = factor
+    comm.run("all_gather_in_place", factors)
+    return prod(factors)
 
 
 def _as_number(value: Any) -> bool | int | float:
@@ -50,3 +64,11 @@ def _as_number(value: Any) -> bool | int | float:
 def as_bytes(data: Any) -> bytes:
     # bytes() alone would turn a number into that many zeros.
     return data if isinstance(data, bytes) else bytes(memoryview(data))
+
+
+def as_blocks(blocks: Iterable[Any], ranks: int) -> list[bytes]:
+    """The byte strings of an iterable that should have one for each rank, and that may never end."""
+    taken = [as_bytes(block) for block in islice(blocks, ranks + 1)]
+    if len(taken) > ranks:
+        raise InvalidArgumentError(f"there are more than {ranks} blocks: expected {ranks}, one for each rank")
+    return taken

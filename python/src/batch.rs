@@ -5,16 +5,14 @@ use pyo3::prelude::*;
 
 use crate::error::{integer, refusal};
 use crate::operation::Operation;
+use crate::overlap::find_conflict;
 
 pub struct Entries(Vec<(Key, Py<Operation>)>);
 
 impl Entries {
-    /// Refuses arrays that overlap, which Rust's borrows rule out and Python's views do not.
     pub fn new(py: Python<'_>, entries: Vec<(Bound<'_, PyAny>, Py<Operation>)>) -> PyResult<Self> {
-        let mut places: Vec<_> = entries.iter().map(|(key, each)| (each.get().target.addresses(), key)).collect();
-        places.retain(|(addresses, _)| !addresses.is_empty());
-        places.sort_unstable_by_key(|(addresses, _)| addresses.start);
-        if let Some([(_, low), (_, high)]) = places.windows(2).find(|pair| pair[0].0.end > pair[1].0.start) {
+        if let Some(places) = find_conflict(entries.iter().map(|(_, operation)| operation.get()).enumerate()) {
+            let [low, high] = places.map(|place| &entries[place].0);
             return Err(refusal(py, format_args!("batch: the arrays of keys {low:?} and {high:?} overlap")));
         }
         let key = |key: &Bound<'_, PyAny>| match key.cast::<pyo3::types::PyString>() {

@@ -14,6 +14,7 @@ use crate::bytes::Bytes;
 use crate::config::Config;
 use crate::error::{OrRaise, integer, integers, refusal};
 use crate::operation::Operation;
+use crate::overlap::check_group;
 use crate::request::Request;
 use crate::stats;
 use crate::waiting::{defer, wait};
@@ -204,15 +205,29 @@ impl Communicator {
     }
 
     fn run_group(&self, py: Python<'_>, operations: Vec<Py<Operation>>) -> PyResult<()> {
+        check_group(py, &operations, self.share(py)?.backend())?;
         let must_wait = operations.iter().any(|operation| operation.get().must_be_awaited());
         self.call(py, |comm| Operation::run_together(&operations, comm).and_then(|()| await_if(must_wait, comm)))
     }
 
     fn start_group(&self, py: Python<'_>, operations: Vec<Py<Operation>>) -> PyResult<Request> {
+        check_group(py, &operations, self.share(py)?.backend())?;
         let started =
             self.call(py, |comm| Ok(comm.start(operations, |comm, all| Operation::run_together(all, comm))))?;
         let comm = lock(&self.open).as_ref().map(Arc::downgrade).unwrap_or_default();
         Ok(Request::new(started, comm, self.told.clone()))
+    }
+
+    /// Notes that this rank will not make a call that its peers may, so that its next one cannot pair with theirs.
+    fn abandon(&self, py: Python<'_>) -> PyResult<()> {
+        if lock(&self.open).is_none() {
+            return Ok(());
+        }
+        // A batch that is dropped empty counts as just that.
+        self.call(py, |comm| {
+            drop(comm.batch());
+            Ok(())
+        })
     }
 
     fn run_batch(&self, py: Python<'_>, entries: Vec<(Bound<'_, PyAny>, Py<Operation>)>) -> PyResult<()> {

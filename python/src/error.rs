@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use nccl_stub::ErrorKind;
+use nccl_stub::{ErrorKind, MAX_RANKS};
 use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
 
@@ -51,6 +51,13 @@ where
     })
 }
 
+/// A list with at most one integer for each rank. `values` may never end.
 pub fn integers(role: &str, values: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
-    values.try_iter()?.map(|value| integer(role, &value?)).collect()
+    let list =
+        values.try_iter()?.take(MAX_RANKS + 1).map(|value| integer(role, &value?)).collect::<PyResult<Vec<_>>>()?;
+    if list.len() > MAX_RANKS {
+        let why = format_args!("{role} is given over {MAX_RANKS} times: expected at most once for each rank");
+        return Err(refusal(values.py(), why));
+    }
+    Ok(list)
 }

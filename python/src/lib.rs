@@ -12,6 +12,7 @@ mod error;
 mod lightgbm;
 mod logging;
 mod operation;
+mod overlap;
 mod request;
 mod shared;
 mod stats;

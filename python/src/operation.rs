@@ -20,7 +20,7 @@ enum Role {
 #[pyclass(frozen, module = "nccl_stub._native")]
 pub struct Operation {
     method: Method,
-    source: Array,
+    pub source: Array,
     pub target: Array,
     pub op: Op,
     /// The root or the peer.
@@ -44,6 +44,12 @@ macro_rules! methods {
         }
 
         impl Operation {
+            pub fn name(&self) -> &'static str {
+                match self.method {
+                    $(Method::$name => stringify!($name),)*
+                }
+            }
+
             pub fn run(&self, comm: &Communicator) -> Result<()> {
                 let (source, mut target) = self.buffers()?;
                 match self.method {
@@ -163,6 +169,14 @@ impl Operation {
 
     fn buffers(&self) -> Result<Buffers<'_>> {
         Ok((self.source.source()?, self.target.target()?))
+    }
+
+    pub fn is_transfer(&self) -> bool {
+        matches!(self.method, Method::send | Method::recv)
+    }
+
+    pub fn is_on_device(&self) -> bool {
+        self.source.device.is_some() || self.target.device.is_some()
     }
 
     /// Whether an array's library would not wait for this operation's device work, so that the call has to.

@@ -1,8 +1,9 @@
 //! Operations in flight, which Python can wait for with or without a limit, or be called back about.
+//!
+//! No lock is held during a wait, since a signal handler that runs in it may wait for the same request.
 
-use std::pin::Pin;
-use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
-use std::task::{Context, Poll, Wake, Waker};
+use std::sync::{Arc, Mutex, Weak};
+use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use nccl_stub::Result;
@@ -16,24 +17,26 @@ type Started = nccl_stub::Request<Vec<Py<Operation>>>;
 
 #[pyclass(frozen, module = "nccl_stub._native")]
 pub struct Request {
-    started: Mutex<Option<Started>>,
-    outcome: OnceLock<Result<()>>,
-    end: Arc<End>,
+    state: Mutex<State>,
+    callbacks: Arc<Callbacks>,
     comm: Weak<nccl_stub::Communicator>,
     told: Told,
 }
 
-/// Tells any number of waiters that a request has ended.
-struct End {
-    /// `None` once it has.
-    callbacks: Mutex<Option<Vec<Py<PyAny>>>>,
-    has_come: Condvar,
+#[derive(Clone)]
+enum State {
+    /// It holds the arrays.
+    Started(Arc<Started>),
+    /// A wait has returned this, and let go of the arrays.
+    Awaited(Result<()>),
 }
 
-impl Wake for End {
+/// `None` once the request has ended.
+struct Callbacks(Mutex<Option<Vec<Py<PyAny>>>>);
+
+impl Wake for Callbacks {
     fn wake(self: Arc<Self>) {
-        let callbacks = lock(&self.callbacks).take().unwrap_or_default();
-        self.has_come.notify_all();
+        let callbacks = lock(&self.0).take().unwrap_or_default();
         for callback in callbacks {
             Python::try_attach(|py| callback.call0(py).map_err(|error| error.write_unraisable(py, None)));
         }
@@ -41,48 +44,54 @@ impl Wake for End {
 }
 
 impl Request {
-    pub fn new(mut started: Started, comm: Weak<nccl_stub::Communicator>, told: Told) -> Self {
-        let end = Arc::new(End { callbacks: Mutex::new(Some(Vec::new())), has_come: Condvar::new() });
-        let waker = Waker::from(end.clone());
-        let (started, outcome) = match Pin::new(&mut started).poll(&mut Context::from_waker(&waker)) {
-            Poll::Pending => (Some(started), OnceLock::new()),
-            Poll::Ready(outcome) => {
-                waker.wake();
-                (None, OnceLock::from(outcome.map(drop).map_err(Into::into)))
-            }
+    pub fn new(started: Started, comm: Weak<nccl_stub::Communicator>, told: Told) -> Self {
+        let callbacks = Arc::new(Callbacks(Mutex::new(Some(Vec::new()))));
+        started.wake_when_done(Waker::from(callbacks.clone()));
+        Self { state: Mutex::new(State::Started(Arc::new(started))), callbacks, comm, told }
+    }
+
+    fn state(&self) -> State {
+        lock(&self.state).clone()
+    }
+
+    fn outcome(&self) -> Result<()> {
+        let started = match self.state() {
+            State::Started(started) => started,
+            State::Awaited(outcome) => return outcome,
         };
-        Self { started: Mutex::new(started), outcome, end, comm, told }
+        let outcome = started.wait_in_place();
+        if started.is_done() {
+            *lock(&self.state) = State::Awaited(outcome.clone());
+        }
+        outcome
     }
 }
 
 #[pymethods]
 impl Request {
     fn is_done(&self) -> bool {
-        self.outcome.get().is_some() || lock(&self.started).as_ref().is_some_and(|request| request.is_done())
+        match self.state() {
+            State::Started(started) => started.is_done(),
+            State::Awaited(_) => true,
+        }
     }
 
     fn wait(&self, py: Python<'_>) -> PyResult<()> {
-        let finish = || {
-            let request = lock(&self.started).take();
-            request.map_or(Ok(()), |request| Ok(request.wait().map(drop)?))
-        };
-        wait(py, || self.told.note(self.outcome.get_or_init(finish).clone()))
+        wait(py, || self.told.note(self.outcome()))
     }
 
     /// Sleeps for up to `seconds`, which is a moment, and says whether the request has ended.
     fn ends_within(&self, py: Python<'_>, seconds: f64) -> bool {
-        let (End { callbacks, has_come }, limit) =
-            (&*self.end, Duration::try_from_secs_f64(seconds).unwrap_or_default());
-        let sleep = || {
-            let woken = has_come.wait_timeout_while(lock(callbacks), limit, |callbacks| callbacks.is_some());
-            woken.unwrap_or_else(PoisonError::into_inner).0.is_none()
-        };
-        self.is_done() || py.detach(sleep)
+        let State::Started(started) = self.state() else { return true };
+        py.detach(|| started.wait_timeout(Duration::try_from_secs_f64(seconds).unwrap_or_default()))
     }
 
     /// Has the background thread call `callback` at the end. `false` if that has come already.
     fn notify(&self, callback: Py<PyAny>) -> bool {
-        lock(&self.end.callbacks).as_mut().map(|callbacks| callbacks.push(callback)).is_some()
+        let mut callbacks = lock(&self.callbacks.0);
+        let Some(callbacks) = callbacks.as_mut() else { return false };
+        callbacks.push(callback);
+        true
     }
 
     /// Aborts the communicator, if it is still open.

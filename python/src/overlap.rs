@@ -1,0 +1,55 @@
+//! Refuses arrays that operations would use at the same time. Rust's borrows rule that out, and Python's views do not.
+
+use std::ops::Range;
+
+use nccl_stub::Backend;
+use pyo3::prelude::*;
+
+use crate::error::refusal;
+use crate::operation::Operation;
+
+/// One operation's use of an array.
+struct Use {
+    addresses: Range<usize>,
+    /// The operation's place in its list.
+    index: usize,
+    writes: bool,
+}
+
+/// The places of two of `operations`, the lower first, if one writes memory that the other uses.
+pub fn find_conflict<'a>(operations: impl Iterator<Item = (usize, &'a Operation)>) -> Option<[usize; 2]> {
+    let mut uses = Vec::new();
+    for (index, operation) in operations {
+        uses.push(Use { addresses: operation.source.addresses(), index, writes: false });
+        uses.push(Use { addresses: operation.target.addresses(), index, writes: true });
+    }
+    uses.retain(|each| !each.addresses.is_empty());
+    uses.sort_unstable_by_key(|each| each.addresses.start);
+    // The uses so far that reach past the start of the next.
+    let mut open_reads: Vec<&Use> = Vec::new();
+    let mut open_writes: Vec<&Use> = Vec::new();
+    for next in &uses {
+        let is_open = |earlier: &&Use| earlier.addresses.end > next.addresses.start;
+        open_writes.retain(is_open);
+        if next.writes {
+            open_reads.retain(is_open);
+        }
+        let reads: &[&Use] = if next.writes { &open_reads } else { &[] };
+        if let Some(other) = open_writes.iter().chain(reads).find(|other| other.index != next.index) {
+            return Some([next.index.min(other.index), next.index.max(other.index)]);
+        }
+        if next.writes { open_writes.push(next) } else { open_reads.push(next) }
+    }
+    None
+}
+
+/// A group's sends and receives run at once. NCCL may run its collectives at the same time too.
+pub fn check_group(py: Python<'_>, operations: &[Py<Operation>], backend: Backend) -> PyResult<()> {
+    let runs_at_once =
+        |operation: &Operation| operation.is_transfer() || backend == Backend::Nccl && operation.is_on_device();
+    let at_once = operations.iter().map(Py::get).enumerate().filter(|(_, operation)| runs_at_once(operation));
+    let Some([first, second]) = find_conflict(at_once) else { return Ok(()) };
+    let name = |index: usize| format!("{} (call {} of the group)", operations[index].get().name(), index + 1);
+    let advice = "they run at the same time, so receive into an array of its own";
+    Err(refusal(py, format_args!("group: the arrays of {} and {} overlap: {advice}", name(first), name(second))))
+}
