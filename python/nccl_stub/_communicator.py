@@ -10,6 +10,7 @@ from ._fixed_point import FixedPoint
 from ._group import Group, Request
 from ._id import UniqueId
 from ._stats import CallStats, Stats
+from ._table import WholeTable
 from ._values import all_reduce_value, as_blocks, as_bytes
 
 TYPE_CHECKING = False
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     T = TypeVar("T")
 
 
-class Communicator(Collectives):
+class Communicator(Collectives, WholeTable):
     """One rank's handle on a group of ranks. Get one from `from_env`, `join`, `join_named` or `local`.
 
     Host arrays go through the CPU engine, and are done when the call returns. If the communicator names a

@@ -90,7 +90,7 @@ impl Communicator {
 
     /// Runs `call` without the GIL, and drops its reference there too, in case it is the last.
     #[inline]
-    fn call<T: Send>(
+    pub fn call<T: Send>(
         &self,
         py: Python<'_>,
         call: impl FnOnce(&nccl_stub::Communicator) -> Result<T> + Send,

@@ -16,6 +16,7 @@ mod overlap;
 mod request;
 mod shared;
 mod stats;
+mod table;
 mod waiting;
 
 #[pyo3::pymodule]
@@ -38,6 +39,8 @@ mod _native {
     use crate::request::Request;
     #[pymodule_export]
     use crate::shared::{SharedBuffer, alloc_shared};
+    #[pymodule_export]
+    use crate::table::{agree, column_quantiles, group_quantiles, quantiles, roc_auc};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -1,8 +1,10 @@
 //! The safe, typed API.
 
+mod agree;
 mod batch;
 mod buffer;
 mod collectives;
+mod composed;
 #[cfg(feature = "cuda")]
 mod cudarc_buffers;
 mod device;
@@ -21,6 +23,7 @@ mod refusals;
 mod request;
 mod shared_buffer;
 mod stats;
+mod table;
 mod unsized_data;
 mod unsized_rooted;
 mod value;
@@ -45,6 +48,7 @@ pub use reducer::Reducer;
 pub use request::{Request, RequestError};
 pub use shared_buffer::SharedBuffer;
 pub use stats::{CallStats, Stats};
+pub use table::Real;
 pub use value::Value;
 
 use crate::operation::{Call, Operation};

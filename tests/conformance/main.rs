@@ -18,5 +18,6 @@ mod reference;
 mod root;
 mod shared;
 mod suite;
+mod table;
 mod toolkit;
 mod waits;
