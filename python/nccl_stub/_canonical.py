@@ -8,7 +8,8 @@ import enum
 import os
 import re
 import types
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
+from collections.abc import Set as AbstractSet
 from typing import Any
 
 from ._errors import InvalidArgumentError
@@ -40,7 +41,7 @@ def text_of(value: Any, depth: int = 0) -> str:
             return f"re.compile({value.pattern!r}, {value.flags})"
         case Mapping():
             return "{" + ", ".join(sorted(f"{inner(key)}: {inner(item)}" for key, item in value.items())) + "}"
-        case Set():
+        case AbstractSet():
             return "{" + ", ".join(sorted(map(inner, value))) + "}" if value else "set()"
         case list() | tuple() | range():
             return "[" + ", ".join(map(inner, value)) + "]"
@@ -70,7 +71,8 @@ def _saved_state(value: Any, depth: int) -> str:
         raise TypeError(f"agree cannot compare a value of type {type(value).__name__}: {error}") from None
     if isinstance(reduced, str):
         return reduced
-    maker, arguments, state, items, entries = (*reduced, None, None, None)[:5]
+    maker, arguments, *rest = reduced
+    state, items, entries = (*rest, None, None, None)[:3]
     # Most objects are made from their class alone, which their name shows already.
     arguments = arguments[1:] if getattr(maker, "__name__", "") == "__newobj__" else arguments
     parts = [*arguments, *(part for part in (state, items and list(items), entries and dict(entries)) if part)]

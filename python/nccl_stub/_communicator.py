@@ -120,6 +120,21 @@ class Communicator(Collectives, WholeTable):
         return self._native.ranks
 
     @property
+    def local_ranks(self) -> int:
+        """How many of the ranks are on this host, this one included."""
+        return self._native.local_ranks
+
+    @property
+    def core_share(self) -> int:
+        """This rank's fair share of its host's cores, by affinity and CPU quota, for sizing a thread pool. At least 1."""
+        return self._native.core_share
+
+    @property
+    def original_ranks(self) -> list[int]:
+        """Each member's number in the first join. After a `shrink`, those missing are the ranks that were lost."""
+        return self._native.original_ranks
+
+    @property
     def device(self) -> int | None:
         """The CUDA device that was named at join."""
         return self._native.device

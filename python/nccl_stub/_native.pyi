@@ -65,6 +65,9 @@ class Communicator:
     rank: int
     ranks: int
     is_replacement: bool
+    local_ranks: int
+    core_share: int
+    original_ranks: list[int]
     device: int | None
     backend: str
     backend_reason: str

@@ -106,7 +106,7 @@ def _numbers(role: str, given: Any, dimensions: int) -> Any:
     import numpy
 
     if isinstance(given, numpy.ma.MaskedArray):
-        given = given.astype("float64").filled(numpy.nan)
+        given = numpy.ma.filled(given.astype("float64"), numpy.nan)
     numbers = numpy.asarray(given)
     if numbers.dtype == object and hasattr(given, "iloc"):
         numbers = given.to_numpy(dtype="float64", na_value=numpy.nan)

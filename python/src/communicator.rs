@@ -36,6 +36,12 @@ pub struct Communicator {
     #[pyo3(get)]
     is_replacement: bool,
     #[pyo3(get)]
+    local_ranks: usize,
+    #[pyo3(get)]
+    core_share: usize,
+    #[pyo3(get)]
+    original_ranks: Vec<usize>,
+    #[pyo3(get)]
     device: Option<usize>,
     #[pyo3(get)]
     backend: String,
@@ -49,6 +55,9 @@ impl From<nccl_stub::Communicator> for Communicator {
             rank: comm.rank(),
             ranks: comm.ranks(),
             is_replacement: comm.is_replacement(),
+            local_ranks: comm.local_ranks(),
+            core_share: comm.core_share(),
+            original_ranks: comm.original_ranks(),
             device: comm.device(),
             backend: comm.backend().to_string(),
             backend_reason: comm.backend_reason().to_owned(),
@@ -238,7 +247,15 @@ impl Communicator {
     fn labelled(&self, label: String) -> Self {
         let (open, told) = (self.open.clone(), self.told.clone());
         let (backend, backend_reason) = (self.backend.clone(), self.backend_reason.clone());
-        Self { open, told, label: Some(label), backend, backend_reason, ..*self }
+        Self {
+            open,
+            told,
+            label: Some(label),
+            backend,
+            backend_reason,
+            original_ranks: self.original_ranks.clone(),
+            ..*self
+        }
     }
 
     fn stats(&self, py: Python<'_>) -> PyResult<stats::Fields> {

@@ -10,10 +10,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from nccl_stub import Communicator, InvalidArgumentError
 from sklearn.metrics import roc_auc_score
 from support import on_threads, outcomes, output_of
-
-from nccl_stub import Communicator, InvalidArgumentError
 
 FRACTIONS = np.linspace(0, 1, 101)
 
@@ -132,3 +131,12 @@ def test_what_cannot_be_compared_is_refused():
     endless.append(endless)
     with pytest.raises(InvalidArgumentError, match="holds itself"):
         comm.agree("list", endless)
+
+
+def test_a_rank_knows_its_place():
+    def place(comm):
+        backwards = comm.split(0, -comm.rank)
+        return comm.local_ranks, comm.core_share, backwards.labelled("view").original_ranks
+
+    cores = Communicator.local(1)[0].core_share
+    assert on_threads(2, place) == [(2, max(cores // 2, 1), [1, 0])] * 2

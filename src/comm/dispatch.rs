@@ -17,6 +17,8 @@ pub(super) struct Dispatcher {
     pub refusals: Refusals,
     /// Why the backend is what it is.
     pub reason: String,
+    /// The parent's share of the cores, in a communicator that has only some of the running ranks.
+    pub most_cores: usize,
 }
 
 impl Dispatcher {

@@ -80,7 +80,7 @@ impl Communicator {
     pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
         let parent = &*self.dispatcher;
         self.setting_up(Operation::Split, || match parent.engine().split(color.map(u64::from), key)? {
-            Some(engine) => Self::from_engine(engine, Lineage::Split(self.parent())).map(Some),
+            Some(engine) => Self::with_cores(engine, Lineage::Split(self.parent()), self.core_share()).map(Some),
             None => Device::sit_out_split(self.parent()).map(|()| None),
         })
     }
@@ -90,7 +90,7 @@ impl Communicator {
         let executor = &self.dispatcher.executor;
         executor.call(&"subgroup", false, || {
             executor.catch_up()?;
-            Self::from_engine(executor.engine.regroup(ranks, true)?, Lineage::Subgroup)
+            Self::with_cores(executor.engine.regroup(ranks, true)?, Lineage::Subgroup, self.core_share())
         })
     }
 
@@ -102,7 +102,7 @@ impl Communicator {
     /// apart, and a failed call may have written part of its buffers, so their first task is to agree on
     /// where to resume.
     pub fn shrink(&self) -> Result<Self> {
-        Self::from_engine(self.dispatcher.engine().shrink()?, Lineage::Shrunk(self.parent()))
+        Self::with_cores(self.dispatcher.engine().shrink()?, Lineage::Shrunk(self.parent()), self.dispatcher.most_cores)
     }
 
     fn parent(&self) -> Parent<'_> {
@@ -125,7 +125,11 @@ impl Communicator {
         self.dispatcher.engine().is_replacement
     }
 
-    fn from_engine(mut engine: Engine, lineage: Lineage<'_>) -> Result<Self> {
+    fn from_engine(engine: Engine, lineage: Lineage<'_>) -> Result<Self> {
+        Self::with_cores(engine, lineage, usize::MAX)
+    }
+
+    fn with_cores(mut engine: Engine, lineage: Lineage<'_>, most_cores: usize) -> Result<Self> {
         let ledger = Ledger::new(engine.world(), engine.waits());
         let executor = Executor::new(engine, Queue::new());
         let (device, reason) = match executor.engine.wants_gpu {
@@ -134,7 +138,7 @@ impl Communicator {
         };
         let account = ledger.account("");
         let comm = Self {
-            dispatcher: Arc::new(Dispatcher { device, executor, ledger, refusals: Default::default(), reason }),
+            dispatcher: Arc::new(Dispatcher { device, executor, ledger, refusals: Default::default(), reason, most_cores }),
             account,
             is_view: false,
         };

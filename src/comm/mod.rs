@@ -16,6 +16,7 @@ mod kernel;
 mod labelled;
 mod ledger;
 mod objects;
+mod place;
 mod prepared;
 mod raw;
 mod reducer;

@@ -40,8 +40,10 @@ pub struct Plan {
     /// writing the pages that a failed rank has detached, and no other host could be told in time.
     pub shares_buffers: bool,
     /// Whether this rank's host has more ranks than processors, so that spinning keeps a peer off its core.
-    /// Only this and the next may differ between ranks.
+    /// Only this and the next two may differ between ranks.
     pub is_crowded: bool,
+    /// This rank's place on its host.
+    pub host: os::HostShare,
     /// The shortest output that a pair of ranks writes past the cache, since their four buffers would fill it.
     pub streamed_from: usize,
 }
@@ -80,6 +82,7 @@ impl Plan {
             is_local,
             shares_buffers: allows_shm && hosts.fullest > 1 && (is_local || !wants_gpu),
             is_crowded: neighbours().count() > processors.len() || roster[rank].overdraws_quota(neighbours()),
+            host: os::HostShare::new(&roster[rank].allowance(), neighbours().map(Profile::allowance)),
             streamed_from: shared_cache.map_or(usize::MAX, |cache| cache / 4),
         })
     }

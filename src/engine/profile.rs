@@ -47,6 +47,10 @@ impl Profile {
         self.quota.is_some_and(|quota| sharing.count() > quota.processors)
     }
 
+    pub fn allowance(&self) -> os::Allowance {
+        os::Allowance { processors: self.processors().collect(), quota: self.quota }
+    }
+
     pub fn processors(&self) -> impl Iterator<Item = usize> {
         (0..self.processors.len() * 64).filter(|processor| self.processors[processor / 64] >> (processor % 64) & 1 == 1)
     }

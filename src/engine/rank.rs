@@ -20,7 +20,7 @@ use crate::config::launcher::Placement;
 use crate::memory::SpanMut;
 use crate::operation::{self, Reduction, Task, World};
 use crate::operation::{Call, Operation, Unit};
-use crate::os::{Birthplace, Exclusive, Turn};
+use crate::os::{Birthplace, Exclusive, HostShare, Turn};
 use crate::reduce::Pairing;
 use crate::{Error, Result, Transport};
 
@@ -30,6 +30,7 @@ pub(crate) struct Engine {
     pub control: Arc<Control>,
     /// Whether any rank names a device or requires NCCL, so that all must agree on a backend.
     pub wants_gpu: bool,
+    pub host: HostShare,
     pub(super) sharing: Arc<Sharing>,
     pub(super) endpoint: Exclusive<Endpoint>,
     piece: usize,
@@ -108,6 +109,7 @@ impl Engine {
             piece: plan.piece(),
             followed_hosts: plan.follows_hosts.then(|| Box::new(plan.hosts)),
             wants_gpu: plan.wants_gpu,
+            host: plan.host,
             birthplace: Birthplace::here(),
             has_shrunk: AtomicBool::new(false),
             splits: AtomicU64::new(0),

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::CpuQuota;
 
 /// What one rank may run on.
+#[derive(Clone)]
 pub(crate) struct Allowance {
     pub processors: Vec<usize>,
     pub quota: Option<CpuQuota>,
@@ -21,7 +22,8 @@ pub(crate) struct HostShare {
 
 impl HostShare {
     /// `neighbours` are all the ranks on the host, and include `own`.
-    pub fn new(own: &Allowance, neighbours: &[Allowance]) -> Self {
+    pub fn new(own: &Allowance, neighbours: impl Iterator<Item = Allowance>) -> Self {
+        let neighbours = Vec::from_iter(neighbours);
         let mut users = BTreeMap::<usize, u32>::new();
         for &processor in neighbours.iter().flat_map(|neighbour| &neighbour.processors) {
             *users.entry(processor).or_default() += 1;
@@ -44,9 +46,10 @@ mod tests {
     use super::*;
 
     fn cores(ranks: &[(Range<usize>, Option<CpuQuota>)]) -> Vec<usize> {
-        let all = ranks.iter().cloned().map(|(processors, quota)| Allowance { processors: processors.collect(), quota });
+        let all =
+            ranks.iter().cloned().map(|(processors, quota)| Allowance { processors: processors.collect(), quota });
         let all = Vec::from_iter(all);
-        all.iter().map(|own| HostShare::new(own, &all).cores).collect()
+        all.iter().map(|own| HostShare::new(own, all.iter().cloned()).cores).collect()
     }
 
     #[test]

@@ -12,6 +12,7 @@ mod memory;
 mod objects;
 mod pairing;
 mod panics;
+mod place;
 mod races;
 mod reference;
 #[cfg(target_os = "linux")]

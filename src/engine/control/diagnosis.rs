@@ -134,7 +134,7 @@ impl Control {
         let round = self.probe(half_way);
         let knowledge = self.await_answers(round);
         if !waits_behind_data(&knowledge, awaited, half_way, round) {
-            return Err(self.blame(&knowledge, round, number, awaited));
+            return Err(self.blame(&knowledge, round, number, awaited, timeout));
         }
         (inquiry.half_way, inquiry.extended) = (None, waited);
         self.note_extension();
@@ -145,12 +145,30 @@ impl Control {
     pub fn timed_out(&self, number: u64, awaited: Option<usize>) -> Error {
         self.set_awaited(awaited);
         let round = self.probe(0);
-        self.blame(&self.await_answers(round), round, number, awaited)
+        self.blame(&self.await_answers(round), round, number, awaited, self.settings.timeout)
+    }
+
+    /// Names the rank that holds up this rank's present call, for a thread that has waited `timeout` for that call.
+    /// It fails nothing. `None` if no call is waiting.
+    #[allow(dead_code)]
+    pub fn late_rank(&self, timeout: Duration) -> Option<Error> {
+        let own = self.own_progress();
+        let number = if own.entered > own.completed { own.entered } else { own.awaited.and(Some(UNNUMBERED))? };
+        let round = self.probe(0);
+        let error = self.blame(&self.await_answers(round), round, number, own.awaited, timeout);
+        (error.rank() != Some(self.world.rank) || own.awaited.is_some()).then_some(error)
     }
 
     /// Every rank reasons from the same answers, so all name the same rank.
-    fn blame(&self, knowledge: &Knowledge, round: u64, number: u64, awaited: Option<usize>) -> Error {
-        let blame = |rank, what: &dyn Display| self.overdue(rank, what);
+    fn blame(
+        &self,
+        knowledge: &Knowledge,
+        round: u64,
+        number: u64,
+        awaited: Option<usize>,
+        timeout: Duration,
+    ) -> Error {
+        let blame = |rank, what: &dyn Display| overdue(rank, what, timeout);
         if let Some(rank) = silent(knowledge, round).first() {
             return blame(rank, &SILENT);
         }
@@ -233,16 +251,15 @@ impl Control {
         if error.kind() != ErrorKind::Timeout {
             return error;
         }
-        self.silent_ranks().iter().find(|rank| members.contains(rank)).map_or(error, |rank| self.overdue(rank, &SILENT))
+        self.silent_ranks()
+            .iter()
+            .find(|rank| members.contains(rank))
+            .map_or(error, |rank| overdue(rank, &SILENT, self.settings.timeout))
     }
 
     /// How long a running rank may take to answer on a busy host.
     pub fn patience(&self) -> Duration {
         Duration::from_millis(500 + 4 * self.world.ranks as u64)
-    }
-
-    fn overdue(&self, rank: usize, what: &dyn Display) -> Error {
-        Error::of_rank(ErrorKind::Timeout, rank, format_args!("{what} (timed out after {:?})", self.settings.timeout))
     }
 
     /// Has every rank report its status, and returns the round, which is later than `after`. Ranks reach their
@@ -261,6 +278,10 @@ impl Control {
             silent(knowledge, round).is_empty() || self.failure().is_some()
         })
     }
+}
+
+fn overdue(rank: usize, what: &dyn Display, timeout: Duration) -> Error {
+    Error::of_rank(ErrorKind::Timeout, rank, format_args!("{what} (timed out after {timeout:?})"))
 }
 
 fn silent(knowledge: &Knowledge, round: u64) -> RankSet {

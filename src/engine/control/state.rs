@@ -42,7 +42,10 @@ pub struct Control {
     pub(super) probed_at: Mutex<Instant>,
     pub path_test: Mutex<PathTest>,
     pub(super) family: OnceLock<Family>,
+    watchers: Mutex<Vec<Watcher>>,
 }
+
+type Watcher = Box<dyn FnOnce(Error) + Send>;
 
 enum Channel {
     /// Every rank's control. Holding the lock makes one rank's message reach all before the next is sent.
@@ -117,6 +120,7 @@ impl Control {
             probed_at: Mutex::new(Instant::now()),
             path_test: Mutex::default(),
             family: OnceLock::new(),
+            watchers: Mutex::default(),
         })
     }
 
@@ -183,6 +187,24 @@ impl Control {
     /// The first failure, if there has been one.
     pub fn failure(&self) -> Option<Error> {
         self.check(UNNUMBERED).err()
+    }
+
+    /// Has `watcher` called once with the first failure as peers are told it: here and now if there has been one, and
+    /// otherwise by the thread that learns of it. No lock is held then, so it may fail any communicator.
+    #[allow(dead_code)]
+    pub fn on_failure(&self, watcher: Watcher) {
+        match self.latch.cause() {
+            Some(cause) => watcher(cause),
+            None => lock(&self.watchers).push(watcher),
+        }
+        self.tell_watchers();
+    }
+
+    fn tell_watchers(&self) {
+        if let Some(cause) = self.latch.cause() {
+            let watchers = std::mem::take(&mut *lock(&self.watchers));
+            watchers.into_iter().for_each(|watcher| watcher(cause.clone()));
+        }
     }
 
     /// Fails the communicator on every rank, unless it has failed already. Returns the first failure.
@@ -281,6 +303,11 @@ impl Control {
                     let peers = peers.filter_map(|peer| everyone[peer].upgrade());
                     speakers.extend(peers.filter(|peer| peer.hear(from, messages.clone())));
                 }
+                let has_failed = self.failure().is_some();
+                let failed =
+                    if has_failed { Vec::from_iter(everyone.iter().filter_map(Weak::upgrade)) } else { Vec::new() };
+                drop(everyone);
+                failed.iter().for_each(|control| control.tell_watchers());
                 output
             }
         }
@@ -315,10 +342,14 @@ impl Control {
         drop(knowledge);
         self.changed.notify_all();
         first_failure.inspect(|(error, _)| self.log_failure(error));
+        // In a world of threads, `update` still holds its lock.
+        if matches!(self.channel, Channel::Sockets(_)) {
+            self.tell_watchers();
+        }
         output
     }
 
-    fn own_progress(&self) -> OwnProgress {
+    pub(super) fn own_progress(&self) -> OwnProgress {
         let awaited = self.progress.awaited.load(Ordering::Relaxed).checked_sub(1);
         let is_lost = |(peer, since): (usize, Instant)| Some(peer) == awaited && since.elapsed() > LARGE_PACKET_DELAY;
         OwnProgress {
