@@ -12,7 +12,7 @@ use std::ptr::{self, NonNull};
 use std::time::{Duration, Instant};
 use std::{env, mem, thread};
 
-use nccl_stub::abi::{CommConfig, NcclId, RawComm, RawStream, RedOp, ResultCode, Table, TypeCode};
+use nccl_stub::abi::{CommConfig, NcclId, OpCode, RawComm, RawStream, RedOp, ResultCode, Table, TypeCode};
 use nccl_stub::cudarc::driver::{CudaContext, DevicePtr};
 use nccl_stub::stub::Mode;
 use nccl_stub::{Backend, Communicator, Config, DataType, NcclStub, Op, UniqueId};
@@ -81,7 +81,7 @@ impl Raw {
     fn sum(&self, data: *mut c_void, count: usize, stream: RawStream) {
         const F32: TypeCode = TypeCode(7);
         // SAFETY: `measure` keeps the buffer for longer than the work.
-        self.settle(unsafe { (self.table.all_reduce)(data, data, count, F32, RedOp::SUM, self.comm, stream) });
+        self.settle(unsafe { (self.table.all_reduce)(data, data, count, F32, OpCode::SUM, self.comm, stream) });
     }
 }
 

@@ -17,7 +17,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     if env::var_os(FOR_A_WHEEL).is_none() || env::var("CARGO_CFG_TARGET_OS")? != "linux" {
         return Ok(());
     }
-    for source in ["../src", "../stubs/libnccl", "../Cargo.toml", "../Cargo.lock"] {
+    for source in ["../src", "../loader", "../stubs/libnccl", "../Cargo.toml", "../Cargo.lock"] {
         println!("cargo::rerun-if-changed={source}");
     }
     let (target, folder) = (env::var("TARGET")?, env::var("PROFILE")?);

@@ -52,6 +52,8 @@ pub use error::{Error, ErrorKind, Result};
 pub use nccl::stub;
 #[doc(hidden)]
 pub use nccl::{abi, emulation::exports as cpu_table};
+#[doc(hidden)]
+pub use nccl_stub_loader::nccl_entry_points;
 pub use operation::MAX_RANKS;
 #[doc(no_inline)]
 pub use stub::NcclStub;

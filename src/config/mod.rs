@@ -318,10 +318,6 @@ fn usable(ports: &RangeInclusive<u16>) -> bool {
 pub(crate) struct Settings {
     pub backend: Backend,
     pub library: Option<PathBuf>,
-    #[cfg_attr(
-        not(all(feature = "nccl", target_os = "linux")),
-        expect(dead_code, reason = "no library is looked for")
-    )]
     pub search_paths: Vec<PathBuf>,
     pub device: Option<usize>,
     pub transport: Transport,

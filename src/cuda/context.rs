@@ -4,8 +4,8 @@ use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use super::driver::{Driver, Handle, SUCCESS, call};
-use super::{place, probe};
+use super::driver::{Driver, Handle, SUCCESS, call, unavailable};
+use super::place;
 use crate::Result;
 use crate::memory::{Span, Stream};
 
@@ -47,7 +47,7 @@ impl Context {
     /// A device's primary context, which the CUDA runtime and NCCL use.
     pub fn primary(ordinal: usize) -> Result<Self> {
         let driver = Driver::get()?;
-        let (device, _) = probe::find(driver, ordinal)?;
+        let (device, _) = driver.find(ordinal).map_err(unavailable)?;
         let mut handle = 0;
         // SAFETY: the call writes a handle to the local.
         unsafe { call!(driver, cuDevicePrimaryCtxRetain(&mut handle, device))? };

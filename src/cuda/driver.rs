@@ -1,89 +1,17 @@
-//! The table of the driver's entry points, and its result codes.
+//! The loader's table of the driver's entry points, with its result codes as errors.
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::ptr;
+use std::ops::Deref;
 
+use nccl_stub_loader::cuda::driver::Driver as Table;
+pub(super) use nccl_stub_loader::cuda::driver::{BatchMemOp, Code, Handle, SUCCESS};
+use nccl_stub_loader::{Unavailable, cuda::Gpu};
 use once_cell::sync::OnceCell;
 
-use crate::os::{self, CUDA_DRIVER};
 use crate::{Error, ErrorKind, Result};
 
-/// A `CUresult`.
-pub(super) type Code = c_uint;
-pub(super) const SUCCESS: Code = 0;
 pub(super) const INVALID_CONTEXT: Code = 201;
 pub(super) const NOT_READY: Code = 600;
 pub(super) const CAPTURE_IMPLICIT: Code = 906;
-
-/// A context, stream, event or graph. The driver's handles are pointers that only it follows.
-pub(super) type Handle = usize;
-/// What the driver calls back, on a thread of its own. It must not call the driver.
-pub(super) type HostFunction = unsafe extern "system" fn(*mut c_void);
-pub(super) type BatchMemOp = unsafe extern "system" fn(Handle, c_uint, *const c_void, c_uint) -> Code;
-
-macro_rules! entry_points {
-    ($($name:ident($($argument:ty),*);)*) => {
-        /// Entry points that every driver since CUDA 11.4 has.
-        #[allow(non_snake_case, reason = "the fields are the symbols")]
-        pub(super) struct Driver {
-            $(pub $name: unsafe extern "system" fn($($argument),*) -> Code,)*
-            /// Since CUDA 11.7.
-            pub cuStreamBatchMemOp_v2: Option<BatchMemOp>,
-        }
-
-        impl Driver {
-            #[cfg(feature = "nccl")]
-            fn open() -> Result<Self, Box<dyn std::error::Error>> {
-                // SAFETY: the driver is made to be loaded this way, and each type is that of its symbol.
-                unsafe {
-                    // The table outlives everything, and the driver starts threads: it is never closed.
-                    let library = std::mem::ManuallyDrop::new(libloading::Library::new(CUDA_DRIVER)?);
-                    Ok(Self {
-                        $($name: *library.get(stringify!($name))?,)*
-                        cuStreamBatchMemOp_v2: library.get("cuStreamBatchMemOp_v2").ok().map(|symbol| *symbol),
-                    })
-                }
-            }
-        }
-    };
-}
-
-entry_points! {
-    cuInit(c_uint);
-    cuDriverGetVersion(*mut c_int);
-    cuGetErrorName(Code, *mut *const c_char);
-    cuGetErrorString(Code, *mut *const c_char);
-    cuDeviceGetCount(*mut c_int);
-    cuDeviceGet(*mut c_int, c_int);
-    cuDeviceGetName(*mut c_char, c_int, c_int);
-    cuDeviceGetUuid_v2(*mut [u8; 16], c_int);
-    cuDeviceGetAttribute(*mut c_int, c_uint, c_int);
-    cuDevicePrimaryCtxRetain(*mut Handle, c_int);
-    cuDevicePrimaryCtxRelease_v2(c_int);
-    cuCtxGetCurrent(*mut Handle);
-    cuCtxGetDevice(*mut c_int);
-    cuCtxPushCurrent_v2(Handle);
-    cuCtxPopCurrent_v2(*mut Handle);
-    cuStreamGetCtx(Handle, *mut Handle);
-    cuStreamGetCaptureInfo_v2(Handle, *mut c_uint, *mut u64, *mut Handle, *mut *const Handle, *mut usize);
-    cuStreamQuery(Handle);
-    cuStreamWaitEvent(Handle, Handle, c_uint);
-    cuThreadExchangeStreamCaptureMode(*mut c_uint);
-    cuLaunchHostFunc(Handle, HostFunction, *mut c_void);
-    cuUserObjectCreate(*mut Handle, *mut c_void, HostFunction, c_uint, c_uint);
-    cuGraphRetainUserObject(Handle, Handle, c_uint, c_uint);
-    cuEventCreate(*mut Handle, c_uint);
-    cuEventRecordWithFlags(Handle, Handle, c_uint);
-    cuEventQuery(Handle);
-    cuEventDestroy_v2(Handle);
-    cuMemAlloc_v2(*mut u64, usize);
-    cuMemFree_v2(u64);
-    cuMemHostRegister_v2(*mut c_void, usize, c_uint);
-    cuMemHostGetDevicePointer_v2(*mut u64, *mut c_void, c_uint);
-    cuMemHostUnregister(*mut c_void);
-    cuMemcpyAsync(u64, u64, usize, Handle);
-    cuPointerGetAttributes(c_uint, *const c_uint, *mut *mut c_void, u64);
-}
 
 /// Calls an entry point, and makes a failure an error that names it.
 macro_rules! call {
@@ -93,36 +21,26 @@ macro_rules! call {
 }
 pub(super) use call;
 
+pub(super) struct Driver(Table);
+
 static DRIVER: OnceCell<Driver> = OnceCell::new();
 
 impl Driver {
-    #[cfg(not(feature = "nccl"))]
-    fn open() -> Result<Self, Box<dyn std::error::Error>> {
-        Err("nccl-stub was built without its `nccl` feature".into())
-    }
-
     /// Loads the driver if need be. This does not initialise it.
     #[inline]
     pub fn get() -> Result<&'static Self> {
-        DRIVER.get_or_try_init(Self::open).map_err(|error| {
-            // libloading keeps the system's reason in the source.
-            let reason = error.source().unwrap_or(&*error);
-            Error::new(
-                ErrorKind::Unavailable,
-                format_args!("the CUDA driver ({CUDA_DRIVER}) cannot be loaded: {reason}"),
-            )
-        })
+        DRIVER.get_or_try_init(|| Table::get().map(|table| Self(*table)).map_err(unavailable))
     }
 
     /// The driver, if something has loaded it into this process.
     #[inline]
     pub fn if_loaded() -> Option<&'static Self> {
-        DRIVER.get().or_else(|| os::has_cuda_driver().then(Self::get)?.ok())
+        DRIVER.get().or_else(|| Table::is_loaded().then(Self::get)?.ok())
     }
 
     #[inline]
     pub fn check(&self, function: &str, code: Code) -> Result<()> {
-        if code == SUCCESS { Ok(()) } else { Err(self.error(function, code)) }
+        if code == SUCCESS { Ok(()) } else { Err(Error::new(ErrorKind::Cuda, self.describe_failure(function, code))) }
     }
 
     /// Whether the answer to a query means that the work has finished.
@@ -130,17 +48,28 @@ impl Driver {
     pub fn is_ready(&self, function: &str, code: Code) -> Result<bool> {
         if code == NOT_READY { Ok(false) } else { self.check(function, code).map(|()| true) }
     }
+}
 
-    #[cold]
-    fn error(&self, function: &str, code: Code) -> Error {
-        let [name, meaning] = [self.cuGetErrorName, self.cuGetErrorString].map(|describe| {
-            let mut text = ptr::null();
-            // SAFETY: the driver writes a pointer to a static C string, or null for a code it does not know.
-            unsafe {
-                describe(code, &mut text);
-                if text.is_null() { format!("code {code}").into() } else { CStr::from_ptr(text).to_string_lossy() }
-            }
-        });
-        Error::new(ErrorKind::Cuda, format_args!("{function} failed: {meaning} ({name})"))
+impl Deref for Driver {
+    type Target = Table;
+
+    #[inline]
+    fn deref(&self) -> &Table {
+        &self.0
     }
+}
+
+pub(super) fn unavailable(reason: Unavailable) -> Error {
+    Error::new(ErrorKind::Unavailable, reason)
+}
+
+/// Whether the driver can be loaded. This does not initialise it.
+pub(crate) fn has_driver() -> bool {
+    Driver::get().is_ok()
+}
+
+/// Loads and initialises the driver, and describes a device. It makes no context.
+/// The error, always `Unavailable`, is the reason why the device cannot be used.
+pub(crate) fn probe(ordinal: usize) -> Result<Gpu> {
+    nccl_stub_loader::cuda::probe(ordinal).map_err(unavailable)
 }

@@ -11,17 +11,16 @@ mod graph;
 mod memory;
 mod pinned;
 mod place;
-mod probe;
 mod staging;
 mod stream;
 mod wait;
 
 pub(crate) use context::{Context, current_device};
+pub(crate) use driver::{has_driver, probe};
 pub(crate) use gates::{Gates, Signal};
 pub(crate) use graph::{Capture, call_from_stream, ignore_captures, refuse_capture};
 pub(crate) use memory::{DeviceMemory, copy, copy_with_host};
 pub(crate) use place::{Locator, Place};
-pub(crate) use probe::{has_driver, probe};
 pub(crate) use staging::stager;
 pub(crate) use stream::{Event, finish};
 pub(crate) use wait::{poll_until, release, within};

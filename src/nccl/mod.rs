@@ -1,4 +1,4 @@
-//! NCCL's C interface: its declarations, the loader, and the same interface on the CPU engine.
+//! NCCL's C interface: a front with deadlines over the loader's table, and the same interface on the CPU engine.
 
 #[doc(hidden)]
 pub mod abi;

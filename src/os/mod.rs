@@ -4,14 +4,10 @@ mod carrier;
 #[cfg(feature = "encrypt")]
 mod cipher;
 mod descriptors;
-#[cfg(all(feature = "nccl", target_os = "linux"))]
-pub(crate) mod elf;
 mod exclusive;
 mod fork;
 mod fork_copy;
 mod key_file;
-#[cfg(all(feature = "nccl", target_os = "linux"))]
-pub(crate) mod library;
 mod memory_file;
 mod pages;
 mod peer;
@@ -19,7 +15,6 @@ mod peer;
 #[cfg_attr(not(all(target_os = "linux", not(nccl_stub_portable))), path = "portable.rs")]
 mod platform;
 mod poller;
-mod presence;
 mod quota;
 mod random;
 mod share;
@@ -40,7 +35,6 @@ pub(crate) use pages::Pages;
 pub(crate) use peer::socket_maker;
 pub(crate) use platform::*;
 pub(crate) use poller::{Interest, PollList, Poller};
-pub(crate) use presence::{CUDA_DRIVER, has_cuda_driver};
 pub(crate) use quota::{CpuQuota, MemoryLimit, cpu_quota, memory_limits};
 pub(crate) use random::random;
 pub(crate) use share::{Allowance, HostShare};

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::outcome::{Failure, Outcome};
 use crate::DataType;
 use crate::engine::Registration;
-use crate::nccl::abi::RedOp;
+use crate::nccl::abi::OpCode;
 use crate::reduce::Scalar;
 
 /// What belongs to one communicator.
@@ -38,12 +38,12 @@ pub(super) fn fresh_number() -> usize {
     RANGE + NEXT.fetch_add(1, Ordering::Relaxed) % RANGE
 }
 
-pub(super) fn unknown_operator(RedOp(op): RedOp) -> Failure {
+pub(super) fn unknown_operator(OpCode(op): OpCode) -> Failure {
     Failure::argument(format_args!("operator {op} is not a live pre-multiplied sum of this communicator"))
 }
 
 impl Resources {
-    pub fn factor(&self, op: RedOp, data_type: DataType) -> Outcome<Factor> {
+    pub fn factor(&self, op: OpCode, data_type: DataType) -> Outcome<Factor> {
         match self.operators.get(&op.0) {
             Some(&(own_type, factor)) if own_type == data_type => Ok(factor),
             Some((own_type, _)) => {

@@ -10,12 +10,12 @@ use super::owned::{Factor, fresh_number, unknown_operator};
 use crate::DataType;
 use crate::cuda::Locator;
 use crate::memory::SpanMut;
-use crate::nccl::abi::{RawComm, RedOp, Residence, TypeCode};
+use crate::nccl::abi::{OpCode, RawComm, Residence, TypeCode};
 use crate::os::lock;
 use crate::reduce::Scalar;
 
 pub(super) unsafe fn red_op_create_pre_mul_sum(
-    op: *mut RedOp,
+    op: *mut OpCode,
     scalar: *mut c_void,
     data_type: TypeCode,
     residence: Residence,
@@ -40,13 +40,13 @@ pub(super) unsafe fn red_op_create_pre_mul_sum(
     let create = || {
         let number = fresh_number() as c_int;
         lock(&comm.resources).operators.insert(number, (data_type, factor));
-        Ok(RedOp(number))
+        Ok(OpCode(number))
     };
     // SAFETY: the caller vouches for the pointer.
     unsafe { answer(op, create) }
 }
 
-pub(super) fn red_op_destroy(op: RedOp, comm: RawComm) -> Outcome {
+pub(super) fn red_op_destroy(op: OpCode, comm: RawComm) -> Outcome {
     lock(&handles::find(comm)?.resources).operators.remove(&op.0).map_or_else(|| Err(unknown_operator(op)), |_| DONE)
 }
 

@@ -12,7 +12,7 @@ use super::{group, handles};
 use crate::DataType;
 use crate::cuda::{self, Locator, Place};
 use crate::memory::Stream;
-use crate::nccl::abi::{CallConfig, RawComm, RawStream, RedOp, TypeCode};
+use crate::nccl::abi::{CallConfig, OpCode, RawComm, RawStream, RedOp, TypeCode};
 use crate::operation::{Blocks, Extent, Operation, Reduction, Task, World};
 use crate::os::lock;
 use crate::reduce::Scalar;
@@ -24,7 +24,7 @@ struct Arguments {
     recv: *const c_void,
     count: usize,
     data_type: TypeCode,
-    op: Option<RedOp>,
+    op: Option<OpCode>,
     root: c_int,
     stream: RawStream,
 }
@@ -35,7 +35,7 @@ macro_rules! collectives {
         #[allow(clippy::too_many_arguments, reason = "NCCL's signature")]
         pub(super) unsafe fn $name(
             send: *const c_void, recv: *mut c_void, count: usize, data_type: TypeCode,
-            $($op: RedOp,)? $($root: c_int,)? comm: RawComm, stream: RawStream,
+            $($op: OpCode,)? $($root: c_int,)? comm: RawComm, stream: RawStream,
         ) -> Outcome {
             let (op, root) = (None $(.or(Some($op)))?, 0 $(| $root)?);
             let arguments = Arguments { operation: Operation::$operation, send, recv, count, data_type, op, root, stream };
@@ -46,7 +46,7 @@ macro_rules! collectives {
         #[allow(clippy::too_many_arguments, reason = "NCCL's signature")]
         pub(super) unsafe fn $with_config(
             send: *const c_void, recv: *mut c_void, count: usize, data_type: TypeCode,
-            $($op: RedOp,)? $($root: c_int,)? comm: RawComm, stream: RawStream, config: *const CallConfig,
+            $($op: OpCode,)? $($root: c_int,)? comm: RawComm, stream: RawStream, config: *const CallConfig,
         ) -> Outcome {
             // SAFETY: the caller vouches for the config and the buffers.
             unsafe {
@@ -159,7 +159,7 @@ impl Arguments {
         }
         task.stream = Stream(self.stream.0.expose_provenance());
         if let Some(op) = self.op {
-            task.reduce_with(match op.built_in() {
+            task.reduce_with(match RedOp(op.0).built_in() {
                 Some(op) => Reduction::BuiltIn(op),
                 None => match lock(&comm.resources).factor(op, data_type)? {
                     Factor::Now(scalar) => Reduction::PreMulSum(scalar),

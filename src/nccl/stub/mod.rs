@@ -4,23 +4,22 @@
 //! `Communicator`, which is safe, and whose ranks agree on a backend.
 #![allow(unsafe_code)]
 
-mod attempt;
 mod entry;
 mod group;
 mod handle;
 mod lifecycle;
-#[cfg(all(feature = "nccl", target_os = "linux"))]
-mod load;
 mod operations;
-#[cfg(all(feature = "nccl", target_os = "linux"))]
-mod places;
 mod report;
 
 use std::ffi::c_int;
 use std::fmt;
 use std::sync::Arc;
 
-pub use self::attempt::{Attempt, Origin};
+#[doc(inline)]
+pub use nccl_stub_loader::abi::{NcclId, RawComm, RawStream, Residence, ResultCode, Version};
+#[doc(inline)]
+pub use nccl_stub_loader::{Attempt, Origin};
+
 use self::entry::Entries;
 pub use self::entry::Status;
 pub(crate) use self::group::is_open as is_group_open;
@@ -30,8 +29,8 @@ pub use self::lifecycle::Mode;
 pub use self::report::Report;
 use crate::config::Settings;
 use crate::engine::UniqueId;
-pub use crate::nccl::abi::{NcclId, RawStream, RedOp, Residence, Version};
-use crate::nccl::abi::{ResultCode, Table};
+pub use crate::nccl::abi::RedOp;
+use crate::nccl::abi::Table;
 use crate::nccl::emulation;
 use crate::{Backend, Config, Error, ErrorKind, Result};
 
@@ -179,16 +178,3 @@ const _: () = {
     is_shareable::<NcclStub>();
     is_shareable::<CommHandle>();
 };
-
-/// An id is its bytes in hexadecimal, in every format.
-impl serde::Serialize for NcclId {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(&hex::encode(self.0))
-    }
-}
-
-impl<'de> serde::Deserialize<'de> for NcclId {
-    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        hex::FromHex::from_hex(String::deserialize(deserializer)?).map(Self).map_err(serde::de::Error::custom)
-    }
-}

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ptr;
 
 use super::{CommHandle, NcclStub, Status, group, integer, present};
-use crate::nccl::abi::{RawStream, RedOp, Residence, TypeCode};
+use crate::nccl::abi::{OpCode, RawStream, RedOp, Residence, TypeCode};
 use crate::{DataType, Result};
 
 /// Declares the methods that take buffers. They differ only in which arguments they pass on.
@@ -37,7 +37,7 @@ macro_rules! transfers {
             $(let $rank = integer(stringify!($rank), $rank)?;)?
             // SAFETY: the caller vouches for the buffers, and the gate for the handle.
             self.own(comm)?.call($symbol, |comm| unsafe {
-                function($($buffer,)* count, data_type, $($op,)? $($rank,)? comm, stream)
+                function($($buffer,)* count, data_type, $(OpCode($op.0),)? $($rank,)? comm, stream)
             })
         }
     )*};
@@ -119,10 +119,10 @@ impl NcclStub {
     ) -> Result<RedOp> {
         const NAME: &str = "ncclRedOpCreatePreMulSum";
         let (create, data_type) = (present(self.0.table.red_op_create_pre_mul_sum, NAME)?, data_type.try_into()?);
-        let mut op = RedOp::SUM;
+        let mut op = OpCode::SUM;
         // SAFETY: the caller vouches for the scalar, which is only read.
         self.own(comm)?.call(NAME, |comm| unsafe { create(&mut op, scalar.cast_mut(), data_type, residence, comm) })?;
-        Ok(op)
+        Ok(RedOp(op.0))
     }
 
     /// Frees an operator that was made for `comm`.
@@ -130,7 +130,7 @@ impl NcclStub {
         const NAME: &str = "ncclRedOpDestroy";
         let destroy = present(self.0.table.red_op_destroy, NAME)?;
         // SAFETY: the library checks the operator.
-        self.own(comm)?.call(NAME, |comm| unsafe { destroy(op, comm) }).map(drop)
+        self.own(comm)?.call(NAME, |comm| unsafe { destroy(OpCode(op.0), comm) }).map(drop)
     }
 
     /// Allocates a buffer on the thread's current CUDA device. With none, the CPU backend gives host memory.

@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use super::attempt::Attempt;
+use nccl_stub_loader::{Attempt, Search};
+
 use crate::config::Settings;
 use crate::nccl::abi::{Table, Version};
 use crate::{Backend, Config, Result, cuda};
@@ -42,42 +43,45 @@ impl Report {
 
 /// The report, and NCCL's table if it is usable on the settings' device, or with none named, on the first.
 pub(super) fn survey(settings: &Settings) -> (Report, Option<Table>) {
-    let (reason, attempts, version, absent_entry_points, driver_version, devices) = Default::default();
-    let mut report =
-        Report { backend: Backend::Cpu, reason, attempts, version, absent_entry_points, driver_version, devices };
+    let mut report = Report {
+        backend: Backend::Cpu,
+        reason: "the backend is set to cpu".into(),
+        attempts: Vec::new(),
+        version: None,
+        absent_entry_points: Vec::new(),
+        driver_version: None,
+        devices: Vec::new(),
+    };
     if settings.backend == Backend::Cpu {
-        report.reason = "the backend is set to cpu".into();
         return (report, None);
     }
-    let found = search(settings, &mut report.attempts);
-    if let Ok((table, version)) = &found {
-        (report.version, report.absent_entry_points) = (Some(*version), table.absent());
+    let mut search = settings.search_paths.iter().fold(Search::new(), Search::search_path);
+    if let Some(library) = &settings.library {
+        search = search.library(library);
+    }
+    let survey = search.device(settings.device.unwrap_or(0)).survey();
+
+    if let Ok(nccl) = &survey.nccl {
+        report.version = Some(nccl.version);
+        report.absent_entry_points = nccl.table.absent();
     }
     if let Ok(first) = cuda::probe(0) {
         report.driver_version = Some(first.driver_version);
         let name = |ordinal| cuda::probe(ordinal).map_or_else(|error| error.to_string(), |gpu| gpu.name);
         report.devices = (0..first.device_count).map(name).collect();
     }
-    let gpu = cuda::probe(settings.device.unwrap_or(0));
-    let path = report.library().unwrap_or(Path::new("")).display();
-    report.reason = match (&found, &gpu) {
-        (Ok((_, version)), Ok(gpu)) => format!("NCCL {version} at {path} is usable on {}", gpu.name),
-        (Ok((_, version)), Err(no_gpu)) => format!("NCCL {version} at {path} loads, but {no_gpu}"),
-        (Err(no_library), Err(no_gpu)) if cfg!(feature = "nccl") => format!("{no_library}; and {no_gpu}"),
-        (Err(no_library), _) => no_library.clone(),
+    let table = match survey.usable() {
+        Ok(nccl) => {
+            let gpu = survey.gpu.as_ref().map_or("", |gpu| &gpu.name);
+            report.backend = Backend::Nccl;
+            report.reason = format!("NCCL {} at {} is usable on {gpu}", nccl.version, nccl.path.display());
+            Some(nccl.table)
+        }
+        Err(reason) => {
+            report.reason = reason.to_string();
+            None
+        }
     };
-    let table = found.ok().filter(|_| gpu.is_ok()).map(|(table, _)| table);
-    if table.is_some() {
-        report.backend = Backend::Nccl;
-    }
+    report.attempts = survey.attempts;
     (report, table)
-}
-
-#[cfg(all(feature = "nccl", target_os = "linux"))]
-use super::load::search;
-
-#[cfg(not(all(feature = "nccl", target_os = "linux")))]
-fn search(_: &Settings, _: &mut Vec<Attempt>) -> Result<(Table, Version), String> {
-    let without_feature = "nccl-stub was built without its `nccl` feature";
-    Err(if cfg!(feature = "nccl") { "NCCL is loaded only on Linux" } else { without_feature }.into())
 }

@@ -21,7 +21,7 @@ fn c_type(rust: &str) -> String {
         "usize" => "size_t",
         "ResultCode" => "ncclResult_t",
         "TypeCode" => "ncclDataType_t",
-        "RedOp" => "ncclRedOp_t",
+        "OpCode" => "ncclRedOp_t",
         "Residence" => "ncclScalarResidence_t",
         "NcclId" => "ncclUniqueId",
         "RawComm" => "ncclComm_t",

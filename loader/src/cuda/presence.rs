@@ -1,12 +1,11 @@
 //! Tells whether the process has loaded the CUDA driver, without loading it.
-#![allow(unsafe_code)]
 
-pub(crate) use platform::has_cuda_driver;
+pub(super) use platform::has_cuda_driver;
 
 /// The driver's file name.
-pub(crate) const CUDA_DRIVER: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
+pub(super) const CUDA_DRIVER: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 
-#[cfg(all(feature = "nccl", target_os = "linux"))]
+#[cfg(all(feature = "load", target_os = "linux"))]
 mod platform {
     use std::ffi::{c_int, c_void};
     use std::sync::atomic::{AtomicU64, Ordering};
@@ -47,14 +46,14 @@ mod platform {
     }
 }
 
-#[cfg(all(feature = "nccl", windows))]
+#[cfg(all(feature = "load", windows))]
 mod platform {
     pub fn has_cuda_driver() -> bool {
         libloading::os::windows::Library::open_already_loaded(super::CUDA_DRIVER).is_ok()
     }
 }
 
-#[cfg(not(all(feature = "nccl", any(target_os = "linux", windows))))]
+#[cfg(not(all(feature = "load", any(target_os = "linux", windows))))]
 mod platform {
     pub fn has_cuda_driver() -> bool {
         false

@@ -12,7 +12,7 @@ use std::{env, fs};
 use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
 
 /// A shared library that is never unloaded, since its threads may outlive any owner.
-pub(crate) struct Library(ManuallyDrop<unix::Library>);
+pub(super) struct Library(ManuallyDrop<unix::Library>);
 
 impl Library {
     /// Loads the file, or gives the loader's reason. If the process already offers `own_symbol` from another
@@ -59,7 +59,7 @@ unsafe fn path_at(text: *const c_char) -> PathBuf {
 }
 
 /// The libraries in this process, in the order in which they were loaded.
-pub(crate) fn loaded() -> Vec<PathBuf> {
+pub(super) fn loaded() -> Vec<PathBuf> {
     unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _size: usize, paths: *mut c_void) -> c_int {
         // SAFETY: the loader passes a valid record, and `paths` is the vector below.
         unsafe {
@@ -77,7 +77,7 @@ pub(crate) fn loaded() -> Vec<PathBuf> {
 
 /// The folders in which the system's loader would look for `name`. Asking it to search by itself would skip
 /// the check of the file, and would give any loaded library of that name.
-pub(crate) fn system_folders(name: &str) -> Vec<PathBuf> {
+pub(super) fn system_folders(name: &str) -> Vec<PathBuf> {
     let variable = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
     let mut folders: Vec<_> = env::split_paths(&variable).collect();
     // Whichever format the cache has, it holds each library's full path as a C string.

@@ -1,21 +1,21 @@
 //! The files that may be NCCL, in the order in which they are tried.
 
 use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use super::Origin;
-use crate::config::Settings;
-use crate::os::library;
+use super::{Origin, Search, library};
 
 const NAME: &str = "libnccl.so.2";
 
-pub(super) fn candidates(settings: &Settings) -> Vec<(Origin, PathBuf)> {
-    if let Some(path) = &settings.library {
-        return vec![(Origin::Explicit, explicit(path))];
+pub(super) fn candidates(search: &Search) -> Vec<(Origin, PathBuf)> {
+    if let Some(path) = search.library.clone().or_else(named_by_variable) {
+        return vec![(Origin::Explicit, explicit(&path))];
     }
     let held = library::loaded().into_iter().filter(|path| is_nccl(path));
-    let pip = package_folders(settings).into_iter().map(|folder| (Origin::Pip, folder.join("nvidia/nccl/lib")));
+    let pip = package_folders(search).into_iter().map(|folder| (Origin::Pip, folder.join("nvidia/nccl/lib")));
     let conda = paths_in("CONDA_PREFIX").into_iter().map(|prefix| (Origin::Conda, prefix.join("lib")));
     let system = library::system_folders(NAME).into_iter().filter(|folder| !folder.as_os_str().is_empty());
     let folders = pip.chain(conda).chain(system.map(|folder| (Origin::System, folder)));
@@ -26,6 +26,12 @@ pub(super) fn candidates(settings: &Settings) -> Vec<(Origin, PathBuf)> {
         .chain(folders.map(|(origin, folder)| (origin, file_in(&folder))))
         .filter(|(_, path)| seen.insert(fs::canonicalize(path).unwrap_or_else(|_| path.clone())))
         .collect()
+}
+
+fn named_by_variable() -> Option<PathBuf> {
+    let value = env::var_os("NCCL_STUB_LIBRARY")?;
+    let path = OsStr::from_bytes(value.as_bytes().trim_ascii());
+    (!path.is_empty()).then(|| path.into())
 }
 
 /// A bare file name means what it means to the system's loader, and failing that, a file in the current folder.
@@ -53,14 +59,14 @@ fn paths_in(variable: &str) -> Vec<PathBuf> {
 }
 
 /// Where pip may have installed packages.
-fn package_folders(settings: &Settings) -> Vec<PathBuf> {
+fn package_folders(search: &Search) -> Vec<PathBuf> {
     let python = paths_in("PATH").into_iter().find(|folder| folder.join("python3").is_file());
     let programs = [env::current_exe().ok().and_then(|program| Some(program.parent()?.to_owned())), python];
     let prefixes = (paths_in("VIRTUAL_ENV").into_iter())
         .chain(paths_in("CONDA_PREFIX"))
         .chain(programs.into_iter().flatten().filter_map(|folder| Some(folder.parent()?.to_owned())))
         .chain(env::home_dir().map(|home| home.join(".local")));
-    let named = settings.search_paths.iter().cloned().chain(paths_in("PYTHONPATH"));
+    let named = search.search_paths.iter().cloned().chain(paths_in("PYTHONPATH"));
     named.chain(prefixes.flat_map(|prefix| site_packages(&prefix))).collect()
 }
 

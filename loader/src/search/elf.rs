@@ -13,7 +13,7 @@ type Header = elf::FileHeader64<Endianness>;
 type Header = elf::FileHeader32<Endianness>;
 
 /// Checks that `path` is a whole shared library for this machine, and says whether it defines `symbol`.
-pub(crate) fn inspect(path: &Path, symbol: &str) -> Result<bool, String> {
+pub(super) fn inspect(path: &Path, symbol: &str) -> Result<bool, String> {
     // Asked before the file is opened, because opening a named pipe would block.
     let metadata = fs::metadata(path).map_err(|error| error.to_string())?;
     let len = metadata.len();

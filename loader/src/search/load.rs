@@ -1,12 +1,11 @@
 //! Tries each candidate file until one is a usable NCCL.
+#![allow(unsafe_code)]
 
 use std::path::Path;
 
-use super::{Attempt, Origin, places};
-use crate::config::Settings;
-use crate::nccl::abi::{DROP_IN_MARKER, ResultCode, Table, Version};
-use crate::os::elf;
-use crate::os::library::Library;
+use super::library::Library;
+use super::{Attempt, Nccl, Origin, Search, elf, places};
+use crate::abi::{DROP_IN_MARKER, ResultCode, Table, Version};
 
 /// The first version whose init can be given a deadline.
 const OLDEST: Version = Version::new(2, 14, 3);
@@ -14,8 +13,8 @@ const GET_VERSION: &str = "ncclGetVersion";
 const IS_DROP_IN: &str = "it is nccl-stub's drop-in, not NVIDIA's NCCL";
 
 /// The first usable library, whose attempt is then the last of `attempts`.
-pub(super) fn search(settings: &Settings, attempts: &mut Vec<Attempt>) -> Result<(Table, Version), String> {
-    for (origin, path) in places::candidates(settings) {
+pub(super) fn first_usable(search: &Search, attempts: &mut Vec<Attempt>) -> Result<Nccl, String> {
+    for (origin, path) in places::candidates(search) {
         let exists = origin == Origin::Process || path.symlink_metadata().is_ok();
         let outcome = if exists { load(origin, &path) } else { Err("no such file".into()) };
         attempts.push(Attempt { origin, path, exists, failure: outcome.as_ref().err().cloned() });
@@ -32,7 +31,7 @@ pub(super) fn search(settings: &Settings, attempts: &mut Vec<Attempt>) -> Result
     })
 }
 
-fn load(origin: Origin, path: &Path) -> Result<(Table, Version), String> {
+fn load(origin: Origin, path: &Path) -> Result<Nccl, String> {
     let library = if origin == Origin::Process {
         Library::held(path).ok_or("it was unloaded during the search")?
     } else {
@@ -53,7 +52,8 @@ fn load(origin: Origin, path: &Path) -> Result<(Table, Version), String> {
     }
     // SAFETY: no NCCL release has changed a signature, and the library is never unloaded.
     let table = unsafe { Table::fill(|name| library.symbol(name)) };
-    Ok((table.map_err(|name| format!("it is NCCL {version}, but lacks {name}"))?, version))
+    let table = table.map_err(|name| format!("it is NCCL {version}, but lacks {name}"))?;
+    Ok(Nccl { table, version, path: path.to_owned() })
 }
 
 fn version(library: &Library) -> Result<Version, String> {

@@ -3,8 +3,6 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::{fmt, ptr};
 
-use crate::{DataType, Error, Op, Result};
-
 /// `ncclResult_t`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(transparent)]
@@ -44,71 +42,40 @@ result_codes! {
 #[repr(transparent)]
 pub struct TypeCode(pub c_int);
 
-impl TypeCode {
-    const COUNT: usize = 12;
-}
-
-impl TryFrom<DataType> for TypeCode {
-    type Error = Error;
-
-    #[inline]
-    fn try_from(data_type: DataType) -> Result<Self> {
-        if (data_type as usize) < Self::COUNT {
-            Ok(Self(data_type as c_int))
-        } else {
-            Err(Error::argument(format_args!("NCCL has no data type for {data_type}")))
+macro_rules! constants {
+    ($type:ident: $($name:ident $c_name:ident $code:literal,)*) => {
+        impl $type {
+            $(#[doc = concat!("`", stringify!($c_name), "`.")] pub const $name: Self = Self($code);)*
         }
-    }
+    };
 }
 
-impl TryFrom<TypeCode> for DataType {
-    type Error = Error;
-
-    #[inline]
-    fn try_from(TypeCode(code): TypeCode) -> Result<Self> {
-        let found = Self::ALL[..TypeCode::COUNT].get(code as usize).copied();
-        found.ok_or_else(|| Error::argument(format_args!("the data type is {code}: expected 0 to 11")))
-    }
+constants! { TypeCode:
+    I8 ncclInt8 0,
+    U8 ncclUint8 1,
+    I32 ncclInt32 2,
+    U32 ncclUint32 3,
+    I64 ncclInt64 4,
+    U64 ncclUint64 5,
+    F16 ncclFloat16 6,
+    F32 ncclFloat32 7,
+    F64 ncclFloat64 8,
+    BF16 ncclBfloat16 9,
+    F8E4M3 ncclFloat8e4m3 10,
+    F8E5M2 ncclFloat8e5m2 11,
 }
 
-/// A reduction operator as NCCL numbers it (`ncclRedOp_t`): a built-in one, or a pre-multiplied sum
-/// that belongs to one communicator.
+/// `ncclRedOp_t`: a built-in operator, or a pre-multiplied sum that belongs to one communicator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(transparent)]
-pub struct RedOp(pub c_int);
+pub struct OpCode(pub c_int);
 
-impl RedOp {
-    /// [`Op::Sum`].
-    pub const SUM: Self = Self(0);
-    /// [`Op::Prod`].
-    pub const PROD: Self = Self(1);
-    /// [`Op::Max`].
-    pub const MAX: Self = Self(2);
-    /// [`Op::Min`].
-    pub const MIN: Self = Self(3);
-    /// [`Op::Avg`].
-    pub const AVG: Self = Self(4);
-
-    const BUILT_IN: usize = 5;
-
-    /// The built-in operator that this is, if any.
-    #[inline]
-    pub fn built_in(self) -> Option<Op> {
-        Op::ALL[..Self::BUILT_IN].get(self.0 as usize).copied()
-    }
-}
-
-impl TryFrom<Op> for RedOp {
-    type Error = Error;
-
-    #[inline]
-    fn try_from(op: Op) -> Result<Self> {
-        if (op as usize) < Self::BUILT_IN {
-            Ok(Self(op as c_int))
-        } else {
-            Err(Error::argument(format_args!("NCCL has no operator for {op}")))
-        }
-    }
+constants! { OpCode:
+    SUM ncclSum 0,
+    PROD ncclProd 1,
+    MAX ncclMax 2,
+    MIN ncclMin 3,
+    AVG ncclAvg 4,
 }
 
 /// Where the scalar of a pre-multiplied sum is (`ncclScalarResidence_t`).
@@ -138,7 +105,7 @@ impl RawComm {
 #[repr(transparent)]
 pub struct RawWindow(pub *mut c_void);
 
-/// A CUDA stream (`cudaStream_t` or `CUstream`).
+/// A CUDA stream (`cudaStream_t` or `CUstream`). Any thread may use it, but a default stream means that thread's own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(transparent)]
 pub struct RawStream(pub *mut c_void);
@@ -147,6 +114,13 @@ impl RawStream {
     /// The default stream, which is also what goes with host buffers.
     pub const DEFAULT: Self = Self(ptr::null_mut());
 }
+
+// SAFETY: the pointer is a name that only the driver follows, and the driver's streams belong to no thread.
+#[allow(unsafe_code)]
+unsafe impl Send for RawStream {}
+// SAFETY: as for `Send`.
+#[allow(unsafe_code)]
+unsafe impl Sync for RawStream {}
 
 /// `ncclSimInfo_t`, which is only ever pointed to.
 #[derive(Debug)]
@@ -165,27 +139,17 @@ impl fmt::Debug for NcclId {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn types_and_operators_have_nccls_numbers() {
-        use DataType::*;
-        for (code, data_type) in (0..).zip([I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, F8E4M3, F8E5M2]) {
-            assert_eq!(TypeCode::try_from(data_type).unwrap(), TypeCode(code));
-            assert_eq!(DataType::try_from(TypeCode(code)).unwrap(), data_type);
-        }
-        for (code, op) in (0..).zip([Op::Sum, Op::Prod, Op::Max, Op::Min, Op::Avg]) {
-            assert_eq!(RedOp::try_from(op).unwrap(), RedOp(code));
-            assert_eq!(RedOp(code).built_in(), Some(op));
-        }
+/// An id is its bytes in hexadecimal, in every format.
+#[cfg(feature = "serde")]
+impl serde::Serialize for NcclId {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&hex::encode(self.0))
     }
+}
 
-    #[test]
-    fn what_nccl_lacks_is_refused() {
-        assert!(TypeCode::try_from(DataType::I16).is_err() && RedOp::try_from(Op::BitOr).is_err());
-        assert!(DataType::try_from(TypeCode(12)).is_err() && DataType::try_from(TypeCode(-1)).is_err());
-        assert_eq!((RedOp(5).built_in(), RedOp(-1).built_in()), (None, None));
+#[cfg(feature = "serde")]
+impl<'de> serde::Deserialize<'de> for NcclId {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        hex::FromHex::from_hex(String::deserialize(deserializer)?).map(Self).map_err(serde::de::Error::custom)
     }
 }

@@ -21,7 +21,7 @@ pub struct Attempt {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Origin {
-    /// Named by [`Config::library`](crate::Config::library) or `NCCL_STUB_LIBRARY`. Nothing else is then tried.
+    /// Named by the `library` setting or `NCCL_STUB_LIBRARY`. Nothing else is then tried.
     Explicit,
     /// Already loaded in this process.
     Process,

@@ -21,14 +21,14 @@ impl Version {
     }
 
     /// Decodes what `ncclGetVersion` gives. Up to 2.8 the code had only one digit for the minor version.
-    pub(crate) fn from_code(code: c_int) -> Self {
+    pub fn from_code(code: c_int) -> Self {
         let code = u32::try_from(code).unwrap_or(0);
         let scale = if code < 10_000 { 1000 } else { 10_000 };
         Self::new(code / scale, code % scale / 100, code % 100)
     }
 
     /// The code of a version from 2.9 on.
-    pub(crate) const fn code(self) -> u32 {
+    pub const fn code(self) -> u32 {
         self.major * 10_000 + self.minor * 100 + self.patch
     }
 }

@@ -1,7 +1,4 @@
 //! NCCL's C interface: its types, and the one listing of its entry points.
-//!
-//! The libraries under `stubs/` are built from this module, which is why it is reachable from outside
-//! the crate. Only what `nccl_stub::stub` re-exports is stable.
 
 mod config;
 mod entry_points;
@@ -10,14 +7,11 @@ mod version;
 
 pub use config::{CallConfig, CommConfig};
 pub use entry_points::Table;
-pub use types::{NcclId, RawComm, RawStream, RawWindow, RedOp, Residence, ResultCode, SimInfo, TypeCode};
+pub use types::{NcclId, OpCode, RawComm, RawStream, RawWindow, Residence, ResultCode, SimInfo, TypeCode};
 pub use version::Version;
 
-/// The symbol that tells our drop-in from NVIDIA's library.
+/// The symbol that tells nccl-stub's drop-in from NVIDIA's library.
 pub const DROP_IN_MARKER: &str = "nccl_stub_drop_in";
-
-/// The release whose interface the CPU table and the drop-in offer.
-pub const INTERFACE_VERSION: Version = Version::new(2, 32, 7);
 
 /// The color of a rank that takes part in a split but joins no new communicator.
 pub const SPLIT_NO_COLOR: std::ffi::c_int = -1;

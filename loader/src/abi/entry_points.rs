@@ -5,14 +5,14 @@ use std::ffi::{c_char, c_int, c_void};
 use std::mem::transmute;
 use std::ptr::NonNull;
 
-use super::{CommConfig, NcclId, RawComm, RawStream, RedOp, Residence, ResultCode, TypeCode};
+use super::{CommConfig, NcclId, OpCode, RawComm, RawStream, Residence, ResultCode, TypeCode};
 
-/// Calls the macro `$derive` with every entry point that the CPU table has, each as
+/// Calls the macro `$derive` with every entry point that nccl-stub's CPU table has, each as
 /// `rust_name cSymbol(argument: Type, ..) -> Type;`, in three sections:
 ///
 /// - `required`: every supported NCCL has it.
 /// - `optional`: newer, so a library may lack it.
-/// - `exported`: offered by the drop-in, and not called by `NcclStub`.
+/// - `exported`: offered by nccl-stub's drop-in, and not in a [`Table`].
 ///
 /// The caller imports the types, from `abi` and `std::ffi`.
 #[doc(hidden)]
@@ -38,15 +38,15 @@ macro_rules! nccl_entry_points {
                 comm_user_rank ncclCommUserRank(comm: RawComm, rank: *mut c_int) -> ResultCode;
                 comm_cu_device ncclCommCuDevice(comm: RawComm, device: *mut c_int) -> ResultCode;
                 all_reduce ncclAllReduce(send: *const c_void, recv: *mut c_void, count: usize, data_type: TypeCode,
-                    op: RedOp, comm: RawComm, stream: RawStream) -> ResultCode;
+                    op: OpCode, comm: RawComm, stream: RawStream) -> ResultCode;
                 reduce ncclReduce(send: *const c_void, recv: *mut c_void, count: usize, data_type: TypeCode,
-                    op: RedOp, root: c_int, comm: RawComm, stream: RawStream) -> ResultCode;
+                    op: OpCode, root: c_int, comm: RawComm, stream: RawStream) -> ResultCode;
                 broadcast ncclBroadcast(send: *const c_void, recv: *mut c_void, count: usize, data_type: TypeCode,
                     root: c_int, comm: RawComm, stream: RawStream) -> ResultCode;
                 all_gather ncclAllGather(send: *const c_void, recv: *mut c_void, count: usize, data_type: TypeCode,
                     comm: RawComm, stream: RawStream) -> ResultCode;
                 reduce_scatter ncclReduceScatter(send: *const c_void, recv: *mut c_void, count: usize,
-                    data_type: TypeCode, op: RedOp, comm: RawComm, stream: RawStream) -> ResultCode;
+                    data_type: TypeCode, op: OpCode, comm: RawComm, stream: RawStream) -> ResultCode;
                 send ncclSend(send: *const c_void, count: usize, data_type: TypeCode, peer: c_int, comm: RawComm,
                     stream: RawStream) -> ResultCode;
                 recv ncclRecv(recv: *mut c_void, count: usize, data_type: TypeCode, peer: c_int, comm: RawComm,
@@ -55,9 +55,9 @@ macro_rules! nccl_entry_points {
                 group_end ncclGroupEnd() -> ResultCode;
             }
             optional {
-                red_op_create_pre_mul_sum ncclRedOpCreatePreMulSum(op: *mut RedOp, scalar: *mut c_void,
+                red_op_create_pre_mul_sum ncclRedOpCreatePreMulSum(op: *mut OpCode, scalar: *mut c_void,
                     data_type: TypeCode, residence: Residence, comm: RawComm) -> ResultCode;
-                red_op_destroy ncclRedOpDestroy(op: RedOp, comm: RawComm) -> ResultCode;
+                red_op_destroy ncclRedOpDestroy(op: OpCode, comm: RawComm) -> ResultCode;
                 comm_split ncclCommSplit(comm: RawComm, color: c_int, key: c_int, child: *mut RawComm,
                     config: *mut CommConfig) -> ResultCode;
                 comm_shrink ncclCommShrink(comm: RawComm, excluded: *mut c_int, excluded_count: c_int,
@@ -88,10 +88,10 @@ macro_rules! nccl_entry_points {
                 comm_window_deregister ncclCommWindowDeregister(comm: RawComm, window: RawWindow) -> ResultCode;
                 group_simulate_end ncclGroupSimulateEnd(estimate: *mut SimInfo) -> ResultCode;
                 all_reduce_config ncclAllReduceConfig(send: *const c_void, recv: *mut c_void, count: usize,
-                    data_type: TypeCode, op: RedOp, comm: RawComm, stream: RawStream, config: *const CallConfig)
+                    data_type: TypeCode, op: OpCode, comm: RawComm, stream: RawStream, config: *const CallConfig)
                     -> ResultCode;
                 reduce_config ncclReduceConfig(send: *const c_void, recv: *mut c_void, count: usize,
-                    data_type: TypeCode, op: RedOp, root: c_int, comm: RawComm, stream: RawStream,
+                    data_type: TypeCode, op: OpCode, root: c_int, comm: RawComm, stream: RawStream,
                     config: *const CallConfig) -> ResultCode;
                 broadcast_config ncclBroadcastConfig(send: *const c_void, recv: *mut c_void, count: usize,
                     data_type: TypeCode, root: c_int, comm: RawComm, stream: RawStream, config: *const CallConfig)
@@ -99,7 +99,7 @@ macro_rules! nccl_entry_points {
                 all_gather_config ncclAllGatherConfig(send: *const c_void, recv: *mut c_void, count: usize,
                     data_type: TypeCode, comm: RawComm, stream: RawStream, config: *const CallConfig) -> ResultCode;
                 reduce_scatter_config ncclReduceScatterConfig(send: *const c_void, recv: *mut c_void, count: usize,
-                    data_type: TypeCode, op: RedOp, comm: RawComm, stream: RawStream, config: *const CallConfig)
+                    data_type: TypeCode, op: OpCode, comm: RawComm, stream: RawStream, config: *const CallConfig)
                     -> ResultCode;
                 all_to_all_config ncclAlltoAllConfig(send: *const c_void, recv: *mut c_void, count: usize,
                     data_type: TypeCode, comm: RawComm, stream: RawStream, config: *const CallConfig) -> ResultCode;
