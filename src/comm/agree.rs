@@ -36,44 +36,55 @@ impl Communicator {
     /// # Ok::<(), nccl_stub::Error>(())
     /// ```
     pub fn agree<T: Serialize + ?Sized>(&self, name: &str, value: &T) -> Result<()> {
-        let refused = |cause: &dyn std::fmt::Display| {
-            Error::argument(format_args!("agree: cannot encode {name}, a {}: {cause}", type_name::<T>()))
-        };
-        let bytes = rmp_serde::to_vec_named(value).map_err(|cause| refused(&cause))?;
-        let value = rmpv::decode::read_value(&mut &bytes[..]).map_err(|cause| refused(&cause))?;
-        self.agree_on_text(name, &text_of(&value))
+        self.agree_on_text(name, &written(name, value)?)
     }
 
     /// [`agree`](Self::agree), for a binding that writes its language's values out itself.
     #[doc(hidden)]
     pub fn agree_on_text(&self, name: &str, text: &str) -> Result<()> {
-        self.composed("agree", |comm| {
-            let digest = Sha256::new().chain_update(Sha256::digest(name)).chain_update(text).finalize();
-            let mut digests = vec![<[u8; 32]>::from(digest); comm.ranks()];
-            comm.all_gather_in_place(&mut digests)?;
-            if digests.iter().all(|digest| *digest == digests[0]) {
-                return Ok(());
-            }
-
-            let mut ranks = Vec::from_iter(0..comm.ranks());
-            ranks.sort_by_key(|&rank| digests[rank]);
-            let mut parties = Vec::from_iter(ranks.chunk_by(|&left, &right| digests[left] == digests[right]));
-            parties.sort_by_key(|party| (usize::MAX - party.len(), party[0]));
-            let culprit = parties[parties.len() - 1][0];
-            let hidden = parties.len().saturating_sub(SHOWN_VALUES);
-            // The culprit's party is the last, and is always shown.
-            parties.drain(1..1 + hidden);
-
-            let own = (name.to_owned(), text.to_owned());
-            let mut claims = Vec::new();
-            for party in parties {
-                let (name, text) = comm.broadcast_object(Some(&own), party[0])?;
-                claims.push(Claim { name, text, ranks: party.to_vec() });
-            }
-            let mismatch = Error::new(ErrorKind::Mismatch, describe(&claims, hidden)).blaming(culprit);
-            Err(self.dispatcher.engine().control.fail(mismatch))
-        })
+        self.composed("agree", |comm| comm.compare_texts(name, text))
     }
+
+    /// [`agree`](Self::agree), as a step of another call.
+    pub(super) fn agree_as_step<T: Serialize + ?Sized>(&self, name: &str, value: &T) -> Result<()> {
+        self.compare_texts(name, &written(name, value)?)
+    }
+
+    fn compare_texts(&self, name: &str, text: &str) -> Result<()> {
+        let digest = Sha256::new().chain_update(Sha256::digest(name)).chain_update(text).finalize();
+        let mut digests = vec![<[u8; 32]>::from(digest); self.ranks()];
+        self.all_gather_in_place(&mut digests)?;
+        if digests.iter().all(|digest| *digest == digests[0]) {
+            return Ok(());
+        }
+
+        let mut ranks = Vec::from_iter(0..self.ranks());
+        ranks.sort_by_key(|&rank| digests[rank]);
+        let mut parties = Vec::from_iter(ranks.chunk_by(|&left, &right| digests[left] == digests[right]));
+        parties.sort_by_key(|party| (usize::MAX - party.len(), party[0]));
+        let culprit = parties[parties.len() - 1][0];
+        let hidden = parties.len().saturating_sub(SHOWN_VALUES);
+        // The culprit's party is the last, and is always shown.
+        parties.drain(1..1 + hidden);
+
+        let own = (name.to_owned(), text.to_owned());
+        let mut claims = Vec::new();
+        for party in parties {
+            let (name, text) = self.broadcast_object(Some(&own), party[0])?;
+            claims.push(Claim { name, text, ranks: party.to_vec() });
+        }
+        let mismatch = Error::new(ErrorKind::Mismatch, describe(&claims, hidden)).blaming(culprit);
+        Err(self.dispatcher.engine().control.fail(mismatch))
+    }
+}
+
+fn written<T: Serialize + ?Sized>(name: &str, value: &T) -> Result<String> {
+    let refused = |cause: &dyn std::fmt::Display| {
+        Error::argument(format_args!("agree: cannot encode {name}, a {}: {cause}", type_name::<T>()))
+    };
+    let bytes = rmp_serde::to_vec_named(value).map_err(|cause| refused(&cause))?;
+    let value = rmpv::decode::read_value(&mut &bytes[..]).map_err(|cause| refused(&cause))?;
+    Ok(text_of(&value))
 }
 
 /// The same text for equal values, and different text for all others of their type.

@@ -1,5 +1,7 @@
 //! Sends each task to the CPU engine or to the device side.
 
+use std::sync::atomic::AtomicBool;
+
 use super::device::Device;
 use super::ledger::Ledger;
 use super::refusals::Refusals;
@@ -19,6 +21,8 @@ pub(super) struct Dispatcher {
     pub reason: String,
     /// The parent's share of the cores, in a communicator that has only some of the running ranks.
     pub most_cores: usize,
+    /// Whether a thread is in a call that is made of other collectives.
+    pub is_composing: AtomicBool,
 }
 
 impl Dispatcher {

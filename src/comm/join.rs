@@ -138,7 +138,15 @@ impl Communicator {
         };
         let account = ledger.account("");
         let comm = Self {
-            dispatcher: Arc::new(Dispatcher { device, executor, ledger, refusals: Default::default(), reason, most_cores }),
+            dispatcher: Arc::new(Dispatcher {
+                device,
+                executor,
+                ledger,
+                refusals: Default::default(),
+                reason,
+                most_cores,
+                is_composing: false.into(),
+            }),
             account,
             is_view: false,
         };

@@ -224,6 +224,16 @@ fn ranks_that_ask_for_different_statistics_are_a_mismatch() {
 }
 
 #[test]
+fn two_threads_in_statistics_at_once_are_a_mismatch() {
+    // The second thread starts while the first reads its rows, so that no two of their steps overlap.
+    let overlapping = |comm: &Communicator| {
+        let second = |_| std::thread::scope(|scope| scope.spawn(|| comm.agree("a", &1).is_ok()).join().unwrap());
+        comm.quantiles((0..1).map(second), &[0.5], None).map(drop)
+    };
+    mismatch(2, overlapping, "from two threads at once");
+}
+
+#[test]
 fn equal_values_agree_however_they_are_laid_out() {
     World::Mixed.run(3, Config::new(), |comm| {
         let settings: HashMap<_, _> = (0..50).map(|key| (key.to_string(), [f32::NAN, 0.1])).collect();

@@ -90,7 +90,7 @@ pub fn sort_table(
         return Err(refuse(statistic, rank, &comm.broadcast_object(refusal.as_ref(), rank)?));
     }
     if all.iter().any(|summary| summary.fractions_digest != own.fractions_digest) {
-        comm.agree(&format!("the fractions of {statistic}"), fractions)?;
+        comm.agree_as_step(&format!("the fractions of {statistic}"), fractions)?;
     }
     // An empty shard need not know how many columns there are, nor whether the rows have weights.
     let most_sets = all.iter().map(|summary| summary.sets).max().unwrap_or(0);
@@ -98,7 +98,7 @@ pub fn sort_table(
         sets.resize(most_sets as usize, Rows::default());
     }
     if all.iter().any(|summary| ![0, most_sets].contains(&summary.sets)) {
-        comm.agree(&format!("the number of columns of {statistic}"), &sets.len())?;
+        comm.agree_as_step(&format!("the number of columns of {statistic}"), &sets.len())?;
     }
     let weighted = all.iter().position(|summary| summary.rows > 0 && summary.is_weighted != 0);
     let unweighted = all.iter().position(|summary| summary.rows > 0 && summary.is_weighted == 0);
