@@ -44,7 +44,8 @@ mod warning;
 
 pub use comm::{
     Allocate, Batch, Buffer, BufferMut, CallStats, Communicator, Dynamic, FixedPoint, Group, Kernel, Key, Labelled,
-    Operands, RawBuffer, RawBufferMut, Real, Reducer, Request, RequestError, SharedBuffer, Stats, Value, local_rank,
+    Operands, RawBuffer, RawBufferMut, Real, Reducer, Request, RequestError, SharedBuffer, Stats, Value,
+    launched_ranks, local_rank,
 };
 pub use config::{Backend, Config, Order, Transport};
 pub use engine::UniqueId;

@@ -50,11 +50,12 @@ class Communicator(Collectives, WholeTable):
 
     @classmethod
     def from_env(cls, **config: Unpack[Config]) -> Self:
-        """Joins the job that `nccl-stub run`, mpirun, torchrun or srun started, or else is a world of one."""
+        """Joins the job that a launcher such as mpirun, torchrun or srun started, or else is a world of one."""
+        from ._tasks import refuse_import_by_worker, warn_if_in_task
+
+        refuse_import_by_worker()
         comm = cls(_native.Communicator.from_env(_native.Config(config)))
         if comm.ranks == 1 and _native.local_rank() is None:
-            from ._tasks import warn_if_in_task
-
             warn_if_in_task()
         return comm
 

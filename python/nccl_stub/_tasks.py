@@ -1,7 +1,23 @@
-"""Notices that the caller runs in a task of Dask, Ray or Spark, without importing any of them."""
+"""Notices that the caller runs in a task of Dask, Ray or Spark, or in a pool's worker, without importing any."""
 
 import sys
 import warnings
+
+from . import _native
+from ._errors import Error
+
+
+def refuse_import_by_worker() -> None:
+    """For `from_env`. A worker that `multiprocessing` spawns imports the script again, with the rank's variables."""
+    process = sys.modules.get("multiprocessing.process")
+    # By this flag `multiprocessing` itself refuses to start a process from such an import.
+    if process and getattr(process.current_process(), "_inheriting", False) and _native.launched_ranks() > 1:
+        raise Error(
+            "Communicator.from_env() was called while a spawned child process imported the script again. The child "
+            "only inherited its parent's variables, and is not a rank: move the call under "
+            '`if __name__ == "__main__":`',
+            "invalid_config",
+        )
 
 
 def warn_if_in_task() -> None:

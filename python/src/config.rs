@@ -21,7 +21,7 @@ pub struct Config(pub nccl_stub::Config);
 impl Config {
     #[new]
     fn new(py: Python<'_>, options: &Bound<'_, PyDict>) -> PyResult<Self> {
-        logging::start();
+        logging::start(py)?;
         let (mut config, mut interrupt) = (nccl_stub::Config::new(), None);
         for folder in py.import("sys")?.getattr("path")?.try_iter()? {
             // Import ignores entries that are not paths too.

@@ -51,6 +51,11 @@ mod _native {
     }
 
     #[pyfunction]
+    fn launched_ranks(py: Python<'_>) -> PyResult<usize> {
+        nccl_stub::launched_ranks().or_raise(py)
+    }
+
+    #[pyfunction]
     fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
         py.detach(|| nccl_stub::cli::main(arguments))
     }

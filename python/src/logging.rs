@@ -1,6 +1,7 @@
 //! Passes the crate's `tracing` events to Python's `nccl_stub` logger.
 //!
-//! Events come from threads that must not wait for the GIL, so they queue until a call returns to Python.
+//! Events come from threads that must not wait for the GIL, so they queue until a call waits or returns, or the
+//! interpreter exits.
 
 use std::fmt::{Debug, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -20,27 +21,41 @@ static QUEUE: Mutex<Vec<(Level, String)>> = Mutex::new(Vec::new());
 static HAS_EVENTS: AtomicBool = AtomicBool::new(false);
 
 /// The extension has its own copy of `tracing`, so this takes no other library's events.
-pub fn start() {
-    let _already_started = tracing::subscriber::set_global_default(Queue);
+pub fn start(py: Python<'_>) -> PyResult<()> {
+    if tracing::subscriber::set_global_default(Queue).is_ok() {
+        py.import("atexit")?.call_method1("register", (wrap_pyfunction!(flush_at_exit, py)?,))?;
+    }
+    Ok(())
+}
+
+#[pyfunction]
+fn flush_at_exit(py: Python<'_>) -> PyResult<()> {
+    flush(py)
+}
+
+#[inline]
+pub fn has_events() -> bool {
+    HAS_EVENTS.load(Ordering::Relaxed)
 }
 
 #[inline]
 pub fn flush(py: Python<'_>) -> PyResult<()> {
-    if HAS_EVENTS.load(Ordering::Relaxed) { deliver(py) } else { Ok(()) }
+    if has_events() { deliver(py) } else { Ok(()) }
 }
 
 #[cold]
 fn deliver(py: Python<'_>) -> PyResult<()> {
     HAS_EVENTS.store(false, Ordering::Relaxed);
     let events = std::mem::take(&mut *QUEUE.lock().unwrap_or_else(PoisonError::into_inner));
-    let logger = py.import("nccl_stub._logging")?.getattr("logger")?;
+    let log = py.import("nccl_stub._logging")?.getattr("log")?;
     for (level, text) in events {
-        let method = match level {
-            Level::ERROR => "error",
-            Level::WARN => "warning",
-            _ => "info",
+        // These are the numbers of Python's levels.
+        let level = match level {
+            Level::ERROR => 40,
+            Level::WARN => 30,
+            _ => 20,
         };
-        logger.call_method1(method, ("%s", text))?;
+        log.call1((level, text))?;
     }
     Ok(())
 }

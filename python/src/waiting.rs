@@ -32,16 +32,17 @@ pub fn defer(error: PyErr) {
     RAISED.set(Some(error));
 }
 
-/// The check for `Config::interrupt`: runs Python's signal handlers, then the user's own check.
+/// The check for `Config::interrupt`: runs Python's signal handlers, logs what is queued, and then runs the user's own check.
 pub fn interrupt_check(py: Python<'_>, own: Option<Py<PyAny>>) -> PyResult<impl Fn() -> bool + Send + Sync + use<>> {
     let main: c_ulong = py.import("threading")?.call_method0("main_thread")?.getattr("ident")?.extract()?;
     Ok(move || {
-        // Only the main thread runs handlers, so the others have no reason to ask for the GIL.
-        if own.is_none() && thread_ident() != main {
+        // Only the main thread runs handlers, so the others seldom have a reason to ask for the GIL.
+        if own.is_none() && thread_ident() != main && !logging::has_events() {
             return false;
         }
         let check = |py: Python<'_>| {
             py.check_signals()?;
+            logging::flush(py)?;
             own.as_ref().map_or(Ok(false), |own| own.bind(py).call0()?.is_truthy())
         };
         Python::try_attach(check).is_some_and(|answer| answer.map_err(defer).unwrap_or(true))

@@ -1,5 +1,9 @@
-"""Keeps every test, and every process that it starts, on loopback and to one compute thread."""
+"""Keeps every test, and every process that it starts, on loopback to one compute thread and out of the real home."""
 
 import os
+import tempfile
 
 os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_RAS_ENABLE="0", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+# A job may make a key file in its home.
+_home = tempfile.TemporaryDirectory()
+os.environ["HOME"] = _home.name

@@ -17,17 +17,30 @@ use crate::{Config, Error, ErrorKind, Result, UniqueId};
 /// This process's rank among those that its launcher started on this host, or `None` if no launcher says.
 /// It is the usual choice of [device](Config::device).
 pub fn local_rank() -> Result<Option<usize>> {
-    Ok(launcher::placement()?.and_then(|placement| placement.local_rank))
+    Ok(launcher::numbers()?.and_then(|numbers| numbers.local_rank))
+}
+
+/// The size of the world that [`Communicator::from_env`] would join.
+#[doc(hidden)]
+pub fn launched_ranks() -> Result<usize> {
+    Ok(launcher::numbers()?.map_or(1, |numbers| numbers.ranks))
 }
 
 /// Joining. Each of these returns when all the ranks have joined, or fails on all.
 impl Communicator {
-    /// Joins the job that a launcher started: `nccl-stub run`, `mpirun`, `torchrun` or `srun`.
-    /// With no launcher, this is a world of one.
+    /// Joins the job that a launcher started: `nccl-stub run`, `mpirun`, `torchrun`, `srun` and others.
+    /// With no launcher, this is a world of one. Under a launcher whose variables say too little it is an error, and
+    /// so it is in a child process of a rank, which has only inherited them.
     pub fn from_env(config: Config) -> Result<Self> {
-        let settings = config.resolve()?;
+        let mut settings = config.resolve()?;
         let engine = match launcher::placement()? {
-            Some(placement) => Engine::join_launched(&placement, &settings)?,
+            Some(placement) => {
+                if placement.ranks > 1 {
+                    settings
+                        .take_seat(&format!("{} {}", placement.ranks, placement.address.identity()), placement.rank)?;
+                }
+                Engine::join_launched(&placement, &settings)?
+            }
             None => Engine::alone(&settings)?,
         };
         Self::from_engine(engine, Lineage::Joined)
@@ -35,7 +48,15 @@ impl Communicator {
 
     /// Joins the job that `id` names, as `rank` of `ranks`. The ranks may be threads or processes, on any hosts.
     pub fn join(id: &UniqueId, rank: usize, ranks: usize, config: Config) -> Result<Self> {
-        Self::from_engine(Engine::join(id, World::new(rank, ranks)?, &config.resolve()?)?, Lineage::Joined)
+        let world = World::new(rank, ranks)?;
+        let mut settings = config.resolve()?;
+        // Only an id that comes from the environment is the same in a child process.
+        if ranks > 1
+            && let Some(address) = launcher::named_address()?
+        {
+            settings.take_seat(&format!("{ranks} {id} {}", launcher::job_at(address)?.identity()), rank)?;
+        }
+        Self::from_engine(Engine::join(id, world, &settings)?, Lineage::Joined)
     }
 
     /// Joins the threads of this process that give the same `name`, as `rank` of `ranks`. Each thread has

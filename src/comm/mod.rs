@@ -39,7 +39,7 @@ pub use buffer::{Allocate, Buffer, BufferMut};
 use dispatch::Dispatcher;
 pub use fixed_point::FixedPoint;
 pub use group::Group;
-pub use join::local_rank;
+pub use join::{launched_ranks, local_rank};
 pub use kernel::{Kernel, Operands};
 pub use labelled::Labelled;
 use ledger::Account;

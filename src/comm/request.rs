@@ -158,7 +158,7 @@ impl<B: 'static> Ticket<B> {
         let (rank, control) = (control.world.rank, Arc::downgrade(control));
         Some(Box::new(move || {
             if let Err(error) = guarded(rank, "callback", completion) {
-                tracing::error!(%error);
+                crate::warning::warn(&error);
                 control.upgrade().into_iter().for_each(|control| _ = control.fail(error.clone()));
             }
         }))

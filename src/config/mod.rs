@@ -1,6 +1,7 @@
 //! Settings: what the caller chose, and what the environment fills in.
 
 pub(crate) mod credential;
+mod inheritance;
 pub(crate) mod launcher;
 mod nccl_conf;
 pub(crate) mod text;
@@ -260,7 +261,9 @@ impl Config {
             timeout: or_variable(&self.timeout, "NCCL_STUB_TIMEOUT", SECONDS, seconds)?
                 .map_or(Duration::from_secs(30 * 60), |timeout| timeout.min(LONGEST_WAIT)),
             host_timeout: host_timeout.unwrap_or(Duration::from_secs(30)),
-            token: token.map(|token| Hidden(token.0.trim().to_owned())).filter(|token| !token.0.is_empty()),
+            token: token
+                .map(|token| Hidden(token.0.trim_start_matches('\u{feff}').trim().to_owned()))
+                .filter(|token| !token.0.is_empty()),
             encrypt,
             ports: or_variable(&self.ports, "NCCL_STUB_PORTS", "a port, or a range such as 40000-40100", port_range)?,
             advertise: or_variable(&advertise.transpose()?, "NCCL_STUB_ADVERTISE", ADDRESS, HostPort::parse)?,
@@ -272,6 +275,7 @@ impl Config {
             })?
             .unwrap_or(1),
             interrupt: self.interrupt.clone(),
+            seat: None,
         })
     }
 }
@@ -333,6 +337,8 @@ pub(crate) struct Settings {
     pub blocks_to_stage: bool,
     pub min_survivors: usize,
     interrupt: Option<Interrupt>,
+    /// Shows this process's descendants that its rank is taken.
+    seat: Option<Arc<crate::os::Mark>>,
 }
 
 impl Settings {

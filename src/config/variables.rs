@@ -60,13 +60,21 @@ impl fmt::Display for UnknownVariable {
     }
 }
 
-pub(crate) fn unknown() -> impl Iterator<Item = UnknownVariable> {
+static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+
+/// For a caller that shows them itself, so that no warning is due.
+#[cfg(feature = "cli")]
+pub(crate) fn take_unknown() -> Vec<UnknownVariable> {
+    HAS_WARNED.store(true, Ordering::Relaxed);
+    unknown().collect()
+}
+
+fn unknown() -> impl Iterator<Item = UnknownVariable> {
     env::vars_os().filter_map(|(name, _)| UnknownVariable::new(name.to_string_lossy().into_owned()))
 }
 
 /// Warns once in a process.
 pub(super) fn warn_of_unknown() {
-    static HAS_WARNED: AtomicBool = AtomicBool::new(false);
     if !HAS_WARNED.swap(true, Ordering::Relaxed) {
         unknown().for_each(crate::warning::warn);
     }

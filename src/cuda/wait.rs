@@ -50,6 +50,6 @@ pub(crate) fn release(resource: impl Send + 'static) {
         drop(released);
     });
     if wait.recv_timeout(GRACE) == Err(mpsc::RecvTimeoutError::Timeout) {
-        tracing::warn!("the GPU is still busy: its memory will be released when it finishes");
+        crate::warning::warn("the GPU is still busy: its memory will be released when it finishes");
     }
 }

@@ -97,7 +97,7 @@ impl Segment {
             drop(attachment);
             // SAFETY: a page that has not been copied shows the file's, so the bytes are the same.
             if let Err(cause) = unsafe { self.pages.replace_with(private) } {
-                tracing::error!(%cause, "a shared buffer could not be detached");
+                crate::warning::warn(format_args!("a shared buffer could not be detached: {cause}"));
             }
         }
         if !self.addresses().contains(&exposed.address()) {

@@ -1,5 +1,6 @@
 //! All code that depends on the operating system.
 
+mod ancestry;
 mod carrier;
 #[cfg(feature = "encrypt")]
 mod cipher;
@@ -15,6 +16,7 @@ mod peer;
 #[cfg_attr(not(all(target_os = "linux", not(nccl_stub_portable))), path = "portable.rs")]
 mod platform;
 mod poller;
+mod program;
 mod quota;
 mod random;
 mod share;
@@ -24,6 +26,7 @@ mod sync;
 mod thread;
 mod user;
 
+pub(crate) use ancestry::Mark;
 pub(crate) use carrier::interfaces_with_carrier;
 pub(crate) use descriptors::descriptor_limit;
 pub(crate) use exclusive::{Exclusive, Turn, reentry};
@@ -35,6 +38,7 @@ pub(crate) use pages::Pages;
 pub(crate) use peer::socket_maker;
 pub(crate) use platform::*;
 pub(crate) use poller::{Interest, PollList, Poller};
+pub(crate) use program::output_of;
 pub(crate) use quota::{CpuQuota, MemoryLimit, cpu_quota, memory_limits};
 pub(crate) use random::random;
 pub(crate) use share::{Allowance, HostShare};

@@ -2,6 +2,8 @@
 
 use std::io;
 
+use super::socket::Socket;
+
 /// The process at the other end of a local socket. Its id is 0 if it is in a namespace that this one cannot see.
 #[cfg(target_os = "linux")]
 #[allow(unsafe_code)]
@@ -26,4 +28,15 @@ pub(crate) fn socket_maker(descriptor: i32) -> io::Result<u32> {
 #[cfg(not(target_os = "linux"))]
 pub(crate) fn socket_maker(_descriptor: i32) -> io::Result<u32> {
     Err(io::ErrorKind::Unsupported.into())
+}
+
+/// The id of the process that listens where a local `socket` has connected.
+#[cfg(target_os = "linux")]
+pub(super) fn listening_process(socket: &Socket) -> Option<u32> {
+    socket_maker(std::os::fd::AsRawFd::as_raw_fd(&**socket)).ok()
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn listening_process(_socket: &Socket) -> Option<u32> {
+    None
 }

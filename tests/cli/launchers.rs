@@ -1,11 +1,12 @@
-//! `Communicator::from_env` under real `mpirun`s, and under the variables of torchrun and Slurm.
+//! `Communicator::from_env` under real `mpirun`s, and under the variables of other launchers.
 
+use std::io::Write;
 use std::net::TcpListener;
 use std::process::{self, Command};
 use std::time::Duration;
 use std::{env, thread};
 
-use nccl_stub::{Communicator, Config};
+use nccl_stub::{Communicator, Config, UniqueId};
 
 use crate::NCCL_STUB;
 use crate::common::process::{Child, again, again_under, role};
@@ -124,6 +125,117 @@ fn variables_of_two_steps_in_one_slurm_job() {
 }
 
 #[test]
+fn variables_of_pals() {
+    two_jobs(|job| {
+        let application = format!("{}-{job}", process::id());
+        by_hand(job, |rank| {
+            format!(
+                "PALS_RANKID={rank} PALS_LOCAL_RANKID={rank} PALS_LOCAL_SIZE=3 PALS_APID={application} PMI_RANK={rank} \
+                 PMI_SIZE=3"
+            )
+        })
+    });
+}
+
+#[test]
+fn variables_of_two_steps_of_jsrun() {
+    let mut rank_file = tempfile::NamedTempFile::new().unwrap();
+    rank_file.write_all(b"batch1\n127.0.0.1\n127.0.0.1\n").unwrap();
+    // The first step is on one host, and the second says that it is not.
+    two_jobs(|step| {
+        by_hand(step, |rank| {
+            format!(
+                "JSM_NAMESPACE_RANK={rank} JSM_NAMESPACE_SIZE=3 JSM_NAMESPACE_LOCAL_RANK={rank} PMIX_RANK={rank} \
+                 JSM_NAMESPACE_LOCAL_SIZE={} PMIX_NAMESPACE={step} LSB_JOBID={} LSB_DJOB_RANKFILE={}",
+                RANKS + 1 - step,
+                process::id(),
+                rank_file.path().display()
+            )
+        })
+    });
+}
+
+#[test]
+fn variables_of_flux_on_one_node_and_on_two() {
+    let folder = tempfile::tempdir().unwrap();
+    // The shell runs `flux hostlist ...` as the script of that name.
+    std::os::unix::fs::symlink("/bin/sh", folder.path().join("flux")).unwrap();
+    std::fs::write(folder.path().join("hostlist"), r#"[ "$*" = "--nth=0 local" ] && echo 127.0.0.1"#).unwrap();
+    let path = format!("{}:{}", folder.path().display(), env::var("PATH").unwrap());
+    two_jobs(|nodes| {
+        let mut commands = by_hand(nodes, |rank| {
+            format!(
+                "FLUX_TASK_RANK={rank} FLUX_JOB_SIZE=3 FLUX_TASK_LOCAL_ID={rank} FLUX_JOB_NNODES={nodes} \
+                 FLUX_JOB_ID=ƒ{}x{nodes}",
+                process::id()
+            )
+        });
+        for command in &mut commands {
+            command.env("PATH", &path).current_dir(folder.path());
+        }
+        commands
+    });
+}
+
+#[test]
+fn variables_of_sagemaker() {
+    two_jobs(|job| {
+        by_hand(job, |rank| {
+            let current = ["127.0.0.1", "algo-2", "algo-3"][rank];
+            let name = format!("TRAINING_JOB_NAME={}-{job}", process::id());
+            format!(r#"SM_HOSTS=["127.0.0.1","algo-2","algo-3"] SM_CURRENT_HOST={current} {name}"#)
+        })
+    });
+}
+
+#[test]
+fn two_slurm_jobs_whose_scripts_set_the_same_master_port() {
+    let port = process::id() % 60_000;
+    two_jobs(|job| {
+        by_hand(job, |rank| {
+            format!(
+                "SLURM_JOB_ID={job} SLURM_STEP_ID=0 SLURM_PROCID={rank} SLURM_STEP_NUM_TASKS=3 RANK={rank} \
+                 LOCAL_RANK={rank} WORLD_SIZE=3 MASTER_ADDR=localhost MASTER_PORT={port}"
+            )
+        })
+    });
+}
+
+#[test]
+fn a_ranks_descendant_is_refused_while_the_rank_has_a_communicator() {
+    let join = || {
+        let config = Config::new().timeout(Duration::from_secs(30));
+        match env::var("NCCL_STUB_TEST_BY_ID") {
+            Ok(rank) => Communicator::join(&UniqueId::new()?, rank.parse().unwrap(), RANKS, config),
+            Err(_) => Communicator::from_env(config),
+        }
+    };
+    let grandchild =
+        || Child::spawn(&mut again_under(&["sh", "-c", "\"$@\"; exit $?", "sh"], "worker")).expect("outcome");
+    match role().as_deref() {
+        Some("worker") => println!("outcome {:?}", join().and_then(|comm| comm.barrier()).map_err(|it| it.to_string())),
+        Some(_) => {
+            let first = join().unwrap();
+            let second = join().unwrap();
+            let child = second.split(Some(0), 0).unwrap();
+            drop((first, second));
+            let refusal = grandchild();
+            assert!(refusal.contains(&format!("process {} has already joined", process::id())), "{refusal}");
+            drop(child);
+            // A script may run the next stage of its job as another program.
+            assert_eq!(grandchild(), "Ok(())");
+        }
+        None => {
+            let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+            let by_id = by_hand(1, |rank| format!("NCCL_COMM_ID=127.0.0.1:{port} NCCL_STUB_TEST_BY_ID={rank}"));
+            let commands = under(NCCL_STUB, "run", 1).into_iter().chain(by_id);
+            let children: Vec<_> = commands.map(|mut command| Child::spawn(&mut command)).collect();
+            children.into_iter().for_each(|child| drop(child.succeed()));
+        }
+    }
+}
+
+#[test]
 fn an_address_and_no_launcher() {
     let ports = [0, 1].map(|_| TcpListener::bind("127.0.0.1:0").unwrap()).map(|free| free.local_addr().unwrap().port());
     two_jobs(|job| {
@@ -140,4 +252,7 @@ fn a_batch_script_is_alone_and_half_a_launch_is_an_error() {
     let outcome = |variables: &str| Child::spawn(&mut by_hand(1, |_| variables.into())[0]).expect("outcome");
     assert_eq!(outcome("SLURM_JOB_ID=3 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=4"), "Ok(1)");
     assert!(outcome("OMPI_COMM_WORLD_RANK=0").contains("OMPI_COMM_WORLD_SIZE is not"));
+    for unknown in ["PMIX_RANK=0", "PALS_RANKID=0 PALS_LOCAL_RANKID=0 PMIX_RANK=0"] {
+        assert!(outcome(unknown).contains("set NCCL_STUB_RANK to"));
+    }
 }

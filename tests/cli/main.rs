@@ -9,6 +9,7 @@ mod examples;
 mod launchers;
 mod run;
 mod training;
+mod warnings;
 
 use std::process::Command;
 

@@ -96,7 +96,7 @@ pub(super) fn run(options: &Options) -> Result<u8> {
 impl Findings {
     /// Fails only for a setting so bad that nothing can be tried.
     fn examine(&mut self, options: &Options) -> Result<()> {
-        self.unknown_variables = variables::unknown().collect();
+        self.unknown_variables = variables::take_unknown();
         let (settings, report) = (Config::new().resolve()?, Report::new(&Config::new())?);
         self.library = report.library().map(|path| path.display().to_string());
         self.nccl_version = report.version.map(|version| version.to_string());

@@ -129,7 +129,7 @@ impl Live {
             thread::sleep(TICK);
         }
         if let Err(error) = self.stub.comm_abort(&self.comm) {
-            tracing::warn!(%error, "NCCL's communicator was not freed");
+            crate::warning::warn(format_args!("NCCL's communicator was not freed: {error}"));
         }
     }
 

@@ -44,6 +44,11 @@ impl JobAddress {
         }
     }
 
+    /// Text that is the same for two processes only if they would meet.
+    pub fn identity(&self) -> String {
+        format!("{} {} {}", self.host, self.key, self.random_key.as_deref().unwrap_or_default())
+    }
+
     pub(super) fn on_this_host(key: String) -> Self {
         Self::new(HostPort { host: "localhost".into(), port: None }, key)
     }

@@ -1,15 +1,18 @@
 //! Tells a step started by `srun` from a batch script, and finds the step's first node.
 
 use std::io;
-use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use super::launch::{Launch, bare_host};
 use super::placement::JobAddress;
-use crate::Result;
 use crate::config::text::HostPort;
+use crate::{Result, os};
 
 /// Ids from here up are Slurm's own steps, such as the shell of `salloc`.
 const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
+
+/// How long `scontrol` has to answer. The question is asked again for as long as the join lasts.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// A batch script has task number 0 and no step id, though it is not a rank.
 pub(super) fn is_launch(sign: &str, value: &str) -> bool {
@@ -44,11 +47,10 @@ pub(crate) fn node_address(node: &str) -> io::Result<String> {
             "`scontrol show node {node}` gives no address ({cause}), so NCCL_STUB_RENDEZVOUS may be needed"
         ))
     };
-    let output = Command::new("scontrol").args(["show", "node", "--", node]).stdin(Stdio::null()).output();
-    let output = output.map_err(|cause| fail(&cause.to_string()))?;
-    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    let text =
+        os::output_of("scontrol", &["show", "node", "--", node], PATIENCE).map_err(|cause| fail(&cause.to_string()))?;
     let address = text.split_whitespace().find_map(|field| bare_host(field.strip_prefix("NodeAddr=")?));
-    address.map(|address| address.host).ok_or_else(|| fail(text.lines().next().unwrap_or("it printed nothing")))
+    address.map(|address| address.host).ok_or_else(|| fail(text.lines().next().unwrap_or_default()))
 }
 
 /// The first node of a compressed list, and whether there are others.

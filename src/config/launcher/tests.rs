@@ -12,6 +12,13 @@ const HYDRA: &str = "PMI_RANK=4 PMI_SIZE=5 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1";
 const SBATCH: &str = "SLURM_JOB_ID=9 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=16 SLURM_JOB_NODELIST=gpu[01-08]";
 const SRUN: &str = "SLURM_JOB_ID=9 SLURM_STEP_ID=0 SLURM_PROCID=5 SLURM_LOCALID=1 SLURM_NTASKS=16 \
                     SLURM_STEP_NUM_TASKS=6 SLURM_STEP_NODELIST=gpu[03-05]";
+const LONE_TASK: &str = "SLURM_JOB_ID=9 SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1";
+const JSRUN: &str = "JSM_NAMESPACE_RANK=1 JSM_NAMESPACE_SIZE=7 JSM_NAMESPACE_LOCAL_RANK=1 JSM_NAMESPACE_LOCAL_SIZE=7 \
+                     OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=7 PMIX_RANK=1 PMIX_NAMESPACE=2 LSB_JOBID=815";
+const FLUX: &str = "FLUX_TASK_RANK=2 FLUX_JOB_SIZE=8 FLUX_TASK_LOCAL_ID=2 FLUX_JOB_NNODES=1 FLUX_JOB_ID=ƒ2Pq \
+                    PMI_RANK=2 PMI_SIZE=8";
+const PALS: &str = "PALS_RANKID=3 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=2 PALS_APID=5e1f PMIX_RANK=3";
+const SAGEMAKER: &str = r#"SM_HOSTS=["algo-1","algo-10","algo-2"] SM_CURRENT_HOST=algo-2"#;
 const ADDRESS: &str = "NCCL_STUB_RENDEZVOUS=[FD00::2]:4000";
 
 /// Later assignments override earlier ones, and an empty one unsets.
@@ -43,6 +50,97 @@ fn each_launcher_is_read() {
     assert_eq!(summary(&[SRUN]), "srun 5/6 Some(1) gpu03");
 }
 
+/// A file that holds `bytes`, and the assignment of its path to `variable`.
+fn file_in(variable: &str, bytes: &[u8]) -> (tempfile::NamedTempFile, String) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    let assignment = format!("{variable}={}", file.path().display());
+    (file, assignment)
+}
+
+#[test]
+fn flux_is_read_and_wins_over_what_it_runs_in_and_imitates() {
+    assert_eq!(summary(&[FLUX]), "Flux 2/8 Some(2) localhost");
+    assert_eq!(summary(&[SRUN, FLUX, "PALS_RANKID=2"]), summary(&[FLUX]));
+    assert_eq!(summary(&[FLUX, "FLUX_JOB_NNODES=2 MASTER_ADDR=head"]), "Flux 2/8 Some(2) head");
+}
+
+#[test]
+fn jsrun_is_read_and_its_rank_0_must_be_on_the_first_compute_node() {
+    assert_eq!(summary(&[JSRUN]), "jsrun 1/7 Some(1) localhost");
+    assert_eq!(summary(&[JSRUN, OPEN_MPI]), summary(&[OPEN_MPI]));
+    // This address is reserved for documentation, so no host has it.
+    let (_file, rank_file) = file_in("LSB_DJOB_RANKFILE", b"batch1\r\n192.0.2.7\r\n192.0.2.7\r\nnode2\r\n");
+    let across_hosts = format!("{JSRUN} JSM_NAMESPACE_LOCAL_SIZE=4 {rank_file}");
+    assert_eq!(summary(&[&across_hosts]), "jsrun 1/7 Some(1) 192.0.2.7");
+    let error = read(&[&across_hosts, "JSM_NAMESPACE_RANK=0"]).unwrap_err().to_string();
+    assert!(error.contains("not on the job's first node, 192.0.2.7"), "{error}");
+}
+
+/// The file of a PALS job of four ranks on `hosts`, with rank 0 on the last.
+fn application_file(version: u64, header_size: u64, hosts: &[&str]) -> Vec<u8> {
+    let nodes = hosts.len() as u64;
+    let header = [version, 0, 0, 0, 0, 0, 0, 0, 12, header_size, 4, 68, header_size + 48, nodes];
+    let mut bytes = bytemuck::bytes_of(&header).to_vec();
+    bytes.resize(header_size as usize, 0);
+    for rank in 0..4 {
+        bytes.extend(bytemuck::bytes_of(&[0, 0, (nodes as u32 - 1).saturating_sub(rank)]));
+    }
+    for host in hosts {
+        bytes.extend([0; 4].into_iter().chain(host.bytes()).chain(std::iter::repeat(0)).take(68));
+    }
+    bytes
+}
+
+#[test]
+fn pals_is_read_from_its_variables_or_its_file() {
+    assert_eq!(summary(&[PALS, "PMI_SIZE=4 PALS_LOCAL_SIZE=4"]), "PALS 3/4 Some(1) localhost");
+    assert_eq!(summary(&[PALS, "PMI_SIZE=4 MASTER_ADDR=head"]), "PALS 3/4 Some(1) head");
+    for (version, header_size) in [(1, 136), (5, 160)] {
+        let (_file, apinfo) = file_in("PALS_APINFO", &application_file(version, header_size, &["x1", "x2"]));
+        assert_eq!(summary(&[PALS, &apinfo]), "PALS 3/4 Some(1) x2");
+        assert_eq!(summary(&[LONE_TASK, PALS, &apinfo]), "PALS 3/4 Some(1) x2");
+        assert_eq!(summary(&[SRUN, "PALS_RANKID=5", &apinfo]), summary(&[SRUN]));
+    }
+    let whole = application_file(5, 160, &["x1"]);
+    assert_eq!(summary(&[PALS, &file_in("PALS_APINFO", &whole).1]), "PALS 3/4 Some(1) localhost");
+    for damaged in [&whole[..100], &whole[..whole.len() - 1], &[0xff; 300], &[0; 300]] {
+        let error = read(&[PALS, &file_in("PALS_APINFO", damaged).1]).unwrap_err().to_string();
+        assert!(error.contains("cannot be read"), "{error}");
+    }
+}
+
+#[test]
+fn sagemaker_is_read_from_its_variables_or_its_file_unless_a_launcher_runs_in_it() {
+    assert_eq!(summary(&[SAGEMAKER]), "SageMaker 2/3 Some(0) algo-1");
+    assert_eq!(summary(&[SAGEMAKER, r#"SM_HOSTS=["algo-2"]"#]), "SageMaker 0/1 Some(0) localhost");
+    for inner in [TORCH, OPEN_MPI] {
+        assert_eq!(summary(&[SAGEMAKER, inner]), summary(&[inner]));
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let resources = r#"{"current_host": "algo-2", "hosts": ["algo-1", "algo-2"], "network_interface_name": "eth0"}"#;
+    std::fs::write(folder.path().join("resourceconfig.json"), resources).unwrap();
+    let bare_container = format!("TRAINING_JOB_ARN=a SM_INPUT_CONFIG_DIR={}", folder.path().display());
+    assert_eq!(summary(&[&bare_container]), "SageMaker 1/2 Some(0) algo-1");
+}
+
+#[test]
+fn a_lone_task_of_srun_is_alone_whatever_its_plugin_sets() {
+    for plugin in ["PMIX_RANK=0 PMIX_NAMESPACE=slurm.pmix.9.0", "PMI_RANK=0 PMI_SIZE=1", "PALS_RANKID=0"] {
+        assert_eq!(summary(&[LONE_TASK, plugin]), "srun 0/1 None localhost");
+    }
+}
+
+#[test]
+fn only_a_key_that_was_drawn_for_the_ranks_own_launcher_is_a_secret() {
+    let key = "OMPI_MCA_orte_precondition_transports=03f1c2d4e5b6a798-8c7d6e5f40312a1b";
+    assert!(address(&[OPEN_MPI, key]).random_key.is_some());
+    assert!(address(&[RUN, &format!("NCCL_STUB_JOB={}", "a1".repeat(16)), ADDRESS]).random_key.is_some());
+    for guessable in [&[RUN][..], &[OPEN_MPI], &[OPEN_MPI, key, TORCH], &[SRUN]] {
+        assert_eq!(address(guessable).random_key, None);
+    }
+}
+
 #[test]
 fn an_address_wins_and_needs_only_a_rank_and_a_size() {
     assert_eq!(summary(&[HYDRA, ADDRESS]), "MPICH 4/5 Some(0) [fd00::2]:4000");
@@ -54,7 +152,10 @@ fn an_address_wins_and_needs_only_a_rank_and_a_size() {
 
 #[test]
 fn scripts_and_shells_are_not_launches() {
-    for variables in ["", SBATCH, ADDRESS, "MASTER_ADDR=head MASTER_PORT=1"] {
+    let singletons = ["PMIX_RANK=0 OMPI_MCA_ess=singleton", "PMIX_RANK=0 PMIX_NAMESPACE=singleton.head.77"];
+    let batch_scripts = [SBATCH, "FLUX_URI=local:///run/flux", "LSB_JOBID=815", "PBS_JOBID=4.head"];
+    let others = ["", ADDRESS, "MASTER_ADDR=head MASTER_PORT=1", "TRAINING_JOB_ARN=a SM_INPUT_CONFIG_DIR=/nonexistent"];
+    for variables in [&singletons[..], &batch_scripts, &others].concat() {
         assert_eq!(read(&[variables]).unwrap(), None, "{variables}");
     }
     assert_eq!(read(&[SRUN, "SLURM_PROCID=0 SLURM_STEP_ID=4294967290"]).unwrap(), None);
@@ -111,6 +212,14 @@ fn keys_differ_between_jobs_and_not_between_ranks() {
         (&format!("{TORCH} LOCAL_WORLD_SIZE=1"), "RANK=0 TORCHELASTIC_RESTART_COUNT=1", "MASTER_PORT=29501"),
         (OPEN_MPI, "OMPI_COMM_WORLD_RANK=0", "PMIX_NAMESPACE=2 OMPI_MCA_orte_precondition_transports=3f-08"),
         (SRUN, "SLURM_PROCID=0", "SLURM_JOB_ID=10 SLURM_STEP_ID=1"),
+        (
+            &format!("{SRUN} RANK=5 WORLD_SIZE=6 MASTER_ADDR=head MASTER_PORT=1"),
+            "RANK=0",
+            "SLURM_JOB_ID=10 MASTER_PORT=2",
+        ),
+        (JSRUN, "JSM_NAMESPACE_RANK=0", "LSB_JOBID=816 PMIX_NAMESPACE=3"),
+        (FLUX, "FLUX_TASK_RANK=0", "FLUX_JOB_ID=ƒ3Pq FLUX_JOB_ID_PATH=/ƒ9/ƒ2Pq"),
+        (&format!("{PALS} PMI_SIZE=4 PALS_LOCAL_SIZE=4"), "PALS_RANKID=0", "PALS_APID=77"),
     ] {
         assert_eq!(address(&[job]), address(&[job, another_rank]));
         for other in other_jobs.split(' ') {
@@ -162,6 +271,22 @@ fn half_set_and_bad_variables_are_named() {
         (HYDRA, "", "only 1 of the 5"),
         (HYDRA, "MPI_LOCALNRANKS=5 PMI_FD=-1", "PMI_FD does not lead"),
         ("", "PMI_RANK=0 PMI_SIZE=2", "set NCCL_STUB_RENDEZVOUS"),
+        (JSRUN, "JSM_NAMESPACE_LOCAL_SIZE=1", "only 1 of the 7 ranks are on this host: set NCCL_STUB_RENDEZVOUS"),
+        (JSRUN, "JSM_NAMESPACE_LOCAL_SIZE=1 LSB_DJOB_RANKFILE=/nonexistent", "\"/nonexistent\" cannot be read"),
+        (FLUX, "FLUX_JOB_SIZE=", "FLUX_JOB_SIZE is not"),
+        (PALS, "", "PMI_SIZE is not set, and PALS_APINFO is not set: set NCCL_STUB_RANK"),
+        (PALS, "PALS_APINFO=/nonexistent", "PALS_APINFO=\"/nonexistent\" cannot be read"),
+        (PALS, "PMI_SIZE=3", "PALS_RANKID=3 is not below the job's size of 3"),
+        (PALS, "PMI_SIZE=4", "set NCCL_STUB_RENDEZVOUS"),
+        (SAGEMAKER, "SM_HOSTS=algo-1,algo-2", "expected a JSON list"),
+        (SAGEMAKER, "SM_CURRENT_HOST=algo-3", "not among its hosts"),
+        (SAGEMAKER, "SM_CURRENT_HOST=", "SM_CURRENT_HOST is not"),
+        ("", "PMIX_RANK=0 PMIX_NAMESPACE=prte-head-7@1", "PMIX_RANK is set, as under a PMIx launcher"),
+        (SBATCH, "PMIX_RANK=1", "PMIX_RANK is set"),
+        (LONE_TASK, "PMIX_RANK=0 PMIX_NAMESPACE=prte-head-7@1", "PMIX_RANK is set"),
+        ("", "ALPS_APP_PE=0", "ALPS_APP_PE is set"),
+        ("", "MV2_COMM_WORLD_RANK=0 MV2_COMM_WORLD_SIZE=2", "set NCCL_STUB_RENDEZVOUS"),
+        ("", "HOROVOD_RANK=0 HOROVOD_SIZE=2", "set NCCL_STUB_RENDEZVOUS"),
         (SRUN, "SLURM_STEP_ID=", "SLURM_STEP_ID is not"),
         (SRUN, "SLURM_PROCID=", "SLURM_PROCID is not"),
         (SRUN, "SLURM_STEP_NODELIST=gpu[1-", "SLURM_STEP_NODELIST=\"gpu[1-\""),

@@ -81,7 +81,7 @@ impl fmt::Debug for CommHandle {
 impl Drop for Owner {
     fn drop(&mut self) {
         if let Err(error) = self.0.abort() {
-            tracing::warn!(%error, "a dropped NCCL communicator was not freed");
+            crate::warning::warn(format_args!("a dropped NCCL communicator was not freed: {error}"));
         }
     }
 }

@@ -74,7 +74,10 @@ impl NcclStub {
             }
             None => {
                 if settings.library.is_some() && report.library().is_none() && settings.backend == Backend::Auto {
-                    tracing::warn!(reason = report.reason, "the NCCL library that was named is not used");
+                    crate::warning::warn(format_args!(
+                        "the NCCL library that was named is not used: {}",
+                        report.reason
+                    ));
                 }
                 Ok(Self::with(emulation::exports::TABLE, report, settings))
             }

@@ -1,0 +1,28 @@
+//! Keeps a rank's child process from taking itself for that rank.
+//!
+//! A child inherits the launcher's variables. If it joined, it would wait for the other ranks until the timeout.
+
+use sha2::{Digest, Sha256};
+
+use super::Settings;
+use crate::os::Mark;
+use crate::{Error, Result};
+
+impl Settings {
+    /// Refuses to be `rank` of `job` if an ancestor of this process is. Otherwise this process's own descendants are
+    /// refused, for as long as these settings or a copy of them last, which is while a communicator from the join does.
+    pub fn take_seat(&mut self, job: &str, rank: usize) -> Result<()> {
+        let token = self.token.as_ref().map_or("", |token| &token.0);
+        // Every user of the host can see the label. It tells them no more of the token than a handshake does.
+        let label = hex::encode(&Sha256::digest(format!("{rank}\n{job}\n{token}"))[..16]);
+        if let Some(ancestor) = Mark::find_in_ancestors(&label) {
+            return Err(Error::config(format_args!(
+                "process {ancestor} has already joined as rank {rank}, and this is its child, which only inherited its \
+                 variables. Join in the parent alone (in Python, under `if __name__ == \"__main__\":`), and use \
+                 Communicator::local for a world of one"
+            )));
+        }
+        self.seat = Mark::show(&label);
+        Ok(())
+    }
+}

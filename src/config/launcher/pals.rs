@@ -1,0 +1,122 @@
+//! Reads a job of HPE's PALS, the `mpiexec` and `aprun` of Cray EX machines.
+//!
+//! With PMIx, no variable gives the world size. It is in the file that `PALS_APINFO` names, as is rank 0's host. The
+//! layout of that file is known from Slurm and Flux, which write it too.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+
+use bytemuck::{Pod, Zeroable};
+
+use super::launch::{Launch, Numbers, bare_host};
+use super::placement::JobAddress;
+use crate::Result;
+use crate::config::text::HostPort;
+
+pub(super) fn numbers(launch: &Launch) -> Result<Numbers> {
+    let ranks = match (application(launch)?, launch.number("PMI_SIZE")?) {
+        (Ok(application), _) => application.ranks,
+        (Err(_), Some(ranks)) => ranks,
+        (Err(cause), None) => return Err(launch.needs_size(format_args!("PMI_SIZE is not set, and {cause}"))),
+    };
+    let rank = launch.present("PALS_RANKID", launch.number("PALS_RANKID")?)?;
+    Ok(Numbers { rank, ranks, local_rank: launch.number("PALS_LOCAL_RANKID")? })
+}
+
+pub(super) fn job(launch: &Launch, ranks: usize) -> Result<JobAddress> {
+    let key = launch.required("PALS_APID")?;
+    for name in ["PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE"] {
+        if launch.number(name)? == Some(ranks) {
+            return Ok(JobAddress::on_this_host(key));
+        }
+    }
+    match (application(launch)?, launch.master_address()?) {
+        (Ok(application), _) if application.nodes == 1 => Ok(JobAddress::on_this_host(key)),
+        (Ok(application), _) => Ok(JobAddress::new(application.first_host, key)),
+        (Err(_), Some(host)) => Ok(JobAddress::new(host, key)),
+        (Err(cause), None) => Err(launch.needs_address(cause)),
+    }
+}
+
+struct Application {
+    ranks: usize,
+    nodes: usize,
+    /// Where rank 0 runs.
+    first_host: HostPort,
+}
+
+/// What the file says, or else a clause on why it says nothing. A container may well not see it.
+type Reading = Result<Application, String>;
+
+fn application(launch: &Launch) -> Result<Reading> {
+    let Some(path) = (launch.lookup)("PALS_APINFO")? else { return Ok(Err("PALS_APINFO is not set".into())) };
+    Ok(read(&path).map_err(|cause| format!("PALS_APINFO={path:?} cannot be read ({cause})")))
+}
+
+/// How the file starts, in versions 1 and 5 alike.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Header {
+    version: u32,
+    padding: u32,
+    file_size: u64,
+    profiles: Table,
+    commands: Table,
+    ranks: Table,
+    nodes: Table,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Table {
+    entry_size: u64,
+    offset: u64,
+    entries: u32,
+    padding: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct RankEntry {
+    local_rank: u32,
+    command: u32,
+    node: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct NodeEntry {
+    id: u32,
+    name: [u8; 64],
+}
+
+fn read(path: &str) -> io::Result<Application> {
+    let mut file = File::open(path)?;
+    let header: Header = read_at(&mut file, 0)?;
+    let first_rank: RankEntry = header.ranks.entry(&mut file, 0)?;
+    let node: NodeEntry = header.nodes.entry(&mut file, first_rank.node)?;
+    let name = node.name.split(|&byte| byte == 0).next().unwrap_or_default();
+    let first_host = str::from_utf8(name).ok().and_then(bare_host).ok_or_else(unknown_layout)?;
+    Ok(Application { ranks: header.ranks.entries as usize, nodes: header.nodes.entries as usize, first_host })
+}
+
+impl Table {
+    fn entry<T: Pod>(&self, file: &mut File, index: u32) -> io::Result<T> {
+        // The entries' sizes show a layout that has changed, whatever its version.
+        if self.entry_size != size_of::<T>() as u64 || index >= self.entries {
+            return Err(unknown_layout());
+        }
+        read_at(file, self.offset.saturating_add(u64::from(index) * self.entry_size))
+    }
+}
+
+fn read_at<T: Pod>(file: &mut File, offset: u64) -> io::Result<T> {
+    let mut value = T::zeroed();
+    file.seek(SeekFrom::Start(offset))?;
+    file.read_exact(bytemuck::bytes_of_mut(&mut value))?;
+    Ok(value)
+}
+
+fn unknown_layout() -> io::Error {
+    io::Error::other("its layout is not a known one")
+}
