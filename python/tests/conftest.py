@@ -4,6 +4,8 @@ import os
 import tempfile
 
 os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_RAS_ENABLE="0", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-# A job may make a key file in its home.
+# A job may make a key file in its home. Cargo, which builds the fakes, keeps its own.
+os.environ.setdefault("CARGO_HOME", os.path.expanduser("~/.cargo"))
+os.environ.setdefault("RUSTUP_HOME", os.path.expanduser("~/.rustup"))
 _home = tempfile.TemporaryDirectory()
 os.environ["HOME"] = _home.name
