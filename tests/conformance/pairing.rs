@@ -108,7 +108,7 @@ fn synchronize_reports_a_refusal_that_nobody_has_seen_once() {
     });
 }
 
-/// Among this many values, any 32-bit hash gives two the same.
+/// Among this many values, a 32-bit hash is all but sure to give two the same.
 const BIRTHDAY: usize = 1 << 18;
 
 #[test]
@@ -152,4 +152,21 @@ fn a_group_that_was_swapped_for_another_communicators_is_refused() {
     });
     assert!(outcome.unwrap_err().to_string().contains("exchanged for one of another communicator"));
     assert!(pair[0].failure().is_none() && alone.failure().is_none());
+}
+
+#[test]
+fn batch_keys_that_were_made_to_hash_alike_are_a_mismatch() {
+    // Under a hash that can be run backwards, the high half of a key can undo any change in its low half.
+    let step = |hash: u64, word: u64| {
+        let hash = hash ^ word;
+        (hash ^ hash >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(1)
+    };
+    let key = |low: u64| i128::from(step(step(1, u64::MAX), low) as i64) << 64 | i128::from(low);
+    let errors = on_ranks(2, |comm| {
+        let mut histogram = [1u8];
+        let batch = comm.batch();
+        batch.all_reduce_in_place(key(comm.rank() as u64), &mut histogram, Op::Sum).unwrap();
+        batch.finish().unwrap_err()
+    });
+    errors.iter().for_each(|error| assert_mismatch(error, "called nothing"));
 }

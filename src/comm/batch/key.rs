@@ -18,14 +18,15 @@ pub(super) enum Name {
 
 impl Name {
     pub fn hash_into(&self, hasher: &mut Hasher) {
-        match self {
+        match *self {
+            // A text starts with its length, whose top bit is clear.
+            Self::Integer(small @ 0..=0xffff_ffff) => hasher.word(1 << 63 | small as u64),
             Self::Integer(integer) => {
-                // No text is this long.
                 hasher.word(u64::MAX);
-                hasher.word(*integer as u64);
+                hasher.word(integer as u64);
                 hasher.word((integer >> 64) as u64);
             }
-            Self::Text(text) => hasher.text(text),
+            Self::Text(ref text) => hasher.text(text),
         }
     }
 }

@@ -41,12 +41,26 @@ impl Entry<'_> {
         (self.call.unit().data_type.map(|data_type| data_type as u8), self.op as u8)
     }
 
-    fn hash_into(&self, hasher: &mut Hasher) {
+    /// What ranks must agree on beside the key.
+    fn shape(&self) -> [u64; 2] {
         let [kind, count, _label]: [u64; 3] = cast(self.call);
-        self.key.hash_into(hasher);
-        hasher.word(kind);
-        hasher.word(count << 1 | u64::from(self.on_device()));
+        [kind, count << 1 | u64::from(self.on_device())]
     }
+}
+
+/// The hash of a list of entries. A run of one shape has that hashed once, since hashing is much of a batch's time.
+fn digest(entries: &[&mut Entry<'_>]) -> u64 {
+    let mut hasher = Hasher::default();
+    for run in entries.chunk_by(|left, right| left.shape() == right.shape()) {
+        hasher.word(run.len() as u64);
+        for word in run[0].shape() {
+            hasher.word(word);
+        }
+        for entry in run {
+            entry.key.hash_into(&mut hasher);
+        }
+    }
+    hasher.finish()[0]
 }
 
 impl Communicator {
@@ -113,11 +127,7 @@ impl Communicator {
 
     /// Checks that every rank has the same entries, and agrees on how to fuse them.
     fn compare_batches(&self, call: Call, entries: &[&mut Entry<'_>]) -> Result<Fusion> {
-        let mut hasher = Hasher::default();
-        for entry in entries {
-            entry.hash_into(&mut hasher);
-        }
-        let [own, ..] = hasher.finish();
+        let own = digest(entries);
         let uses_tcp = self.world().peers().any(|peer| self.transport(peer) == Some(Transport::Tcp));
         let mut highest = [own, !own, uses_tcp.into()];
         let words = Call::new(Operation::Batch, Unit::of::<u64>(), highest.len());
