@@ -232,10 +232,11 @@ impl<B> Request<B> {
         if dispatcher.executor.queue.is_current() {
             return Err(Error::argument("a request or callback cannot wait for a request that runs after it"));
         }
-        dispatcher
-            .executor
-            .await_jobs(|timeout| self.wait_timeout(timeout))
-            .inspect_err(|_| _ = self.wait_timeout(GRACE))
+        let waited = dispatcher.executor.await_jobs(|timeout| self.wait_timeout(timeout));
+        if waited.is_err() && dispatcher.engine().check().is_err() {
+            let _ = self.wait_timeout(GRACE);
+        }
+        waited
     }
 
     /// Calls `callback` when the operation ends: on the background thread, or here if it has ended already.

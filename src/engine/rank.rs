@@ -327,6 +327,11 @@ impl Engine {
         Ok(endpoint)
     }
 
+    /// Fails if this thread is inside a call, and so runs the caller's code for it.
+    pub fn refuse_reentry(&self) -> Result<()> {
+        self.endpoint.refuse_reentry()
+    }
+
     /// Waits until no other thread of this rank holds `lock`. A failure, an interrupt or the deadline ends the wait.
     #[inline(always)]
     pub fn await_turn<'a, T>(&self, lock: &'a Exclusive<T>) -> Result<Turn<'a, T>> {

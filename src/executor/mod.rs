@@ -229,6 +229,8 @@ impl Executor {
     /// Calls `wait`, which sleeps for up to the given time on the queue's work, until it says that the work is done.
     /// The work's own waits have deadlines. This adds one for the caller's code in it, and heeds interrupts.
     pub fn await_jobs(&self, mut wait: impl FnMut(Duration) -> bool) -> Result<()> {
+        // The jobs would be waiting for this thread's turn to end.
+        self.engine.refuse_reentry()?;
         let mut vigil = Vigil::new(&self.engine, "a background request");
         while !wait(Settings::INTERRUPT_PERIOD) {
             vigil.look()?;

@@ -1,7 +1,7 @@
 //! Calls that wait for this rank's own threads and requests, and not for a peer.
 
 use std::pin::Pin;
-use std::sync::mpsc;
+use std::sync::{OnceLock, mpsc};
 use std::task::{Context, Poll, Waker};
 use std::thread;
 use std::time::Duration;
@@ -175,4 +175,26 @@ fn the_wait_for_a_turn_has_a_deadline() {
         assert_eq!((error.kind(), error.rank()), (ErrorKind::Timeout, Some(0)));
         assert!(error.to_string().contains("stuck in another thread's call"), "{error}");
     });
+}
+
+#[test]
+fn an_interrupt_check_cannot_wait_for_a_request_that_is_behind_its_own_call() {
+    static COMMS: OnceLock<Vec<Communicator>> = OnceLock::new();
+    let (sender, errors) = mpsc::channel();
+    let caller = thread::current().id();
+    let come_back_in = move || {
+        if thread::current().id() != caller {
+            return false;
+        }
+        let comm = &COMMS.get().unwrap()[0];
+        let request = comm.start((), |comm, ()| comm.barrier());
+        sender.send([request.wait_in_place().unwrap_err(), comm.synchronize().unwrap_err()]).unwrap();
+        true
+    };
+    let comms =
+        COMMS.get_or_init(|| Communicator::local(2, Config::new().timeout(DEADLINE).interrupt(come_back_in)).unwrap());
+    assert_eq!(comms[0].recv(&mut [0u8], 1).unwrap_err().kind(), ErrorKind::Aborted);
+    for error in errors.try_recv().unwrap() {
+        assert!(error.to_string().contains("from inside one of its own calls"), "{error}");
+    }
 }
