@@ -272,8 +272,7 @@ impl Config {
             blocks_to_stage: text::parsed("NCCL_STUB_STAGING", "auto or blocking", is_blocking)?.unwrap_or(false),
             min_survivors: or_variable(&self.min_survivors, "NCCL_STUB_MIN_SURVIVORS", "a number of ranks", |v| {
                 v.parse().ok()
-            })?
-            .unwrap_or(1),
+            })?,
             interrupt: self.interrupt.clone(),
             seat: None,
         })
@@ -335,7 +334,7 @@ pub(crate) struct Settings {
     pub max_bytes: usize,
     /// Whether staged calls hold their thread even where they could be queued.
     pub blocks_to_stage: bool,
-    pub min_survivors: usize,
+    pub min_survivors: Option<usize>,
     interrupt: Option<Interrupt>,
     /// Shows this process's descendants that its rank is taken.
     seat: Option<Arc<crate::os::Mark>>,

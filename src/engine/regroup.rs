@@ -61,7 +61,7 @@ impl Engine {
         };
         // The least number of survivors speaks of the whole job.
         let mut settings = self.settings().clone();
-        settings.min_survivors = 1;
+        settings.min_survivors = Some(1);
         let attempt = || {
             let name = agree_on_name(&watch)?;
             let connected = match self.start_child(name, members, &settings) {

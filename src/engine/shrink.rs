@@ -87,7 +87,9 @@ impl<'a> Shrinking<'a> {
                     return self.voted.remove_entry(&excluded).ok_or_else(unknown);
                 }
                 Stage::Excluded => return Err(self.why_excluded()),
-                _ if members.iter().count() < control.settings.min_survivors => return Err(self.too_few(members)),
+                _ if members.iter().count() < control.settings.min_survivors.unwrap_or(1) => {
+                    return Err(self.too_few(members));
+                }
                 Stage::Connecting { excluded } => missing = self.connect(excluded, members)?,
                 Stage::Gathering { .. } | Stage::Voting => {
                     drop(
@@ -200,7 +202,7 @@ impl<'a> Shrinking<'a> {
     }
 
     fn too_few(&self, members: RankSet) -> Error {
-        let (ranks, least) = (self.control.world.ranks, self.control.settings.min_survivors);
+        let (ranks, least) = (self.control.world.ranks, self.control.settings.min_survivors.unwrap_or(1));
         let lost = (RankSet::below(ranks) - members).first().unwrap_or(self.control.world.rank);
         let left = members.iter().count();
         let message = format_args!("only {left} of {ranks} ranks are left, and min_survivors is {least}");
