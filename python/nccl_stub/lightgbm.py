@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 
 import lightgbm
 
-from ._boosting import training
+from ._boosting import private, training
 from ._boosting.network import attached
-from ._boosting.params import Params, check_learner, refuse_undistributed
+from ._boosting.options import check_learner, refuse_other_networks
+from ._boosting.params import Params
 from ._boosting.peers import aborting
 from ._communicator import Communicator
 
@@ -30,12 +31,13 @@ def train(
     Metrics and early stopping go by all ranks' rows. What stands in the way, such as a parameter or a column that
     differs, is an error on every rank before training starts.
 
-    `tree_learner` is "data" unless `params` says "voting". Leave the Datasets unconstructed.
+    Leave the Datasets unconstructed. A parameter that is not known to keep this promise is refused by name.
     """
+    private.require_supported()
     with aborting(comm):
         if comm.ranks > 1:
             return training.train(comm, params, train_set, *args, **kwargs)[0]
-        refuse_undistributed(Params(params), comm.ranks)
+        refuse_other_networks(Params(params))
         return lightgbm.train(dict(params), train_set, *args, **kwargs)
 
 
@@ -45,6 +47,7 @@ def fit(comm: Communicator, estimator: Estimator, X: Any, y: Any, **fit_argument
     The estimator is an `LGBMClassifier`, `LGBMRegressor` or `LGBMRanker`. It is fitted in place, and returned.
     Classes and class weights are those of all ranks' labels. A query's rows must all be on one rank.
     """
+    private.require_supported()
     with aborting(comm):
         if not isinstance(estimator, lightgbm.LGBMModel):
             raise TypeError(f"{type(estimator).__name__} is no LGBMClassifier, LGBMRegressor or LGBMRanker")
@@ -54,7 +57,7 @@ def fit(comm: Communicator, estimator: Estimator, X: Any, y: Any, **fit_argument
 
             estimators.fit(comm, estimator, X, y, fit_arguments)
         else:
-            refuse_undistributed(Params(estimator.get_params()), comm.ranks)
+            refuse_other_networks(Params(estimator.get_params()))
             estimator.fit(X, y, **fit_arguments)
     return estimator
 
@@ -70,6 +73,7 @@ def network(comm: Communicator, tree_learner: str = "data") -> Iterator[dict[str
     categories or classes, or that they end with the same model. As on LightGBM's own network, each feature's bins
     come from one rank's rows, and metrics are each rank's own. `train` and `fit` mend all that.
     """
+    private.require_supported()
     learner = check_learner(tree_learner)
     with attached(comm, _USUAL_CAUSES, _ADVICE) as traffic:
         yield {"tree_learner": learner, "num_machines": comm.ranks}

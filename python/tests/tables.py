@@ -9,8 +9,6 @@ from support import on_threads, outcomes
 
 ROWS, ROUNDS = 1500, 8
 PARAMS = {"num_iterations": ROUNDS, "num_leaves": 8, "learning_rate": 0.3, "max_bin": 31, "verbosity": -1}
-# With these no split depends on a count of rows, which ranks can only estimate unless the hessian is constant.
-NO_COUNTS = {"min_data_in_leaf": 0, "min_sum_hessian_in_leaf": 2, "max_cat_to_onehot": 10}
 TOWNS = np.array(["Bergen", "Cork", "Graz", "Lyon", "Porto", "Turku"])
 NUMBERS = ["site", "day", "noise", "gaps", "rare"]
 FEATURES = [*NUMBERS, "town"]
@@ -65,6 +63,10 @@ def together(shards, make_dataset=dataset, params=None, **arguments):
 def the_same(models):
     assert len({getattr(model, "booster_", model).model_to_string() for model in models}) == 1
     return models[0]
+
+
+def tree_lines(model, *names):
+    return [line for line in model.model_to_string().splitlines() if line.startswith(names)]
 
 
 def rows_seen(model):

@@ -12,7 +12,6 @@ from sklearn.base import clone
 from support import on_threads
 from tables import (
     HELD_OUT,
-    NO_COUNTS,
     NUMBERS,
     ROWS,
     TABLE,
@@ -57,7 +56,8 @@ def test_ranks_may_lack_classes_that_are_text(class_weight):
         validation = {"eval_set": [(features(valid), grades(valid))], "eval_class_weight": [class_weight]}
         return {"X": features(shard), "y": grades(shard), "eval_metric": "error", "eval_names": ["late"]} | validation
 
-    estimator = lightgbm.LGBMClassifier(class_weight=class_weight, **OPTIONS | NO_COUNTS)
+    # With one town to a split, the ranks find no split that one machine has stopped looking for.
+    estimator = lightgbm.LGBMClassifier(class_weight=class_weight, max_cat_to_onehot=10, **OPTIONS)
     found, expected = fit_both(estimator, cut(TABLE.sort_values("y"), 0, 100, 900), arguments)
     assert list(found.classes_) == sorted(GRADES) and list(found.feature_names_in_) == list(expected.feature_names_in_)
     assert np.mean(found.predict(features(HELD_OUT)) == expected.predict(features(HELD_OUT))) > 0.99
@@ -90,7 +90,7 @@ def test_a_ranker_keeps_each_query_whole(learner):
         validation = {"eval_X": features(valid), "eval_y": (valid.y * 7).astype(int) % 3}
         return {"X": features(shard), "y": shard.is_high, "sample_weight": shard.weight} | queries | validation
 
-    estimator = lightgbm.LGBMRanker(tree_learner=learner, **OPTIONS | NO_COUNTS)
+    estimator = lightgbm.LGBMRanker(tree_learner=learner, **OPTIONS)
     found, expected = fit_both(estimator, cut(TABLE.sort_values("day"), 0, 10), arguments)
     assert np.corrcoef(found.predict(features(HELD_OUT)), expected.predict(features(HELD_OUT)))[0, 1] > 0.95
     assert list(found.best_score_["valid_0"]) == ["ndcg@3"]

@@ -1,12 +1,15 @@
 """Each rank has its own validation rows, and sees the metrics of them all."""
 
+from unittest import mock
+
 import lightgbm
 import nccl_stub.lightgbm
 import numpy as np
 import pandas as pd
 import pytest
+from nccl_stub._boosting import evaluation
 from support import on_threads
-from tables import HELD_OUT, PARAMS, TABLE, alone, by, cut, dataset, features, the_same
+from tables import HELD_OUT, PARAMS, TABLE, alone, assert_equal, auc, by, cut, dataset, features, the_same
 
 # Of one class, empty, and of both.
 VALID = cut(HELD_OUT.sort_values("y"), 300, 300)
@@ -77,3 +80,39 @@ def test_rows_that_every_rank_holds_count_once():
 
     for model in on_threads(3, run):
         assert model.best_score["valid_0"]["rows"] == model.best_score["valid_0"]["labels"] == len(HELD_OUT)
+
+
+def test_a_validation_frame_is_aligned_by_name():
+    def run(comm):
+        frame = features(HELD_OUT)
+        valid_sets = [lightgbm.Dataset(each, HELD_OUT.y) for each in (frame, frame[frame.columns[::-1]])]
+        return nccl_stub.lightgbm.train(comm, PARAMS, dataset(by("day")[comm.rank]), valid_sets=valid_sets)
+
+    scores = the_same(on_threads(3, run)).best_score
+    assert scores["valid_0"] == scores["valid_1"]
+
+
+def test_auc_gathers_no_predictions():
+    def run(comm):
+        params = PARAMS | {"objective": "binary", "metric": "auc"}
+        train_set = dataset(by("day")[comm.rank], "is_high")
+        return nccl_stub.lightgbm.train(comm, params, train_set, valid_sets=[dataset(VALID[comm.rank], "is_high")])
+
+    with mock.patch.object(evaluation, "gather", wraps=evaluation.gather) as gather:
+        model = the_same(on_threads(3, run))
+    assert model.best_score["valid_0"]["auc"] == pytest.approx(auc(model))
+    assert gather.called and not any(isinstance(call.args[1], np.ndarray) for call in gather.call_args_list)
+
+
+def test_the_training_sets_auc_does_not_disturb_dart():
+    params = {"objective": "binary", "metric": "auc", "boosting": "dart", "drop_rate": 0.5, "skip_drop": 0}
+
+    def run(comm):
+        train_set = dataset(by("day")[comm.rank], "is_high")
+        return nccl_stub.lightgbm.train(comm, PARAMS | params, train_set, valid_sets=[train_set])
+
+    found = the_same(on_threads(3, run))
+    whole = dataset(TABLE, "is_high")
+    expected = alone(whole, params, valid_sets=[whole])
+    assert_equal(found, expected)
+    assert found.best_score["training"] == pytest.approx(expected.best_score["training"])

@@ -1,11 +1,17 @@
 """Where one machine's model cannot be had, every rank is told why before training starts."""
 
+import ast
+import re
+from pathlib import Path
+
 import lightgbm
 import nccl_stub.lightgbm
 import numpy as np
 import pandas as pd
+import pyarrow
 import pytest
 from nccl_stub import InvalidArgumentError
+from nccl_stub._boosting import options, private
 from support import on_threads
 from tables import NUMBERS, PARAMS, TABLE, alone, assert_refused, by, cut, dataset, features, the_same
 
@@ -55,7 +61,14 @@ def test_a_seed_must_be_the_same_only_if_the_ranks_draw_together():
     "params",
     [
         {"linear_tree": "True"},
-        {"use_quantized_grad": True, "tree": "voting_parallel"},
+        {"device_type": "gpu"},
+        {"boosting": "dart", "objective": "quantile"},
+        {"boosting": "rf", "data_sample_strategy": "goss"},
+        {"data_sample_strategy": "goss", "objective": "lambdarank"},
+        {"data_sample_strategy": "newer"},
+        {"objective": "newer"},
+        {"bagging_by_query": True},
+        {"parser_config_file": "parser.json"},
         {"forcedsplits_filename": "splits.json"},
         {"monotone_constraints_method": "advanced", "mc": [0, 1, 0, 0, 0, 0]},
         {"cegb_penalty_feature_lazy": [1] * 6},
@@ -84,6 +97,15 @@ def test_a_world_of_one_has_nothing_to_distribute():
 FLAWS = {
     "lacks the column 'day'": lambda X, y: (X.drop(columns="day"), y, {}),
     "adds the column 'Day'": lambda X, y: (X.rename(columns={"day": "Day"}), y, {}),
+    "order of the columns": lambda X, y: (X[X.columns[::-1]], y, {}),
+    "column 'day' is double[pyarrow]": lambda X, y: (X.astype({"day": "double[pyarrow]"}), y, {}),
+    "column 'day' is object": lambda X, y: (X.assign(day=None), y, {}),
+    "categories of type Interval": lambda X, y: (X.assign(town=pd.cut(X.day, 3)), y, {}),
+    "cannot predict on this Table": lambda X, y: (
+        pyarrow.table({"day": pyarrow.array(X.site).dictionary_encode()}),
+        y,
+        {},
+    ),
     "number of columns": lambda X, y: (X[NUMBERS].to_numpy(), y, {}),
     "column 'town' is categorical in some": lambda X, y: (X.astype({"town": str}), y, {}),
     "column 'day' is datetime": lambda X, y: (X.assign(day=pd.Timestamp(0)), y, {}),
@@ -127,3 +149,76 @@ def test_bins_that_were_chosen_apart():
         train(comm, lightgbm.Dataset(np.clip(shard[["noise"]], -1, 1), shard.y, params=PARAMS).construct())
 
     assert_refused(2, run, "the bins of a constructed Dataset")
+
+
+@pytest.mark.parametrize(
+    "params, ends, cause",
+    [
+        ({"data_sample_strategy": "goss"}, [700], "goss needs shards that are alike"),
+        ({"bagging_fraction": 0.5, "bagging_freq": 1}, [5], "too small for bagging on rank 0"),
+    ],
+)
+def test_a_constructed_dataset_whose_rows_would_have_to_move(params, ends, cause):
+    def run(comm):
+        reference = dataset(TABLE, params=PARAMS).construct()
+        train(comm, dataset(cut(TABLE, *ends)[comm.rank], reference=reference, params=PARAMS).construct(), params)
+
+    assert_refused(2, run, cause, "free_raw_data=False")
+
+
+def test_forced_bins_must_be_the_same_in_each_ranks_file(tmp_path):
+    def run(comm):
+        path = tmp_path / str(comm.rank)
+        path.write_text(f'[{{"feature": 1, "bin_upper_bound": [0.{comm.rank}]}}]')
+        train(comm, params={"forcedbins_filename": str(path)})
+
+    assert_refused(2, run, "forcedbins_filename")
+
+
+def test_every_parameter_of_this_lightgbm_is_classified_once():
+    assert private.aliases().keys() <= options.CLASSIFIED
+    classes = options.SHARED, options.OWN, options.READING, options.IDLE, options.REPLACED, options.REFUSED
+    assert sum(map(len, classes)) == len(options.CLASSIFIED)
+
+
+def test_a_parameter_that_a_later_lightgbm_adds_is_refused_by_name(monkeypatch):
+    monkeypatch.setitem(private.aliases(), "newer", ["newer"])
+    assert_refused(2, lambda comm: train(comm, params={"newer": 1}), "the parameter newer")
+
+
+@pytest.mark.parametrize(
+    "change", [{"use_quantized_grad": True}, {"objective": "l1"}, {"cegb_penalty_feature_lazy": [1] * 6}]
+)
+def test_a_callback_cannot_bring_in_what_is_refused_or_replaced(change):
+    def reset(env):
+        env.model.reset_parameter(change)
+
+    def run(comm):
+        nccl_stub.lightgbm.train(comm, PARAMS, dataset(SHARDS[comm.rank]), callbacks=[reset])
+
+    assert_refused(2, run, *change)
+
+
+@pytest.mark.parametrize("params, cause", [({"max_cat_threshold": 5}, "'town'"), ({"max_cat_threshold": 3}, "=3")])
+def test_lists_of_categories_that_an_old_lightgbm_would_cut_short(monkeypatch, params, cause):
+    monkeypatch.setattr(private, "VERSION", (4, 5))
+    assert_refused(2, lambda comm: train(comm, params=params), "before 4.6", cause)
+
+
+def test_a_lightgbm_that_is_too_old(monkeypatch):
+    monkeypatch.setattr(private, "VERSION", (4, 1))
+    assert_refused(2, train, "expected 4.2 or later")
+
+
+def test_a_lightgbm_that_lacks_a_private_name(monkeypatch):
+    monkeypatch.delattr(lightgbm.basic, "_data_from_pandas")
+    monkeypatch.setattr(lightgbm.LGBMRanker, "fit", lambda self: None)
+    assert_refused(2, train, "lacks basic._data_from_pandas, LGBMRanker._eval_at")
+
+
+def test_only_one_file_knows_lightgbms_private_names():
+    for path in Path(private.__file__).parent.glob("*.py"):
+        attributes = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)]
+        hidden = [ast.unparse(node) for node in attributes if re.match("_[^_]", node.attr)]
+        others = [name for name in hidden if not re.fullmatch(r"self\.\w+|comm\._native", name)]
+        assert path.name == "private.py" or not others, path

@@ -14,7 +14,6 @@ from support import on_threads
 from tables import (
     FEATURES,
     HELD_OUT,
-    NO_COUNTS,
     NUMBERS,
     PARAMS,
     ROWS,
@@ -30,6 +29,7 @@ from tables import (
     rows_seen,
     the_same,
     together,
+    tree_lines,
 )
 
 DIVISIONS = {
@@ -65,9 +65,10 @@ def untidy(random, shard):
     frame["town"] = frame.town.cat.reorder_categories(random.permutation(frame.town.cat.categories))
     types = {
         "site": random.choice(["int8", "Int64", "float32"]),
-        "gaps": random.choice(["float64", "Float64", "object"]),
+        "gaps": random.choice(["float64", "Float64"]),
+        "rare": random.choice(["bool", "boolean"]),
     }
-    return frame.astype(types | {"rare": random.choice(["bool", "boolean", "object"])})
+    return frame.astype(types)
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("HOSTILE_CASES", "12"))))
@@ -75,8 +76,6 @@ def test_random_hostile_shards_obey_the_rule(seed):
     random = np.random.default_rng(seed)
     shards = hostile_shards(random)
     frames = [untidy(random, shard) for shard in shards]
-    first = next(rank for rank, shard in enumerate(shards) if len(shard))
-    frames[first + 1 :] = [frame[random.permutation(frame.columns)] for frame in frames[first + 1 :]]
     options = [{}, {"tree_learner": "voting"}, {"is_unbalance": True}, {"feature_fraction": 0.9}, {"boosting": "dart"}]
     params = {"objective": "binary", "num_iterations": 15} | options[random.integers(len(options))]
     weights = (lambda rows: rows.weight) if random.random() < 0.5 else (lambda rows: None)
@@ -85,6 +84,8 @@ def test_random_hostile_shards_obey_the_rule(seed):
         return lightgbm.Dataset(frames[rank], shards[rank].is_high, weight=weights(shards[rank]))
 
     model = together(range(len(shards)), make_dataset, params)
+    for frame, shard in zip(frames, shards, strict=True):
+        assert shard.empty or np.allclose(model.predict(frame), model.predict(features(shard)))
     assert rows_seen(model) == ROWS and set(model.pandas_categorical[0]) == set(TOWNS)
     assert auc(model) == pytest.approx(auc(alone(dataset(TABLE, "is_high", weight=weights(TABLE)), params)), abs=0.005)
 
@@ -151,14 +152,21 @@ def test_voting_is_not_harmed_by_a_small_histogram_pool():
     assert_equal(limited, free)
 
 
-def test_a_custom_objective_keeps_its_own_rows():
-    def run(comm):
-        shard = by("day")[comm.rank]
-        params = {"objective": lambda scores, _: (scores - shard.y.to_numpy(), np.ones(len(shard))), "tree": "voting"}
-        return nccl_stub.lightgbm.train(comm, PARAMS | params, dataset(shard))
+@pytest.mark.parametrize("division", ["sorted", "all on one"])
+def test_a_custom_objective_is_given_its_own_rows_wherever_they_are_trained_on(division):
+    def objective_of(shard):
+        def objective(scores, rows):
+            assert np.array_equal(rows.get_label(), shard.y.astype(np.float32))
+            errors = scores - np.outer(shard.y, [1, -1])
+            return errors.ravel("F"), np.outer(shard.weight, [1, 2])
 
-    with pytest.warns(UserWarning, match='uses tree_learner="data"'):
-        assert_equal(the_same(on_threads(3, run)), alone(dataset(TABLE), {"boost_from_average": False}))
+        return {"objective": objective, "num_class": 2}
+
+    def run(comm):
+        shard = DIVISIONS[division][comm.rank]
+        return nccl_stub.lightgbm.train(comm, PARAMS | objective_of(shard), dataset(shard))
+
+    assert_equal(the_same(on_threads(3, run)), alone(dataset(TABLE), objective_of(TABLE)))
 
 
 def test_a_sample_is_the_one_that_one_machine_takes():
@@ -206,14 +214,22 @@ def test_a_rank_with_no_weights_has_weights_of_one():
     found = together(
         by("weight"),
         lambda shard: dataset(shard, weight=None if shard.weight.max() == 1 else shard.weight),
-        NO_COUNTS,
     )
-    assert_equal(found, alone(dataset(TABLE, weight=TABLE.weight), NO_COUNTS))
+    assert_equal(found, alone(dataset(TABLE, weight=TABLE.weight)))
 
 
-def test_a_table_with_nothing_to_split_gives_its_mean():
-    model = together(DIVISIONS["ten rows"], lambda shard: lightgbm.Dataset(np.ones((len(shard), 1)), shard.y))
-    assert model.predict([[1]]) == pytest.approx([TABLE.y.mean()])
+@pytest.mark.parametrize("boost_from_average", [True, False])
+@pytest.mark.parametrize("objective", ["l2", "l1", "poisson"])
+@pytest.mark.parametrize("column", [np.ones_like, np.asarray], ids=["no feature", "no gain"])
+def test_a_table_with_nothing_to_split_gives_its_average(column, objective, boost_from_average):
+    def make_dataset(shard):
+        return lightgbm.Dataset(column(shard[["noise"]]), shard.y)
+
+    params = {"objective": objective, "boost_from_average": boost_from_average, "min_gain_to_split": 1e30}
+    found = together(DIVISIONS["ten rows"], make_dataset, params)
+    expected = alone(make_dataset(TABLE), params)
+    assert found.predict([[1]]) == pytest.approx(expected.predict([[1]]))
+    assert tree_lines(found, "leaf_count=") == tree_lines(expected, "leaf_count=")
 
 
 @pytest.mark.parametrize("lists", [("ab", "bc", "c"), ("zy", "yx", "zx")], ids=["sorted", "own order"])
@@ -225,13 +241,9 @@ def test_ordered_categories_keep_their_order(lists):
     assert together(range(3), make_dataset).pandas_categorical == [list(dict.fromkeys("".join(lists)))]
 
 
-def test_a_column_with_no_values_may_have_any_type():
+def test_a_categorical_column_may_have_no_values_in_a_shard():
     table = TABLE.assign(town=TABLE.town.where(TABLE.site > 0))
-
-    def make_dataset(shard):
-        return lightgbm.Dataset(features(shard).assign(**{} if shard.site.any() else {"town": None}), shard.y)
-
-    assert_equal(together([shard for _, shard in table.groupby("site")], make_dataset), alone(dataset(table)))
+    assert_equal(together([shard for _, shard in table.groupby("site")]), alone(dataset(table)))
 
 
 def test_a_continued_model_keeps_its_categories(tmp_path):
@@ -249,7 +261,7 @@ def test_a_continued_model_keeps_its_categories(tmp_path):
 )
 def test_a_hosts_cores_are_shared_out_unless_the_user_chose(monkeypatch, params, variable, expected):
     monkeypatch.setenv("OMP_NUM_THREADS", variable)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(9)))
+    monkeypatch.setattr(nccl_stub.Communicator, "core_share", 4)
 
     def run(comm):
         model = lightgbm.LGBMRegressor(n_estimators=1, num_leaves=2, verbosity=-1, **params)

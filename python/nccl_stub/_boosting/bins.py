@@ -28,7 +28,7 @@ def gather_sample(comm: Communicator, shard: Shard, rows: Sequence[int], params:
     features: Matrix = shard.features
     values = features.nnz if scipy.sparse.issparse(features) else shard.rows * features.shape[1]
     seeds = {name: params[name] for name in ("seed", "data_random_seed") if name in params}
-    everyone = comm.all_gather_object((values, seeds))
+    everyone = gather(comm, (values, seeds))
     fitting = _SAMPLE_VALUES * sum(rows) // max(1, sum(values for values, _ in everyone))
     # The estimators pass LightGBM's default on as if it were a choice.
     if (count := int(params.number("bin_construct_sample_cnt", _SAMPLE_ROWS))) == _SAMPLE_ROWS:
@@ -68,7 +68,7 @@ def _by_column(sample: Matrix) -> Any:
 
 def difference(comm: Communicator, dataset: lightgbm.Dataset | None) -> Error | None:
     """Why the bins of these constructed Datasets, one from each rank, cannot serve. None if they are the same."""
-    if len(set(has_bins := comm.all_gather_object(dataset is not None))) > 1 or dataset is None:
+    if len(set(has_bins := gather(comm, dataset is not None))) > 1 or dataset is None:
         return disagreement("the Dataset", {rank: "binned" if each else "raw" for rank, each in enumerate(has_bins)})
     names = dataset.get_feature_name()
     counts = np.array([dataset.feature_num_bin(index) for index in range(len(names))])
@@ -77,7 +77,7 @@ def difference(comm: Communicator, dataset: lightgbm.Dataset | None) -> Error | 
         "categories": digest(dataset.pandas_categorical or None),
         "bins": digest(counts, *library.describe_bins(dataset)),
     }
-    everyone = comm.all_gather_object(own)
+    everyone = gather(comm, own)
     for what in own:
         if len(set((digests := {rank: each[what] for rank, each in enumerate(everyone)}).values())) > 1:
             return disagreement(f"the {what} of a constructed Dataset, whose digests are", digests)

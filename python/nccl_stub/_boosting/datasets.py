@@ -2,21 +2,30 @@
 
 import copy
 import ctypes
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import lightgbm
 import numpy as np
+import scipy.sparse
 
 from .._communicator import Communicator
 from .._errors import InvalidArgumentError
-from . import bins, columns, dealing, fields, library, reading
+from . import bins, columns, dealing, fields, files, library, private, reading
 from .columns import Schema
 from .params import Params
-from .peers import name_ranks
+from .peers import gather
 from .shard import Shard
+
+
+@dataclass
+class Origin:
+    """What a rank was given, before rows moved. The shard has no features."""
+
+    dataset: lightgbm.Dataset
+    shard: Shard
+    route: dealing.Route
 
 
 @dataclass
@@ -29,6 +38,7 @@ class Part:
     dataset: lightgbm.Dataset
     shard: Shard
     has_other_rows: bool = False
+    origin: Origin | None = None
 
     @property
     def is_raw(self) -> bool:
@@ -36,10 +46,11 @@ class Part:
 
     def construct(self, handle: ctypes.c_void_p, table: Schema, params: Params, reference: "Part | None") -> None:
         """Fills `handle` with the rows, and leaves the Dataset as its own `construct` would."""
-        if self.has_other_rows or self.dataset._handle is not None:
+        if self.has_other_rows or reading.is_constructed(self.dataset):
             self.dataset = copy.copy(self.dataset)
         dataset = self.dataset
-        dataset._handle, dataset._predictor, dataset.used_indices = handle, None, None
+        private.set_handle(dataset, handle)
+        dataset.used_indices = None
         library.push_rows(handle, self.shard.features)
         self.shard.set_on(dataset)
         dataset.params = params.plain()
@@ -60,15 +71,18 @@ def prepare(
     train_set: lightgbm.Dataset,
     valid_sets: Sequence[lightgbm.Dataset],
     earlier_categories: Sequence[list[Any]],
-) -> tuple[Part, list[Part]]:
-    """The constructed training part, and a part for each of `valid_sets`. `params` is changed to suit them."""
+) -> tuple[Part, list[Part], int]:
+    """The constructed training part, a part for each of `valid_sets`, and all ranks' number of training rows.
+
+    `params` is changed to suit them.
+    """
     train = Part(*reading.read_own_share(comm, train_set, params))
     others = {id(each): Part(each, reading.read(each, params)) for each in valid_sets if each is not train_set}
     rows = fields.agree(comm, train.shard, "the training set")
     for valid in others.values():
         fields.agree(comm, valid.shard, "a validation set")
 
-    are_raw = all(comm.all_gather_object(train.is_raw))
+    are_raw = all(gather(comm, train.is_raw))
     source = _users_bins(comm, train, params, are_raw, all(valid.is_raw for valid in others.values()))
     table = None
     if are_raw:
@@ -81,7 +95,7 @@ def prepare(
     table = table or columns.of_constructed(source, Shard(None, 0))
 
     sample = bins.gather_sample(comm, train.shard, rows, params) if source is None else None
-    _place_rows(comm, train, params, rows, can_move=are_raw)
+    _place_rows(comm, train, params, can_move=are_raw)
     if source is None:
         params.pop("categorical_feature", None)
         params.update({"categorical_feature": table.categorical_features} if table.categorical_features else {})
@@ -92,13 +106,13 @@ def prepare(
     for valid in others.values():
         if valid.is_raw:
             _construct_valid(valid, train, table, params)
-    return train, [others.get(id(each), train) for each in valid_sets]
+    return train, [others.get(id(each), train) for each in valid_sets], sum(rows)
 
 
 def _users_bins(comm: Communicator, train: Part, params: Params, are_raw: bool, are_valids_raw: bool) -> Any:
     """The constructed Dataset whose bins the user asked for, if they are the same on every rank. Otherwise None."""
     dataset, source = train.dataset, None
-    if not train.is_raw or dataset._handle is not None and not are_valids_raw:
+    if not train.is_raw or reading.is_constructed(dataset) and not are_valids_raw:
         source = dataset
     elif dataset.used_indices is None:
         source = dataset.reference
@@ -111,19 +125,19 @@ def _users_bins(comm: Communicator, train: Part, params: Params, are_raw: bool, 
     return source if error is None else None
 
 
-def _place_rows(comm: Communicator, train: Part, params: Params, rows: Sequence[int], *, can_move: bool) -> None:
-    need = dealing.needs_like_shards(comm, train.shard, params)
-    # A custom objective may use the caller's own arrays, row for row.
-    if need and (not can_move or params.objective == "custom"):
-        outcome = 'training uses tree_learner="data"' if params.learner == "voting" else "the model may be worse"
-        cause = "a custom objective" if can_move else "a constructed Dataset"
-        warnings.warn(f"{need} needs shards that are alike, and {cause} keeps rows in place: {outcome}", stacklevel=5)
-        need, params["tree_learner"] = None, "data"
-    if can_move:
-        shard = dealing.deal(comm, train.shard, params, evenly=need is not None)
-        train.shard, train.has_other_rows = shard, shard is not train.shard
-    elif empty := [rank for rank, count in enumerate(rows) if not count]:
-        raise InvalidArgumentError(f"the shard is empty on {name_ranks(empty)}, and constructed Datasets lend no rows")
+def _place_rows(comm: Communicator, train: Part, params: Params, *, can_move: bool) -> None:
+    if (plan := dealing.plan(comm, train.shard, params)) is None:
+        return
+    reason, owners = plan
+    if not can_move:
+        raise InvalidArgumentError(
+            f"{reason}, and the rows of a constructed Dataset cannot move: "
+            "let `train` construct it, or keep its rows with free_raw_data=False"
+        )
+    given = replace(train.shard, features=None)
+    train.shard, route = dealing.move(comm, train.shard, owners)
+    train.origin = Origin(train.dataset, given, route)
+    train.has_other_rows = True
 
 
 def _construct_valid(valid: Part, train: Part, table: Schema, params: Params) -> None:
@@ -135,3 +149,22 @@ def _construct_valid(valid: Part, train: Part, table: Schema, params: Params) ->
         valid.has_other_rows = True
     valid.construct(library.create_by_reference(train.dataset, valid.shard.rows), table, params, train)
     valid.shard = valid.shard if counts else replace(valid.shard, rows=0)
+
+
+def without_features(like: lightgbm.Dataset, shard: Shard, params: Params) -> lightgbm.Dataset:
+    """A constructed copy of a Dataset for the user's functions, with only the labels and other fields of `shard`."""
+    dataset = copy.copy(like)
+    private.set_handle(dataset, None)
+    # One usable feature keeps LightGBM from warning that there is none.
+    sample = scipy.sparse.csc_matrix([[0.0], [1.0]])
+    binning = {"min_data_in_bin": 1, "feature_pre_filter": False, "num_threads": params["num_threads"]}
+    private.set_handle(dataset, library.create_from_sample(sample, shard.rows, 2, binning))
+    shard.set_on(dataset)
+    return dataset
+
+
+def category_bins(dataset: lightgbm.Dataset) -> dict[str, int]:
+    """The number of bins of each categorical feature of a constructed Dataset."""
+    names = dataset.get_feature_name()
+    positions = files.positions(Params(dataset.params).get("categorical_feature"), names)
+    return {names[index]: dataset.feature_num_bin(index) for index in positions if 0 <= index < len(names)}

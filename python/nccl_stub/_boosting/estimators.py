@@ -20,16 +20,25 @@ from sklearn.utils.validation import column_or_1d
 
 from .._communicator import Communicator
 from .._errors import InvalidArgumentError
-from . import training
+from . import private, training
 from .params import Params
-from .peers import gather, listing, require_same
+from .peers import gather, listing, require_all_same, require_same
 
 _METRIC_NAMES = {"logloss": "logloss", "error": "error"} | {
     f"{kind}_{name}": name for kind in ("binary", "multi") for name in ("logloss", "error")
 }
 
 
-def fit(comm: Communicator, estimator: Any, X: Any, y: Any, fit_arguments: Mapping[str, Any]) -> None:
+def fit(
+    comm: Communicator,
+    estimator: Any,
+    X: Any,
+    y: Any,
+    fit_arguments: Mapping[str, Any],
+    *,
+    keeps_init_score: bool = False,
+) -> None:
+    """For `keeps_init_score`, see `training.train`."""
     base = next(each for each in type(estimator).__mro__ if each.__module__ == lightgbm.sklearn.__name__)
     bound = inspect.signature(vars(base)["fit"]).bind(estimator, X, y, **fit_arguments)
     bound.apply_defaults()
@@ -38,15 +47,12 @@ def fit(comm: Communicator, estimator: Any, X: Any, y: Any, fit_arguments: Mappi
     own = {"the estimator": base.__name__, "the number of validation sets": len(pairs)}
     own["class_weight"] = _describe(estimator.class_weight)
     own["eval_class_weight"] = [_describe(_item(given.get("eval_class_weight"), index)) for index in range(len(pairs))]
-    everyone = comm.all_gather_object(own)
-    for what in own:
-        require_same(what, {rank: each[what] for rank, each in enumerate(everyone)})
+    require_all_same(comm, own)
 
-    is_classifier = isinstance(estimator, lightgbm.LGBMClassifier)
-    if is_classifier:
-        _learn_classes(comm, estimator, _labels(y))
-    if isinstance(estimator, lightgbm.LGBMRanker):
-        estimator._eval_at = given["eval_at"]
+    encoder = None
+    if isinstance(estimator, lightgbm.LGBMClassifier):
+        encoder = _learn_classes(comm, _labels(y))
+        private.set_classes(estimator, encoder)
 
     def dataset(X: Any, y: Any, class_weight: Any, weight: Any, **others: Any) -> lightgbm.Dataset:
         labels = _labels(y)
@@ -54,13 +60,13 @@ def fit(comm: Communicator, estimator: Any, X: Any, y: Any, fit_arguments: Mappi
             raise ValueError("an LGBMRanker needs group, and eval_group for each validation set")
         if class_weight is not None:
             weight = _class_weights(comm, class_weight, labels) * (1 if weight is None else np.asarray(weight))
-        encoded = estimator._le.transform(labels) if is_classifier else labels
+        encoded = labels if encoder is None else encoder.transform(labels)
         return lightgbm.Dataset(X, encoded, weight=weight, **others)
 
     options = {name: given.get(name) for name in ("group", "init_score", "feature_name", "categorical_feature")}
     train_set = dataset(X, y, estimator.class_weight, given["sample_weight"], **options)
     # An empty shard's None is both its training rows and its validation rows, so the others decide.
-    are_training = np.all(comm.all_gather_object([pair[0] is X and pair[1] is y for pair in pairs]), axis=0)
+    are_training = np.all(gather(comm, [pair[0] is X and pair[1] is y for pair in pairs]), axis=0)
     valid_sets = []
     for index, pair in enumerate(pairs):
         class_weight, weight, group, scores = (
@@ -70,7 +76,7 @@ def fit(comm: Communicator, estimator: Any, X: Any, y: Any, fit_arguments: Mappi
             train_set if are_training[index] else dataset(*pair, class_weight, weight, group=group, init_score=scores)
         )
 
-    params, functions = _params(estimator, given["eval_metric"])
+    params, functions = _params(estimator, given, 0 if encoder is None else len(encoder.classes_))
     history: dict[str, Any] = {}
     booster, has_names = training.train(
         comm,
@@ -80,13 +86,11 @@ def fit(comm: Communicator, estimator: Any, X: Any, y: Any, fit_arguments: Mappi
         valid_sets=valid_sets,
         valid_names=given["eval_names"],
         feval=functions,
+        keeps_init_score=keeps_init_score,
         init_model=getattr(given["init_model"], "booster_", given["init_model"]),
         callbacks=[*(given["callbacks"] or ()), lightgbm.record_evaluation(history)],
     )
-    estimator._Booster, estimator._evals_result = booster, history
-    estimator._best_iteration, estimator._best_score = booster.best_iteration, booster.best_score
-    estimator._n_features = estimator._n_features_in = booster.num_feature()
-    estimator._fitted_with_feature_names, estimator.fitted_ = has_names, True
+    private.set_fitted(estimator, booster, history, has_names)
 
 
 def _validation_pairs(given: Mapping[str, Any]) -> list[tuple[Any, Any]]:
@@ -122,7 +126,7 @@ def _labels(y: Any) -> NDArray[Any]:
     return np.asarray(labels)
 
 
-def _learn_classes(comm: Communicator, estimator: Any, labels: NDArray[Any]) -> None:
+def _learn_classes(comm: Communicator, labels: NDArray[Any]) -> Any:
     if len(labels):
         check_classification_targets(labels)
     held = {rank: classes for rank, classes in enumerate(gather(comm, np.unique(labels))) if len(classes)}
@@ -130,16 +134,14 @@ def _learn_classes(comm: Communicator, estimator: Any, labels: NDArray[Any]) -> 
         raise InvalidArgumentError("the training set has 0 rows over all ranks")
     kinds = {rank: "numbers" if classes.dtype.kind in "biuf" else "text" for rank, classes in held.items()}
     require_same("the type of the classes", kinds)
-    estimator._le = LabelEncoder().fit(np.concatenate(list(held.values())))
-    estimator._classes, estimator._n_classes = estimator._le.classes_, len(estimator._le.classes_)
-    estimator._class_map = {label: code for code, label in enumerate(estimator._classes)}
-    if estimator.objective is None:
-        estimator._objective = None
+    return LabelEncoder().fit(np.concatenate(list(held.values())))
 
 
 def _class_weights(comm: Communicator, class_weight: Any, labels: NDArray[Any]) -> NDArray[np.float64]:
     classes, codes, counts = np.unique(labels, return_inverse=True, return_counts=True)
-    totals = sum(gather(comm, Counter(dict(zip(classes.tolist(), counts.tolist(), strict=True)))), Counter[Any]())
+    totals = Counter[Any]()
+    for their_classes, their_counts in gather(comm, (classes, counts)):
+        totals.update(dict(zip(their_classes.tolist(), their_counts.tolist(), strict=True)))
     if class_weight == "balanced":
         class_weight = {label: totals.total() / (len(totals) * count) for label, count in totals.items()}
     elif not isinstance(class_weight, dict):
@@ -150,17 +152,18 @@ def _class_weights(comm: Communicator, class_weight: Any, labels: NDArray[Any]) 
     return np.array([class_weight.get(label, 1.0) for label in classes.tolist()], np.float64)[codes]
 
 
-def _params(estimator: Any, eval_metric: Any) -> tuple[Params, list[Any]]:
+def _params(estimator: Any, given: Mapping[str, Any], classes: int) -> tuple[dict[str, Any], list[Any]]:
     """The parameters and custom metrics that the estimator would give to `lightgbm.train`."""
-    params = Params(estimator._process_params("fit"))
+    params = private.params_for_train(estimator, given.get("eval_at"))
     # For a default, the estimator has put in all the host's cores.
     params["num_threads"] = Params(estimator.get_params()).get("num_threads", 0)
+    eval_metric = given["eval_metric"]
     metrics = copy.deepcopy(eval_metric if isinstance(eval_metric, list) else [eval_metric])
     names = [metric for metric in metrics if isinstance(metric, str)]
     if isinstance(estimator, lightgbm.LGBMClassifier):
-        kind = "multi" if estimator._n_classes > 2 or params.objective.startswith("multiclass") else "binary"
+        kind = "multi" if classes > 2 or Params(params).objective.startswith("multiclass") else "binary"
         names = [f"{kind}_{_METRIC_NAMES[name]}" if name in _METRIC_NAMES else name for name in names]
-    usual = params.get("metric", [])
+    usual = params.get("metric") or []
     usual = [usual] if isinstance(usual, str) else list(usual)
     params["metric"] = [name for name in names if name not in usual] + usual
-    return params, [lightgbm.sklearn._EvalFunctionWrapper(metric) for metric in metrics if callable(metric)]
+    return params, [private.metric_for_train(metric) for metric in metrics if callable(metric)]

@@ -1,29 +1,23 @@
 """Makes each round's metrics those of all ranks' rows, so that every callback sees the same and stops together."""
 
-import copy
-import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import lightgbm
 import numpy as np
-import scipy.sparse
 
 from .._communicator import Communicator
 from .._errors import InvalidArgumentError
-from . import library
-from .datasets import Part
-from .metrics import OVER_ALL_ROWS, Values
+from . import library, private
+from .datasets import Part, without_features
+from .metrics import MEANS, OVER_ALL_ROWS, Values
 from .params import Params
-from .peers import digest, gather
+from .peers import broadcast, digest, gather
 from .shard import Shard, join
 
 Result = tuple[str, float, bool]
 """A metric's name and value, and whether higher is better."""
-
-# Before 4.7, LightGBM's callbacks take plain tuples.
-_as_result = getattr(lightgbm.basic, "EvalResult", lambda *fields: fields)
 
 
 class Evaluation:
@@ -40,12 +34,14 @@ class Evaluation:
         self.sets = {index: _Set(comm, params, part, functions) for index, part in parts}
 
     def __call__(self, env: Any) -> None:
-        names = [env.model._train_data_name, *env.model.name_valid_sets]
+        names = [private.training_set_name(env.model), *env.model.name_valid_sets]
         reported, results = env.evaluation_result_list, []
         count = len(reported) // len(self.sets)
         for place, (index, each) in enumerate(self.sets.items()):
             own = [tuple(result)[1:4] for result in reported[place * count : (place + 1) * count]]
-            results += [_as_result(names[index], *result) for result in each.evaluate(env.model, index, own)]
+            results += [
+                private.evaluation_result(names[index], *result) for result in each.evaluate(env.model, index, own)
+            ]
         reported[:] = results
 
 
@@ -57,11 +53,12 @@ class _Set:
         self.shard = shard = replace(part.shard, features=None)
         # All ranks' labels, weights and queries, with no features, once a metric has needed them.
         self.whole, self.whole_dataset = Shard(None, 0), part.dataset
+        self.index_of_copy: int | None = None
         weights = shard.fields.get("weight", np.ones(shard.rows))[: shard.rows].astype(np.float64)
         # A query weighs what its rows do on average.
         queries = 0 if shard.group is None or not shard.rows else np.sum(weights / np.repeat(shard.group, shard.group))
         own = shard.rows, weights.sum(), queries, digest(shard.rows, *shard.fields.values(), shard.group)
-        self.rows, self.weights, self.query_weights, digests = zip(*comm.all_gather_object(own), strict=True)
+        self.rows, self.weights, self.query_weights, digests = zip(*gather(comm, own), strict=True)
         self.have_same_labels = len(set(digests)) == 1
         if not any(self.rows):
             raise InvalidArgumentError("a validation set has only weights of 0")
@@ -70,26 +67,41 @@ class _Set:
 
     def evaluate(self, booster: lightgbm.Booster, index: int, own: Sequence[Any]) -> list[Result]:
         """The results over all ranks, given this rank's `own` for LightGBM's metrics."""
-        comm, names = self.comm, [name for name, _, _ in own]
-        values = np.array(comm.all_gather_object([value for _, value, _ in own]))
-        is_copied, predictions = False, np.empty(0)
-        if self.functions or {"gamma_deviance", *OVER_ALL_ROWS}.intersection(names):
+        comm = self.comm
+        names = [name for name, _, _ in own]
+        for name in names:
+            if name.partition("@")[0] not in {*MEANS, *OVER_ALL_ROWS, "auc"}:
+                raise InvalidArgumentError(f"the metric {name} is newer than this version of nccl-stub")
+        values = np.empty((comm.ranks, len(own)))
+        comm.all_gather(np.array([value for _, value, _ in own], np.float64), values)
+        needs_all_rows = bool(self.functions or OVER_ALL_ROWS.keys() & names)
+        is_copied = False
+        predictions = np.empty(0)
+        if needs_all_rows or "auc" in names or "gamma_deviance" in names:
             predictions = self._predict(booster, index)
             # Ranks that all hold the same rows hold them once.
-            is_copied = self.have_same_labels and len(set(comm.all_gather_object(digest(predictions)))) == 1
-            if not is_copied:
-                predictions = np.concatenate(gather(comm, predictions[: self.shard.rows]))
-                if not self.whole.rows:
-                    self._gather_labels()
+            is_copied = self.have_same_labels and len(set(gather(comm, digest(predictions)))) == 1
         results = list(own)
-        if comm.rank == 0 and not is_copied:
-            combined = (self._combine(name, values[:, place], predictions) for place, name in enumerate(names))
-            results = [(name, value, is_higher) for (name, _, is_higher), value in zip(own, combined, strict=True)]
+        if not is_copied:
+            predictions = predictions[: self.shard.rows]
+            auc = self._auc(predictions) if "auc" in names else np.nan
+            if needs_all_rows:
+                predictions = np.concatenate(gather(comm, predictions))
+                self._gather_labels()
+            for place, (name, _, is_higher) in enumerate(own if comm.rank == 0 else ()):
+                value = auc if name == "auc" else self._combine(name, values[:, place], predictions)
+                results[place] = name, value, is_higher
         for function in self.functions:
             found = function(predictions, self.dataset if is_copied else self.whole_dataset)
-            results += [tuple(each)[:3] for each in (found if isinstance(found, list) else [found])]
+            results += [_plain(*tuple(each)[:3]) for each in (found if isinstance(found, list) else [found])]
         # A last bit that differed between processors could stop one rank alone.
-        return list(comm.broadcast_object(results))
+        return broadcast(comm, results)
+
+    def _auc(self, predictions: Values) -> float:
+        fields = {name: values[: self.shard.rows] for name, values in self.shard.fields.items()}
+        area = self.comm.roc_auc(predictions, fields["label"] > 0, fields.get("weight"))
+        # LightGBM gives 1 for rows of one class.
+        return 1.0 if np.isnan(area) else area
 
     def _combine(self, name: str, values: Values, predictions: Values) -> float:
         if name in OVER_ALL_ROWS:
@@ -115,17 +127,20 @@ class _Set:
         return np.asarray(np.log(clipped if self.params.objective == "multiclass" else clipped / (1 - clipped)))
 
     def _predict(self, booster: lightgbm.Booster, index: int) -> Values:
-        """The predictions that LightGBM keeps up to date, with a column for each class if there are several."""
-        predictions = np.empty((self.dataset.num_data(), booster.num_model_per_iteration()), order="F")
-        library.call("BoosterGetPredict", booster._handle, index, ctypes.byref(ctypes.c_int64()), predictions)
-        return predictions if predictions.shape[1] > 1 else predictions[:, 0]
+        # Asked for the training set's, dart drops trees for a round that may never come. So it gets the set again.
+        if index == 0 and self.params.boosting == "dart":
+            if self.index_of_copy is None:
+                library.call("BoosterAddValidData", private.handle_of(booster), private.handle_of(self.dataset))
+                self.index_of_copy = len(booster.name_valid_sets) + 1
+            index = self.index_of_copy
+        return library.predictions(booster, index, self.dataset.num_data())
 
     def _gather_labels(self) -> None:
-        self.whole = join(gather(self.comm, self.shard))
-        self.whole_dataset = dataset = copy.copy(self.dataset)
-        dataset._handle, dataset.data = None, None
-        # One usable feature keeps LightGBM from warning that there is none.
-        params = {"min_data_in_bin": 1, "feature_pre_filter": False, "num_threads": self.params["num_threads"]}
-        sample = scipy.sparse.csc_matrix([[0.0], [1.0]])
-        dataset._handle = library.create_from_sample(sample, self.whole.rows, 2, params)
-        self.whole.set_on(dataset)
+        if not self.whole.rows:
+            self.whole = join(gather(self.comm, self.shard, Shard))
+            self.whole_dataset = without_features(self.dataset, self.whole, self.params)
+            self.whole_dataset.data = None
+
+
+def _plain(name: Any, value: Any, is_higher_better: Any) -> Result:
+    return str(name), float(value), bool(is_higher_better)

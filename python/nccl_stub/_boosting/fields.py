@@ -7,7 +7,7 @@ import numpy as np
 from .._communicator import Communicator
 from .._errors import InvalidArgumentError
 from .params import Params
-from .peers import require_same
+from .peers import gather, require_same
 from .shard import Shard
 
 # LightGBM counts a leaf's rows, over all ranks, in 32 bits.
@@ -26,7 +26,7 @@ _LINKS: dict[str, Callable[[float], float]] = {
 def agree(comm: Communicator, shard: Shard, what: str) -> list[int]:
     """Checks that the ranks with rows have the same fields, and returns each rank's number of rows.
 
-    Where others have weights, a rank with none gets weights of 1.
+    Where others have weights, a rank with none gets weights of 1. As in LightGBM, weights that are all 1 are none.
     """
     scores = shard.fields.get("init_score")
     own = {
@@ -34,9 +34,8 @@ def agree(comm: Communicator, shard: Shard, what: str) -> list[int]:
         "group": "none" if shard.group is None else "given",
         "position": "given" if "position" in shard.fields else "none",
     }
-    rows, are_weighted, described = zip(
-        *comm.all_gather_object((shard.rows, "weight" in shard.fields, own)), strict=True
-    )
+    is_weighted = bool(np.any(shard.fields.get("weight", 1) != 1))
+    rows, are_weighted, described = zip(*gather(comm, (shard.rows, is_weighted, own)), strict=True)
     if not 0 < sum(rows) <= _MAX_ROWS:
         raise InvalidArgumentError(f"{what} has {sum(rows)} rows over all ranks: expected 1 to {_MAX_ROWS}")
     holders = [rank for rank in range(comm.ranks) if rows[rank]]
@@ -44,17 +43,17 @@ def agree(comm: Communicator, shard: Shard, what: str) -> list[int]:
         require_same(f"the {name} of {what}", {rank: described[rank][name] for rank in holders})
     if any(are_weighted[rank] for rank in holders):
         shard.fields.setdefault("weight", np.ones(shard.rows, np.float32))
+    else:
+        shard.fields.pop("weight", None)
     return list(rows)
 
 
-def starting_score(comm: Communicator, shard: Shard, params: Params) -> float | None:
+def mean_score(comm: Communicator, shard: Shard, params: Params) -> float | None:
     """The score that one machine would start from, where LightGBM would take the mean of the ranks' own."""
     link = _LINKS.get(params.objective)
-    if link is None or "init_score" in shard.fields or not params.flag("boost_from_average", True):
+    if link is None:
         return None
-    labels = np.nan_to_num(shard.fields["label"])
-    if params.flag("reg_sqrt") and params.objective in ("regression", "fair"):
-        labels = np.sign(labels) * np.sqrt(np.abs(labels))
+    labels = params.as_raw(np.nan_to_num(shard.fields["label"]))
     weights = np.nan_to_num(shard.fields.get("weight", np.ones(shard.rows))).astype(np.float64)
     sums = np.array([np.sum(labels * weights), weights.sum()])
     comm.all_reduce_in_place(sums)

@@ -25,9 +25,9 @@ def is_binary(path: str) -> bool:
         return file.read(len(_BINARY_TOKEN)) == _BINARY_TOKEN
 
 
-def digest(path: str) -> bytes:
+def digest(path: str) -> str:
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def read(path: str, params: Params) -> Shard:
@@ -39,8 +39,6 @@ def read(path: str, params: Params) -> Shard:
 
 
 def _read(path: str, params: Params) -> Shard:
-    if params.text("parser_config_file"):
-        raise ValueError("parser_config_file is not supported, so pass the rows as an array")
     with open(path, encoding="utf-8-sig") as file:
         names = file.readline().rstrip("\n").replace("\t", ",").split(",") if params.flag("header") else None
         blocks = iter(lambda: file.readlines(_CHUNK_BYTES), [])

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import lightgbm
 import numpy as np
 from numpy.typing import NDArray
 
-# What pandas says of a column of objects that are all numbers, or missing.
-_NUMERIC_OBJECTS = ("empty", "boolean", "integer", "floating", "mixed-integer-float", "decimal")
+from . import private
 
 
 @dataclass
@@ -35,42 +35,51 @@ def from_arrow(table: Any) -> NDArray[Any]:
         if column.dtype.kind not in "biufO" or column.dtype == object and any(isinstance(v, str) for v in column):
             raise ValueError(f"the column {name!r} does not hold numbers")
         matrix[:, index] = column
+    if len(matrix):
+        _require_readable(table)
     return matrix
 
 
+def _require_readable(table: Any) -> None:
+    """Which frames and types LightGBM predicts on depends on its version, so a model with no trees tries."""
+    names = " ".join(f"Column_{index}" for index in range(table.shape[1]))
+    header = {"version": "v4", "num_class": 1, "label_index": 0, "max_feature_idx": table.shape[1] - 1}
+    header |= {"feature_names": names, "feature_infos": names, "tree_sizes": ""}
+    text = "".join(f"{key}={value}\n" for key, value in header.items())
+    model = lightgbm.Booster(model_str=f"tree\n{text}\nend of trees\n\npandas_categorical:null\n")
+    try:
+        model.predict(table[:1])
+    except (TypeError, ValueError, lightgbm.basic.LightGBMError) as error:
+        raise ValueError(f"LightGBM cannot predict on this {type(table).__name__}: {error}") from error
+
+
 def _number_type(dtype: Any) -> Any:
-    dtype = getattr(dtype, "numpy_dtype", dtype)
-    return dtype if isinstance(dtype, np.dtype) and dtype.kind in "biuf" else np.float64
+    return dtype if dtype.kind in "biuf" else np.float64
 
 
 def categories_of(frame: Any) -> dict[int, Categories]:
     """The categorical columns, by position."""
     found = {index: dtype for index, dtype in enumerate(frame.dtypes) if dtype.name == "category"}
-    return {index: Categories(dtype.categories.tolist(), bool(dtype.ordered)) for index, dtype in found.items()}
+    categories = {index: Categories(dtype.categories.tolist(), bool(dtype.ordered)) for index, dtype in found.items()}
+    for index, each in categories.items():
+        if others := [value for value in each.values if not isinstance(value, str | int | float | np.number)]:
+            raise ValueError(
+                f"the column {frame.columns[index]!r} has categories of type {type(others[0]).__name__}, "
+                "which a model cannot store: expected text or numbers"
+            )
+    return categories
 
 
 def to_numbers(frame: Any, order: Sequence[int], categories: Mapping[int, Categories]) -> NDArray[Any]:
-    """The columns at the positions in `order`, with codes in place of `categories`, which are keyed by new position."""
-    import pandas
-
-    dtypes = list(frame.dtypes)
-    dtype = np.result_type(np.float32, *(_number_type(each) for each in dtypes if each.name != "category"))
-    are_plain = all(isinstance(each, np.dtype) and each.kind in "biuf" for each in dtypes)
-    if are_plain and not categories and list(order) == sorted(order):
-        return np.asarray(frame.to_numpy(dtype))
-    matrix = np.empty(frame.shape, dtype, "F")
-    for index, source in enumerate(order):
-        column = frame.iloc[:, source]
-        if column.isna().all():
-            # With no value to go by, readers give a column any type.
-            matrix[:, index] = np.nan
-        elif index in categories and column.dtype.name == "category":
-            codes = pandas.Index(categories[index].values).get_indexer(column.cat.categories)
-            matrix[:, index] = np.append(np.where(codes < 0, np.nan, codes), np.nan)[column.cat.codes]
-        elif index in categories or column.dtype.name == "category":
-            raise ValueError(f"the column {column.name!r} is categorical in some frames, and not in others")
-        elif column.dtype.kind in "biuf" or pandas.api.types.infer_dtype(column) in _NUMERIC_OBJECTS:
-            matrix[:, index] = column.to_numpy(dtype, na_value=np.nan)
-        else:
-            raise ValueError(f'the column {column.name!r} is {column.dtype}: expected numbers, or astype("category")')
-    return matrix
+    """The columns at the positions in `order`, as a model with `categories` reads them. Those are keyed by new position."""
+    if list(order) != sorted(order):
+        frame = frame.iloc[:, list(order)]
+    for index, (name, dtype) in enumerate(frame.dtypes.items()):
+        if (index in categories) != (dtype.name == "category"):
+            raise ValueError(f"the column {name!r} is categorical in some frames, and not in others")
+        if dtype.name != "category" and not issubclass(dtype.type, np.integer | np.floating | np.bool_):
+            raise ValueError(
+                f"the column {name!r} is {dtype}, on which LightGBM cannot predict: "
+                'convert it with astype("float64") or astype("category")'
+            )
+    return private.frame_as_numbers(frame, [each.values for each in categories.values()])

@@ -10,9 +10,10 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
+from .._errors import Error
+from . import private
 from .matrix import Matrix
-
-LIBRARY: ctypes.CDLL = vars(lightgbm.basic)["_LIB"]
+from .params import Params
 
 _TYPE_CODES = {"float32": 0, "float64": 1, "int32": 2, "int64": 3}
 # A dense matrix is put in row order this many values at a time.
@@ -21,14 +22,45 @@ _BATCH_VALUES = 1 << 20
 
 def call(name: str, *arguments: Any) -> None:
     """Calls `LGBM_name`. Arrays are passed by address, and a mapping as LightGBM's text of parameters."""
-    if getattr(LIBRARY, f"LGBM_{name}")(*map(_as_argument, arguments)) != 0:
-        raise lightgbm.basic.LightGBMError(LIBRARY.LGBM_GetLastError().decode())
+    library = private.library()
+    if not hasattr(library, f"LGBM_{name}"):
+        raise Error(f"LightGBM {lightgbm.__version__} is not supported: it lacks LGBM_{name}", "unavailable")
+    if getattr(library, f"LGBM_{name}")(*map(_as_argument, arguments)) != 0:
+        raise lightgbm.basic.LightGBMError(library.LGBM_GetLastError().decode())
 
 
 def _as_argument(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return lightgbm.basic._param_dict_to_str(dict(value)).encode()
+        return private.params_as_text(value).encode()
     return ctypes.c_void_p(value.ctypes.data) if isinstance(value, np.ndarray) else value
+
+
+def warn_of_ignored_aliases(given: Mapping[str, Any], params: Params) -> None:
+    """Lets LightGBM read each parameter that was `given` under several names, so that it says which it ignores."""
+    repeated: dict[str, Any] = {}
+    for main, aliases in private.aliases().items():
+        values = {alias: given[alias] for alias in aliases if given.get(alias) is not None}
+        # LightGBM's package chooses among the objectives itself, and they may be functions.
+        if len(values) > 1 and main != "objective":
+            repeated |= values
+    if repeated:
+        # LightGBM checks the number of classes and the metrics against the objective.
+        context = {name: params.plain().get(name) for name in ("objective", "num_class", "verbosity")}
+        call("GetSampleCount", 1, context | repeated, ctypes.byref(ctypes.c_int()))
+
+
+def threads(params: Params) -> int:
+    """The number of threads that LightGBM takes."""
+    chosen = int(params.number("num_threads", 0))
+    openmp_default = getattr(private.library(), "omp_get_max_threads", lambda: 1)
+    return chosen if chosen > 0 else int(openmp_default())
+
+
+def predictions(booster: lightgbm.Booster, index: int, rows: int) -> NDArray[np.float64]:
+    """What LightGBM keeps up to date for one of its sets, with a column for each class if there are several."""
+    found = np.empty((rows, booster.num_model_per_iteration()), order="F")
+    call("BoosterGetPredict", private.handle_of(booster), index, ctypes.byref(ctypes.c_int64()), found)
+    return found if found.shape[1] > 1 else found[:, 0]
 
 
 def sample_indices(rows: int, params: Mapping[str, Any]) -> NDArray[np.int32]:
@@ -56,7 +88,7 @@ def create_from_sample(sample: Any, rows: int, all_rows: int, params: Mapping[st
 def create_by_reference(reference: lightgbm.Dataset, rows: int) -> ctypes.c_void_p:
     """A dataset with room for `rows`, and the bins of `reference`."""
     handle = ctypes.c_void_p()
-    call("DatasetCreateByReference", reference._handle, ctypes.c_int64(rows), ctypes.byref(handle))
+    call("DatasetCreateByReference", private.handle_of(reference), ctypes.c_int64(rows), ctypes.byref(handle))
     return handle
 
 
@@ -78,12 +110,13 @@ def describe_bins(dataset: lightgbm.Dataset) -> list[bytes]:
     """The bins of each feature in use, sorted, since a dataset's own order of features depends on its length."""
     # A dataset made by reference has one feature in each group.
     probe = lightgbm.Dataset(np.empty(0))
-    probe._handle = create_by_reference(dataset, 1)
+    private.set_handle(probe, create_by_reference(dataset, 1))
     buffer, size, byte = ctypes.c_void_p(), ctypes.c_int32(), ctypes.c_uint8()
-    call("DatasetSerializeReferenceToBinary", probe._handle, ctypes.byref(buffer), ctypes.byref(size))
+    call("DatasetSerializeReferenceToBinary", private.handle_of(probe), ctypes.byref(buffer), ctypes.byref(size))
     data = bytearray(size.value)
+    get_byte = private.library().LGBM_ByteBufferGetAt
     for index in range(size.value):
-        LIBRARY.LGBM_ByteBufferGetAt(buffer, index, ctypes.byref(byte))
+        get_byte(buffer, index, ctypes.byref(byte))
         data[index] = byte.value
     call("ByteBufferFree", buffer)
     # A line of text and a version, each padded to 8 bytes. Then the header and the groups, each after its length.

@@ -21,7 +21,7 @@ def _steps(is_positive: Values, scores: Values, weights: Values) -> tuple[Values
     return np.add.reduceat(positive, starts), np.add.reduceat(weights - positive, starts)
 
 
-def auc(labels: Values, scores: Values, weights: Values) -> float:
+def _auc(labels: Values, scores: Values, weights: Values) -> float:
     positive, negative = _steps(labels > 0, scores, weights)
     pairs = positive.sum() * negative.sum()
     return float(np.sum(negative * (positive.cumsum() - positive / 2)) / pairs) if pairs else 1.0
@@ -44,7 +44,7 @@ def auc_mu(labels: Values, scores: Values, weights: Values) -> float:
         has_both = is_first.any() and not is_first.all()
         # Scores that were recovered from probabilities would otherwise break ties by their rounding errors.
         margins = np.round(scores[rows, first] - scores[rows, second], 10)
-        areas.append(auc(is_first, margins, weights[rows]) if has_both else np.nan)
+        areas.append(_auc(is_first, margins, weights[rows]) if has_both else np.nan)
     return float(np.mean(areas))
 
 
@@ -54,6 +54,12 @@ def r2(labels: Values, predictions: Values, weights: Values) -> float:
     return float(1 - residual / total if total >= _ZERO else residual < _ZERO)
 
 
+# Those that are a mean over rows, or can be had from one. `ndcg@k` and `map@k` are means over queries.
+MEANS = {
+    *("l1", "l2", "rmse", "quantile", "mape", "huber", "fair", "poisson", "gamma", "gamma_deviance", "tweedie"),
+    *("binary_logloss", "binary_error", "multi_logloss", "multi_error", "ndcg", "map"),
+    *("cross_entropy", "cross_entropy_lambda", "kullback_leibler"),
+}
 OVER_ALL_ROWS: dict[str, Callable[[Values, Values, Values], float]] = {
-    metric.__name__: metric for metric in (auc, average_precision, auc_mu, r2)
+    metric.__name__: metric for metric in (average_precision, auc_mu, r2)
 }

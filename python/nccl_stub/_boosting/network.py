@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from .. import _native
 from .._communicator import Communicator
 from .._errors import Error, describe
-from .library import LIBRARY, call
+from . import private
+from .library import call
 
 # `std::__throw_runtime_error(const char*)`, in libstdc++ and in libc++.
 _THROW_SYMBOLS = ("_ZSt21__throw_runtime_errorPKc", "_ZNSt3__121__throw_runtime_errorEPKc")
@@ -31,7 +32,7 @@ def attached(comm: Communicator, usual_causes: str, *notes: str) -> Iterator[Tra
             call("NetworkInitWithFunctions", comm.ranks, comm.rank, *map(ctypes.c_void_p, callbacks))
             yield traffic
         finally:
-            LIBRARY.LGBM_NetworkFree()
+            call("NetworkFree")
             # If a callback failed, this raises the cause in place of LightGBM's account of it.
             traffic.has_histograms = _native.detach_lightgbm()
     except BaseException as error:
@@ -44,7 +45,8 @@ def attached(comm: Communicator, usual_causes: str, *notes: str) -> Iterator[Tra
 
 
 def _find_throw() -> int:
+    library = private.library()
     for symbol in _THROW_SYMBOLS:
-        if hasattr(LIBRARY, symbol):
-            return ctypes.cast(getattr(LIBRARY, symbol), ctypes.c_void_p).value or 0
+        if hasattr(library, symbol):
+            return ctypes.cast(getattr(library, symbol), ctypes.c_void_p).value or 0
     raise Error("this LightGBM links neither libstdc++ nor libc++, so a lost peer could not stop it", "unavailable")

@@ -1,16 +1,15 @@
 """How ranks compare what they hold, exchange rows, and learn of each other's failures."""
 
 import hashlib
-import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
 
 from .._communicator import Communicator
 from .._errors import Error, describe
+from . import wire
 
 T = TypeVar("T")
 
@@ -52,6 +51,13 @@ def require_same(what: str, values: Mapping[int, object]) -> None:
         raise disagreement(what, values)
 
 
+def require_all_same(comm: Communicator, own: Mapping[str, object]) -> None:
+    """Raises on every rank for the first of the things in `own` that differs between ranks."""
+    everyone = gather(comm, {what: str(value) for what, value in own.items()})
+    for what in dict.fromkeys(what for each in everyone for what in each):
+        require_same(what, {rank: each.get(what, "unset") for rank, each in enumerate(everyone)})
+
+
 def digest(*parts: Any) -> str:
     """A short stand-in for texts, bytes and arrays, by which ranks compare them."""
     state = hashlib.sha256()
@@ -64,21 +70,26 @@ def _as_bytes(value: Any) -> bytes:
     return value.tobytes() if isinstance(value, np.ndarray) else str(value).encode()
 
 
-def gather(comm: Communicator, value: T) -> list[T]:
-    """`all_gather_object` for values that grow with the table, which `max_bytes` must not limit."""
-    own = np.frombuffer(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), np.uint8)
+def gather(comm: Communicator, value: T, *classes: type) -> list[T]:
+    """Every rank's `value`, which may hold the dataclasses in `classes`. `max_bytes` does not limit its size."""
+    own = wire.encode(value)
     counts = np.empty(comm.ranks, np.int64)
     comm.all_gather(np.array([own.size], np.int64), counts)
     received = np.empty(counts.sum(), np.uint8)
     comm.all_gather_v(own, received, counts.tolist())
-    return [
-        pickle.loads(received[end - count : end].data) for count, end in zip(counts, accumulate(counts), strict=True)
-    ]
+    return [wire.decode(message, classes) for message in np.split(received, counts.cumsum()[:-1])]
+
+
+def broadcast(comm: Communicator, value: T) -> T:
+    """Rank 0's `value`."""
+    values: list[Any] = gather(comm, value if comm.rank == 0 else None)
+    first: T = values[0]
+    return first
 
 
 def swap(comm: Communicator, value: T, to: int, source: int) -> T:
-    """Sends `value` to the rank `to`, and returns what the rank `source` sent."""
-    own = np.frombuffer(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), np.uint8)
+    """Sends a dataclass to the rank `to`, and returns the one that the rank `source` sent."""
+    own = wire.encode(value)
     size = np.empty(1, np.int64)
     with comm.group() as group:
         group.send(np.array([own.size], np.int64), to)
@@ -87,5 +98,5 @@ def swap(comm: Communicator, value: T, to: int, source: int) -> T:
     with comm.group() as group:
         group.send(own, to)
         group.recv(received, source)
-    result: T = pickle.loads(received.data)
+    result: T = wire.decode(received, [type(value)])
     return result

@@ -26,6 +26,8 @@ class Shard:
     """The number of rows in each query."""
     columns: list[str] | None = None
     """The names by which columns are matched between ranks."""
+    is_frame: bool = False
+    """Whether `columns` are a frame's, which a model reads by position when it predicts."""
     is_ragged: bool = False
     """Whether the source leaves out the last columns where they are all zero."""
 
@@ -33,7 +35,7 @@ class Shard:
     def of(cls, data: Any) -> Self:
         columns = frames.column_names(data)
         features = as_matrix(data) if columns is None else data if frames.is_pandas(data) else frames.from_arrow(data)
-        return cls(features, features.shape[0], columns=columns)
+        return cls(features, features.shape[0], columns=columns, is_frame=columns is not None)
 
     @property
     def units(self) -> int:
@@ -60,9 +62,9 @@ class Shard:
         """Gives a constructed Dataset these fields and no others."""
         # One made by reference starts with zeros in those that the reference has.
         absent = dict.fromkeys(("weight", "init_score"))
-        # `set_weight` would drop weights that are all 1, and that rank would then quantise hessians in its own way.
+        # `set_weight` would drop weights that are all 1, and that rank would then take percentiles by another rule.
         for name, values in (absent | self.fields | {"group": self.group}).items():
-            dataset.set_field(name, values)
+            dataset.set_field(name, None if values is None else values.ravel("F"))
             setattr(dataset, name, dataset.get_field(name) if name == "init_score" else values)
 
     def rows_of(self, is_chosen: NDArray[np.bool_]) -> NDArray[np.intp]:

@@ -1,28 +1,30 @@
 """The steps of `train`, each of which every rank takes together."""
 
 import inspect
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import lightgbm
 
-from .. import _native
 from .._communicator import Communicator
-from .._errors import Error
-from . import datasets, fields
-from . import params as parameters
+from . import datasets, finishing, library, objective, options, private
 from .datasets import Part
 from .evaluation import Evaluation
 from .network import attached
-from .params import Params
-from .peers import digest, gather
-
-_USUAL_CAUSES = "Callbacks must stop every rank in the same round, and give all the same parameters."
+from .params import Params, without_forced_bins
+from .rounds import Rounds
 
 
-def train(comm: Communicator, *args: Any, **kwargs: Any) -> tuple[lightgbm.Booster, bool]:
-    """Takes what `lightgbm.train` does. Also says whether the features have names."""
+def train(
+    comm: Communicator, *args: Any, keeps_init_score: bool = False, **kwargs: Any
+) -> tuple[lightgbm.Booster, bool]:
+    """Takes what `lightgbm.train` does. Also says whether the features have names.
+
+    With `keeps_init_score`, the scores of `init_model` are added to the initial scores, which LightGBM would drop.
+    """
     arguments = inspect.signature(lightgbm.train).bind(*args, **kwargs).arguments
     train_set = arguments.pop("train_set")
     if not isinstance(train_set, lightgbm.Dataset):
@@ -31,46 +33,54 @@ def train(comm: Communicator, *args: Any, **kwargs: Any) -> tuple[lightgbm.Boost
     train_set.set_feature_name(arguments.pop("feature_name", "auto"))
     if (categorical := arguments.pop("categorical_feature", "auto")) != "auto":
         train_set.set_categorical_feature(categorical)
-    rounds = {"num_iterations": arguments.pop("num_boost_round", 100)}
+    given = arguments.pop("params")
+    iterations = {"num_iterations": arguments.pop("num_boost_round", 100)}
     quiet = {name: value for name, value in Params(train_set.params).items() if name == "verbosity"}
-    params = Params(rounds, quiet, train_set.get_params(), arguments.pop("params"))
-    valid_sets, functions, callbacks = (
-        _listed(arguments.pop(name, None)) for name in ("valid_sets", "feval", "callbacks")
-    )
-    earlier, keeps_training = arguments.get("init_model"), arguments.pop("keep_training_booster", False)
+    params = Params(iterations, quiet, train_set.get_params(), given)
+    valid_sets = _listed(arguments.pop("valid_sets", None))
+    functions = _listed(arguments.pop("feval", None))
+    callbacks = _listed(arguments.pop("callbacks", None))
+    is_kept = arguments.pop("keep_training_booster", False)
+    earlier = arguments.get("init_model")
     if earlier is not None and not isinstance(earlier, lightgbm.Booster):
         earlier = lightgbm.Booster(model_file=earlier)
+    earlier_trees = 0 if earlier is None else earlier.num_trees()
 
     others = {
         "the validation sets": [each is train_set and "training" or "own" for each in valid_sets],
         "the number of custom metrics": len(functions),
         "early stopping": [_stopping_rule(each) for each in callbacks if hasattr(each, "stopping_rounds")],
-        "init_model": "none" if earlier is None else f"trees {_digest_trees(earlier.model_to_string())}",
+        "init_model": "none" if earlier is None else f"trees {finishing.digest_trees(earlier.model_to_string())}",
     }
-    parameters.agree(comm, params, others)
-    parameters.refuse_undistributed(params, comm.ranks)
-    params.update(num_threads=parameters.share_threads(comm, params), tree_learner=params.learner)
-    # LightGBM lifts this limit itself for the data learner. With it, the voting learner grows worse trees.
-    params.pop("histogram_pool_size", None)
+    options.agree(comm, params, others)
+    options.refuse_unproven(params)
+    library.warn_of_ignored_aliases(given, params)
+    params = options.as_trained(params)
+    params["num_threads"] = _threads(comm, params)
 
     categories = earlier and earlier.pandas_categorical or []
-    part, valids = datasets.prepare(comm, params, train_set, valid_sets, categories)
-    score = fields.starting_score(comm, part.shard, params) if earlier is None or not earlier.num_trees() else None
+    part, valids, rows = datasets.prepare(comm, params, train_set, valid_sets, categories)
+    options.refuse_long_category_lists(params, datasets.category_bins(part.dataset))
+    layout = options.layout_for(params, "weight" in part.shard.fields)
+    params = Params(without_forced_bins(params), layout, {"tree_learner": "data", "num_machines": comm.ranks})
+    rounds = Rounds(comm, part, params, earlier_trees > 0)
+    callbacks = [*rounds.callbacks, *callbacks]
     if valids:
-        callbacks = [Evaluation(comm, params, part, valids, functions), *callbacks]
+        callbacks.append(Evaluation(comm, params, part, valids, functions))
         arguments["valid_sets"] = [each.dataset for each in valids]
-    distributed = parameters.without_forced_bins(params) | {"num_machines": comm.ranks}
-    with _lending_rows([part, *valids], earlier is not None), attached(comm, _USUAL_CAUSES):
-        if score is not None:
-            _native.set_lightgbm_starting_score(score)
+    custom = {"objective": objective.at_home(params, part, rounds)} if callable(params.get("objective")) else {}
+    parts = list({id(each): each for each in (part, *valids)}.values())
+    with (
+        _lending_rows(parts, earlier is not None),
+        _adding_scores(parts if keeps_init_score and earlier is not None else ()),
+        attached(comm, finishing.USUAL_CAUSES),
+    ):
+        rounds.follow()
         booster = lightgbm.train(
-            distributed, part.dataset, callbacks=callbacks, keep_training_booster=True, **arguments
+            params | custom, part.dataset, callbacks=callbacks, keep_training_booster=True, **arguments
         )
-    model = _agree_on_model(comm, booster.model_to_string())
-    # This is LightGBM's own last step. Taking it here spares writing the model out twice.
-    if not keeps_training:
-        booster.model_from_string(model).free_dataset()
-    return booster, getattr(part.dataset, "_has_non_default_feature_names", True)
+    finishing.finish(comm, booster, rows, earlier_trees, is_kept)
+    return booster, private.has_feature_names(part.dataset)
 
 
 def _listed(value: Any) -> list[Any]:
@@ -80,6 +90,16 @@ def _listed(value: Any) -> list[Any]:
 
 def _stopping_rule(callback: Any) -> Mapping[str, Any]:
     return {name: getattr(callback, name, None) for name in ("stopping_rounds", "first_metric_only", "min_delta")}
+
+
+def _threads(comm: Communicator, params: Params) -> int:
+    """This rank's `num_threads`: the user's choice, or its share of the cores that the host's ranks may use."""
+    if (chosen := int(params.number("num_threads", 0))) > 0:
+        return chosen
+    if os.environ.get("OMP_NUM_THREADS", "").strip():
+        # To LightGBM, this means OpenMP's setting.
+        return 0
+    return comm.core_share
 
 
 @contextmanager
@@ -97,22 +117,19 @@ def _lending_rows(parts: Sequence[Part], is_continuing: bool) -> Iterator[None]:
             part.dataset.data = data
 
 
-def _digest_trees(model: str) -> str:
-    trees = model.partition("\nTree=")[2].partition("\nend of trees")[0]
-    # No prediction uses these. A rank notes its own rows at the root in voting mode, and in a tree of one leaf.
-    return digest(
-        "\n".join(line for line in trees.splitlines() if not line.startswith(("internal_value=", "leaf_count=")))
-    )
+@contextmanager
+def _adding_scores(parts: Sequence[Part]) -> Iterator[None]:
+    """LightGBM gives a Dataset the scores of the model that it continues through `set_init_score`."""
+    scored = [part for part in parts if "init_score" in part.shard.fields]
+    for part in scored:
+        vars(part.dataset)["set_init_score"] = partial(_add_scores, part)
+    try:
+        yield
+    finally:
+        for part in scored:
+            del vars(part.dataset)["set_init_score"]
 
 
-def _agree_on_model(comm: Communicator, model: str) -> str:
-    trees, models = zip(*comm.all_gather_object((_digest_trees(model), digest(model))), strict=True)
-    for rank, each in enumerate(trees):
-        if each != trees[0]:
-            error = Error(
-                f"ranks disagree: rank {rank} grew other trees than rank 0. {_USUAL_CAUSES}", "mismatch", rank
-            )
-            comm.abort(str(error))
-            raise error
-    # What stands around the trees, such as the number of threads, is made the same too.
-    return gather(comm, model if comm.rank == 0 else "")[0] if len(set(models)) > 1 else model
+def _add_scores(part: Part, scores: Any) -> lightgbm.Dataset:
+    """`scores` has the classes end to end."""
+    return lightgbm.Dataset.set_init_score(part.dataset, scores + part.shard.fields["init_score"].ravel("F"))
