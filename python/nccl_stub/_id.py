@@ -16,7 +16,7 @@ class UniqueId:
 
     One process makes it and hands it to every rank: pickled, as `bytes(id)` or as `str(id)`. That process need
     not be a rank, but must live until all have joined. An id serves one join. Whoever has it can join the job,
-    so `repr` does not show it.
+    so `repr` does not show it. If its maker or any rank has a token, every rank needs that token too.
     """
 
     __module__ = "nccl_stub"
