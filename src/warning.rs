@@ -1,4 +1,4 @@
-//! Tells a person of something that no call's result will.
+//! Tells a person of something that no call's result may show.
 //!
 //! A warning goes to the program's `tracing` subscriber. With none, it goes to standard error, once.
 
@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use tracing::subscriber::NoSubscriber;
 
@@ -14,12 +15,28 @@ use crate::config;
 /// How many of the latest warnings are remembered, so as not to be printed again.
 const REMEMBERED: usize = 256;
 
+/// How the warning that a communicator has failed begins.
+const FAILURE: &str = "the communicator failed";
+
+/// Relaxed: it is set before any communicator that it is meant for is made.
+static PRINTS_FAILURES: AtomicBool = AtomicBool::new(true);
+
+/// For a program written for NCCL. It often ends with an abort, and expects failures to be printed only if `NCCL_DEBUG`
+/// asks for them.
+pub(crate) fn stop_printing_failures() {
+    PRINTS_FAILURES.store(false, Ordering::Relaxed);
+}
+
 pub(crate) fn warn(text: impl Display) {
     if !config::are_warnings_on() {
         return;
     }
     if !tracing::dispatcher::get_default(|subscriber| subscriber.is::<NoSubscriber>()) {
         tracing::warn!(target: "nccl_stub", "{text}");
+        return;
+    }
+    let text = text.to_string();
+    if text.starts_with(FAILURE) && !PRINTS_FAILURES.load(Ordering::Relaxed) {
         return;
     }
     let line = format!("nccl-stub: {text}\n");

@@ -32,7 +32,13 @@ pub(crate) fn with_settings<T>(settings: &Settings, call: impl FnOnce() -> T) ->
 }
 
 fn settings() -> Outcome<Settings> {
-    let mut settings = SETTINGS.with_borrow(Clone::clone).map_or_else(|| Config::new().resolve(), Ok)?;
+    let mut settings = match SETTINGS.with_borrow(Clone::clone) {
+        Some(of_stub) => of_stub,
+        None => {
+            crate::warning::stop_printing_failures();
+            Config::new().resolve()?
+        }
+    };
     // This tells the other ranks to expect device buffers.
     settings.device = settings.device.or(Locator::new().has_driver().then(|| cuda::current_device().unwrap_or(0)));
     // Children inherit the check, which is why it asks the thread and holds no communicator of its own.
