@@ -137,10 +137,17 @@ def test_methods_that_take_a_shard_for_a_sample_of_the_table(params):
     assert error(found) < 1.1 * error(alone(make_dataset(TABLE), params))
 
 
-def test_bagging_by_label_samples_a_shard_with_no_positive_row():
+@pytest.mark.parametrize("shards", [by("y"), cut(TABLE.sort_values("y")[: ROWS // 2], 745)], ids=["none", "all lent"])
+def test_bagging_by_label_samples_a_shard_with_no_positive_row(shards):
+    table = pd.concat(shards)
+    bound = min(3.7, table.y.iloc[-20])
+
+    def make_dataset(shard):
+        return lightgbm.Dataset(features(shard), shard.y > bound)
+
     params = {"objective": "binary", "neg_bagging_fraction": 0.2, "bagging_freq": 1}
-    found = together(by("y"), lambda shard: dataset(shard, "is_high"), params)
-    assert rows_seen(found) == pytest.approx(rows_seen(alone(dataset(TABLE, "is_high"), params)), abs=50)
+    found = together(shards, make_dataset, params)
+    assert rows_seen(found) == pytest.approx(rows_seen(alone(make_dataset(table), params)), abs=50)
 
 
 def test_voting_finds_a_column_that_is_constant_in_each_shard():

@@ -70,7 +70,8 @@ def _needs_like_shards(comm: Communicator, shard: Shard, params: Params) -> str 
     elif objective == "cross_entropy" and shard.rows and not shard.fields.get("weight", np.ones(1)).any():
         own = "the objective cross_entropy, with a shard of no weight,"
     elif (objective in _COUNT_OBJECTIVES or _bags_by_label(params)) and not _is_positive(shard).any():
-        own = f"the objective {objective}, with a shard that has no label above 0,"
+        what = "bagging by label" if objective == "binary" else f"the objective {objective}"
+        own = f"{what}, with a shard that has no label above 0,"
     return next(filter(None, gather(comm, own)), None)
 
 
@@ -92,7 +93,8 @@ def plan(comm: Communicator, shard: Shard, params: Params) -> tuple[str, NDArray
     if sum(counts) < comm.ranks:
         units = "queries" if any(have_queries) else "rows"
         raise InvalidArgumentError(f"there are fewer {units} than ranks: {sum(counts)} for {comm.ranks}")
-    if (params.objective in _COUNT_OBJECTIVES or _bags_by_label(params)) and sum(positives) < comm.ranks:
+    needs_positives = params.objective in _COUNT_OBJECTIVES or _bags_by_label(params)
+    if needs_positives and sum(positives) < comm.ranks:
         what = "bagging by label" if _bags_by_label(params) else f"the objective {params.objective}"
         raise InvalidArgumentError(f"{what} needs a label above 0 for each rank, and the table has {sum(positives)}")
     if need := _needs_like_shards(comm, shard, params):
@@ -101,7 +103,9 @@ def plan(comm: Communicator, shard: Shard, params: Params) -> tuple[str, NDArray
     least = min(math.ceil(_EXPECTED_SAMPLE / fraction) if 0 < fraction < 1 else 1, sum(counts) // comm.ranks)
     if small := [rank for rank, count in enumerate(counts) if count < least]:
         flaw = "empty" if least == 1 else "too small for bagging"
-        return f"the shard is {flaw} on {name_ranks(small)}", _topping_up(comm.rank, counts, least)
+        # Topping up could take a shard's last positive row, or give a shard none.
+        owners = _in_turn(comm, shard, counts, positives) if needs_positives else _topping_up(comm.rank, counts, least)
+        return f"the shard is {flaw} on {name_ranks(small)}", owners
     return None
 
 
