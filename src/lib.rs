@@ -56,6 +56,8 @@ pub use nccl::{abi, emulation::exports as cpu_table};
 #[doc(hidden)]
 pub use nccl_stub_loader::nccl_entry_points;
 pub use operation::MAX_RANKS;
+#[cfg(nccl_stub_simulated)]
+pub use os::simulated;
 #[doc(no_inline)]
 pub use stub::NcclStub;
 pub use types::{DataType, Element, Op};

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::sync::{Arc, Condvar, Mutex, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -13,6 +13,8 @@ use super::refusals::Refusal;
 use super::{Communicator, Reducer};
 use crate::config::LONGEST_WAIT;
 use crate::executor::{Completion, Order, RequestClaim};
+use crate::os;
+use crate::os::Condvar;
 use crate::os::{lock, wait_until};
 use crate::{Error, Result};
 
@@ -104,7 +106,7 @@ impl Communicator {
         let comm = Self { dispatcher: self.dispatcher.clone(), account: self.account.clone(), is_view: true };
         executor.queue.push(Order::Strict, move || {
             // Where no core is free, waking this thread takes the caller's, and the caller has work to start first.
-            std::thread::yield_now();
+            os::yield_now();
             let dispatcher = &comm.dispatcher;
             let run = || operation(&comm, &mut buffers).and_then(|()| dispatcher.finish_device_work());
             let outcome = guarded(comm.rank(), "request", run);
@@ -178,7 +180,7 @@ impl<B> Request<B> {
             self.claim.note_wait();
         }
         let is_done = |status: &mut Status<B>| status.has_ended;
-        is_done(&mut wait_until(&self.ticket.ended, lock(&self.ticket.status), timeout.min(LONGEST_WAIT), is_done))
+        is_done(&mut wait_until(&self.ticket.ended, &self.ticket.status, timeout.min(LONGEST_WAIT), is_done))
     }
 
     /// Waits for the operation to end, and returns the buffers.

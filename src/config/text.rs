@@ -1,26 +1,24 @@
 //! Reads settings as people type them: any letter case, stray spaces, IPv6 with or without brackets.
 
-use std::env::{self, VarError};
 use std::fmt::{self, Display};
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::PathBuf;
 
 use super::{nccl_conf, variables};
-use crate::{Error, Result};
+use crate::{Error, Result, os};
 
 /// The trimmed value of an environment variable. An empty one is unset. NCCL's own may come from its files too.
 pub(crate) fn variable(name: &str) -> Result<Option<String>> {
     let in_file = in_nccl_conf(name).map(|(value, _)| value);
-    let value = match env::var(name) {
-        Ok(value) => value,
-        Err(VarError::NotPresent) => in_file.unwrap_or_default().to_owned(),
-        Err(VarError::NotUnicode(_)) => return Err(Error::config(format_args!("{name} is not UTF-8"))),
+    let value = match os::variable(name) {
+        Some(value) => value.into_string().map_err(|_| Error::config(format_args!("{name} is not UTF-8")))?,
+        None => in_file.unwrap_or_default().to_owned(),
     };
     Ok(Some(value.trim().to_owned()).filter(|value| !value.is_empty()))
 }
 
 fn in_nccl_conf(name: &str) -> Option<(&'static str, &'static PathBuf)> {
-    let applies = name.starts_with("NCCL_") && !variables::is_ours(name) && env::var_os(name).is_none();
+    let applies = name.starts_with("NCCL_") && !variables::is_ours(name) && os::variable(name).is_none();
     applies.then(|| nccl_conf::get(name))?
 }
 

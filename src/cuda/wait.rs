@@ -2,9 +2,10 @@
 
 use std::sync::mpsc;
 use std::time::Duration;
-use std::{hint, mem, thread};
+use std::{hint, mem};
 
 use crate::memory::Patience;
+use crate::os;
 use crate::os::Stopwatch;
 use crate::{Error, Result};
 
@@ -26,10 +27,10 @@ pub(crate) fn poll_until(patience: Patience<'_>, mut is_done: impl FnMut() -> Re
     loop {
         match clock.read() {
             waited if waited < SPIN => hint::spin_loop(),
-            waited if waited < YIELD => thread::yield_now(),
+            waited if waited < YIELD => os::yield_now(),
             waited => {
                 patience(waited)?;
-                thread::sleep((waited / 64).min(LONGEST_NAP));
+                os::sleep((waited / 64).min(LONGEST_NAP));
             }
         }
         if is_done()? {

@@ -2,12 +2,13 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex};
-use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use crate::Result;
 use crate::config::LONGEST_WAIT;
+use crate::os::Condvar;
+use crate::os::JoinHandle;
 use crate::os::{self, Birthplace, lock, wait_until};
 
 /// How long a thread yields before it sleeps, where overtakable jobs are about. They come and end within
@@ -138,15 +139,15 @@ impl Queue {
 
     fn wait_for(&self, timeout: Duration, is_done: impl Fn() -> bool) -> bool {
         yield_until(|| is_done() || !self.is_overtakable());
-        drop(wait_until(&self.jobs.is_drained, lock(&self.jobs.backlog), timeout, |_| is_done()));
+        drop(wait_until(&self.jobs.is_drained, &self.jobs.backlog, timeout, |_| is_done()));
         is_done()
     }
 }
 
 fn yield_until(is_done: impl Fn() -> bool) {
-    let began = Instant::now();
-    while !is_done() && began.elapsed() < YIELDING {
-        std::thread::yield_now();
+    let began = os::now();
+    while !is_done() && os::now() - began < YIELDING {
+        os::yield_now();
     }
 }
 
@@ -174,10 +175,9 @@ impl Jobs {
     fn serve(&self) {
         self.thread_token.store(os::thread_token(), Ordering::Relaxed);
         loop {
-            let mut backlog = lock(&self.backlog);
-            backlog.is_idle = true;
+            lock(&self.backlog).is_idle = true;
             let has_news = |backlog: &mut Backlog| backlog.is_closed || !backlog.waiting.is_empty();
-            let mut backlog = wait_until(&self.has_work, backlog, LONGEST_WAIT, has_news);
+            let mut backlog = wait_until(&self.has_work, &self.backlog, LONGEST_WAIT, has_news);
             let Some((order, job)) = backlog.waiting.pop_front() else { return };
             backlog.is_idle = false;
             drop(backlog);

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, Weak};
 
 use super::SpanMut;
-use crate::os::lock;
+use crate::os::{lock, process_token};
 use crate::{Error, Result};
 
 /// A random name, by which a gate can be found in its own process and in no other.
 pub type GateName = [u8; 16];
 
-static GATES: Mutex<BTreeMap<GateName, Weak<Gate>>> = Mutex::new(BTreeMap::new());
+static GATES: Mutex<BTreeMap<(u64, GateName), Weak<Gate>>> = Mutex::new(BTreeMap::new());
 
 /// Shared by all the ranks of a communicator. It holds why it was closed, once it is.
 pub struct Gate {
@@ -24,12 +24,12 @@ pub struct Pass<'a>(#[expect(dead_code, reason = "held for its destructor")] RwL
 impl Gate {
     pub fn new(name: GateName) -> Arc<Self> {
         let gate = Arc::new(Self { name, closure: RwLock::new(None) });
-        lock(&GATES).insert(name, Arc::downgrade(&gate));
+        lock(&GATES).insert((process_token(), name), Arc::downgrade(&gate));
         gate
     }
 
     pub fn find(name: GateName) -> Option<Arc<Self>> {
-        let gate = lock(&GATES).get(&name).cloned();
+        let gate = lock(&GATES).get(&(process_token(), name)).cloned();
         gate?.upgrade()
     }
 
@@ -47,7 +47,7 @@ impl Gate {
 
 impl Drop for Gate {
     fn drop(&mut self) {
-        lock(&GATES).remove(&self.name);
+        lock(&GATES).remove(&(process_token(), self.name));
     }
 }
 

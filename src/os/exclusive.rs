@@ -8,10 +8,11 @@
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Condvar, Mutex};
 use std::time::Duration;
 
+use super::Condvar;
 use super::sync::{lock, wait_until};
 use super::thread::thread_token;
 use crate::{Error, Result};
@@ -83,7 +84,7 @@ impl<T> Exclusive<T> {
         let mut nap = FIRST_NAP;
         while !self.try_acquire() {
             patience()?;
-            drop(wait_until(&self.released, lock(&self.sleep), nap, |()| self.holder.load(Ordering::Relaxed) == 0));
+            drop(wait_until(&self.released, &self.sleep, nap, |()| self.holder.load(Ordering::Relaxed) == 0));
             nap = (2 * nap).min(LONGEST_NAP);
         }
         Ok(())

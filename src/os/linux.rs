@@ -15,8 +15,9 @@ use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFl
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use socket2::{Domain, SockAddr};
 
+use super::io_errors::closed;
 use super::poller::{Interest, Registration};
-use super::socket::{BACKLOG, Socket, clear_of_streams, closed};
+use super::socket::{BACKLOG, Socket, clear_of_streams};
 
 /// Wakes a thread that polls it. A peer process can ring it too.
 #[derive(Debug)]
@@ -147,6 +148,11 @@ pub(super) fn receive_descriptors<const N: usize>(socket: &Socket) -> io::Result
 /// Text that is the same for all processes under one kernel, whatever their containers.
 pub(crate) fn kernel_identity() -> String {
     fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+}
+
+/// Text that tells one kernel's network namespaces apart.
+pub(crate) fn network_namespace() -> String {
+    fs::read_link("/proc/thread-self/ns/net").unwrap_or_default().to_string_lossy().into_owned()
 }
 
 /// The processors on which this thread may run.

@@ -75,6 +75,10 @@ pub(crate) fn kernel_identity() -> String {
     String::new()
 }
 
+pub(crate) fn network_namespace() -> String {
+    String::new()
+}
+
 pub(crate) fn usable_processors() -> Vec<usize> {
     (0..std::thread::available_parallelism().map_or(1, usize::from)).collect()
 }

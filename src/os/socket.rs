@@ -12,6 +12,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use socket2::{Domain, MaybeUninitSlice, TcpKeepalive, Type};
 
+use super::io_errors::closed;
 use super::poller::{Interest, Registration};
 
 /// A write to a closed socket must not raise SIGPIPE in the host program. Apple's sockets have an
@@ -118,19 +119,18 @@ impl Socket {
         let _ = self.set_tcp_congestion(b"reno");
     }
 
-    /// Has the kernel close this connection within `timeout` of the other host going silent. A stopped
-    /// or busy process is not affected, because its kernel still answers.
-    pub fn watch_host(&self, timeout: Duration) -> io::Result<()> {
-        // This host cannot vanish from itself, and a large local world's probes swamp it until some go unanswered.
-        let peer = self.peer()?.ip().to_canonical();
-        if peer.is_loopback() || peer == self.local()?.ip().to_canonical() {
-            return Ok(());
-        }
-        let timeout = timeout.min(Duration::from_secs(24 * 3600));
-        // The limit is checked when a probe is due, and restarts if we send something during the silence.
-        let (period, limit) = ((timeout / 30).max(Duration::from_secs(1)), silence_limit(timeout));
-        let retries = (limit.as_secs() / period.as_secs()).max(1) as u32;
-        self.set_tcp_keepalive(&TcpKeepalive::new().with_time(period).with_interval(period).with_retries(retries))?;
+    /// Has the kernel probe the far host each `period` while the connection is idle, and close the connection once the
+    /// probes have gone unanswered for `limit`. A stopped or busy process is not affected: its kernel still answers.
+    pub fn keep_alive(&self, period: Duration, limit: Duration) -> io::Result<()> {
+        // The first probe goes a period after the last answer, and Linux takes up to 127 probes.
+        let probes = (limit.div_duration_f64(period).ceil() as u32).saturating_sub(1).clamp(1, 127);
+        self.set_tcp_keepalive(&TcpKeepalive::new().with_time(period).with_interval(period).with_retries(probes))
+    }
+
+    /// Like [`keep_alive`](Self::keep_alive), and on Linux the limit holds for unanswered data too. That limit starts
+    /// afresh if something is sent during a silence, and it also ends a connection whose reader leaves it full.
+    pub fn watch_host(&self, period: Duration, limit: Duration) -> io::Result<()> {
+        self.keep_alive(period, limit)?;
         #[cfg(target_os = "linux")]
         self.set_tcp_user_timeout(Some(limit))?;
         Ok(())
@@ -211,24 +211,6 @@ pub(super) const BACKLOG: i32 = 4096;
 #[cfg(unix)]
 pub(super) fn clear_of_streams<T: AsRawFd + rustix::fd::AsFd + From<OwnedFd>>(opened: T) -> io::Result<T> {
     if opened.as_raw_fd() > 2 { Ok(opened) } else { Ok(rustix::io::fcntl_dupfd_cloexec(opened, 3)?.into()) }
-}
-
-pub(super) fn closed() -> io::Error {
-    io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed")
-}
-
-/// Whether `error` says that this process is out of descriptors, which no retry will mend.
-pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
-    rustix::io::Errno::from_io_error(error) == Some(rustix::io::Errno::MFILE)
-}
-
-pub(crate) fn is_reset(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::ConnectionAborted | ErrorKind::BrokenPipe)
-}
-
-/// The longest silence that a connection outlasts. Noticing one can take twice as long, which must fit `host_timeout`.
-pub(crate) fn silence_limit(host_timeout: Duration) -> Duration {
-    host_timeout.min(Duration::from_secs(24 * 3600)) * 9 / 20
 }
 
 impl Deref for Socket {

@@ -21,11 +21,11 @@ impl Default for Stopwatch {
 
 impl Stopwatch {
     pub fn start() -> Self {
-        Self { last_read: Instant::now(), waited: Duration::ZERO }
+        Self { last_read: super::now(), waited: Duration::ZERO }
     }
 
     pub fn read(&mut self) -> Duration {
-        let now = Instant::now();
+        let now = super::now();
         self.waited += (now - std::mem::replace(&mut self.last_read, now)).min(LONGEST_GAP);
         self.waited
     }

@@ -2,7 +2,8 @@
 //!
 //! Poisoning is ignored. A panic that leaves a call fails its communicator, whose data is then not used again.
 
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+pub(crate) use std::sync::Condvar;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -12,9 +13,9 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// Waits until `ready` holds or `timeout` has passed.
 pub(crate) fn wait_until<'a, T>(
     changed: &Condvar,
-    guard: MutexGuard<'a, T>,
+    mutex: &'a Mutex<T>,
     timeout: Duration,
     mut ready: impl FnMut(&mut T) -> bool,
 ) -> MutexGuard<'a, T> {
-    changed.wait_timeout_while(guard, timeout, |value| !ready(value)).unwrap_or_else(PoisonError::into_inner).0
+    changed.wait_timeout_while(lock(mutex), timeout, |value| !ready(value)).unwrap_or_else(PoisonError::into_inner).0
 }

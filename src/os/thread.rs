@@ -1,7 +1,10 @@
-//! Starts the library's own threads.
+//! Threads, and the clock by which they wait.
 #![allow(unsafe_code)]
 
-use std::thread::{Builder, JoinHandle};
+use std::sync::LazyLock;
+use std::thread::Builder;
+pub(crate) use std::thread::{JoinHandle, sleep, yield_now};
+use std::time::Instant;
 
 use crate::{Error, Result};
 
@@ -26,6 +29,17 @@ pub(crate) fn spawn<T: Send + 'static>(name: &str, work: impl FnOnce() -> T + Se
         libc::pthread_sigmask(libc::SIG_SETMASK, &mask, std::ptr::null_mut())
     };
     thread.map_err(|cause| Error::system("start a thread", cause))
+}
+
+#[inline]
+pub(crate) fn now() -> Instant {
+    Instant::now()
+}
+
+/// Tells this process from any other, on any host.
+pub(crate) fn process_token() -> u64 {
+    static RANDOM: LazyLock<u64> = LazyLock::new(|| super::random().map_or(0, u64::from_ne_bytes));
+    *RANDOM ^ u64::from(std::process::id())
 }
 
 /// A number that no other running thread has, and that is never 0.

@@ -5,8 +5,7 @@
 
 use std::fmt::Display;
 use std::ops::Deref;
-use std::sync::{Arc, Condvar, Mutex};
-use std::thread::{self, JoinHandle};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::abilities::Abilities;
@@ -14,6 +13,7 @@ use super::in_flight::{InFlight, check_deadline};
 use crate::cuda::{self, Context};
 use crate::engine::Control;
 use crate::nccl::stub::CommHandle;
+use crate::os::{Condvar, JoinHandle};
 use crate::os::{lock, wait_until};
 use crate::{Error, ErrorKind, NcclStub, Result, os};
 
@@ -126,7 +126,7 @@ impl Live {
         let _aborting = lock(&self.aborting);
         if !self.comm.is_aborted() {
             // An aborted kernel may hand its peers junk, so they must have heard of the failure first.
-            thread::sleep(TICK);
+            os::sleep(TICK);
         }
         if let Err(error) = self.stub.comm_abort(&self.comm) {
             crate::warning::warn(format_args!("NCCL's communicator was not freed: {error}"));
@@ -136,7 +136,7 @@ impl Live {
     fn watch(&self, in_flight: &InFlight) {
         let _ignoring = cuda::ignore_captures();
         let mut noticed = None;
-        while !*wait_until(&self.closing, lock(&self.is_closing), TICK, |is_closing| *is_closing) {
+        while !*wait_until(&self.closing, &self.is_closing, TICK, |is_closing| *is_closing) {
             if self.inspect(in_flight, &mut noticed).is_err() {
                 return self.abort();
             }

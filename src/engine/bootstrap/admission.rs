@@ -234,7 +234,7 @@ impl Desk {
                 None => return Ok(()),
             }
         }
-        reactor.wake_at(Instant::now());
+        reactor.wake_at(os::now());
         Ok(())
     }
 }
@@ -269,7 +269,7 @@ impl Refusals {
         if !cause.get_ref().is_some_and(|inner| inner.is::<Refusal>()) {
             return;
         }
-        let now = Instant::now();
+        let now = os::now();
         let began = match self.run.get() {
             Some((began, last)) if now - last < Self::LONGEST_GAP => began,
             _ => now,

@@ -14,10 +14,11 @@ use super::peer_info::PeerInfo;
 use super::progress::{SLOW_JOIN, name_ranks, warn_of_slow_join};
 use super::reactor::{Conversation, Reactor, advance};
 use super::rendezvous::Rendezvous;
-use super::server::{ClientMessage, ServerMessage, process_token};
+use super::server::{ClientMessage, ServerMessage};
 use crate::config::Settings;
 use crate::engine::wire::{self, Framed};
 use crate::operation::World;
+use crate::os;
 use crate::os::{Socket, Stopwatch};
 use crate::{Error, ErrorKind, Result};
 
@@ -166,7 +167,7 @@ impl<'a> Client<'a> {
     fn register(&mut self, info: PeerInfo, secret: &Secret, patience: Duration) -> Result<Vec<PeerInfo>> {
         let World { rank, ranks } = self.world;
         let fingerprint = secret.derive(b"fingerprint").prefix();
-        let message = ClientMessage::Join { rank, ranks, process: process_token(), fingerprint, info };
+        let message = ClientMessage::Join { rank, ranks, process: os::process_token(), fingerprint, info };
         self.introduction = wire::encode(&message);
         self.send(&message);
         match self.demand(patience)? {
@@ -192,7 +193,7 @@ impl<'a> Client<'a> {
         match &mut self.contact {
             Contact::Open(connection) => connection.send(&wire::encode(message)),
             Contact::Paused { until } => {
-                *until = Instant::now();
+                *until = os::now();
                 self.unsent.extend(wire::encode(message));
             }
             Contact::Calling(_) => self.unsent.extend(wire::encode(message)),
@@ -211,7 +212,7 @@ impl<'a> Client<'a> {
                     }
                     answer => return Some(answer),
                 },
-                Contact::Paused { until } if Instant::now() < *until => return None,
+                Contact::Paused { until } if os::now() < *until => return None,
                 Contact::Paused { .. } => {
                     let (discovery, address) = (self.discovery, self.address);
                     Contact::Calling(Box::pin(
@@ -235,7 +236,7 @@ impl<'a> Client<'a> {
 
     fn paused(&mut self) -> Contact<'a> {
         self.pause = (2 * self.pause).min(PAUSES.end);
-        Contact::Paused { until: Instant::now() + self.pause }
+        Contact::Paused { until: os::now() + self.pause }
     }
 
     /// An answer that has arrived, other than a failure.

@@ -4,7 +4,6 @@
 
 use std::cell::Cell;
 use std::io::{self, ErrorKind as IoKind};
-use std::time::Instant;
 
 use bytemuck::{Pod, Zeroable};
 
@@ -192,7 +191,7 @@ async fn dial_tcp(reactor: &Reactor, mesh: &Mesh, request: Request) -> io::Resul
         ask(reactor, mesh, socket, request).await.map(|answer| reply.set(answer))
     };
     // A dial outlasts any outage that an open connection would.
-    let patience = os::silence_limit(mesh.control.settings.host_timeout);
+    let patience = mesh.control.settings.host_timeout * 9 / 20;
     let socket = dial::peer(reactor, &mesh.roster[peer], &mesh.addressing, patience, greet).await?;
     if reply.get() != Reply::Accepted as u8 {
         return declined(reactor, mesh, socket, request, reply.get()).await;
@@ -201,7 +200,7 @@ async fn dial_tcp(reactor: &Reactor, mesh: &Mesh, request: Request) -> io::Resul
         Purpose::Control => control(socket, false, request),
         Purpose::Data => tcp_link(mesh, socket, peer),
         Purpose::PathTest => {
-            lock(&mesh.control.path_test).pending = Some((peer, Instant::now()));
+            lock(&mesh.control.path_test).pending = Some((peer, os::now()));
             test_path(reactor, &socket).await?;
             lock(&mesh.control.path_test).pending = None;
             Made::Nothing
@@ -262,5 +261,9 @@ fn tune(mesh: &Mesh, socket: &Socket, peer: usize, purpose: Purpose) -> io::Resu
         socket.stop_pacing();
     }
     // A data connection may stay full for as long as its reader computes, so it is not watched.
-    if purpose == Purpose::Control { socket.watch_host(mesh.control.settings.host_timeout) } else { Ok(()) }
+    if purpose == Purpose::Control {
+        super::network::watch_host(socket, mesh.control.settings.host_timeout)
+    } else {
+        Ok(())
+    }
 }

@@ -32,7 +32,7 @@ pub async fn peer(
     greet: impl AsyncFn(&Socket) -> io::Result<()>,
 ) -> io::Result<Socket> {
     let address = peer.address.as_ref().ok_or_else(|| io::Error::other("by TCP: it is set to share memory"))?;
-    let deadline = Cell::new(Instant::now() + patience);
+    let deadline = Cell::new(os::now() + patience);
     let (mut candidates, mut last) = (Vec::new(), None);
     let cause = loop {
         let outcome = match until(reactor, &deadline, addressing.candidates(reactor, address)).await {
@@ -47,7 +47,7 @@ pub async fn peer(
             Err(cause) if os::is_out_of_descriptors(&cause) => return Err(cause),
             Err(cause) if is_answer(&cause) => break cause,
             // A try that the deadline cut short says less than the one before.
-            Err(cause) if Instant::now() >= deadline.get() => break last.unwrap_or(cause),
+            Err(cause) if os::now() >= deadline.get() => break last.unwrap_or(cause),
             Err(cause) => last = Some(cause),
         }
         reactor.pause(RETRY).await;
@@ -71,7 +71,7 @@ async fn try_all(
         Box::pin(async move {
             let outcome = until(reactor, deadline, reactor.dial(address)).await;
             if outcome.as_ref().is_err_and(is_answer) {
-                deadline.set(deadline.get().min(Instant::now() + AFTER_REFUSAL));
+                deadline.set(deadline.get().min(os::now() + AFTER_REFUSAL));
             }
             outcome.map(|socket| (address, socket))
         })
@@ -86,7 +86,7 @@ async fn try_all(
                 return Err(likeliest.unwrap_or_else(|| ErrorKind::AddrNotAvailable.into()));
             }
         };
-        let began = Instant::now();
+        let began = os::now();
         match greet(&socket).await {
             Ok(()) => return Ok(socket),
             Err(cause) if tries < TRIES && handshake::was_hung_up(&cause) => tries += 1,
@@ -95,7 +95,7 @@ async fn try_all(
                 causes.push(cause);
             }
         }
-        deadline.set(deadline.get() + began.elapsed());
+        deadline.set(deadline.get() + (os::now() - began));
     }
 }
 
@@ -109,7 +109,7 @@ pub async fn until<T>(
     poll_fn(|context| {
         reactor.wake_at(deadline.get());
         match work.as_mut().poll(context) {
-            Poll::Pending if Instant::now() >= deadline.get() => Poll::Ready(Err(ErrorKind::TimedOut.into())),
+            Poll::Pending if os::now() >= deadline.get() => Poll::Ready(Err(ErrorKind::TimedOut.into())),
             outcome => outcome,
         }
     })

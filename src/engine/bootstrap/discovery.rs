@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::io::{self, ErrorKind as IoKind};
 use std::net::{IpAddr, SocketAddr};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::admission::{Refusals, Ticket};
 use super::dial;
@@ -73,14 +73,14 @@ impl Discovery<'_> {
 
     pub async fn call(&self, address: SocketAddr) -> io::Result<Admitted> {
         let socket = self.reactor.dial(address).await?;
-        socket.set_tcp_nodelay(true).and_then(|()| socket.watch_host(self.settings.host_timeout))?;
+        socket.set_tcp_nodelay(true).and_then(|()| super::network::watch_host(&socket, self.settings.host_timeout))?;
         let ticket = self.rendezvous.admission.enter(self.reactor, &socket, self.settings).await?;
         Ok(Admitted { socket, ticket })
     }
 
     /// If this job's rendezvous is open already, nothing tells the two jobs' other ranks apart, so both must fail.
     fn refuse_duplicate(&self, taken: &[SocketAddr]) -> Result<()> {
-        let deadline = Cell::new(Instant::now() + REPLY);
+        let deadline = Cell::new(os::now() + REPLY);
         let call = |&address| Box::pin(dial::until(self.reactor, &deadline, self.call(address))) as Conversation<'_, _>;
         let mut calls: Vec<Conversation<'_, io::Result<Admitted>>> = taken.iter().map(call).collect();
         let first = loop {
@@ -175,7 +175,7 @@ impl Discovery<'_> {
                     Ok(admitted) => return Ok(admitted),
                     Err(failures) => causes = Some(self.judge(&failures, &unresolved)?),
                 }
-                reactor.wake_at(Instant::now());
+                reactor.wake_at(os::now());
             }
             if let Some(cause) = refusals.verdict() {
                 return Err(unusable(&cause));

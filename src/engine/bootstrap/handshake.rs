@@ -47,7 +47,7 @@ impl Secret {
 
     /// A local socket never leaves the kernel.
     fn encrypts_on(&self, socket: &Socket) -> bool {
-        self.encrypts && !socket.local_addr().is_ok_and(|address| address.as_socket().is_none())
+        self.encrypts && socket.local().is_ok()
     }
 
     fn mac(&self) -> Hmac<Sha256> {
@@ -223,9 +223,10 @@ impl<'a, T> Acceptor<'a, T> {
         greet: impl Fn(Socket) -> Conversation<'a, io::Result<T>>,
     ) -> Result<()> {
         let mut failures = Vec::new();
-        while failures.is_empty() && (self.callers.len() < self.capacity || self.callers[0].0.elapsed() > Self::TURN) {
+        while failures.is_empty() && (self.callers.len() < self.capacity || os::now() - self.callers[0].0 > Self::TURN)
+        {
             match reactor.attempt(self.listener.interest(false), || self.listener.accept()) {
-                Some(Ok(socket)) => self.callers.push_back((Instant::now(), greet(socket))),
+                Some(Ok(socket)) => self.callers.push_back((os::now(), greet(socket))),
                 Some(Err(cause)) => failures.push(cause),
                 None => break,
             }
@@ -243,10 +244,10 @@ impl<'a, T> Acceptor<'a, T> {
             false
         });
         if was_full && self.callers.len() < self.capacity {
-            reactor.wake_at(Instant::now());
+            reactor.wake_at(os::now());
         }
         if let Some((oldest, _)) = self.callers.front().filter(|_| self.callers.len() == self.capacity) {
-            reactor.wake_at((*oldest + Self::TURN).max(Instant::now() + Self::TURN / 10));
+            reactor.wake_at((*oldest + Self::TURN).max(os::now() + Self::TURN / 10));
         }
         for cause in failures {
             if os::is_out_of_descriptors(&cause) {

@@ -137,7 +137,7 @@ impl<'a> Monitor<'a> {
 
     fn start(&mut self, conversation: impl Future<Output = Event> + 'a) {
         self.conversations.push(Box::pin(conversation));
-        self.reactor.wake_at(Instant::now());
+        self.reactor.wake_at(os::now());
     }
 
     fn start_dials(&mut self) {
@@ -266,7 +266,7 @@ impl<'a> Monitor<'a> {
     fn suspect(&mut self, peer: usize, error: Error, verdict: (Departure, Option<Error>)) {
         if !self.unreachable.contains(peer) {
             (self.unreachable, self.misses) = (self.unreachable | RankSet::of(peer), self.misses + 1);
-            self.suspects.push(Suspect { peer, since: Instant::now(), verdict: Some(verdict) });
+            self.suspects.push(Suspect { peer, since: os::now(), verdict: Some(verdict) });
             self.report_path_fault(peer, true, &error);
         }
     }
@@ -281,7 +281,7 @@ impl<'a> Monitor<'a> {
 
     /// A suspect that speaks up has one of the pair excluded, so while both are members it has not.
     fn judge_suspects(&mut self) {
-        let (control, now) = (&self.mesh.control, Instant::now());
+        let (control, now) = (&self.mesh.control, os::now());
         self.suspects.retain_mut(|Suspect { peer, since, verdict }| {
             let (ranks, members) = (RankSet::of(*peer), control.knowledge().membership.members());
             // Being wrong about a member costs more than naming it in an error, so that waits longer.
@@ -371,7 +371,7 @@ impl<'a> Monitor<'a> {
     }
 
     fn repair_overlay(&mut self) {
-        let (control, now) = (&self.mesh.control, Instant::now());
+        let (control, now) = (&self.mesh.control, os::now());
         if !lock(&self.mesh.missing).is_empty() {
             return;
         }
@@ -391,7 +391,7 @@ impl<'a> Monitor<'a> {
     }
 
     fn relay(&mut self) {
-        let (control, now) = (&self.mesh.control, Instant::now());
+        let (control, now) = (&self.mesh.control, os::now());
         if !control.knowledge().has_unsent() {
             return;
         }

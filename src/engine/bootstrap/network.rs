@@ -4,32 +4,12 @@ use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use if_addrs::IfAddr;
-
 use crate::config::{Settings, text};
+pub(crate) use crate::os::NetworkInterface as Interface;
 use crate::os::{self, Socket};
 use crate::{Error, Result};
 
 const IFNAME: &str = "NCCL_SOCKET_IFNAME";
-
-/// One address of a network interface.
-#[derive(Clone, Debug)]
-pub struct Interface {
-    pub name: String,
-    pub address: IpAddr,
-    prefix: u32,
-}
-
-impl Interface {
-    /// Whether `other` is in this interface's subnet.
-    pub fn is_beside(&self, other: IpAddr) -> bool {
-        match (self.address, other) {
-            (IpAddr::V4(own), IpAddr::V4(other)) => (own.to_bits() ^ other.to_bits()).leading_zeros() >= self.prefix,
-            (IpAddr::V6(own), IpAddr::V6(other)) => (own.to_bits() ^ other.to_bits()).leading_zeros() >= self.prefix,
-            _ => false,
-        }
-    }
-}
 
 /// The test that `NCCL_SOCKET_FAMILY` sets for addresses.
 pub fn family() -> Result<fn(&IpAddr) -> bool> {
@@ -53,26 +33,18 @@ pub fn chosen_interfaces() -> Result<Option<Vec<Interface>>> {
 
 /// The usable interfaces, best first. There is at least one.
 pub fn interfaces() -> Result<Vec<Interface>> {
-    let all = if_addrs::get_if_addrs().map_err(|cause| Error::system("list the network interfaces", cause))?;
-    let (filter, allowed) = (text::variable(IFNAME)?, family()?);
-    let with_carrier = os::interfaces_with_carrier();
-    let is_up = |found: &if_addrs::Interface| found.is_oper_up() || with_carrier.contains(&found.name);
-    let usable = all.iter().filter(|found| {
+    let all = os::network_interfaces().map_err(|cause| Error::system("list the network interfaces", cause))?;
+    let filter = text::variable(IFNAME)?;
+    let allowed = family()?;
+    let is_usable = |found: &&Interface| {
         // A link-local IPv6 address means nothing without its interface, which peers cannot know.
-        let has_meaning = !(found.ip().is_ipv6() && found.is_link_local());
-        let is_chosen = allowed(&found.ip()) && filter.as_ref().is_none_or(|filter| matches(filter, &found.name));
-        is_up(found) && has_meaning && is_chosen
-    });
-    let describe = |found: &if_addrs::Interface| {
-        let prefix = match &found.addr {
-            IfAddr::V4(address) => address.prefixlen,
-            IfAddr::V6(address) => address.prefixlen,
-        };
-        Interface { name: found.name.clone(), address: found.ip(), prefix: prefix.into() }
+        let has_meaning = !matches!(found.address, IpAddr::V6(address) if address.is_unicast_link_local());
+        let is_chosen = allowed(&found.address) && filter.as_ref().is_none_or(|filter| matches(filter, &found.name));
+        found.is_up && has_meaning && is_chosen
     };
-    let mut usable: Vec<_> = usable.map(describe).collect();
+    let mut usable: Vec<_> = all.iter().filter(is_usable).cloned().collect();
     if usable.is_empty() {
-        let names = all.iter().map(|found| found.name.clone() + if is_up(found) { "" } else { " (down)" });
+        let names = all.iter().map(|found| found.name.clone() + if found.is_up { "" } else { " (down)" });
         return Err(Error::config(format_args!(
             "no address fits {} and NCCL_SOCKET_FAMILY; the interfaces here are: {}",
             text::assignment(IFNAME, &filter.unwrap_or_default()),
@@ -93,6 +65,14 @@ fn matches(filter: &str, name: &str) -> bool {
     let (is_exact, filter) = filter.strip_prefix('=').map_or((false, filter), |rest| (true, rest));
     let mut patterns = filter.split(',').map(str::trim).filter(|pattern| !pattern.is_empty());
     patterns.any(|pattern| if is_exact { name == pattern } else { name.starts_with(pattern) }) != excludes
+}
+
+pub fn watch_host(socket: &Socket, timeout: std::time::Duration) -> io::Result<()> {
+    let peer = socket.peer()?.ip().to_canonical();
+    if peer.is_loopback() || peer == socket.local()?.ip().to_canonical() {
+        return Ok(());
+    }
+    socket.watch_host((timeout / 30).max(std::time::Duration::from_secs(1)), timeout * 9 / 20)
 }
 
 /// The ports to try for a listener. Port 0 lets the kernel choose.

@@ -5,8 +5,7 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
-use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::addressing::Addressing;
 use super::connection::{self, Caller, Reply};
@@ -18,6 +17,7 @@ use super::reactor::{Conversation, Reactor, advance_all};
 use crate::config::Settings;
 use crate::engine::control::ControlMessage;
 use crate::engine::wire::{self, Framed};
+use crate::os::JoinHandle;
 use crate::os::{self, Birthplace, Doorbell, Socket, lock};
 use crate::{Result, Transport};
 
@@ -111,7 +111,7 @@ fn serve(reactor: &Reactor, inbox: &Inbox, listeners: Listeners) {
     let (mut monitors, mut closed) = (Vec::<Monitor<'_>>::new(), VecDeque::<(Address, Vec<u8>)>::new());
     // A caller waits here until this rank has made the communicator that it asks for.
     let (mut callers, mut refusals) = (Vec::<Caller>::new(), Vec::<Conversation<'_, ()>>::new());
-    let mut listens_from = Instant::now();
+    let mut listens_from = os::now();
     loop {
         reactor.answer_doorbell(&inbox.doorbell);
         if inbox.is_stopping.load(Ordering::Acquire) {
@@ -129,11 +129,11 @@ fn serve(reactor: &Reactor, inbox: &Inbox, listeners: Listeners) {
                 let greeting = connection::greet(reactor, socket, *is_local, secrets);
                 Box::pin(reactor.within(GREETING_LIMIT, greeting))
             };
-            if Instant::now() < listens_from {
+            if os::now() < listens_from {
                 reactor.wake_at(listens_from);
             } else if let Err(error) = acceptor.admit(reactor, &mut callers, greet) {
                 monitors.iter().for_each(|monitor| monitor.fall_short(error.clone()));
-                listens_from = Instant::now() + SHORTAGE_PAUSE;
+                listens_from = os::now() + SHORTAGE_PAUSE;
                 reactor.wake_at(listens_from);
             }
         }

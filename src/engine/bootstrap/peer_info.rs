@@ -59,12 +59,11 @@ impl Listeners {
 impl PeerInfo {
     /// Describes the calling thread as a rank with no listeners, as those of a world of threads are.
     pub fn new(settings: &Settings) -> Result<Self> {
-        let namespace = std::fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
         Ok(Self {
             nonce: os::random()?,
             listener: ListenerId::default(),
             is_survivor: false,
-            namespace: Secret::from_text(&["namespace", &namespace.to_string_lossy()]).prefix(),
+            namespace: Secret::from_text(&["namespace", &os::network_namespace()]).prefix(),
             profile: Profile::new(settings),
             allows_tcp: settings.transport != Transport::Shm,
             address: None,

@@ -12,6 +12,7 @@ use bytemuck::Pod;
 use serde::de::DeserializeOwned;
 
 use crate::engine::wire::Framed;
+use crate::os;
 use crate::os::{Doorbell, Interest, Poller, Socket};
 
 /// The longest sleep, after which a loop looks at its deadline and whatever else it watches.
@@ -54,10 +55,9 @@ impl Reactor {
     }
 
     pub fn wait_for(&self, limit: Duration) {
-        let timeout =
-            self.alarm.take().map_or(limit, |alarm| alarm.saturating_duration_since(Instant::now()).min(limit));
+        let timeout = self.alarm.take().map_or(limit, |alarm| alarm.saturating_duration_since(os::now()).min(limit));
         if self.poller.borrow_mut().as_mut().is_none_or(|poller| poller.wait(timeout).is_err()) {
-            std::thread::sleep(timeout.min(TICK));
+            os::sleep(timeout.min(TICK));
         }
     }
 
@@ -74,7 +74,7 @@ impl Reactor {
         let outcome =
             Some(action()).filter(|it| !it.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock));
         if outcome.is_none() && self.poller.borrow_mut().as_mut().is_none_or(|poller| poller.arm(&interest).is_err()) {
-            self.wake_at(Instant::now() + TICK);
+            self.wake_at(os::now() + TICK);
         }
         outcome
     }
@@ -126,10 +126,10 @@ impl Reactor {
     }
 
     pub async fn pause(&self, duration: Duration) {
-        let end = Instant::now() + duration;
+        let end = os::now() + duration;
         poll_fn(|_| {
             self.wake_at(end);
-            if Instant::now() < end { Poll::Pending } else { Poll::Ready(()) }
+            if os::now() < end { Poll::Pending } else { Poll::Ready(()) }
         })
         .await;
     }
@@ -166,20 +166,20 @@ impl Reactor {
     ) -> Result<T, Vec<E>> {
         const HEAD_START: Duration = Duration::from_millis(100);
         let (mut waiting, mut running, mut errors) = (conversations.into_iter().peekable(), Vec::new(), Vec::new());
-        let mut next_start = Instant::now();
+        let mut next_start = os::now();
         poll_fn(|_| {
             let mut index = 0;
             loop {
-                if index == running.len() && Instant::now() >= next_start && waiting.peek().is_some() {
+                if index == running.len() && os::now() >= next_start && waiting.peek().is_some() {
                     running.extend(waiting.next());
-                    next_start = Instant::now() + HEAD_START;
+                    next_start = os::now() + HEAD_START;
                 }
                 match running.get_mut(index).map(advance) {
                     Some(Some(Ok(output))) => return Poll::Ready(Ok(output)),
                     Some(Some(Err(error))) => {
                         errors.push(error);
                         drop(running.remove(index));
-                        next_start = Instant::now();
+                        next_start = os::now();
                     }
                     Some(None) => index += 1,
                     None if running.is_empty() => return Poll::Ready(Err(std::mem::take(&mut errors))),

@@ -2,9 +2,8 @@
 //! every rank is connected.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, LazyLock};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -18,6 +17,7 @@ use crate::config::Settings;
 use crate::engine::wire::{self, Framed};
 use crate::error::WireError;
 use crate::operation::World;
+use crate::os::JoinHandle;
 use crate::os::Stopwatch;
 use crate::os::{self, Socket};
 use crate::{Error, ErrorKind, Result};
@@ -66,12 +66,6 @@ pub enum ServerMessage {
     Failed(WireError),
 }
 
-/// Tells this process from any other, on any host.
-pub fn process_token() -> u64 {
-    static RANDOM: LazyLock<u64> = LazyLock::new(|| os::random().map_or(0, u64::from_ne_bytes));
-    *RANDOM ^ u64::from(std::process::id())
-}
-
 /// Runs the rendezvous of an id, which may outlive any use of it.
 pub fn serve_detached(listener: Socket, rendezvous: &Rendezvous, settings: &Settings) -> Result<()> {
     spawn(listener, rendezvous, settings, Arc::default()).map(drop)
@@ -114,7 +108,7 @@ impl Server {
     pub fn wait_for_latecomers(&self, settings: &Settings) {
         self.flags.has_given_up.store(true, Ordering::Relaxed);
         while self.thread.as_ref().is_some_and(|thread| !thread.is_finished()) && !settings.interrupted() {
-            std::thread::sleep(Duration::from_millis(5));
+            os::sleep(Duration::from_millis(5));
         }
     }
 }
@@ -171,7 +165,7 @@ fn serve(
     let most_passing = (os::descriptor_limit() / 8).max(1);
     let greet = |socket: Socket| -> Conversation<'_, _> {
         Box::pin(async move {
-            socket.set_tcp_nodelay(true).and_then(|()| socket.watch_host(settings.host_timeout))?;
+            socket.set_tcp_nodelay(true).and_then(|()| super::network::watch_host(&socket, settings.host_timeout))?;
             doorkeeper.check(reactor, &socket).await?;
             Ok(Registration { connection: Framed::new(socket), rank: None, is_dismissed: false })
         })
@@ -205,7 +199,7 @@ fn serve(
             announce(&mut clients, &ServerMessage::Failed(error.into()));
             clients.retain(|client| client.rank.is_none() || client.is_dismissed);
             let linger = state.linger(error, !has_sent_roster).min(settings.timeout);
-            if must_stop || since.elapsed() >= linger && !state.awaits_callers() {
+            if must_stop || (os::now() - *since) >= linger && !state.awaits_callers() {
                 return;
             }
         } else if state.roster.is_empty() {
@@ -217,13 +211,13 @@ fn serve(
             acceptor.take_if(|_| state.callers.is_empty());
             has_sent_roster = true;
             announce(&mut clients, &ServerMessage::Roster(state.roster.iter().flatten().cloned().collect()));
-            reactor.wake_at(Instant::now());
+            reactor.wake_at(os::now());
         } else if state.finished.len() == state.roster.len() && !state.awaits_callers() {
             drop(acceptor);
             return announce(&mut clients, &ServerMessage::AllFinished(state.finished.into_values().collect()));
         }
         if !has_room {
-            reactor.wake_at(Instant::now() + Duration::from_millis(1));
+            reactor.wake_at(os::now() + Duration::from_millis(1));
         }
         reactor.wait();
     }
@@ -239,7 +233,7 @@ fn announce(clients: &mut [Registration], answer: &ServerMessage) {
 
 impl State {
     fn fail(&mut self, error: Error) {
-        self.failure.get_or_insert((error, Instant::now()));
+        self.failure.get_or_insert((error, os::now()));
     }
 
     fn is_full(&self) -> bool {
@@ -248,7 +242,7 @@ impl State {
 
     /// Once the join has ended: whether a rank is still expected to call for the outcome.
     fn awaits_callers(&mut self) -> bool {
-        !self.callers.is_empty() && self.last_told.get_or_insert_with(Instant::now).elapsed() < CALL_LINGER
+        !self.callers.is_empty() && self.last_told.get_or_insert_with(os::now).to_owned() + CALL_LINGER > os::now()
     }
 
     /// Gives `client` the answer that `rank` is due, if it is one of this join's, and has it call again.
@@ -267,7 +261,7 @@ impl State {
                 }
             };
             self.callers.remove(&rank);
-            self.last_told = Some(Instant::now());
+            self.last_told = Some(os::now());
             Some(outcome)
         });
         let answers =
@@ -318,7 +312,7 @@ impl State {
                         .unwrap_or_else(|error| self.fail(error));
                     match self.hosted_by {
                         Some(host) => client.connection.send(&wire::encode(&ServerMessage::HostedBy(host))),
-                        None => self.hosted_by = (process == process_token()).then_some(rank),
+                        None => self.hosted_by = (process == os::process_token()).then_some(rank),
                     }
                     match self.room.checked_sub(1) {
                         Some(room) => self.room = room,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, Ipv6Addr};
-use std::sync::{Arc, Condvar, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::client;
 use super::connect::{Connected, Origin};
@@ -17,6 +17,7 @@ use crate::engine::control::Control;
 use crate::engine::plan::Plan;
 use crate::engine::transport::Link;
 use crate::operation::World;
+use crate::os::Condvar;
 use crate::os::Stopwatch;
 use crate::os::{lock, wait_until};
 use crate::{Error, ErrorKind, Result, Transport, os};
@@ -123,7 +124,7 @@ pub fn meet(name: &str, world: World, settings: &Settings, watch: &mut dyn FnMut
     loop {
         let has_ended = |phase: &mut JoinPhase| matches!(phase, JoinPhase::Ended(_));
         let nap = settings.timeout.min(Settings::INTERRUPT_PERIOD);
-        if let JoinPhase::Ended(outcome) = &mut *wait_until(&join.ended, lock(&join.phase), nap, has_ended) {
+        if let JoinPhase::Ended(outcome) = &mut *wait_until(&join.ended, &join.phase, nap, has_ended) {
             let members = outcome.as_mut().map_err(|error| error.clone())?;
             return members[world.rank].take().ok_or_else(|| Error::argument("this rank was taken twice"));
         }

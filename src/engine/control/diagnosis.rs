@@ -266,7 +266,7 @@ impl Control {
     /// deadlines together and every answer goes to all, so a round that has only just begun serves.
     fn probe(&self, after: u64) -> u64 {
         self.update(|knowledge| {
-            if knowledge.round() <= after || lock(&self.probed_at).elapsed() > self.patience() / 8 {
+            if knowledge.round() <= after || crate::os::now() - *lock(&self.probed_at) > self.patience() / 8 {
                 knowledge.publish(ControlMessage::Probe { round: knowledge.round() + 1 });
             }
             knowledge.round()

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use super::knowledge::{Knowledge, OwnProgress, collectives};
@@ -15,6 +15,8 @@ use crate::config::Settings;
 use crate::engine::transport::Wakeup;
 use crate::engine::wire::{self, Framed};
 use crate::operation::World;
+use crate::os;
+use crate::os::Condvar;
 use crate::os::{Doorbell, lock, wait_until};
 use crate::{Error, ErrorKind, Result};
 
@@ -117,7 +119,7 @@ impl Control {
             changed: Condvar::new(),
             connections: Mutex::default(),
             channel,
-            probed_at: Mutex::new(Instant::now()),
+            probed_at: Mutex::new(os::now()),
             path_test: Mutex::default(),
             family: OnceLock::new(),
             watchers: Mutex::default(),
@@ -328,7 +330,7 @@ impl Control {
         let (alarms, round) = (knowledge.alarms(), knowledge.round());
         let output = change(&mut knowledge);
         if knowledge.round() != round {
-            *lock(&self.probed_at) = Instant::now();
+            *lock(&self.probed_at) = os::now();
         }
         let mut first_failure = None;
         if knowledge.alarms() != alarms {
@@ -351,7 +353,7 @@ impl Control {
 
     pub(super) fn own_progress(&self) -> OwnProgress {
         let awaited = self.progress.awaited.load(Ordering::Relaxed).checked_sub(1);
-        let is_lost = |(peer, since): (usize, Instant)| Some(peer) == awaited && since.elapsed() > LARGE_PACKET_DELAY;
+        let is_lost = |(peer, since): (usize, Instant)| Some(peer) == awaited && os::now() - since > LARGE_PACKET_DELAY;
         OwnProgress {
             entered: self.progress.entered.load(Ordering::Relaxed),
             completed: self.completed(),
@@ -393,7 +395,7 @@ impl Control {
         timeout: Duration,
         ready: impl FnMut(&mut Knowledge) -> bool,
     ) -> MutexGuard<'_, Knowledge> {
-        wait_until(&self.changed, self.knowledge(), timeout, ready)
+        wait_until(&self.changed, &self.knowledge, timeout, ready)
     }
 
     /// For reading. Changes go through [`update`](Self::update).

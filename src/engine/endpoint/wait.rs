@@ -5,7 +5,6 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
-use std::thread;
 use std::time::Duration;
 
 use super::exchange::Exchange;
@@ -87,7 +86,7 @@ impl Exchange<'_> {
         }
         let stall = self.review(stall)?;
         if stall.waited < YIELDING {
-            thread::yield_now();
+            os::yield_now();
         } else if !stall.is_armed {
             // The caller makes one more attempt before we sleep, as the protocol needs.
             self.set_sleeping(true);
@@ -232,16 +231,18 @@ pub fn drive_together(mut operations: Vec<Pin<Box<dyn Future<Output = Result<()>
         // No one wakeup serves all the endpoints, so a long wait naps, for a small part of its length so far.
         if woken.0.swap(false, Ordering::Relaxed) {
             nap = Duration::ZERO;
-            thread::yield_now();
+            os::yield_now();
         } else {
             nap = (nap + nap / 16).clamp(YIELDING / 16, Duration::from_millis(10));
-            thread::sleep(nap);
+            os::sleep(nap);
         }
     }
 }
 
 #[cfg(all(test, target_os = "linux", not(nccl_stub_portable)))]
 mod tests {
+    use std::thread;
+
     use rustix::thread::{CpuSet, sched_setaffinity};
 
     use super::*;

@@ -1,8 +1,9 @@
 //! What a waiting rank sleeps on, and what its peers and its own control channel wake it with.
 
-use std::sync::{Condvar, Mutex};
+use std::sync::Mutex;
 use std::time::Duration;
 
+use crate::os::Condvar;
 pub(crate) use crate::os::PollList;
 use crate::os::{Doorbell, Interest, lock, wait_until};
 
@@ -33,9 +34,7 @@ impl Wakeup {
     /// Sleeps until it is woken, one of `sockets` is ready or `timeout` has passed.
     pub fn sleep(&self, poller: &mut PollList, sockets: impl Iterator<Item = Interest>, timeout: Duration) {
         match self {
-            Self::Threads { is_woken, waking } => {
-                *wait_until(waking, lock(is_woken), timeout, |is_woken| *is_woken) = false
-            }
+            Self::Threads { is_woken, waking } => *wait_until(waking, is_woken, timeout, |is_woken| *is_woken) = false,
             Self::Polled(doorbell) => {
                 if poller.wait([doorbell.interest()].into_iter().chain(sockets), timeout) {
                     doorbell.silence();

@@ -1,0 +1,107 @@
+//! Sockets on the pretend network.
+
+use std::any::Any;
+use std::io::{self, ErrorKind, IoSlice};
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use super::io_errors::closed;
+use super::poller::Interest;
+use super::simulated::descriptors::{Fd, Object};
+use super::simulated::kernel::{self, Kernel, with_kernel};
+use super::simulated::network::{Addresses, KeepAlive};
+
+#[derive(Debug)]
+pub(crate) struct Socket(pub(super) Fd);
+
+fn system_call<T>(call: impl FnOnce(&mut Kernel) -> T) -> T {
+    kernel::preempt();
+    with_kernel(call)
+}
+
+impl Socket {
+    pub fn listen(address: SocketAddr) -> io::Result<Self> {
+        system_call(|kernel| kernel.listen(address)).map(Self)
+    }
+
+    /// A pretend host has one address that others can reach.
+    pub fn accept_only_at(&mut self, _addresses: &[IpAddr]) {}
+
+    pub fn accept(&self) -> io::Result<Self> {
+        system_call(|kernel| kernel.accept(self.0)).map(Self)
+    }
+
+    pub fn dial(address: SocketAddr) -> io::Result<Self> {
+        system_call(|kernel| kernel.dial(address)).map(Self)
+    }
+
+    pub fn connected(&self) -> io::Result<()> {
+        system_call(|kernel| kernel.connected(self.0))
+    }
+
+    pub fn local(&self) -> io::Result<SocketAddr> {
+        let address = with_kernel(|kernel| match &kernel.descriptors.table[self.0].object {
+            Object::Listener(listener) => listener.address,
+            _ => kernel.stream(self.0).addresses.map(|addresses| addresses.local),
+        });
+        address.ok_or(ErrorKind::Unsupported.into())
+    }
+
+    pub fn peer(&self) -> io::Result<SocketAddr> {
+        let Addresses { peer, .. } =
+            with_kernel(|kernel| kernel.stream(self.0).addresses).ok_or(ErrorKind::Unsupported)?;
+        Ok(peer)
+    }
+
+    pub fn set_tcp_nodelay(&self, _is_prompt: bool) -> io::Result<()> {
+        Ok(())
+    }
+
+    pub fn stop_pacing(&self) {}
+
+    pub fn keep_alive(&self, period: Duration, limit: Duration) -> io::Result<()> {
+        with_kernel(|kernel| kernel.set_keep_alive(self.0, KeepAlive { period, limit, limits_sending: false }));
+        Ok(())
+    }
+
+    pub fn watch_host(&self, period: Duration, limit: Duration) -> io::Result<()> {
+        with_kernel(|kernel| kernel.set_keep_alive(self.0, KeepAlive { period, limit, limits_sending: true }));
+        Ok(())
+    }
+
+    pub fn is_encrypted(&self) -> bool {
+        false
+    }
+
+    pub fn write(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        system_call(|kernel| kernel.write(self.0, parts))
+    }
+
+    pub fn read(&self, head: &mut [u8], tail: &mut [u8]) -> io::Result<usize> {
+        match system_call(|kernel| kernel.read(self.0, head, tail))? {
+            0 => Err(closed()),
+            read => Ok(read),
+        }
+    }
+
+    pub fn interest(&self, is_writing: bool) -> Interest {
+        Interest { fd: self.0, is_writing }
+    }
+
+    /// Passes `parcel` to the other end of a local socket, where a real one passes descriptors.
+    pub(super) fn send_parcel(&self, parcel: impl Any) -> io::Result<()> {
+        system_call(|kernel| kernel.pass(self.0, Box::new(parcel)))
+    }
+
+    pub(super) fn receive_parcel<T: Any>(&self) -> io::Result<T> {
+        self.read(&mut [0], &mut [])?;
+        let parcel = with_kernel(|kernel| kernel.stream(self.0).parcels.pop_front()).ok_or_else(closed)?;
+        parcel.downcast().map(|parcel| *parcel).map_err(|_| closed())
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        system_call(|kernel| kernel.close(self.0));
+    }
+}

@@ -1,0 +1,210 @@
+//! Judges a run's history by what `docs/failures.md` and `docs/membership.md` promise.
+//!
+//! Wrong results, the memory bound and hangs are caught as the job runs.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use nccl_stub::ErrorKind;
+
+use crate::faults::Kind;
+use crate::history::{Activity, Event, Failure, History};
+use crate::scenario::{Recovery, Scenario};
+
+/// How soon a death shows, beside the time that the news spends on the network.
+const DEATH_SHOWS: Duration = Duration::from_millis(250);
+/// How soon after the deadline a stopped or idle rank is named.
+const INQUIRY: Duration = Duration::from_secs(1);
+
+/// What the faults so far have done.
+#[derive(Default)]
+struct Damage {
+    /// The faults that are not harmless, each with its time.
+    faults: Vec<(Duration, Kind)>,
+    has_harmless_fault: bool,
+    /// The ranks that may be named as lost or late, and left out.
+    lost: BTreeSet<usize>,
+    /// Those of them that were not seen to die, and so count against a majority.
+    silent: BTreeSet<usize>,
+    /// The ranks that may be named as one end of a broken connection.
+    reset: BTreeSet<usize>,
+    aborted: BTreeSet<usize>,
+    /// The ranks that have closed or shrunk some communicator.
+    withdrawn: BTreeSet<usize>,
+    /// When a rank last finished anything.
+    progressed_at: Duration,
+}
+
+pub fn check(scenario: &Scenario, history: &History) -> Result<(), String> {
+    let mut damage = Damage::default();
+    for (time, event) in history {
+        match event {
+            Event::Struck(kind) => damage.add(scenario, *time, *kind),
+            Event::Failed(failure) => {
+                let verdict = damage.judge(scenario, history, *time, failure);
+                verdict.map_err(|why| format!("{why}: rank {} got {:?}", failure.rank, failure.error))?;
+                // A rank that cannot join or recover exits, and is then missed like any other.
+                if matches!(failure.activity, Activity::Join | Activity::Recovery) {
+                    damage.lost.insert(failure.rank);
+                }
+            }
+            Event::Withdrew { rank } => _ = damage.withdrawn.insert(*rank),
+            Event::Ended { rank, .. } => _ = damage.lost.insert(*rank),
+            Event::Recovered { members, .. } => {
+                damage.progressed_at = *time;
+                if let Some(rank) =
+                    (0..scenario.ranks).find(|rank| !members.contains(rank) && !damage.lost.contains(rank))
+                {
+                    return Err(format!("a healthy rank was left out: rank {rank} is not in {members:?}"));
+                }
+            }
+            Event::Progressed { .. } | Event::Resumed { .. } | Event::Restarted { .. } => damage.progressed_at = *time,
+        }
+    }
+    check_lists(history)
+}
+
+impl Damage {
+    fn add(&mut self, scenario: &Scenario, time: Duration, kind: Kind) {
+        if kind.is_harmless() {
+            self.has_harmless_fault = true;
+            return;
+        }
+        self.faults.push((time, kind));
+        let silenced: Vec<_> = match kind {
+            Kind::Pause { .. } | Kind::Suspend | Kind::Outage { .. } => vec![],
+            Kind::Kill { rank } => {
+                self.lost.insert(rank);
+                // Another host sees only a reset if the process had unread data, and only a close through a proxy.
+                // A firewall or a proxy can do either by itself.
+                if scenario.hosts.len() > 1 { vec![rank] } else { vec![] }
+            }
+            Kind::Abort { rank } => {
+                self.aborted.insert(rank);
+                vec![]
+            }
+            Kind::Reset { first, second } => {
+                self.reset.extend([first, second]);
+                vec![]
+            }
+            Kind::Stop { rank } | Kind::Idle { rank } => vec![rank],
+            Kind::Cut { first, second, .. } => scenario.ranks_on(first).chain(scenario.ranks_on(second)).collect(),
+            Kind::Partition { .. } => (0..scenario.ranks).collect(),
+            Kind::Vanish { host } => scenario.ranks_on(host).collect(),
+        };
+        self.lost.extend(&silenced);
+        self.silent.extend(silenced);
+    }
+
+    fn judge(&self, scenario: &Scenario, history: &History, time: Duration, failure: &Failure) -> Result<(), String> {
+        let message = failure.error.to_string();
+        if self.faults.is_empty() {
+            return Err("a correct program failed with no fault".into());
+        }
+        if message.contains("deadlock") {
+            return Err("a correct program was told that it deadlocked".into());
+        }
+        if failure.activity == Activity::StrayCall {
+            return Ok(());
+        }
+        if !self.explains(failure) {
+            return Err("a healthy rank was blamed".into());
+        }
+        let may_lack_majority =
+            scenario.hosts.len() > 1 && 2 * self.silent.len() + self.lost.len() - self.silent.len() >= scenario.ranks;
+        match failure.activity {
+            Activity::Recovery if !self.silent.contains(&failure.rank) && !may_lack_majority => {
+                Err("a healthy rank could not recover".into())
+            }
+            Activity::Join => check_replacement(scenario, history, time, failure),
+            Activity::Call => self.check_delay(scenario, time, failure),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether what the error says of a rank is true.
+    fn explains(&self, failure: &Failure) -> bool {
+        let Some(rank) = failure.blamed() else {
+            // It speaks of a rank outside the communicator, or of a rendezvous.
+            return !self.lost.is_empty() || failure.activity == Activity::Join;
+        };
+        match failure.error.kind() {
+            ErrorKind::RankLost if failure.error.to_string().contains("connection between") => {
+                self.lost.contains(&rank) || self.reset.contains(&rank)
+            }
+            ErrorKind::RankLost if failure.activity == Activity::Join => {
+                self.lost.contains(&rank) || self.reset.contains(&rank)
+            }
+            ErrorKind::RankLost | ErrorKind::Timeout => self.lost.contains(&rank),
+            ErrorKind::RankLeft => self.withdrawn.contains(&rank),
+            ErrorKind::Aborted => self.aborted.contains(&rank) || self.withdrawn.contains(&rank),
+            _ => false,
+        }
+    }
+
+    /// The times are promised for a single fault.
+    fn check_delay(&self, scenario: &Scenario, time: Duration, failure: &Failure) -> Result<(), String> {
+        let (&[(struck, kind)], false) = (&self.faults[..], self.has_harmless_fault) else { return Ok(()) };
+        let holds = |rank| failure.members.contains(&rank);
+        let holds_host = |host| scenario.ranks_on(host).any(holds);
+        let since = struck.max(failure.began);
+        let due = match kind {
+            Kind::Kill { rank } if holds(rank) => since + DEATH_SHOWS + 4 * scenario.round_trip(),
+            Kind::Vanish { host } if holds_host(host) => since + scenario.host_timeout,
+            Kind::Partition { .. } | Kind::Cut { .. } => since.max(self.progressed_at) + scenario.host_timeout,
+            // A rank that was still moving data half-way through a wait earns its waiters one more timeout.
+            Kind::Stop { .. } | Kind::Idle { .. } => {
+                since.max(self.progressed_at + scenario.timeout / 2) + scenario.timeout + INQUIRY
+            }
+            _ => return Ok(()),
+        };
+        if time > due { Err(format!("the fault showed {:?} later than promised", time - due)) } else { Ok(()) }
+    }
+}
+
+/// A replacement waits in its join until it is admitted or its own timeout has passed.
+fn check_replacement(scenario: &Scenario, history: &History, time: Duration, failure: &Failure) -> Result<(), String> {
+    let is_restart = |event: &Event| matches!(*event, Event::Restarted { rank } if rank == failure.rank);
+    let is_replacement = history.iter().any(|(at, event)| *at <= failure.began && is_restart(event));
+    let has_job = history.iter().any(|(at, event)| *at <= failure.began && matches!(event, Event::Progressed { .. }));
+    let is_early = time < failure.began + scenario.timeout;
+    if scenario.recovery == Recovery::Replace && is_replacement && has_job && is_early {
+        return Err("a replacement was failed before its timeout".into());
+    }
+    Ok(())
+}
+
+/// Ranks that hold each other as members hold one list, and only one list of a generation does any work.
+fn check_lists(history: &History) -> Result<(), String> {
+    let mut held = Vec::new();
+    let mut working: Vec<&Vec<usize>> = Vec::new();
+    let mut restarted = BTreeSet::new();
+    for (_, event) in history {
+        match event {
+            Event::Recovered { rank, generation, members } if !restarted.contains(rank) => {
+                held.push((rank, generation, members));
+            }
+            Event::Restarted { rank } => _ = restarted.insert(rank),
+            Event::Resumed { members, .. } => working.push(members),
+            _ => {}
+        }
+    }
+    for &(rank, generation, members) in &held {
+        let differs = |&&(other, its_generation, theirs): &&(&usize, &usize, &Vec<usize>)| {
+            its_generation == generation && members.contains(other) && theirs.contains(rank) && theirs != members
+        };
+        if let Some((other, _, theirs)) = held.iter().find(differs) {
+            return Err(format!("two lists: rank {rank} holds {members:?}, and rank {other} holds {theirs:?}"));
+        }
+    }
+    working.dedup();
+    for first in &working {
+        if let Some(second) = working.iter().find(|second| first.iter().all(|rank| !second.contains(rank))) {
+            // One job's lists can be disjoint only if replacements came between them.
+            if restarted.is_empty() {
+                return Err(format!("the job went on as two: {first:?} and {second:?}"));
+            }
+        }
+    }
+    Ok(())
+}

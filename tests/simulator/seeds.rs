@@ -1,0 +1,83 @@
+//! Runs a range of seeds, and reports those that fail.
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::panic::{self, AssertUnwindSafe};
+use std::process::ExitCode;
+use std::rc::Rc;
+use std::time::Instant;
+
+use nccl_stub::simulated;
+
+use crate::job::Job;
+use crate::scenario::Scenario;
+use crate::{checks, memory};
+
+const USAGE: &str = "usage: scripts/simulate [SEED | FIRST..END] [--keep-going]";
+/// One seed in this many is run twice, to show that it replays.
+const REPLAYED: u64 = 200;
+
+thread_local!(static LAST_PANIC: RefCell<String> = const { RefCell::new(String::new()) });
+
+pub fn run() -> ExitCode {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let keeps_going = arguments.get(1).is_some_and(|flag| flag == "--keep-going");
+    let Some(seeds) = arguments.first().and_then(|text| parse(text)) else {
+        eprintln!("{USAGE}");
+        return ExitCode::FAILURE;
+    };
+    memory::prepare();
+    panic::set_hook(Box::new(|panic| LAST_PANIC.set(panic.to_string())));
+
+    let began = Instant::now();
+    let is_single = seeds.end == seeds.start + 1;
+    let mut passed = 0;
+    let mut failed = 0;
+    for seed in seeds {
+        match try_seed(seed, is_single) {
+            Ok(()) => passed += 1,
+            Err(cause) => {
+                println!("seed {seed} failed: {}", cause.replace('\n', " "));
+                failed += 1;
+                if !keeps_going {
+                    println!("`scripts/simulate {seed}` replays it");
+                    break;
+                }
+            }
+        }
+    }
+    println!("the seeds took {:.1} s", began.elapsed().as_secs_f64());
+    println!("simulator: {passed} passed, {failed} failed");
+    if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn parse(text: &str) -> Option<Range<u64>> {
+    match text.split_once("..") {
+        Some((first, end)) => Some(first.parse().ok()?..end.parse().ok()?),
+        None => text.parse().ok().map(|seed| seed..seed + 1),
+    }
+}
+
+fn try_seed(seed: u64, tells_all: bool) -> Result<(), String> {
+    let (job, turns) = simulate(seed, tells_all)?;
+    checks::check(&job.scenario, &job.history.borrow())?;
+    if seed.is_multiple_of(REPLAYED) && simulate(seed, false)?.1 != turns {
+        return Err("a second run took another course".into());
+    }
+    Ok(())
+}
+
+/// Returns the job once it has ended, and how many turns its threads took.
+fn simulate(seed: u64, tells_all: bool) -> Result<(Rc<Job>, u64), String> {
+    let scenario = Scenario::new(seed);
+    if tells_all {
+        println!("{scenario}");
+    }
+    memory::reset();
+    let schedule = scenario.schedule;
+    let job = Job::new(scenario, tells_all);
+    let conductor = job.clone();
+    let run = AssertUnwindSafe(|| simulated::run(schedule, move || conductor.conduct()));
+    let turns = panic::catch_unwind(run).map_err(|_| LAST_PANIC.take())?;
+    Ok((job, turns))
+}
