@@ -17,7 +17,7 @@ const USAGE: &str = "usage: scripts/simulate [SEED | FIRST..END] [--keep-going]"
 /// One seed in this many is run twice, to show that it replays.
 const REPLAYED: u64 = 200;
 
-thread_local!(static LAST_PANIC: RefCell<String> = const { RefCell::new(String::new()) });
+thread_local!(static FIRST_PANIC: RefCell<Option<String>> = const { RefCell::new(None) });
 
 pub fn run() -> ExitCode {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
@@ -27,7 +27,7 @@ pub fn run() -> ExitCode {
         return ExitCode::FAILURE;
     };
     memory::prepare();
-    panic::set_hook(Box::new(|panic| LAST_PANIC.set(panic.to_string())));
+    panic::set_hook(Box::new(|panic| FIRST_PANIC.with_borrow_mut(|first| _ = first.get_or_insert(panic.to_string()))));
 
     let began = Instant::now();
     let is_single = seeds.end == seeds.start + 1;
@@ -78,6 +78,7 @@ fn simulate(seed: u64, tells_all: bool) -> Result<(Rc<Job>, u64), String> {
     let job = Job::new(scenario, tells_all);
     let conductor = job.clone();
     let run = AssertUnwindSafe(|| simulated::run(schedule, move || conductor.conduct()));
-    let turns = panic::catch_unwind(run).map_err(|_| LAST_PANIC.take())?;
-    Ok((job, turns))
+    let turns = panic::catch_unwind(run).unwrap_or_default();
+    // The library catches a panic in a request, so the run may have gone on.
+    FIRST_PANIC.take().map_or(Ok((job, turns)), Err)
 }
