@@ -4,6 +4,7 @@ import ctypes
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +67,11 @@ def reduce_on_the_device(packages):
         assert_array_equal(values.get(), [1, 3, 5])
         comm.start(lambda group: group.all_gather(values, gathered)).wait()
         assert_array_equal(gathered.get(), [1, 3, 5] * 2)
+        refusal = pytest.raises(InvalidArgumentError, match="overlap") if comm.backend == "nccl" else nullcontext()
+        with refusal, comm.group() as group:
+            group.all_reduce_in_place(values)
+            group.all_gather(values, gathered)
+        assert_array_equal(gathered.get(), [1, 3, 5] * 2 if comm.backend == "nccl" else [2, 6, 10] * 2)
         with pytest.raises(InvalidArgumentError, match=f"on CUDA device 5, but .* device={comm.device}"):
             comm.all_reduce_in_place(DeviceArray(np.ones(1), 5))
         with Communicator.local(1)[0] as alone, pytest.raises(InvalidArgumentError, match="no device"):

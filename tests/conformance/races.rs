@@ -112,7 +112,10 @@ fn a_callbacks_collective_cannot_overtake_a_request() {
     let (release, gate) = mpsc::channel();
     let (sender, outcome) = mpsc::channel();
     let same = comm.clone();
-    let held = comm[0].start(gate, |_, gate| Ok(gate.recv_timeout(DEADLINE).unwrap()));
+    let held = comm[0].start(gate, |_, gate| {
+        let () = gate.recv_timeout(DEADLINE).unwrap();
+        Ok(())
+    });
     held.on_done(move |_| sender.send(SUM(&same[0])).unwrap());
     let later = comm[0].start_all_reduce([1u64], Op::Sum);
     let peers = comm[1].start_all_reduce([1u64], Op::Sum);
