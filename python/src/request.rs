@@ -62,6 +62,8 @@ impl Request {
         let outcome = started.wait_in_place();
         if started.is_done() {
             *lock(&self.state) = State::Awaited(outcome.clone());
+            // The last waiter takes the arrays out, or the background thread would hold them a moment longer.
+            drop(Arc::into_inner(started).map(Started::wait));
         }
         outcome
     }
