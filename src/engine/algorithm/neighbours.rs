@@ -47,8 +47,8 @@ impl<'a> Neighbours<'a> {
 
     /// Whether all of them can reach each other's buffers on `side`.
     pub fn reach(&self, side: Side) -> bool {
-        let own = self.locations.get(self.task.world.rank)[side as usize].window;
-        own != 0 && self.locations.all().all(|each| each[side as usize].window == own)
+        let own = self.locations.get(self.task.world.rank)[side as usize].window();
+        own != 0 && self.locations.all().all(|each| each[side as usize].window() == own)
     }
 
     /// Whether any has one buffer for both sides.

@@ -39,15 +39,35 @@ pub struct Registration(Weak<Sharing>, u64);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Location {
-    /// The window's number, or 0 if peers cannot reach the buffer.
-    pub window: u64,
     offset: u64,
-    len: u64,
+    /// The window's number above the length, so that a call's two locations fit in a message's own cache line.
+    window_and_len: u64,
 }
 
 impl Location {
+    const LEN_BITS: u32 = 40;
+    /// Stands for the whole process among threads.
+    const LAST_WINDOW: u64 = u64::MAX >> Self::LEN_BITS;
+
+    /// A buffer whose length or window does not fit is out of reach, and so takes the ordinary path.
+    fn new(window: u64, offset: usize, len: usize) -> Self {
+        if window > Self::LAST_WINDOW || len as u64 >> Self::LEN_BITS != 0 {
+            return Self::default();
+        }
+        Self { offset: offset as u64, window_and_len: window << Self::LEN_BITS | len as u64 }
+    }
+
+    /// The window's number, or 0 if peers cannot reach the buffer.
+    pub fn window(self) -> u64 {
+        self.window_and_len >> Self::LEN_BITS
+    }
+
+    fn len(self) -> usize {
+        (self.window_and_len & ((1 << Self::LEN_BITS) - 1)) as usize
+    }
+
     pub fn starts_with(self, other: Self) -> bool {
-        self.window == other.window && self.offset == other.offset
+        self.window() == other.window() && self.offset == other.offset
     }
 }
 
@@ -107,10 +127,10 @@ impl Exposure<'_> {
         let (window, start) = match &self.windows[side as usize] {
             _ if span.on_device() => return Location::default(),
             Some(window) => (window.number, window.own.addresses().start),
-            None if self.gate.is_some() => (u64::MAX, 0),
+            None if self.gate.is_some() => (Location::LAST_WINDOW, 0),
             None => return Location::default(),
         };
-        Location { window, offset: (span.address() - start) as u64, len: span.len() as u64 }
+        Location::new(window, span.address() - start, span.len())
     }
 
     /// Opens the way to the peers' buffers. Among threads, it fails once any has revoked its own.
@@ -150,12 +170,11 @@ impl Access<'_> {
     /// `rank` published `location` for this call. A receive buffer alone is written, and no byte while another rank uses it.
     #[inline]
     pub unsafe fn peer(&self, rank: usize, side: Side, location: Location) -> SpanMut<'_> {
-        let len = location.len as usize;
+        let len = location.len();
         let segment = || self.windows[side as usize].as_ref()?.peers[rank].as_ref();
         // SAFETY: the caller's promise. A thread that fails closes the gate.
         unsafe {
             match &self.pass {
-                _ if location.window == 0 => SpanMut::EMPTY,
                 Some(pass) => pass.span(location.offset as usize, len),
                 None => segment().map_or(SpanMut::EMPTY, |each| each.span().part(location.offset as usize, len)),
             }
