@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use std::{env, mem, thread};
 
 use nccl_stub::abi::{CommConfig, NcclId, OpCode, RawComm, RawStream, RedOp, ResultCode, Table, TypeCode};
-use nccl_stub::cudarc::driver::{CudaContext, DevicePtr};
+use nccl_stub::cudarc::driver::DevicePtr;
 use nccl_stub::stub::Mode;
 use nccl_stub::{Backend, Communicator, Config, DataType, NcclStub, Op, UniqueId};
 
@@ -112,7 +112,8 @@ fn median(mut times: Vec<Duration>) -> f64 {
 /// How soon each drop-in's all-reduce returns and how soon its result is there, on the slower rank: with calls close
 /// together, and after a pause in which threads fall asleep.
 fn compare(id: &UniqueId, rank: usize, ranks: usize, drop_ins: &[String]) -> Result {
-    let (stream, comm) = (CudaContext::new(0)?.new_stream()?, Communicator::join(id, rank, ranks, Config::new())?);
+    let (stream, comm) =
+        (nccl_stub::cuda_context(0)?.new_stream()?, Communicator::join(id, rank, ranks, Config::new())?);
     let contenders = drop_ins.iter().map(|path| Raw::join(path.as_ref(), &comm, true)).collect::<Result<Vec<_>>>()?;
     let say = |line: String| (rank == 0).then(|| println!("{line}"));
     for (pause, sizes) in [(0, &[3, 10, 14, 15, 16, 18, 20, 21, 22, 24, 27][..]), (3, &[3, 16, 20])] {
@@ -143,7 +144,7 @@ fn compare(id: &UniqueId, rank: usize, ranks: usize, drop_ins: &[String]) -> Res
 }
 
 fn measure(id: &UniqueId, rank: usize, ranks: usize) -> Result {
-    let (stream, config) = (CudaContext::new(0)?.new_stream()?, Config::new().device(0));
+    let (stream, config) = (nccl_stub::cuda_context(0)?.new_stream()?, Config::new().device(0));
     let comm = Communicator::join(id, rank, ranks, config.clone().backend(Backend::Nccl))?;
     let second_id = String::from_utf8(comm.broadcast_bytes(UniqueId::new()?.to_string().as_bytes(), 0)?)?;
     let staged = Communicator::join(&second_id.parse()?, rank, ranks, config.clone().backend(Backend::Cpu))?;

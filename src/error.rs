@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 use std::io;
 use std::sync::Arc;
 
+use nccl_stub_loader::abi::ResultCode;
 use serde::{Deserialize, Serialize};
 
 /// The result of every fallible call in this crate.
@@ -70,6 +71,8 @@ struct Details {
     kind: ErrorKind,
     rank: Option<usize>,
     message: String,
+    /// What a call through NCCL's interface returned, in the process that made it.
+    result_code: Option<ResultCode>,
 }
 
 impl Error {
@@ -83,10 +86,29 @@ impl Error {
         self.0.rank
     }
 
+    /// The error as an `ncclResult_t`: the code that the library returned, or else the one that stands for its kind.
+    pub fn result_code(&self) -> ResultCode {
+        use ErrorKind::*;
+        self.0.result_code.unwrap_or(match self.kind() {
+            InvalidArgument => ResultCode::INVALID_ARGUMENT,
+            InvalidConfig | Mismatch | Protocol | LimitExceeded => ResultCode::INVALID_USAGE,
+            Aborted | RankLost | RankLeft => ResultCode::REMOTE_ERROR,
+            Timeout => ResultCode::TIMEOUT,
+            Unavailable | System => ResultCode::SYSTEM_ERROR,
+            Cuda => ResultCode::UNHANDLED_CUDA_ERROR,
+            Nccl => ResultCode::INTERNAL_ERROR,
+        })
+    }
+
+    pub(crate) fn with_result_code(mut self, code: ResultCode) -> Self {
+        Arc::make_mut(&mut self.0).result_code = Some(code);
+        self
+    }
+
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
         let message = message.to_string();
-        Self(Arc::new(Details { kind, rank: None, message }))
+        Self(Arc::new(Details { kind, rank: None, message, result_code: None }))
     }
 
     /// An error that reads "rank N" followed by `predicate`.
@@ -170,7 +192,7 @@ impl From<&Error> for WireError {
 impl From<WireError> for Error {
     fn from(WireError { kind, rank, message }: WireError) -> Self {
         let kind = *ErrorKind::ALL.get(usize::from(kind)).unwrap_or(&ErrorKind::Protocol);
-        Self(Arc::new(Details { kind, rank, message }))
+        Self(Arc::new(Details { kind, rank, message, result_code: None }))
     }
 }
 

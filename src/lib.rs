@@ -48,6 +48,9 @@ pub use comm::{
     launched_ranks, local_rank,
 };
 pub use config::{Backend, Config, Order, Transport};
+#[cfg(feature = "cuda")]
+pub use cuda::cuda_context;
+pub use cuda::device_count;
 pub use engine::UniqueId;
 pub use error::{Error, ErrorKind, Result};
 pub use nccl::stub;

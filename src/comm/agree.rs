@@ -1,12 +1,10 @@
 //! Checks that all ranks hold one value.
 
-use std::any::type_name;
-
 use rmpv::Value;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-use super::Communicator;
+use super::{Communicator, objects};
 use crate::{Error, ErrorKind, Result};
 
 /// A mismatch shows at most this many values, characters of each, and runs of ranks, so that peers get all of it.
@@ -79,11 +77,8 @@ impl Communicator {
 }
 
 fn written<T: Serialize + ?Sized>(name: &str, value: &T) -> Result<String> {
-    let refused = |cause: &dyn std::fmt::Display| {
-        Error::argument(format_args!("agree: cannot encode {name}, a {}: {cause}", type_name::<T>()))
-    };
-    let bytes = rmp_serde::to_vec_named(value).map_err(|cause| refused(&cause))?;
-    let value = rmpv::decode::read_value(&mut &bytes[..]).map_err(|cause| refused(&cause))?;
+    let bytes = objects::encode(value).map_err(|error| error.context(format_args!("agree on {name}")))?;
+    let value = rmpv::decode::read_value(&mut &bytes[..]).map_err(Error::argument)?;
     Ok(text_of(&value))
 }
 

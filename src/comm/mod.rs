@@ -24,6 +24,7 @@ mod refusals;
 mod request;
 mod shared_buffer;
 mod stats;
+mod stub_calls;
 mod table;
 mod unsized_data;
 mod unsized_rooted;
@@ -49,6 +50,7 @@ pub use reducer::Reducer;
 pub use request::{Request, RequestError};
 pub use shared_buffer::SharedBuffer;
 pub use stats::{CallStats, Stats};
+pub use stub_calls::Calls;
 pub use table::Real;
 pub use value::Value;
 
@@ -73,6 +75,7 @@ const DROP_GRACE: Duration = Duration::from_secs(5);
 ///
 /// A panic that leaves a call fails the communicator. Dropping the communicator tells the peers that this rank has
 /// left, or during a panic, that it has aborted.
+#[must_use = "dropping a communicator tells its peers that this rank has left"]
 pub struct Communicator {
     dispatcher: Arc<Dispatcher>,
     account: Account,

@@ -1,10 +1,11 @@
 //! The little of the CUDA driver that collectives need, loaded at run time.
 //!
-//! cudarc is not used here, because it panics where the driver is absent. Without the `nccl` feature
+//! The calls do not go through cudarc, because it panics where the driver is absent. Without the `nccl` feature
 //! everything fails as `Unavailable`, so callers need no `cfg`.
 #![allow(unsafe_code)]
 
 mod context;
+mod devices;
 mod driver;
 mod gates;
 mod graph;
@@ -16,11 +17,14 @@ mod stream;
 mod wait;
 
 pub(crate) use context::{Context, current_device};
+#[cfg(feature = "cuda")]
+pub use devices::cuda_context;
+pub use devices::device_count;
 pub(crate) use driver::{has_driver, probe};
 pub(crate) use gates::{Gates, Signal};
 pub(crate) use graph::{Capture, call_from_stream, ignore_captures, refuse_capture};
 pub(crate) use memory::{DeviceMemory, copy, copy_with_host};
 pub(crate) use place::{Locator, Place};
 pub(crate) use staging::stager;
-pub(crate) use stream::{Event, finish};
+pub(crate) use stream::{Event, Watch, finish};
 pub(crate) use wait::{poll_until, release, within};

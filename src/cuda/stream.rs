@@ -1,7 +1,7 @@
 //! Streams and events: ordering them, and waiting for them under a deadline.
 
-use super::context::Context;
-use super::driver::{Handle, call};
+use super::context::{Context, current_device};
+use super::driver::{Driver, Handle, call};
 use super::wait::poll_until;
 use crate::Result;
 use crate::memory::{Patience, Span, Stream};
@@ -23,10 +23,33 @@ impl Stream {
 
 /// Waits for all the work that is on `stream`. `buffer` says which device a default stream is of.
 pub(crate) fn finish(stream: Stream, buffer: Span, patience: Patience<'_>) -> Result<()> {
-    let context = Context::of_stream(stream, buffer, None)?;
-    let (driver, _entered) = (context.driver, context.enter()?);
-    // SAFETY: the stream is the caller's to vouch for.
-    poll_until(patience, || driver.is_ready("cuStreamQuery", unsafe { (driver.cuStreamQuery)(stream.0) }))
+    let watch = Watch { stream, context: Some(Context::of_stream(stream, buffer, None)?) };
+    poll_until(patience, || watch.is_idle())
+}
+
+/// Asks a stream whether it has finished.
+pub(crate) struct Watch {
+    stream: Stream,
+    /// `None` where there is no GPU, and so no work on a default stream.
+    context: Option<Context>,
+}
+
+impl Watch {
+    /// On a thread with no context, a default stream is that of `device`.
+    pub fn new(stream: Stream, device: usize) -> Result<Self> {
+        let context = match current_device() {
+            None if stream.is_default() => Driver::if_loaded().and_then(|_| Context::primary(device).ok()),
+            _ => Some(Context::of_stream(stream, Span::EMPTY, None)?),
+        };
+        Ok(Self { stream, context })
+    }
+
+    pub fn is_idle(&self) -> Result<bool> {
+        let Some(context) = &self.context else { return Ok(true) };
+        let _entered = context.enter()?;
+        // SAFETY: the stream is the caller's to vouch for.
+        context.driver.is_ready("cuStreamQuery", unsafe { (context.driver.cuStreamQuery)(self.stream.0) })
+    }
 }
 
 /// A point in a stream's work. One that was never recorded counts as reached.

@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::sync::Arc;
 
-use nccl_stub::cudarc::driver::{CudaContext, CudaStream};
+use nccl_stub::cudarc::driver::CudaStream;
 use nccl_stub::{Backend, Communicator, Config, Result, UniqueId};
 
 use super::fakes;
@@ -80,5 +80,5 @@ impl Place {
 }
 
 pub fn new_stream(device: usize) -> Arc<CudaStream> {
-    CudaContext::new(device).unwrap().new_stream().unwrap()
+    nccl_stub::cuda_context(device).unwrap().new_stream().unwrap()
 }

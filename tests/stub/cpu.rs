@@ -3,7 +3,7 @@
 use std::time::Duration;
 use std::{ptr, thread};
 
-use nccl_stub::stub::{CommHandle, Mode, NcclId, RedOp, Status};
+use nccl_stub::stub::{CommHandle, Mode, NcclId, RedOp, ResultCode, Status};
 use nccl_stub::{Backend, Config, DataType, ErrorKind, NcclStub, Result};
 
 use crate::common::process::DEADLINE;
@@ -77,6 +77,61 @@ fn a_wait_that_timed_out_can_be_repeated() {
     assert_eq!(stub.busy_wait(&first, Duration::from_millis(20)).unwrap_err().kind(), ErrorKind::Timeout);
     let _second = stub.comm_init_rank(2, &id, 1).unwrap();
     stub.busy_wait(&first, Duration::MAX).unwrap();
+}
+
+/// Three non-blocking ranks of one communicator, ready for calls.
+fn non_blocking(stub: &NcclStub) -> [CommHandle; 3] {
+    let id = stub.get_unique_id().unwrap();
+    let comms = [0, 1, 2].map(|rank| stub.comm_init_rank_config(3, &id, rank, Mode::NonBlocking).unwrap());
+    comms.iter().for_each(|comm| stub.busy_wait(comm, DEADLINE).unwrap());
+    comms
+}
+
+fn start_barrier(stub: &NcclStub, comm: &CommHandle) {
+    let value = ptr::from_mut(Box::leak(Box::new(1_i32))).cast();
+    // SAFETY: the value is never freed.
+    let _ = unsafe { stub.all_reduce(value, value, 1, DataType::I32, RedOp::SUM, comm, STREAM) }.unwrap();
+}
+
+#[test]
+fn a_wait_that_times_out_names_the_late_rank_and_so_does_the_abort() {
+    let stub = stub(Config::new().timeout(DEADLINE));
+    let comms = non_blocking(&stub);
+    start_barrier(&stub, &comms[0]);
+    start_barrier(&stub, &comms[2]);
+    let error = stub.busy_wait(&comms[0], Duration::from_millis(500)).unwrap_err();
+    assert_eq!((error.kind(), error.rank(), error.result_code()), (ErrorKind::Timeout, Some(1), ResultCode::TIMEOUT));
+    assert!(error.to_string().contains("has not called collective 1 (timed out after 500ms)"), "{error}");
+    stub.comm_abort(&comms[0]).unwrap();
+    let told = stub.busy_wait(&comms[2], DEADLINE).unwrap_err();
+    assert_eq!((told.kind(), told.rank()), (ErrorKind::Timeout, Some(1)), "{told}");
+}
+
+#[test]
+fn a_rank_that_was_late_and_has_come_is_not_blamed_for_a_later_abort() {
+    let stub = stub(Config::new().timeout(DEADLINE));
+    let comms = non_blocking(&stub);
+    start_barrier(&stub, &comms[0]);
+    start_barrier(&stub, &comms[2]);
+    assert_eq!(stub.busy_wait(&comms[0], Duration::from_millis(500)).unwrap_err().rank(), Some(1));
+    start_barrier(&stub, &comms[1]);
+    for comm in &comms {
+        // SAFETY: it is the default stream.
+        unsafe { stub.wait_for_stream(comm, STREAM, DEADLINE) }.unwrap();
+    }
+    start_barrier(&stub, &comms[2]);
+    stub.comm_abort(&comms[0]).unwrap();
+    let told = stub.busy_wait(&comms[2], DEADLINE).unwrap_err();
+    assert_eq!((told.kind(), told.rank()), (ErrorKind::Aborted, Some(0)), "{told}");
+    assert_eq!(told.result_code(), ResultCode::REMOTE_ERROR);
+}
+
+#[test]
+fn a_group_carries_the_callers_own_error() {
+    let stub = stub(Config::new());
+    let outcome = stub.try_group(|| -> Result<i32, Box<dyn std::error::Error>> { Ok("x".parse()?) });
+    assert!(outcome.unwrap_err().is::<std::num::ParseIntError>());
+    assert!(stub.group_end().is_err());
 }
 
 #[test]

@@ -6,3 +6,5 @@ mod cpu;
 #[cfg(all(feature = "nccl", target_os = "linux"))]
 mod nccl;
 mod tour;
+#[cfg(all(feature = "cuda", target_os = "linux"))]
+mod typed;

@@ -5,7 +5,7 @@ use std::sync::Barrier;
 use std::time::Duration;
 use std::{ptr, thread};
 
-use nccl_stub::stub::{CommHandle, Mode, NcclId, RedOp, Status};
+use nccl_stub::stub::{CommHandle, Mode, NcclId, RawComm, RedOp, Status};
 use nccl_stub::{Backend, Config, DataType, ErrorKind, NcclStub, Result};
 
 use crate::common::fakes::{self, function, nccl_count};
@@ -176,12 +176,24 @@ fn failures_carry_the_call_the_code_and_the_warning() {
     let Some(stub) = with_fakes(&variables) else { return };
     let comm = ready(&stub);
     let error = reduce(&stub, &comm).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Nccl);
+    assert_eq!((error.kind(), error.result_code().0), (ErrorKind::Nccl, 42));
     let text = error.to_string();
     assert!(text.starts_with("ncclAllReduce failed with code 42") && text.ends_with("was told to fail"), "{text}");
 
     let child = stub.comm_split(&comm, Some(0), 0).unwrap().unwrap();
     assert!(stub.busy_wait(&child, DEADLINE).unwrap_err().to_string().contains("code 6"));
+}
+
+#[test]
+fn the_raw_handle_is_the_librarys_own_until_it_is_closed() {
+    let Some(stub) = with_fakes(&[]) else { return };
+    let comm = ready(&stub);
+    // SAFETY: this is the function's signature.
+    let count: extern "C" fn(RawComm, &mut i32) -> i32 = unsafe { function("libnccl.so.2", "ncclCommCount") };
+    let mut ranks = 0;
+    assert_eq!((count(comm.as_raw().unwrap(), &mut ranks), ranks), (0, 1));
+    stub.comm_abort(&comm).unwrap();
+    assert_eq!(comm.as_raw().unwrap_err().kind(), ErrorKind::Aborted);
 }
 
 #[test]

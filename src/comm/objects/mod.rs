@@ -102,7 +102,7 @@ impl Communicator {
     }
 }
 
-fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>> {
+pub(super) fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>> {
     encode::to_bytes(value)
         .map_err(|cause| Error::argument(format_args!("cannot encode a {}: {cause}", type_name::<T>())))
 }

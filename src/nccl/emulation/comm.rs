@@ -38,12 +38,29 @@ pub(super) struct Comm {
     failure: Mutex<Option<Failure>>,
     /// Keeps a stop from missing an engine that arrives at the same time.
     stopping: Mutex<()>,
+    lateness: Mutex<Option<Lateness>>,
+}
+
+/// What a caller's wait that timed out has found.
+struct Lateness {
+    error: Error,
+    /// The engine's headway then. Once that has grown, the late rank has come.
+    headway: u64,
 }
 
 impl Comm {
     pub fn new(is_blocking: bool, device: usize) -> Arc<Self> {
-        let (resources, executor, ends, failure, stopping) = Default::default();
-        Arc::new(Self { is_blocking, device, resources, executor, ends, queue: Queue::new(), failure, stopping })
+        Arc::new(Self {
+            is_blocking,
+            device,
+            resources: Mutex::default(),
+            executor: OnceLock::new(),
+            ends: AtomicU8::new(0),
+            queue: Queue::new(),
+            failure: Mutex::default(),
+            stopping: Mutex::default(),
+            lateness: Mutex::default(),
+        })
     }
 
     /// Every rank does this at once.
@@ -152,6 +169,15 @@ impl Comm {
         lock(&self.failure).get_or_insert_with(|| failure.clone());
     }
 
+    /// Who holds up the present call, after a wait of `timeout` for it. A stop that follows is put down to that rank.
+    pub fn late_rank(&self, timeout: Duration) -> Option<Error> {
+        let control = &self.joined()?.control;
+        let headway = control.headway();
+        let error = control.late_rank(timeout)?;
+        *lock(&self.lateness) = Some(Lateness { error: error.clone(), headway });
+        Some(error)
+    }
+
     /// Stops the work, and leaves a communicator that can only be split, shrunk or freed.
     pub fn revoke(&self, reason: &str) -> Outcome {
         self.engine()?;
@@ -172,7 +198,12 @@ impl Comm {
         const GRACE: Duration = Duration::from_secs(5);
         let stopping = lock(&self.stopping);
         if let Some(engine) = self.joined() {
-            engine.abort(reason);
+            match lock(&self.lateness).take() {
+                Some(late) if late.headway == engine.control.headway() && !engine.is_inherited() => {
+                    engine.control.fail(late.error);
+                }
+                _ => engine.abort(reason),
+            }
         }
         drop(stopping);
         let overdue = || Error::new(ErrorKind::Timeout, format_args!("its background work still runs after {GRACE:?}"));

@@ -1,11 +1,13 @@
 //! The entry points that ask about a communicator, or end it.
 
 use std::ffi::c_int;
+use std::time::Duration;
 
 use super::arguments::answer;
 use super::comm::{Comm, End, in_progress};
 use super::handles;
 use super::outcome::{DONE, Failure, Outcome};
+use crate::Error;
 use crate::nccl::abi::{RawComm, ResultCode};
 use crate::operation::World;
 
@@ -36,6 +38,11 @@ pub(super) unsafe fn comm_get_async_error(comm: RawComm, state: *mut ResultCode)
     let code = handles::find(comm)?.state().inspect_err(Failure::remember).unwrap_or_else(|failure| failure.code);
     // SAFETY: the caller vouches for the pointer.
     unsafe { answer(state, || Ok(code)) }
+}
+
+/// Who holds up the work of `comm`, after a wait of `timeout` for it. NCCL's interface has no such call.
+pub(crate) fn late_rank(comm: RawComm, timeout: Duration) -> Option<Error> {
+    handles::find(comm).ok()?.late_rank(timeout)
 }
 
 pub(super) fn comm_finalize(comm: RawComm) -> Outcome {

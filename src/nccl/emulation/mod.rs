@@ -20,6 +20,7 @@ mod resources;
 mod transfer;
 
 pub(crate) use joining::with_settings;
+pub(crate) use lifecycle::late_rank;
 pub(crate) use outcome::last_error;
 
 /// The CPU table's functions, under the names that [`nccl_entry_points`](crate::nccl_entry_points) gives them.

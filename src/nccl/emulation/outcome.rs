@@ -58,17 +58,7 @@ impl Failure {
 impl From<Error> for Failure {
     #[cold]
     fn from(error: Error) -> Self {
-        use ErrorKind::*;
-        let code = match error.kind() {
-            InvalidArgument => ResultCode::INVALID_ARGUMENT,
-            InvalidConfig | Mismatch | Protocol | LimitExceeded => ResultCode::INVALID_USAGE,
-            Aborted | RankLost | RankLeft => ResultCode::REMOTE_ERROR,
-            Timeout => ResultCode::TIMEOUT,
-            Unavailable | System => ResultCode::SYSTEM_ERROR,
-            Cuda => ResultCode::UNHANDLED_CUDA_ERROR,
-            Nccl => ResultCode::INTERNAL_ERROR,
-        };
-        Self { code, error }
+        Self { code: error.result_code(), error }
     }
 }
 

@@ -13,6 +13,7 @@ use crate::{Backend, Error, ErrorKind, Result};
 /// How a call that did not fail ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[must_use = "the work may be in progress: busy_wait for the communicator before using it or its buffers"]
 pub enum Status {
     /// The work is done, or for device buffers, it is on the stream.
     Success,
@@ -47,7 +48,7 @@ impl Entries {
         match code {
             ResultCode::SUCCESS => Ok(Status::Success),
             ResultCode::IN_PROGRESS => Ok(Status::InProgress),
-            _ => Err(self.failure(name, code)),
+            _ => Err(self.failure(name, code).with_result_code(code)),
         }
     }
 

@@ -14,8 +14,9 @@ use super::group;
 use crate::cuda::{poll_until, within};
 use crate::memory::Patience;
 use crate::nccl::abi::{RawComm, ResultCode};
+use crate::nccl::emulation;
 use crate::os::{self, Birthplace, thread_token};
-use crate::{Error, ErrorKind, Result};
+use crate::{Backend, Error, ErrorKind, Result};
 
 /// How long an abort is waited for before its thread is left behind. A healthy one takes about half a second.
 pub(crate) const ABORT_GRACE: Duration = Duration::from_secs(5);
@@ -25,6 +26,7 @@ pub(crate) const ABORT_GRACE: Duration = Duration::from_secs(5);
 /// Clones refer to the same communicator, and stay safe to use after it is aborted or destroyed: calls then
 /// fail without reaching the library. Dropping the last clone aborts a communicator that is still open.
 #[derive(Clone)]
+#[must_use = "dropping the last clone aborts the communicator"]
 pub struct CommHandle(Arc<Owner>);
 
 /// Separate from the gate, so that a thread that is stuck in abort does not count as a user.
@@ -63,6 +65,19 @@ impl CommHandle {
     /// Whether an abort has begun. Work that was on a stream then ends with undefined data, so ask after waiting.
     pub fn is_aborted(&self) -> bool {
         self.gate().life.load(Acquire) == ABORTED
+    }
+
+    /// The library's own `ncclComm_t`, for calls that [`NcclStub`](super::NcclStub) lacks. It fails if the communicator
+    /// is closed, or has no handle yet.
+    ///
+    /// Calls on it are not guarded: it is freed by an abort or a destroy on any thread, and when the last clone is
+    /// dropped. On the CPU backend it is no handle of NVIDIA's, and must not be given to their library.
+    pub fn as_raw(&self) -> Result<RawComm> {
+        self.gate().check_open()?;
+        match self.gate().raw() {
+            RawComm::NULL => Err(Error::argument("the communicator is not ready: busy_wait for it first")),
+            raw => Ok(raw),
+        }
     }
 
     #[inline]
@@ -195,6 +210,17 @@ impl Gate {
             raw => self.entries.async_status(raw),
         };
         self.check_open().and(status)
+    }
+
+    /// Who holds up the communicator's work, after a wait of `timeout` for it. Only the CPU backend can tell.
+    pub fn late_rank(&self, timeout: Duration) -> Option<Error> {
+        if self.entries.report.backend != Backend::Cpu {
+            return None;
+        }
+        match &self.parent {
+            Some(parent) if !self.left_parent.load(Relaxed) => parent.late_rank(timeout),
+            _ => emulation::late_rank(self.raw(), timeout),
+        }
     }
 
     pub fn abort(self: &Arc<Self>) -> Result<()> {

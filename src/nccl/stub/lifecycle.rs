@@ -7,8 +7,6 @@ use std::sync::atomic::AtomicPtr;
 use std::time::Duration;
 
 use super::{CommHandle, NcclStub, Status, group, integer, present};
-use crate::cuda::poll_until;
-use crate::memory::Patience;
 use crate::nccl::abi::{CommConfig, NcclId, RawComm, ResultCode, SHRINK_ABORT, SPLIT_NO_COLOR};
 use crate::operation::World;
 use crate::{Backend, Error, Result};
@@ -163,23 +161,6 @@ impl NcclStub {
     /// another thread is inside a call on `comm`, the answer is [`Status::InProgress`].
     pub fn comm_get_async_error(&self, comm: &CommHandle) -> Result<Status> {
         self.own(comm)?.poll()
-    }
-
-    /// Waits until the communicator is no longer [in progress](Status::InProgress). It does not wait for a stream.
-    ///
-    /// A timeout leaves the communicator as it is: wait again, or abort it. An abort ends the wait at once.
-    /// Inside an open group it is refused, since nothing is started until the group ends.
-    pub fn busy_wait(&self, comm: &CommHandle, timeout: Duration) -> Result<()> {
-        if group::is_open() {
-            return Err(Error::argument("busy_wait cannot be called while this thread has a group open: end it first"));
-        }
-        self.busy_wait_with(comm, &self.0.patience(timeout, "a communicator that is still in progress"))
-    }
-
-    /// Like [`busy_wait`](Self::busy_wait), for as long as `patience` lasts.
-    pub(crate) fn busy_wait_with(&self, comm: &CommHandle, patience: Patience<'_>) -> Result<()> {
-        let state = self.own(comm)?;
-        poll_until(patience, || Ok(state.poll()? == Status::Success))
     }
 
     /// Flushes the communicator's work. Follow it with [`busy_wait`](Self::busy_wait) and

@@ -10,6 +10,7 @@ mod handle;
 mod lifecycle;
 mod operations;
 mod report;
+mod waits;
 
 use std::ffi::c_int;
 use std::fmt;
@@ -27,6 +28,7 @@ pub use self::handle::CommHandle;
 use self::handle::Gate;
 pub use self::lifecycle::Mode;
 pub use self::report::Report;
+pub use crate::comm::Calls;
 use crate::config::Settings;
 use crate::engine::UniqueId;
 pub use crate::nccl::abi::RedOp;
@@ -40,22 +42,22 @@ use crate::{Backend, Config, Error, ErrorKind, Result};
 /// entry point the library lacks fails as [`ErrorKind::Unavailable`].
 ///
 /// ```
-/// use nccl_stub::stub::{RawStream, RedOp};
+/// use nccl_stub::stub::{RawStream, RedOp, Status};
 /// use nccl_stub::{Backend, Config, DataType, NcclStub};
 ///
 /// // With NCCL as the backend the calls are the same, and the buffers are on the GPU.
 /// let stub = NcclStub::new(&Config::new().backend(Backend::Cpu))?;
 /// let comms = stub.comm_init_all(&[0, 1])?;
 /// let mut values = [1.0_f32, 2.0];
-/// stub.group(|| {
+/// let ((), status) = stub.group(|| {
 ///     for (value, comm) in values.iter_mut().zip(&comms) {
 ///         let buffer = std::ptr::from_mut(value).cast();
 ///         // SAFETY: each buffer holds one f32, and is left alone until the group has ended.
-///         unsafe { stub.all_reduce(buffer, buffer, 1, DataType::F32, RedOp::SUM, comm, RawStream::DEFAULT)? };
+///         let _ = unsafe { stub.all_reduce(buffer, buffer, 1, DataType::F32, RedOp::SUM, comm, RawStream::DEFAULT)? };
 ///     }
 ///     Ok(())
 /// })?;
-/// assert_eq!(values, [3.0, 3.0]);
+/// assert_eq!((status, values), (Status::Success, [3.0, 3.0]));
 /// # Ok::<(), nccl_stub::Error>(())
 /// ```
 #[derive(Clone)]
@@ -180,4 +182,5 @@ const _: () = {
     const fn is_shareable<T: Send + Sync + Clone>() {}
     is_shareable::<NcclStub>();
     is_shareable::<CommHandle>();
+    is_shareable::<RawStream>();
 };

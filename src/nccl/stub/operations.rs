@@ -5,7 +5,7 @@ use std::ptr;
 
 use super::{CommHandle, NcclStub, Status, group, integer, present};
 use crate::nccl::abi::{OpCode, RawStream, RedOp, Residence, TypeCode};
-use crate::{DataType, Result};
+use crate::{DataType, Error, Result};
 
 /// Declares the methods that take buffers. They differ only in which arguments they pass on.
 macro_rules! transfers {
@@ -79,6 +79,11 @@ impl NcclStub {
     /// result with the end's status. The group is ended however `calls` is left, by `?` or by a panic, and that starts
     /// the calls that were queued by then. So their buffers must outlive this call, and not only the closure.
     pub fn group<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<(T, Status)> {
+        self.try_group(calls)
+    }
+
+    /// [`group`](Self::group), for `calls` that fail with the caller's own error type.
+    pub fn try_group<T, E: From<Error>>(&self, calls: impl FnOnce() -> Result<T, E>) -> Result<(T, Status), E> {
         self.group_start()?;
         let ender = scopeguard::guard((), |()| _ = self.group_end());
         let made = calls();
