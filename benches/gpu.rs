@@ -177,7 +177,8 @@ fn measure(id: &UniqueId, rank: usize, ranks: usize) -> Result {
             let handle = stub.comm_init_rank_config(1, &stub.get_unique_id()?, 0, Mode::Blocking)?;
             // SAFETY: the buffer outlives the work.
             let mut through_stub = || unsafe {
-                stub.all_reduce(address, address, count, DataType::F32, RedOp::SUM, &handle, raw_stream).unwrap();
+                let _ =
+                    stub.all_reduce(address, address, count, DataType::F32, RedOp::SUM, &handle, raw_stream).unwrap();
             };
             let [raw, stub] =
                 race(&comm, 101, 1000, [&mut || blocking.sum(address, count, raw_stream), &mut through_stub]);

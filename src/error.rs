@@ -59,6 +59,25 @@ impl ErrorKind {
         Self::Nccl,
         Self::Cuda,
     ];
+
+    /// The kind as Python's exceptions give it, such as `rank_lost`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::InvalidArgument => "invalid_argument",
+            Self::InvalidConfig => "invalid_config",
+            Self::Unavailable => "unavailable",
+            Self::Timeout => "timeout",
+            Self::Aborted => "aborted",
+            Self::RankLost => "rank_lost",
+            Self::RankLeft => "rank_left",
+            Self::Mismatch => "mismatch",
+            Self::LimitExceeded => "limit_exceeded",
+            Self::Protocol => "protocol",
+            Self::System => "system",
+            Self::Nccl => "nccl",
+            Self::Cuda => "cuda",
+        }
+    }
 }
 
 /// A failure: its [kind](Self::kind), the [rank](Self::rank) at fault, and a message with the cause.

@@ -20,6 +20,7 @@
 //! | `nccl` (default) | Loading NCCL and the CUDA driver at run time. Without it the same API runs on the CPU |
 //! | `cuda` | cudarc's buffers as arguments. It needs no CUDA toolkit to build, and no driver to run |
 //! | `encrypt` | Encryption of TCP connections, in pure Rust |
+//! | `pyo3` | The `python` module, for an extension that embeds the crate |
 //! | `cli` | The `nccl-stub` command |
 
 #![deny(unsafe_code)]
@@ -38,10 +39,14 @@ mod memory;
 mod nccl;
 mod operation;
 mod os;
+#[cfg(feature = "pyo3")]
+pub mod python;
 mod reduce;
 mod types;
 mod warning;
 
+#[doc(hidden)]
+pub use comm::hand_off;
 pub use comm::{
     Allocate, Batch, Buffer, BufferMut, CallStats, Communicator, Dynamic, FixedPoint, Group, Kernel, Key, Labelled,
     Operands, RawBuffer, RawBufferMut, Real, Reducer, Request, RequestError, SharedBuffer, Stats, Value,
@@ -65,6 +70,7 @@ pub use os::simulated;
 pub use stub::NcclStub;
 pub use types::{DataType, Element, Op};
 
+/// Its derives need `#[bytemuck(crate = "nccl_stub::bytemuck")]` in a crate that does not depend on it itself.
 pub use bytemuck;
 #[cfg(feature = "cuda")]
 pub use cudarc;

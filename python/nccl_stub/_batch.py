@@ -32,14 +32,16 @@ class Batch:
         self._comm = comm
         # Re-entrant, because a signal handler may add a call while its thread is adding one.
         self._lock = RLock()
-        self._entries: dict[int | str, object] | None = None
+        self._entries: dict[object, object] | None = None
 
-    def all_reduce_in_place(self, key: SupportsIndex | str, buffer: Array, op: Op = "sum") -> None:
-        """Adds an all-reduce of `buffer`, which is read when the block ends. `7` and `"7"` are different keys."""
-        if not isinstance(key, str):
-            if not hasattr(key, "__index__"):
-                raise TypeError(f"batch: the key is of type {type(key).__name__}: expected an integer or text")
-            key = key.__index__()
+    def all_reduce_in_place(
+        self, key: SupportsIndex | str | tuple[SupportsIndex | str, ...], buffer: Array, op: Op = "sum"
+    ) -> None:
+        """Adds an all-reduce of `buffer`, which is read when the block ends.
+
+        A key is an integer, text, or a tuple of them, such as `(node, feature)`. `7` and `"7"` are different keys.
+        """
+        key = tuple(map(_plain, key)) if isinstance(key, tuple) else _plain(key)
         operation = self._comm.prepare("all_reduce_in_place", (buffer, op))
         with self._lock:
             if self._entries is None:
@@ -60,3 +62,13 @@ class Batch:
             self._comm.run_batch(list(entries.items()))
         else:
             self._comm.abandon()
+
+
+def _plain(key: SupportsIndex | str) -> int | str:
+    if isinstance(key, str):
+        return key
+    if not hasattr(key, "__index__"):
+        raise TypeError(
+            f"batch: the key is of type {type(key).__name__}: expected an integer or text, or a tuple of them"
+        )
+    return key.__index__()

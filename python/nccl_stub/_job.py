@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from . import _native
+from . import _hand_off, _native
 from ._communicator import Communicator
 from ._errors import Error, InvalidArgumentError
 from ._id import UniqueId
@@ -42,7 +42,7 @@ class RankTask:
     def run(self, *args: Any, is_cancelled: Callable[[], bool] = bool) -> Any:
         own_interrupt = self.config.get("interrupt") or bool
         config = self.config | {"interrupt": lambda: is_cancelled() or own_interrupt()}
-        with Communicator.join(*self.place, **config) as comm:
+        with Communicator.join(*self.place, **config) as comm, _hand_off.running(comm):
             return self.function(comm, *args)
 
 

@@ -68,6 +68,34 @@ class WholeTable:
         """
         return _native.roc_auc(self._native, _column("scores", scores), _column("labels", labels), _weights(weights))
 
+    def all_gather_arrays(self, array: Any) -> list[Any]:
+        """Returns every rank's NumPy `array`, in rank order. Only their first dimensions may differ."""
+        own = self._agree_on_rows("all_gather_arrays", array)
+        return [_like(own, data) for data in self._native.all_gather_bytes(own.tobytes())]
+
+    def gather_arrays(self, array: Any, root: int = 0) -> list[Any] | None:
+        """Like `all_gather_arrays`, with the result at `root` and None elsewhere."""
+        own = self._agree_on_rows("gather_arrays", array)
+        gathered = self._native.gather_bytes(own.tobytes(), root)
+        return None if gathered is None else [_like(own, data) for data in gathered]
+
+    def _agree_on_rows(self, method: str, array: Any) -> Any:
+        import numpy
+
+        own = numpy.asarray(array)
+        if own.dtype.hasobject or isinstance(array, numpy.ma.MaskedArray):
+            raise TypeError(f"{method}: the array holds objects or a mask: use the method for objects")
+        if own.ndim == 0 or 0 in (own.itemsize, *own.shape[1:]):
+            raise InvalidArgumentError(f"{method}: the array has the shape {own.shape}: expected rows of some size")
+        _native.agree(self._native, f"the rows of {method}", f"{own.dtype} of shape {own.shape[1:]}")
+        return own
+
+
+def _like(array: Any, data: bytes) -> Any:
+    import numpy
+
+    return numpy.frombuffer(bytearray(data), array.dtype).reshape(-1, *array.shape[1:])
+
 
 def _is_number(value: Any) -> bool:
     return not hasattr(value, "__iter__") or getattr(value, "shape", None) == ()

@@ -31,8 +31,14 @@ def warn_if_in_task() -> None:
         )
 
 
+def is_dask_task() -> bool:
+    """Whether this very thread runs a task of Dask's. A worker runs unrelated ones side by side."""
+    worker = sys.modules.get("distributed.worker")
+    return worker is not None and getattr(worker.thread_state, "key", None) is not None
+
+
 def _engine() -> str | None:
-    if (worker := sys.modules.get("distributed.worker")) and getattr(worker.thread_state, "key", None) is not None:
+    if is_dask_task():
         return "Dask"
     ray = sys.modules.get("ray")
     if ray and ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE:

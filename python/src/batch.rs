@@ -2,6 +2,7 @@
 
 use nccl_stub::{Communicator, Key, Result};
 use pyo3::prelude::*;
+use pyo3::types::{PyString, PyTuple};
 
 use crate::error::{integer, refusal};
 use crate::operation::Operation;
@@ -15,11 +16,7 @@ impl Entries {
             let [low, high] = places.map(|place| &entries[place].0);
             return Err(refusal(py, format_args!("batch: the arrays of keys {low:?} and {high:?} overlap")));
         }
-        let key = |key: &Bound<'_, PyAny>| match key.cast::<pyo3::types::PyString>() {
-            Ok(text) => text.to_str().map(Key::from),
-            Err(_) => integer::<i128>("the key", key).map(Key::from),
-        };
-        entries.into_iter().map(|(name, each)| Ok((key(&name)?, each))).collect::<PyResult<_>>().map(Self)
+        entries.into_iter().map(|(name, each)| Ok((key_of(&name)?, each))).collect::<PyResult<_>>().map(Self)
     }
 
     pub fn must_be_awaited(&self) -> bool {
@@ -33,5 +30,16 @@ impl Entries {
             batch.all_reduce_in_place(key.clone(), buffer, operation.get().op)?;
         }
         batch.finish()
+    }
+}
+
+fn key_of(key: &Bound<'_, PyAny>) -> PyResult<Key> {
+    let single = |key: &Bound<'_, PyAny>| match key.cast::<PyString>() {
+        Ok(text) => text.to_str().map(Key::from),
+        Err(_) => integer::<i128>("the key", key).map(Key::from),
+    };
+    match key.cast::<PyTuple>() {
+        Ok(parts) => parts.iter().map(|part| single(&part)).collect(),
+        Err(_) => single(key),
     }
 }

@@ -25,18 +25,9 @@ pub fn refusal(py: Python<'_>, message: impl Display) -> PyErr {
 #[cold]
 pub fn exception(py: Python<'_>, kind: ErrorKind, rank: Option<usize>, message: impl Display) -> PyErr {
     let class = if kind == ErrorKind::InvalidArgument { "InvalidArgumentError" } else { "Error" };
-    let arguments = (message.to_string(), snake_case(&format!("{kind:?}")), rank);
+    let arguments = (message.to_string(), kind.name(), rank);
     let made = py.import("nccl_stub._errors").and_then(|errors| errors.call_method1(class, arguments));
     made.map_or_else(|failure| failure, PyErr::from_value)
-}
-
-fn snake_case(name: &str) -> String {
-    let mut words = String::new();
-    for letter in name.chars() {
-        words.extend((letter.is_uppercase() && !words.is_empty()).then_some('_'));
-        words.push(letter.to_ascii_lowercase());
-    }
-    words
 }
 
 /// An integer argument. One that does not fit is refused by name, where Python would only say that it overflows.

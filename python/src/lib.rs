@@ -9,6 +9,7 @@ mod communicator;
 mod config;
 mod dlpack;
 mod error;
+mod hand_off;
 mod lightgbm;
 mod logging;
 mod operation;
@@ -31,6 +32,8 @@ mod _native {
     use crate::config::{Config, check_id, new_id, parse_id};
     use crate::error::OrRaise;
     #[pymodule_export]
+    use crate::hand_off::{adopt_guest, offer_to_guest};
+    #[pymodule_export]
     use crate::lightgbm::{
         LightgbmDraws, attach_lightgbm, begin_lightgbm_round, detach_lightgbm, end_lightgbm_round, follow_lightgbm,
         set_lightgbm_starting_score,
@@ -44,6 +47,9 @@ mod _native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_export]
+    const HAND_OFF_PROTOCOL: u32 = nccl_stub::hand_off::PROTOCOL;
 
     #[pyfunction]
     fn local_rank(py: Python<'_>) -> PyResult<Option<usize>> {

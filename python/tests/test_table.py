@@ -140,3 +140,27 @@ def test_a_rank_knows_its_place():
 
     cores = Communicator.local(1)[0].core_share
     assert on_threads(2, place) == [(2, max(cores // 2, 1), [1, 0])] * 2
+
+
+def test_arrays_of_unknown_lengths_are_gathered():
+    arrays = [np.arange(6, dtype="f4").reshape(3, 2), np.empty((0, 2), "f4"), np.ones((2, 5), "f4").T]
+
+    def gather(comm):
+        np.testing.assert_equal(comm.all_gather_arrays(arrays[comm.rank]), arrays)
+        np.testing.assert_equal(comm.gather_arrays(arrays[comm.rank], 1), arrays if comm.rank == 1 else None)
+        return comm.all_gather_arrays(np.zeros(1, ["f4", "i4"][comm.rank % 2]))
+
+    for error in outcomes(3, gather):
+        assert "ranks 0, 2 have float32 of shape (); rank 1 has int32" in str(error)
+
+
+def test_a_batch_takes_tuples_as_keys():
+    def run(comm):
+        counts = np.arange(4).reshape(2, 2, 1)
+        keys = [(node, np.int8(feature)) for node in range(2) for feature in range(2)]
+        with comm.batch() as batch:
+            for key in keys[:: 1 - 2 * comm.rank]:
+                batch.all_reduce_in_place(key, counts[key])
+        return counts.ravel().tolist()
+
+    assert on_threads(2, run) == [[0, 2, 4, 6]] * 2

@@ -11,40 +11,43 @@ use crate::operation::{Displaced, Task};
 use crate::{Op, Result};
 
 macro_rules! collectives {
-    ($receiver:ty, $reducer:ty $(, $borrow:lifetime)?) => {
+    ($receiver:ty, $reducer:ty, [$($bound:tt)*] $(, $borrow:lifetime)?) => {
         /// Reduces every rank's `send`, element by element, into every rank's `recv` of the same length.
         #[inline]
         pub fn all_reduce<B, R>(self: $receiver, send: &$($borrow)? B, recv: &$($borrow)? mut R, op: $reducer) -> Result<()>
-        where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized {
-            self.submit_reduction(Prepared::new(AllReduce, self.world(), send.view(), recv.view_mut(), 0)?, op)
+        where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized, $($bound)* {
+            self.submit_reduction::<B::Element, _>(Prepared::new(AllReduce, self.world(), send.view(), recv.view_mut(), 0)?, op)
         }
 
         /// [`all_reduce`](Self::all_reduce), with the result in place of the input.
         #[inline]
-        pub fn all_reduce_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, op: $reducer) -> Result<()> {
-            self.submit_reduction(Prepared::in_place(AllReduce, self.world(), buffer.view_mut(), 0)?, op)
+        pub fn all_reduce_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, op: $reducer) -> Result<()>
+        where $($bound)* {
+            self.submit_reduction::<B::Element, _>(Prepared::in_place(AllReduce, self.world(), buffer.view_mut(), 0)?, op)
         }
 
         /// Reduces every rank's `send` into `recv` at `root`. Elsewhere `recv` is not used, and may be empty.
         pub fn reduce<B, R>(self: $receiver, send: &$($borrow)? B, recv: &$($borrow)? mut R, op: $reducer, root: usize) -> Result<()>
-        where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized {
-            self.submit_reduction(Prepared::new(Reduce, self.world(), send.view(), recv.view_mut(), root)?, op)
+        where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized, $($bound)* {
+            self.submit_reduction::<B::Element, _>(Prepared::new(Reduce, self.world(), send.view(), recv.view_mut(), root)?, op)
         }
 
         /// [`reduce`](Self::reduce), with the result in place of the root's input.
-        pub fn reduce_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, op: $reducer, root: usize) -> Result<()> {
-            self.submit_reduction(Prepared::in_place(Reduce, self.world(), buffer.view_mut(), root)?, op)
+        pub fn reduce_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, op: $reducer, root: usize) -> Result<()>
+        where $($bound)* {
+            self.submit_reduction::<B::Element, _>(Prepared::in_place(Reduce, self.world(), buffer.view_mut(), root)?, op)
         }
 
         /// Reduces the `send` of this rank and of all lower ones, element by element, into `recv`. [`Op::Avg`] is refused.
         pub fn scan<B, R>(self: $receiver, send: &$($borrow)? B, recv: &$($borrow)? mut R, op: $reducer) -> Result<()>
-        where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized {
-            self.submit_reduction(Prepared::new(Scan, self.world(), send.view(), recv.view_mut(), 0)?, op)
+        where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized, $($bound)* {
+            self.submit_reduction::<B::Element, _>(Prepared::new(Scan, self.world(), send.view(), recv.view_mut(), 0)?, op)
         }
 
         /// [`scan`](Self::scan), with the result in place of the input.
-        pub fn scan_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, op: $reducer) -> Result<()> {
-            self.submit_reduction(Prepared::in_place(Scan, self.world(), buffer.view_mut(), 0)?, op)
+        pub fn scan_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, op: $reducer) -> Result<()>
+        where $($bound)* {
+            self.submit_reduction::<B::Element, _>(Prepared::in_place(Scan, self.world(), buffer.view_mut(), 0)?, op)
         }
 
         /// [`scan`](Self::scan) of the lower ranks alone. Rank 0 gets the operator's identity: zeros for a sum, ones for
@@ -85,13 +88,14 @@ macro_rules! collectives {
 
         /// Reduces every rank's `send`, which has a block for each rank, and gives each rank its block in `recv`.
         pub fn reduce_scatter<B, R>(self: $receiver, send: &$($borrow)? B, recv: &$($borrow)? mut R, op: $reducer) -> Result<()>
-        where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized {
-            self.submit_reduction(Prepared::new(ReduceScatter, self.world(), send.view(), recv.view_mut(), 0)?, op)
+        where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized, $($bound)* {
+            self.submit_reduction::<B::Element, _>(Prepared::new(ReduceScatter, self.world(), send.view(), recv.view_mut(), 0)?, op)
         }
 
         /// [`reduce_scatter`](Self::reduce_scatter), with the result in place of this rank's own block.
-        pub fn reduce_scatter_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, op: $reducer) -> Result<()> {
-            self.submit_reduction(Prepared::in_place(ReduceScatter, self.world(), buffer.view_mut(), 0)?, op)
+        pub fn reduce_scatter_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, op: $reducer) -> Result<()>
+        where $($bound)* {
+            self.submit_reduction::<B::Element, _>(Prepared::in_place(ReduceScatter, self.world(), buffer.view_mut(), 0)?, op)
         }
 
         /// Sends each rank its block of `send`, and receives each rank's into that rank's block of `recv`.
@@ -140,13 +144,14 @@ macro_rules! collectives {
 
         /// [`reduce_scatter`](Self::reduce_scatter) of uneven blocks: rank `r` receives `counts[r]` elements.
         pub fn reduce_scatter_v<B, R>(self: $receiver, send: &$($borrow)? B, recv: &$($borrow)? mut R, counts: &[usize], op: $reducer) -> Result<()>
-        where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized {
-            self.submit_reduction(Prepared::counted(ReduceScatterV, self.world(), send.view(), recv.view_mut(), counts)?, op)
+        where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized, $($bound)* {
+            self.submit_reduction::<B::Element, _>(Prepared::counted(ReduceScatterV, self.world(), send.view(), recv.view_mut(), counts)?, op)
         }
 
         /// [`reduce_scatter_v`](Self::reduce_scatter_v), with the result in place of this rank's own block.
-        pub fn reduce_scatter_v_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, counts: &[usize], op: $reducer) -> Result<()> {
-            self.submit_reduction(Prepared::counted_in_place(ReduceScatterV, self.world(), buffer.view_mut(), counts)?, op)
+        pub fn reduce_scatter_v_in_place<B: BufferMut + ?Sized>(self: $receiver, buffer: &$($borrow)? mut B, counts: &[usize], op: $reducer) -> Result<()>
+        where $($bound)* {
+            self.submit_reduction::<B::Element, _>(Prepared::counted_in_place(ReduceScatterV, self.world(), buffer.view_mut(), counts)?, op)
         }
 
         /// [`all_to_all`](Self::all_to_all) of uneven blocks. Each side lists, for each rank, its block's count and
@@ -188,12 +193,12 @@ macro_rules! collectives {
 /// Every rank makes the same collectives in the same order. A call on host buffers is done when it returns.
 /// One on device buffers is ordered on their stream, and [`synchronize`](Self::synchronize) awaits it.
 impl Communicator {
-    collectives!(&Self, impl Reducer<B::Element>);
+    collectives!(&Self, impl Reducer<B::Element>, []);
 }
 
 /// Each of these checks its arguments and adds the operation to the group.
 impl<'a> Group<'a> {
-    collectives!(&mut Self, Op, 'a);
+    collectives!(&mut Self, Op, [Op: Reducer<B::Element>], 'a);
 }
 
 impl Communicator {

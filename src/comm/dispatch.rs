@@ -3,7 +3,9 @@
 use std::sync::atomic::AtomicBool;
 
 use super::device::Device;
+use super::hand_off::Guests;
 use super::ledger::Ledger;
+use super::place::Heritage;
 use super::refusals::Refusals;
 use crate::engine::Engine;
 use crate::executor::Executor;
@@ -12,6 +14,7 @@ use crate::{Error, Result, cuda};
 
 /// What a communicator and its background requests share. The fields are dropped in this order.
 pub(super) struct Dispatcher {
+    pub guests: Guests,
     /// `None` if this rank names no device.
     pub device: Option<Device>,
     pub executor: Executor,
@@ -19,8 +22,7 @@ pub(super) struct Dispatcher {
     pub refusals: Refusals,
     /// Why the backend is what it is.
     pub reason: String,
-    /// The parent's share of the cores, in a communicator that has only some of the running ranks.
-    pub most_cores: usize,
+    pub heritage: Heritage,
     /// Whether a thread is in a call that is made of other collectives.
     pub is_composing: AtomicBool,
 }
@@ -88,6 +90,7 @@ impl Dispatcher {
 
 impl Drop for Dispatcher {
     fn drop(&mut self) {
+        self.guests.close(&self.executor.engine.control);
         self.device.iter().for_each(|device| device.close(&self.executor));
     }
 }

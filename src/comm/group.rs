@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use super::Communicator;
 use super::buffer::Guard;
 use super::prepared::Prepared;
+use super::{Communicator, Reducer};
 use crate::operation::{Reduction, Task, World};
 use crate::{Error, Op, Result};
 
@@ -77,8 +77,12 @@ impl<'a> Group<'a> {
         Ok(())
     }
 
-    pub(super) fn submit_reduction(&mut self, mut prepared: Prepared<'a>, op: Op) -> Result<()> {
-        prepared.task.reduce_with(Reduction::BuiltIn(op))?;
+    pub(super) fn submit_reduction<T, R>(&mut self, mut prepared: Prepared<'a>, op: R) -> Result<()>
+    where
+        R: Reducer<T> + Into<Op>,
+    {
+        prepared.task.call = prepared.task.call.flattened(R::LANE);
+        prepared.task.reduce_with(Reduction::BuiltIn(op.into()))?;
         self.submit(prepared)
     }
 }

@@ -7,7 +7,9 @@ use std::time::Duration;
 use super::Communicator;
 use super::device::{Device, Lineage, Parent};
 use super::dispatch::Dispatcher;
+use super::idle_ranks::IdleRanks;
 use super::ledger::Ledger;
+use super::place::Heritage;
 use crate::config::launcher;
 use crate::engine::Engine;
 use crate::executor::{Executor, Queue};
@@ -67,6 +69,8 @@ impl Communicator {
 
     /// Makes all `ranks` of a world at once, one for each thread to take.
     ///
+    /// They wait for each other, so all must run at once. A pool with fewer threads never finishes, and gets a warning.
+    ///
     /// ```
     /// use nccl_stub::{Communicator, Config, Op};
     ///
@@ -81,7 +85,10 @@ impl Communicator {
     /// });
     /// ```
     pub fn local(ranks: usize, config: Config) -> Result<Vec<Self>> {
-        let engines = Engine::local(vec![config.resolve()?; World::new(0, ranks)?.ranks])?;
+        let settings = config.resolve()?;
+        let idle = IdleRanks::new(World::new(0, ranks)?.ranks);
+        let engines = Engine::local((0..ranks).map(|rank| idle.added_to(settings.clone(), rank)).collect())?;
+        idle.watch(&engines);
         let finish = |engine| Self::from_engine(engine, Lineage::Joined);
         if !engines[0].wants_gpu {
             return engines.into_iter().map(finish).collect();
@@ -101,7 +108,9 @@ impl Communicator {
     pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
         let parent = &*self.dispatcher;
         self.setting_up(Operation::Split, || match parent.engine().split(color.map(u64::from), key)? {
-            Some(engine) => Self::with_cores(engine, Lineage::Split(self.parent()), self.core_share()).map(Some),
+            Some(engine) => {
+                Self::with_heritage(engine, Lineage::Split(self.parent()), self.heritage_of_part()).map(Some)
+            }
             None => Device::sit_out_split(self.parent()).map(|()| None),
         })
     }
@@ -111,7 +120,7 @@ impl Communicator {
         let executor = &self.dispatcher.executor;
         executor.call(&"subgroup", false, || {
             executor.catch_up()?;
-            Self::with_cores(executor.engine.regroup(ranks, true)?, Lineage::Subgroup, self.core_share())
+            Self::with_heritage(executor.engine.regroup(ranks, true)?, Lineage::Subgroup, self.heritage_of_part())
         })
     }
 
@@ -123,7 +132,11 @@ impl Communicator {
     /// apart, and a failed call may have written part of its buffers, so their first task is to agree on
     /// where to resume.
     pub fn shrink(&self) -> Result<Self> {
-        Self::with_cores(self.dispatcher.engine().shrink()?, Lineage::Shrunk(self.parent()), self.dispatcher.most_cores)
+        Self::with_heritage(
+            self.dispatcher.engine().shrink()?,
+            Lineage::Shrunk(self.parent()),
+            self.heritage_of_successor(),
+        )
     }
 
     fn parent(&self) -> Parent<'_> {
@@ -137,20 +150,24 @@ impl Communicator {
     /// Under a launcher a replacement calls [`from_env`](Self::from_env) with the lost rank's variables. Otherwise it
     /// [joins](Self::join) a new `id`, which every survivor gives here.
     pub fn replace(&self, wait: Duration, id: Option<&UniqueId>) -> Result<Self> {
-        Self::from_engine(self.dispatcher.engine().replace(wait, id)?, Lineage::Shrunk(self.parent()))
+        Self::with_heritage(
+            self.dispatcher.engine().replace(wait, id)?,
+            Lineage::Shrunk(self.parent()),
+            self.heritage_of_successor(),
+        )
     }
 
     /// Whether this communicator comes from a join in which this rank took the place of a lost one, and so lacks
     /// the state that the others have.
     pub fn is_replacement(&self) -> bool {
-        self.dispatcher.engine().is_replacement
+        self.dispatcher.engine().is_replacement || self.dispatcher.heritage.is_replacement
     }
 
     fn from_engine(engine: Engine, lineage: Lineage<'_>) -> Result<Self> {
-        Self::with_cores(engine, lineage, usize::MAX)
+        Self::with_heritage(engine, lineage, Heritage::NONE)
     }
 
-    fn with_cores(mut engine: Engine, lineage: Lineage<'_>, most_cores: usize) -> Result<Self> {
+    pub(super) fn with_heritage(mut engine: Engine, lineage: Lineage<'_>, heritage: Heritage) -> Result<Self> {
         let ledger = Ledger::new(engine.world(), engine.waits());
         let executor = Executor::new(engine, Queue::new());
         let (device, reason) = match executor.engine.wants_gpu {
@@ -165,7 +182,8 @@ impl Communicator {
                 ledger,
                 refusals: Default::default(),
                 reason,
-                most_cores,
+                heritage,
+                guests: Default::default(),
                 is_composing: false.into(),
             }),
             account,

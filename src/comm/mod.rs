@@ -11,6 +11,8 @@ mod device;
 mod dispatch;
 mod fixed_point;
 mod group;
+pub mod hand_off;
+mod idle_ranks;
 mod join;
 mod kernel;
 mod labelled;
@@ -140,7 +142,16 @@ impl Communicator {
     /// Fails the communicator on every rank, and frees any call that is blocked. Peers get `reason` (up to
     /// about 2,000 characters). Any thread may call this; only the first failure counts.
     pub fn abort(&self, reason: &str) {
-        self.dispatcher.engine().abort(reason);
+        let engine = self.dispatcher.engine();
+        if !engine.is_inherited() {
+            self.dispatcher.guests.share_failures(&engine.control);
+        }
+        engine.abort(reason);
+    }
+
+    /// Another handle with the same label, which has nothing to do when it is dropped.
+    fn view(&self) -> Self {
+        Self { dispatcher: self.dispatcher.clone(), account: self.account.clone(), is_view: true }
     }
 
     #[inline]

@@ -19,9 +19,11 @@ use crate::{DataType, Error, ErrorKind, Op, Result, Value};
 /// lower ranks than `next`. If it panics, the operation fails on every rank.
 ///
 /// ```
+/// use nccl_stub::bytemuck::{Pod, Zeroable};
 /// use nccl_stub::{Communicator, Config};
 ///
-/// #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+/// #[derive(Clone, Copy, Pod, Zeroable)]
+/// #[bytemuck(crate = "nccl_stub::bytemuck")] // Not needed if your crate depends on bytemuck itself.
 /// #[repr(C)]
 /// struct Split { gain: f32, feature: u32 }
 ///
@@ -32,8 +34,14 @@ use crate::{DataType, Error, ErrorKind, Op, Result, Value};
 /// })?;
 /// # Ok::<(), nccl_stub::Error>(())
 /// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot reduce elements of type `{T}`",
+    note = "an `Op` takes numbers and arrays of them. For a struct, give a closure `|total: &mut [{T}], next: &[{T}]|`",
+    note = "or if all its fields are of one number type, view the buffer as that with `bytemuck::cast_slice_mut`"
+)]
 pub trait Reducer<T>: sealed::Reduce<T> {}
 
+#[diagnostic::do_not_recommend]
 impl<T, R: sealed::Reduce<T>> Reducer<T> for R {}
 
 #[expect(missing_debug_implementations, reason = "public only so that a public trait can name it")]
@@ -46,6 +54,11 @@ pub(super) mod sealed {
         /// The data type that each element is a run of, where the reducer sees it so.
         const LANE: Option<crate::DataType> = None;
 
+        /// The built-in operator that this is, if it is one.
+        fn built_in(&self) -> Option<crate::Op> {
+            None
+        }
+
         /// Calls `run` with this reducer, for the rank numbered `rank`.
         fn lend(self, rank: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()>;
     }
@@ -56,6 +69,10 @@ use sealed::{Lent, Reduce};
 impl<T: Value + Pod> Reduce<T> for Op {
     const LANE: Option<DataType> = Some(T::LANE);
 
+    fn built_in(&self) -> Option<Op> {
+        Some(*self)
+    }
+
     #[inline(always)]
     fn lend(self, _: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()> {
         run(Lent(Reduction::BuiltIn(self)))
@@ -63,6 +80,10 @@ impl<T: Value + Pod> Reduce<T> for Op {
 }
 
 impl Reduce<Dynamic> for Op {
+    fn built_in(&self) -> Option<Op> {
+        Some(*self)
+    }
+
     #[inline(always)]
     fn lend(self, rank: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()> {
         Reduce::<u8>::lend(self, rank, run)

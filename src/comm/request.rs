@@ -103,7 +103,7 @@ impl Communicator {
             }
         };
         let request = Request { ticket: ticket.clone(), dispatcher, claim: claim.clone() };
-        let comm = Self { dispatcher: self.dispatcher.clone(), account: self.account.clone(), is_view: true };
+        let comm = self.view();
         executor.queue.push(Order::Strict, move || {
             // Where no core is free, waking this thread takes the caller's, and the caller has work to start first.
             os::yield_now();

@@ -43,6 +43,23 @@ impl Communicator {
         })
     }
 
+    /// Returns every rank's `array`, in rank order. The lengths may differ, and the type of the elements may not.
+    ///
+    /// Nothing is encoded, so for plain data this costs far less than [`all_gather_object`](Self::all_gather_object).
+    ///
+    /// ```
+    /// # let comm = nccl_stub::Communicator::from_env(nccl_stub::Config::new())?;
+    /// let candidates = vec![0.5f32; 3 + comm.rank()];
+    /// let all: Vec<f32> = comm.all_gather_arrays(&candidates)?.concat();
+    /// assert_eq!(all[..3], [0.5; 3]);
+    /// # Ok::<(), nccl_stub::Error>(())
+    /// ```
+    pub fn all_gather_arrays<B: Allocate + ?Sized>(&self, array: &B) -> Result<Vec<B::Owned>> {
+        self.whole(Operation::AllGatherArrays, 0, array, count(array), |call| {
+            self.swap_all(call, &vec![array; self.ranks()])
+        })
+    }
+
     /// Sends `blocks[r]` to rank `r`, and returns what each rank sent to this one, in rank order.
     pub fn all_to_all_bytes<B: Allocate<Element = u8>>(&self, blocks: &[B]) -> Result<Vec<B::Owned>> {
         self.check_blocks(Operation::AllToAllBytes, blocks)?;
@@ -240,7 +257,8 @@ impl Communicator {
 
 fn count(buffer: &(impl Read + ?Sized)) -> usize {
     let view = buffer.view();
-    view.span.len() / view.unit.size
+    // Elements of no size are refused later.
+    view.span.len().checked_div(view.unit.size).unwrap_or(0)
 }
 
 fn one<V>(rank: Option<usize>, view: impl FnOnce() -> V) -> Vec<(usize, V)> {

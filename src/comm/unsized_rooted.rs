@@ -1,4 +1,6 @@
-//! Byte strings of unknown length to and from one rank.
+//! Byte strings and arrays of unknown length to and from one rank.
+
+use bytemuck::Pod;
 
 use super::Communicator;
 use super::buffer::sealed::{Make, Read, Write};
@@ -6,13 +8,26 @@ use super::prepared::Prepared;
 use crate::operation::{self, Call, Operation, Unit};
 use crate::{Error, Result};
 
-/// Host bytes of unknown length, to and from one rank. What a call allocates is bounded by
+/// Host data of unknown length, to and from one rank. What a call allocates is bounded by
 /// [`Config::max_bytes`](crate::Config::max_bytes); past that, the communicator fails.
 impl Communicator {
     /// Returns every rank's `bytes` at `root`, in rank order, and `None` elsewhere.
     pub fn gather_bytes(&self, bytes: &[u8], root: usize) -> Result<Option<Vec<Vec<u8>>>> {
+        self.gather_as(Operation::GatherBytes, bytes, root)
+    }
+
+    /// Returns every rank's `array` at `root`, in rank order, and `None` elsewhere. The lengths may differ, and the
+    /// type of the elements may not.
+    pub fn gather_arrays<T: Pod>(&self, array: &[T], root: usize) -> Result<Option<Vec<Vec<T>>>> {
+        if size_of::<T>() == 0 {
+            return Err(Error::argument("gather_arrays: an element has 0 bytes: expected at least 1"));
+        }
+        self.gather_as(Operation::GatherArrays, array, root)
+    }
+
+    fn gather_as<T: Pod>(&self, operation: Operation, array: &[T], root: usize) -> Result<Option<Vec<Vec<T>>>> {
         let senders = if self.rank() == root { 0..self.ranks() } else { 0..0 };
-        let received = self.rooted(Operation::GatherBytes, root, &[(root, bytes)], senders)?;
+        let received = self.rooted(operation, root, &[(root, array)], senders)?;
         Ok((self.rank() == root).then_some(received))
     }
 
@@ -52,22 +67,23 @@ impl Communicator {
     }
 
     /// Sends each listed rank its block, and returns those of `senders`.
-    fn rooted(
+    fn rooted<T: Pod>(
         &self,
         operation: Operation,
         root: usize,
-        sends: &[(usize, &[u8])],
+        sends: &[(usize, &[T])],
         senders: std::ops::Range<usize>,
-    ) -> Result<Vec<Vec<u8>>> {
+    ) -> Result<Vec<Vec<T>>> {
         self.world().check("root", root).map_err(|error| error.context(operation))?;
         let lengths: Vec<_> = sends.iter().map(|(to, block)| (*to, [block.len()])).collect();
-        let call = Call::new(operation, Unit::of::<u8>(), 0).with_root(root);
-        self.in_steps(call, lengths.iter().map(|(_, [len])| len).sum(), |call| {
+        let call = Call::new(operation, Unit::of::<T>(), 0).with_root(root);
+        self.in_steps(call, lengths.iter().map(|(_, [len])| len * size_of::<T>()).sum(), |call| {
             let mut expected = vec![0; senders.len()];
             let receives = senders.clone().zip(expected.chunks_mut(1).map(Write::view_mut)).collect();
             self.pass(call, lengths.iter().map(|(to, len)| (*to, len.view())).collect(), receives)?;
             self.admit_lengths(call, senders.clone().zip(expected.iter().copied()))?;
-            let mut received = expected.into_iter().map(|len| [0u8].make(len)).collect::<Result<Vec<Vec<u8>>>>()?;
+            let mut received =
+                expected.into_iter().map(|len| [T::zeroed()].make(len)).collect::<Result<Vec<Vec<T>>>>()?;
             let receives = senders.zip(received.iter_mut().map(Write::view_mut)).collect();
             self.pass(call, sends.iter().map(|(to, block)| (*to, block.view())).collect(), receives)?;
             Ok(received)

@@ -5,8 +5,13 @@ use crate::{DataType, Element};
 /// What the built-in operators take: an [`Element`], `usize`, `isize`, `bool`, or an array of values.
 ///
 /// An array is reduced element by element. All but `bool` can also be the elements of a buffer.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is no number, `bool` or array of them, so an `Op` cannot reduce it",
+    note = "for a struct, use `all_reduce_in_place` with a closure, or `all_reduce_object`"
+)]
 pub trait Value: Copy + sealed::Encode {}
 
+#[diagnostic::do_not_recommend]
 impl<T: Copy + sealed::Encode> Value for T {}
 
 pub(super) mod sealed {

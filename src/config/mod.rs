@@ -1,6 +1,7 @@
 //! Settings: what the caller chose, and what the environment fills in.
 
 pub(crate) mod credential;
+mod hand_off;
 mod inheritance;
 pub(crate) mod launcher;
 mod nccl_conf;
@@ -14,6 +15,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use self::hand_off::Choices;
 use self::text::HostPort;
 use crate::{Error, Result};
 

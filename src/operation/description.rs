@@ -161,6 +161,8 @@ operations! {
     AllToAllBytes  "all_to_all_bytes" Listed    Listed    Movement            Name        Transfers;
     AllToAllEach   "all_to_all_each"  Listed    Listed    Movement            Type        Transfers;
     AllReduceBytes "all_reduce_bytes" Listed    Listed    Movement            Name        Transfers;
+    AllGatherArrays "all_gather_arrays" Listed  Listed    Movement            Type        Transfers;
+    GatherArrays   "gather_arrays"    One       RootEach  Movement            Type;
     GatherBytes    "gather_bytes"     One       RootEach  Movement            Name;
     ScatterBytes   "scatter_bytes"    RootEach  One       Movement            Name;
     SendBytes      "send_bytes"       One       Unused    PointToPoint        Name;

@@ -9,7 +9,7 @@ mod shadow;
 mod task;
 mod world;
 
-pub(crate) use call::{Call, Note, Unit};
+pub(crate) use call::{Call, Note, Operator, Unit};
 pub(crate) use checks::{Displaced, check_one_each};
 pub(crate) use description::{Description, Extent, Operation, Pattern, Primitive};
 pub(crate) use digest::{Hasher, digest};

@@ -5,6 +5,7 @@
 mod allocation;
 #[path = "../common/mod.rs"]
 mod common;
+mod conveniences;
 mod cpu;
 #[cfg(all(feature = "cuda", target_os = "linux"))]
 mod device;

@@ -59,7 +59,7 @@ fn a_group_of_the_stub_cannot_hold_a_call_back(rig: Rig) {
     let ((comm, stream), stub) = (place.join(), NcclStub::new(&Config::new()).unwrap());
     stub.group_start().unwrap();
     assert_eq!(reduce_and_wait(&comm, &stream).unwrap_err().kind(), ErrorKind::InvalidArgument);
-    stub.group_end().unwrap();
+    let _ = stub.group_end().unwrap();
     assert_sums(&comm, &stream);
 }
 on_rigs!(a_group_of_the_stub_cannot_hold_a_call_back on NCCL);

@@ -173,6 +173,6 @@ fn busy_wait_leaves_out_the_time_that_the_process_is_suspended() {
             scope.spawn(|| std::io::stdin().read_line(&mut String::new()).map(|_| stub.comm_init_rank(2, &id, 1)));
         println!("waiting");
         stub.busy_wait(&early, TIMEOUT).unwrap();
-        late.join().unwrap().unwrap().unwrap();
+        let _ = late.join().unwrap().unwrap().unwrap();
     });
 }

@@ -127,7 +127,7 @@ fn abort_waits_for_a_group_that_holds_the_handle() {
     let Some(stub) = with_fakes(&[]) else { return };
     let comm = ready(&stub);
     stub.group_start().unwrap();
-    reduce(&stub, &comm).unwrap();
+    let _ = reduce(&stub, &comm).unwrap();
     thread::scope(|scope| {
         scope.spawn(|| stub.comm_abort(&comm).unwrap());
         while !comm.is_aborted() {
@@ -208,7 +208,7 @@ fn an_absent_entry_point_fails_only_its_own_call() {
     let comm = ready(&stub);
     let error = stub.comm_split(&comm, None, 0).unwrap_err();
     assert_eq!((error.kind(), &*error.to_string()), (ErrorKind::Unavailable, "this NCCL library has no ncclCommSplit"));
-    reduce(&stub, &comm).unwrap();
+    let _ = reduce(&stub, &comm).unwrap();
 }
 
 #[test]
@@ -232,8 +232,8 @@ fn only_the_library_that_has_a_group_can_end_it() {
         assert!(error.to_string().contains("group open in a stub with another backend"), "{error}");
     }
     assert_eq!(nccl.comm_init_all(&[0]).unwrap_err().kind(), ErrorKind::InvalidArgument);
-    nccl.group_end().unwrap();
-    cpu.group_start().and_then(|()| cpu.group_end()).unwrap();
+    let _ = nccl.group_end().unwrap();
+    let _ = cpu.group_start().and_then(|()| cpu.group_end()).unwrap();
 }
 
 #[test]

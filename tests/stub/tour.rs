@@ -47,8 +47,8 @@ pub fn tour(stub: &NcclStub, id: &NcclId, rank: usize, mode: Mode, transfer: Tra
         check(comm, stub.scatter(send, recv, 1, I32, 2, comm, STREAM), &[20 + own]);
 
         stub.group_start().unwrap();
-        stub.send(send, 1, I32, (rank + 1) % RANKS, comm, STREAM).unwrap();
-        stub.recv(recv, 1, I32, (rank + 2) % RANKS, comm, STREAM).unwrap();
+        let _ = stub.send(send, 1, I32, (rank + 1) % RANKS, comm, STREAM).unwrap();
+        let _ = stub.recv(recv, 1, I32, (rank + 2) % RANKS, comm, STREAM).unwrap();
         check(comm, stub.group_end(), &[10 * ((own + 2) % 3)]);
 
         let scalar = ptr::from_ref(&own).cast();
@@ -75,7 +75,7 @@ pub fn tour(stub: &NcclStub, id: &NcclId, rank: usize, mode: Mode, transfer: Tra
         stub.mem_free(send).unwrap();
         stub.mem_free(recv).unwrap();
     }
-    stub.comm_finalize(comm).unwrap();
+    let _ = stub.comm_finalize(comm).unwrap();
     stub.busy_wait(comm, DEADLINE).unwrap();
     stub.comm_destroy(comm).unwrap();
     assert_eq!(stub.comm_count(comm).unwrap_err().to_string(), "the communicator was destroyed");

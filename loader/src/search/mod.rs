@@ -22,6 +22,7 @@ use crate::cuda::{self, Gpu};
 /// Where to look for NCCL, and which GPU it is for.
 #[derive(Clone, Debug, Default)]
 #[must_use]
+#[cfg_attr(not(all(feature = "load", target_os = "linux")), allow(dead_code, reason = "no library is looked for"))]
 pub struct Search {
     library: Option<PathBuf>,
     search_paths: Vec<PathBuf>,

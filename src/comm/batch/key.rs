@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::operation::Hasher;
 
-/// Names a call in a [`Batch`](super::Batch): an integer of any type, or text. `7` and `"7"` are different keys.
+/// Names a call in a [`Batch`](super::Batch): an integer of any type, text, or a tuple or an array of keys, such as
+/// `(node, feature)`. `7` and `"7"` are different keys.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key(pub(super) Name);
 
@@ -14,6 +15,7 @@ pub struct Key(pub(super) Name);
 pub(super) enum Name {
     Integer(i128),
     Text(String),
+    Parts(Vec<Name>),
 }
 
 impl Name {
@@ -27,18 +29,52 @@ impl Name {
                 hasher.word((integer >> 64) as u64);
             }
             Self::Text(ref text) => hasher.text(text),
+            Self::Parts(ref parts) => {
+                hasher.word(u64::MAX - 1);
+                hasher.word(parts.len() as u64);
+                parts.iter().for_each(|part| part.hash_into(hasher));
+            }
+        }
+    }
+
+    fn text(&self) -> String {
+        match self {
+            Self::Integer(integer) => integer.to_string(),
+            Self::Text(text) => format!("{text:?}"),
+            Self::Parts(parts) => format!("({})", Vec::from_iter(parts.iter().map(Self::text)).join(", ")),
         }
     }
 }
 
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Integer(integer) => write!(f, "key {integer}"),
-            Self::Text(text) => write!(f, "key {text:?}"),
-        }
+        write!(f, "key {}", self.text())
     }
 }
+
+impl<K: Into<Key>> FromIterator<K> for Key {
+    fn from_iter<I: IntoIterator<Item = K>>(parts: I) -> Self {
+        Self(Name::Parts(parts.into_iter().map(|part| part.into().0).collect()))
+    }
+}
+
+impl<K: Into<Key>, const N: usize> From<[K; N]> for Key {
+    fn from(parts: [K; N]) -> Self {
+        Self::from_iter(parts)
+    }
+}
+
+macro_rules! tuples {
+    ($(($($part:ident: $type:ident),*))*) => {$(
+        impl<$($type: Into<Key>),*> From<($($type,)*)> for Key {
+            fn from(($($part,)*): ($($type,)*)) -> Self {
+                Self(Name::Parts(vec![$($part.into().0),*]))
+            }
+        }
+    )*};
+}
+
+tuples! { (a: A, b: B) (a: A, b: B, c: C) (a: A, b: B, c: C, d: D) }
 
 macro_rules! keys {
     ($($variant:ident |$key:ident| $name:expr => $($type:ty),*;)*) => {$($(

@@ -4,6 +4,7 @@ mod key;
 mod run;
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::sync::Mutex;
 
 pub use self::key::Key;
@@ -11,10 +12,10 @@ use self::key::Name;
 use super::buffer::sealed::Write;
 use super::buffer::{BufferMut, ViewMut};
 use super::prepared::Prepared;
-use super::{Communicator, RawBufferMut, Reducer};
-use crate::operation::{Call, Operation};
+use super::{Communicator, Labelled, RawBufferMut, Reducer};
+use crate::operation::{Call, Operation, Operator, Reduction};
 use crate::os::lock;
-use crate::{Op, Result};
+use crate::{DataType, Op, Result};
 
 /// Collects all-reduces from any number of threads, for [`Communicator::batch`].
 ///
@@ -23,7 +24,8 @@ use crate::{Op, Result};
 /// later calls are a mismatch with those of any rank that has not abandoned its own.
 #[must_use = "a batch runs when it is finished"]
 pub struct Batch<'a> {
-    comm: &'a Communicator,
+    /// A view, so that a batch can outlive the labelled one that it was made from.
+    comm: Communicator,
     entries: Mutex<Vec<Entry<'a>>>,
     is_finished: bool,
 }
@@ -32,8 +34,34 @@ struct Entry<'a> {
     key: Name,
     /// The all-reduce that this would be on its own.
     call: Call,
-    op: Op,
+    fold: Fold<'a>,
     buffer: Held<'a>,
+}
+
+enum Fold<'a> {
+    BuiltIn(Op),
+    /// Runs an all-reduce with the caller's own reducer.
+    Own(Box<dyn OwnFold + Send + 'a>),
+}
+
+trait OwnFold {
+    fn run(&mut self, comm: &Communicator, prepared: Prepared<'_>) -> Result<()>;
+}
+
+/// A reducer of elements of type `T`, until it has been used.
+struct Typed<T, R>(Option<R>, PhantomData<fn(T)>);
+
+impl<T, R: Reducer<T>> OwnFold for Typed<T, R> {
+    fn run(&mut self, comm: &Communicator, prepared: Prepared<'_>) -> Result<()> {
+        let Some(reducer) = self.0.take() else { return Ok(()) };
+        let Prepared { task, guards: _guards } = prepared;
+        reducer.lend(comm.rank(), |reduction| {
+            let mut task = task;
+            task.reduce_with(reduction.0)?;
+            task.call = comm.as_batch_step(task.call);
+            comm.dispatcher.run(&task)
+        })
+    }
 }
 
 enum Held<'a> {
@@ -80,26 +108,52 @@ impl Communicator {
     /// println!("{}", histogram[0]);
     /// ```
     pub fn batch(&self) -> Batch<'_> {
-        Batch { comm: self, entries: Mutex::default(), is_finished: false }
+        Batch::new(self)
+    }
+}
+
+impl<'a> Labelled<'a> {
+    /// Starts a [batch](Communicator::batch) with this label. It may outlive the view.
+    pub fn batch(&self) -> Batch<'a> {
+        Batch::new(self)
     }
 }
 
 impl<'a> Batch<'a> {
+    fn new(comm: &Communicator) -> Self {
+        Self { comm: comm.view(), entries: Mutex::default(), is_finished: false }
+    }
+
     /// Checks the arguments, and adds an [in-place all-reduce](Communicator::all_reduce_in_place) under `key`.
-    pub fn all_reduce_in_place<B>(&self, key: impl Into<Key>, buffer: &'a mut B, op: Op) -> Result<()>
+    ///
+    /// A closure or a kernel is called by the thread that finishes the batch, in a collective of its own. Only built-in
+    /// operators are fused.
+    pub fn all_reduce_in_place<B>(
+        &self,
+        key: impl Into<Key>,
+        buffer: &'a mut B,
+        op: impl Reducer<B::Element> + Send + 'a,
+    ) -> Result<()>
     where
         B: BufferMut + Send + ?Sized,
-        Op: Reducer<B::Element>,
     {
         let Key(key) = key.into();
+        let built_in = op.built_in();
+        let lane = lane_of(&op);
         let mut check = || {
-            let prepared = Prepared::in_place(Operation::AllReduce, self.comm.world(), buffer.view_mut(), 0)?;
-            let task = &prepared.reducing::<B::Element>(op)?.task;
+            let mut prepared = Prepared::in_place(Operation::AllReduce, self.comm.world(), buffer.view_mut(), 0)?;
+            let task = &mut prepared.task;
+            task.call = task.call.flattened(lane);
+            match built_in {
+                Some(op) => task.reduce_with(Reduction::BuiltIn(op))?,
+                None => task.call = task.call.with_operator(Operator::Closure),
+            }
             self.comm.dispatcher.admit(task).map(|()| (task.call, task.on_device()))
         };
         let (call, on_device) = check().map_err(|error| error.context(&key))?;
+        let fold = built_in.map_or_else(|| Fold::Own(Box::new(Typed(Some(op), PhantomData))), Fold::BuiltIn);
         let buffer = if on_device { Held::Device(Box::new(buffer)) } else { Held::Host(RawBufferMut::of(buffer)) };
-        lock(&self.entries).push(Entry { key, call, op, buffer });
+        lock(&self.entries).push(Entry { key, call, fold, buffer });
         Ok(())
     }
 
@@ -112,6 +166,10 @@ impl<'a> Batch<'a> {
         let mut entries = std::mem::take(&mut *lock(&self.entries));
         self.comm.run_batch(&mut entries)
     }
+}
+
+fn lane_of<T, R: Reducer<T>>(_: &R) -> Option<DataType> {
+    R::LANE
 }
 
 impl Drop for Batch<'_> {

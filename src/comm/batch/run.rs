@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bytemuck::cast;
 
 use super::key::Name;
-use super::{Entry, Held};
+use super::{Entry, Fold, Held};
 use crate::comm::Communicator;
 use crate::comm::buffer::ViewMut;
 use crate::comm::buffer::sealed::{Read, Write};
@@ -36,9 +36,17 @@ impl Entry<'_> {
         matches!(self.buffer, Held::Device(_))
     }
 
+    /// `None` for the caller's own reducer.
+    fn op(&self) -> Option<Op> {
+        match self.fold {
+            Fold::BuiltIn(op) => Some(op),
+            Fold::Own(_) => None,
+        }
+    }
+
     /// What entries that are fused have in common.
-    fn arithmetic(&self) -> (Option<u8>, u8) {
-        (self.call.unit().data_type.map(|data_type| data_type as u8), self.op as u8)
+    fn arithmetic(&self) -> (Option<u8>, Option<u8>) {
+        (self.call.unit().data_type.map(|data_type| data_type as u8), self.op().map(|op| op as u8))
     }
 
     /// What ranks must agree on beside the key.
@@ -75,12 +83,20 @@ impl Communicator {
             let fusion = self.compare_batches(call, &entries)?;
             let (mut small, mut on_device) = (Vec::with_capacity(entries.len()), Vec::new());
             for entry in entries {
+                let op = match &mut entry.fold {
+                    Fold::BuiltIn(op) => *op,
+                    Fold::Own(fold) => {
+                        let buffer = entry.buffer.view_mut();
+                        fold.run(self, Prepared::in_place(Operation::AllReduce, self.world(), buffer, 0)?)?;
+                        continue;
+                    }
+                };
                 match entry.bytes() {
                     _ if entry.on_device() => {
-                        on_device.push(self.batch_step(entry.call, entry.op, entry.buffer.view_mut())?)
+                        on_device.push(self.batch_step(entry.call, op, entry.buffer.view_mut())?)
                     }
                     bytes if bytes <= fusion.longest => small.push(entry),
-                    _ => self.dispatcher.run(&self.batch_step(entry.call, entry.op, entry.buffer.view_mut())?.task)?,
+                    _ => self.dispatcher.run(&self.batch_step(entry.call, op, entry.buffer.view_mut())?.task)?,
                 }
             }
             small.sort_by_key(|entry| entry.arithmetic());
@@ -96,7 +112,7 @@ impl Communicator {
 
     /// Reduces small host buffers of one type and operator, end to end in `fused`.
     fn reduce_fused(&self, mut entries: &mut [&mut Entry<'_>], fused: &mut Vec<u8>, most: usize) -> Result<()> {
-        while let Some(&&mut Entry { call, op, .. }) = entries.first() {
+        while let Some(&&mut Entry { call, fold: Fold::BuiltIn(op), .. }) = entries.first() {
             fused.clear();
             let mut count = 0;
             while let Some(entry) = entries.get_mut(count).filter(|entry| fused.len() + entry.bytes() <= most) {
@@ -121,8 +137,12 @@ impl Communicator {
         buffer.unit = like.unit();
         let mut prepared = Prepared::in_place(Operation::AllReduce, self.world(), buffer, 0)?;
         prepared.task.reduce_with(Reduction::BuiltIn(op))?;
-        prepared.task.call = prepared.task.call.renamed(Operation::Batch).with_label(self.account.label);
+        prepared.task.call = self.as_batch_step(prepared.task.call);
         Ok(prepared)
+    }
+
+    pub(super) fn as_batch_step(&self, all_reduce: Call) -> Call {
+        all_reduce.renamed(Operation::Batch).with_label(self.account.label)
     }
 
     /// Checks that every rank has the same entries, and agrees on how to fuse them.

@@ -41,10 +41,10 @@ impl Live {
         // SAFETY: a task's spans have the lengths that its operation needs, and are valid in its stream's order.
         let transfer = |peer, Blocks { send, recv }| unsafe {
             if !send.is_empty() {
-                stub.send(address(send), send.len(), DataType::U8, peer, comm, stream)?;
+                let _ = stub.send(address(send), send.len(), DataType::U8, peer, comm, stream)?;
             }
             if !recv.is_empty() {
-                stub.recv(address(*recv), recv.len(), DataType::U8, peer, comm, stream)?;
+                let _ = stub.recv(address(*recv), recv.len(), DataType::U8, peer, comm, stream)?;
             }
             Ok(())
         };

@@ -73,7 +73,7 @@ impl Session {
         self.closing.notify_one();
         let _ = lock(&self.watchdog).take().map(JoinHandle::join);
         let finish = || {
-            self.stub.comm_finalize(&self.comm)?;
+            let _ = self.stub.comm_finalize(&self.comm)?;
             self.stub.busy_wait(&self.comm, TEARDOWN)?;
             self.stub.comm_destroy_within(&self.comm, TEARDOWN)
         };
@@ -159,7 +159,7 @@ impl Live {
                 }
             }
             drop(knowledge);
-            self.stub.comm_get_async_error(&self.comm).map_err(|error| self.explained(error))?;
+            let _ = self.stub.comm_get_async_error(&self.comm).map_err(|error| self.explained(error))?;
             check_deadline(&self.control, oldest.waited, &oldest.peers)
         };
         diagnose().map_err(|error| self.control.fail_in(error, Some(&oldest.call)))

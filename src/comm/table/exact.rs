@@ -134,9 +134,9 @@ mod tests {
             let ratio = random.u64(0..=total) as f64 / total as f64;
             for fraction in [ratio, ratio.next_up().min(1.0), ratio.next_down().max(0.0), random.f64(), 1e-300] {
                 let expected = (1..=total).find(|&weight| weight as f64 / total as f64 >= fraction).unwrap();
-                assert_eq!(weight_that_reaches(fraction, total.into()), expected.into(), "{fraction} of {total}");
+                assert_eq!(weight_that_reaches(fraction, total.into()), u128::from(expected), "{fraction} of {total}");
                 let in_large_units = weight_that_reaches(fraction, u128::from(total) << 116);
-                assert_eq!(in_large_units.div_ceil(1 << 116), expected.into(), "{fraction} of {total}");
+                assert_eq!(in_large_units.div_ceil(1 << 116), u128::from(expected), "{fraction} of {total}");
             }
         }
     }

@@ -27,5 +27,6 @@ macro_rules! real {
     )*};
 }
 
-real!(|value| f64::from(value); f64, f32, f16, bf16, i8, i16, i32, u8, u16, u32, bool);
+real!(|value| value; f64);
+real!(|value| f64::from(value); f32, f16, bf16, i8, i16, i32, u8, u16, u32, bool);
 real!(|value| value as f64; i64, u64, isize, usize);

@@ -68,8 +68,13 @@ impl UniqueId {
     pub(crate) fn open(settings: &Settings) -> Result<Self> {
         match launcher::named_address()? {
             Some(address) => Self::encode(&Contents::Address(address)),
-            None => Self::open_at(network::interfaces()?.into_iter().map(|it| it.address).collect(), settings),
+            None => Self::open_fresh(settings),
         }
+    }
+
+    /// Opens a rendezvous of its own, even where the environment names one.
+    pub(crate) fn open_fresh(settings: &Settings) -> Result<Self> {
+        Self::open_at(network::interfaces()?.into_iter().map(|it| it.address).collect(), settings)
     }
 
     /// Opens a rendezvous that is reached at any of `addresses`.

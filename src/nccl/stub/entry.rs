@@ -56,7 +56,7 @@ impl Entries {
     pub fn async_status(&self, comm: RawComm) -> Result<Status> {
         let mut state = ResultCode::SUCCESS;
         // SAFETY: the handle is live, and no other thread is inside it.
-        self.status("ncclCommGetAsyncError", unsafe { (self.table.comm_get_async_error)(comm, &mut state) })?;
+        let _ = self.status("ncclCommGetAsyncError", unsafe { (self.table.comm_get_async_error)(comm, &mut state) })?;
         self.status("NCCL's background work", state)
     }
 

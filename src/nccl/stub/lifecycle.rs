@@ -26,7 +26,7 @@ impl NcclStub {
     pub fn get_unique_id(&self) -> Result<NcclId> {
         let mut id = NcclId([0; 128]);
         // SAFETY: the call writes an id to the local.
-        self.0.status("ncclGetUniqueId", self.making(|| unsafe { (self.0.table.get_unique_id)(&mut id) }))?;
+        let _ = self.0.status("ncclGetUniqueId", self.making(|| unsafe { (self.0.table.get_unique_id)(&mut id) }))?;
         Ok(id)
     }
 
@@ -67,7 +67,7 @@ impl NcclStub {
         let mut raws = vec![RawComm::NULL; devices.len()];
         // SAFETY: both arrays hold `ranks` items, and outside a group the call is done with them when it returns.
         let code = self.making(|| unsafe { (self.0.table.comm_init_all)(raws.as_mut_ptr(), ranks, devices.as_ptr()) });
-        self.0.status("ncclCommInitAll", code)?;
+        let _ = self.0.status("ncclCommInitAll", code)?;
         Ok(raws.into_iter().map(|raw| CommHandle::new(&self.0, raw, None)).collect())
     }
 
@@ -103,7 +103,7 @@ impl NcclStub {
         let child = color.map(|_| CommHandle::new(&self.0, RawComm::NULL, Some(comm)));
         let slot = child.as_ref().map_or(UNUSED_SLOT.as_ptr().cast(), |child| child.gate().slot());
         // SAFETY: the slot stays allocated until the library has written it.
-        self.own(comm)?.call(NAME, |comm| unsafe { split(comm, code, key, slot, ptr::null_mut()) })?;
+        let _ = self.own(comm)?.call(NAME, |comm| unsafe { split(comm, code, key, slot, ptr::null_mut()) })?;
         Ok(child)
     }
 
@@ -126,7 +126,7 @@ impl NcclStub {
         let slot = child.gate().slot();
         // SAFETY: the slot stays allocated until the library has written it, and the list is sorted and copied.
         let call = |comm| unsafe { shrink(comm, excluded.as_mut_ptr(), count, slot, ptr::null_mut(), flags) };
-        self.own(comm)?.call(NAME, call)?;
+        let _ = self.own(comm)?.call(NAME, call)?;
         Ok(child)
     }
 
@@ -153,7 +153,7 @@ impl NcclStub {
     ) -> Result<usize> {
         let mut value = 0;
         // SAFETY: the call writes an integer to the local.
-        self.own(comm)?.call(name, |comm| unsafe { query(comm, &mut value) })?;
+        let _ = self.own(comm)?.call(name, |comm| unsafe { query(comm, &mut value) })?;
         Ok(value as usize)
     }
 

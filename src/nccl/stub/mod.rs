@@ -115,7 +115,7 @@ impl NcclStub {
     pub fn get_version(&self) -> Result<Version> {
         let mut code = 0;
         // SAFETY: the call writes an integer to the local.
-        self.0.status("ncclGetVersion", unsafe { (self.0.table.get_version)(&mut code) })?;
+        let _ = self.0.status("ncclGetVersion", unsafe { (self.0.table.get_version)(&mut code) })?;
         Ok(Version::from_code(code))
     }
 

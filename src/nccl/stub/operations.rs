@@ -98,7 +98,7 @@ impl NcclStub {
     pub fn group_start(&self) -> Result<()> {
         group::check_library(&self.0)?;
         // SAFETY: the call has no arguments.
-        self.0.status("ncclGroupStart", unsafe { (self.0.table.group_start)() })?;
+        let _ = self.0.status("ncclGroupStart", unsafe { (self.0.table.group_start)() })?;
         group::enter(&self.0);
         Ok(())
     }
@@ -126,7 +126,9 @@ impl NcclStub {
         let (create, data_type) = (present(self.0.table.red_op_create_pre_mul_sum, NAME)?, data_type.try_into()?);
         let mut op = OpCode::SUM;
         // SAFETY: the caller vouches for the scalar, which is only read.
-        self.own(comm)?.call(NAME, |comm| unsafe { create(&mut op, scalar.cast_mut(), data_type, residence, comm) })?;
+        let _ = self
+            .own(comm)?
+            .call(NAME, |comm| unsafe { create(&mut op, scalar.cast_mut(), data_type, residence, comm) })?;
         Ok(RedOp(op.0))
     }
 
@@ -144,7 +146,7 @@ impl NcclStub {
         const NAME: &str = "ncclMemAlloc";
         let (allocate, mut buffer) = (present(self.0.table.mem_alloc, NAME)?, ptr::null_mut());
         // SAFETY: the call writes a pointer to the local.
-        self.0.status(NAME, unsafe { allocate(&mut buffer, bytes) })?;
+        let _ = self.0.status(NAME, unsafe { allocate(&mut buffer, bytes) })?;
         Ok(buffer)
     }
 
@@ -167,7 +169,7 @@ impl NcclStub {
         const NAME: &str = "ncclCommRegister";
         let (register, mut registration) = (present(self.0.table.comm_register, NAME)?, ptr::null_mut());
         // SAFETY: the caller vouches for the buffer, and the call writes a pointer to the local.
-        self.own(comm)?.call(NAME, |comm| unsafe { register(comm, buffer, bytes, &mut registration) })?;
+        let _ = self.own(comm)?.call(NAME, |comm| unsafe { register(comm, buffer, bytes, &mut registration) })?;
         Ok(registration)
     }
 

@@ -1,0 +1,69 @@
+//! Finds the caller's job, and takes it over from our own wheel, whose side is `nccl_stub._hand_off`.
+#![allow(unsafe_code)]
+
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyDict};
+
+use super::signals;
+use crate::comm::hand_off::{Host, PROTOCOL, Port};
+use crate::{Communicator, Error, ErrorKind};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+pub(super) fn communicator(py: Python<'_>, given: Option<&Bound<'_, PyAny>>) -> PyResult<Communicator> {
+    let modules = py.import("sys")?.getattr("modules")?.cast_into::<PyDict>()?;
+    // With the adapters' shared module not even loaded, the caller cannot be inside `map_shards`.
+    if given.is_some() || modules.contains("nccl_stub._job")? {
+        let wheel = compatible_wheel(py)?;
+        let comm = wheel.call_method1("choose", (given,))?;
+        if !comm.is_none() {
+            return take_over(&wheel, &comm);
+        }
+    }
+    let config = super::config(py)?;
+    Ok(py.detach(|| Communicator::from_env(config))?)
+}
+
+fn compatible_wheel(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
+    let version = py.import("nccl_stub")?.getattr("__version__")?;
+    let theirs = match py.import("nccl_stub._hand_off") {
+        Ok(wheel) => match wheel.getattr("PROTOCOL")?.extract()? {
+            PROTOCOL => return Ok(wheel),
+            other => format!("speaks hand-off protocol {other}"),
+        },
+        Err(_) => "has no hand-off".to_owned(),
+    };
+    let message = format_args!(
+        "the installed nccl_stub {version} {theirs}, and this extension embeds nccl-stub {VERSION}, which speaks \
+         hand-off protocol {PROTOCOL}: upgrade the older one"
+    );
+    Err(Error::new(ErrorKind::Protocol, message).into())
+}
+
+fn take_over(wheel: &Bound<'_, PyModule>, comm: &Bound<'_, PyAny>) -> PyResult<Communicator> {
+    let py = wheel.py();
+    let (offer, capsule): (Vec<u8>, Bound<'_, PyCapsule>) = wheel.call_method1("offer", (comm,))?.extract()?;
+    // SAFETY: a capsule of this name holds a port, and is alive.
+    let port = unsafe { capsule.pointer_checked(Some(Port::CAPSULE))?.cast::<Port>().as_ref() }.clone();
+    // The peers are on their way to a join, so an error here must end the job. One that has ended comes first.
+    let fail_job = |error: Error| -> PyResult<PyErr> {
+        let error = error.context(format_args!("an extension that embeds nccl-stub {VERSION} could not join"));
+        let error = error.or_of_rank(comm.getattr("rank")?.extract()?);
+        py.detach(|| port.fail(&error));
+        let first = comm.call_method0("failure")?;
+        Ok(signals::take_raised()
+            .unwrap_or_else(|| if first.is_none() { error.into() } else { PyErr::from_value(first) }))
+    };
+    let or_fail_job = |error| fail_job(error).unwrap_or_else(|other| other);
+
+    let host = Host::new(&offer, port.clone(), signals::check(py)?).map_err(or_fail_job)?;
+    if let Some(guest) = host.earlier_guest() {
+        return Ok(guest);
+    }
+    let id = py.detach(|| host.make_id()).map_err(or_fail_job)?;
+    let id = id.as_ref().map_or(&[][..], |id| id.as_bytes());
+    let id: Vec<u8> = wheel.call_method1("share_id", (comm, id))?.extract()?;
+    let (guest, owner) = py.detach(|| host.join(&id)).map_err(or_fail_job)?;
+    wheel.call_method1("adopt", (comm, PyCapsule::new_with_value(py, owner, Port::CAPSULE)?))?;
+    Ok(guest)
+}
