@@ -131,4 +131,8 @@ class Request:
     def _abort_if_interrupted(self) -> None:
         # To a task, Ctrl-C looks like any cancellation. A program that it has ended must not wait for its peers.
         if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not self.is_done():
+            import logging
+
+            # The traceback has said why, so standard error gets no warning after it.
+            logging.getLogger("nccl_stub").addHandler(logging.NullHandler())
             self._request.abort("KeyboardInterrupt")

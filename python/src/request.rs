@@ -97,8 +97,11 @@ impl Request {
     }
 
     /// Aborts the communicator, if it is still open.
-    fn abort(&self, py: Python<'_>, reason: &str) {
+    fn abort(&self, py: Python<'_>, reason: &str) -> PyResult<()> {
         self.told.set();
-        py.detach(|| self.comm.upgrade().into_iter().for_each(|comm| comm.abort(reason)));
+        wait(py, || {
+            self.comm.upgrade().into_iter().for_each(|comm| comm.abort(reason));
+            Ok(())
+        })
     }
 }
