@@ -29,7 +29,7 @@ def seconds(comm: nccl_stub.Communicator, params: dict[str, Any], rows: Rows, *,
     comm.barrier()
     start = time.perf_counter()
     if is_raw:
-        with nccl_stub.lightgbm.network(comm, params.get("tree_learner", "data")) as distributed:
+        with nccl_stub.lightgbm.network(comm) as distributed:
             lightgbm.train(params | distributed, lightgbm.Dataset(*rows))
     else:
         nccl_stub.lightgbm.train(comm, params, lightgbm.Dataset(*rows))
@@ -45,12 +45,14 @@ def main() -> None:
     with join(options.ranks) as comm:
         digits = tuple(part[comm.rank :: comm.ranks].copy() for part in load_digits(return_X_y=True))
         dense, sparse = (make(comm.rank, options.rows // comm.ranks) for make in (large_table, one_hot_table))
+        amounts = dense[0], dense[0][:, :5].sum(axis=1) + dense[1]
         shared: dict[str, Any] = {"objective": "binary", "num_iterations": 50, "force_col_wise": True, "verbosity": -1}
         print_row(comm, [f"{comm.ranks} ranks, 50 rounds", "Raw hook, s", "train, s", "Ratio"], is_header=True)
         cases: list[tuple[str, Any, dict[str, Any]]] = [
             ("Digits", digits, {"objective": "multiclass", "num_class": 10}),
             (f"{options.rows:,} x 50", dense, {}),
-            (f"{options.rows:,} x 50, voting", dense, {"tree_learner": "voting"}),
+            (f"{options.rows:,} x 50, l2", amounts, {"objective": "l2"}),
+            (f"{options.rows:,} x 50, l1", amounts, {"objective": "l1"}),
             (f"{options.rows:,} x 1,000, one-hot", sparse, {}),
         ]
         for name, rows, params in cases:

@@ -33,8 +33,8 @@ def train(
 
     Leave the Datasets unconstructed. A parameter that is not known to keep this promise is refused by name.
     """
-    private.require_supported()
     with aborting(comm):
+        private.require_supported()
         if comm.ranks > 1:
             return training.train(comm, params, train_set, *args, **kwargs)[0]
         refuse_other_networks(Params(params))
@@ -47,8 +47,8 @@ def fit(comm: Communicator, estimator: Estimator, X: Any, y: Any, **fit_argument
     The estimator is an `LGBMClassifier`, `LGBMRegressor` or `LGBMRanker`. It is fitted in place, and returned.
     Classes and class weights are those of all ranks' labels. A query's rows must all be on one rank.
     """
-    private.require_supported()
     with aborting(comm):
+        private.require_supported()
         if not isinstance(estimator, lightgbm.LGBMModel):
             raise TypeError(f"{type(estimator).__name__} is no LGBMClassifier, LGBMRegressor or LGBMRanker")
         if comm.ranks > 1:

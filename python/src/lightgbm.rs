@@ -121,8 +121,10 @@ pub fn set_lightgbm_starting_score(score: f64) {
 /// Has the trees of this thread's network followed and corrected. `path` is the binary file of the training set.
 #[pyfunction]
 pub fn follow_lightgbm(py: Python<'_>, path: PathBuf, percentiles: Option<Py<PyAny>>) -> PyResult<()> {
-    let Some(binned) = py.detach(|| fs::read(path).map(Binned::parse))? else {
-        return Failure::Unexpected("a binary Dataset that is cut short, or has another layout").raise(py);
+    let Some(binned) = py.detach(|| fs::read(&path).map(Binned::parse))? else {
+        let causes = "its disk may be full, so set TMPDIR, or this version of LightGBM has another format";
+        let message = format!("cannot read the binned rows that LightGBM wrote to {}: {causes}", path.display());
+        return Err(exception(py, ErrorKind::Unavailable, None, message));
     };
     NETWORK.with_borrow_mut(|network| {
         let network = network.as_mut().ok_or_else(|| refusal(py, "this thread's LightGBM has no network"))?;

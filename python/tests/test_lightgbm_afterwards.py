@@ -54,7 +54,7 @@ def test_a_dataset_can_be_trained_on_alone_afterwards():
 def test_an_estimator_can_be_fitted_again_alone():
     def run(comm):
         shard = by("town")[comm.rank]
-        estimator = lightgbm.LGBMClassifier(n_estimators=2, verbosity=-1, use_quantized_grad=True)
+        estimator = lightgbm.LGBMClassifier(n_estimators=2, verbosity=-1, tree_learner="voting")
         return nccl_stub.lightgbm.fit(comm, estimator, features(shard), shard.is_high)
 
     estimator = the_same(on_threads(3, run))

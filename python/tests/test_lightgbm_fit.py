@@ -1,5 +1,6 @@
 """`fit` against the estimators' own, on one machine."""
 
+import inspect
 import pickle
 
 import lightgbm
@@ -32,6 +33,12 @@ def grades(shard):
     return pd.Series(GRADES[np.digitize(shard.y, [3, 3.7, 4.5])])
 
 
+def validation_set(X, y):
+    """In the newest form that this LightGBM takes."""
+    has_new_form = "eval_X" in inspect.signature(lightgbm.LGBMModel.fit).parameters
+    return {"eval_X": X, "eval_y": y} if has_new_form else {"eval_set": [(X, y)]}
+
+
 def fit_both(estimator, shards, arguments):
     """The ranks' estimator and one machine's. `arguments(shard, valid)` gives those of `fit`."""
     valids = cut(HELD_OUT.sort_values("y"), *[200] * (len(shards) - 1))
@@ -59,7 +66,9 @@ def test_ranks_may_lack_classes_that_are_text(class_weight):
     # With one town to a split, the ranks find no split that one machine has stopped looking for.
     estimator = lightgbm.LGBMClassifier(class_weight=class_weight, max_cat_to_onehot=10, **OPTIONS)
     found, expected = fit_both(estimator, cut(TABLE.sort_values("y"), 0, 100, 900), arguments)
-    assert list(found.classes_) == sorted(GRADES) and list(found.feature_names_in_) == list(expected.feature_names_in_)
+    assert list(found.classes_) == sorted(GRADES)
+    # Old versions have no such attribute.
+    assert list(getattr(found, "feature_names_in_", ())) == list(getattr(expected, "feature_names_in_", ()))
     assert np.mean(found.predict(features(HELD_OUT)) == expected.predict(features(HELD_OUT))) > 0.99
     assert found.best_score_["late"] == pytest.approx(expected.best_score_["late"], abs=0.003)
 
@@ -71,7 +80,7 @@ def test_a_regressor_with_sparse_rows_initial_scores_and_early_stopping():
     def arguments(shard, valid):
         X, eval_X = (scipy.sparse.csr_matrix(each[NUMBERS].to_numpy()) for each in (shard, valid))
         stopping = {"eval_metric": ["l1", worst], "callbacks": [lightgbm.early_stopping(2, verbose=False)]}
-        validation = {"eval_X": eval_X, "eval_y": valid.y, "eval_sample_weight": [valid.weight]}
+        validation = validation_set(eval_X, valid.y) | {"eval_sample_weight": [valid.weight]}
         return (
             {"X": X, "y": shard.y, "init_score": shard.noise / 10, "categorical_feature": [0]} | validation | stopping
         )
@@ -87,7 +96,7 @@ def test_a_regressor_with_sparse_rows_initial_scores_and_early_stopping():
 def test_a_ranker_keeps_each_query_whole(learner):
     def arguments(shard, valid):
         queries = {"group": [10] * (len(shard) // 10), "eval_group": [[10] * (len(valid) // 10)], "eval_at": [3]}
-        validation = {"eval_X": features(valid), "eval_y": (valid.y * 7).astype(int) % 3}
+        validation = validation_set(features(valid), (valid.y * 7).astype(int) % 3)
         return {"X": features(shard), "y": shard.is_high, "sample_weight": shard.weight} | queries | validation
 
     estimator = lightgbm.LGBMRanker(tree_learner=learner, **OPTIONS)

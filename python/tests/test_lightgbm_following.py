@@ -1,5 +1,7 @@
 """The counts and leaves that the network hook corrects are exactly one machine's."""
 
+import os
+
 import lightgbm
 import numpy as np
 import pandas as pd
@@ -160,3 +162,15 @@ def test_the_binned_rows_leave_no_file(monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     together(by("y"), numbers, BINARY)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_file_of_binned_rows_that_was_cut_short(monkeypatch):
+    follow = nccl_stub._native.follow_lightgbm
+
+    def truncating(path, percentiles):
+        os.truncate(path, os.path.getsize(path) - 8)
+        follow(path, percentiles)
+
+    monkeypatch.setattr(nccl_stub._native, "follow_lightgbm", truncating)
+    with pytest.raises(nccl_stub.Error, match="disk may be full"):
+        together(by("y"), numbers, BINARY)

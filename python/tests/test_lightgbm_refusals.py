@@ -98,6 +98,7 @@ FLAWS = {
     "lacks the column 'day'": lambda X, y: (X.drop(columns="day"), y, {}),
     "adds the column 'Day'": lambda X, y: (X.rename(columns={"day": "Day"}), y, {}),
     "order of the columns": lambda X, y: (X[X.columns[::-1]], y, {}),
+    "columns: site, day": lambda X, y: (X[NUMBERS + ["day"]].to_numpy(), y, {"feature_name": list(X)[::-1]}),
     "column 'day' is double[pyarrow]": lambda X, y: (X.astype({"day": "double[pyarrow]"}), y, {}),
     "column 'day' is object": lambda X, y: (X.assign(day=None), y, {}),
     "categories of type Interval": lambda X, y: (X.assign(town=pd.cut(X.day, 3)), y, {}),
@@ -208,6 +209,12 @@ def test_lists_of_categories_that_an_old_lightgbm_would_cut_short(monkeypatch, p
 def test_a_lightgbm_that_is_too_old(monkeypatch):
     monkeypatch.setattr(private, "VERSION", (4, 1))
     assert_refused(2, train, "expected 4.2 or later")
+
+
+def test_the_peers_of_a_rank_whose_lightgbm_is_unfit_are_told(monkeypatch):
+    first_call = iter([["basic._LIB"]])
+    monkeypatch.setattr(private, "_lacking", lambda: next(first_call, []))
+    assert_refused(2, train, "lacks basic._LIB")
 
 
 def test_a_lightgbm_that_lacks_a_private_name(monkeypatch):

@@ -134,7 +134,7 @@ def test_methods_that_take_a_shard_for_a_sample_of_the_table(params):
 
     params = params | {"num_iterations": 15}
     found = together(cut(TABLE.sort_values("y"), 1, 200), make_dataset, params)
-    assert error(found) < 1.1 * error(alone(make_dataset(TABLE), params))
+    assert error(found) < 1.1 * error(alone(make_dataset(TABLE), params | {"use_quantized_grad": False}))
 
 
 @pytest.mark.parametrize("shards", [by("y"), cut(TABLE.sort_values("y")[: ROWS // 2], 745)], ids=["none", "all lent"])

@@ -25,7 +25,7 @@ class Schema:
 
     width: int
     columns: list[str] | None
-    is_frame: bool = False
+    has_header: bool = False
     is_ragged: bool = False
     feature_names: list[str] | None = None
     categories: dict[int, Categories] = field(default_factory=dict)
@@ -49,7 +49,7 @@ def describe(shard: Shard, dataset: lightgbm.Dataset, params: Params) -> Schema:
     """The columns of this rank's `shard`, which has raw rows."""
     assert shard.features is not None
     names = dataset.feature_name if isinstance(dataset.feature_name, list) else shard.columns
-    schema = Schema(shard.features.shape[1], shard.columns, shard.is_frame, shard.is_ragged, names)
+    schema = Schema(shard.features.shape[1], shard.columns, shard.has_header, shard.is_ragged, names)
     if frames.is_pandas(shard.features):
         schema.categories = frames.categories_of(shard.features)
     if dataset.categorical_feature not in ("auto", None):
@@ -85,8 +85,8 @@ def agree(comm: Communicator, own: Schema | None, earlier: Sequence[list[Any]]) 
         if each.columns and first.columns and (difference := _difference(each.columns, first.columns)):
             message = f"ranks disagree on the columns: beside rank {first_rank}, rank {rank} {difference}"
             raise Error(message, "mismatch", rank)
-        if each.is_frame and each.columns != first.columns:
-            orders = {first_rank: listing(first.columns or []), rank: listing(each.columns or [])}
+        if each.columns and not each.has_header and each.columns != first.columns:
+            orders = {first_rank: listing(first.columns or []), rank: listing(each.columns)}
             error = disagreement("the order of the columns", orders)
             error.add_note("A model reads a frame by position, so give every rank's frame the same order.")
             raise error

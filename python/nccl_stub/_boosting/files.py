@@ -64,7 +64,7 @@ def _read(path: str, params: Params) -> Shard:
         features.data[np.isin(features.indices, unused)] = 0
     else:
         features[:, unused] = 0
-    shard = Shard(features, features.shape[0], columns=names, is_ragged=is_libsvm)
+    shard = Shard(features, features.shape[0], columns=names, has_header=names is not None, is_ragged=is_libsvm)
     shard.set_fields(**fields)
     return shard
 

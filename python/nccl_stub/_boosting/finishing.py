@@ -34,7 +34,9 @@ class KeptBooster(lightgbm.Booster):
 
 def finish(comm: Communicator, booster: lightgbm.Booster, rows: int, earlier_trees: int, is_kept: bool) -> None:
     """`rows` counts over all ranks. The first `earlier_trees` are those of the model that was continued."""
-    model = _count_lone_leaves(booster.model_to_string(), rows, earlier_trees)
+    # Otherwise LightGBM drops the trees after the best round.
+    model = booster.model_to_string(num_iteration=-1 if is_kept else None)
+    model = _count_lone_leaves(model, rows, earlier_trees)
     booster.model_from_string(_agree(comm, model)).free_dataset()
     if is_kept:
         booster.__class__ = KeptBooster

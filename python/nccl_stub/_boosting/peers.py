@@ -18,10 +18,12 @@ _LISTED = 8
 
 @contextmanager
 def aborting(comm: Communicator) -> Iterator[None]:
-    """Tells the peers of an exception. An `Error` is one that every rank raises by itself."""
+    """Tells the peers of an exception. Every rank raises an `Error` by itself, unless its own host lacks something."""
     try:
         yield
-    except Error:
+    except Error as error:
+        if error.kind == "unavailable":
+            comm.abort(describe(error))
         raise
     except BaseException as error:
         comm.abort(describe(error))
@@ -88,7 +90,7 @@ def broadcast(comm: Communicator, value: T) -> T:
 
 
 def swap(comm: Communicator, value: T, to: int, source: int) -> T:
-    """Sends a dataclass to the rank `to`, and returns the one that the rank `source` sent."""
+    """Sends `value`, which may be a dataclass, to the rank `to`, and returns what the rank `source` sent."""
     own = wire.encode(value)
     size = np.empty(1, np.int64)
     with comm.group() as group:

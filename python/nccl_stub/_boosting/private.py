@@ -1,6 +1,7 @@
 """Every name that LightGBM does not promise to keep. A version that lacks one is refused before training."""
 
 import ctypes
+import inspect
 import re
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -61,9 +62,8 @@ def _find(path: str) -> Any:
 
 def _names_in(function: Any) -> tuple[str, ...]:
     """The names in a function's code. Tools such as MLflow wrap LightGBM's methods."""
-    while hasattr(function, "__wrapped__"):
-        function = function.__wrapped__
-    return () if function is None else function.__code__.co_names
+    function = inspect.unwrap(function)
+    return function.__code__.co_names if inspect.isfunction(function) else ()
 
 
 def library() -> ctypes.CDLL:

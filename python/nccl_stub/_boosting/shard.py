@@ -26,8 +26,8 @@ class Shard:
     """The number of rows in each query."""
     columns: list[str] | None = None
     """The names by which columns are matched between ranks."""
-    is_frame: bool = False
-    """Whether `columns` are a frame's, which a model reads by position when it predicts."""
+    has_header: bool = False
+    """Whether `columns` are a file's. A model reads such a file by name, and all else by position."""
     is_ragged: bool = False
     """Whether the source leaves out the last columns where they are all zero."""
 
@@ -35,7 +35,7 @@ class Shard:
     def of(cls, data: Any) -> Self:
         columns = frames.column_names(data)
         features = as_matrix(data) if columns is None else data if frames.is_pandas(data) else frames.from_arrow(data)
-        return cls(features, features.shape[0], columns=columns, is_frame=columns is not None)
+        return cls(features, features.shape[0], columns=columns)
 
     @property
     def units(self) -> int:

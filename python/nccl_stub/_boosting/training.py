@@ -47,6 +47,7 @@ def train(
     earlier_trees = 0 if earlier is None else earlier.num_trees()
 
     others = {
+        "the version of LightGBM": lightgbm.__version__,
         "the validation sets": [each is train_set and "training" or "own" for each in valid_sets],
         "the number of custom metrics": len(functions),
         "early stopping": [_stopping_rule(each) for each in callbacks if hasattr(each, "stopping_rounds")],
@@ -63,7 +64,7 @@ def train(
     options.refuse_long_category_lists(params, datasets.category_bins(part.dataset))
     layout = options.layout_for(params, "weight" in part.shard.fields)
     params = Params(without_forced_bins(params), layout, {"tree_learner": "data", "num_machines": comm.ranks})
-    rounds = Rounds(comm, part, params, earlier_trees > 0)
+    rounds = Rounds(comm, part, params, earlier is not None)
     callbacks = [*rounds.callbacks, *callbacks]
     if valids:
         callbacks.append(Evaluation(comm, params, part, valids, functions))
@@ -72,6 +73,7 @@ def train(
     parts = list({id(each): each for each in (part, *valids)}.values())
     with (
         _lending_rows(parts, earlier is not None),
+        _with_settled_categories(parts),
         _adding_scores(parts if keeps_init_score and earlier is not None else ()),
         attached(comm, finishing.USUAL_CAUSES),
     ):
@@ -115,6 +117,19 @@ def _lending_rows(parts: Sequence[Part], is_continuing: bool) -> Iterator[None]:
     finally:
         for part, data in zip(parts, kept, strict=True):
             part.dataset.data = data
+
+
+@contextmanager
+def _with_settled_categories(parts: Sequence[Part]) -> Iterator[None]:
+    """The bins know which features are categorical. Before 4.6, LightGBM would take a list of them for a change."""
+    kept = [part.dataset.categorical_feature for part in parts]
+    for part in parts:
+        part.dataset.categorical_feature = "auto"
+    try:
+        yield
+    finally:
+        for part, categorical in zip(parts, kept, strict=True):
+            part.dataset.categorical_feature = categorical
 
 
 @contextmanager
