@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import sweep
+from nccl_stub import Error, _native
 from nccl_stub._boosting import library, options
 from nccl_stub._boosting.params import Params
 from nccl_stub._boosting.sampling import Goss, GradientSizes
@@ -165,12 +166,12 @@ def test_the_binned_rows_leave_no_file(monkeypatch, tmp_path):
 
 
 def test_a_file_of_binned_rows_that_was_cut_short(monkeypatch):
-    follow = nccl_stub._native.follow_lightgbm
+    follow = _native.follow_lightgbm
 
     def truncating(path, percentiles):
         os.truncate(path, os.path.getsize(path) - 8)
         follow(path, percentiles)
 
-    monkeypatch.setattr(nccl_stub._native, "follow_lightgbm", truncating)
-    with pytest.raises(nccl_stub.Error, match="disk may be full"):
+    monkeypatch.setattr(_native, "follow_lightgbm", truncating)
+    with pytest.raises(Error, match="disk may be full"):
         together(by("y"), numbers, BINARY)
