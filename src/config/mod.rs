@@ -262,7 +262,7 @@ impl Config {
                 .unwrap_or_default(),
             timeout: or_variable(&self.timeout, "NCCL_STUB_TIMEOUT", SECONDS, seconds)?
                 .map_or(Duration::from_secs(30 * 60), |timeout| timeout.min(LONGEST_WAIT)),
-            host_timeout: host_timeout.unwrap_or(Duration::from_secs(30)),
+            host_timeout: host_timeout.map_or(Duration::from_secs(30), |timeout| timeout.min(LONGEST_WAIT)),
             token: token
                 .map(|token| Hidden(token.0.trim_start_matches('\u{feff}').trim().to_owned()))
                 .filter(|token| !token.0.is_empty()),
