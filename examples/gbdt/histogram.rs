@@ -3,7 +3,7 @@
 //! This trainer builds them on the host, so it copies them there and back. A GPU trainer has them there already.
 
 #[cfg(feature = "cuda")]
-use cudarc::driver::{CudaContext, CudaStream};
+use cudarc::driver::CudaStream;
 use nccl_stub::{Communicator, Labelled, Op};
 use rayon::prelude::*;
 
@@ -21,7 +21,11 @@ impl<'a> Summer<'a> {
         Ok(Self {
             comm: comm.labelled("histograms"),
             #[cfg(feature = "cuda")]
-            stream: comm.device().filter(|_| gpus() > 0).map(|gpu| CudaContext::new(gpu)?.new_stream()).transpose()?,
+            stream: comm
+                .device()
+                .and_then(|gpu| nccl_stub::cuda_context(gpu).ok())
+                .map(|gpu| gpu.new_stream())
+                .transpose()?,
         })
     }
 
@@ -42,9 +46,4 @@ impl<'a> Summer<'a> {
         })?;
         Ok(batch.finish()?)
     }
-}
-
-/// How many GPUs there are to use. Unlike cudarc, this does not panic where there is no driver.
-pub fn gpus() -> usize {
-    nccl_stub::stub::Report::new(&nccl_stub::Config::new()).map_or(0, |report| report.devices.len())
 }

@@ -10,7 +10,6 @@
 
 mod data;
 mod histogram;
-mod sketch;
 mod train;
 mod tree;
 
@@ -23,7 +22,7 @@ use clap::builder::RangedU64ValueParser;
 use nccl_stub::{Communicator, Config, ErrorKind, MAX_RANKS};
 
 use data::Table;
-use train::Result;
+use train::{Result, Score};
 
 /// How long the survivors wait for a replacement before they go on without it.
 const REPLACEMENT_WAIT: Duration = Duration::from_secs(30);
@@ -77,7 +76,7 @@ fn run(options: &Options) -> Result<()> {
     }
     let (local_rank, mut config) = (nccl_stub::local_rank()?, Config::new());
     if cfg!(feature = "cuda") {
-        config = config.device(local_rank.unwrap_or(0) % histogram::gpus().max(1));
+        config = config.device(local_rank.unwrap_or(0) % nccl_stub::device_count().max(1));
     }
     let comm = Communicator::from_env(config)?;
     if local_rank.is_none() && comm.ranks() == 1 {
@@ -133,16 +132,25 @@ fn check_victim(options: &Options, ranks: usize) -> Result<()> {
 fn be_a_rank(options: &Options, mut comm: Communicator) -> Result<()> {
     check_victim(options, comm.ranks())?;
     let is_victim = options.kill == Some(comm.rank()) && !comm.is_replacement();
-    let (table, mut model) = (Table::new(options.rows), Vec::new());
-    say(&comm, format!("data: {}, {} rows of {} features", table.name(), table.rows(), table.features()));
+    rayon::ThreadPoolBuilder::new().num_threads(comm.core_share()).build_global()?;
+    let mut table = Table::new(options.rows, comm.ranks());
+    let mut model = Vec::new();
+    say(&comm, format!("data: {}, {} rows of {} features", table.name, table.rows, table.features));
     loop {
         let over = comm.transport(1).map(|transport| format!(", over {transport}")).unwrap_or_default();
         say(&comm, format!("ranks: {}{over}", comm.ranks()));
         say(&comm, format!("backend: {} ({})", comm.backend(), comm.backend_reason()));
-        let outcome = train::train(&comm, &table, &mut model, options.trees, |trees, [right, rows]| {
+        let own = comm.original_ranks()[comm.rank()];
+        for lost in table.load(&comm).into_iter().filter(|&shard| shard != own) {
+            println!("rank {own} takes over the rows of rank {lost}");
+        }
+        let outcome = train::train(&comm, &table, &mut model, options.trees, |trees, Score { right, rows, auc }| {
             if trees % options.trees.div_ceil(8) == 0 || trees == options.trees {
                 let percent = 100.0 * right as f64 / rows as f64;
-                say(&comm, format!("tree {trees:>3}: held-out accuracy {percent:.1}% ({right} of {rows})"));
+                say(
+                    &comm,
+                    format!("tree {trees:>3}: held-out accuracy {percent:.1}% ({right} of {rows}), AUC {auc:.4}"),
+                );
             }
             if is_victim && trees == options.trees / 2 {
                 die();

@@ -4,9 +4,8 @@ use std::error::Error;
 
 use nccl_stub::{Communicator, Op, bytemuck};
 
-use super::data::{Rows, Table, share};
+use super::data::{Rows, Table};
 use super::histogram::Summer;
-use super::sketch::{self, BINS};
 use super::tree::{self, DEPTH, Gradient, Split, Tree};
 
 pub type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
@@ -14,18 +13,25 @@ pub type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 /// How many features' histograms a thread builds in one pass over the rows.
 const FEATURES_PER_TASK: usize = 4;
 
-/// How many rows of all ranks the model labels rightly, and how many there are.
-pub type Accuracy = [u64; 2];
+const BINS: usize = 64;
+
+/// How well the model does on all ranks' held-out rows.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Score {
+    pub right: usize,
+    pub rows: usize,
+    pub auc: f64,
+}
 
 /// This rank's rows, with what the model so far predicts for them.
-struct Shard {
-    rows: Rows,
+struct Shard<'a> {
+    rows: &'a Rows,
     features: usize,
     margins: Vec<f64>,
 }
 
-impl Shard {
-    fn new(rows: Rows, features: usize, model: &[Tree]) -> Self {
+impl<'a> Shard<'a> {
+    fn new(rows: &'a Rows, features: usize, model: &[Tree]) -> Self {
         let mut shard = Self { margins: vec![0.0; rows.labels.len()], rows, features };
         model.iter().for_each(|tree| shard.add(tree));
         shard
@@ -45,13 +51,14 @@ impl Shard {
         self.margins.iter().copied().zip(self.rows.labels.iter().copied())
     }
 
-    fn accuracy(&self) -> Accuracy {
+    fn score(&self, comm: &Communicator) -> Result<Score> {
         let right = self.labelled_margins().filter(|&(margin, label)| (margin > 0.0) == label).count();
-        [right as u64, self.margins.len() as u64]
+        let [right, rows] = comm.all_reduce_value([right, self.margins.len()], Op::Sum)?;
+        Ok(Score { right, rows, auc: comm.roc_auc(&self.margins, &self.rows.labels, None)? })
     }
 }
 
-/// Grows `model` to `trees` trees, and calls `progress` with their number and the held-out accuracy after each.
+/// Grows `model` to `trees` trees, and calls `progress` with their number and the held-out score after each.
 ///
 /// After a failure, the survivors call this again with their new communicator, and it carries on.
 pub fn train(
@@ -59,21 +66,22 @@ pub fn train(
     table: &Table,
     model: &mut Vec<Tree>,
     trees: usize,
-    mut progress: impl FnMut(usize, Accuracy),
+    mut progress: impl FnMut(usize, Score),
 ) -> Result<()> {
+    comm.agree("the rows and trees", &(table.rows, trees))?;
     // Survivors may be a tree apart, and a replacement has none, so all take the longest model.
     let longer = |left: Vec<u8>, right: Vec<u8>| if right.len() > left.len() { right } else { left };
     let longest = comm.labelled("trees").all_reduce_bytes(bytemuck::cast_slice::<_, u8>(&model.concat()), longer)?;
     *model = bytemuck::pod_collect_to_vec::<_, Split>(&longest).chunks((1 << DEPTH) - 1).map(Vec::from).collect();
 
-    let features = table.features();
-    let own_rows = table.load(share(table.rows(), comm.rank(), comm.ranks()));
-    let [mut training, mut held_out] = own_rows.map(|rows| Shard::new(rows, features, model));
+    let features = table.features;
+    let [mut training, mut held_out] = [&table.training, &table.held_out].map(|rows| Shard::new(rows, features, model));
 
-    let own_sketch = sketch::of(&training.rows.values, features);
-    let cuts = sketch::cuts(&comm.labelled("sketch").all_reduce_object(&own_sketch, sketch::merge)?, features);
+    let columns = (0..features).map(|feature| training.rows().map(move |row| row[feature]));
+    let fractions = Vec::from_iter((1..BINS).map(|bin| bin as f64 / BINS as f64));
+    let cuts = comm.column_quantiles(columns, &fractions, None)?;
     let cells = training.rows.values.iter().zip(cuts.iter().cycle());
-    let bins: Vec<u8> = cells.map(|(value, cuts)| cuts.partition_point(|cut| cut <= value) as u8).collect();
+    let bins: Vec<u8> = cells.map(|(&value, cuts)| cuts.partition_point(|&cut| cut <= value.into()) as u8).collect();
 
     let fixed = comm.fixed_point(1.0, training.margins.len())?.with_fraction_bits(tree::FRACTION_BITS)?;
     let (summer, mut histograms) = (Summer::new(comm)?, comm.alloc_shared((features * BINS) << (DEPTH - 1))?);
@@ -82,11 +90,9 @@ pub fn train(
         let gradients = gradients.collect::<nccl_stub::Result<Vec<_>>>()?;
         let tree = grow(&summer, &mut histograms, &training, &gradients, &bins, &cuts)?;
         held_out.add(&tree);
-        // The ranks add up their scores in the background, while each updates its training rows.
-        let accuracy = comm.labelled("accuracy").start_all_reduce(held_out.accuracy(), Op::Sum);
         training.add(&tree);
         model.push(tree);
-        progress(model.len(), accuracy.wait()?);
+        progress(model.len(), held_out.score(comm)?);
     }
     Ok(())
 }
@@ -97,7 +103,7 @@ fn grow(
     shard: &Shard,
     gradients: &[Gradient],
     bins: &[u8],
-    cuts: &[Vec<f32>],
+    cuts: &[Vec<f64>],
 ) -> Result<Tree> {
     // Each row's node, counted from the left of the current level.
     let (mut places, mut tree) = (vec![0; gradients.len()], Tree::new());

@@ -37,12 +37,14 @@ pub struct Split {
 
 impl Split {
     /// The best split on one feature, from its histogram.
-    pub fn best(feature: usize, cuts: &[f32], histogram: &[Gradient]) -> Self {
+    pub fn best(feature: usize, cuts: &[f64], histogram: &[Gradient]) -> Self {
         let weight = |[first, second]: Gradient| -first as f64 / (second as f64 + L2_PENALTY);
         let score = |sums: Gradient| -sums[0] as f64 * weight(sums);
         let total = histogram.iter().copied().fold([0; 2], add);
         let mut left = [0; 2];
-        let candidates = cuts.iter().zip(histogram).map(|(&threshold, &bin)| {
+        let candidates = cuts.iter().zip(histogram).map(|(&cut, &bin)| {
+            // A quantile is one of the values, so it fits.
+            let threshold = cut as f32;
             left = add(left, bin);
             let right = [total[0] - left[0], total[1] - left[1]];
             let values = [left, right].map(|side| LEARNING_RATE * weight(side));

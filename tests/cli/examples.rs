@@ -7,7 +7,7 @@ use std::process::Command;
 use crate::{NCCL_STUB, check, command};
 
 /// The last line for 40 trees on the breast cancer data, on any machine.
-const MODEL: &str = "model f9de8a2f2e87506c";
+const MODEL: &str = "model 05088305962b623c";
 
 /// `cargo test` builds the examples, unless it is told to build only some targets.
 fn example(name: &str) -> PathBuf {
@@ -27,7 +27,7 @@ fn model(command: &mut Command, expected: &str) -> String {
 
 #[test]
 fn gbdt_learns_one_model_on_any_ranks_and_transport() {
-    assert_eq!(model(&mut gbdt(""), "tree  40: held-out accuracy 96.5% (109 of 113)"), MODEL);
+    assert_eq!(model(&mut gbdt(""), "tree  40: held-out accuracy 96.5% (109 of 113), AUC 0.9973"), MODEL);
     assert_eq!(model(&mut gbdt("--ranks 1"), "ranks: 1\nbackend: cpu"), MODEL);
     assert_eq!(model(gbdt("--ranks 3").env("NCCL_STUB_TRANSPORT", "tcp"), "ranks: 3, over tcp"), MODEL);
     assert_eq!(model(command(NCCL_STUB, "run -n 5").arg(example("gbdt")), "ranks: 5"), MODEL);
@@ -44,7 +44,11 @@ fn gbdt_survives_the_death_of_any_rank() {
         let mut command = gbdt(&format!("--ranks {ranks} --kill {victim}"));
         assert_eq!(model(command.env("NCCL_STUB_TRANSPORT", transport), &format!("rank {victim} is lost")), MODEL);
     }
-    check(command(NCCL_STUB, "run -n 3 --keep-going").arg(example("gbdt")).arg("--kill=0"), 137, MODEL);
+    let output = check(command(NCCL_STUB, "run -n 3 --keep-going").arg(example("gbdt")).arg("--kill=0"), 0, MODEL);
+    assert_eq!(
+        Vec::from_iter(output.lines().filter(|line| line.contains("takes"))),
+        ["rank 1 takes over the rows of rank 0"]
+    );
 }
 
 #[test]

@@ -149,3 +149,15 @@ fn nothing_outlives_the_job_however_it_ends() {
         ids.iter().for_each(|id| await_state(id, "XZ"));
     }
 }
+
+#[test]
+fn a_job_that_keeps_going_succeeds_if_it_outlives_a_killed_rank() {
+    let job = |first: &str, others: &str| {
+        script("-n 3 --keep-going", &format!("if [ $NCCL_STUB_RANK = 0 ]; then {first}; else {others}; fi"))
+    };
+    check(&mut job("kill -9 $$", "sleep 1"), 0, "rank 0 was killed");
+    check(&mut job("kill -9 $$", "sleep 1; exit $((NCCL_STUB_RANK - 1))"), 137, "rank 2 exited");
+    check(&mut job("kill -9 $$", "kill -9 $$"), 137, "rank 0 was killed");
+    // Nobody was left to take over its work, such as writing the result.
+    check(&mut job("sleep 1; kill -9 $$", "true"), 137, "rank 0 was killed");
+}

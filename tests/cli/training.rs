@@ -5,7 +5,6 @@
 mod gbdt {
     pub mod data;
     pub mod histogram;
-    pub mod sketch;
     pub mod train;
     pub mod tree;
 }
@@ -15,9 +14,9 @@ use std::thread;
 use std::time::Duration;
 
 use gbdt::data::Table;
-use gbdt::train::train;
+use gbdt::train::{Score, train};
 use gbdt::tree::{self, Tree};
-use nccl_stub::{Communicator, Config, Transport, UniqueId};
+use nccl_stub::{Communicator, Config, Op, Transport, UniqueId};
 
 use crate::common::process::DEADLINE;
 
@@ -32,14 +31,17 @@ fn dawdle(seed: impl Hash, most: u64) {
 
 /// Each rank's model, when it starts from the one given and may use the transport given.
 fn trained(seed: usize, starts: Vec<(Vec<Tree>, Transport)>) -> Vec<Vec<Tree>> {
-    let (id, table, ranks) = (&UniqueId::new().unwrap(), &Table::new(None), starts.len());
+    let id = &UniqueId::new().unwrap();
+    let ranks = starts.len();
     thread::scope(|scope| {
         let start = |(rank, (mut model, transport))| {
             scope.spawn(move || {
                 dawdle((seed, rank), 30);
                 let config = Config::new().transport(transport).timeout(DEADLINE);
                 let comm = Communicator::join(id, rank, ranks, config).unwrap();
-                train(&comm, table, &mut model, TREES, |trees, _| dawdle((seed, rank, trees), 5)).unwrap();
+                let mut table = Table::new(None, ranks);
+                assert_eq!(table.load(&comm), [rank]);
+                train(&comm, &table, &mut model, TREES, |trees, _| dawdle((seed, rank, trees), 5)).unwrap();
                 model
             })
         };
@@ -75,7 +77,32 @@ fn survivors_that_are_a_tree_apart_finish_the_same_model() {
 
 #[test]
 fn it_learns_synthetic_data() {
-    let (comm, mut last) = (Communicator::local(1, Config::new()).unwrap().remove(0), [0; 2]);
-    train(&comm, &Table::new(Some(5000)), &mut Vec::new(), 20, |_, accuracy| last = accuracy).unwrap();
-    assert!(last[0] > 850 && last[1] == 1000, "{last:?}");
+    let comm = Communicator::local(1, Config::new()).unwrap().remove(0);
+    let mut table = Table::new(Some(5000), 1);
+    table.load(&comm);
+    let mut last = Score::default();
+    train(&comm, &table, &mut Vec::new(), 20, |_, score| last = score).unwrap();
+    assert!(last.right > 850 && last.rows == 1000 && last.auc > 0.93, "{last:?}");
+}
+
+#[test]
+fn survivors_hold_every_row_once_and_load_only_what_they_lack() {
+    let be_rank = |comm: Communicator| {
+        let mut table = Table::new(Some(1000), 4);
+        table.load(&comm);
+        assert_eq!(table.training.labels.len(), 200);
+        for members in [&[0, 1, 3][..], &[0, 3], &[0, 1, 2, 3]] {
+            if members.contains(&comm.rank()) {
+                let survivors = comm.subgroup(members).unwrap();
+                let loaded = table.load(&survivors);
+                assert!(members.len() != 3 || loaded.iter().all(|&shard| shard == 2), "{loaded:?}");
+                assert_eq!(survivors.all_reduce_value(table.training.labels.len(), Op::Sum).unwrap(), 800);
+            }
+        }
+    };
+    thread::scope(|scope| {
+        for comm in Communicator::local(4, Config::new().timeout(DEADLINE)).unwrap() {
+            scope.spawn(|| be_rank(comm));
+        }
+    });
 }

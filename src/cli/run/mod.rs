@@ -20,12 +20,15 @@ use system::Processes;
 /// After a rank fails, the others have this long to say what they saw before they are asked to end.
 const TIME_TO_REPORT: Duration = Duration::from_secs(1);
 
+/// A process that a signal ended has the status 128 plus the signal's number, here and from a shell.
+const KILLED: std::ops::RangeInclusive<u8> = 129..=192;
+
 #[derive(clap::Args)]
 pub(super) struct Options {
     /// How many ranks to start
     #[arg(short = 'n', long, value_parser = super::text::rank_count)]
     ranks: usize,
-    /// Let the other ranks go on when one fails
+    /// Let the other ranks go on when one fails. If it was killed and they then succeed, so does the job
     #[arg(long)]
     keep_going: bool,
     /// Start a rank that fails again, up to this many times in all, for the others to admit with `replace`
@@ -72,6 +75,8 @@ fn status_of_failed_start(cause: &io::Error) -> u8 {
 }
 
 /// Returns the status of the first failure, when all ranks have ended or the rest are to be killed.
+///
+/// With `--keep-going`, a rank that is killed before any has finished is no failure if the survivors then finish.
 fn supervise(
     options: &Options,
     processes: &mut Processes,
@@ -80,6 +85,8 @@ fn supervise(
 ) -> u8 {
     let (mut running, mut failure, mut restarts) = (options.ranks, None, 0);
     let (mut deadline, mut ending) = (None::<Instant>, false);
+    let mut first_loss = None;
+    let mut has_any_finished = false;
     while running > 0 {
         let patience = deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()));
         match events.recv_timeout(patience) {
@@ -96,9 +103,12 @@ fn supervise(
                     }
                 }
                 running -= 1;
+                has_any_finished |= status == 0;
                 if status != 0 && !ending {
                     complain(format_args!("rank {rank} {how}"));
-                    failure.get_or_insert(status);
+                    let is_survivable = options.keep_going && KILLED.contains(&status) && !has_any_finished;
+                    let first = if is_survivable { &mut first_loss } else { &mut failure };
+                    first.get_or_insert(status);
                     deadline = deadline.or((!options.keep_going).then(|| Instant::now() + TIME_TO_REPORT));
                 }
                 continue;
@@ -112,5 +122,10 @@ fn supervise(
         }
         (deadline, ending) = (Some(Instant::now() + options.grace), true);
     }
-    failure.unwrap_or(0)
+    match failure {
+        None if has_any_finished => 0,
+        // The survivors may have failed for the loss, and an interrupt has a status of its own.
+        _ if !ending => first_loss.or(failure).unwrap_or(0),
+        _ => failure.unwrap_or(0),
+    }
 }
