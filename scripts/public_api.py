@@ -22,6 +22,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 LISTING = ROOT / "docs" / "public-api.txt"
 RELEASED = [ROOT / "tests" / "release_0_1" / "public-api.txt"]
+# Private classes, whose methods are listed under the public ones that have them.
+MIXINS = ("Collectives", "WholeTable")
 
 
 def output(*command: str) -> str:
@@ -35,7 +37,7 @@ def plain(markup: str) -> str:
 
 
 def rust() -> Iterator[str]:
-    output("cargo", "doc", "--quiet", "--no-deps", "--lib", "--features", "cuda")
+    output("cargo", "doc", "--quiet", "--no-deps", "--lib", "--features", "cuda,pyo3")
     target = json.loads(output("cargo", "metadata", "--no-deps", "--format-version", "1"))["target_directory"]
     folder = Path(target, "doc", "nccl_stub")
     for link, name in re.findall(r'<li><a href="([^"#]+)">([^<]+)</a></li>', (folder / "all.html").read_text()):
@@ -56,7 +58,7 @@ def definitions(scope: str, body: list[ast.stmt], classes: dict[str, ast.ClassDe
         if isinstance(node, ast.ClassDef):
             bases = [ast.unparse(base) for base in node.bases]
             inherited = [member for base in bases if base in classes for member in classes[base].body]
-            yield f"python {scope}.{node.name}({', '.join(base for base in bases if base != 'Collectives')})"
+            yield f"python {scope}.{node.name}({', '.join(base for base in bases if base not in MIXINS)})"
             yield from definitions(f"{scope}.{node.name}", inherited + node.body, classes)
         elif isinstance(node, ast.FunctionDef) and not re.fullmatch(r"_(?!_).*", node.name):
             # Constructors that take the extension's objects, or private arguments, are for the package itself.
