@@ -87,4 +87,5 @@ pub use half::{bf16, f16};
 #[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/shared-buffers.md")]
 #[doc = include_str!("../docs/tutorial.md")]
+#[doc = include_str!("../docs/whole-table.md")]
 mod manual {}

@@ -35,7 +35,7 @@ fn gbdt_learns_one_model_on_any_ranks_and_transport() {
 
 #[test]
 fn gbdt_prints_its_statistics() {
-    assert_eq!(model(&mut gbdt("--stats"), "histograms    160"), MODEL);
+    assert_eq!(model(&mut gbdt("--stats"), "histograms          160"), MODEL);
 }
 
 #[test]

@@ -44,7 +44,7 @@ pub struct Scale {
 }
 
 impl Scale {
-    /// The finest scale for `rows` weights of up to `largest`. Among 2^30 rows, it holds every bit of a weight that is
+    /// The finest scale for `rows` weights of up to `largest`. Among fewer than 2^30, it holds every bit of a weight
     /// 2^43 times smaller than the largest.
     pub fn new(largest: f64, rows: u64) -> Self {
         let Binary { mantissa, exponent } = Binary::of(largest);
