@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import operator
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -16,6 +17,9 @@ T = TypeVar("T")
 
 SLOT_SECONDS = 5.0
 """How long slots are awaited, since an engine frees those of its last tasks a moment after they end."""
+RETURN_SECONDS = 15.0
+"""How long `fit` waits for a lost worker to return, before it goes on with those that remain."""
+MAX_RESTARTS = 3
 # How often the driver asks whether the workers are all still there.
 _POLL_SECONDS = 0.5
 # How long a rank that aborted is given to deliver its own exception.
@@ -31,6 +35,22 @@ def check_count(name: str, value: int) -> int:
     if operator.index(value) < 1:
         raise InvalidArgumentError(f"{name}={value} is not valid: expected 1 or more")
     return operator.index(value)
+
+
+def check_wait(seconds: float) -> float:
+    if not 0 <= seconds < float("inf"):
+        raise InvalidArgumentError(f"wait={seconds} is not valid: expected 0 or more seconds")
+    return seconds
+
+
+def wait_until(is_ready: Callable[[], object], seconds: float) -> bool:
+    """Whether `is_ready` came true within `seconds`."""
+    deadline = time.monotonic() + seconds
+    while not is_ready():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True
 
 
 class RankTask:

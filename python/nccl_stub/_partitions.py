@@ -6,24 +6,43 @@ from typing import Any
 
 from ._communicator import Communicator
 
+MOST_OF_A_SHARE = 1.2
+"""Shards are lopsided if one has more than this many times an even share of the rows."""
 
-def assign(lengths: Sequence[int], holders: Sequence[Sequence[int]], ranks: int) -> list[int]:
-    """A rank for each partition: among those that are where it is, or failing that all, the one with fewest rows."""
-    loads, owners = [0] * ranks, [0] * len(lengths)
+
+def assign(lengths: Sequence[int], holders: Sequence[Sequence[int]], ranks: int, *, evenly: bool = False) -> list[int]:
+    """A rank for each partition: among those that are where it is, or failing that all, the one with fewest rows.
+
+    With `evenly`, a partition leaves the ranks that are where it is, if it would make their shards lopsided.
+    """
+    most = sum(lengths) / ranks * MOST_OF_A_SHARE if evenly else sum(lengths)
+    loads = [0] * ranks
+    owners = [0] * len(lengths)
     for index in sorted(range(len(lengths)), key=lambda index: (not holders[index], -lengths[index])):
-        owners[index] = min(holders[index] or range(ranks), key=loads.__getitem__)
+        with_room = [rank for rank in holders[index] if loads[rank] + lengths[index] <= most]
+        owners[index] = min(with_room or [*holders[index], *range(ranks)], key=loads.__getitem__)
         loads[owners[index]] += lengths[index]
     return owners
 
 
 class OnShards:
-    """Makes `function(comm, *shards)` take a list of partitions for each shard, and empty it to free them."""
+    """Makes `function(comm, shards)` take a list of partitions for each shard, and empty it to free them."""
+
+    def __init__(self, function: Callable[[Communicator, list[Any]], Any]) -> None:
+        self.function = function
+
+    def __call__(self, comm: Communicator, tables: Sequence[list[Any]]) -> Any:
+        return self.function(comm, [_shard(comm, parts) for parts in tables])
+
+
+class Spread:
+    """Makes `function(comm, *shards)` take a list of the shards."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
 
-    def __call__(self, comm: Communicator, tables: Sequence[list[Any]]) -> Any:
-        return self.function(comm, *(_shard(comm, parts) for parts in tables))
+    def __call__(self, comm: Communicator, shards: list[Any]) -> Any:
+        return self.function(comm, *shards)
 
 
 def rows_of(partition: Any, start: int, stop: int) -> Any:
@@ -33,7 +52,7 @@ def rows_of(partition: Any, start: int, stop: int) -> Any:
 def _shard(comm: Communicator, parts: list[Any]) -> Any:
     # A partition with no rows may have other types, or no columns. So a rank with no rows copies a peer's columns.
     full = [part for part in parts if part.shape[0]]
-    shard = _join(full) if full else parts[0] if parts else None
+    shard = join(full) if full else parts[0] if parts else None
     parts.clear()
     lengths = comm.all_gather_object(-1 if shard is None else shard.shape[0])
     if min(lengths) > 0:
@@ -43,7 +62,8 @@ def _shard(comm: Communicator, parts: list[Any]) -> Any:
     return shard if full else empty
 
 
-def _join(parts: list[Any]) -> Any:
+def join(parts: list[Any]) -> Any:
+    """Frames, series, arrays or sparse matrices, end to end."""
     if hasattr(parts[0], "tocsr"):
         import scipy.sparse
 

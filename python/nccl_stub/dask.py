@@ -1,22 +1,70 @@
-"""Runs a function as one rank on each worker of a Dask cluster."""
+"""Fits and applies LightGBM on a Dask cluster, or runs any function as one rank on each of its workers."""
 
 import concurrent.futures
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate, pairwise
-from typing import Any, TypeVar, Unpack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 import distributed
+import distributed.protocol.pickle
 
-from ._errors import InvalidArgumentError
+from ._engines.dask_shards import Placement, require_collection
+from ._errors import Error, InvalidArgumentError
 from ._id import UniqueId
-from ._job import RankTask, check_settings, collect, lost
-from ._partitions import OnShards, assign, rows_of
+from ._job import MAX_RESTARTS, RETURN_SECONDS, RankTask, check_settings, check_wait, collect, lost, wait_until
+from ._partitions import OnShards, Spread
 from ._types import Config
 
-__all__ = ["map_shards", "run"]
+# Only `fit` and `predict` need LightGBM, so they import what uses it.
+if TYPE_CHECKING:
+    from ._engines.rows import Rows
+    from ._engines.training import Outcome, Training
+
+__all__ = ["fit", "map_shards", "predict", "run"]
 
 T = TypeVar("T")
+
+
+def fit(
+    client: distributed.Client,
+    estimator: T,
+    X: Any,
+    y: Any,
+    *,
+    workers: Iterable[str] | None = None,
+    max_restarts: int = MAX_RESTARTS,
+    wait: float = 600.0,
+    **fit_arguments: Any,
+) -> T:
+    """`estimator.fit(X, y, **fit_arguments)` for a Dask frame or array, with one rank on each worker.
+
+    The estimator is an `LGBMClassifier`, `LGBMRegressor` or `LGBMRanker`. It is fitted in place, and returned.
+    Labels, weights, groups and validation sets may be Dask collections, partitioned in any way. A ranker takes `qid`
+    and `eval_qid`, with each row's query, in place of `group` and `eval_group`. Keywords may also be the
+    communicator's settings.
+
+    After a lost worker, training resumes from the model so far, up to `max_restarts` times. If no worker is left,
+    it waits up to `wait` seconds for one.
+    """
+    from ._engines import dask_tables
+    from ._engines.fitting import Fitting
+
+    sets, validation = dask_tables.take_sets(X, y, fit_arguments)
+    fitting = Fitting(estimator, fit_arguments, max_restarts, has_queries=dask_tables.has_queries(sets[0]))
+    fitting.run(_Cluster(client, sets, workers, check_wait(wait)), validation)
+    return estimator
+
+
+def predict(model: Any, X: Any, method: str = "predict", **arguments: Any) -> Any:
+    """`model.method(X, **arguments)`, lazily, with the partitions of `X`. The model is an estimator or a `Booster`.
+
+    An array gives an array. A frame gives a series or a frame with the same index, and its columns are found by name.
+    `method="predict_proba"` gives probabilities, and `pred_contrib=True` gives SHAP values.
+    """
+    from ._engines import dask_tables
+    from ._engines.prediction import Predictor
+
+    return dask_tables.predict(Predictor(model, method, arguments), X)
 
 
 def run(
@@ -75,13 +123,96 @@ def map_shards(
     if not collections:
         raise InvalidArgumentError("map_shards needs a collection: with none, use run")
     check_settings(config)
+    for collection in collections:
+        require_collection(collection)
     addresses = _choose_workers(client, workers)
-    delayed = [_partitions(collection) for collection in collections]
-    computed = iter(client.compute([part for parts in delayed for part in parts]))
-    shards = _place(client, [[next(computed) for _ in parts] for parts in delayed], addresses)
-    for rank in _find_lost(client, addresses):
-        raise lost(rank, _describe(addresses[rank]))
-    return run(client, OnShards(function), each=shards, workers=addresses, **config)
+    with _placing(client, addresses) as placement:
+        shards = placement.place_collections(placement.compute(collections))
+        return run(client, OnShards(Spread(function)), each=shards, workers=addresses, **config)
+
+
+class _Cluster:
+    """The workers and the sets of one `fit`."""
+
+    spool = None
+
+    def __init__(
+        self, client: distributed.Client, sets: "list[Rows]", workers: Iterable[str] | None, wait: float
+    ) -> None:
+        self.client = client
+        self.sets = sets
+        self.wait = wait
+        self.addresses = _choose_workers(client, workers)
+        self.listed = None if workers is None else self.addresses
+
+    @staticmethod
+    def dumps(value: Any) -> bytes:
+        return bytes(distributed.protocol.pickle.dumps(value))
+
+    def open_inbox(self) -> "_Inbox":
+        return _Inbox(self.client)
+
+    def run(self, training: "Training", config: Config) -> "list[Outcome | None]":
+        from ._engines.dask_tables import OnColumns
+
+        with _placing(self.client, self.addresses) as placement:
+            computed = iter(placement.compute([column for rows in self.sets for column in rows.values()]))
+            placed = [placement.place_rows({name: next(computed) for name in rows}) for rows in self.sets]
+            function = OnShards(OnColumns(training, [list(shards[0]) for shards in placed]))
+            each = [[parts for shard in own for parts in shard.values()] for own in zip(*placed, strict=True)]
+            return run(self.client, function, each=each, workers=self.addresses, **config)
+
+    def recover(self, loss: Error) -> None:
+        # A peer can see the loss before the scheduler does.
+        gone = None if loss.rank is None else self.addresses[loss.rank]
+        # A worker that its nanny starts again has a new address, so it is not among those that the user listed.
+        expected = len(self.addresses) if self.listed is None else 0
+        wait_until(lambda: gone not in (present := self._present()) and len(present) >= expected, RETURN_SECONDS)
+        wait_until(self._present, self.wait)
+        self.addresses = self._present()
+        if not self.addresses:
+            raise Error(f"no worker is left, and none came within {self.wait:g} s", "unavailable") from loss
+
+    def _present(self) -> list[str]:
+        return sorted(address for address in self.client.nthreads() if self.listed is None or address in self.listed)
+
+
+class _Inbox:
+    """A queue on the scheduler, which the client and the workers can all reach."""
+
+    def __init__(self, client: distributed.Client) -> None:
+        self.queue = distributed.Queue(client=client)
+        self.outbox = _Outbox(self.queue.name)
+
+    def take(self) -> list[bytes]:
+        return list(self.queue.get(batch=True))
+
+    def close(self) -> None:
+        self.queue.close()
+
+
+class _Outbox:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def open(self) -> Callable[[bytes], None]:
+        self.queue = distributed.Queue(self.name, distributed.get_client())
+        return self.queue.put
+
+    def close(self) -> None:
+        self.queue.close()
+
+
+@contextmanager
+def _placing(client: distributed.Client, addresses: list[str]) -> Iterator[Placement]:
+    """A worker that goes before its rank has begun shows as one of several errors. Each becomes a lost rank."""
+    try:
+        with Placement(client, addresses) as placement:
+            yield placement
+    except (InvalidArgumentError, OSError, KeyError, concurrent.futures.CancelledError) as error:
+        for rank in _find_lost(client, addresses):
+            raise lost(rank, _describe(addresses[rank])) from error
+        raise
 
 
 def _choose_workers(client: distributed.Client, wanted: Iterable[str] | None) -> list[str]:
@@ -117,48 +248,3 @@ def _run_rank(rank_task: RankTask, *args: Any) -> Any:
     distributed.secede()
     # Dask cannot stop a running task. It only marks it, when the client cancels it or goes away.
     return rank_task.run(*args, is_cancelled=lambda: task.state == "cancelled")
-
-
-def _partitions(collection: Any) -> list[Any]:
-    """The delayed partitions, each of which has whole rows."""
-    if not hasattr(collection, "to_delayed") or not getattr(collection, "ndim", 0):
-        raise TypeError(f"expected a Dask frame, series or array, not {type(collection).__name__}")
-    if not hasattr(collection, "chunks"):
-        return list(collection.to_delayed())
-    return list(collection.rechunk(dict.fromkeys(range(1, collection.ndim), -1)).to_delayed().ravel())
-
-
-def _count_rows(partition: Any) -> int:
-    return int(partition.shape[0])
-
-
-def _place(client: distributed.Client, tables: list[list[Any]], addresses: list[str]) -> list[list[list[Any]]]:
-    """For each rank and each collection, the futures of its partitions. Only their lengths come to the client."""
-    lengths = client.gather([[client.submit(_count_rows, part) for part in parts] for parts in tables])
-    holders = client.who_has([part for parts in tables for part in parts])
-    rank_of = {address: rank for rank, address in enumerate(addresses)}
-    shards: list[list[list[Any]]] = [[[] for _ in tables] for _ in addresses]
-    layouts: list[tuple[list[int], list[int]]] = []
-    for index, (parts, own) in enumerate(zip(tables, lengths, strict=True)):
-        if same_rows := next((layout for layout in layouts if sum(layout[0]) == sum(own)), None):
-            pieces, owners = _cut(client, parts, own, same_rows[0]), same_rows[1]
-        else:
-            near = [[rank_of[address] for address in holders[part.key] if address in rank_of] for part in parts]
-            alike = [owners for _, owners in layouts if len(owners) == len(parts)]
-            pieces, owners = [[part] for part in parts], alike[0] if alike else assign(own, near, len(addresses))
-            layouts.append((own, owners))
-        for owner, piece in zip(owners, pieces, strict=True):
-            shards[owner][index] += piece
-    return shards
-
-
-def _cut(client: distributed.Client, parts: list[Any], lengths: list[int], wanted: list[int]) -> list[list[Any]]:
-    """For each of the `wanted` runs of rows, the futures that make it up."""
-    if lengths == wanted or not any(wanted):
-        return [parts[index : index + 1] for index in range(len(wanted))]
-    starts = [0, *accumulate(lengths)]
-    runs = []
-    for first, end in pairwise([0, *accumulate(wanted)]):
-        overlapping = range(bisect_right(starts, first) - 1, bisect_left(starts, end))
-        runs.append([client.submit(rows_of, parts[i], max(0, first - starts[i]), end - starts[i]) for i in overlapping])
-    return runs

@@ -1,113 +1,206 @@
-"""Runs a function as one rank in each of several Ray actors, over the blocks of a dataset."""
+"""Fits and applies LightGBM on a Ray dataset, or runs any function as one rank in each of several actors."""
 
-import concurrent.futures
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any, TypeVar, Unpack
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
-import pandas
+import pyarrow
 import ray
 import ray.data
-from ray.data.block import BlockAccessor
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.queue import Queue
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from . import _outcome
-from ._errors import Error
-from ._id import UniqueId
-from ._job import SLOT_SECONDS, RankTask, check_count, check_settings, collect, lost
-from ._partitions import OnShards, assign
+from ._engines import ray_ranks
+from ._engines.ray_ranks import Blocks, Slots
+from ._errors import Error, InvalidArgumentError
+from ._job import MAX_RESTARTS, check_count, check_settings, check_wait
+from ._partitions import Spread
 from ._types import Config
 
-__all__ = ["map_shards"]
+# Only `fit` and `predict` need LightGBM, so they import what uses it.
+if TYPE_CHECKING:
+    from ._engines.prediction import Predictor
+    from ._engines.tables import Columns
+    from ._engines.training import Outcome, Training
+
+__all__ = ["fit", "map_shards", "predict"]
 
 T = TypeVar("T")
 
+# Long enough for an autoscaler to start a cloud's machines.
+_WAIT_SECONDS = 600.0
+
+
+def fit(
+    estimator: T,
+    dataset: ray.data.Dataset,
+    label: str,
+    *,
+    ranks: int,
+    cpus: int = 1,
+    features: Iterable[str] | None = None,
+    sample_weight: str | None = None,
+    init_score: str | Sequence[str] | None = None,
+    qid: str | None = None,
+    eval_set: ray.data.Dataset | Sequence[ray.data.Dataset] | None = None,
+    max_restarts: int = MAX_RESTARTS,
+    wait: float = _WAIT_SECONDS,
+    **fit_arguments: Any,
+) -> T:
+    """Fits an `LGBMClassifier`, `LGBMRegressor` or `LGBMRanker` in place, in `ranks` actors, and returns it.
+
+    `label`, `features`, `sample_weight`, `init_score` and `qid`, which is a ranker's query ids, name columns of
+    `dataset` and of the validation datasets in `eval_set`. By default every other column is a feature. Other keywords
+    are arguments of the estimator's `fit`, or the communicator's settings.
+
+    After a lost actor, training resumes from the model so far, up to `max_restarts` times. Ray has `wait` seconds to
+    free or add the CPUs.
+    """
+    from ._engines.fitting import Fitting
+    from ._engines.tables import Columns, distinct_tables, require_columns
+
+    slots = Slots(check_count("ranks", ranks), check_count("cpus", cpus), check_wait(wait))
+    datasets, validation = distinct_tables(dataset, eval_set)
+    for each in datasets:
+        _require_dataset(each)
+    fitting = Fitting(estimator, fit_arguments, max_restarts, has_queries=qid is not None)
+    slots.scale_up()
+    roles = {"label": label, "sample_weight": sample_weight, "init_score": init_score, "qid": qid}
+    columns = Columns(_columns_of(dataset), features, **roles)
+    tables = []
+    for each in datasets:
+        available = _columns_of(each)
+        require_columns(columns.used, available, "a validation table")
+        tables.append(Blocks(each if len(available) == len(columns.used) else each.select_columns(columns.used)))
+    fitting.run(_Cluster(tables, columns, slots), validation)
+    return estimator
+
+
+def predict(
+    model: Any,
+    dataset: ray.data.Dataset,
+    method: str = "predict",
+    *,
+    features: Iterable[str] | None = None,
+    output: str | None = None,
+    **arguments: Any,
+) -> ray.data.Dataset:
+    """`dataset`, lazily, with new columns for `model.method(rows, **arguments)`. The model may be a `Booster`.
+
+    The features are found by name, unless `features` lists them. One value for each row is the column `output`, and
+    several are `output_0` and so on, by class or feature. By default that is "prediction", "probability" or "shap".
+    """
+    from ._engines.prediction import Predictor
+
+    _require_dataset(dataset)
+    predictor = Predictor(model, method, arguments)
+    # Ray knows no columns for a dataset with no rows.
+    if not (available := dataset.columns()):
+        return dataset
+    chosen = predictor.choose_features(available, features)
+    names = predictor.new_columns(output, available)
+    shared = ray.put(predictor)
+
+    def add_predictions(batch: pyarrow.Table) -> pyarrow.Table:
+        return _with_predictions(ray.get(shared), batch, chosen, names)
+
+    return dataset.map_batches(add_predictions, batch_size=None, batch_format="pyarrow")
+
 
 def map_shards(
-    function: Callable[..., T], dataset: ray.data.Dataset, *, ranks: int, cpus: int = 1, **config: Unpack[Config]
+    function: Callable[..., T],
+    dataset: ray.data.Dataset,
+    *,
+    ranks: int,
+    cpus: int = 1,
+    wait: float = _WAIT_SECONDS,
+    **config: Unpack[Config],
 ) -> list[T]:
     """Calls `function(comm, shard)` in `ranks` actors of `cpus` CPUs each, and returns the results in rank order.
 
-    A shard is one pandas frame, joined from whole blocks of `dataset`, and from those on the actor's own node where
-    it can be. It has no rows if the actor got none. The other keywords are the communicator's settings.
+    A shard is one NumPy-backed pandas frame, joined from whole blocks of `dataset`, and from those on the actor's own
+    node where it can be. It has no rows if the actor got none. The other keywords are the communicator's settings.
 
-    A failure raises the exception that began it, and not a peer's report of it. Too few free CPUs or a lost actor
-    raises `Error`. Either way, and on Ctrl-C, the actors are ended. No rank is run twice.
+    A failure raises the exception that began it, and not a peer's report of it. Too few free CPUs for `wait` seconds,
+    or a lost actor, raises `Error`. Either way, and on Ctrl-C, the actors are ended. No rank is run twice.
     """
-    ranks, cpus = check_count("ranks", ranks), check_count("cpus", cpus)
+    slots = Slots(check_count("ranks", ranks), check_count("cpus", cpus), check_wait(wait))
     check_settings(config)
+    _require_dataset(dataset)
+    slots.scale_up()
+    return ray_ranks.run(Spread(function), [Blocks(dataset)], slots, config, evenly=False)
+
+
+def _require_dataset(dataset: Any) -> None:
     if not isinstance(dataset, ray.data.Dataset):
         raise TypeError(f"expected a ray.data.Dataset, not {type(dataset).__name__}")
-    if sum(node["Resources"].get("CPU", 0) // cpus for node in ray.nodes() if node["Alive"]) < ranks:
-        raise _too_few(ranks, cpus)
-    # Reading needs CPUs too, so it comes before the ranks take theirs.
-    dataset = dataset.materialize()
-    with ExitStack() as stack:
-        group = ray.util.placement_group([{"CPU": cpus}] * ranks, strategy="SPREAD")
-        stack.callback(ray.util.remove_placement_group, group)
-        if not group.wait(SLOT_SECONDS):
-            raise _too_few(ranks, cpus)
-        nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
-        places = [f"the actor on node {nodes[rank][:12]}" for rank in range(ranks)]
-        actors, actor_class = [], ray.remote(num_cpus=cpus, max_restarts=0, max_task_retries=0)(_Rank)
-        for rank in range(ranks):
-            strategy = PlacementGroupSchedulingStrategy(group, rank)
-            actors.append(actor_class.options(scheduling_strategy=strategy).remote())
-            stack.callback(ray.kill, actors[-1])
-        # The actors can reach each other, but perhaps not the driver, so one of them makes the id.
-        (unique_id,) = collect([_future(actors[0].make_id.remote(config), 0, places)], places)
-        shards, futures = _place(dataset, [nodes[rank] for rank in range(ranks)]), []
-        for rank, actor in enumerate(actors):
-            rank_task = RankTask(OnShards(function), unique_id, rank, ranks, config)
-            futures.append(_future(actor.run.remote(rank_task, shards[rank], dataset.columns() or []), rank, places))
-        return collect(futures, places)
 
 
-class _Rank:
-    def make_id(self, config: Config) -> bytes:
-        return _outcome.pack(lambda: UniqueId(**config), ray.cloudpickle.dumps)[0]
-
-    def run(self, rank_task: RankTask, blocks: list[Any], columns: list[str]) -> bytes:
-        def read() -> list[pandas.DataFrame]:
-            frames = [BlockAccessor.for_block(block).to_pandas() for block in ray.get(blocks)]
-            return [frame for frame in frames if len(frame.columns)] or [pandas.DataFrame(columns=columns)]
-
-        return _outcome.pack(lambda: rank_task.run([read()]), ray.cloudpickle.dumps)[0]
+def _columns_of(dataset: ray.data.Dataset) -> list[str]:
+    if not (columns := dataset.columns()):
+        raise InvalidArgumentError("a dataset has no rows")
+    return list(columns)
 
 
-def _too_few(ranks: int, cpus: int) -> Error:
-    free, total = (resources().get("CPU", 0) for resources in (ray.available_resources, ray.cluster_resources))
-    message = f"too few free slots: {ranks} ranks need {cpus} CPUs each, and Ray has {free:g} free of {total:g}"
-    return Error(message, "unavailable")
+def _with_predictions(
+    predictor: "Predictor", batch: pyarrow.Table, features: list[str], names: list[str]
+) -> pyarrow.Table:
+    outcome = predictor(batch.select(features).to_pandas(ignore_metadata=True))
+    for name, column in zip(names, outcome.reshape(len(outcome), len(names)).T, strict=True):
+        batch = batch.append_column(name, pyarrow.array(column))
+    return batch
 
 
-def _place(dataset: ray.data.Dataset, nodes: list[str]) -> list[list[Any]]:
-    """The references to each rank's blocks, given each rank's node."""
-    bundles = list(dataset.iter_internal_ref_bundles())
-    blocks = [block for bundle in bundles for block in bundle.block_refs]
-    lengths = [metadata.num_rows or 0 for bundle in bundles for metadata in bundle.metadata]
-    locations = ray.experimental.get_object_locations(blocks)
-    holders = [locations.get(block, {}).get("node_ids", ()) for block in blocks]
-    near = [[rank for rank, node in enumerate(nodes) if node in each] for each in holders]
-    shards: list[list[Any]] = [[] for _ in nodes]
-    for block, owner in zip(blocks, assign(lengths, near, len(nodes)), strict=True):
-        shards[owner].append(block)
-    return shards
+class _Cluster:
+    """The slots and the tables of one `fit`."""
+
+    spool = None
+
+    def __init__(self, tables: list[Blocks], columns: "Columns", slots: Slots) -> None:
+        self.tables = tables
+        self.columns = columns
+        self.wanted = slots
+        self.slots = slots
+
+    @staticmethod
+    def dumps(value: Any) -> bytes:
+        return bytes(ray.cloudpickle.dumps(value))
+
+    def open_inbox(self) -> "_Inbox":
+        return _Inbox()
+
+    def run(self, training: "Training", config: Config) -> "list[Outcome | None]":
+        from ._engines.tables import OnTables
+
+        return ray_ranks.run(OnTables(training, self.columns), self.tables, self.slots, config, evenly=True)
+
+    def recover(self, loss: Error) -> None:
+        self.slots = self.wanted.after_loss()
+        self.slots.scale_up()
+        for table in self.tables:
+            table.restore()
 
 
-def _future(reference: Any, rank: int, places: list[str]) -> concurrent.futures.Future[Any]:
-    """The outcome of an actor's call, with the exception as the actor raised it."""
-    future = concurrent.futures.Future[Any]()
+class _Inbox:
+    """A queue in an actor on the driver's node, so that it outlives a worker's."""
 
-    def pass_on_outcome(call: concurrent.futures.Future[bytes]) -> None:
-        try:
-            result, error = _outcome.unpack(call.result())
-        except ray.exceptions.RayActorError as death:
-            result, error = None, lost(rank, places[rank])
-            error.__cause__ = death
-        except Exception as failure:  # noqa: BLE001
-            result, error = None, failure
-        future.set_result(result) if error is None else future.set_exception(error)
+    def __init__(self) -> None:
+        beside_driver = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        self.queue = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": beside_driver})
+        self.outbox = _Outbox(self.queue)
 
-    reference.future().add_done_callback(pass_on_outcome)
-    return future
+    def take(self) -> list[bytes]:
+        return list(self.queue.get_nowait_batch(self.queue.size()))
+
+    def close(self) -> None:
+        self.queue.shutdown(force=True)
+
+
+class _Outbox:
+    def __init__(self, queue: Queue) -> None:
+        self.queue = queue
+
+    def open(self) -> Callable[[bytes], None]:
+        return lambda message: self.queue.put(message)
+
+    def close(self) -> None:
+        """The driver ends the queue's actor."""

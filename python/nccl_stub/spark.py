@@ -1,80 +1,140 @@
-"""Runs a function as one rank in each task of a Spark barrier stage, over the partitions of a frame."""
+"""Fits and applies LightGBM on a Spark frame, or runs any function as one rank in each task of a barrier stage."""
 
-import base64
-import re
-import time
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, TypeVar, Unpack
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import reduce
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 import pandas
-from pyspark import BarrierTaskContext, SparkContext, cloudpickle
-from pyspark.sql import DataFrame, functions
+from pyspark import cloudpickle
+from pyspark.sql import DataFrame, functions, types
 
-from . import _outcome
+from ._communicator import Communicator
+from ._engines import spark_ranks
+from ._engines.line import LineInbox
+from ._engines.spark_ranks import NeedsShuffle, Slots, is_connect
+from ._engines.spool import Spool
 from ._errors import Error, InvalidArgumentError
-from ._id import UniqueId
-from ._job import SLOT_SECONDS, RankTask, check_count, check_settings, is_report, lost, noted
-from ._partitions import OnShards
+from ._job import MAX_RESTARTS, check_count, check_settings
+from ._partitions import Spread
 from ._types import Config
 
-__all__ = ["map_shards"]
+# Only `fit` and `predict` need LightGBM, so they import what uses it.
+if TYPE_CHECKING:
+    from ._engines.tables import Columns
+    from ._engines.training import Outcome, Training
+
+__all__ = ["fit", "map_shards", "predict"]
 
 T = TypeVar("T")
 
-# Spark tells the driver of a failed task only in text.
-_RAISED = re.compile(r"nccl-stub rank (\d+) raised <([\w+/=]+)>")
-_FAILED_TASK = re.compile(r"barrier task ResultTask\(\d+, (\d+)\)")
-_DEATH = re.compile(r"exited unexpectedly|ExecutorLostFailure|TaskKilled|TaskResultLost")
-# Spark's refusal of a barrier stage that reads a union or a coalesced frame, and ours of one with other partitions.
-_NEEDS_SHUFFLE = re.compile(r"SPARK-24820|nccl-stub needs \d+ tasks")
+# By the kind of a NumPy type. Any other outcome is a class's name.
+_OUTCOME_TYPES = {"b": "boolean", "i": "long", "u": "long", "f": "double"}
 
 
-def map_shards(function: Callable[..., T], dataframe: DataFrame, *, ranks: int, **config: Unpack[Config]) -> list[T]:
+def fit(
+    estimator: T,
+    dataframe: DataFrame,
+    label: str,
+    *,
+    ranks: int,
+    features: Iterable[str] | None = None,
+    sample_weight: str | None = None,
+    init_score: str | Sequence[str] | None = None,
+    qid: str | None = None,
+    eval_set: DataFrame | Sequence[DataFrame] | None = None,
+    max_restarts: int = MAX_RESTARTS,
+    wait: float | None = None,
+    **fit_arguments: Any,
+) -> T:
+    """Fits an `LGBMClassifier`, `LGBMRegressor` or `LGBMRanker` in place, in `ranks` barrier tasks, and returns it.
+
+    `label`, `features`, `sample_weight`, `init_score` and `qid`, which is a ranker's query ids, name columns of
+    `dataframe` and of the validation frames in `eval_set`. By default every other column is a feature. Other keywords
+    are arguments of the estimator's `fit`, or the communicator's settings.
+
+    After a lost worker, training resumes from the model so far, up to `max_restarts` times. `wait` is as for
+    `map_shards`.
+    """
+    from ._engines.fitting import Fitting
+    from ._engines.tables import Columns, distinct_tables, require_columns
+
+    ranks = check_count("ranks", ranks)
+    frames, validation = distinct_tables(dataframe, eval_set)
+    for frame in frames:
+        _require_frame(frame)
+    fitting = Fitting(estimator, fit_arguments, max_restarts, has_queries=qid is not None)
+    roles = {"label": label, "sample_weight": sample_weight, "init_score": init_score, "qid": qid}
+    columns = Columns(dataframe.columns, features, **roles)
+    for frame in frames:
+        require_columns(columns.used, frame.columns, "a validation table")
+    fitting.run(_Cluster(frames, columns, ranks, Slots(dataframe.sparkSession, wait)), validation)
+    return estimator
+
+
+def predict(
+    model: Any,
+    dataframe: DataFrame,
+    method: str = "predict",
+    *,
+    features: Iterable[str] | None = None,
+    output: str | None = None,
+    **arguments: Any,
+) -> DataFrame:
+    """`dataframe`, lazily, with new columns for `model.method(rows, **arguments)`. The model may be a `Booster`.
+
+    The features are found by name, unless `features` lists them. One value for each row is the column `output`, and
+    several are `output_0` and so on, by class or feature. By default that is "prediction", "probability" or "shap".
+    """
+    from ._engines.prediction import Predictor
+
+    _require_frame(dataframe)
+    predictor = Predictor(model, method, arguments)
+    chosen = predictor.choose_features(dataframe.columns, features)
+    names = predictor.new_columns(output, dataframe.columns)
+    fields = [_alias(index) for index in range(len(names))]
+    field_type = _OUTCOME_TYPES.get(predictor.sample.dtype.kind, "string")
+
+    def predict_batches(batches: Iterator[pandas.DataFrame]) -> Iterator[pandas.DataFrame]:
+        for batch in batches:
+            yield pandas.DataFrame(predictor(batch.set_axis(chosen, axis=1)), columns=fields)
+
+    udf = functions.pandas_udf(predict_batches, ", ".join(f"{field} {field_type}" for field in fields))
+    row = functions.struct(*(_feature(dataframe, name).alias(_alias(index)) for index, name in enumerate(chosen)))
+    outcome = functions.col("_nccl_stub_outcome")
+    added = [outcome[field].alias(name) for field, name in zip(fields, names, strict=True)]
+    return dataframe.withColumn("_nccl_stub_outcome", udf(row)).select("*", *added).drop("_nccl_stub_outcome")
+
+
+def map_shards(
+    function: Callable[..., T], dataframe: DataFrame, *, ranks: int, wait: float | None = None, **config: Unpack[Config]
+) -> list[T]:
     """Calls `function(comm, shard)` in `ranks` barrier tasks, and returns the results in rank order.
 
     A shard is one pandas frame, which has no rows if the task got none. If `dataframe` has `ranks` partitions, each
-    is read where it is. Otherwise Spark moves whole partitions to the ranks, in turn. The other keywords are the
-    communicator's settings.
+    is read where it is, except under Spark Connect. Otherwise Spark moves whole partitions to the ranks, in turn. The
+    other keywords are the communicator's settings.
 
-    A failure raises the exception that began it, and not a peer's report of it. Too few free slots or a lost worker
-    raises `Error`. Either way the other tasks are ended. No rank is run twice.
+    A failure raises the exception that began it, and not a peer's report of it. A lost worker raises `Error`, and so
+    do too few free slots for `wait` seconds, which by default is 5, or 60 under Connect. Either way the other tasks
+    are ended. No rank is run twice.
     """
     ranks = check_count("ranks", ranks)
     check_settings(config)
-    if not isinstance(dataframe, DataFrame):
+    _require_frame(dataframe)
+    Slots(dataframe.sparkSession, wait).require(ranks)
+    # Connect does not tell how many partitions a frame has.
+    if not is_connect(dataframe) and dataframe.rdd.getNumPartitions() == ranks:
+        with suppress(NeedsShuffle):
+            return spark_ranks.run(Spread(function), dataframe, ranks, config)
+    return spark_ranks.run(Spread(function), _regroup(dataframe, ranks), ranks, config)
+
+
+def _require_frame(dataframe: Any) -> None:
+    if not isinstance(dataframe, DataFrame) and not (is_connect(dataframe) and hasattr(dataframe, "mapInPandas")):
         raise TypeError(f"expected a pyspark.sql.DataFrame, not {type(dataframe).__name__}")
-    _check_slots(dataframe.sparkSession.sparkContext, ranks)
-    task = partial(_run_rank, function, dataframe.columns, ranks, config)
-    rows = _run_stage(task, dataframe) if dataframe.rdd.getNumPartitions() == ranks else None
-    if rows is None:
-        rows = _run_stage(task, _regroup(dataframe, ranks))
-    if not rows:
-        raise InvalidArgumentError("Spark started no ranks, as happens when the frame has no rows at all")
-    outcomes = [_outcome.unpack(outcome) for _, outcome in sorted(rows)]
-    for rank, (_, error) in enumerate(outcomes):
-        if error is not None:
-            raise noted(error, rank, _place(rank))
-    return [result for result, _ in outcomes]
-
-
-def _place(rank: int) -> str:
-    return f"the worker of barrier task {rank}"
-
-
-def _check_slots(context: SparkContext, ranks: int) -> None:
-    """Spark itself would try for ten minutes if it has too few slots, and wait for ever if they are taken."""
-    # The public status tracker learns of a running task seconds late.
-    scala = context._jsc.sc()
-    deadline = time.monotonic() + SLOT_SECONDS
-    while True:
-        total = scala.maxNumConcurrentTasks(scala.resourceProfileManager().defaultResourceProfile())
-        running = scala.taskScheduler().runningTasksByExecutors().values().mkString(" ")
-        if (free := total - sum(map(int, running.split()))) >= ranks:
-            return
-        if time.monotonic() > deadline:
-            raise Error(f"too few free slots for {ranks} ranks: Spark has {free} free of {total}", "unavailable")
-        time.sleep(0.1)
 
 
 def _regroup(dataframe: DataFrame, ranks: int) -> DataFrame:
@@ -88,44 +148,89 @@ def _regroup(dataframe: DataFrame, ranks: int) -> DataFrame:
     return keyed.repartition(ranks, "_nccl_stub_key").drop("_nccl_stub_key")
 
 
-def _run_stage(task: Callable[..., Any], dataframe: DataFrame) -> list[Any] | None:
-    """Each rank's number and outcome, or None if these partitions cannot be the ranks."""
-    try:
-        return list(dataframe.mapInPandas(task, "rank int, outcome binary", barrier=True).collect())
-    except Exception as failure:
-        text = str(failure)
-        if raised := _RAISED.search(text):
-            _, error = _outcome.unpack(base64.b64decode(raised[2]))
-            raise noted(error or failure, int(raised[1]), _place(int(raised[1]))) from None
-        if _NEEDS_SHUFFLE.search(text):
-            return None
-        if failed := _FAILED_TASK.search(text):
-            rank = int(failed[1])
-            if _DEATH.search(text):
-                raise lost(rank, _place(rank)) from failure
-            noted(failure, rank, _place(rank))
-        raise
+def _column(name: str) -> Any:
+    """The column of that very name, which may hold dots or backticks."""
+    return functions.col("`" + name.replace("`", "``") + "`")
 
 
-def _run_rank(
-    function: Callable[..., Any], columns: list[str], ranks: int, config: Config, batches: Iterator[pandas.DataFrame]
-) -> Iterator[pandas.DataFrame]:
-    context = BarrierTaskContext.get()
-    rank = context.partitionId()
-    if len(context.getTaskInfos()) != ranks:
-        raise RuntimeError(f"nccl-stub needs {ranks} tasks")
-    # Reading comes first, so that Spark sees a failure to read as it is, and tries again before any rank has begun.
-    parts = list(batches) or [pandas.DataFrame(columns=columns)]
+def _alias(index: int) -> str:
+    """A column's name on its way to or from Python, since Spark takes a dot there for a field of a struct."""
+    return f"c{index}"
 
-    def run() -> Any:
-        if context.attemptNumber():
-            raise Error(f"rank {rank} is lost: Spark ran its task again", "rank_lost", rank)
-        # The tasks can reach each other, but perhaps not the driver, so one of them makes the id.
-        unique_id = UniqueId.parse(context.allGather(str(UniqueId(**config)) if rank == 0 else "")[0])
-        return RankTask(OnShards(function), unique_id, rank, ranks, config).run([parts])
 
-    outcome, error = _outcome.pack(run, cloudpickle.dumps)
-    # Only a failed task ends the others, and the driver hears of the first alone. So reports do not fail theirs.
-    if error is not None and not is_report(error):
-        raise RuntimeError(f"nccl-stub rank {rank} raised <{base64.b64encode(outcome).decode()}>")
-    yield pandas.DataFrame({"rank": [rank], "outcome": [outcome]})
+def _is_text(dataframe: DataFrame, name: str) -> bool:
+    return isinstance(dataframe.schema[name].dataType, types.StringType)
+
+
+def _feature(dataframe: DataFrame, name: str) -> Any:
+    data_type = dataframe.schema[name].dataType
+    # Pandas would hold these as objects.
+    if isinstance(data_type, types.BooleanType | types.DecimalType | types.NullType):
+        return _column(name).cast("double")
+    if not isinstance(data_type, types.NumericType | types.StringType):
+        raise InvalidArgumentError(f"the column {name!r} is {data_type.simpleString()}: expected numbers or text")
+    return _column(name)
+
+
+def _stack(frames: Sequence[DataFrame], columns: "Columns") -> DataFrame:
+    """All `frames` as one, since a barrier stage reads only one. Its column `table` says which a row is from."""
+    selections = []
+    for place, frame in enumerate(frames):
+        selected = [functions.lit(place).alias("table")]
+        for index, name in enumerate(columns.used):
+            if _is_text(frame, name) != _is_text(frames[0], name):
+                raise InvalidArgumentError(f"the column {name!r} is text in some tables, and not in others")
+            selected.append((_feature(frame, name) if name in columns.features else _column(name)).alias(_alias(index)))
+        selections.append(frame.select(*selected))
+    return reduce(lambda first, second: first.union(second), selections)
+
+
+class _Unstack:
+    """Makes `function(comm, shards)` take one shard of what `_stack` made."""
+
+    def __init__(self, function: Callable[..., Any], names: list[str], tables: int) -> None:
+        self.function = function
+        self.names = names
+        self.tables = tables
+
+    def __call__(self, comm: Communicator, shards: list[pandas.DataFrame]) -> Any:
+        places = shards[0].pop("table")
+        shards[0].columns = self.names
+        shards[:] = [shards[0][places.to_numpy() == place] for place in range(self.tables)]
+        return self.function(comm, shards)
+
+
+def _executors_folder() -> Path:
+    """Where PySpark itself spills. The executor removes it when it ends."""
+    return Path(os.environ["SPARK_LOCAL_DIRS"].split(",")[0])
+
+
+class _Cluster:
+    """The slots and the tables of one `fit`."""
+
+    def __init__(self, frames: Sequence[DataFrame], columns: "Columns", ranks: int, slots: Slots) -> None:
+        self.stacked = _stack(frames, columns)
+        self.tables = len(frames)
+        self.columns = columns
+        self.wanted_ranks = ranks
+        self.ranks = ranks
+        self.slots = slots
+        # Under Connect, or behind a firewall, the tasks may be unable to reach this process.
+        self.spool = Spool(_executors_folder)
+
+    @staticmethod
+    def dumps(value: Any) -> bytes:
+        return bytes(cloudpickle.dumps(value))
+
+    def open_inbox(self) -> LineInbox:
+        return LineInbox()
+
+    def run(self, training: "Training", config: Config) -> "list[Outcome | None]":
+        from ._engines.tables import OnTables
+
+        self.slots.require(self.ranks)
+        function = _Unstack(OnTables(training, self.columns), self.columns.used, self.tables)
+        return spark_ranks.run(function, self.stacked.repartition(self.ranks), self.ranks, config)
+
+    def recover(self, loss: Error) -> None:
+        self.ranks = self.slots.after_loss(self.wanted_ranks)

@@ -92,15 +92,17 @@ class EngineChecks:
 class SlotChecks:
     """For engines that can end a running task, and whose fixture also takes `ranks`. They have 4 slots."""
 
+    SHORTAGE = " 2 free of 4"
+
     def test_more_ranks_than_slots_is_an_error(self, map_shards):
         with pytest.raises(nccl_stub.Error, match="too few free slots.* 5 ranks"):
-            map_shards(print, partitions(3), ranks=5)
+            map_shards(print, partitions(3), ranks=5, wait=1)
         with pytest.raises(nccl_stub.InvalidArgumentError, match="ranks=0"):
             map_shards(print, partitions(3), ranks=0)
 
     def test_slots_that_are_taken_are_an_error(self, map_shards, two_slots_taken):
-        with pytest.raises(nccl_stub.Error, match="too few free slots.* 2 free of 4"):
-            map_shards(print, partitions(3))
+        with pytest.raises(nccl_stub.Error, match=f"too few free slots.*{self.SHORTAGE}"):
+            map_shards(print, partitions(3), wait=5)
 
     @pytest.mark.parametrize("is_killed", [False, True])
     def test_a_failure_does_not_wait_for_ranks_that_make_no_call(self, map_shards, is_killed):

@@ -8,12 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import dask.array
 import dask.dataframe
 import distributed
+import lightgbm
 import nccl_stub
 import nccl_stub.dask
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+from engine_fits import FEATURES, HELD_OUT, PARAMS, TABLE, FitChecks, assert_same_model, features, saboteur
 from engines import EngineChecks
 from support import DEADLINE
 
@@ -29,6 +31,10 @@ def client():
 
 def run(client, function, *args, **options):
     return nccl_stub.dask.run(client, function, *args, timeout=10 * DEADLINE, **options)
+
+
+def frame_of(parts):
+    return dask.dataframe.from_delayed(list(map(dask.delayed, parts)), parts[0][:0], verify_meta=False)
 
 
 def assert_idle(client):
@@ -111,7 +117,7 @@ class TestMapShards(EngineChecks):
     @pytest.fixture
     def map_shards(self, client):
         def call(function, parts, **settings):
-            frame = dask.dataframe.from_delayed(list(map(dask.delayed, parts)), parts[0][:0], verify_meta=False)
+            frame = frame_of(parts)
             return nccl_stub.dask.map_shards(client, function, frame, **{"timeout": 10 * DEADLINE} | settings)
 
         yield call
@@ -145,3 +151,117 @@ class TestMapShards(EngineChecks):
         one = sorted(client.nthreads())[:1]
         (shard,) = nccl_stub.dask.map_shards(client, lambda comm, shard: shard, frame, workers=one)
         assert list(shard.town) == list("ccaabb") and list(shard.town.cat.categories) == list("abc")
+
+    def test_features_and_labels_from_one_shuffle_stay_together(self, client):
+        for table in reordered_tables():
+            shards = nccl_stub.dask.map_shards(client, lambda comm, *each: each, table[["id", "day"]], table["y"])
+            assert sum(len(labels) for _, labels in shards) == len(TABLE)
+            assert all(TABLE.y[rows.id].tolist() == labels.tolist() for rows, labels in shards)
+
+
+def reordered_tables():
+    table = dask.dataframe.from_pandas(TABLE, npartitions=6)
+    return [
+        table.shuffle("day", shuffle_method="disk"),
+        table.sort_values("day"),
+        table.map_partitions(lambda part: part.sample(frac=1, ignore_index=True)),
+    ]
+
+
+def regressor():
+    return lightgbm.LGBMRegressor(n_estimators=8, **PARAMS)
+
+
+class TestFit(FitChecks):
+    @pytest.fixture
+    def fit(self, client):
+        def call(estimator, parts, label, eval_set=None, **keywords):
+            table = frame_of(parts)
+            valid = None if eval_set is None else frame_of(eval_set)
+            for name in {"sample_weight", "init_score", "qid"}.intersection(keywords):
+                keywords[f"eval_{name}"] = None if valid is None else [valid[keywords[name]]]
+                keywords[name] = table[keywords[name]]
+            pairs = None if valid is None else [(valid[FEATURES], valid[label])]
+            return nccl_stub.dask.fit(client, estimator, table[FEATURES], table[label], eval_set=pairs, **keywords)
+
+        yield call
+        client.wait_for_workers(3, timeout=DEADLINE)
+
+    @pytest.fixture
+    def predict(self, client):
+        def call(model, parts, method, **arguments):
+            table = frame_of([part.set_index("id") for part in parts])
+            outcome = nccl_stub.dask.predict(model, table, method, **arguments)
+            found = pd.DataFrame(outcome.compute())
+            assert outcome.npartitions == len(parts) and found.index.tolist() == pd.concat(parts).id.tolist()
+            assert list(found.dtypes) == list(pd.DataFrame(outcome._meta).dtypes)
+            return found
+
+        return call
+
+    def test_features_and_labels_from_one_shuffle_stay_together(self, client):
+        expected = regressor().fit(features(TABLE), TABLE.y)
+        for table in reordered_tables():
+            assert_same_model(nccl_stub.dask.fit(client, regressor(), table[FEATURES], table["y"]), expected)
+
+    def test_rows_that_were_torn_apart_before_the_call_are_refused(self, client):
+        table = dask.dataframe.from_pandas(TABLE, npartitions=3)
+        with pytest.raises(nccl_stub.InvalidArgumentError, match="y has the index of its X in another order"):
+            nccl_stub.dask.fit(client, regressor(), table[FEATURES], TABLE.y.sample(frac=1, random_state=0))
+        with pytest.raises(nccl_stub.InvalidArgumentError, match="y has 5 rows, and its X has 1200"):
+            nccl_stub.dask.fit(client, regressor(), table[FEATURES], TABLE.y[:5])
+
+    def test_arrays_from_one_shuffle_are_kept_together_or_refused(self, client):
+        numbers = ["day", "unit price", "gaps"]
+        expected = regressor().fit(TABLE[numbers].to_numpy(), TABLE.y).predict(HELD_OUT[numbers].to_numpy())
+        for table in reordered_tables()[:2]:
+            try:
+                model = nccl_stub.dask.fit(client, regressor(), table[numbers].values, table["y"].values)
+            except nccl_stub.InvalidArgumentError as error:
+                assert "persist the frame" in str(error)
+                table = table.persist()
+                model = nccl_stub.dask.fit(client, regressor(), table[numbers].values, table["y"].values)
+            np.testing.assert_allclose(model.predict(HELD_OUT[numbers].to_numpy()), expected, atol=1e-4)
+
+    @pytest.mark.parametrize("block", [np.asarray, scipy.sparse.csr_matrix])
+    def test_arrays(self, client, block):
+        rows = TABLE[["day", "unit price", "relevance"]].to_numpy()
+        lazy = dask.array.from_array(rows, chunks=((700, 0, 500), (2, 1))).map_blocks(block)
+        model = lightgbm.LGBMClassifier(n_estimators=3, **PARAMS)
+        nccl_stub.dask.fit(client, model, lazy, TABLE.grade.tolist(), eval_set=[(block(rows[:90]), TABLE.grade[:90])])
+        assert len(model.evals_result_["valid_0"]["multi_logloss"]) == 3
+        assert nccl_stub.dask.predict(model, lazy).compute().tolist() == TABLE.grade.tolist()
+        shap = nccl_stub.dask.predict(model, lazy, pred_contrib=True)
+        assert shap.shape == (len(rows), 12)
+        np.testing.assert_allclose(
+            scipy.sparse.csr_matrix(shap.compute()).toarray(), model.predict(rows, pred_contrib=True), atol=1e-9
+        )
+
+    def test_groups_need_not_follow_the_partitions(self, client):
+        def sizes(labels, predictions, weights, group):
+            return "sizes", float(sorted(group) == [1, 99, 500, 600]), True
+
+        table = dask.dataframe.from_pandas(TABLE, npartitions=4)
+        X, y = table[FEATURES], table["relevance"]
+        group = dask.array.from_array([500, 1, 99, 600], chunks=3)
+        ranker = lightgbm.LGBMRanker(n_estimators=1, **PARAMS)
+        nccl_stub.dask.fit(client, ranker, X, y, group=group, eval_set=[(X, y)], eval_metric=sizes)
+        assert ranker.evals_result_["training"]["sizes"] == [1]
+        with pytest.raises(nccl_stub.InvalidArgumentError, match="use qid"):
+            nccl_stub.dask.fit(client, ranker, X, y, group=table["day"])
+
+    def test_predict_is_lazy(self, client):
+        model = regressor().fit(features(TABLE), TABLE.y)
+        unreadable = dask.dataframe.from_delayed([dask.delayed(int)("no rows")], TABLE[:0], verify_meta=False)
+        outcome = nccl_stub.dask.predict(model, unreadable)
+        with pytest.raises(ValueError, match="no rows"):
+            outcome.compute()
+
+    def test_training_goes_on_with_the_workers_that_remain(self, client, tmp_path):
+        table = reordered_tables()[1]
+        workers = sorted(client.nthreads())[:2]
+        options = {"workers": workers, "callbacks": [saboteur(tmp_path, [5])]}
+        model = nccl_stub.dask.fit(client, regressor(), table[FEATURES], table["y"], **options)
+        assert_same_model(model, regressor().fit(features(TABLE), TABLE.y))
+        assert len(set(workers).intersection(client.nthreads())) == 1
+        client.wait_for_workers(3, timeout=DEADLINE)
