@@ -23,11 +23,11 @@ Result = tuple[str, float, bool]
 class Evaluation:
     """A callback that runs before all others. It also calls the user's `functions`, in LightGBM's place."""
 
-    order = -(2**31)
-
     def __init__(
         self, comm: Communicator, params: Params, train: Part, valids: Sequence[Part], functions: Sequence[Any]
     ) -> None:
+        # LightGBM overrides an order that is not the instance's own.
+        self.order = -(2**31)
         # LightGBM numbers the training set 0 and reports it first.
         parts = [(0, train)] if any(part is train for part in valids) else []
         parts += enumerate((part for part in valids if part is not train), 1)
