@@ -2,7 +2,7 @@
 
 A subclass gives two fixtures, which take a table as a list of pandas frames:
 `fit(estimator, parts, label, eval_set=None, **keywords)` runs 3 ranks, where columns go by name, and
-`predict(model, parts, method, **arguments)` gives a pandas frame of the new columns, indexed by the column `id`.
+`predict(model, parts, method, **arguments)` gives a pandas frame of the new columns, in the order of the column `id`.
 """
 
 import os

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import lightgbm
 import nccl_stub.ray
+import pandas
 import pyarrow
 import pytest
 import ray
@@ -106,7 +107,10 @@ def regressor():
 
 class TestFit(FitChecks, TableChecks):
     ADAPTER = nccl_stub.ray
-    to_pandas = staticmethod(ray.data.Dataset.to_pandas)
+
+    @staticmethod
+    def to_pandas(dataset):
+        return pandas.DataFrame(dataset.take_all())
 
     @pytest.fixture
     def table(self):
@@ -124,8 +128,8 @@ class TestFit(FitChecks, TableChecks):
     @pytest.fixture
     def predict(self):
         def call(model, parts, method, **arguments):
-            scored = nccl_stub.ray.predict(model, dataset_of(parts), method, **arguments).to_pandas()
-            return scored.sort_values("id").drop(columns=parts[0].columns).infer_objects()
+            scored = self.to_pandas(nccl_stub.ray.predict(model, dataset_of(parts), method, **arguments))
+            return scored.sort_values("id").drop(columns=parts[0].columns)
 
         return call
 

@@ -3,7 +3,7 @@
 import concurrent.futures
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,10 +36,15 @@ class Slots:
     @contextmanager
     def reserved(self) -> Iterator[Any]:
         """Gives the placement group. While it is pending, Ray's autoscaler sees it, and can add nodes for it."""
-        group = ray.util.placement_group([{"CPU": self.cpus}] * self.ranks, strategy="SPREAD")
-        try:
+        with self._requested(self.ranks) as group:
             if not group.wait(min(self.wait, SLOT_SECONDS)):
                 self._await_more(group)
+            yield group
+
+    @contextmanager
+    def _requested(self, ranks: int) -> Iterator[Any]:
+        group = ray.util.placement_group([{"CPU": self.cpus}] * ranks, strategy="SPREAD")
+        try:
             yield group
         finally:
             ray.util.remove_placement_group(group)
@@ -65,13 +70,16 @@ class Slots:
 
     def after_loss(self) -> "Slots":
         """All the slots if they are there soon. Otherwise as many as are free now, or else the first to come."""
-        requests = [Slots(self.ranks, self.cpus, min(self.wait, RETURN_SECONDS))]
-        requests += [Slots(ranks, self.cpus, min(self.wait, SLOT_SECONDS)) for ranks in range(self.ranks - 1, 1, -1)]
-        for request in requests:
-            if request is requests[0] or request.ranks <= self._capacity():
-                with suppress(Error), request.reserved():
-                    return Slots(request.ranks, self.cpus, self.wait)
-        return Slots(1, self.cpus, self.wait)
+        ranks = self.ranks
+        seconds = RETURN_SECONDS
+        # Ray counts a lost node's CPUs until it has noticed the loss, so only a request shows what is there.
+        while ranks > 1:
+            with self._requested(ranks) as group:
+                if group.wait(seconds):
+                    break
+            ranks = max(1, min(ranks - 1, self._capacity()))
+            seconds = SLOT_SECONDS
+        return Slots(ranks, self.cpus, self.wait)
 
     def _capacity(self) -> int:
         return int(sum(node["Resources"].get("CPU", 0) // self.cpus for node in ray.nodes() if node["Alive"]))
