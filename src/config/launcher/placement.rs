@@ -27,6 +27,9 @@ pub(crate) struct JobAddress {
     pub may_span_hosts: bool,
     /// Whether this process opens the rendezvous, where that need not fall to rank 0.
     pub opens: Option<bool>,
+    /// Whether this process may open the rendezvous in place of rank 0, which torchrun can put on another host than `host`.
+    #[allow(dead_code)]
+    pub may_stand_in: bool,
     /// The variable that gave this process its rank.
     pub rank_variable: Option<&'static str>,
 }
@@ -40,6 +43,7 @@ impl JobAddress {
             is_slurm_node: false,
             may_span_hosts: false,
             opens: None,
+            may_stand_in: false,
             rank_variable: None,
         }
     }

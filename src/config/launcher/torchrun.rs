@@ -13,5 +13,8 @@ pub(super) fn job(launch: &Launch, ranks: usize) -> Result<JobAddress> {
         // Each host's agent counts restarts for itself, so the count is common to all ranks only on one host.
         return Ok(JobAddress::on_this_host(format!("{key} {}", launch.optional("TORCHELASTIC_RESTART_COUNT")?)));
     }
-    Ok(JobAddress::new(launch.present("MASTER_ADDR", launch.host("MASTER_ADDR")?)?, key))
+    let host = launch.present("MASTER_ADDR", launch.host("MASTER_ADDR")?)?;
+    let numbers = launch.numbers()?;
+    let may_stand_in = numbers.rank != 0 && numbers.local_rank == Some(0);
+    Ok(JobAddress { may_stand_in, ..JobAddress::new(host, key) })
 }
