@@ -22,7 +22,7 @@ use crate::engine::Control;
 use crate::os::lock;
 use crate::{Error, Result};
 
-/// Changes when a [`Port`], an [`Offer`] or the Python calls that carry them change in a way that an older build
+/// Changes when a [`Port`], an offer or the Python calls that carry them change in a way that an older build
 /// would misread. A new optional field of an offer is no such change.
 pub const PROTOCOL: u32 = 1;
 
