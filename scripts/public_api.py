@@ -2,8 +2,9 @@
 """Lists everything that programs may rely on: the Rust API, the Python API, the flags and the variables.
 
 The listing is docs/public-api.txt, whose lines are kept for good: losing a line of a release's listing, in
-tests/release_*/, is an error even when the listing is rewritten. The C API is the drop-in's header, which its
-own test compares. Run with Rust 1.90, since each rustdoc words a few signatures in its own way.
+tests/release_*/, is an error even when the listing is rewritten, unless superseded.txt beside it has the line and
+says why. The C API is the drop-in's header, which its own test compares.
+Run with Rust 1.90, since each rustdoc words a few signatures in its own way.
 """
 
 from __future__ import annotations
@@ -36,13 +37,24 @@ def plain(markup: str) -> str:
     return words.replace("( ", "(").replace(", )", ")").rstrip(",")
 
 
+def pages(folder: Path) -> dict[str, Path]:
+    links = re.findall(r'<li><a href="([^"#]+)">([^<]+)</a></li>', (folder / "all.html").read_text())
+    return {name: folder / link for link, name in links}
+
+
 def rust() -> Iterator[str]:
-    output("cargo", "doc", "--quiet", "--no-deps", "--lib", "--features", "cuda,pyo3")
+    packages = ["--package", "nccl-stub", "--package", "nccl-stub-loader"]
+    output("cargo", "doc", "--quiet", "--no-deps", "--lib", "--features", "cuda,pyo3", *packages)
     target = json.loads(output("cargo", "metadata", "--no-deps", "--format-version", "1"))["target_directory"]
     folder = Path(target, "doc", "nccl_stub")
-    for link, name in re.findall(r'<li><a href="([^"#]+)">([^<]+)</a></li>', (folder / "all.html").read_text()):
+    loader = pages(folder.with_name("nccl_stub_loader"))
+    # Rustdoc rewords what it inlines from another crate, so the loader's types are read from its own pages.
+    inlined = {f"stub::{name.rpartition('::')[2]}": path for name, path in loader.items()}
+    items = {name: inlined.get(name, path) for name, path in pages(folder).items()}
+    items |= {f"nccl_stub_loader::{name}": path for name, path in loader.items()}
+    for name, path in items.items():
         # What follows comes from other crates' blanket implementations.
-        page = (folder / link).read_text().split('<h2 id="blanket-implementations"')[0]
+        page = path.read_text().split('<h2 id="blanket-implementations"')[0]
         # So do the methods that are reached through `Deref`, or they are listed under their own type.
         page = re.sub(r'<h2 id="deref-methods.*?(?=<h2 )', "", page, flags=re.DOTALL)
         for markup in re.findall(r'class="(?:rust item-decl|code-header)">(.*?)</(?:pre|h3|h4)>', page, re.DOTALL):
@@ -107,7 +119,8 @@ def main() -> int:
     arguments = parser.parse_args()
     lines = sorted({*rust(), *python(), *flags(arguments.command), *variables()})
     released = {line for path in RELEASED for line in path.read_text().splitlines()}
-    lost = sorted(released.difference(lines))
+    superseded = {line for path in RELEASED for line in path.with_name("superseded.txt").read_text().splitlines()}
+    lost = sorted(released.difference(lines, superseded))
     if not arguments.check:
         LISTING.write_text("\n".join(lines) + "\n")
     changes = list(difflib.unified_diff(LISTING.read_text().splitlines(), lines, str(LISTING), "now", n=0, lineterm=""))

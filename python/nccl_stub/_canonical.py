@@ -75,5 +75,6 @@ def _saved_state(value: Any, depth: int) -> str:
     state, items, entries = (*rest, None, None, None)[:3]
     # Most objects are made from their class alone, which their name shows already.
     arguments = arguments[1:] if getattr(maker, "__name__", "") == "__newobj__" else arguments
-    parts = [*arguments, *(part for part in (state, items and list(items), entries and dict(entries)) if part)]
+    saved = state, items and list(items), entries and dict(entries)
+    parts = [*arguments, *(part for part in saved if part is not None)]
     return f"{type(value).__qualname__}({', '.join(text_of(part, depth + 1) for part in parts)})"

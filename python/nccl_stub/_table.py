@@ -123,6 +123,8 @@ def _columns(table: Any) -> list[bytes]:
         if len(set(map(len, table))) > 1:
             raise InvalidArgumentError("the rows of the table have different lengths")
         return [_column("table", column) for column in zip(*table, strict=True)]
+    if getattr(table, "shape", None) == (0,):
+        return []
     if hasattr(table, "iloc") and table.ndim == 2:
         # A frame of mixed types would first become one array of objects.
         return [_column("table", column) for _, column in table.items()]

@@ -73,8 +73,9 @@ def test_columns_come_in_many_forms():
         comm.quantiles(np.array([1j]), 0.5)
 
 
-def test_an_empty_shard_need_not_know_the_columns():
-    found = on_threads(2, lambda comm: comm.column_quantiles(*[([], 0.5), ([[1, 2]], 0.5, [3])][comm.rank]))
+@pytest.mark.parametrize("empty", [[], np.array([]), pd.DataFrame()])
+def test_an_empty_shard_need_not_know_the_columns(empty):
+    found = on_threads(2, lambda comm: comm.column_quantiles(*[(empty, 0.5), ([[1, 2]], 0.5, [3])][comm.rank]))
     assert found == [[1.0, 2.0]] * 2
 
 
