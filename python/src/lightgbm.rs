@@ -3,6 +3,8 @@
 //! They carry no context, and LightGBM keeps its network for each thread, so the communicator is kept that way too.
 //! They cannot return an error either, and LightGBM would parse whatever they left in its buffers. So a failure
 //! throws a C++ exception, as LightGBM's own sockets do at the same places, and its C API catches that.
+//!
+//! Under `train` and `fit`, a [`Follower`] sees each gathered message before LightGBM does, and corrects it.
 #![allow(unsafe_code)]
 
 mod binned;
@@ -43,6 +45,12 @@ enum Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         Self::Call(error)
+    }
+}
+
+impl From<PyErr> for Failure {
+    fn from(error: PyErr) -> Self {
+        Self::Raised(error)
     }
 }
 

@@ -405,8 +405,9 @@ def check(case):
         return train(partial(nccl_stub.lightgbm.train, comm), params, shards[comm.rank], own_valid)
 
     @cache
-    def reseeded():
-        return [train(lightgbm.train, with_seed(exact, seed, case.rows), table, valid) for seed in range(SEEDS)]
+    def reseeded(**changes):
+        seeded = (with_seed(changes | exact, seed, case.rows) for seed in range(SEEDS))
+        return [train(lightgbm.train, each, table, valid) for each in seeded]
 
     with tempfile.TemporaryDirectory() as folder:
         params = params_of(case, folder)
@@ -423,7 +424,9 @@ def check(case):
         if not case.is_random:
             assert_parts_ways_for_gain(found, expected)
         assert_as_good(found, expected, reseeded, params, held_out)
-        assert_explained_alike(found, expected, reseeded, held_out)
+        # With no draws, the models differ by a feature that was tried in some node. So the seeds then differ by that.
+        node_draws = {} if case.is_random else {"feature_fraction_bynode": 1 - 1 / WIDTH}
+        assert_explained_alike(found, expected, partial(reseeded, **node_draws), held_out)
         return "alike"
 
 

@@ -54,6 +54,7 @@ class _Set:
         # All ranks' labels, weights and queries, with no features, once a metric has needed them.
         self.whole, self.whole_dataset = Shard(None, 0), part.dataset
         self.index_of_copy: int | None = None
+        """Under dart, the number by which LightGBM knows the training set as a validation set."""
         weights = shard.fields.get("weight", np.ones(shard.rows))[: shard.rows].astype(np.float64)
         # A query weighs what its rows do on average.
         queries = 0 if shard.group is None or not shard.rows else np.sum(weights / np.repeat(shard.group, shard.group))

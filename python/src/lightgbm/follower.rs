@@ -140,7 +140,7 @@ impl Follower {
             Expected::Tree => Err(Failure::Unexpected("splits before the root's totals")),
             Expected::Splits { smaller, larger } => self.count_sides(comm, message, &[smaller, larger]),
             Expected::LeafValues => {
-                let values = self.leaf_values().map_err(Failure::Raised)?;
+                let values = self.leaf_values()?;
                 self.expected = Expected::LeafHolders;
                 replace_sum(message, bytemuck::cast_slice(&values))
             }
@@ -173,7 +173,7 @@ impl Follower {
             let best = best_of(message.bytes.chunks_exact(size).skip(place).step_by(2))?;
             if best.gain > 0.0 {
                 let sides = self.binned.sides(&best).ok_or(Failure::Unexpected("a split on a feature with no bins"))?;
-                let runs = self.partition.divide(&self.leaves[leaf].runs, &sides);
+                let runs = self.partition.divide(&self.leaves[leaf].runs, &sides).map_err(PyErr::from)?;
                 counts[2 * place] = runs[0].rows() as i32;
                 counts[2 * place + 1] = runs[1].rows() as i32;
                 divided.push((place, best, runs));

@@ -4,7 +4,7 @@
 //! nothing while they divide a leaf.
 
 use std::ops::Range;
-use std::thread;
+use std::{io, thread};
 
 use super::binned::Sides;
 
@@ -50,11 +50,11 @@ impl Partition {
     }
 
     /// The left and the right side of a leaf. The leaf itself still has the same rows.
-    pub fn divide(&mut self, leaf: &Runs, sides: &Sides<'_>) -> [Runs; 2] {
+    pub fn divide(&mut self, leaf: &Runs, sides: &Sides<'_>) -> io::Result<[Runs; 2]> {
         let threads = (leaf.rows() / ROWS_FOR_A_THREAD).clamp(1, self.stripes.len());
         let stripes_each = self.stripes.len().div_ceil(threads);
         let mut middles = vec![0; self.stripes.len()];
-        thread::scope(|scope| {
+        thread::scope(|scope| -> io::Result<()> {
             let mut shares = self
                 .stripes
                 .chunks_mut(stripes_each)
@@ -62,15 +62,16 @@ impl Partition {
                 .zip(middles.chunks_mut(stripes_each));
             let own = shares.next();
             for ((stripes, runs), middles) in shares {
-                scope.spawn(|| divide_stripes(stripes, runs, sides, middles));
+                thread::Builder::new().spawn_scoped(scope, || divide_stripes(stripes, runs, sides, middles))?;
             }
             if let Some(((stripes, runs), middles)) = own {
                 divide_stripes(stripes, runs, sides, middles);
             }
-        });
+            Ok(())
+        })?;
         let left = leaf.0.iter().zip(&middles).map(|(run, &middle)| run.start..middle).collect();
         let right = leaf.0.iter().zip(&middles).map(|(run, &middle)| middle..run.end).collect();
-        [Runs(left), Runs(right)]
+        Ok([Runs(left), Runs(right)])
     }
 
     pub fn rows_of<'a>(&'a self, leaf: &'a Runs) -> impl Iterator<Item = usize> + 'a {
