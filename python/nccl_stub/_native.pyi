@@ -55,6 +55,7 @@ class SharedBuffer:
 @final
 class Config:
     def __new__(cls, options: Mapping[str, object]) -> Config: ...
+    def deferring_signal_handlers(self) -> Config: ...
 
 @final
 class Request:

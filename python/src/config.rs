@@ -10,7 +10,7 @@ use pyo3::types::PyDict;
 
 use crate::error::{OrRaise, exception, integer};
 use crate::logging;
-use crate::waiting::{interrupt_check, wait};
+use crate::waiting::{ctrl_c_check, interrupt_check, wait};
 
 const NAMES: &str = "device, backend, library, transport, order, timeout, host_timeout, token, encrypt, ports, advertise, max_bytes, min_survivors, interrupt";
 
@@ -45,6 +45,11 @@ impl Config {
                 })?;
         }
         Ok(Self(config.interrupt(interrupt_check(py, interrupt)?)))
+    }
+
+    /// These settings, with waits inside which the main thread runs no Python code. Ctrl-C still ends them.
+    fn deferring_signal_handlers(&self, py: Python<'_>) -> PyResult<Self> {
+        Ok(Self(self.0.clone().interrupt(ctrl_c_check(py)?)))
     }
 }
 

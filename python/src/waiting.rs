@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::ffi::c_ulong;
 
+use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
 
 use crate::error::OrRaise;
@@ -34,7 +35,7 @@ pub fn defer(error: PyErr) {
 
 /// The check for `Config::interrupt`: runs Python's signal handlers, logs what is queued, and then runs the user's own check.
 pub fn interrupt_check(py: Python<'_>, own: Option<Py<PyAny>>) -> PyResult<impl Fn() -> bool + Send + Sync + use<>> {
-    let main: c_ulong = py.import("threading")?.call_method0("main_thread")?.getattr("ident")?.extract()?;
+    let main = main_thread_ident(py)?;
     Ok(move || {
         // Only the main thread runs handlers, so the others seldom have a reason to ask for the GIL.
         if own.is_none() && thread_ident() != main && !logging::has_events() {
@@ -47,6 +48,40 @@ pub fn interrupt_check(py: Python<'_>, own: Option<Py<PyAny>>) -> PyResult<impl 
         };
         Python::try_attach(check).is_some_and(|answer| answer.map_err(defer).unwrap_or(true))
     })
+}
+
+/// A check that leaves signal handlers until the call has returned, so that they may make calls of their own.
+/// It does the work of Python's default handler for Ctrl-C itself.
+pub fn ctrl_c_check(py: Python<'_>) -> PyResult<impl Fn() -> bool + Send + Sync + use<>> {
+    let main = main_thread_ident(py)?;
+    let elsewhere = interrupt_check(py, None)?;
+    // The functions of `signal` are wrappers in Python, and any Python code would run the pending handlers.
+    let signal = py.import("_signal")?.unbind();
+    Ok(move || {
+        if thread_ident() != main {
+            return elsewhere();
+        }
+        let check = |py: Python<'_>| {
+            let signal = signal.bind(py);
+            let handler = signal.call_method1("getsignal", (signal.getattr("SIGINT")?,))?;
+            if handler.is(signal.getattr("default_int_handler")?) && take_ctrl_c(py) {
+                return Err(PyKeyboardInterrupt::new_err(()));
+            }
+            Ok(())
+        };
+        Python::try_attach(check).is_some_and(|answer| answer.map_err(defer).is_err())
+    })
+}
+
+/// Whether SIGINT has come. If so, its handler will not run.
+#[allow(unsafe_code)]
+fn take_ctrl_c(_: Python<'_>) -> bool {
+    // SAFETY: this thread holds the GIL.
+    unsafe { pyo3::ffi::PyOS_InterruptOccurred() != 0 }
+}
+
+fn main_thread_ident(py: Python<'_>) -> PyResult<c_ulong> {
+    py.import("threading")?.call_method0("main_thread")?.getattr("ident")?.extract()
 }
 
 #[allow(unsafe_code)]

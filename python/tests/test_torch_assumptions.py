@@ -2,11 +2,13 @@
 
 import contextlib
 import importlib.metadata
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from nccl_stub import _dlpack
 from support import on_threads
 
@@ -56,6 +58,15 @@ def test_pairs_can_connect_while_a_collective_waits():
         return pairs, total[0]
 
     assert on_threads(3, connect) == [([[0, 1], [0, 2]], 3), ([[0, 1], [1, 2]], 3), ([[0, 2], [1, 2]], 3)]
+
+
+@pytest.mark.parametrize("version", ["1.13.1", "2.7.1+cu126"])
+def test_an_old_pytorch_is_refused_by_its_version(monkeypatch, version):
+    distributed = SimpleNamespace()
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(__version__=version, distributed=distributed))
+    monkeypatch.setitem(sys.modules, "torch.distributed", distributed)
+    with pytest.raises(ImportError, match=re.escape(f"needs PyTorch 2.8 or later, and this is {version}")):
+        importlib.import_module("nccl_stub.torch")
 
 
 def test_the_wheel_names_the_backend_to_pytorch():

@@ -5,6 +5,9 @@ A case checks its results against what one process computes from every rank's in
 
 import copy
 import functools
+import os
+import signal
+import threading
 import time
 import warnings
 from datetime import timedelta
@@ -307,6 +310,71 @@ def a_waiting_receive_holds_nothing_up(me):
     return same([last, first], [me.input(1), me.input(2)])
 
 
+@case()
+def an_overtaken_message_stays_with_its_sender(me):
+    shape = SHAPES[-1]
+    overtaken = [dist.isend(me.input(at, shape), group=me.group, group_dst=me.next, tag=1) for at in range(3)]
+    last = dist.isend(me.input(3), group=me.group, group_dst=me.next, tag=2)
+    dist.recv(first := me.output(), group=me.group, group_src=me.previous, tag=2)
+    last.wait()
+    dist.barrier(me.group)
+    assert not any(work.is_completed() for work in overtaken)
+    dist.barrier(me.group)
+    for at in range(3):
+        dist.recv(output := me.output(shape), group=me.group, group_src=me.previous, tag=1)
+        same(output, me.input(at, shape))
+    for work in overtaken:
+        work.wait()
+    return same(first, me.input(3))
+
+
+@case()
+def any_source(me):
+    """Each rank in turn hears from all the others: early or late, by tag, and among receives that name their source."""
+    for target in me.all:
+        if me.rank != target:
+            time.sleep(0.02 * (target % 2))
+            sends = [dist.isend(me.input(me.rank + tag), group=me.group, group_dst=target, tag=tag) for tag in range(3)]
+            for work in sends:
+                work.wait()
+            continue
+        others, sources = [rank for rank in me.all if rank != target], []
+        outputs = [me.output() for _ in others]
+        works = [dist.irecv(output, group=me.group, tag=2) for output in outputs]
+        for rank in others:
+            sources.append(source := dist.recv(output := me.output(), group=me.group, tag=1))
+            same(output, me.input(source + 1))
+            dist.recv(output, group=me.group, group_src=rank, tag=0)
+            same(output, me.input(rank))
+        for work, output in zip(works, outputs, strict=True):
+            work.wait()
+            same(output, me.input(work._source_rank() + 2))
+        assert sorted(sources) == sorted(work._source_rank() for work in works) == others
+
+
+@case(length=[0, 3])
+@case(gloo=False, style=[("strided",)])
+def a_receive_may_be_larger_than_its_send(me, length=3, style=()):
+    me = Rank(me.group, style)
+    sending = dist.isend(me.input(me.rank, (length,)), group=me.group, group_dst=me.next)
+    dist.recv(output := me.output((5,)), group=me.group, group_src=me.previous)
+    sending.wait()
+    return same(output, torch.cat([me.input(me.previous, (length,)), me.output((5 - length,))]))
+
+
+@case(gloo=False)
+def a_receives_callback_may_receive(me):
+    def receive_another(_):
+        dist.recv(output := me.output(), group=me.group, group_src=me.previous)
+        return output
+
+    second = dist.irecv(me.output(), group=me.group, group_src=me.previous).get_future().then(receive_another)
+    dist.barrier(me.group)
+    for at in range(2):
+        dist.send(me.input(at), group=me.group, group_dst=me.next)
+    same(second.wait(), me.input(1))
+
+
 @case(gloo=False)
 def send_to_self(me):
     sending = dist.isend(me.input(1), group=me.group, group_dst=me.rank)
@@ -334,6 +402,83 @@ def work_and_futures(me):
     return same(
         [*tensors, doubled.wait(), *works[1].get_future().wait(), own], [total] * 20 + [total * 2, total, me.input(0)]
     )
+
+
+@case(gloo=False)
+def future_results(me):
+    for is_async in False, True:
+        options = dist.AllreduceOptions()
+        options.asyncOp = is_async
+        assert me.group.allreduce([me.input(0)], options).get_future_result().wait() == 0
+
+
+@case(wait=["work", "future"])
+def a_callback_may_wait_for_a_later_collective(me, wait):
+    """Rank 0's callback is in place before the others let the first collective end."""
+    if me.rank != 0:
+        dist.recv(torch.empty(1), group=me.group, group_src=0)
+    tensors = [me.input(me.rank) for _ in range(2)]
+    first, second = (dist.all_reduce(tensor, group=me.group, async_op=True) for tensor in tensors)
+    waited = first.get_future().then(lambda _: second.wait() if wait == "work" else second.get_future().wait())
+    if me.rank == 0:
+        for rank in me.all[1:]:
+            dist.send(torch.ones(1), group=me.group, group_dst=rank)
+    waited.wait()
+    return same(tensors, [sum(me.input(rank) for rank in me.all)] * 2)
+
+
+@case(form=["blocking", "async", "coalesced"])
+def a_signal_handler_may_make_a_collective(me, form):
+    """Rank 0 gets its signal while it waits for the others. They make the same calls with no signal."""
+    outer, inner = [me.input(me.rank), me.input(me.rank)], me.input(me.rank + 1)
+
+    def handle(*_):
+        dist.all_reduce(inner, group=me.group, async_op=True).wait()
+
+    before = signal.signal(signal.SIGUSR1, handle)
+    dist.barrier(me.group)
+    if me.rank == 0:
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+    else:
+        time.sleep(0.7)
+    if form == "coalesced":
+        dist.all_reduce_coalesced(outer, group=me.group)
+    else:
+        Rank(me.group, (form,)).call(dist.all_reduce, outer[0])
+    if me.rank != 0:
+        handle()
+    signal.signal(signal.SIGUSR1, before)
+    return same([outer[0], inner], [sum(me.input(rank + shift) for rank in me.all) for shift in (0, 1)])
+
+
+@case(dtype=[torch.float32, torch.int64])
+@case(sparse_dimensions=[1])
+@case(style=[("async",)])
+def sparse_all_reduce(me, dtype=torch.float64, sparse_dimensions=2, style=()):
+    def sparse(rank):
+        """Rank 1 has no entries, and the others have each of theirs twice."""
+        once = (me.input(rank, dtype=dtype) * (rank != 1)).to_sparse(sparse_dimensions)
+        return torch.sparse_coo_tensor(once.indices().repeat(1, 2), torch.cat([once.values()] * 2), once.shape)
+
+    Rank(me.group, style).call(dist.all_reduce, tensor := sparse(me.rank))
+    return same(tensor.to_dense(), sum(sparse(rank).to_dense() for rank in me.all))
+
+
+@case(gloo=False)
+def the_profiler_shows_each_call(me):
+    with torch.profiler.profile(record_shapes=True) as profile:
+        dist.all_reduce(me.input(0), group=me.group)
+        dist.broadcast(me.input(0), group=me.group, group_src=0, async_op=True).wait()
+        sending = dist.isend(me.input(0), group=me.group, group_dst=me.next)
+        dist.recv(me.output(), group=me.group, group_src=me.previous)
+        sending.wait()
+        time.sleep(0.2 * (me.rank != 0))
+        dist.barrier(me.group, async_op=True).wait()
+    events = {event.name: event for event in profile.events() if event.name.startswith("nccl_stub:")}
+    expected = {f"nccl_stub:{title}": [[7, 3]] for title in ("all_reduce", "broadcast", "send", "recv")}
+    assert {name: event.input_shapes for name, event in events.items()} == expected | {"nccl_stub:barrier": []}
+    # An event lasts until its work ends, and not just until its call returns.
+    assert me.rank != 0 or events["nccl_stub:barrier"].time_range.elapsed_us() > 20_000
 
 
 @case()
@@ -416,6 +561,20 @@ def data_parallel(me, keywords=None, hook=None):
     return weights
 
 
+@case()
+def sparse_gradients(me):
+    torch.manual_seed(0)
+    alone = torch.nn.Sequential(torch.nn.Embedding(20, 4, sparse=True), torch.nn.Linear(4, 1))
+    model = DistributedDataParallel(copy.deepcopy(alone), process_group=me.group)
+    batch = torch.randint(20, (me.size, 6))
+    model(batch[me.rank]).mean().backward()
+    alone(batch).mean().backward()
+    assert model.module[0].weight.grad.is_sparse
+    gradients, expected = ([weights.grad.to_dense() for weights in each.parameters()] for each in (model, alone))
+    torch.testing.assert_close(gradients, expected)
+    return gradients
+
+
 @case(gloo=False)
 def callbacks_that_wait_for_collectives(me):
     """PowerSGD's do, and with several buckets they hang on Gloo."""
@@ -450,8 +609,8 @@ def fully_sharded(me):
 def refusals_leave_the_group_usable(me):
     ones, group = torch.ones(2), me.group
     for kind, cause, call in [
-        (NotImplementedError, "any source", lambda: dist.recv(ones, group=group)),
-        (NotImplementedError, "sparse", lambda: dist.all_reduce(ones.to_sparse(), group=group)),
+        (NotImplementedError, "(?i)sparse", lambda: dist.broadcast(ones.to_sparse(), 0, group)),
+        (ValueError, "sparse torch.float32 with MAX", lambda: dist.all_reduce(ones.to_sparse(), ReduceOp.MAX, group)),
         (NotImplementedError, "PREMUL_SUM", lambda: dist.all_reduce(ones, dist._make_nccl_premul_sum(2.0), group)),
         (ValueError, "torch.bool with AVG", lambda: dist.all_reduce(ones.bool(), ReduceOp.AVG, group)),
         (ValueError, "integers", lambda: dist.all_reduce(ones, ReduceOp.BXOR, group)),

@@ -6,6 +6,7 @@ torch.distributed.init_process_group("nccl_stub")
 
 import torch.distributed
 
+from . import _version  # noqa: F401 - It refuses an old PyTorch, before the rest can fail on it.
 from ._backend import NAME, create
 
 __all__ = ["register"]

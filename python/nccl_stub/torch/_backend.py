@@ -1,16 +1,22 @@
 """The two classes through which PyTorch can call a backend that is written in Python."""
 
+import os
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
 from torch._C import _distributed_c10d as c10d
 
+from ._dynamo import uncompiled
 from ._membership import Membership
 from ._operations import Operations
+from ._version import VERSION
 
 NAME = "nccl_stub"
 _CPU = torch.device("cpu")
+# These ask for PyTorch's flight recorder and its check for NaNs, which are hooks in the dispatcher.
+_HOOK_VARIABLES = ["TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_DIST_NAN_CHECK"]
 
 
 def create(options: Any, backend_options: object) -> "ProcessGroup | Backend":
@@ -18,10 +24,20 @@ def create(options: Any, backend_options: object) -> "ProcessGroup | Backend":
     # The default group has no list.
     global_ranks = options.global_ranks_in_group or range(options.group_size)
     membership = Membership(options.store, options.group_rank, global_ranks, options.timeout.total_seconds())
-    # PyTorch 2.14 began both to take a Backend from Python and to pass the group that it is building.
-    # That group is named after its accelerator's backend, if it has one.
-    shared = getattr(options, "process_group", None)
-    return ProcessGroup(membership) if shared is None or shared.name() == "custom" else Backend(membership)
+    return Backend(membership) if _needs_dispatcher(options) else ProcessGroup(membership)
+
+
+def _needs_dispatcher(options: Any) -> bool:
+    """Whether calls must pass through PyTorch's dispatcher, which takes as long as a small collective does."""
+    if VERSION < (2, 14):
+        return False
+    # A group that is shared is named after its accelerator's backend.
+    is_shared: bool = options.process_group.name() != "custom"
+    is_debugged = c10d.get_debug_level() == c10d.DebugLevel.DETAIL or any(
+        os.environ.get(variable, "0") not in ("", "0") for variable in _HOOK_VARIABLES
+    )
+    # Earlier versions hide most methods of a Backend's Work, which is too high a price for the hooks.
+    return is_shared or (is_debugged and VERSION >= (2, 16))
 
 
 def _with_short_form(name: str) -> Callable[..., Any]:
@@ -36,6 +52,7 @@ def _with_short_form(name: str) -> Callable[..., Any]:
     return method
 
 
+@uncompiled
 class ProcessGroup(Operations, c10d.ProcessGroup):
     """A whole group. PyTorch's functions call it without the dispatcher, and hand its `Work` to the user as it is."""
 
@@ -43,6 +60,10 @@ class ProcessGroup(Operations, c10d.ProcessGroup):
         c10d.ProcessGroup.__init__(self, membership.comm.rank, membership.comm.ranks)
         Operations.__init__(self, membership)
         self._name = self._description = ""
+        if VERSION >= (2, 15):
+            # PyTorch's C++ looks up a new group's backend, for its name and its timeout.
+            self._set_default_backend(self.BackendType.CUSTOM)
+            self._register_backend(_CPU, self.BackendType.CUSTOM, Backend(membership))
 
     allreduce = _with_short_form("allreduce")
     reduce = _with_short_form("reduce")
@@ -56,7 +77,19 @@ class ProcessGroup(Operations, c10d.ProcessGroup):
     def getBackendName(self) -> str:
         return NAME
 
-    # The base class answers the rest from its backends, and this group has none but itself.
+    def split_group(
+        self, ranks: list[int], timeout: timedelta, group_name: str, group_desc: str | None, **_: object
+    ) -> "ProcessGroup | None":
+        store = c10d.PrefixStore(f"{group_name}/", self._membership.store)
+        membership = self._membership.split(store, ranks, timeout.total_seconds())
+        if membership is None:
+            return None
+        group = ProcessGroup(membership)
+        group.setGroupName(group_name)
+        group.setGroupDesc(group_desc or f"{self._description}:split")
+        return group
+
+    # The base class answers the rest from its backends, and this group serves as its own.
 
     def getGroupName(self) -> str:
         return self._name
@@ -83,8 +116,9 @@ class ProcessGroup(Operations, c10d.ProcessGroup):
         return self
 
 
+@uncompiled
 class Backend(Operations, c10d.Backend):
-    """The CPU's part of a group such as "cpu:nccl_stub,cuda:nccl"."""
+    """The CPU's part of one of PyTorch's own groups, which calls it through the dispatcher as it does Gloo."""
 
     def __init__(self, membership: Membership) -> None:
         c10d.Backend.__init__(self, membership.comm.rank, membership.comm.ranks)
@@ -92,3 +126,13 @@ class Backend(Operations, c10d.Backend):
 
     def getBackendName(self) -> str:
         return NAME
+
+    @property
+    def options(self) -> c10d.Backend.Options:
+        options = c10d.Backend.Options(NAME, timedelta(seconds=self._membership.timeout))
+        options.global_ranks_in_group = list(self._membership.global_ranks)
+        return options
+
+    def split(self, store: c10d.Store, ranks: list[int], options: c10d.Backend.Options) -> "Backend | None":
+        membership = self._membership.split(c10d.PrefixStore("cpu/", store), ranks, options._timeout.total_seconds())
+        return None if membership is None else Backend(membership)

@@ -1,50 +1,71 @@
-"""One rank's place in a process group: its communicators, the order of its calls, and its end."""
+"""One rank's place in a process group: its communicator, the order of its collectives, and its end."""
 
 import atexit
 import secrets
 import threading
 from collections.abc import Sequence
-from concurrent import futures
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
 from .. import Error
-from ._channels import Peer
+from ._announcements import Announcements
 from ._rendezvous import meet, translate
-from ._work import Job, Work, Worker
+from ._transfers import Transfers
+from ._work import Collective, Ended, Work
+from ._worker import Job, Worker
 
 
 class Membership:
-    """Collectives share one communicator and run in the order of their calls. Sends and receives have channels."""
+    """Collectives run in the order of their calls. Sends and receives go on beside them."""
 
     def __init__(self, store: dist.Store, rank: int, global_ranks: Sequence[int], timeout: float) -> None:
-        self.store, self.global_ranks, self.timeout = store, global_ranks, timeout
-        self.is_closed = False
+        self.store = store
+        self.global_ranks = global_ranks
+        self.timeout = timeout
+        self.collectives = 0
+        """How many have been called."""
         self._worker = Worker()
-        self._turn = threading.Lock()
-        self._peers: dict[int, Peer] = {}
+        # A signal handler runs just before or just after the engine's call, while its thread has the turn.
+        self._turn = threading.RLock()
         try:
-            self.comm = meet(store, rank, len(global_ranks), timeout, self.must_interrupt)
+            self.comm = meet(store, rank, len(global_ranks), timeout)
             # A store can outlive its group and serve another of the same name. This keeps their keys apart,
             # and holds every rank back until the id is gone.
             self._prefix = "nccl_stub/" + self.comm.broadcast_bytes(secrets.token_bytes(8)).hex()
         except Error as error:
             raise translate(error, global_ranks) from error
+        announcements = Announcements(dist.PrefixStore(f"{self._prefix}/offers", store), rank)
+        self.transfers = Transfers(self.comm, announcements, global_ranks, timeout)
         atexit.register(self._close_at_exit)
 
-    def run(self, job: Job, tensors: list[torch.Tensor], is_async: bool) -> Work:
-        """Runs a collective that writes `tensors`: on this thread, if its caller waits and nothing comes before it."""
-        worker = self._worker
-        # A future's callback cannot wait behind itself. Its calls go first, which is also their place on a rank
-        # where the future was already done, and ran the callback at once.
-        if (is_async or worker.pending) and not worker.is_current():
-            work = Work(tensors, worker.submit(lambda: self._run_here(job)))
+    def split(self, store: dist.Store, ranks: list[int], timeout: float) -> "Membership | None":
+        """This rank's place among `ranks` of this group, if it is one of them."""
+        if self.comm.rank not in ranks:
+            return None
+        return Membership(store, ranks.index(self.comm.rank), [self.global_ranks[rank] for rank in ranks], timeout)
+
+    def run(self, job: Job, tensors: list[torch.Tensor], is_async: bool, is_one_call: bool = True) -> Work:
+        """Runs a collective that writes `tensors`: on this thread, if its caller waits and nothing comes before it.
+
+        A job that makes several calls of the engine is left to the worker, so that no signal handler comes between.
+        """
+        self.collectives += 1
+        if (is_async or self._worker.pending or not is_one_call) and not self._is_reentered():
+            work = Collective(tensors, self._worker.submit(partial(self._run_here, job)), self._worker)
             if not is_async:
                 work.wait()
             return work
         self._run_here(job)
-        return Work(tensors)
+        return Ended(tensors)
+
+    def _is_reentered(self) -> bool:
+        """Whether the caller is a future's callback or a signal handler, and so cannot wait for the worker.
+
+        A callback's calls go first, which is also their place on a rank where the future was already done.
+        """
+        return self._worker.is_current() or self._turn._is_owned()  # type: ignore[attr-defined]
 
     def _run_here(self, job: Job) -> None:
         try:
@@ -53,36 +74,22 @@ class Membership:
         except Error as error:
             raise translate(error, self.global_ranks) from error
 
-    def timed_barrier(self, timeout: float) -> None:
+    def timed_barrier(self, timeout: float) -> Work:
         """A barrier with a limit of its own. The engine has one limit for all calls, so the store says who is late."""
         keys = [f"{self._prefix}/barriers/{rank}" for rank in self.global_ranks]
         count = self.store.add(keys[self.comm.rank], 1)
-        outcome = self._worker.submit(lambda: self._run_here(self.comm.barrier))
-        if futures.wait([outcome], timeout).not_done:
+        work = self.run(self.comm.barrier, [], is_async=True)
+        if isinstance(work, Collective) and not work.ends_within(timeout):
             late = [rank for rank, key in zip(self.global_ranks, keys, strict=True) if self.store.add(key, 0) < count]
             if late:
                 self.comm.abort(f"{', '.join(f'rank {rank}' for rank in late)} missed a barrier's {timeout:g} s limit")
-        outcome.result()
-
-    def peer(self, rank: int) -> Peer:
-        if self.is_closed:
-            raise ValueError("the process group has been destroyed")
-        if not 0 <= rank < self.comm.ranks:
-            raise ValueError(f"there is no rank {rank} in a group of {self.comm.ranks}")
-        return self._peers.get(rank) or self._peers.setdefault(rank, Peer(self, rank))
-
-    def must_interrupt(self) -> bool:
-        """Whether the caller waits for a send or a receive in a group that has ended. Any waiting thread asks."""
-        channels = [channel for peer in self._peers.copy().values() for channel in (peer.sender, peer.receiver)]
-        is_channel = any(channel.worker.is_current() for channel in channels)
-        return is_channel and (self.is_closed or self.comm.failure() is not None)
+        work.wait()
+        return work
 
     def close(self) -> None:
-        """Finishes the collectives, cancels the sends and receives that are still waiting, and leaves."""
+        """Finishes the collectives, fails the sends and receives that are still waiting, and leaves."""
         self._worker.stop()
-        self.is_closed = True
-        for peer in self._peers.copy().values():
-            peer.close()
+        self.transfers.close()
         self.comm.close()
         atexit.unregister(self._close_at_exit)
 

@@ -8,14 +8,19 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 from itertools import accumulate
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
+from ._dynamo import uncompiled
 from ._membership import Membership
-from ._tensors import check, lengths, operator, read, read_all, read_apart, room_for, write, write_all
-from ._work import Job, Work
+from ._profiling import is_profiling, profiled
+from ._sparse import all_reduce_sparse
+from ._tensors import check, is_plain, lengths, operator, read, read_all, read_apart, room_for, write, write_all
+from ._work import Work
+from ._worker import Job
 
 T = TypeVar("T")
 
@@ -25,31 +30,49 @@ _MOVING = c10d.BroadcastOptions()
 _BARRIER = c10d.BarrierOptions()
 
 
+@uncompiled
 class Operations:
     """What a process group and a backend have in common."""
 
     supports_coalescing = False
-    supports_splitting = False
+    supports_splitting = True
 
     def __init__(self, membership: Membership) -> None:
-        self._membership, self._comm = membership, membership.comm
+        self._membership = membership
+        self._comm = membership.comm
 
     # Collectives that work in place.
 
     def allreduce(self, tensors: list[Tensor], opts: Any = _REDUCING) -> Work:
-        return self._membership.run(self._all_reduce_job(_only(tensors), opts), tensors, opts.asyncOp)
+        tensor = _only(tensors)
+        if tensor.is_sparse:
+            return self.allreduce_sparse(tensors, opts)
+        return self._run("all_reduce", self._all_reduce_job(tensor, opts), tensors, tensors, opts)
+
+    def allreduce_sparse(self, tensors: list[Tensor], opts: Any = _REDUCING) -> Work:
+        check(tensor := _only(tensors), layout=torch.sparse_coo)
+        op = operator(opts.reduceOp, tensor.dtype)
+        name = opts.reduceOp.op.name
+        if name != "SUM" and not (name == "AVG" and tensor.is_floating_point()):
+            raise ValueError(f"nccl_stub cannot reduce sparse {tensor.dtype} with {name}: use SUM, or AVG for floats")
+        job = partial(all_reduce_sparse, self._comm, tensor, op)
+        return self._run("sparse_all_reduce", job, tensors, tensors, opts, is_one_call=False)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = _REDUCING) -> Work:
-        return self._run([self._all_reduce_job(tensor, opts) for tensor in tensors], tensors, opts)
+        jobs = [self._all_reduce_job(tensor, opts) for tensor in tensors]
+        return self._run_all("all_reduce", jobs, tensors, tensors, opts)
 
     def _all_reduce_job(self, tensor: Tensor, opts: Any) -> Job:
+        if is_plain(tensor):
+            return partial(self._comm.all_reduce_in_place, tensor, operator(opts.reduceOp, tensor.dtype))
         check(tensor)
         return partial(_in_place, self._comm.all_reduce_in_place, tensor, operator(opts.reduceOp, tensor.dtype))
 
     def reduce(self, tensors: list[Tensor], opts: Any = _REDUCING) -> Work:
         check(tensor := _only(tensors))
         op = operator(opts.reduceOp, tensor.dtype)
-        return self._run([partial(_in_place, self._comm.reduce_in_place, tensor, op, opts.rootRank)], [tensor], opts)
+        job = partial(_in_place, self._comm.reduce_in_place, tensor, op, opts.rootRank)
+        return self._run("reduce", job, tensors, tensors, opts)
 
     def broadcast(self, tensors: list[Tensor], opts: Any = _MOVING) -> Work:
         check(tensor := _only(tensors))
@@ -61,7 +84,7 @@ class Operations:
             else:
                 _in_place(self._comm.broadcast_in_place, tensor, root)
 
-        return self._run([job], [tensor], opts)
+        return self._run("broadcast", job, tensors, tensors, opts)
 
     # Collectives from one tensor to another, with a block for each rank in either or both.
 
@@ -73,7 +96,7 @@ class Operations:
         for output, input in zip(outputs, inputs, strict=True):
             self._check_blocks(output, input)
             jobs.append(partial(_between, self._comm.all_gather, input, output))
-        return self._run(jobs, outputs, opts)
+        return self._run_all("all_gather", jobs, inputs, outputs, opts)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = _REDUCING) -> Work:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
@@ -86,20 +109,22 @@ class Operations:
             self._check_blocks(input, output)
             op = operator(opts.reduceOp, input.dtype)
             jobs.append(partial(_between, self._comm.reduce_scatter, input, output, op))
-        return self._run(jobs, outputs, opts)
+        return self._run_all("reduce_scatter", jobs, inputs, outputs, opts)
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any = _MOVING) -> Work:
         if self._comm.rank != opts.rootRank:
             return self.gather([], [input], opts)
         self._check_blocks(output, input)
-        return self._run([partial(_between, self._comm.gather, input, output, opts.rootRank)], [output], opts)
+        job = partial(_between, self._comm.gather, input, output, opts.rootRank)
+        return self._run("gather", job, [input], [output], opts)
 
     def all_to_all_single(
         self, output: Tensor, input: Tensor, output_splits: list[int], input_splits: list[int], opts: Any = _MOVING
     ) -> Work:
         check(output, input)
         sent, received = self._split(input, input_splits), self._split(output, output_splits)
-        return self._run([partial(_between, self._exchange, input, output, sent, received)], [output], opts)
+        job = partial(_between, self._exchange, input, output, sent, received)
+        return self._run("all_to_all", job, [input], [output], opts)
 
     # Their names before PyTorch 2.13, and for the gather before 2.14.
     _allgather_base = all_gather_single
@@ -113,13 +138,13 @@ class Operations:
 
     def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _MOVING) -> Work:
         blocks = _only(outputs)
-        return self._run([self._all_gather_job(blocks, _only(inputs))], blocks, opts)
+        return self._run("all_gather", self._all_gather_job(blocks, _only(inputs)), inputs, blocks, opts)
 
     def allgather_coalesced(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _MOVING) -> Work:
         if any(len(of_rank) != len(inputs) for of_rank in outputs):
             raise ValueError(f"each rank's output list must have a tensor for each of the {len(inputs)} inputs")
         jobs = [self._all_gather_job([of_rank[at] for of_rank in outputs], input) for at, input in enumerate(inputs)]
-        return self._run(jobs, [output for of_rank in outputs for output in of_rank], opts)
+        return self._run_all("all_gather", jobs, inputs, [output for of_rank in outputs for output in of_rank], opts)
 
     def _all_gather_job(self, blocks: list[Tensor], input: Tensor) -> Job:
         counts = self._check_list(blocks, input)
@@ -139,13 +164,13 @@ class Operations:
             self._comm.reduce_scatter_v(read_all(blocks), target := room_for(output), counts, op)
             write(output, target)
 
-        return self._run([job], [output], opts)
+        return self._run("reduce_scatter", job, blocks, outputs, opts)
 
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _MOVING) -> Work:
         input, root = _only(inputs), opts.rootRank
         if self._comm.rank != root:
             check(input)
-            return self._run([lambda: self._comm.gather(read(input), None, root)], [], opts)
+            return self._run("gather", lambda: self._comm.gather(read(input), None, root), inputs, [], opts)
         counts = self._check_list(blocks := _only(outputs), input, must_be_even=True)
 
         def job() -> None:
@@ -153,7 +178,7 @@ class Operations:
             self._comm.gather(source, target := source.new_empty(sum(counts)), root)
             write_all(blocks, target)
 
-        return self._run([job], blocks, opts)
+        return self._run("gather", job, inputs, blocks, opts)
 
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = _MOVING) -> Work:
         check(output := _only(outputs))
@@ -165,7 +190,7 @@ class Operations:
             self._comm.scatter(read_all(blocks) if blocks else None, target := room_for(output), root)
             write(output, target)
 
-        return self._run([job], [output], opts)
+        return self._run("scatter", job, blocks or [], outputs, opts)
 
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = _MOVING) -> Work:
         self._check_count(inputs, "input tensors")
@@ -177,37 +202,50 @@ class Operations:
             self._exchange(source, target := source.new_empty(sum(received)), sent, received)
             write_all(outputs, target)
 
-        return self._run([job], outputs, opts)
+        return self._run("all_to_all", job, inputs, outputs, opts)
 
     # Barriers, sends and receives.
 
     def barrier(self, opts: Any = _BARRIER) -> Work:
         # No limit is a negative one.
         if opts.timeout <= timedelta(0) or opts.asyncOp:
-            return self._membership.run(self._comm.barrier, [], opts.asyncOp)
-        self.monitored_barrier(opts)
-        return Work([])
+            return self._run("barrier", self._comm.barrier, [], [], opts)
+        start = partial(self._membership.timed_barrier, opts.timeout.total_seconds())
+        return profiled("barrier", [], start) if is_profiling() else start()
 
     def monitored_barrier(self, timeout: Any, wait_all_ranks: bool = False) -> None:
         """Names every late rank. A group is given a `timedelta`, and a backend options that hold one."""
         self._membership.timed_barrier(getattr(timeout, "timeout", timeout).total_seconds())
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int = 0) -> Work:
-        check(tensor := _only(tensors))
-        return self._membership.peer(dstRank).sender.send(tensor, tag)
+        return self._transfer("send", self._membership.transfers.send, tensors, dstRank, tag)
 
     def recv(self, tensors: list[Tensor], srcRank: int, tag: int = 0) -> Work:
-        check(tensor := _only(tensors))
-        return self._membership.peer(srcRank).receiver.receive(tensor, tag)
+        return self._transfer("recv", self._membership.transfers.receive, tensors, srcRank, tag)
 
-    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> NoReturn:
-        raise NotImplementedError("nccl_stub cannot receive from any source: name the sender with src")
+    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
+        return self._transfer("recvAnySource", self._membership.transfers.receive, tensors, None, tag)
+
+    # The name by which PyTorch's C++ calls a process group.
+    recvAnysource = recv_anysource
 
     # The group itself.
 
     def set_timeout(self, timeout: timedelta) -> None:
         kept = self._membership.timeout
         warnings.warn(f"an nccl_stub group keeps the timeout that it was made with, {kept:g} s", stacklevel=3)
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._membership.collectives
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Every rank counts from zero, so there is nothing to agree on."""
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        """The ranks have connected already."""
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """Ranks that are left out of a new group take no part in making it."""
 
     def abort(self) -> None:
         self._comm.abort("its process group was aborted")
@@ -216,8 +254,25 @@ class Operations:
     def shutdown(self) -> None:
         self._membership.close()
 
-    def _run(self, jobs: list[Job], outputs: list[Tensor], opts: Any) -> Work:
-        return self._membership.run(lambda: [job() for job in jobs], outputs, opts.asyncOp)
+    def _run(
+        self, title: str, job: Job, inputs: list[Tensor], outputs: list[Tensor], opts: Any, is_one_call: bool = True
+    ) -> Work:
+        """Runs a collective. The profiler shows its `title`, and the shapes of its `inputs`."""
+        if is_profiling():
+            return profiled(title, inputs, partial(self._membership.run, job, outputs, opts.asyncOp, is_one_call))
+        return self._membership.run(job, outputs, opts.asyncOp, is_one_call)
+
+    def _run_all(self, title: str, jobs: list[Job], inputs: list[Tensor], outputs: list[Tensor], opts: Any) -> Work:
+        return self._run(title, lambda: [job() for job in jobs], inputs, outputs, opts, is_one_call=len(jobs) == 1)
+
+    def _transfer(
+        self, title: str, call: Callable[..., Work], tensors: list[Tensor], peer: int | None, tag: int
+    ) -> Work:
+        check(tensor := _only(tensors))
+        if peer is not None and not 0 <= peer < self._comm.ranks:
+            raise ValueError(f"there is no rank {peer} in a group of {self._comm.ranks}")
+        start = partial(call, tensor, peer, tag)
+        return profiled(title, tensors, start) if is_profiling() else start()
 
     def _exchange(self, source: Tensor, target: Tensor, sent: list[int], received: list[int]) -> None:
         self._comm.all_to_all_v(source, sent, _starts(sent), target, received, _starts(received))

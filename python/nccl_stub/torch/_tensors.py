@@ -18,7 +18,7 @@ _OPERATORS: dict[str, Op] = {
     "BOR": "bit_or",
     "BXOR": "bit_xor",
 }
-_BY_NUMBER = {int(getattr(ReduceOp, name)): op for name, op in _OPERATORS.items()}
+_BY_HASH = {hash(ReduceOp(getattr(ReduceOp, name))): op for name, op in _OPERATORS.items()}
 # Bools are reduced as bytes, which must stay 0 or 1.
 _ON_BOOLS: dict[Op, Op] = {"sum": "max", "prod": "min"}
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -26,7 +26,7 @@ _FLOATS = ["float16", "bfloat16", "float32", "float64"]
 _NUMBERS = {getattr(torch, name) for name in _INTEGERS + _FLOATS}
 
 
-def check(*tensors: Tensor) -> None:
+def check(*tensors: Tensor, layout: torch.layout = torch.strided) -> None:
     """Refuses tensors that the backend cannot carry, or that differ in type."""
     for tensor in tensors:
         if not tensor.is_cpu:
@@ -34,16 +34,31 @@ def check(*tensors: Tensor) -> None:
                 f"nccl_stub carries CPU tensors, and this one is on {tensor.device}: use another group for it, "
                 'or "cpu:nccl_stub,cuda:nccl" with PyTorch 2.14 or later'
             )
-        if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+        if tensor.layout is not layout or tensor.is_quantized or tensor.is_nested:
             kind = "quantized" if tensor.is_quantized else "nested" if tensor.is_nested else tensor.layout
-            raise NotImplementedError(f"nccl_stub carries dense tensors, not sparse ones or the like: this is {kind}")
+            raise NotImplementedError(
+                f"nccl_stub carries dense tensors, and all-reduces sparse_coo ones: this is {kind}"
+            )
         if tensor.dtype is not tensors[0].dtype:
             raise ValueError(f"the tensors must have one type, but have {tensors[0].dtype} and {tensor.dtype}")
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the engine takes `tensor` as it is, so that it needs neither `check`, `read` nor `write`."""
+    return (
+        type(tensor) is Tensor
+        and tensor.dtype in _NUMBERS
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.requires_grad or tensor.is_nested or tensor.is_neg())
+        and tensor.is_contiguous()
+    )
+
+
 def operator(reduce_op: ReduceOp, dtype: torch.dtype) -> Op:
     """The operator that has the effect of `reduce_op` on what `read` makes of a tensor of `dtype`."""
-    op = _BY_NUMBER.get(int(reduce_op.op))
+    # Its hash is its number, and is much quicker to get than `reduce_op.op`.
+    op = _BY_HASH.get(hash(reduce_op))
     if op is None:
         raise NotImplementedError(f"nccl_stub has no {reduce_op.op.name}: expected one of {', '.join(_OPERATORS)}")
     if dtype in _NUMBERS or (dtype.is_complex and op in ("sum", "avg")):
@@ -108,8 +123,8 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 def _is_usable(tensor: Tensor) -> bool:
     # A subclass with its own dispatch, such as the result of a functional collective, may have no memory.
-    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return is_plain and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+    has_memory = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return has_memory and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def _empty_like(tensor: Tensor) -> Tensor:
