@@ -69,7 +69,11 @@ def train(
     if valids:
         callbacks.append(Evaluation(comm, params, part, valids, functions))
         arguments["valid_sets"] = [each.dataset for each in valids]
-    custom = {"objective": objective.at_home(params, part, rounds)} if callable(params.get("objective")) else {}
+    passed = dict(params)
+    # Before 4.6, LightGBM warns if it finds this among the parameters.
+    arguments["num_boost_round"] = int(passed.pop("num_iterations"))
+    if callable(params.get("objective")):
+        passed["objective"] = objective.at_home(params, part, rounds)
     parts = list({id(each): each for each in (part, *valids)}.values())
     with (
         _lending_rows(parts, earlier is not None),
@@ -78,9 +82,7 @@ def train(
         attached(comm, finishing.USUAL_CAUSES),
     ):
         rounds.follow()
-        booster = lightgbm.train(
-            params | custom, part.dataset, callbacks=callbacks, keep_training_booster=True, **arguments
-        )
+        booster = lightgbm.train(passed, part.dataset, callbacks=callbacks, keep_training_booster=True, **arguments)
     finishing.finish(comm, booster, rows, earlier_trees, is_kept)
     return booster, private.has_feature_names(part.dataset)
 
