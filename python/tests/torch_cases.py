@@ -481,6 +481,17 @@ def the_profiler_shows_each_call(me):
     assert me.rank != 0 or events["nccl_stub:barrier"].time_range.elapsed_us() > 20_000
 
 
+@case(gloo=False)
+def short_forms_with_a_root(me):
+    inputs = [me.input(rank) for rank in me.all]
+    me.group.reduce(reduced := me.input(me.rank), 1, ReduceOp.MAX).wait()
+    me.group.gather(gathered := [me.output() for _ in me.all if me.rank == 1], me.input(me.rank), 1).wait()
+    me.group.scatter(own := me.output(), gathered, 1).wait()
+    same(own, inputs[me.rank])
+    if me.rank == 1:
+        same([reduced, *gathered], [torch.stack(inputs).amax(0), *inputs])
+
+
 @case()
 def short_forms(me):
     me.group.allreduce(tensor := me.input(me.rank), op=ReduceOp.MAX).wait()

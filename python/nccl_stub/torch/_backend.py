@@ -6,12 +6,15 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from ._dynamo import uncompiled
 from ._membership import Membership
 from ._operations import Operations
 from ._version import VERSION
+from ._work import Work
 
 NAME = "nccl_stub"
 _CPU = torch.device("cpu")
@@ -40,16 +43,44 @@ def _needs_dispatcher(options: Any) -> bool:
     return is_shared or (is_debugged and VERSION >= (2, 16))
 
 
-def _with_short_form(name: str) -> Callable[..., Any]:
-    """The method `name`, also in forms such as `group.allreduce(tensor)`. PyTorch expands those, and calls back."""
-    ours, base = getattr(Operations, name), getattr(c10d.ProcessGroup, name)
+def _with_short_form(name: str, short: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """The method `name`, also in forms such as `group.allreduce(tensor)`, which `short` or else PyTorch expands."""
+    full = getattr(Operations, name)
+    expand = short or getattr(c10d.ProcessGroup, name)
 
     def method(self: "ProcessGroup", *arguments: Any, **keywords: Any) -> Any:
         has_options = "opts" in keywords or (arguments and hasattr(arguments[-1], "asyncOp"))
         is_full = has_options or (not keywords and all(isinstance(argument, list) for argument in arguments))
-        return (ours if is_full else base)(self, *arguments, **keywords)
+        return (full if is_full else expand)(self, *arguments, **keywords)
 
     return method
+
+
+# Before 2.14, PyTorch does not call back when it expands these three. The group's timeout holds for them.
+
+
+def _reduce(group: Operations, tensor: Tensor, root: int, op: Any = dist.ReduceOp.SUM, timeout: object = None) -> Work:
+    options = _rooted_at(root)
+    options.reduceOp = op
+    return group.reduce([tensor], options)
+
+
+def _gather(
+    group: Operations, output_tensors: list[Tensor], input_tensor: Tensor, root: int, timeout: object = None
+) -> Work:
+    return group.gather([output_tensors], [input_tensor], _rooted_at(root))
+
+
+def _scatter(
+    group: Operations, output_tensor: Tensor, input_tensors: list[Tensor], root: int, timeout: object = None
+) -> Work:
+    return group.scatter([output_tensor], [input_tensors], _rooted_at(root))
+
+
+def _rooted_at(root: int) -> Any:
+    options = c10d.ReduceOptions()
+    options.rootRank = root
+    return options
 
 
 @uncompiled
@@ -66,12 +97,12 @@ class ProcessGroup(Operations, c10d.ProcessGroup):
             self._register_backend(_CPU, self.BackendType.CUSTOM, Backend(membership))
 
     allreduce = _with_short_form("allreduce")
-    reduce = _with_short_form("reduce")
+    reduce = _with_short_form("reduce", _reduce)
     broadcast = _with_short_form("broadcast")
     allgather = _with_short_form("allgather")
     reduce_scatter = _with_short_form("reduce_scatter")
-    gather = _with_short_form("gather")
-    scatter = _with_short_form("scatter")
+    gather = _with_short_form("gather", _gather)
+    scatter = _with_short_form("scatter", _scatter)
     barrier = _with_short_form("barrier")
 
     def getBackendName(self) -> str:
