@@ -179,7 +179,7 @@ def test_progress_shows_unless_the_estimator_is_quiet(tmp_path, capsys):
     assert capsys.readouterr().err == ""
 
 
-def test_the_line_to_the_driver_delivers_and_ends_with_or_without_a_sender():
+def test_the_line_to_the_driver_delivers_and_ends_with_or_without_a_sender(caplog):
     inbox = LineInbox()
     outbox = pickle.loads(pickle.dumps(inbox.outbox))
     send = outbox.open()
@@ -189,7 +189,9 @@ def test_the_line_to_the_driver_delivers_and_ends_with_or_without_a_sender():
     inbox.thread.join(DEADLINE)
     assert inbox.take() == [b"first", b"second"]
     inbox.close()
-    LineInbox().close()
+    unused = LineInbox()
+    unused.close()
+    assert unused.has_sender.is_set() and not caplog.records
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -97,7 +97,8 @@ class Slots:
         self.session.addTag(tag)
         watcher.start()
         try:
-            self.session.range(0, ranks, 1, ranks).mapInPandas(iter, "id long", barrier=True).collect()
+            rows = self.session.range(0, ranks, 1, ranks)
+            rows.mapInPandas(lambda batches: batches, "id long", barrier=True).collect()
         except Exception as failure:
             if not is_late.is_set():
                 raise
