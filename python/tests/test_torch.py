@@ -15,7 +15,10 @@ def check_types(comm, device):
     import torch
 
     integers = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
-    floats = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2]
+    floats = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+    # PyTorch 2.8 cannot export these through DLPack.
+    if not torch.__version__.startswith("2.8."):
+        floats += [torch.float8_e4m3fn, torch.float8_e5m2]
     for dtype in integers + floats:
         values = (torch.tensor([[1, 2], [3, 0]]) + comm.rank).to(dtype).to(device)
         comm.all_reduce_in_place(values)

@@ -156,6 +156,11 @@ def split_groups(torch, dist, rank):
     halves = dist.split_group(split_ranks=[[0, 2], [1, 3]])
     assert dist.get_process_group_ranks(halves) == [rank % 2, rank % 2 + 2]
     check_sum(torch, dist, halves)
+    if type(halves) is dist.ProcessGroup and not has(2, 16):
+        if rank == 0:
+            with pytest.raises(NotImplementedError, match="needs PyTorch 2.16"):
+                dist.split_group(split_ranks=[[1, 2, 3]])
+        return
     three = dist.split_group(split_ranks=[[3, 1, 2]], timeout=timedelta(seconds=DEADLINE / 2))
     if rank == 0:
         assert three == dist.GroupMember.NON_GROUP_MEMBER

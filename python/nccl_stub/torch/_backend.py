@@ -166,4 +166,9 @@ class Backend(Operations, c10d.Backend):
 
     def split(self, store: c10d.Store, ranks: list[int], options: c10d.Backend.Options) -> "Backend | None":
         membership = self._membership.split(c10d.PrefixStore("cpu/", store), ranks, options._timeout.total_seconds())
-        return None if membership is None else Backend(membership)
+        if membership is not None:
+            return Backend(membership)
+        # Earlier versions crash when a Backend gives them None.
+        if VERSION < (2, 16):
+            raise NotImplementedError("leaving a rank out of a shared group's split needs PyTorch 2.16: use new_group")
+        return None
