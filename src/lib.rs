@@ -39,6 +39,7 @@ mod memory;
 mod nccl;
 mod operation;
 mod os;
+mod protocol;
 #[cfg(feature = "pyo3")]
 pub mod python;
 mod reduce;

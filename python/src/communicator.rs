@@ -221,8 +221,11 @@ impl Communicator {
 
     fn start_group(&self, py: Python<'_>, operations: Vec<Py<Operation>>) -> PyResult<Request> {
         check_group(py, &operations, self.share(py)?.backend())?;
-        let started =
-            self.call(py, |comm| Ok(comm.start(operations, |comm, all| Operation::run_together(all, comm))))?;
+        let is_transfer = operations.iter().all(|operation| operation.get().is_transfer());
+        let run = |comm: &nccl_stub::Communicator, all: &mut Vec<_>| Operation::run_together(all, comm);
+        let started = self.call(py, |comm| {
+            Ok(if is_transfer { comm.start_transfer(operations, run) } else { comm.start(operations, run) })
+        })?;
         let comm = lock(&self.open).as_ref().map(Arc::downgrade).unwrap_or_default();
         Ok(Request::new(started, comm, self.told.clone()))
     }

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use crate::config::Settings;
 use crate::engine::{Control, Engine};
-use crate::os::{Stopwatch, lock};
+use crate::os::{self, lock};
+use crate::protocol::Deadline;
 use crate::warning;
 
 /// How long a rank may take to make its first call once another waits.
@@ -19,7 +20,7 @@ pub(super) struct IdleRanks {
     /// Whether each rank has been in a long wait. Relaxed, as is the next, since neither guards any data.
     has_waited: Vec<AtomicBool>,
     has_looked: AtomicBool,
-    since_first_wait: Mutex<Option<Stopwatch>>,
+    since_first_wait: Mutex<Option<Deadline>>,
 }
 
 impl IdleRanks {
@@ -47,8 +48,9 @@ impl IdleRanks {
 
     fn note_wait(&self, rank: usize) {
         self.has_waited[rank].store(true, Ordering::Relaxed);
+        let now = os::now();
         if self.has_looked.load(Ordering::Relaxed)
-            || lock(&self.since_first_wait).get_or_insert_with(Stopwatch::start).read() < PATIENCE
+            || !lock(&self.since_first_wait).get_or_insert(Deadline::after(now, PATIENCE)).has_passed(now)
             || self.has_looked.swap(true, Ordering::Relaxed)
         {
             return;

@@ -167,7 +167,7 @@ impl Communicator {
         Self::with_heritage(engine, lineage, Heritage::NONE)
     }
 
-    pub(super) fn with_heritage(mut engine: Engine, lineage: Lineage<'_>, heritage: Heritage) -> Result<Self> {
+    pub(super) fn with_heritage(engine: Engine, lineage: Lineage<'_>, heritage: Heritage) -> Result<Self> {
         let ledger = Ledger::new(engine.world(), engine.waits());
         let executor = Executor::new(engine, Queue::new());
         let (device, reason) = match executor.engine.wants_gpu {

@@ -132,11 +132,15 @@ impl Communicator {
     pub fn synchronize(&self) -> Result<()> {
         let (dispatcher, engine) = (&self.dispatcher, self.dispatcher.engine());
         engine
-            .fail_on_panic(|| dispatcher.executor.catch_up().and_then(|()| dispatcher.finish_device_work()))
+            .fail_on_panic(|| dispatcher.executor.finish_requests().and_then(|()| dispatcher.finish_device_work()))
             .and_then(|()| engine.check_so_far())
             .map_err(|error| engine.control.turned_away(error, &"synchronize"))?;
         // A request must not be failed for another's refusal.
-        if dispatcher.executor.queue.is_in_job() { Ok(()) } else { dispatcher.refusals.report() }
+        if dispatcher.executor.queue.is_in_job() || dispatcher.executor.is_aside() {
+            Ok(())
+        } else {
+            dispatcher.refusals.report()
+        }
     }
 
     /// Fails the communicator on every rank, and frees any call that is blocked. Peers get `reason` (up to
@@ -230,7 +234,7 @@ impl Drop for Communicator {
         if std::thread::panicking() {
             self.abort("it panicked");
         }
-        self.dispatcher.executor.queue.drain_within(DROP_GRACE);
+        self.dispatcher.executor.queue.finish_within(DROP_GRACE);
     }
 }
 

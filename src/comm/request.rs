@@ -6,13 +6,13 @@ use std::sync::{Arc, Mutex, Weak};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use super::buffer::BufferMut;
+use super::buffer::{Buffer, BufferMut};
 use super::dispatch::Dispatcher;
 use super::reducer::guarded;
 use super::refusals::Refusal;
 use super::{Communicator, Reducer};
 use crate::config::LONGEST_WAIT;
-use crate::executor::{Completion, Order, RequestClaim};
+use crate::executor::{Completion, Order, Passing, RequestClaim};
 use crate::os;
 use crate::os::Condvar;
 use crate::os::{lock, wait_until};
@@ -64,6 +64,9 @@ impl Communicator {
     /// Requests run in the order they were started, on a thread that starts with the first, and a blocking
     /// call made later waits for them. Device work is finished, not just enqueued, when its request ends.
     ///
+    /// If that order would deadlock on a send or a receive in `operation`, later calls pass it after a moment, and any
+    /// call of its own whose place they have taken is an error. [`start_transfer`](Self::start_transfer) has no such delay.
+    ///
     /// A request that is refused leaves the communicator usable, but counts as abandoned: this rank's later calls are
     /// a mismatch with those of any rank whose own request was not. A request must not overlap another thread's
     /// blocking collective.
@@ -87,6 +90,37 @@ impl Communicator {
     /// ```
     pub fn start<B: Send + 'static>(
         &self,
+        buffers: B,
+        operation: impl FnOnce(&Communicator, &mut B) -> Result<()> + Send + 'static,
+    ) -> Request<B> {
+        self.start_request(Passing::IfDeadlocked, buffers, operation)
+    }
+
+    /// Like [`start`](Self::start), for an `operation` that is one send or receive, or one group of them.
+    ///
+    /// While it waits for a peer, later calls and requests go on, unless they use the same memory. Those with the same
+    /// peer, in the same direction, keep their order. That holds for host buffers, and for up to 1,024 such requests.
+    pub fn start_transfer<B: Send + 'static>(
+        &self,
+        buffers: B,
+        operation: impl FnOnce(&Communicator, &mut B) -> Result<()> + Send + 'static,
+    ) -> Request<B> {
+        self.start_request(Passing::AtOnce, buffers, operation)
+    }
+
+    /// [Starts](Self::start_transfer) a send of `buffer` to `peer`.
+    pub fn start_send<B: Buffer + Send + 'static>(&self, buffer: B, peer: usize) -> Request<B> {
+        self.start_transfer(buffer, move |comm, buffer| comm.send(&*buffer, peer))
+    }
+
+    /// [Starts](Self::start_transfer) a receive into `buffer` from `peer`.
+    pub fn start_recv<B: BufferMut + Send + 'static>(&self, buffer: B, peer: usize) -> Request<B> {
+        self.start_transfer(buffer, move |comm, buffer| comm.recv(buffer, peer))
+    }
+
+    fn start_request<B: Send + 'static>(
+        &self,
+        passing: Passing,
         mut buffers: B,
         operation: impl FnOnce(&Communicator, &mut B) -> Result<()> + Send + 'static,
     ) -> Request<B> {
@@ -95,7 +129,8 @@ impl Communicator {
         let dispatcher = Arc::downgrade(&self.dispatcher);
         let executor = &self.dispatcher.executor;
         let is_ready = executor.engine.check().and_then(|()| executor.await_graphs());
-        let claim = match is_ready.and_then(|()| executor.queue.start()).and_then(|()| executor.claim_request()) {
+        let claim = match is_ready.and_then(|()| executor.queue.start()).and_then(|()| executor.claim_request(passing))
+        {
             Ok(claim) => claim,
             Err(error) => {
                 ticket.clone().end(Err(RequestError { error, buffers: Some(buffers) }), &self.dispatcher);
@@ -108,10 +143,11 @@ impl Communicator {
             // Where no core is free, waking this thread takes the caller's, and the caller has work to start first.
             os::yield_now();
             let dispatcher = &comm.dispatcher;
+            dispatcher.executor.begin_request(&claim);
             let run = || operation(&comm, &mut buffers).and_then(|()| dispatcher.finish_device_work());
             let outcome = guarded(comm.rank(), "request", run);
             let outcome = outcome.unwrap_or_else(|panic| Err(dispatcher.engine().control.fail(panic)));
-            dispatcher.executor.release_request(&claim);
+            dispatcher.executor.end_request(&claim);
             match outcome {
                 Ok(()) => ticket.end(Ok(buffers), dispatcher),
                 Err(error) => ticket.end(Err(RequestError { error, buffers: Some(buffers) }), dispatcher),

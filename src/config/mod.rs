@@ -199,8 +199,8 @@ impl Config {
         Self { max_bytes: Some(bytes), ..self }
     }
 
-    /// The fewest ranks with which `shrink` and `replace` go on; 1 by default. With more than half of the job's ranks,
-    /// only one side of a split network can. Sub-communicators are exempt. Overrides `NCCL_STUB_MIN_SURVIVORS`.
+    /// The fewest ranks with which `shrink` and `replace` go on. By default they need a majority, so that only one side
+    /// of a split network can. Sub-communicators are exempt. Overrides `NCCL_STUB_MIN_SURVIVORS`.
     pub fn min_survivors(self, ranks: usize) -> Self {
         Self { min_survivors: Some(ranks), ..self }
     }

@@ -6,7 +6,7 @@ use std::{hint, mem};
 
 use crate::memory::Patience;
 use crate::os;
-use crate::os::Stopwatch;
+use crate::protocol::Deadline;
 use crate::{Error, Result};
 
 /// Patience that lasts for `limit`, and then ends with the error that `overdue` makes.
@@ -23,9 +23,9 @@ pub(crate) fn poll_until(patience: Patience<'_>, mut is_done: impl FnMut() -> Re
     if is_done()? {
         return Ok(());
     }
-    let mut clock = Stopwatch::start();
+    let mut clock = Deadline::never(os::now());
     loop {
-        match clock.read() {
+        match clock.waited(os::now()) {
             waited if waited < SPIN => hint::spin_loop(),
             waited if waited < YIELD => os::yield_now(),
             waited => {

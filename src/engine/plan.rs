@@ -151,7 +151,7 @@ impl Plan {
     #[inline]
     pub fn piece_of(&self, call: Call, total: usize) -> usize {
         // A receiver with nothing to send would sit idle while a long piece was written.
-        if self.is_local && [Operation::Broadcast, Operation::Send].into_iter().any(|one_way| call.is(one_way)) {
+        if self.is_local && call.is(Operation::Broadcast) {
             return (total / 8).next_multiple_of(4096).max(32 << 10).min(self.piece());
         }
         self.even_piece(total, 1)

@@ -9,10 +9,10 @@ use bytemuck::Pod;
 use scopeguard::ScopeGuard;
 
 use super::algorithm;
-use super::bootstrap::{self, Connected, Network, Origin, PeerInfo, Rendezvous, Secret, UniqueId};
-use super::control::{Control, UNNUMBERED};
+use super::bootstrap::{self, Connected, Network, Origin, PeerInfo, Rendezvous, UniqueId};
+use super::control::Control;
 use super::endpoint::sharing::Sharing;
-use super::endpoint::{Endpoint, MakeStager, block_on, drive_together};
+use super::endpoint::{self, Bystanders, Caller, Endpoint, MakeStager, Pipes, Staging, block_on, drive_together};
 use super::hosts::Hosts;
 use super::vigil::Vigil;
 use crate::config::Settings;
@@ -20,11 +20,12 @@ use crate::config::launcher::Placement;
 use crate::memory::SpanMut;
 use crate::operation::{self, Reduction, Task, World};
 use crate::operation::{Call, Operation, Unit};
-use crate::os::{Birthplace, Exclusive, HostShare, Turn};
+use crate::os::{Exclusive, HostShare, Turn, reentry};
+use crate::protocol::UNNUMBERED;
 use crate::reduce::Pairing;
 use crate::{Error, Result, Transport};
 
-/// Calls from several threads take turns. Dropping it tells the peers that this rank has left.
+/// Collectives from several threads take turns, and sends and receives go on beside them. Dropping it tells the peers that this rank has left.
 pub(crate) struct Engine {
     /// Holds the first failure and what is known of the peers. Any thread may abort through it.
     pub control: Arc<Control>,
@@ -38,10 +39,8 @@ pub(crate) struct Engine {
     followed_hosts: Option<Box<Hosts>>,
     /// Whether this rank joined a running job, in the place of a lost one.
     pub is_replacement: bool,
-    birthplace: Birthplace,
-    /// `None` in a world of threads.
-    pub(super) network: Option<Network>,
-    pub(super) name: Secret,
+    pipes: Arc<Pipes>,
+    pub(super) network: Network,
     pub(super) origin: Option<Origin>,
     pub(super) has_shrunk: AtomicBool,
     pub(super) splits: AtomicU64,
@@ -53,19 +52,24 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub fn join(id: &UniqueId, world: World, settings: &Settings) -> Result<Self> {
-        Self::joined(id.rendezvous(settings).and_then(|rendezvous| bootstrap::join(&rendezvous, world, settings)))
+        Self::joined(
+            id.rendezvous(settings).and_then(|it| bootstrap::join(&it, world, settings, Self::await_admission)),
+        )
     }
 
     pub fn join_launched(placement: &Placement, settings: &Settings) -> Result<Self> {
         match World::new(placement.rank, placement.ranks)? {
             World { ranks: 1, .. } => Self::alone(settings),
-            world => Self::joined(bootstrap::join(&Rendezvous::at(&placement.address, settings), world, settings)),
+            world => {
+                let rendezvous = Rendezvous::at(&placement.address, settings);
+                Self::joined(bootstrap::join(&rendezvous, world, settings, Self::await_admission))
+            }
         }
     }
 
     /// Joins the threads of this process that give the same `name`.
     pub fn join_named(name: &str, world: World, settings: &Settings) -> Result<Self> {
-        Self::joined(bootstrap::meet(&format!("named {name}"), world, settings, &mut || Ok(())))
+        Self::joined(bootstrap::meet(name, world, settings).map(Self::start))
     }
 
     /// A world of threads, with one rank for each of `settings`.
@@ -80,19 +84,24 @@ impl Engine {
         Ok(Self::local(vec![settings.clone()])?.swap_remove(0))
     }
 
-    fn joined(connected: Result<Connected>) -> Result<Self> {
-        // The survivors make this call once they have agreed to admit the replacements.
-        let await_admission = |engine: Self| match engine.is_replacement {
-            true => engine.agree(Call::bare(Operation::Join)).map(|()| engine),
-            false => Ok(engine),
-        };
-        connected.map(Self::start).and_then(await_admission).map_err(|error| {
+    /// The survivors make the call that a replacement waits in, once they have agreed to admit it.
+    fn await_admission(connected: Connected) -> Result<Self> {
+        let engine = Self::start(connected);
+        if engine.is_replacement {
+            engine.agree(Call::bare(Operation::Join))?;
+        }
+        Ok(engine)
+    }
+
+    fn joined(outcome: Result<Self>) -> Result<Self> {
+        outcome.map_err(|error| {
             tracing::info!(%error, "join failed");
             error.context("join failed")
         })
     }
 
-    pub(super) fn start(Connected { control, plan, links, name, network, origin, is_replacement }: Connected) -> Self {
+    pub(super) fn start(Connected { network, origin, is_replacement }: Connected) -> Self {
+        let (control, plan, links) = (network.control.clone(), network.plan, network.take_links());
         let peers_by = |transport| links.iter().filter(|link| link.transport() == Some(transport)).count();
         let World { rank, ranks } = control.world;
         tracing::info!(
@@ -102,7 +111,8 @@ impl Engine {
             tcp_peers = peers_by(Transport::Tcp),
             "joined"
         );
-        let endpoint = Endpoint::new(control.clone(), plan, links);
+        let pipes = Arc::new(Pipes::new(network.links.clone(), ranks, !plan.is_crowded));
+        let endpoint = Endpoint::new(control.clone(), plan, links, pipes.clone());
         Self {
             sharing: endpoint.sharing.clone(),
             endpoint: Exclusive::new(endpoint),
@@ -110,7 +120,6 @@ impl Engine {
             followed_hosts: plan.follows_hosts.then(|| Box::new(plan.hosts)),
             wants_gpu: plan.wants_gpu,
             host: plan.host,
-            birthplace: Birthplace::here(),
             has_shrunk: AtomicBool::new(false),
             splits: AtomicU64::new(0),
             abandoned: AtomicU64::new(0),
@@ -118,7 +127,7 @@ impl Engine {
             control,
             is_replacement,
             network,
-            name,
+            pipes,
             origin,
         }
     }
@@ -141,16 +150,13 @@ impl Engine {
 
     /// How `peer` is reached; `None` for this rank itself and for one that does not exist.
     pub fn transport(&self, peer: usize) -> Option<Transport> {
-        match &self.network {
-            Some(network) => network.transport(peer),
-            None => (peer != self.world().rank && peer < self.world().ranks).then_some(Transport::Shm),
-        }
+        self.network.links.transport(peer)
     }
 
     /// Whether this is a forked child's copy, which must not touch the parent's communicator in any way.
     #[inline]
     pub fn is_inherited(&self) -> bool {
-        self.birthplace.is_inherited()
+        self.network.birthplace.is_inherited()
     }
 
     /// Fails if the communicator has failed or was inherited.
@@ -192,8 +198,8 @@ impl Engine {
     }
 
     /// How long this rank has waited, and for whom. It can be read during a call.
-    pub fn waits(&mut self) -> Arc<super::Waits> {
-        self.endpoint.get_mut().waits()
+    pub fn waits(&self) -> Arc<super::Waits> {
+        self.pipes.waits.clone()
     }
 
     /// Lets the engine take device spans.
@@ -219,7 +225,7 @@ impl Engine {
     /// Runs one task to its end. Device spans are staged, and their results follow in stream order.
     pub fn run(&self, task: &Task<'_>) -> Result<()> {
         if task.is_point_to_point() {
-            return Self::run_together(&mut [(self, std::slice::from_ref(task))]);
+            return self.run_group(std::slice::from_ref(task), None);
         }
         self.admit(task)?;
         let stamped = self.stamped(task);
@@ -248,39 +254,51 @@ impl Engine {
         Ok(all)
     }
 
-    /// Runs a group, which may span several communicators (each listed once) or several ranks of one. On each,
-    /// the collectives run in order, and then all the sends and receives at once. If a task is refused, none is run.
+    /// Runs the collectives among `tasks` in order, and then all the sends and receives at once. If a task is refused,
+    /// none is run.
+    pub fn run_group(&self, tasks: &[Task<'_>], bystanders: Option<&dyn Bystanders>) -> Result<()> {
+        self.admit_group(tasks)?;
+        block_on(self.group(self.take_turn_for(tasks, false)?, tasks, Caller::Alone(bystanders)))
+    }
+
+    fn admit_group(&self, tasks: &[Task<'_>]) -> Result<()> {
+        tasks.iter().try_for_each(|task| self.admit(task))?;
+        operation::sends_to_self(tasks).map(drop)
+    }
+
+    /// Like [`run_group`](Self::run_group), on several communicators (each listed once) or several ranks of one.
     pub fn run_together(groups: &mut [(&Self, &[Task<'_>])]) -> Result<()> {
-        for (engine, tasks) in groups.iter() {
-            tasks.iter().try_for_each(|task| engine.admit(task))?;
-            operation::sends_to_self(tasks)?;
-        }
         if let [(engine, tasks)] = groups {
-            return block_on(engine.group(engine.take_turn_for(tasks, false)?, tasks));
+            return engine.run_group(tasks, None);
         }
+        groups.iter().try_for_each(|(engine, tasks)| engine.admit_group(tasks))?;
         // Threads take endpoints in one order, so that two groups cannot each hold what the other needs.
         groups.sort_by_key(|(engine, _)| std::ptr::from_ref(*engine));
         let mut operations: Vec<Pin<Box<dyn Future<Output = _>>>> = Vec::new();
         for (engine, tasks) in groups {
-            operations.push(Box::pin(engine.group(engine.take_turn_for(tasks, true)?, tasks)));
+            operations.push(Box::pin(engine.group(engine.take_turn_for(tasks, true)?, tasks, Caller::Cooperative)));
         }
         drive_together(operations)
     }
 
     /// A panic in another of a group's communicators drops this unfinished, which fails this one too.
-    async fn group(&self, mut endpoint: Turn<'_, Endpoint>, tasks: &[Task<'_>]) -> Result<()> {
+    async fn group(&self, mut turn: Option<Turn<'_, Endpoint>>, tasks: &[Task<'_>], caller: Caller<'_>) -> Result<()> {
         let stamped: Option<Vec<_>> = tasks.iter().map(|task| self.stamped(task).map(|task| *task)).collect();
         let tasks = stamped.as_deref().unwrap_or(tasks);
         let guard = self.panic_guard();
         let run = async {
-            for task in tasks.iter().filter(|task| !task.is_point_to_point()) {
-                endpoint.number = self.control.enter();
-                let outcome = algorithm::collective(&mut endpoint, task).await;
-                self.conclude(endpoint.number, task, outcome)?;
+            if let Some(endpoint) = &mut turn {
+                for task in tasks.iter().filter(|task| !task.is_point_to_point()) {
+                    endpoint.number = self.control.enter();
+                    let outcome = algorithm::collective(endpoint, task).await;
+                    self.conclude(endpoint.number, task, outcome)?;
+                }
             }
             let Some(first) = tasks.iter().find(|task| task.is_point_to_point()) else { return Ok(()) };
-            endpoint.number = UNNUMBERED;
-            let outcome = algorithm::point_to_point(&mut endpoint, tasks).await;
+            // Device spans are staged in the endpoint's memory.
+            turn.take_if(|_| !tasks.iter().any(|task| task.is_point_to_point() && task.on_device()));
+            let staging = turn.as_ref().map(|endpoint| Staging::new(&endpoint.workspace, &self.control, first.stream));
+            let outcome = endpoint::transfer(&self.control, &self.pipes, staging, tasks, caller).await;
             outcome.map_err(|error| self.control.fail_in(error, Some(first)))
         };
         let outcome = run.await;
@@ -310,15 +328,22 @@ impl Engine {
         Ok(())
     }
 
-    fn take_turn_for(&self, tasks: &[Task<'_>], is_cooperative: bool) -> Result<Turn<'_, Endpoint>> {
-        let name = |error| tasks.iter().take(1).fold(error, |error, first| self.control.turned_away(error, first));
-        self.take_turn(is_cooperative).map_err(name)
+    /// Sends and receives of host spans need no turn.
+    fn take_turn_for(&self, tasks: &[Task<'_>], is_cooperative: bool) -> Result<Option<Turn<'_, Endpoint>>> {
+        let turn = match tasks.iter().all(|task| task.is_point_to_point() && !task.on_device()) {
+            true => self.check().and_then(|()| self.refuse_reentry()).map(|()| None),
+            false => self.take_turn(is_cooperative).map(Some),
+        };
+        turn.map_err(|error| tasks.iter().take(1).fold(error, |error, first| self.control.turned_away(error, first)))
     }
 
     #[inline(always)]
     fn take_turn(&self, is_cooperative: bool) -> Result<Turn<'_, Endpoint>> {
         if self.is_inherited() {
             self.check()?;
+        }
+        if self.control.is_thread_waiting() {
+            return Err(reentry());
         }
         let mut endpoint = self.await_turn(&self.endpoint)?;
         // Only now, because the last holder may have failed, and left a message of its call on a link.
@@ -329,7 +354,7 @@ impl Engine {
 
     /// Fails if this thread is inside a call, and so runs the caller's code for it.
     pub fn refuse_reentry(&self) -> Result<()> {
-        self.endpoint.refuse_reentry()
+        if self.control.is_thread_waiting() { Err(reentry()) } else { self.endpoint.refuse_reentry() }
     }
 
     /// Waits until no other thread of this rank holds `lock`. A failure, an interrupt or the deadline ends the wait.
@@ -356,13 +381,12 @@ fn run_steps(endpoint: &mut Endpoint, task: &Task<'_>) -> Result<()> {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        if self.is_inherited() {
-            // The thread does not exist here, and its doorbell is the parent's.
-            return std::mem::forget(self.network.take());
-        }
         if std::thread::panicking() {
-            self.control.abort("it panicked");
+            self.abort("it panicked");
         }
-        self.control.leave();
+        // The peers hear of it before any link closes.
+        if !self.is_inherited() {
+            self.control.leave();
+        }
     }
 }

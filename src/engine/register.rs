@@ -86,7 +86,7 @@ impl Engine {
         let world = self.world();
         let Plan { hosts, shares_buffers, .. } = self.plan()?;
         // Threads reach each other's memory anyway.
-        let is_of_use = self.network.is_some() && shares_buffers;
+        let is_of_use = self.network.has_sockets() && shares_buffers;
         let mut inbox = Inbox { is_open: 0, name: random()?, key: random()? };
         let prepare = |segment: Arc<Segment>| {
             let listener = os::listen_locally(&hex::encode(inbox.name))?;

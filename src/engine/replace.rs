@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use super::bootstrap::{self, Connected, UniqueId};
-use super::control::RankSet;
+use super::bootstrap::{self, UniqueId};
 use super::rank::Engine;
-use super::shrink::Shrinking;
 use crate::config::LONGEST_WAIT;
 use crate::operation::{Call, Operation, World};
+use crate::protocol::RankSet;
 use crate::{Error, ErrorKind, Result};
 
 impl Engine {
@@ -30,11 +29,11 @@ impl Engine {
 
         let world = World::new(self.control.original_rank(self.world().rank), origin.ranks)?;
         let control = survivors.control.clone();
-        let is_called_off = move || !control.knowledge().membership.excluded().is_empty();
+        let is_called_off = move || control.with_knowledge(|knowledge| !knowledge.excluded().is_empty());
         let mut joining = self.settings().clone().also_interrupted_by(is_called_off.clone());
         joining.timeout = wait.min(LONGEST_WAIT);
         let whole = match bootstrap::rejoin(&rendezvous, world, &joining, self.settings()) {
-            Ok(connected) => Some(Self::start(Connected { origin: Some(origin.clone()), ..connected })),
+            Ok(connected) => Some(connected.network),
             Err(error)
                 if (error.kind(), error.rank()) == (ErrorKind::Aborted, Some(world.rank)) && !is_called_off() =>
             {
@@ -44,12 +43,12 @@ impl Engine {
                 crate::warning::warn(format_args!("going on without replacements: {error}"));
                 // The number after the last rank stands for the replacements, and any survivor can exclude it.
                 let replacements = RankSet::of(survivors.world().ranks);
-                survivors.control.update(|knowledge| knowledge.membership.exclude(replacements));
+                survivors.control.update(|knowledge| knowledge.exclude(replacements));
                 None
             }
         };
-        let (excluded, new) = Shrinking::begin(&survivors)?.proposing(whole).run()?;
-        if excluded.is_empty() {
+        let new = survivors.shrink_or_keep(whole)?;
+        if new.world().ranks == origin.ranks {
             // This lets the replacements in. If it fails, so has the communicator, on every survivor alike.
             _ = new.agree(Call::bare(Operation::Join));
         }

@@ -110,8 +110,9 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::engine::bootstrap::{ClientMessage, ServerMessage};
-    use crate::engine::control::ControlMessage;
+    use crate::engine::bootstrap::PeerInfo;
+    use crate::protocol::ControlMessage;
+    use crate::protocol::rendezvous::{ClientMessage, ServerMessage};
 
     /// Decodes until the bytes run out or are refused, and checks that nothing was left unexamined.
     fn drain<T: DeserializeOwned>(bytes: &[u8]) {
@@ -134,8 +135,8 @@ mod tests {
             let prefix = if framed { (body.len() as u32 + 1).to_le_bytes().to_vec() } else { vec![] };
             let bytes = [prefix, vec![tag], body].concat();
             drain::<ControlMessage>(&bytes);
-            drain::<ClientMessage>(&bytes);
-            drain::<ServerMessage>(&bytes);
+            drain::<ClientMessage<PeerInfo>>(&bytes);
+            drain::<ServerMessage<PeerInfo>>(&bytes);
         }
 
         #[test]

@@ -20,7 +20,8 @@ use crate::cuda::{self, Capture, Context, Event};
 use crate::engine::{Engine, await_stream};
 use crate::memory::{Span, Stream};
 use crate::operation::{self, Call, Task};
-use crate::os::{Stopwatch, lock};
+use crate::os::{self, lock};
+use crate::protocol::Deadline;
 use crate::{ErrorKind, Result};
 
 pub(super) struct Gated {
@@ -185,13 +186,13 @@ impl Gated {
         };
         self.engine.check_so_far()?;
         let (control, _ignoring) = (&self.engine.control, cuda::ignore_captures());
-        let quiet = Cell::new((control.headway(), Stopwatch::start()));
+        let quiet = Cell::new((control.headway(), Deadline::never(os::now())));
         // A job has a deadline of its own, and can name the rank that holds it up.
         let patience = |_| {
             let (headway, mut clock) = quiet.get();
-            let waited = clock.read();
+            let waited = clock.waited(os::now());
             let is_quiet = headway == control.headway() && self.queue.pending() == 0;
-            quiet.set((control.headway(), if is_quiet { clock } else { Stopwatch::start() }));
+            quiet.set((control.headway(), if is_quiet { clock } else { Deadline::never(os::now()) }));
             control.check_interrupt().and_then(|()| await_stream(control, waited))
         };
         self.engine.fail_on_panic(|| last_call.wait(&patience)).map_err(|error| control.fail(error))

@@ -2,8 +2,10 @@
 //!
 //! Work runs in the order in which it was issued. A blocking call runs on its caller's thread, once the
 //! [`Queue`] is empty. Requests, non-blocking C calls, the checks on NCCL's calls and the host's part of
-//! [staged calls](gated) run on the queue's thread.
+//! [staged calls](gated) run on the queue's thread. A request that waits in a send or a receive may
+//! [step aside](aside).
 
+mod aside;
 mod chunks;
 mod gated;
 mod queue;
@@ -19,10 +21,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+pub(crate) use aside::Passing;
 pub(crate) use gated::Plan;
 pub(crate) use queue::{Completion, Order, Queue};
 pub(crate) use races::RequestClaim;
 
+use self::aside::Asides;
 use self::gated::Gated;
 use self::races::Claims;
 use self::schedule::Obstacle;
@@ -47,6 +51,7 @@ pub(crate) struct Executor {
     /// Why the first staged call that held its thread did so.
     pub blocking_reason: OnceLock<Obstacle>,
     claims: Claims,
+    asides: Asides,
 }
 
 impl Executor {
@@ -61,6 +66,7 @@ impl Executor {
             may_gate: AtomicBool::new(false),
             blocking_reason: OnceLock::new(),
             claims: Claims::default(),
+            asides: Asides::default(),
         }
     }
 
@@ -123,7 +129,11 @@ impl Executor {
     /// Runs one task on the CPU engine, as a step of a [call](Self::call).
     #[inline(always)]
     pub fn run(&self, task: &Task<'_>) -> Result<()> {
+        if task.is_point_to_point() {
+            return self.run_group(std::slice::from_ref(task));
+        }
         self.catch_up()?;
+        self.await_memory_of(std::slice::from_ref(task))?;
         if self.may_gate() { self.run_in_chunks(task) } else { self.engine.run(task) }
     }
 
@@ -131,23 +141,26 @@ impl Executor {
     fn run_in_chunks(&self, task: &Task<'_>) -> Result<()> {
         match chunks::cut(task) {
             None => self.engine.run(task),
-            // In one turn, or another thread's transfer could come between the chunks.
-            Some(_) if task.is_point_to_point() => self.run_group(std::slice::from_ref(task)),
             Some(mut chunks) => chunks.try_for_each(|chunk| self.engine.run(&chunk)),
         }
     }
 
     /// Like [`run`](Self::run), for a group.
     pub fn run_group(&self, tasks: &[Task<'_>]) -> Result<()> {
-        self.catch_up()?;
-        Engine::run_together(&mut [(&self.engine, &self.in_chunks(tasks))])
+        if !(self.is_aside() && tasks.iter().all(Task::is_point_to_point)) {
+            self.catch_up()?;
+        }
+        self.await_memory_of(tasks)?;
+        self.engine.run_group(&self.in_chunks(tasks), Some(self))
     }
 
     /// Advances a group on several communicators at once. Their queues have no strict job, or are
     /// [reserved](Queue::reserve) for it.
     pub fn run_together(groups: &[(&Self, &[Task<'_>])]) -> Result<()> {
-        for (executor, _) in groups {
+        for (executor, tasks) in groups {
             executor.await_graphs()?;
+            executor.refuse_aside()?;
+            executor.await_memory_of(tasks)?;
             executor.await_jobs(|timeout| executor.queue.drain_overtakable_within(timeout))?;
         }
         let cut: Vec<_> = groups.iter().map(|&(executor, tasks)| (executor, executor.in_chunks(tasks))).collect();
@@ -212,6 +225,7 @@ impl Executor {
     #[inline]
     pub fn catch_up(&self) -> Result<()> {
         self.await_graphs()?;
+        self.refuse_aside()?;
         if self.queue.is_drained() {
             return Ok(());
         }
@@ -221,9 +235,27 @@ impl Executor {
         if self.queue.is_drained() { Ok(()) } else { self.engine.check() }
     }
 
+    /// Like [`catch_up`](Self::catch_up), and then waits for the requests that have stepped aside.
+    pub fn finish_requests(&self) -> Result<()> {
+        if self.is_aside() {
+            return Ok(());
+        }
+        self.catch_up()?;
+        if self.queue.aside() == 0 {
+            return Ok(());
+        }
+        self.engine.check()?;
+        self.await_jobs(|timeout| self.queue.finish_within(timeout) || self.engine.check().is_err())?;
+        if self.queue.aside() == 0 { Ok(()) } else { self.engine.check() }
+    }
+
     /// Like [`catch_up`](Self::catch_up), for a call that may pass the jobs that [allow it](Order::Overtakable).
     pub fn catch_up_with_strict(&self) -> Result<()> {
-        if self.queue.is_overtakable() && self.queue.pending() < MAX_OVERTAKEN { Ok(()) } else { self.catch_up() }
+        if self.queue.is_overtakable() && self.queue.pending() < MAX_OVERTAKEN {
+            self.refuse_aside()
+        } else {
+            self.catch_up()
+        }
     }
 
     /// Calls `wait`, which sleeps for up to the given time on the queue's work, until it says that the work is done.

@@ -1,7 +1,7 @@
 //! A communicator's background thread, which runs jobs in the order they were pushed.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -47,6 +47,10 @@ struct Jobs {
     pending: AtomicUsize,
     /// How many of those are [strict](Order::Strict).
     strict: AtomicUsize,
+    /// Jobs that have [stepped aside](Queue::step_aside) and not ended.
+    aside: AtomicUsize,
+    /// Whether a caller has waited for the job that is running.
+    is_awaited: AtomicBool,
     thread_token: AtomicUsize,
     /// The same token during a job, and 0 during a completion.
     job_thread: AtomicUsize,
@@ -90,6 +94,36 @@ impl Queue {
         self.jobs.has_work.notify_one();
     }
 
+    /// Has the calling job, which is strict, keep this thread to itself and count as pending no more. A new thread runs
+    /// the later jobs, after `prepare`. `false` if none can be started.
+    pub fn step_aside(&self, prepare: impl FnOnce()) -> bool {
+        let jobs = self.jobs.clone();
+        // The new thread takes this lock first of all.
+        let mut backlog = lock(&self.jobs.backlog);
+        let Ok(thread) = os::spawn("nccl-stub-work", move || jobs.serve()) else { return false };
+        backlog.thread = Some(thread);
+        prepare();
+        self.jobs.thread_token.store(0, Ordering::Relaxed);
+        self.jobs.job_thread.store(0, Ordering::Relaxed);
+        self.jobs.aside.fetch_add(1, Ordering::Relaxed);
+        self.jobs.uncount(Order::Strict);
+        drop(backlog);
+        self.jobs.is_drained.notify_all();
+        true
+    }
+
+    /// How many jobs have stepped aside and not ended. A job is counted here before it ceases to be pending.
+    #[inline]
+    pub fn aside(&self) -> usize {
+        // Acquire: as for `pending`.
+        self.jobs.aside.load(Ordering::Acquire)
+    }
+
+    /// Whether a later job or a caller waits for the job that is running.
+    pub fn is_wanted(&self) -> bool {
+        self.pending() > 1 || self.jobs.is_awaited.load(Ordering::Relaxed)
+    }
+
     pub fn reserve(&self) -> Reservation {
         self.jobs.begin(Order::Strict);
         Reservation(self.jobs.clone())
@@ -129,7 +163,13 @@ impl Queue {
 
     /// Waits for up to `timeout` until it [is drained](Self::is_drained).
     pub fn drain_within(&self, timeout: Duration) -> bool {
+        self.jobs.is_awaited.store(true, Ordering::Relaxed);
         self.wait_for(timeout, || self.is_drained())
+    }
+
+    /// Like [`drain_within`](Self::drain_within), and the jobs that have stepped aside must end too.
+    pub fn finish_within(&self, timeout: Duration) -> bool {
+        self.wait_for(timeout, || self.is_drained() && self.aside() == 0)
     }
 
     /// Like [`drain_within`](Self::drain_within), for the overtakable jobs alone.
@@ -162,18 +202,24 @@ impl Jobs {
         self.pending.fetch_add(1, Ordering::Relaxed);
     }
 
+    fn uncount(&self, order: Order) {
+        self.strict.fetch_sub((order == Order::Strict).into(), Ordering::Release);
+        self.pending.fetch_sub(1, Ordering::Release);
+    }
+
     /// The lock keeps a waiter from missing this, and lets it see `change` together with the counts.
     fn end(&self, order: Order, change: impl FnOnce(&mut Backlog)) {
         let mut backlog = lock(&self.backlog);
-        self.strict.fetch_sub((order == Order::Strict).into(), Ordering::Release);
-        self.pending.fetch_sub(1, Ordering::Release);
+        self.uncount(order);
         change(&mut backlog);
         drop(backlog);
         self.is_drained.notify_all();
     }
 
     fn serve(&self) {
+        let backlog = lock(&self.backlog);
         self.thread_token.store(os::thread_token(), Ordering::Relaxed);
+        drop(backlog);
         loop {
             lock(&self.backlog).is_idle = true;
             let has_news = |backlog: &mut Backlog| backlog.is_closed || !backlog.waiting.is_empty();
@@ -182,12 +228,24 @@ impl Jobs {
             backlog.is_idle = false;
             drop(backlog);
             self.job_thread.store(os::thread_token(), Ordering::Relaxed);
+            self.is_awaited.store(false, Ordering::Relaxed);
             let completion = job();
+            if !self.is_current() {
+                return self.end_aside(completion);
+            }
             self.job_thread.store(0, Ordering::Relaxed);
             self.end(order, |backlog| backlog.is_idle = completion.is_none());
             completion.into_iter().for_each(|completion| completion());
             yield_until(|| order == Order::Strict || self.pending.load(Ordering::Relaxed) > 0);
         }
+    }
+
+    fn end_aside(&self, completion: Option<Completion>) {
+        let backlog = lock(&self.backlog);
+        self.aside.fetch_sub(1, Ordering::Release);
+        drop(backlog);
+        self.is_drained.notify_all();
+        completion.into_iter().for_each(|completion| completion());
     }
 }
 

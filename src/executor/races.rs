@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::Executor;
+use super::{Executor, Passing};
 use crate::os::{self, lock};
 use crate::{Error, ErrorKind, Result, cuda};
 
@@ -28,15 +28,18 @@ const RACE_GRACE: Duration = Duration::from_millis(400);
 pub(super) struct Claims {
     /// The thread that is in a blocking collective with data, or 0.
     caller: AtomicUsize,
-    /// The requests that have not ended, in the order in which they run.
+    /// The requests that have not ended or stepped aside.
     requests: Mutex<VecDeque<Arc<RequestClaim>>>,
     request_count: AtomicUsize,
+    /// The one that the queue's thread is in.
+    running: Mutex<Option<Arc<RequestClaim>>>,
 }
 
 /// Whose a request is.
 #[derive(Default)]
 pub(crate) struct RequestClaim {
     starter: usize,
+    pub(super) passing: Passing,
     /// Whether the starter has begun to wait for the request.
     is_awaited: AtomicBool,
     /// Whether another thread has started a request during that wait.
@@ -90,7 +93,9 @@ impl Executor {
     fn check_requests(&self, call: &dyn Display) -> Result<()> {
         // A forked child may have inherited the lock.
         let is_alone = !self.engine.is_inherited()
-            && lock(&self.claims.requests).iter().all(|request| request.starter == os::thread_token());
+            && lock(&self.claims.requests)
+                .iter()
+                .all(|request| request.starter == os::thread_token() || request.passing == Passing::AtOnce);
         if is_alone {
             return Ok(());
         }
@@ -100,9 +105,12 @@ impl Executor {
 
     #[inline(never)]
     fn claim_in_request(&self, call: &dyn Display) -> Result<()> {
-        let requests = lock(&self.claims.requests);
         // The jobs of the C interface are no requests.
-        let Some(running) = requests.front() else { return Ok(()) };
+        let Some(running) = self.running_request() else { return Ok(()) };
+        let requests = lock(&self.claims.requests);
+        if running.passing == Passing::AtOnce {
+            return Err(Error::argument(format_args!("{call}: a transfer request makes only sends and receives")));
+        }
         running.is_collective.store(true, Relaxed);
         let is_overlapped = running.is_overlapped.load(Relaxed);
         drop(requests);
@@ -110,13 +118,14 @@ impl Executor {
     }
 
     /// Counts a request as this thread's, until it is [released](Self::release_request).
-    pub fn claim_request(&self) -> Result<Arc<RequestClaim>> {
-        let mut requests = lock(&self.claims.requests);
+    pub fn claim_request(&self, passing: Passing) -> Result<Arc<RequestClaim>> {
+        self.refuse_aside()?;
         // What a request starts is in its starter's order.
-        let parent = if self.queue.is_in_job() { requests.front() } else { None };
-        let starter = parent.map_or_else(os::thread_token, |parent| parent.starter);
-        let claim = Arc::new(RequestClaim { starter, ..RequestClaim::default() });
-        let is_exempt = parent.is_some() || self.engine.world().ranks == 1;
+        let parent = self.running_request();
+        let mut requests = lock(&self.claims.requests);
+        let starter = parent.as_ref().map_or_else(os::thread_token, |parent| parent.starter);
+        let claim = Arc::new(RequestClaim { starter, passing, ..RequestClaim::default() });
+        let is_exempt = parent.is_some() || passing == Passing::AtOnce || self.engine.world().ranks == 1;
         let mut overlaps_collective = false;
         if !is_exempt {
             for other in requests.iter().filter(|other| other.starter != starter && other.is_awaited.load(Relaxed)) {
@@ -138,7 +147,18 @@ impl Executor {
         Err(error)
     }
 
-    pub fn release_request(&self, claim: &Arc<RequestClaim>) {
+    /// Called by the request's job, before its operation.
+    pub fn begin_request(&self, claim: &Arc<RequestClaim>) {
+        *lock(&self.claims.running) = Some(claim.clone());
+    }
+
+    /// The request that this thread runs, unless that has stepped aside.
+    pub(super) fn running_request(&self) -> Option<Arc<RequestClaim>> {
+        self.queue.is_in_job().then(|| lock(&self.claims.running).clone())?
+    }
+
+    pub(super) fn release_request(&self, claim: &Arc<RequestClaim>) {
+        lock(&self.claims.running).take_if(|running| Arc::ptr_eq(running, claim));
         let mut requests = lock(&self.claims.requests);
         if let Some(index) = requests.iter().position(|request| Arc::ptr_eq(request, claim)) {
             requests.remove(index);

@@ -30,6 +30,14 @@ impl Region {
         [(); 2].map(|()| Self { start, len, _owner: owner.clone() })
     }
 
+    /// Gives up the bytes from `offset` on, as a region of their own.
+    pub fn split_off(&mut self, offset: usize) -> Self {
+        assert!(offset <= self.len);
+        let rest = Self { start: self.start.wrapping_add(offset), len: self.len - offset, _owner: self._owner.clone() };
+        self.len = offset;
+        rest
+    }
+
     #[inline]
     pub fn span(&self) -> SpanMut<'_> {
         // SAFETY: the owner outlives the borrow, and the constructors' contracts keep the holders apart.

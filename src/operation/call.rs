@@ -107,6 +107,8 @@ pub(crate) enum Note {
     Label { label: LabelHash, abandoned: u64 },
     /// The sender was kept waiting by `rank`.
     Waited { rank: usize, nanoseconds: u64 },
+    /// The sender has made `count` sends on NCCL to this peer, of which this is the `last`, less its label.
+    Sent { last: Call, count: u64 },
 }
 
 impl From<Note> for Call {
@@ -116,12 +118,14 @@ impl From<Note> for Call {
             Note::Waited { rank, nanoseconds } => {
                 Self { kind: Self::WAIT_NOTE, count: nanoseconds, label: LabelHash::NONE }.with_root(rank)
             }
+            Note::Sent { last, count } => last.with(OPERATION, Self::SENT_NOTE).with_label(bytemuck::cast(count)),
         }
     }
 }
 
 impl Call {
-    /// These two are past the number of any operation.
+    /// These are past the number of any operation.
+    const SENT_NOTE: u64 = 0xfd;
     const LABEL_NOTE: u64 = 0xfe;
     const WAIT_NOTE: u64 = 0xff;
 
@@ -208,6 +212,10 @@ impl Call {
     pub fn note(self) -> Option<Note> {
         match self.get(OPERATION) {
             Self::LABEL_NOTE => Some(Note::Label { label: self.label, abandoned: self.count }),
+            Self::SENT_NOTE => {
+                let last = self.renamed(Operation::Send).with_label(LabelHash::NONE);
+                Some(Note::Sent { last, count: bytemuck::cast(self.label) })
+            }
             Self::WAIT_NOTE => Some(Note::Waited { rank: self.get(ROOT) as usize, nanoseconds: self.count }),
             _ => None,
         }

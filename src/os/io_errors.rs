@@ -10,7 +10,3 @@ pub(super) fn closed() -> io::Error {
 pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
     rustix::io::Errno::from_io_error(error) == Some(rustix::io::Errno::MFILE)
 }
-
-pub(crate) fn is_reset(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::ConnectionAborted | ErrorKind::BrokenPipe)
-}

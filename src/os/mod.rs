@@ -32,7 +32,6 @@ mod share;
 pub mod simulated;
 #[cfg_attr(nccl_stub_simulated, path = "simulated/socket.rs")]
 mod socket;
-mod stopwatch;
 #[cfg_attr(nccl_stub_simulated, path = "simulated/sync.rs")]
 mod sync;
 #[cfg_attr(nccl_stub_simulated, path = "simulated/thread.rs")]
@@ -46,7 +45,7 @@ pub(crate) use exclusive::{Exclusive, Turn, reentry};
 pub(crate) use fork::Birthplace;
 pub(crate) use fork_copy::CopiedAtFork;
 pub(crate) use interfaces::NetworkInterface;
-pub(crate) use io_errors::{is_out_of_descriptors, is_reset};
+pub(crate) use io_errors::is_out_of_descriptors;
 pub(crate) use key_file::read_or_create_key;
 pub(crate) use memory_file::{committed_memory_file, receive_file, send_file};
 pub(crate) use pages::Pages;
@@ -58,7 +57,6 @@ pub(crate) use quota::{CpuQuota, MemoryLimit};
 pub(crate) use random::random;
 pub(crate) use share::{Allowance, HostShare};
 pub(crate) use socket::Socket;
-pub(crate) use stopwatch::Stopwatch;
 pub(crate) use sync::{Condvar, lock, wait_until};
 pub(crate) use thread::{JoinHandle, now, process_token, sleep, spawn, thread_token, yield_now};
 #[cfg(not(nccl_stub_simulated))]

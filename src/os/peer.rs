@@ -31,12 +31,12 @@ pub(crate) fn socket_maker(_descriptor: i32) -> io::Result<u32> {
 }
 
 /// The id of the process that listens where a local `socket` has connected.
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(nccl_stub_simulated)))]
 pub(super) fn listening_process(socket: &Socket) -> Option<u32> {
     socket_maker(std::os::fd::AsRawFd::as_raw_fd(&**socket)).ok()
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(any(not(target_os = "linux"), nccl_stub_simulated))]
 pub(super) fn listening_process(_socket: &Socket) -> Option<u32> {
     None
 }

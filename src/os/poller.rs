@@ -72,6 +72,11 @@ impl Interest {
         1 << u8::from(self.writing)
     }
 
+    /// Tells its socket from all others that are open.
+    pub fn key(&self) -> usize {
+        self.source.handle as usize
+    }
+
     /// Whether a poller is waiting for this, and has not yet seen it ready.
     pub fn is_armed(&self) -> bool {
         // Relaxed: only the thread that owns the poller uses the bits.
@@ -98,7 +103,7 @@ impl Poller {
     /// Has a wait end once, when `interest` is ready.
     pub fn arm(&mut self, interest: &Interest) -> io::Result<()> {
         let source = &interest.source;
-        let (key, bits) = (source.handle as usize, source.armed.load(Ordering::Relaxed) | interest.bit());
+        let (key, bits) = (interest.key(), source.armed.load(Ordering::Relaxed) | interest.bit());
         let event = Event::new(key, bits & 1 != 0, bits & 2 != 0);
         let mut poller = lock(&source.poller);
         if poller.is_some() {
@@ -113,14 +118,15 @@ impl Poller {
         Ok(())
     }
 
-    /// Returns when something is ready or at the timeout. What is ready is no longer [armed](Interest::is_armed).
-    pub fn wait(&mut self, timeout: Duration) -> io::Result<()> {
+    /// Returns the [keys](Interest::key) of what is ready, or none at the timeout. That is no longer
+    /// [armed](Interest::is_armed).
+    pub fn wait(&mut self, timeout: Duration) -> io::Result<Vec<usize>> {
         self.events.clear();
         self.inner.wait(&mut self.events, Some(timeout.min(LONGEST)))?;
         for source in self.events.iter().filter_map(|event| self.armed.remove(&event.key)) {
             source.armed.store(0, Ordering::Relaxed);
         }
-        Ok(())
+        Ok(self.events.iter().map(|event| event.key).collect())
     }
 }
 

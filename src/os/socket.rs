@@ -119,6 +119,11 @@ impl Socket {
         let _ = self.set_tcp_congestion(b"reno");
     }
 
+    pub fn reset_on_close(&self) {
+        // It fails only on a connection that has ended.
+        let _ = self.set_linger(Some(Duration::ZERO));
+    }
+
     /// Has the kernel probe the far host each `period` while the connection is idle, and close the connection once the
     /// probes have gone unanswered for `limit`. A stopped or busy process is not affected: its kernel still answers.
     pub fn keep_alive(&self, period: Duration, limit: Duration) -> io::Result<()> {

@@ -11,6 +11,7 @@ mod cpu;
 mod device;
 mod memory;
 mod objects;
+mod overlap;
 mod pairing;
 mod panics;
 mod place;

@@ -168,7 +168,7 @@ fn the_wait_for_a_turn_has_a_deadline() {
     };
     let comms = Communicator::local(2, Config::new().timeout(Duration::from_secs(1)).interrupt(hold_once)).unwrap();
     thread::scope(|scope| {
-        scope.spawn(|| comms[0].recv(&mut [0u8], 1));
+        scope.spawn(|| comms[0].barrier());
         is_inside.recv_timeout(DEADLINE).unwrap();
         let error = comms[0].barrier().unwrap_err();
         drop(release);

@@ -46,7 +46,7 @@ struct Caller<'a> {
 }
 
 pub fn make(comm: &Communicator, call: &Call) -> Result<()> {
-    if !call.is_request || call.operation == Operation::Overlap {
+    if !call.is_request || matches!(call.operation, Operation::Overlap | Operation::Started) {
         return make_here(comm, call);
     }
     comm.start(call.clone(), |comm, call| make_here(comm, call)).wait()?;
@@ -74,6 +74,7 @@ fn make_here(comm: &Communicator, call: &Call) -> Result<()> {
         Operation::Burst => caller.burst(),
         Operation::Ring => caller.ring(),
         Operation::Overlap => caller.overlap(),
+        Operation::Started => caller.started(),
     }
 }
 
@@ -305,6 +306,27 @@ impl Caller<'_> {
         let sent = sender.join().unwrap();
         self.sum_of(0..self.ranks).assert_in(&[total?]);
         barrier.and(received).and(sent)
+    }
+
+    /// The call's `is_request` makes the receives one request, which may be passed only to avoid a deadlock.
+    fn started(&self) -> Result<()> {
+        let Self { comm, call, rank, ranks, root } = *self;
+        let [next, previous] = self.next_and_previous();
+        if next == rank {
+            return Ok(());
+        }
+        let receive_all =
+            move |comm: &Communicator, call: &mut Call| Caller { comm, call, rank, ranks, root }.receive_all(previous);
+        let whole = call.is_request.then(|| comm.start(call.clone(), receive_all));
+        let separate = if call.is_request { 0 } else { call.messages };
+        let receives: Vec<_> = (0..separate).map(|_| comm.start_recv(private(call.count), previous)).collect();
+        let total = comm.all_reduce_value(self.input_of(rank).first, Op::Sum)?;
+        self.sum_of(0..ranks).assert_in(&[total]);
+        self.send_all(next)?;
+        for (number, receive) in receives.into_iter().enumerate() {
+            self.input_of(previous).skip(number).assert_in(&receive.wait()?);
+        }
+        whole.map_or(Ok(()), |whole| Ok(whole.wait().map(drop)?))
     }
 }
 

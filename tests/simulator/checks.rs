@@ -168,7 +168,15 @@ fn check_replacement(scenario: &Scenario, history: &History, time: Duration, fai
     let is_replacement = history.iter().any(|(at, event)| *at <= failure.began && is_restart(event));
     let has_job = history.iter().any(|(at, event)| *at <= failure.began && matches!(event, Event::Progressed { .. }));
     let is_early = time < failure.began + scenario.timeout;
-    if scenario.recovery == Recovery::Replace && is_replacement && has_job && is_early {
+    // With no survivor it is in a first join, which the earliest deadline ends for all.
+    let has_gone = |rank| {
+        history.iter().any(|(at, event)| match *event {
+            Event::Restarted { rank: gone } | Event::Ended { rank: gone, .. } => gone == rank && *at <= time,
+            _ => false,
+        })
+    };
+    let has_survivor = !(0..scenario.ranks).all(has_gone);
+    if scenario.recovery == Recovery::Replace && is_replacement && has_job && has_survivor && is_early {
         return Err("a replacement was failed before its timeout".into());
     }
     Ok(())

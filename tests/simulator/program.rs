@@ -51,9 +51,11 @@ pub enum Operation {
     Ring,
     /// The same with no group: one thread sends, one receives, and one makes a collective.
     Overlap,
+    /// The same in requests, which start with the receives.
+    Started,
 }
 
-const OPERATIONS: [(u32, Operation); 19] = [
+const OPERATIONS: [(u32, Operation); 20] = [
     (3, Operation::Barrier),
     (6, Operation::AllReduce),
     (1, Operation::Custom),
@@ -72,7 +74,8 @@ const OPERATIONS: [(u32, Operation); 19] = [
     (1, Operation::AllGatherBytes),
     (3, Operation::Burst),
     (2, Operation::Ring),
-    (0, Operation::Overlap),
+    (1, Operation::Overlap),
+    (1, Operation::Started),
 ];
 
 #[derive(Clone, Debug)]
@@ -175,7 +178,7 @@ fn count(random: &mut Rng, operation: Operation, ranks: usize, most_bytes: usize
         AllGather | AllGatherV | AllGatherBytes | ReduceScatter | ReduceScatterV | AllToAll | AllToAllV => {
             ranks * ranks
         }
-        Burst | Ring | Overlap => 4 * ranks,
+        Burst | Ring | Overlap | Started => 4 * ranks,
         _ => ranks,
     };
     let fitting = THRESHOLDS.partition_point(|&bytes| bytes * blocks <= most_bytes);

@@ -116,7 +116,9 @@ impl Communicator {
             fused.clear();
             let mut count = 0;
             while let Some(entry) = entries.get_mut(count).filter(|entry| fused.len() + entry.bytes() <= most) {
-                entry.buffer.view_mut().span.read(|bytes| fused.extend_from_slice(bytes));
+                let span = *entry.buffer.view_mut().span;
+                self.dispatcher.executor.await_memory(span, span)?;
+                span.read(|bytes| fused.extend_from_slice(bytes));
                 count += 1;
             }
             self.dispatcher.run(&self.batch_step(call, op, fused.view_mut())?.task)?;

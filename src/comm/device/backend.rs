@@ -18,7 +18,7 @@ use crate::engine::Engine;
 use crate::executor::{Executor, process_identity};
 use crate::nccl::stub::{self, CommHandle, Mode, NcclId};
 use crate::operation::Operation;
-use crate::os::Stopwatch;
+use crate::protocol::Deadline;
 use crate::{Backend, Error, ErrorKind, NcclStub, Result};
 
 /// Where a communicator came from.
@@ -180,7 +180,8 @@ fn clash(all: &[Equipment]) -> Option<Obstacle> {
 /// the ranks compare notes until all have finished.
 fn init(engine: &Engine, stub: &NcclStub, context: &Result<Context>) -> Verdict<CommHandle> {
     const ACTION: &str = "start NCCL";
-    let (world, timeout, mut waited) = (engine.world(), engine.settings().timeout, Stopwatch::start());
+    let (world, timeout) = (engine.world(), engine.settings().timeout);
+    let mut deadline = Deadline::after(crate::os::now(), timeout);
     let entered = context.as_ref().map_err(Error::clone).and_then(Context::enter);
     let id = entered.as_ref().map_err(Error::clone).and_then(|_| match world.rank {
         0 => stub.get_unique_id().map(|id| id.0.to_vec()),
@@ -194,7 +195,7 @@ fn init(engine: &Engine, stub: &NcclStub, context: &Result<Context>) -> Verdict<
     loop {
         let is_ready = comm.clone().and_then(|comm| match stub.busy_wait(&comm, Settings::INTERRUPT_PERIOD / 2) {
             Err(error) if error.kind() != ErrorKind::Timeout => Err(error),
-            Err(_) if waited.read() >= timeout => {
+            Err(_) if deadline.has_passed(crate::os::now()) => {
                 Err(Error::new(ErrorKind::Timeout, format_args!("its init was still in progress after {timeout:?}")))
             }
             outcome => Ok(outcome.is_ok()),

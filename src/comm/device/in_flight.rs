@@ -5,12 +5,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::cuda::{Capture, Context, Event, poll_until};
-use crate::engine::{Control, UNNUMBERED};
+use crate::engine::Control;
 use crate::memory::Stream;
 use crate::operation::Call;
 use crate::operation::Task;
-use crate::os::Stopwatch;
 use crate::os::lock;
+use crate::protocol::Deadline;
 use crate::{Error, ErrorKind, Result};
 
 /// Calls on one stream within this time share an event, so that a fast loop needs few.
@@ -26,7 +26,7 @@ pub(super) struct InFlight(Mutex<Ledger>);
 #[derive(Default)]
 struct Ledger {
     /// The times here are its readings. Whoever waits for the work, or watches it, reads it often enough.
-    clock: Stopwatch,
+    clock: Option<Deadline>,
     batches: VecDeque<Batch>,
     spare_events: Vec<Event>,
     /// When a batch last finished, which is when the next one's wait began at the earliest.
@@ -68,7 +68,7 @@ impl InFlight {
             return Ok(());
         }
         let mut ledger = lock(&self.0);
-        let now = ledger.clock.read();
+        let now = ledger.now();
         if ledger.batches.len() > TIDY_AT {
             ledger.advance(&|| Ok(()))?;
         }
@@ -107,7 +107,7 @@ impl InFlight {
     pub fn oldest(&self, control: &Control, check: &dyn Fn() -> Result<()>) -> Result<Option<Oldest>> {
         let mut ledger = lock(&self.0);
         ledger.advance(check)?;
-        let now = ledger.clock.read();
+        let now = ledger.now();
         let oldest = |since, call, peers| Oldest { since, waited: now - since, call, peers };
         if let Some(batch) = ledger.batches.front() {
             return Ok(Some(oldest(ledger.advanced.max(batch.began), batch.call, batch.peers.clone())));
@@ -138,11 +138,16 @@ impl InFlight {
 }
 
 impl Ledger {
+    fn now(&mut self) -> Duration {
+        let now = crate::os::now();
+        self.clock.get_or_insert(Deadline::never(now)).waited(now)
+    }
+
     fn advance(&mut self, check: &dyn Fn() -> Result<()>) -> Result<()> {
         while self.batches.front().map_or(Ok(false), |batch| batch.end.is_reached())? {
             check()?;
             self.spare_events.extend(self.batches.pop_front().map(|batch| batch.end));
-            self.advanced = self.clock.read();
+            self.advanced = self.now();
         }
         Ok(())
     }
@@ -154,8 +159,8 @@ pub(super) fn check_deadline(control: &Control, waited: Duration, peers: &[usize
     if waited < timeout + DIAGNOSIS {
         return Ok(());
     }
-    match control.timed_out(UNNUMBERED, peers.iter().copied().find(|&peer| peer != rank)) {
-        error if error.rank() != Some(rank) => Err(error),
+    match control.timed_out(peers.iter().copied().find(|&peer| peer != rank)) {
+        Some(error) if error.rank() != Some(rank) => Err(error),
         _ => Err(Error::of_rank(
             ErrorKind::Timeout,
             rank,

@@ -15,6 +15,7 @@ use crate::engine::Control;
 use crate::nccl::stub::CommHandle;
 use crate::os::{Condvar, JoinHandle};
 use crate::os::{lock, wait_until};
+use crate::protocol::Knowledge;
 use crate::{Error, ErrorKind, NcclStub, Result, os};
 
 const TICK: Duration = Duration::from_millis(25);
@@ -93,7 +94,7 @@ impl Live {
         });
         let outcome = self.stub.busy_wait_with(comm, &|waited| {
             self.check().and_then(|()| self.control.check_interrupt())?;
-            let lost = (waited > SUSPICION).then(|| self.control.knowledge().lost()).flatten();
+            let lost = (waited > SUSPICION).then(|| self.control.with_knowledge(Knowledge::lost)).flatten();
             lost.map_or_else(|| check_deadline(&self.control, waited, &[]), Err)
         });
         scopeguard::ScopeGuard::into_inner(guard);
@@ -117,9 +118,8 @@ impl Live {
         if error.kind() != ErrorKind::Nccl {
             return error;
         }
-        let is_explained =
-            |knowledge: &mut _| crate::engine::Knowledge::lost(knowledge).is_some() || self.control.failure().is_some();
-        self.control.await_knowledge(EXPLANATION, is_explained).lost().unwrap_or(error)
+        let explanation = |knowledge: &Knowledge| knowledge.lost().map(Some).or(knowledge.failure().map(|_| None));
+        self.control.await_knowledge(EXPLANATION, explanation).flatten().unwrap_or(error)
     }
 
     pub fn abort(&self) {
@@ -149,16 +149,17 @@ impl Live {
         let oldest = in_flight.oldest(&self.control, &|| self.check()).map_err(|error| self.control.fail(error))?;
         let Some(oldest) = oldest else { return Ok(()) };
         let mut diagnose = || {
-            let knowledge = self.control.knowledge();
-            let departures = oldest.peers.iter().map(|&peer| knowledge.departure(peer)).collect::<Option<Vec<_>>>();
-            let left = departures.and_then(|mut departures| departures.pop()).map(|error| (error, LINGER));
-            if let Some((error, grace)) = knowledge.lost().map(|error| (error, SUSPICION)).or(left) {
+            let gone = self.control.with_knowledge(|knowledge| {
+                let departures = oldest.peers.iter().map(|&peer| knowledge.departure(peer)).collect::<Option<Vec<_>>>();
+                let left = departures.and_then(|mut departures| departures.pop()).map(|error| (error, LINGER));
+                knowledge.lost().map(|error| (error, SUSPICION)).or(left)
+            });
+            if let Some((error, grace)) = gone {
                 noticed.take_if(|(since, _)| *since != oldest.since);
                 if oldest.waited >= noticed.get_or_insert((oldest.since, oldest.waited)).1 + grace {
                     return Err(error);
                 }
             }
-            drop(knowledge);
             let _ = self.stub.comm_get_async_error(&self.comm).map_err(|error| self.explained(error))?;
             check_deadline(&self.control, oldest.waited, &oldest.peers)
         };

@@ -22,7 +22,7 @@ impl Drop for Guest {
         // The embedding wheel may still hold a view, which must not keep the peers waiting for this rank.
         let dispatcher = &self.0.dispatcher;
         if Arc::strong_count(dispatcher) > 1 && !dispatcher.engine().is_inherited() {
-            dispatcher.executor.queue.drain_within(crate::comm::DROP_GRACE);
+            dispatcher.executor.queue.finish_within(crate::comm::DROP_GRACE);
             dispatcher.engine().control.leave();
         }
     }

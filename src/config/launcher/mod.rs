@@ -14,7 +14,7 @@ mod tests;
 mod torchrun;
 
 use launch::{Launch, Lookup, Numbers};
-pub(crate) use placement::{JobAddress, Placement};
+pub(crate) use placement::{JobAddress, Placement, StandIn};
 pub(crate) use slurm::node_address as slurm_node_address;
 use table::{BARE_RANK, INNERMOST, INSIDE_SRUN, LAST_RESORTS, Launcher, SCHEDULERS, SRUN};
 

@@ -27,11 +27,19 @@ pub(crate) struct JobAddress {
     pub may_span_hosts: bool,
     /// Whether this process opens the rendezvous, where that need not fall to rank 0.
     pub opens: Option<bool>,
-    /// Whether this process may open the rendezvous in place of rank 0, which torchrun can put on another host than `host`.
-    #[allow(dead_code)]
-    pub may_stand_in: bool,
+    pub stand_in: StandIn,
     /// The variable that gave this process its rank.
     pub rank_variable: Option<&'static str>,
+}
+
+/// Who opens the rendezvous if rank 0 is not on its host, which torchrun does not promise.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum StandIn {
+    Nobody,
+    /// The first rank on that host, which this process is not.
+    Another,
+    /// This process, if it is on that host.
+    ThisProcess,
 }
 
 impl JobAddress {
@@ -43,7 +51,7 @@ impl JobAddress {
             is_slurm_node: false,
             may_span_hosts: false,
             opens: None,
-            may_stand_in: false,
+            stand_in: StandIn::Nobody,
             rank_variable: None,
         }
     }

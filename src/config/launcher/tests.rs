@@ -205,12 +205,10 @@ fn in_irregular_steps_the_first_task_of_the_first_node_opens_the_rendezvous() {
 }
 
 #[test]
-fn under_torchrun_the_first_rank_of_each_other_host_may_stand_in_for_rank_0() {
-    let may_stand_in = |rank| address(&[TORCH, "WORLD_SIZE=4 LOCAL_WORLD_SIZE=2", rank]).may_stand_in;
-    assert!(may_stand_in("RANK=2 LOCAL_RANK=0"));
-    for other in ["RANK=0 LOCAL_RANK=0", "RANK=3 LOCAL_RANK=1", "RANK=2 LOCAL_RANK=0 LOCAL_WORLD_SIZE=4"] {
-        assert!(!may_stand_in(other), "{other}");
-    }
+fn under_torchrun_the_first_rank_of_a_host_may_stand_in_for_rank_0() {
+    let stand_in = |rank| address(&[TORCH, "WORLD_SIZE=4 LOCAL_WORLD_SIZE=2", rank]).stand_in;
+    assert_eq!(stand_in("RANK=2 LOCAL_RANK=0"), StandIn::ThisProcess);
+    assert_eq!(stand_in("RANK=3 LOCAL_RANK=1"), StandIn::Another);
 }
 
 #[test]

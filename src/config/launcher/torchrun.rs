@@ -1,5 +1,6 @@
 //! Identifies a job by torchrun's variables, which Kubernetes operators and scripts set too.
 
+use super::StandIn;
 use super::launch::Launch;
 use super::placement::JobAddress;
 use crate::Result;
@@ -13,8 +14,10 @@ pub(super) fn job(launch: &Launch, ranks: usize) -> Result<JobAddress> {
         // Each host's agent counts restarts for itself, so the count is common to all ranks only on one host.
         return Ok(JobAddress::on_this_host(format!("{key} {}", launch.optional("TORCHELASTIC_RESTART_COUNT")?)));
     }
-    let host = launch.present("MASTER_ADDR", launch.host("MASTER_ADDR")?)?;
-    let numbers = launch.numbers()?;
-    let may_stand_in = numbers.rank != 0 && numbers.local_rank == Some(0);
-    Ok(JobAddress { may_stand_in, ..JobAddress::new(host, key) })
+    let stand_in = match launch.numbers()?.local_rank {
+        None => StandIn::Nobody,
+        Some(0) => StandIn::ThisProcess,
+        Some(_) => StandIn::Another,
+    };
+    Ok(JobAddress { stand_in, ..JobAddress::new(launch.present("MASTER_ADDR", launch.host("MASTER_ADDR")?)?, key) })
 }

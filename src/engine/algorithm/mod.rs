@@ -21,7 +21,6 @@ mod tests;
 mod windows;
 mod zero_copy;
 
-pub use movement::point_to_point;
 pub use pair::try_pair;
 
 use self::agreement::agree;

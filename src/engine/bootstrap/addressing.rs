@@ -28,7 +28,7 @@ pub struct Addressing {
 }
 
 /// The address to try first: one that the user gave, or that is known to work.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 enum Preferred {
     Host(Host),
     /// The rank is on the rendezvous's host, so each peer uses the address by which it reached that.
@@ -44,8 +44,12 @@ pub struct PeerAddress {
     port: u16,
 }
 
-#[cfg(feature = "cli")]
 impl PeerAddress {
+    pub fn prefers_same_host(&self, other: &Self) -> bool {
+        self.preferred == other.preferred
+    }
+
+    #[cfg(feature = "cli")]
     pub fn offered(&self) -> &[IpAddr] {
         &self.offered
     }

@@ -85,7 +85,7 @@ impl Admission {
     }
 
     /// The caller's side. `InvalidData` means that the listener is not of this job, or holds a [`Refusal`].
-    pub async fn enter(&self, reactor: &Reactor, socket: &Socket, settings: &Settings) -> io::Result<Ticket> {
+    pub async fn enter(&self, reactor: &Reactor, socket: &Socket, settings: &Settings) -> io::Result<(Ticket, Notice)> {
         let (greeting, notice) = handshake::hear_greeting(reactor, socket).await?;
         if notice.job != self.tag() {
             return Err(io::Error::new(IoKind::InvalidData, "it belongs to another job"));
@@ -95,7 +95,7 @@ impl Admission {
         let ticket = ticket.unwrap_or(Ticket(os::random().map_err(io::Error::other)?));
         let secret = ticket.rendezvous_secret(&notice, socket.peer()?).encrypting(settings.encrypt);
         if handshake::prove(reactor, socket, &greeting, &secret).await? {
-            return Ok(ticket);
+            return Ok((ticket, notice));
         }
         Err(io::Error::new(IoKind::InvalidData, Refusal(doubt)))
     }
@@ -160,12 +160,13 @@ pub struct Desk {
 
 impl Doorkeeper {
     /// A job that `keeps_to_this_host` leaves the home folder alone, if it can have a desk.
-    pub fn new(admission: &Admission, keeps_to_this_host: bool) -> Result<(Self, Option<Desk>)> {
+    pub fn new(admission: &Admission, keeps_to_this_host: bool, is_stand_in: bool) -> Result<(Self, Option<Desk>)> {
         let mut notice = Notice {
             job: admission.tag(),
             // A port that the user named may be behind a forwarder, and between hosts an address may be translated.
             binds_port: admission.is_on_candidate_port.into(),
             binds_ip: (admission.is_on_candidate_port && keeps_to_this_host).into(),
+            is_stand_in: is_stand_in.into(),
             ..Notice::zeroed()
         };
         if let Some(ticket) = admission.own_ticket() {

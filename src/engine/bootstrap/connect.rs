@@ -1,37 +1,28 @@
-//! Connects a rank to the others on a roster, after a join or as a communicator is made from another.
+//! One rank's connections for one communicator, whether its peers are processes or threads.
 
-use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::addressing::Addressing;
-use super::discovery::check_interrupt;
 use super::handshake::{self, Secret};
 use super::mesh::Mesh;
 use super::node::Node;
 use super::peer_info::PeerInfo;
 use super::rendezvous::Rendezvous;
 use crate::config::Settings;
-use crate::engine::control::{Control, RankSet, overlay};
+use crate::engine::control::{Channel, Control, PostOffice, Relatives};
 use crate::engine::plan::Plan;
-use crate::engine::transport::{Link, LinkRequests, Wakeup};
+use crate::engine::transport::{Link, LinkRequests, MadeLinks, Wakeup};
 use crate::engine::wire;
 use crate::operation::World;
-use crate::os::{Doorbell, Stopwatch, lock};
-use crate::{Error, ErrorKind, Result, Transport};
-
-/// A peer that turns us away may only be giving up because of another rank. The true cause has this long to arrive.
-const EXPLANATION: Duration = Duration::from_millis(300);
+use crate::os::{Birthplace, Doorbell};
+use crate::protocol::forming::Tag;
+use crate::protocol::{CommunicatorId, Lineage};
+use crate::{Result, Transport};
 
 /// A rank that can reach all its peers.
 pub struct Connected {
-    pub control: Arc<Control>,
-    pub plan: Plan,
-    pub links: Vec<Link>,
-    /// Tells this communicator from every other. Its children's names are derived from it.
-    pub name: Secret,
-    /// `None` in a world of threads.
-    pub network: Option<Network>,
+    pub network: Network,
     /// `None` for a sub-communicator.
     pub origin: Option<Origin>,
     pub is_replacement: bool,
@@ -45,139 +36,171 @@ pub struct Origin {
     pub rendezvous: Option<Rendezvous>,
 }
 
-/// How a rank reaches the others of its job, and they it.
+/// How a rank reaches the other processes of its job, and they it.
+#[derive(Clone)]
 pub struct Access {
     pub node: Arc<Node>,
     pub secret: Arc<Secret>,
     pub addressing: Addressing,
 }
 
-/// Keeps a communicator's connections open. Dropping it tells the peers that this rank has left.
+/// Makes a communicator's connections and keeps them open. Dropping it tells the peers that this rank has left.
 pub struct Network {
-    mesh: Arc<Mesh>,
+    pub control: Arc<Control>,
+    pub plan: Plan,
+    pub links: Arc<LinkRequests>,
+    /// Tells this communicator from every other. Its children's names are derived from it.
     name: Secret,
-    node: Arc<Node>,
+    roster: Arc<[PeerInfo]>,
+    /// `None` in a world of threads.
+    sockets: Option<(Access, Arc<Mesh>)>,
+    pub birthplace: Birthplace,
+}
+
+/// What a communicator is opened from.
+struct Charter {
+    name: Secret,
+    world: World,
+    lineage: Lineage,
+    roster: Arc<[PeerInfo]>,
+    relatives: Arc<Relatives>,
+    settings: Settings,
+}
+
+impl Charter {
+    fn id(&self) -> CommunicatorId {
+        self.name.derive(b"id").prefix()
+    }
 }
 
 impl Network {
-    /// Starts to connect the ranks of a join.
-    pub fn joined(access: Access, world: World, roster: Vec<PeerInfo>, settings: &Settings) -> Result<Self> {
-        let name = access.secret.derive(&wire::encode(&roster));
-        Self::start(access, name, world, roster, settings)
+    /// Starts to connect the processes of a join.
+    pub fn of_processes(access: Access, world: World, roster: Vec<PeerInfo>, settings: &Settings) -> Result<Self> {
+        let charter = Charter {
+            name: access.secret.derive(&wire::encode(&roster)),
+            world,
+            lineage: Lineage::of_join(world.ranks),
+            roster: roster.into(),
+            relatives: Relatives::new(world.rank, None),
+            settings: settings.clone(),
+        };
+        Self::open(charter, Some(access))
     }
 
-    /// Starts to connect these `members` of this communicator, as `world`, through the same listeners.
-    pub fn child(&self, name: Secret, world: World, members: &[usize], settings: &Settings) -> Result<Self> {
-        let Mesh { roster, secret, addressing, .. } = &*self.mesh;
-        let access = Access { node: self.node.clone(), secret: secret.clone(), addressing: addressing.clone() };
-        Self::start(access, name, world, members.iter().map(|&member| roster[member].clone()).collect(), settings)
+    /// Connects a thread to those of its join that have called this with the same `post`. The rest connect to it.
+    pub fn of_threads(
+        post: Arc<PostOffice>,
+        world: World,
+        roster: Arc<[PeerInfo]>,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let charter = Charter {
+            // A post office serves one join, so no other name need differ from this.
+            name: Secret::from_text(&[]),
+            world,
+            lineage: Lineage::of_join(world.ranks),
+            roster,
+            relatives: Relatives::new(world.rank, Some(post)),
+            settings: settings.clone(),
+        };
+        Self::open(charter, None)
     }
 
-    fn start(access: Access, name: Secret, world: World, roster: Vec<PeerInfo>, settings: &Settings) -> Result<Self> {
-        let Access { node, secret, addressing } = access;
-        let doorbell = Doorbell::new().map_err(handshake::out_of_descriptors)?;
-        let control = Control::over_sockets(world, settings.clone(), Wakeup::Polled(doorbell), node.doorbell().clone());
+    /// Starts to connect these `members` of this communicator, of which this rank is one.
+    pub fn child(&self, tag: &Tag, members: &[usize], settings: &Settings) -> Result<Self> {
+        let rank = members.iter().position(|&member| member == self.control.world.rank);
+        let charter = Charter {
+            name: self.name.derive(&wire::encode(&(tag, members))),
+            world: World::new(rank.unwrap_or(members.len()), members.len())?,
+            lineage: self.control.lineage.child(members),
+            roster: members.iter().map(|&member| self.roster[member].clone()).collect(),
+            relatives: self.control.relatives.clone(),
+            settings: settings.clone(),
+        };
+        Self::open(charter, self.sockets.as_ref().map(|(access, _)| access.clone()))
+    }
+
+    fn open(charter: Charter, access: Option<Access>) -> Result<Self> {
+        let id = charter.id();
+        let Charter { name, world, lineage, roster, relatives, settings } = charter;
+        let plan = Plan::new(roster.iter().map(|info| &info.profile), world.rank)?;
         let expected = |(peer, info): (usize, &PeerInfo)| {
-            (peer != world.rank)
-                .then(|| if info.can_share_memory_with(&roster[world.rank]) { Transport::Shm } else { Transport::Tcp })
+            let shares_memory = access.is_none() || info.can_share_memory_with(&roster[world.rank]);
+            (peer != world.rank).then_some(if shares_memory { Transport::Shm } else { Transport::Tcp })
         };
-        let links = LinkRequests::new(
-            roster.iter().enumerate().map(expected).collect(),
-            node.doorbell().clone(),
-            control.wakeup.clone(),
-        );
-        let (id, plan, missing) = (
-            name.derive(b"id").prefix(),
-            Plan::new(roster.iter().map(|info| &info.profile), world.rank)?,
-            Mutex::new(overlay::neighbours(world)),
-        );
-        let (shortage, is_closed) = Default::default();
-        let mesh =
-            Arc::new(Mesh { id, control, roster, plan, secret, addressing, links, missing, shortage, is_closed });
-        node.add(mesh.clone());
-        Ok(Self { mesh, name, node })
-    }
-
-    pub fn control(&self) -> &Arc<Control> {
-        &self.mesh.control
-    }
-
-    /// How `peer` is reached, or will be.
-    pub fn transport(&self, peer: usize) -> Option<Transport> {
-        self.mesh.links.transport(peer)
-    }
-
-    /// Waits a short while, and returns the peers that are still not connected. It fails only by this rank's own fault.
-    pub fn await_neighbours(&self) -> Result<RankSet> {
-        let Mesh { control, missing, shortage, .. } = &*self.mesh;
-        let alarms = control.alarms();
-        drop(
-            control.await_knowledge(Settings::INTERRUPT_PERIOD, |_| {
-                lock(missing).is_empty() || control.alarms() != alarms
-            }),
-        );
-        shortage.get().cloned().map_or_else(|| Ok(*lock(missing)), Err)
-    }
-
-    /// Waits until the first connections are made. `watch` is called meanwhile, and can end the wait with an error.
-    pub fn connect(self, timeout: Duration, watch: &mut dyn FnMut() -> Result<()>) -> Result<Connected> {
-        let (control, mut waited, mut troubled_at) = (self.control(), Stopwatch::start(), None);
-        let rank = control.world.rank;
-        loop {
-            let missing = self.await_neighbours()?;
-            let Some(first) = missing.first() else { return Ok(self.finish()) };
-            watch().and_then(|()| check_interrupt(control.world, &control.settings))?;
-            let now = waited.read();
-            if let Some(failure) = control.failure() {
-                return Err(failure);
-            } else if let Some(error) = missing.iter().find_map(|peer| self.refusal(peer)) {
-                if now > *troubled_at.get_or_insert(now) + EXPLANATION {
-                    return Err(error);
-                }
-            } else if now >= timeout {
-                let predicate = format_args!(
-                    "did not connect to rank {rank}: it is stopped or cannot be reached (timed out after {timeout:?})"
-                );
-                return Err(Error::of_rank(ErrorKind::Timeout, first, predicate));
-            }
-        }
-    }
-
-    /// Why `peer` will never connect, if it has gone.
-    fn refusal(&self, peer: usize) -> Option<Error> {
-        let knowledge = self.mesh.control.knowledge();
-        let departure = knowledge.departure(peer)?;
-        let fault = knowledge.path_faults().find(|(path, _)| path.to == peer && path.is_lasting);
-        Some(fault.map_or(departure, |(_, error)| error))
-    }
-
-    /// For when no peer is [missing](Self::await_neighbours).
-    pub fn finish(self) -> Connected {
-        let Mesh { control, plan, links, .. } = &*self.mesh;
-        let link = |peer| {
-            if peer == control.world.rank {
-                Link::None
-            } else {
-                Link::on_demand(links, peer, plan.link_piece(control.world.rank, peer))
-            }
+        let transports = roster.iter().enumerate().map(expected).collect();
+        let wakeup = Arc::new(match access {
+            Some(_) => Wakeup::polled(Doorbell::new().map_err(handshake::out_of_descriptors)?),
+            None => Wakeup::default(),
+        });
+        let seat = access.as_ref().map(|access| access.node.new_seat());
+        let nudge = seat.as_ref().map(|seat| seat.nudge.clone());
+        let links = LinkRequests::new(transports, nudge.clone(), wakeup.clone());
+        let channel = match nudge {
+            Some(monitor) => Channel::Sockets { connections: Default::default(), monitor },
+            None => Channel::Threads(links.clone()),
         };
-        let links = (0..control.world.ranks).map(link).collect();
-        Connected {
-            control: control.clone(),
-            plan: *plan,
-            links,
-            name: self.name,
-            network: Some(self),
-            origin: None,
-            is_replacement: false,
-        }
+        let control = Control::open(relatives, id, world, lineage, settings, wakeup, channel);
+        let sockets = access.zip(seat).map(|(access, seat)| {
+            let mesh = Arc::new(Mesh {
+                control: control.clone(),
+                roster: roster.clone(),
+                plan,
+                secret: access.secret.clone(),
+                addressing: access.addressing.clone(),
+                links: links.clone(),
+                seat,
+                is_closed: AtomicBool::new(false),
+            });
+            access.node.add(mesh.clone());
+            (access, mesh)
+        });
+        let network = Self { control, plan, links, name, roster, sockets, birthplace: Birthplace::here() };
+        network.connect_threads();
+        Ok(network)
+    }
+
+    fn connect_threads(&self) {
+        let Some(post) = self.control.relatives.post() else { return };
+        let rank = self.control.world.rank;
+        post.connect(&self.control, |peer, theirs| {
+            let wakeups = [self.links.user.clone(), theirs.user.clone()];
+            let [own_ends, their_ends] = MadeLinks::between_threads(self.plan.layout(rank, peer), wakeups);
+            own_ends.deliver(&self.links, peer);
+            their_ends.deliver(theirs, rank);
+        });
+    }
+
+    /// The link to each rank. It is called once.
+    pub fn take_links(&self) -> Vec<Link> {
+        let World { rank, ranks } = self.control.world;
+        let link_to = |peer| match peer == rank {
+            true => Link::None,
+            false => Link::on_demand(&self.links, peer, self.plan.link_piece(rank, peer)),
+        };
+        (0..ranks).map(link_to).collect()
+    }
+
+    pub fn has_sockets(&self) -> bool {
+        self.sockets.is_some()
+    }
+
+    /// Whether a fault of the network can leave some ranks running out of reach of the others.
+    pub fn may_split(&self) -> bool {
+        self.has_sockets() && !self.roster.iter().all(|info| info.is_beside(&self.roster[0]))
     }
 }
 
 impl Drop for Network {
     fn drop(&mut self) {
-        self.mesh.control.leave();
-        self.mesh.is_closed.store(true, Ordering::Release);
-        self.node.doorbell().ring();
+        if self.birthplace.is_inherited() {
+            // The thread does not exist here, its doorbell is the parent's, and any lock may be held.
+            return std::mem::forget((self.sockets.take(), self.control.clone()));
+        }
+        self.control.leave();
+        if let Some((_, mesh)) = &self.sockets {
+            mesh.is_closed.store(true, Ordering::Release);
+            (mesh.seat.nudge)();
+        }
     }
 }

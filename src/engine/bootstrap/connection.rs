@@ -1,30 +1,27 @@
 //! Makes one connection between two ranks: by a local socket if they can share memory, and otherwise by TCP.
 //!
-//! After the handshake the caller sends a [`Request`], and the listener answers with a [`Reply`].
+//! After the handshake the caller sends a [`Request`], and the listener gives an [`Answer`].
 
 use std::cell::Cell;
 use std::io::{self, ErrorKind as IoKind};
+use std::net::SocketAddr;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::dial;
+use super::dial::{self, Patience};
 use super::handshake::{self, Secret};
-use super::mesh::{CommunicatorId, Mesh};
+use super::mesh::Mesh;
+use super::network;
 use super::peer_info::ListenerId;
 use super::reactor::Reactor;
-use crate::engine::control::ControlMessage;
-use crate::engine::transport::{Link, Wakeup};
+use crate::engine::transport::MadeLinks;
 use crate::engine::wire::Framed;
-use crate::os::{self, Doorbell, Socket, lock};
+use crate::os::{self, Doorbell, Socket};
+use crate::protocol::{CommunicatorId, ControlMessage, Dial, DialError, Lane, Purpose, Reply, Route};
 use crate::{Error, ErrorKind};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Purpose {
-    /// Control messages have connections of their own, so that they never queue behind data.
-    Control,
-    Data,
-    PathTest,
-}
+const PURPOSES: [Purpose; 4] =
+    [Purpose::Control, Purpose::Data(Lane::Collectives), Purpose::Data(Lane::Transfers), Purpose::PathCheck];
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -33,28 +30,57 @@ pub struct Request {
     pub id: CommunicatorId,
     pub from: u32,
     pub to: u32,
+    /// An index into [`PURPOSES`].
     purpose: u32,
-    /// How many control connections the pair has lost, so that a late request cannot replace a good one.
-    pub generation: u32,
+    /// The caller's end and the listener's, as the caller sees them. It is zeros on a local socket.
+    ends: [End; 2],
+}
+
+/// An IPv6 address, or a mapped IPv4 one, and a port.
+#[derive(Clone, Copy, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+struct End {
+    address: [u8; 16],
+    port: u16,
+}
+
+impl From<SocketAddr> for End {
+    fn from(end: SocketAddr) -> Self {
+        let address = match end {
+            SocketAddr::V4(end) => end.ip().to_ipv6_mapped(),
+            SocketAddr::V6(end) => *end.ip(),
+        };
+        Self { address: address.octets(), port: end.port() }
+    }
 }
 
 impl Request {
     pub fn purpose(&self) -> Option<Purpose> {
-        [Purpose::Control, Purpose::Data, Purpose::PathTest].get(self.purpose as usize).copied()
+        PURPOSES.get(self.purpose as usize).copied()
     }
 }
 
-#[derive(Clone, Copy)]
-pub enum Reply {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Answer {
     Accepted,
-    /// The pair has this control connection, or the listener's own call will make what is asked for.
+    /// It is accepted, and the listener sees other addresses than the caller does.
+    AcceptedViaProxy,
     Duplicate,
-    /// The listener has a data link to the caller, and makes no second one.
     Linked,
     /// The listener has closed the communicator. Its last control messages follow.
     Closed,
     /// The address leads to another of the job's processes.
     WrongListener,
+}
+
+impl From<Reply> for Answer {
+    fn from(reply: Reply) -> Self {
+        match reply {
+            Reply::Accepted => Self::Accepted,
+            Reply::Duplicate => Self::Duplicate,
+            Reply::Linked => Self::Linked,
+        }
+    }
 }
 
 /// A caller that has proved itself and said what it wants.
@@ -68,19 +94,19 @@ pub struct Caller {
 
 /// How a conversation ended, if the connection itself worked.
 pub enum Made {
-    Control { connection: Framed, is_local: bool, generation: u32 },
-    Link(Link),
+    Control {
+        framed: Framed,
+        route: Route,
+    },
+    Links {
+        links: MadeLinks,
+        lane: Lane,
+        route: Route,
+    },
+    /// Small packets pass on it.
+    OpenPath(Socket),
     Duplicate,
     Closed(Vec<ControlMessage>),
-    Nothing,
-}
-
-pub enum DialError {
-    /// The fault is this rank's own, or lies in the settings.
-    Own(Error),
-    /// The peer's host answered, and nothing there took the call.
-    Refused(Error),
-    Unreachable(Error),
 }
 
 pub async fn greet(reactor: &Reactor, socket: Socket, is_local: bool, secrets: Vec<Secret>) -> io::Result<Caller> {
@@ -91,57 +117,55 @@ pub async fn greet(reactor: &Reactor, socket: Socket, is_local: bool, secrets: V
     Ok(Caller { request: reactor.read(&socket).await?, socket, is_local, secret })
 }
 
-pub async fn reply(reactor: &Reactor, socket: &Socket, reply: Reply) -> io::Result<()> {
-    reactor.write(socket, &(reply as u8)).await
+pub async fn reply(reactor: &Reactor, socket: &Socket, answer: Answer) -> io::Result<()> {
+    reactor.write(socket, &(answer as u8)).await
 }
 
 /// The listener's side, once it has chosen to accept.
 pub async fn accept(reactor: &Reactor, mesh: &Mesh, caller: Caller, purpose: Purpose) -> io::Result<Made> {
-    let Caller { socket, is_local, request: Request { from, generation, .. }, .. } = caller;
-    let peer = from as usize;
-    if !is_local {
-        tune(mesh, &socket, peer, purpose)?;
+    let Caller { socket, is_local, request, .. } = caller;
+    let peer = request.from as usize;
+    if is_local {
+        reply(reactor, &socket, Answer::Accepted).await?;
+        if !matches!(purpose, Purpose::Data(_)) {
+            return Ok(made(mesh, socket, peer, purpose, Route::Local));
+        }
+        // The memory goes last, so that the caller cannot use the link and leave before this end has it.
+        let doorbell = reactor.retry(socket.interest(false), || os::receive_doorbell(&socket)).await?;
+        let layout = mesh.plan.layout(mesh.control.world.rank, peer);
+        let own = own_doorbell(mesh)?;
+        let mapping = reactor.insist(|| os::offer_memory(&socket, layout.bytes(), own)).await?;
+        return Ok(in_memory(MadeLinks::in_mapping(mapping, 0, layout, doorbell)));
     }
-    reply(reactor, &socket, Reply::Accepted).await?;
-    Ok(match purpose {
-        Purpose::Control => Made::Control { connection: Framed::new(socket), is_local, generation },
-        Purpose::Data if is_local => {
-            // The memory goes last, so that the caller cannot use the link and leave before this end has it.
-            let doorbell = reactor.retry(socket.interest(false), || os::receive_doorbell(&socket)).await?;
-            let (layout, own) = (mesh.plan.layout(mesh.control.world.rank, peer), own_doorbell(mesh)?);
-            let mapping = reactor.insist(|| os::offer_memory(&socket, layout.bytes(), own)).await?;
-            Made::Link(Link::in_mapping(mapping, 0, layout, doorbell))
-        }
-        Purpose::Data => tcp_link(mesh, socket, peer),
-        Purpose::PathTest => {
-            test_path(reactor, &socket).await?;
-            Made::Nothing
-        }
-    })
+    tune(mesh, &socket, peer, purpose)?;
+    let is_direct = request.ends == [socket.peer()?.into(), socket.local()?.into()];
+    let answer = if is_direct { Answer::Accepted } else { Answer::AcceptedViaProxy };
+    let route = route(&socket, answer);
+    reply(reactor, &socket, answer).await?;
+    if purpose == Purpose::PathCheck {
+        swap_large_packets(reactor, &socket).await?;
+    }
+    Ok(made(mesh, socket, peer, purpose, route))
 }
 
 /// The caller's side.
-pub async fn dial(
-    reactor: &Reactor,
-    mesh: &Mesh,
-    peer: usize,
-    purpose: Purpose,
-    generation: u32,
-) -> Result<Made, DialError> {
+pub async fn dial(reactor: &Reactor, mesh: &Mesh, dial: Dial) -> Result<Made, DialError> {
+    let Dial { peer, purpose, .. } = dial;
     let rank = mesh.control.world.rank;
     let (own, theirs) = (&mesh.roster[rank], &mesh.roster[peer]);
     let request = Request {
         listener: theirs.listener,
-        id: mesh.id,
+        id: mesh.control.id,
         from: rank as u32,
         to: peer as u32,
-        purpose: purpose as u32,
-        generation,
+        purpose: PURPOSES.iter().take_while(|&&other| other != purpose).count() as u32,
+        ends: Default::default(),
     };
     let shortage = |cause| DialError::Own(handshake::out_of_descriptors(cause));
     let mut obstacle = None;
-    if own.profile.allows_shm && theirs.profile.allows_shm {
-        match dial_locally(reactor, mesh, request).await {
+    // A pair that needs a connection for transfers has found that it shares no memory.
+    if own.profile.allows_shm && theirs.profile.allows_shm && purpose != Purpose::Data(Lane::Transfers) {
+        match dial_locally(reactor, mesh, dial, request).await {
             Ok(made) => return Ok(made),
             Err(cause) if os::is_out_of_descriptors(&cause) => return Err(shortage(cause)),
             Err(cause) => {
@@ -156,114 +180,127 @@ pub async fn dial(
         let error = Error::of_rank(ErrorKind::Unavailable, peer, predicate);
         return Err(if obstacle.is_some() { DialError::Refused(error) } else { DialError::Own(error) });
     }
-    dial_tcp(reactor, mesh, request).await.map_err(|cause| {
+    dial_tcp(reactor, mesh, dial, request).await.map_err(|cause| {
         let error = Error::of_rank(ErrorKind::RankLost, peer, format_args!("cannot be reached by rank {rank} {cause}"));
         match cause.kind() {
             _ if os::is_out_of_descriptors(&cause) => shortage(cause),
-            IoKind::ConnectionRefused | IoKind::InvalidData => DialError::Refused(error),
-            _ if handshake::was_hung_up(&cause) => DialError::Refused(error),
+            _ if dial::is_answer(&cause) => DialError::Refused(error),
             _ => DialError::Unreachable(error),
         }
     })
 }
 
-async fn dial_locally(reactor: &Reactor, mesh: &Mesh, request: Request) -> io::Result<Made> {
-    let socket = reactor.insist(|| os::dial_locally(&mesh.roster[request.to as usize].local_name())).await?;
-    let reply = ask(reactor, mesh, &socket, request).await?;
-    if reply != Reply::Accepted as u8 {
-        return declined(reactor, mesh, socket, request, reply).await;
+async fn dial_locally(reactor: &Reactor, mesh: &Mesh, dial: Dial, request: Request) -> io::Result<Made> {
+    let socket = reactor.insist(|| os::dial_locally(&mesh.roster[dial.peer].local_name())).await?;
+    handshake::connect(reactor, &socket, &mesh.secret).await?;
+    let answer = ask(reactor, &socket, request).await?;
+    if answer != Answer::Accepted {
+        return answered(reactor, mesh, socket, dial, answer).await;
     }
-    if request.purpose() != Some(Purpose::Data) {
-        return Ok(control(socket, true, request));
+    if !matches!(dial.purpose, Purpose::Data(_)) {
+        return Ok(made(mesh, socket, dial.peer, dial.purpose, Route::Local));
     }
-    let (layout, own) = (mesh.plan.layout(mesh.control.world.rank, request.to as usize), own_doorbell(mesh)?);
+    let layout = mesh.plan.layout(mesh.control.world.rank, dial.peer);
+    let own = own_doorbell(mesh)?;
     reactor.insist(|| os::send_doorbell(&socket, own)).await?;
     let (mapping, doorbell) =
         reactor.retry(socket.interest(false), || os::accept_memory(&socket, layout.bytes())).await?;
-    Ok(Made::Link(Link::in_mapping(mapping, 1, layout, doorbell)))
+    Ok(in_memory(MadeLinks::in_mapping(mapping, 1, layout, doorbell)))
 }
 
-async fn dial_tcp(reactor: &Reactor, mesh: &Mesh, request: Request) -> io::Result<Made> {
-    let (peer, purpose) = (request.to as usize, request.purpose().unwrap_or(Purpose::Control));
-    let reply = Cell::new(0);
+async fn dial_tcp(reactor: &Reactor, mesh: &Mesh, dial: Dial, request: Request) -> io::Result<Made> {
+    let timers = &mesh.control.timers;
+    let answer = Cell::new(Answer::Duplicate);
     let greet = async |socket: &Socket| {
-        socket.set_tcp_nodelay(true).and_then(|()| tune(mesh, socket, peer, purpose))?;
-        ask(reactor, mesh, socket, request).await.map(|answer| reply.set(answer))
+        socket.set_tcp_nodelay(true)?;
+        tune(mesh, socket, dial.peer, dial.purpose)?;
+        let ends = [socket.local()?.into(), socket.peer()?.into()];
+        let handshake = handshake::connect(reactor, socket, &mesh.secret);
+        // On a direct path the kernel tells a silent host from a stopped process, which may take as long as it likes.
+        if dial.is_proxied {
+            reactor.within(timers.quiet, handshake).await?
+        } else {
+            handshake.await?
+        };
+        answer.set(ask(reactor, socket, Request { ends, ..request }).await?);
+        Ok(())
     };
-    // A dial outlasts any outage that an open connection would.
-    let patience = mesh.control.settings.host_timeout * 9 / 20;
-    let socket = dial::peer(reactor, &mesh.roster[peer], &mesh.addressing, patience, greet).await?;
-    if reply.get() != Reply::Accepted as u8 {
-        return declined(reactor, mesh, socket, request, reply.get()).await;
-    }
-    Ok(match purpose {
-        Purpose::Control => control(socket, false, request),
-        Purpose::Data => tcp_link(mesh, socket, peer),
-        Purpose::PathTest => {
-            lock(&mesh.control.path_test).pending = Some((peer, os::now()));
-            test_path(reactor, &socket).await?;
-            lock(&mesh.control.path_test).pending = None;
-            Made::Nothing
+    let patience = Patience { limit: dial.patience, attempt: timers.dial_attempt, is_proxied: dial.is_proxied };
+    let socket = dial::peer(reactor, &mesh.roster[dial.peer], &mesh.addressing, patience, greet).await?;
+    answered(reactor, mesh, socket, dial, answer.get()).await
+}
+
+async fn ask(reactor: &Reactor, socket: &Socket, request: Request) -> io::Result<Answer> {
+    const USABLE: [Answer; 5] =
+        [Answer::Accepted, Answer::AcceptedViaProxy, Answer::Duplicate, Answer::Linked, Answer::Closed];
+    reactor.write(socket, &request).await?;
+    let code = reactor.read::<u8>(socket).await?;
+    let answer = USABLE.into_iter().find(|&answer| answer as u8 == code);
+    answer.ok_or_else(|| io::Error::new(IoKind::InvalidData, "another rank listens there"))
+}
+
+async fn answered(reactor: &Reactor, mesh: &Mesh, socket: Socket, dial: Dial, answer: Answer) -> io::Result<Made> {
+    match answer {
+        Answer::Closed => reactor.next_message(&mut Framed::new(socket)).await.map(Made::Closed),
+        Answer::Duplicate | Answer::WrongListener => Ok(Made::Duplicate),
+        // Unless this rank has the link too, it broke as it was made. This connection is closed, and stands for it.
+        Answer::Linked | Answer::Accepted | Answer::AcceptedViaProxy => {
+            let route = route(&socket, answer);
+            Ok(made(mesh, socket, dial.peer, dial.purpose, route))
         }
-    })
+    }
+}
+
+fn route(socket: &Socket, answer: Answer) -> Route {
+    match answer {
+        Answer::AcceptedViaProxy => Route::Proxied,
+        _ if network::leaves_host(socket) => Route::Direct,
+        _ => Route::Loopback,
+    }
+}
+
+/// What `socket` itself serves as.
+fn made(mesh: &Mesh, socket: Socket, peer: usize, purpose: Purpose, route: Route) -> Made {
+    match purpose {
+        Purpose::Control => Made::Control { framed: Framed::new(socket), route },
+        Purpose::PathCheck => Made::OpenPath(socket),
+        Purpose::Data(lane @ Lane::Transfers) => Made::Links { links: MadeLinks::pipe_over_tcp(socket), lane, route },
+        Purpose::Data(lane @ Lane::Collectives) => {
+            let piece = mesh.plan.link_piece(mesh.control.world.rank, peer);
+            Made::Links { links: MadeLinks::link_over_tcp(socket, piece, mesh.plan.piece()), lane, route }
+        }
+    }
+}
+
+fn in_memory(links: MadeLinks) -> Made {
+    Made::Links { links, lane: Lane::Collectives, route: Route::Local }
 }
 
 /// Both ends swap what nearly fills an ordinary packet, then a jumbo one, and then more than either. A virtual
 /// network may pass a burst whole, and yet drop a lone large packet.
-async fn test_path(reactor: &Reactor, socket: &Socket) -> io::Result<()> {
+pub async fn swap_large_packets(reactor: &Reactor, socket: &Socket) -> io::Result<()> {
     async fn swap<const BYTES: usize>(reactor: &Reactor, socket: &Socket) -> io::Result<()> {
         reactor.write(socket, &[0u8; BYTES]).await?;
         reactor.read::<[u8; BYTES]>(socket).await.map(drop)
     }
-    swap::<1400>(reactor, socket).await?;
+    Box::pin(swap::<1400>(reactor, socket)).await?;
     Box::pin(swap::<8000>(reactor, socket)).await?;
     Box::pin(swap::<16_000>(reactor, socket)).await
 }
 
-fn control(socket: Socket, is_local: bool, request: Request) -> Made {
-    Made::Control { connection: Framed::new(socket), is_local, generation: request.generation }
-}
-
-/// Returns the listener's [`Reply`].
-async fn ask(reactor: &Reactor, mesh: &Mesh, socket: &Socket, request: Request) -> io::Result<u8> {
-    handshake::connect(reactor, socket, &mesh.secret).await?;
-    reactor.write(socket, &request).await?;
-    match reactor.read::<u8>(socket).await? {
-        reply if reply == Reply::WrongListener as u8 => {
-            Err(io::Error::new(IoKind::InvalidData, "another rank listens there"))
-        }
-        reply => Ok(reply),
-    }
-}
-
-async fn declined(reactor: &Reactor, mesh: &Mesh, socket: Socket, request: Request, reply: u8) -> io::Result<Made> {
-    match reply {
-        _ if reply == Reply::Closed as u8 => reactor.next_message(&mut Framed::new(socket)).await.map(Made::Closed),
-        // Unless this rank has the link too, it broke as it was made. This connection is closed, and stands for it.
-        _ if reply == Reply::Linked as u8 => Ok(tcp_link(mesh, socket, request.to as usize)),
-        _ => Ok(Made::Duplicate),
-    }
-}
-
-fn tcp_link(mesh: &Mesh, socket: Socket, peer: usize) -> Made {
-    Made::Link(Link::over_tcp(socket, mesh.plan.link_piece(mesh.control.world.rank, peer)))
-}
-
 fn own_doorbell(mesh: &Mesh) -> io::Result<&Doorbell> {
-    match &*mesh.control.wakeup {
-        Wakeup::Polled(doorbell) => Ok(doorbell),
-        Wakeup::Threads { .. } => Err(IoKind::Unsupported.into()),
-    }
+    mesh.control.wakeup.doorbell().ok_or_else(|| IoKind::Unsupported.into())
 }
 
 fn tune(mesh: &Mesh, socket: &Socket, peer: usize, purpose: Purpose) -> io::Result<()> {
     if mesh.roster[peer].profile.host == mesh.roster[mesh.control.world.rank].profile.host {
         socket.stop_pacing();
     }
-    // A data connection may stay full for as long as its reader computes, so it is not watched.
-    if purpose == Purpose::Control {
-        super::network::watch_host(socket, mesh.control.settings.host_timeout)
-    } else {
-        Ok(())
+    let timers = &mesh.control.timers;
+    match purpose {
+        _ if !network::leaves_host(socket) => Ok(()),
+        // It may stay full for as long as its reader computes, so only an idle one is watched.
+        Purpose::Data(_) => socket.keep_alive(timers.keep_alive, timers.silence),
+        Purpose::Control | Purpose::PathCheck => socket.watch_host(timers.keep_alive, timers.quiet),
     }
 }

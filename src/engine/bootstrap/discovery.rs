@@ -1,27 +1,28 @@
 //! Opens the rendezvous, or finds it: its name may not be published yet, and its port not be open.
 
-use std::cell::Cell;
 use std::io::{self, ErrorKind as IoKind};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use super::admission::{Refusals, Ticket};
-use super::dial;
+use super::client::warn_of_slow_join;
 use super::handshake;
 use super::lookup::{self, Host};
 use super::network;
-use super::progress::{SLOW_JOIN, warn_of_slow_join};
+use super::peer_info::PeerInfo;
 use super::reactor::{Conversation, Reactor, advance, advance_all};
 use super::rendezvous::Rendezvous;
-use super::server::{ClientMessage, Server};
-use crate::config::{Settings, launcher};
+use super::server::Server;
+use super::stand_in::Understudy;
+use crate::config::Settings;
+use crate::config::launcher::{self, StandIn};
 use crate::engine::wire::{self, Framed};
 use crate::operation::World;
-use crate::os::{self, Socket, Stopwatch};
+use crate::os::{self, Socket};
+use crate::protocol::rendezvous::ClientMessage;
+use crate::protocol::{Deadline, Timers};
 use crate::{Error, ErrorKind, Result, warning};
 
-/// How long a running rendezvous can take to answer.
-pub const REPLY: Duration = Duration::from_secs(1);
 /// A Slurm node's name that resolves may still be another machine's. After this long, Slurm is asked too.
 const DOUBT: Duration = Duration::from_secs(10);
 
@@ -44,6 +45,7 @@ pub struct Discovery<'a> {
 pub struct Admitted {
     pub socket: Socket,
     pub ticket: Ticket,
+    is_stand_in: bool,
 }
 
 /// What is known of the rendezvous's host.
@@ -55,41 +57,57 @@ struct Lookup {
 
 impl Discovery<'_> {
     /// Connects to the rendezvous. If this rank is the one to open it, it is put in `server`.
-    pub fn connect(&self, server: &mut Option<Server>, waited: &mut Stopwatch) -> Result<Admitted> {
+    pub fn connect(&self, server: &mut Option<Server>, deadline: &mut Deadline) -> Result<Admitted> {
         network::family()?;
         if !self.rendezvous.is_opened_by(self.world.rank) {
-            return self.find(None, waited);
+            return self.find(None, server, deadline);
+        }
+        // Beside a stand-in, a second rendezvous would draw some of the ranks.
+        if self.rendezvous.stand_in() != StandIn::Nobody
+            && let Some(open) = self.call_taken(&self.rendezvous.taken_addresses(None)?)?
+            && open.is_stand_in
+        {
+            return Ok(open);
         }
         let opened = self.rendezvous.listen();
         // This comes before the server starts, and so before this job's own ranks can take any port.
         let taken = self.rendezvous.taken_addresses(opened.as_ref().ok().map(|(_, reached)| reached[0].port()))?;
         let reached = opened.and_then(|(listener, reached)| {
-            *server = Some(Server::start(listener, self.rendezvous, self.settings)?);
+            *server = Some(Server::start(listener, self.rendezvous, self.settings, false)?);
             Ok(reached)
         });
-        self.refuse_duplicate(&taken)?;
-        self.find(Some(reached?), waited)
+        let admitted = match self.call_taken(&taken)? {
+            Some(duplicate) if !duplicate.is_stand_in => return Err(self.refuse_duplicate(duplicate)),
+            Some(stand_in) => stand_in,
+            None => self.find(Some(reached?), server, deadline)?,
+        };
+        server.take_if(|_| admitted.is_stand_in);
+        Ok(admitted)
     }
 
     pub async fn call(&self, address: SocketAddr) -> io::Result<Admitted> {
         let socket = self.reactor.dial(address).await?;
-        socket.set_tcp_nodelay(true).and_then(|()| super::network::watch_host(&socket, self.settings.host_timeout))?;
-        let ticket = self.rendezvous.admission.enter(self.reactor, &socket, self.settings).await?;
-        Ok(Admitted { socket, ticket })
+        network::tune_for_rendezvous(&socket, self.settings)?;
+        let (ticket, notice) = self.rendezvous.admission.enter(self.reactor, &socket, self.settings).await?;
+        Ok(Admitted { socket, ticket, is_stand_in: notice.is_stand_in != 0 })
     }
 
-    /// If this job's rendezvous is open already, nothing tells the two jobs' other ranks apart, so both must fail.
-    fn refuse_duplicate(&self, taken: &[SocketAddr]) -> Result<()> {
-        let deadline = Cell::new(os::now() + REPLY);
-        let call = |&address| Box::pin(dial::until(self.reactor, &deadline, self.call(address))) as Conversation<'_, _>;
+    /// This job's rendezvous, if it is open already at one of `taken`.
+    fn call_taken(&self, taken: &[SocketAddr]) -> Result<Option<Admitted>> {
+        let call = |&address| Box::pin(self.reactor.within(Timers::REPLY, self.call(address))) as Conversation<'_, _>;
         let mut calls: Vec<Conversation<'_, io::Result<Admitted>>> = taken.iter().map(call).collect();
-        let first = loop {
-            match advance_all(&mut calls).into_iter().find_map(Result::ok) {
-                Some(first) => break first,
-                None if calls.is_empty() => return Ok(()),
-                None => check_interrupt(self.world, self.settings).map(|()| self.reactor.wait())?,
+        loop {
+            let first = advance_all(&mut calls).into_iter().find_map(Result::ok);
+            if first.is_some() || calls.is_empty() {
+                return Ok(first);
             }
-        };
+            check_interrupt(self.world, self.settings)?;
+            self.reactor.wait();
+        }
+    }
+
+    /// Nothing tells the other ranks of two jobs with one rendezvous apart, so both must fail.
+    fn refuse_duplicate(&self, duplicate: Admitted) -> Error {
         let variable = self.rendezvous.named.as_ref().and_then(|named| named.rank_variable).unwrap_or("the rank");
         let predicate = format_args!(
             "joined twice: a second rank {} was started for the same job. Give each job its own port or \
@@ -97,8 +115,8 @@ impl Discovery<'_> {
             self.world.rank
         );
         let error = Error::of_rank(ErrorKind::Mismatch, self.world.rank, predicate);
-        Framed::new(first.socket).send(&wire::encode(&ClientMessage::Duplicate((&error).into())));
-        Err(error)
+        Framed::new(duplicate.socket).send(&wire::encode(&ClientMessage::<PeerInfo>::Duplicate((&error).into())));
+        error
     }
 
     /// Looks `hosts` up after a `pause`. For a Slurm node, the address that Slurm has is added to them if need be.
@@ -140,19 +158,36 @@ impl Discovery<'_> {
     }
 
     /// Calls until the rendezvous answers, at `own` if this rank has opened it.
-    fn find(&self, own: Option<Vec<SocketAddr>>, waited: &mut Stopwatch) -> Result<Admitted> {
+    ///
+    /// Where there may be a stand-in, such a rank calls the named host like any other, until its own `server` proves to
+    /// be the one that is reached there.
+    fn find(
+        &self,
+        mut own: Option<Vec<SocketAddr>>,
+        server: &mut Option<Server>,
+        deadline: &mut Deadline,
+    ) -> Result<Admitted> {
         let Self { reactor, rendezvous, world, settings } = *self;
         let refusals = Refusals::default();
         let mut has_warned = false;
         let look_up = |hosts, pause, now| Box::pin(self.look_up(hosts, pause, now > DOUBT)) as Conversation<'_, Lookup>;
-        let mut lookup = own.is_none().then(|| look_up(rendezvous.hosts.clone(), Duration::ZERO, Duration::ZERO));
-        let (mut addresses, mut unresolved, mut causes) = (own.unwrap_or_default(), Vec::new(), None);
+        let mut lookup = Some(look_up(rendezvous.hosts.clone(), Duration::ZERO, Duration::ZERO));
+        let (mut addresses, mut unresolved, mut causes) = (Vec::new(), Vec::new(), None);
+        let mut may_have_stand_in = rendezvous.stand_in() != StandIn::Nobody;
+        let mut understudy = (own.is_none() && rendezvous.stand_in() == StandIn::ThisProcess).then(Understudy::default);
         // Rounds overlap, so that a silent stranger on one candidate port does not stop us trying the others.
         let (mut rounds, mut newest) = (Vec::<Conversation<'_, _>>::new(), None);
         loop {
-            let now = waited.read();
+            let now = deadline.waited(os::now());
+            may_have_stand_in &= !server.as_ref().is_some_and(Server::has_had_caller);
+            // At the deadline only the rendezvous knows whom to name.
+            may_have_stand_in &= now + Timers::REPLY < settings.timeout;
+            if let Some(own) = own.take_if(|_| !may_have_stand_in) {
+                (addresses, lookup, newest) = (own, None, None);
+                rounds.clear();
+            }
             if let Some(found) = lookup.as_mut().and_then(advance) {
-                if unresolved.is_empty() && found.addresses.is_empty() {
+                if unresolved.is_empty() && found.addresses.is_empty() && own.is_none() {
                     warning::warn(format_args!("waiting for the rendezvous's name: {}", found.failures.join("; ")));
                 }
                 (addresses, unresolved) = (rendezvous.addresses(&found.addresses), found.failures);
@@ -160,7 +195,9 @@ impl Discovery<'_> {
                 let pause = (now / 4).clamp(Duration::from_millis(100), Duration::from_secs(5));
                 lookup = Some(look_up(found.hosts, pause, now));
             }
-            if !addresses.is_empty() && (rounds.is_empty() || newest.is_some_and(|newest| now > newest + 2 * REPLY)) {
+            if !addresses.is_empty()
+                && (rounds.is_empty() || newest.is_some_and(|newest| now > newest + 2 * Timers::REPLY))
+            {
                 let pause = (now / 8).clamp(Duration::from_micros(500), Duration::from_millis(100));
                 rounds.truncate(1);
                 rounds.push(Box::pin(self.round(
@@ -172,8 +209,17 @@ impl Discovery<'_> {
             }
             for outcome in advance_all(&mut rounds) {
                 match outcome {
+                    Ok(admitted) if own.is_some() && !admitted.is_stand_in => may_have_stand_in = false,
                     Ok(admitted) => return Ok(admitted),
-                    Err(failures) => causes = Some(self.judge(&failures, &unresolved)?),
+                    Err(failures) => {
+                        causes = Some(self.judge(&failures, &unresolved)?);
+                        // Only now is it known that no candidate port holds a rendezvous that is merely slow.
+                        if let Some(listener) = understudy.as_mut().and_then(|it| it.poll(rendezvous, &addresses, now))
+                        {
+                            *server = Some(Server::start(listener, rendezvous, settings, true)?);
+                            understudy = None;
+                        }
+                    }
                 }
                 reactor.wake_at(os::now());
             }
@@ -188,9 +234,12 @@ impl Discovery<'_> {
             if now >= settings.timeout {
                 return Err(self.timed_out(&all_causes()));
             }
-            if now >= SLOW_JOIN && !has_warned {
+            if now >= Timers::SLOW_JOIN && !has_warned {
                 has_warned = true;
-                let awaited = format_args!("{} to open the rendezvous ({})", self.opener_name(), all_causes());
+                let awaited = match own {
+                    Some(_) => "every other rank".to_owned(),
+                    None => format!("{} to open the rendezvous ({})", self.opener_name(), all_causes()),
+                };
                 warn_of_slow_join(world.rank, awaited, settings.timeout);
             }
             check_interrupt(world, settings)?;

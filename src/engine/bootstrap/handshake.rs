@@ -17,7 +17,7 @@ use crate::{Error, Result};
 /// Opens every connection and every id.
 pub const MARK: [u8; 8] = *b"ncclstub";
 /// Changes with any change to the wire. It is sent in native order, as data is, so it checks that too.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Secret {
@@ -82,7 +82,8 @@ pub struct Notice {
     /// Whether a proof holds only for the port, and for the IP address, at which the listener was reached.
     pub binds_port: u8,
     pub binds_ip: u8,
-    pub unused: u8,
+    /// Whether another rank runs it in the place of rank 0.
+    pub is_stand_in: u8,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -5,6 +5,7 @@
 
 mod addressing;
 mod admission;
+mod agenda;
 mod client;
 mod connect;
 mod connection;
@@ -12,6 +13,8 @@ mod dial;
 mod discovery;
 mod handshake;
 mod id;
+mod join;
+mod line;
 mod lookup;
 mod mesh;
 mod monitor;
@@ -22,22 +25,19 @@ mod noise;
 mod peer_info;
 #[cfg(feature = "cli")]
 mod probe;
-mod progress;
 mod reactor;
 mod rendezvous;
 mod server;
+mod stand_in;
 mod threads;
 
-pub use client::{join, rejoin};
 pub use connect::{Connected, Network, Origin};
-pub use handshake::Secret;
 pub use id::UniqueId;
+pub use join::{join, rejoin};
 #[cfg(feature = "cli")]
 pub use network::interfaces;
 pub use peer_info::PeerInfo;
 #[cfg(feature = "cli")]
 pub use probe::{HostFindings, LinkFindings, probe_network};
 pub use rendezvous::Rendezvous;
-#[cfg(test)]
-pub use server::{ClientMessage, ServerMessage};
 pub use threads::{meet, wire};

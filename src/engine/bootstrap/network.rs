@@ -7,6 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use crate::config::{Settings, text};
 pub(crate) use crate::os::NetworkInterface as Interface;
 use crate::os::{self, Socket};
+use crate::protocol::Timers;
 use crate::{Error, Result};
 
 const IFNAME: &str = "NCCL_SOCKET_IFNAME";
@@ -67,12 +68,17 @@ fn matches(filter: &str, name: &str) -> bool {
     patterns.any(|pattern| if is_exact { name == pattern } else { name.starts_with(pattern) }) != excludes
 }
 
-pub fn watch_host(socket: &Socket, timeout: std::time::Duration) -> io::Result<()> {
-    let peer = socket.peer()?.ip().to_canonical();
-    if peer.is_loopback() || peer == socket.local()?.ip().to_canonical() {
-        return Ok(());
-    }
-    socket.watch_host((timeout / 30).max(std::time::Duration::from_secs(1)), timeout * 9 / 20)
+/// Whether `socket` is a TCP connection to an address that is not this host's.
+pub fn leaves_host(socket: &Socket) -> bool {
+    let [own, peer] = [socket.local(), socket.peer()].map(|end| end.ok().map(|end| end.ip().to_canonical()));
+    peer.is_some_and(|peer| !peer.is_loopback()) && peer != own
+}
+
+/// Sets up either end of a connection to the rendezvous, which cannot be made again.
+pub fn tune_for_rendezvous(socket: &Socket, settings: &Settings) -> io::Result<()> {
+    socket.set_tcp_nodelay(true)?;
+    let timers = Timers::new(settings.timeout, settings.host_timeout, 1);
+    if leaves_host(socket) { socket.watch_host(timers.keep_alive, timers.silence) } else { Ok(()) }
 }
 
 /// The ports to try for a listener. Port 0 lets the kernel choose.

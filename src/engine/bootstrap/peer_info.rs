@@ -82,6 +82,13 @@ impl PeerInfo {
         hex::encode(self.listener)
     }
 
+    /// Whether no network lies between the two.
+    pub fn is_beside(&self, other: &Self) -> bool {
+        let mut addresses = self.address.iter().zip(&other.address);
+        (self.profile.host, self.namespace) == (other.profile.host, other.namespace)
+            && addresses.all(|(own, theirs)| own.prefers_same_host(theirs))
+    }
+
     /// Whether the two are expected to share memory. Only trying it can tell for certain.
     pub fn can_share_memory_with(&self, other: &Self) -> bool {
         let place = |info: &Self| info.profile.allows_shm.then_some((info.profile.host, info.namespace));

@@ -2,7 +2,6 @@
 //!
 //! The findings go through the rendezvous, so a link that does not work hides nothing about the others.
 
-use std::cell::Cell;
 use std::io::{self, ErrorKind as IoKind};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -10,18 +9,19 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::addressing::{Addressing, PeerAddress};
-use super::client::{self, Registered};
-use super::discovery::check_interrupt;
+use super::dial::{self, Patience};
 use super::handshake::{self, Acceptor, Secret};
+use super::join::{Attempt, Registered};
+use super::network;
 use super::peer_info::{Listeners, PeerInfo};
 use super::reactor::{Conversation, Reactor, advance_all};
 use super::rendezvous::Rendezvous;
-use super::server::{ClientMessage, ServerMessage};
-use super::{dial, network};
 use crate::config::Settings;
 use crate::config::launcher::Placement;
 use crate::operation::World;
-use crate::os::{Socket, Stopwatch};
+use crate::os::{self, Socket};
+use crate::protocol::Deadline;
+use crate::protocol::rendezvous::Answer;
 use crate::{Error, ErrorKind, Result};
 
 /// How long a link may take to connect, or to carry one block.
@@ -62,14 +62,12 @@ pub fn probe_network(placement: &Placement, settings: &Settings) -> Result<Vec<H
         let listeners = Listeners::open(addressing, settings)?;
         Ok((PeerInfo::behind(listeners.info, addressing, settings)?, listeners))
     };
-    client::with_roster(
-        &rendezvous,
-        world,
-        settings,
+    Attempt::new(&rendezvous, world, settings).with_roster(
         listen,
         |client, Registered { roster, listeners, addressing, secret }| {
             let secret_of = |rank: usize| secret.derive(format!("probe {rank}").as_bytes());
-            let (reactor, hosts, mut waited) = (client.reactor, ranks_by_host(&roster), Stopwatch::start());
+            let (reactor, hosts) = (client.line.reactor, ranks_by_host(&roster));
+            let mut deadline = Deadline::after(os::now(), settings.timeout + 4 * PATIENCE);
             let own = hosts.iter().position(|ranks| ranks[0] == world.rank);
             let test = |to: usize| -> Conversation<'_, LinkFindings> {
                 let (peer, secret, addressing) = (&roster[hosts[to][0]], secret_of(hosts[to][0]), &addressing);
@@ -79,7 +77,8 @@ pub fn probe_network(placement: &Placement, settings: &Settings) -> Result<Vec<H
                         patiently(reactor, handshake::connect(reactor, socket, &secret)).await
                     };
                     let mut link = LinkFindings { to, ..Default::default() };
-                    link.failure = match dial::peer(reactor, peer, addressing, PATIENCE, greet).await {
+                    let patience = Patience { limit: PATIENCE, attempt: PATIENCE, is_proxied: false };
+                    link.failure = match dial::peer(reactor, peer, addressing, patience, greet).await {
                         Ok(socket) => exercise(reactor, &socket, &mut link).await.err(),
                         Err(cause) => Some(format!("cannot connect {cause}").chars().take(160).collect()),
                     };
@@ -98,15 +97,15 @@ pub fn probe_network(placement: &Placement, settings: &Settings) -> Result<Vec<H
                 if let Some(mut links) = links.take_if(|_| tests.is_empty()) {
                     links.sort_by_key(|link| link.to);
                     let findings = own.map(|own| describe(hosts[own].clone(), links)).transpose()?;
-                    client.send(&ClientMessage::Finished(postcard::to_stdvec(&findings).unwrap_or_default()));
+                    let findings = postcard::to_stdvec(&findings).unwrap_or_default();
+                    client.application.finish(os::now(), findings, settings.timeout + 4 * PATIENCE);
                 }
-                if let Some(ServerMessage::AllFinished(all)) = client.hear()? {
+                if let Some(Answer::AllFinished(all)) = client.hear()? {
                     return Ok(all.iter().filter_map(|findings| postcard::from_bytes(findings).ok()?).collect());
                 }
-                if waited.read() > settings.timeout + 4 * PATIENCE {
+                if deadline.has_passed(os::now()) {
                     return Err(Error::new(ErrorKind::Timeout, "some ranks did not finish testing the network"));
                 }
-                check_interrupt(world, settings)?;
                 reactor.wait();
             }
         },
@@ -136,7 +135,7 @@ fn describe(ranks: Vec<usize>, links: Vec<LinkFindings>) -> Result<HostFindings>
 }
 
 async fn patiently<T>(reactor: &Reactor, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-    dial::until(reactor, &Cell::new(Instant::now() + PATIENCE), work).await
+    reactor.within(PATIENCE, work).await
 }
 
 async fn exercise(reactor: &Reactor, socket: &Socket, link: &mut LinkFindings) -> Result<(), String> {

@@ -1,6 +1,7 @@
 //! Runs many slow conversations on one thread, so that no silent party can hold up a join.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::io::{self, ErrorKind, IoSlice};
 use std::net::SocketAddr;
@@ -13,7 +14,8 @@ use serde::de::DeserializeOwned;
 
 use crate::engine::wire::Framed;
 use crate::os;
-use crate::os::{Doorbell, Interest, Poller, Socket};
+use crate::os::{Doorbell, Interest, PollList, Poller, Socket};
+use crate::protocol::Deadline;
 
 /// The longest sleep, after which a loop looks at its deadline and whatever else it watches.
 const TICK: Duration = Duration::from_millis(20);
@@ -35,56 +37,103 @@ pub fn advance_all<T>(conversations: &mut Vec<Conversation<'_, T>>) -> Vec<T> {
     outputs
 }
 
-/// A loop advances all its conversations, then calls [`wait`](Self::wait).
+/// Tells apart the parts of a loop's work, so that it need advance only those that can go on.
+pub type TaskId = u64;
+
+/// A loop advances its conversations, then calls [`wait`](Self::wait).
 pub struct Reactor {
     /// `None` in a process that has no descriptor for it. Every socket is then tried on each tick, so that the rank
     /// can still tell the others of its shortage.
     poller: RefCell<Option<Poller>>,
-    alarm: Cell<Option<Instant>>,
+    /// The task that is being advanced.
+    task: Cell<TaskId>,
+    alarms: RefCell<BTreeMap<TaskId, Instant>>,
+    /// The task that waits for each socket, by [`Interest::key`].
+    waiters: RefCell<BTreeMap<usize, TaskId>>,
 }
 
 impl Default for Reactor {
     fn default() -> Self {
-        Self { poller: RefCell::new(Poller::new().ok()), alarm: Cell::new(None) }
+        Self {
+            poller: RefCell::new(Poller::new().ok()),
+            task: Cell::new(Self::MAIN_TASK),
+            alarms: RefCell::default(),
+            waiters: RefCell::default(),
+        }
     }
 }
 
 impl Reactor {
+    /// What the loop advances after every wait.
+    const MAIN_TASK: TaskId = 0;
+
     pub fn wait(&self) {
         self.wait_for(TICK);
     }
 
-    pub fn wait_for(&self, limit: Duration) {
-        let timeout = self.alarm.take().map_or(limit, |alarm| alarm.saturating_duration_since(os::now()).min(limit));
-        if self.poller.borrow_mut().as_mut().is_none_or(|poller| poller.wait(timeout).is_err()) {
+    /// Returns the tasks that can go on.
+    pub fn wait_for(&self, limit: Duration) -> Vec<TaskId> {
+        let mut alarms = self.alarms.borrow_mut();
+        let timeout =
+            alarms.values().min().map_or(limit, |alarm| alarm.saturating_duration_since(os::now()).min(limit));
+        let ready = self.poller.borrow_mut().as_mut().and_then(|poller| poller.wait(timeout).ok());
+        if ready.is_none() {
             os::sleep(timeout.min(TICK));
         }
+        alarms.remove(&Self::MAIN_TASK);
+        let now = os::now();
+        let due = alarms.extract_if(.., |_, alarm| *alarm <= now).map(|(task, _)| task);
+        due.chain(ready.iter().flatten().filter_map(|key| self.waiters.borrow_mut().remove(key))).collect()
     }
 
-    /// Has the next wait end by `instant`.
+    /// Runs `work` as a part of `task`.
+    pub fn advance_task(&self, task: TaskId, work: impl FnOnce()) {
+        self.alarms.borrow_mut().remove(&task);
+        self.task.set(task);
+        work();
+        self.task.set(Self::MAIN_TASK);
+    }
+
+    /// Has a wait end by `instant`.
     pub fn wake_at(&self, instant: Instant) {
-        self.alarm.set(Some(self.alarm.get().map_or(instant, |alarm| alarm.min(instant))));
+        let mut alarms = self.alarms.borrow_mut();
+        let alarm = alarms.entry(self.task.get()).or_insert(instant);
+        *alarm = instant.min(*alarm);
     }
 
-    /// Tries `action`. If it would block, the next wait ends when `interest` is ready.
+    /// Tries `action`. If it would block, a wait ends when `interest` is ready.
     pub fn attempt<T>(&self, interest: Interest, action: impl FnOnce() -> io::Result<T>) -> Option<io::Result<T>> {
-        if interest.is_armed() {
-            return None;
+        if !interest.is_armed() {
+            match action() {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                outcome => return Some(outcome),
+            }
+            if self.poller.borrow_mut().as_mut().is_none_or(|poller| poller.arm(&interest).is_err()) {
+                self.wake_at(os::now() + TICK);
+            }
         }
-        let outcome =
-            Some(action()).filter(|it| !it.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock));
-        if outcome.is_none() && self.poller.borrow_mut().as_mut().is_none_or(|poller| poller.arm(&interest).is_err()) {
-            self.wake_at(os::now() + TICK);
-        }
-        outcome
+        self.waiters.borrow_mut().insert(interest.key(), self.task.get());
+        None
     }
 
-    /// The next message on `connection`, if one is here.
-    pub fn receive<T: DeserializeOwned>(&self, connection: &mut Framed) -> Option<io::Result<T>> {
+    /// Sends more of what `connection` has kept, and has a wait end when there is room for the rest.
+    pub fn flush(&self, connection: &mut Framed) {
         if connection.has_unsent() {
             let interest = connection.socket().interest(true);
             self.attempt(interest, || if connection.flush() { Ok(()) } else { Err(ErrorKind::WouldBlock.into()) });
         }
+    }
+
+    /// Ends when `socket` has something to read, or has ended.
+    pub async fn readable(&self, socket: &Socket) {
+        let is_ready = || PollList::default().wait([socket.interest(false)].into_iter(), Duration::ZERO);
+        let look = || if is_ready() { Ok(()) } else { Err(ErrorKind::WouldBlock.into()) };
+        _ = self.retry(socket.interest(false), look).await;
+    }
+
+    /// The next message on `connection`, if one is here.
+    pub fn receive<T: DeserializeOwned>(&self, connection: &mut Framed) -> Option<io::Result<T>> {
+        self.flush(connection);
         let interest = connection.socket().interest(false);
         self.attempt(interest, || connection.receive()?.ok_or_else(|| ErrorKind::WouldBlock.into()))
     }
@@ -101,12 +150,29 @@ impl Reactor {
         });
     }
 
-    /// Gives `conversation` up after `limit`.
-    pub async fn within<T>(&self, limit: Duration, conversation: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-        let (mut conversation, mut limit) = (pin!(conversation), pin!(self.pause(limit)));
-        poll_fn(|context| match conversation.as_mut().poll(context) {
-            Poll::Pending => limit.as_mut().poll(context).map(|()| Err(ErrorKind::TimedOut.into())),
-            ready => ready,
+    /// Gives `work` up after `limit`.
+    pub async fn within<T>(&self, limit: Duration, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+        self.until(&Cell::new(Deadline::after(os::now(), limit)), work).await
+    }
+
+    /// Gives `work` until `deadline`, which may move meanwhile.
+    pub async fn until<T>(
+        &self,
+        deadline: &Cell<Deadline>,
+        work: impl Future<Output = io::Result<T>>,
+    ) -> io::Result<T> {
+        let mut work = pin!(work);
+        poll_fn(|context| {
+            let outcome = work.as_mut().poll(context);
+            let mut read = deadline.get();
+            let has_passed = read.has_passed(os::now());
+            deadline.set(read);
+            match outcome {
+                Poll::Pending if has_passed => return Poll::Ready(Err(ErrorKind::TimedOut.into())),
+                Poll::Pending => self.wake_at(read.next_reading()),
+                Poll::Ready(_) => {}
+            }
+            outcome
         })
         .await
     }
@@ -128,8 +194,11 @@ impl Reactor {
     pub async fn pause(&self, duration: Duration) {
         let end = os::now() + duration;
         poll_fn(|_| {
+            if os::now() >= end {
+                return Poll::Ready(());
+            }
             self.wake_at(end);
-            if os::now() < end { Poll::Pending } else { Poll::Ready(()) }
+            Poll::Pending
         })
         .await;
     }

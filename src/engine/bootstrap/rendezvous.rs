@@ -9,7 +9,7 @@ use super::network;
 use crate::Result;
 use crate::config::Settings;
 use crate::config::credential::Credential;
-use crate::config::launcher::JobAddress;
+use crate::config::launcher::{JobAddress, StandIn};
 use crate::os::Socket;
 
 /// A job that has only a key tries this many ports, which lie below the ones that kernels hand out.
@@ -62,6 +62,10 @@ impl Rendezvous {
 
     pub fn is_opened_by(&self, rank: usize) -> bool {
         self.named.as_ref().is_some_and(|named| named.opens.unwrap_or(rank == 0))
+    }
+
+    pub fn stand_in(&self) -> StandIn {
+        self.named.as_ref().map_or(StandIn::Nobody, |named| named.stand_in)
     }
 
     /// Every candidate port at each of `hosts`, best first.

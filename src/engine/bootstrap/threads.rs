@@ -1,149 +1,196 @@
 //! Worlds whose ranks are all threads of this process. They need no socket, descriptor or extra thread.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
-use super::client;
-use super::connect::{Connected, Origin};
-use super::discovery::check_interrupt;
-use super::handshake::Secret;
+use super::client::{Client, Line};
+use super::connect::{Connected, Network, Origin};
 use super::id::UniqueId;
+use super::join::join;
 use super::peer_info::PeerInfo;
-use super::progress::{SLOW_JOIN, name_ranks, warn_of_slow_join};
-use super::server::{MISMATCH_LINGER, check_rank, never_joined};
 use crate::config::Settings;
-use crate::engine::control::Control;
-use crate::engine::plan::Plan;
-use crate::engine::transport::Link;
+use crate::engine::control::PostOffice;
 use crate::operation::World;
-use crate::os::Condvar;
-use crate::os::Stopwatch;
-use crate::os::{lock, wait_until};
+use crate::os::{Condvar, lock, wait_until};
+use crate::protocol::Deadline;
+use crate::protocol::rendezvous::{
+    Applicant, Application, CallerId, ClientMessage, Order, Registry, ServerMessage, Terms,
+};
 use crate::{Error, ErrorKind, Result, Transport, os};
 
 /// Connects one rank for each of `members`.
 pub fn wire(members: Vec<(PeerInfo, Settings)>) -> Result<Vec<Connected>> {
     let ranks = World::new(0, members.len())?.ranks;
     let (roster, settings): (Vec<_>, Vec<_>) = members.into_iter().unzip();
-    if ranks > 1 && settings.iter().any(|settings| settings.transport == Transport::Tcp) {
+    if needs_sockets(settings.iter().map(|settings| settings.transport)) {
         return wire_over_sockets(settings);
     }
-    let plan = Plan::new(roster.iter().map(|info| &info.profile), 0)?;
-    let name = Secret::from_text(&["threads"]).derive(&os::random::<16>()?);
-    let start = |control| {
-        let (links, origin) = ((0..ranks).map(|_| Link::None).collect(), Some(Origin { ranks, rendezvous: None }));
-        Connected { control, plan, links, name, network: None, origin, is_replacement: false }
-    };
-    let mut world: Vec<_> = Control::for_threads(settings).into_iter().map(start).collect();
-    for rank in 0..ranks {
-        for peer in 0..rank {
-            let ends = Link::between_threads(
-                plan.layout(rank, peer),
-                [rank, peer].map(|end| world[end].control.wakeup.clone()),
-            );
-            [world[rank].links[peer], world[peer].links[rank]] = ends;
-        }
-    }
-    Ok(world)
+    let post = Arc::<PostOffice>::default();
+    let roster = Arc::<[PeerInfo]>::from(roster);
+    let connect = |(rank, settings)| connect(&post, World { rank, ranks }, roster.clone(), settings);
+    settings.iter().enumerate().map(connect).collect()
+}
+
+fn connect(post: &Arc<PostOffice>, world: World, roster: Arc<[PeerInfo]>, settings: &Settings) -> Result<Connected> {
+    let network = Network::of_threads(post.clone(), world, roster, settings)?;
+    Ok(Connected { network, origin: Some(Origin { ranks: world.ranks, rendezvous: None }), is_replacement: false })
+}
+
+fn needs_sockets(mut transports: impl ExactSizeIterator<Item = Transport>) -> bool {
+    transports.len() > 1 && transports.any(|transport| transport == Transport::Tcp)
+}
+
+fn open_on_loopback(settings: &Settings) -> Result<UniqueId> {
+    UniqueId::open_at(vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()], settings)
 }
 
 fn wire_over_sockets(settings: Vec<Settings>) -> Result<Vec<Connected>> {
-    let (ranks, loopback) = (settings.len(), vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()]);
-    let id = UniqueId::open_at(loopback, &settings[0])?;
+    let ranks = settings.len();
+    let id = open_on_loopback(&settings[0])?;
     let start = |(rank, settings)| {
-        os::spawn("nccl-stub-join", move || client::join(&id.rendezvous(&settings)?, World { rank, ranks }, &settings))
+        os::spawn("nccl-stub-join", move || join(&id.rendezvous(&settings)?, World { rank, ranks }, &settings, Ok))
     };
     let threads = settings.into_iter().enumerate().map(start).collect::<Result<Vec<_>>>()?;
     let panicked = |_| Err(Error::new(ErrorKind::Aborted, "a joining thread panicked"));
     threads.into_iter().map(|thread| thread.join().unwrap_or_else(panicked)).collect::<Vec<_>>().into_iter().collect()
 }
 
-/// The worlds that some of their ranks have come to. A name is free again as soon as its world is made or has failed.
-static PENDING_JOINS: Mutex<BTreeMap<String, Arc<PendingJoin>>> = Mutex::new(BTreeMap::new());
-
-struct PendingJoin {
-    first: World,
-    mismatch: OnceLock<Error>,
-    phase: Mutex<JoinPhase>,
-    ended: Condvar,
+/// Joins the threads that give the same `name`.
+pub fn meet(name: &str, world: World, settings: &Settings) -> Result<Connected> {
+    let info = PeerInfo::new(settings)?;
+    let application = Application::new(os::now(), world, Deadline::after(os::now(), settings.timeout), None);
+    let mut client = Client { line: ThreadLine::open(name, settings), application, world, settings };
+    let applicant = Applicant {
+        rank: world.rank,
+        ranks: world.ranks,
+        nonce: info.nonce,
+        process: os::process_token(),
+        is_survivor: false,
+        is_encrypted: false,
+        fingerprint: Default::default(),
+        info: (info, settings.transport),
+    };
+    connect_met(&mut client, applicant).map_err(|error| {
+        let error = client.share(error);
+        // The name is free once this has returned, and until then the threads that are just behind hear of the failure.
+        while !client.line.run(|_| ()) && !settings.interrupted() {
+            client.line.wait();
+        }
+        error
+    })
 }
 
-impl PendingJoin {
-    fn absent(&self) -> Vec<usize> {
-        match &*lock(&self.phase) {
-            JoinPhase::Waiting(members) => (0..members.len()).filter(|&rank| members[rank].is_none()).collect(),
-            JoinPhase::Ended(_) => Vec::new(),
+fn connect_met(client: &mut Client<'_, ThreadLine<'_>>, applicant: Applicant<Member>) -> Result<Connected> {
+    let Client { world, settings, .. } = *client;
+    let members = client.register(applicant)?;
+    if needs_sockets(members.iter().map(|&(_, transport)| transport)) {
+        let own_id = if world.rank == 0 { open_on_loopback(settings)?.as_bytes().to_vec() } else { Vec::new() };
+        let id = UniqueId::from_bytes(&client.finish(own_id)?[0])?;
+        return join(&id.rendezvous(settings)?, world, settings, Ok);
+    }
+    let roster = members.into_iter().map(|(info, _)| info).collect();
+    let connected = connect(&client.line.meeting.post, world, roster, settings)?;
+    client.finish(Vec::new()).map(|_| connected)
+}
+
+type Member = (PeerInfo, Transport);
+
+/// The meetings that still take threads, by name. It is locked before any meeting is.
+static OPEN_MEETINGS: Mutex<BTreeMap<String, Arc<Meeting>>> = Mutex::new(BTreeMap::new());
+
+/// A rendezvous that its callers run, each in its turn.
+struct Meeting {
+    post: Arc<PostOffice>,
+    room: Mutex<Room>,
+    has_mail: Condvar,
+}
+
+struct Room {
+    registry: Registry<Member>,
+    /// By caller.
+    mail: Vec<VecDeque<ServerMessage<Member>>>,
+    is_listening: bool,
+    has_closed: bool,
+}
+
+struct ThreadLine<'a> {
+    name: &'a str,
+    meeting: Arc<Meeting>,
+    caller: CallerId,
+    settings: &'a Settings,
+}
+
+impl<'a> ThreadLine<'a> {
+    fn open(name: &'a str, settings: &'a Settings) -> Self {
+        let new_meeting = || {
+            let terms = Terms { timeout: settings.timeout, room: usize::MAX, ..Terms::default() };
+            let registry = Registry::new(os::now(), terms);
+            let room = Room { registry, mail: Vec::new(), is_listening: true, has_closed: false };
+            Arc::new(Meeting { post: Arc::default(), room: Mutex::new(room), has_mail: Condvar::new() })
+        };
+        let mut meetings = lock(&OPEN_MEETINGS);
+        let meeting = meetings.entry(name.to_owned()).or_insert_with(new_meeting).clone();
+        let mut room = lock(&meeting.room);
+        let caller = room.mail.len() as CallerId;
+        room.mail.push(VecDeque::new());
+        room.registry.handle_connected(caller);
+        drop(room);
+        Self { name, meeting, caller, settings }
+    }
+
+    /// Gives the registry an event and carries out its orders. Returns whether it has closed.
+    fn run(&self, event: impl FnOnce(&mut Registry<Member>)) -> bool {
+        let mut meetings = lock(&OPEN_MEETINGS);
+        let room = &mut *lock(&self.meeting.room);
+        event(&mut room.registry);
+        room.has_closed |= room.registry.poll(os::now());
+        let mut stops_listening = room.has_closed;
+        while let Some(order) = room.registry.poll_order() {
+            match order {
+                Order::Send { to, message } => {
+                    to.into_iter().for_each(|caller| room.mail[caller as usize].push_back(message.clone()));
+                    self.meeting.has_mail.notify_all();
+                }
+                Order::StopListening => stops_listening = true,
+                Order::HangUp(_) => {}
+            }
         }
+        if stops_listening && std::mem::take(&mut room.is_listening) {
+            meetings.remove(self.name);
+        }
+        room.has_closed
     }
 }
 
-enum JoinPhase {
-    Waiting(Vec<Option<(PeerInfo, Settings)>>),
-    Ended(Result<Vec<Option<Connected>>>),
+impl Line for ThreadLine<'_> {
+    type Info = Member;
+
+    fn send(&mut self, message: ClientMessage<Member>) {
+        self.run(|registry| registry.handle_message(os::now(), self.caller, message));
+    }
+
+    fn receive(&mut self) -> Option<io::Result<ServerMessage<Member>>> {
+        let message = lock(&self.meeting.room).mail[self.caller as usize].pop_front()?;
+        Some(Ok(message))
+    }
+
+    fn wait(&mut self) {
+        let nap = self.settings.timeout.min(Settings::INTERRUPT_PERIOD);
+        let has_mail = |room: &mut Room| !room.mail[self.caller as usize].is_empty();
+        drop(wait_until(&self.meeting.has_mail, &self.meeting.room, nap, has_mail));
+    }
 }
 
-/// Joins the threads that give the same `name`. `watch` is called as this waits, and can end the wait.
-pub fn meet(name: &str, world: World, settings: &Settings, watch: &mut dyn FnMut() -> Result<()>) -> Result<Connected> {
-    let (mut waited, info) = (Stopwatch::start(), PeerInfo::new(settings)?);
-    let (mut patience, mut joins) = (settings.timeout, lock(&PENDING_JOINS));
-    let open = || PendingJoin {
-        first: world,
-        mismatch: OnceLock::new(),
-        phase: Mutex::new(JoinPhase::Waiting(vec![None; world.ranks])),
-        ended: Condvar::new(),
-    };
-    let join = joins.entry(name.to_owned()).or_insert_with(|| Arc::new(open())).clone();
-    // Decides the world's fate, if `decide` can. The name and the phase change together, under both locks.
-    let conclude = |joins: &mut BTreeMap<_, _>,
-                    decide: &mut dyn FnMut(&mut Vec<_>) -> Option<Result<Vec<Connected>>>| {
-        let mut phase = lock(&join.phase);
-        let JoinPhase::Waiting(members) = &mut *phase else { return };
-        let Some(outcome) = decide(members) else { return };
-        *phase = JoinPhase::Ended(outcome.map(|world| world.into_iter().map(Some).collect()));
-        joins.remove(name);
-        join.ended.notify_all();
-    };
-    conclude(&mut joins, &mut |members: &mut Vec<Option<_>>| {
-        match check_rank(join.first, world, |rank| members[rank].is_some()) {
-            Ok(()) => members[world.rank] = Some((info.clone(), settings.clone())),
-            Err(error) => {
-                patience = patience.min(MISMATCH_LINGER);
-                _ = join.mismatch.set(error);
-            }
+impl Drop for ThreadLine<'_> {
+    fn drop(&mut self) {
+        self.run(|registry| registry.handle_hang_up(os::now(), self.caller));
+        // Nobody is left to run a meeting whose last caller was interrupted.
+        let mut meetings = lock(&OPEN_MEETINGS);
+        let is_deserted = |open: &Arc<Meeting>| Arc::ptr_eq(open, &self.meeting) && Arc::strong_count(open) == 2;
+        if meetings.get(self.name).is_some_and(is_deserted) {
+            meetings.remove(self.name);
         }
-        let outcome = |members: &mut Vec<_>| match join.mismatch.get() {
-            Some(error) => Err(error.clone()),
-            None => wire(members.drain(..).flatten().collect()),
-        };
-        members.iter().all(Option::is_some).then(|| outcome(members))
-    });
-    drop(joins);
-
-    let mut has_warned = false;
-    loop {
-        let has_ended = |phase: &mut JoinPhase| matches!(phase, JoinPhase::Ended(_));
-        let nap = settings.timeout.min(Settings::INTERRUPT_PERIOD);
-        if let JoinPhase::Ended(outcome) = &mut *wait_until(&join.ended, &join.phase, nap, has_ended) {
-            let members = outcome.as_mut().map_err(|error| error.clone())?;
-            return members[world.rank].take().ok_or_else(|| Error::argument("this rank was taken twice"));
-        }
-        let trouble = watch().and_then(|()| check_interrupt(world, settings)).err();
-        let is_overdue = waited.read() >= patience;
-        if !has_warned && !is_overdue && waited.read() >= SLOW_JOIN {
-            has_warned = true;
-            let absent = join.absent();
-            if !absent.is_empty() {
-                warn_of_slow_join(world.rank, name_ranks(&absent), settings.timeout);
-            }
-        }
-        conclude(&mut lock(&PENDING_JOINS), &mut |members| {
-            let absent = || (0..members.len()).filter(|&rank| members[rank].is_none()).collect::<Vec<_>>();
-            let overdue = || {
-                is_overdue
-                    .then(|| join.mismatch.get().cloned().unwrap_or_else(|| never_joined(&absent(), settings.timeout)))
-            };
-            trouble.clone().or_else(overdue).map(Err)
-        });
     }
 }

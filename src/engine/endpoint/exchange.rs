@@ -1,17 +1,21 @@
 //! The one step from which every algorithm is built: list some sends and receives, then
 //! [`complete`](Exchange::complete) them.
 
+use std::time::Duration;
+
 use super::Endpoint;
 use super::peers::Peers;
+use super::pipes::Pipes;
 use super::sharing::Sharing;
+use super::wait::{self, SOCKET_SPINS, Step, Unfinished};
 use super::workspace::Staging;
-use crate::engine::control::{Control, UNNUMBERED};
+use crate::engine::control::Control;
 use crate::engine::plan::{Plan, even_cut};
 use crate::engine::schedule::Schedules;
-use crate::engine::transport::{self, Fault, Progress};
+use crate::engine::transport::{self, Fault, Progress, Ticket};
 use crate::memory::{Span, SpanMut, Stream};
-use crate::operation::{Call, LabelHash, Note, Operation, World};
-use crate::{Error, ErrorKind, Result};
+use crate::operation::{Call, LabelHash, Note, World};
+use crate::{Error, ErrorKind, Result, os};
 
 /// Data on its way to a peer. Even an empty span takes one message.
 struct Outgoing<'a> {
@@ -49,7 +53,7 @@ enum Landing {
     Behind(u32),
     /// Leave the data where it arrived, until the step is finished.
     Loan,
-    /// A loan, unless this rank still has something to send to the peer, and may need the slot for that.
+    /// A loan, unless this rank still has something to send to the peer, which could go in that slot.
     LoanOrCopy,
 }
 
@@ -61,9 +65,10 @@ pub struct Exchange<'a> {
     pub control: &'a Control,
     pub sharing: &'a Sharing,
     pub memory: Staging<'a>,
-    pub(super) number: u64,
-    pub(super) is_cooperative: bool,
-    pub(super) peers: &'a mut Peers,
+    pipes: &'a Pipes,
+    number: u64,
+    is_cooperative: bool,
+    peers: &'a mut Peers,
     outgoing: Vec<Outgoing<'a>>,
     incoming: Vec<Incoming<'a>>,
 }
@@ -71,7 +76,7 @@ pub struct Exchange<'a> {
 impl<'a> Exchange<'a> {
     #[inline]
     pub fn new(endpoint: &'a mut Endpoint, stream: Stream) -> Self {
-        let Endpoint { plan, schedules, control, number, is_cooperative, sharing, workspace, peers } = endpoint;
+        let Endpoint { plan, schedules, control, number, is_cooperative, sharing, pipes, workspace, peers } = endpoint;
         let (outgoing, incoming) = (peers.spare_lists.0.take(), peers.spare_lists.1.take());
         let (world, memory) = (control.world, Staging::new(workspace, control, stream));
         Self {
@@ -81,6 +86,7 @@ impl<'a> Exchange<'a> {
             control,
             sharing,
             memory,
+            pipes,
             number: *number,
             is_cooperative: *is_cooperative,
             peers,
@@ -173,7 +179,9 @@ impl<'a> Exchange<'a> {
     /// The same for a step's last receive from `peer`, which is left in the link if it can be. See
     /// [`borrowed`](Self::borrowed).
     pub fn start_borrow(&mut self, peer: usize, call: Call, into: SpanMut<'a>) {
-        let landing = if into.len() <= self.piece(peer) { Landing::LoanOrCopy } else { Landing::Copy };
+        // A link that is not in shared memory would only copy it to a buffer of its own.
+        let may_lend = into.len() <= self.piece(peer) && self.peers.trades_with(peer);
+        let landing = if may_lend { Landing::LoanOrCopy } else { Landing::Copy };
         self.push_started(peer, call, into, 0, landing);
     }
 
@@ -218,6 +226,18 @@ impl<'a> Exchange<'a> {
         self.incoming.retain_mut(|receive| goes_on(receive.done, &mut receive.slack));
     }
 
+    /// Runs the listed sends and receives to their end.
+    #[inline]
+    pub async fn complete(&mut self) -> Result<()> {
+        #[cfg(test)]
+        {
+            self.peers.traffic.rounds += 1;
+        }
+        wait::complete(self).await?;
+        self.peers.notes.end_step(self.number);
+        Ok(())
+    }
+
     /// A whole step that borrows nothing.
     #[inline]
     pub async fn step(&mut self) -> Result<()> {
@@ -236,11 +256,7 @@ impl<'a> Exchange<'a> {
     /// Fails if the collective `call` is on NCCL and has overtaken a send there, whose data NCCL might give to it.
     #[inline]
     pub fn check_nccl_order(&self, call: Call) -> Result<()> {
-        let overtaken = || self.peers.early.calls().find(|(_, send)| send.is_on_nccl());
-        call.is_on_nccl()
-            .then(overtaken)
-            .flatten()
-            .map_or(Ok(()), |send| Err(Error::mismatch((self.world.rank, call), send)))
+        self.peers.notes.overtaken.map_or(Ok(()), |send| Err(Error::mismatch((self.world.rank, call), send)))
     }
 
     /// Wakes the listed peers that sleep. The fence waits for our stores to reach them, so this is put
@@ -263,23 +279,14 @@ impl<'a> Exchange<'a> {
 
     /// The peer of each transfer in this step, and whether it is done.
     #[inline]
-    pub(super) fn listed(&self) -> impl Iterator<Item = (usize, bool)> {
+    fn listed(&self) -> impl Iterator<Item = (usize, bool)> {
         let receives = self.incoming.iter().map(|each| (each.peer, each.done));
         receives.chain(self.outgoing.iter().map(|each| (each.peer, each.done)))
     }
 
-    /// Sleeps until a peer wakes this rank, a socket that holds up a transfer is ready, or `timeout` has passed.
-    pub(super) fn sleep(&mut self, timeout: std::time::Duration) {
-        let Peers { links, poller, .. } = &mut *self.peers;
-        let sends = self.outgoing.iter().filter(|each| !each.done).map(|each| (each.peer, true));
-        let receives = self.incoming.iter().filter(|each| !each.done).map(|each| (each.peer, false));
-        let sockets = sends.chain(receives).filter_map(|(peer, writing)| links[peer].interest(writing));
-        self.control.wakeup.sleep(poller, sockets, timeout);
-    }
-
     /// Moves each transfer on by at most one message. The step is done when only those with slack are left.
     #[inline]
-    pub(super) fn attempt(&mut self) -> Result<Progress> {
+    fn advance(&mut self) -> Result<Progress> {
         let (mut moved, mut done) = (false, true);
         let mut busy = usize::MAX;
         for index in 0..self.outgoing.len() {
@@ -332,16 +339,12 @@ impl<'a> Exchange<'a> {
         let Incoming { peer, call, rest, piece, landing, stream, .. } = self.incoming[index];
         let part = rest.part(0, piece);
         let (len, room) = (if landing == Landing::Loan { piece } else { part.len() }, self.memory.room(peer, part)?);
-        let Peers { links, early, .. } = &mut *self.peers;
-        let (link, kept) = (&mut links[peer], if self.number == UNNUMBERED { early.front(peer) } else { None });
-        let (arrived, was_kept) = (link.arrived(), kept.is_some());
-        let message = match kept {
-            Some(message) => message,
-            None => match link.peek(&call, len, (landing == Landing::Copy).then_some(room)) {
-                Ok(Some(message)) => message,
-                Ok(None) => return Ok(link.arrived() != arrived),
-                Err(fault) => return Err(broke_protocol(peer, &fault)),
-            },
+        let link = &mut self.peers.links[peer];
+        let arrived = link.arrived();
+        let message = match link.peek(&call, len, (landing == Landing::Copy).then_some(room)) {
+            Ok(Some(message)) => message,
+            Ok(None) => return Ok(link.arrived() != arrived),
+            Err(fault) => return Err(broke_protocol(peer, &fault)),
         };
         if message.call != call || message.data.len() != len {
             let found = message.call;
@@ -356,11 +359,7 @@ impl<'a> Exchange<'a> {
             Landing::Behind(send) if self.outgoing[send as usize].rest.len() >= rest.len() => return Ok(false),
             Landing::Behind(_) | Landing::Copy | Landing::LoanOrCopy => {
                 room.copy_from(message.data);
-                if was_kept {
-                    early.pop(peer)
-                } else {
-                    link.release()
-                }
+                link.release();
                 self.memory.stream = stream;
                 self.memory.store(peer, part)?;
                 receive.rest = rest.part(len, usize::MAX);
@@ -370,20 +369,95 @@ impl<'a> Exchange<'a> {
         Ok(true)
     }
 
-    /// Deals with a message that is not the one expected: a note, a send that a later receive will take, or a mismatch.
+    /// Deals with a message that is not the one expected: a note, or a mismatch.
     #[cold]
     fn set_aside(&mut self, peer: usize, expected: Call, found: Call) -> Result<()> {
-        let Peers { links, early, notes, .. } = &mut *self.peers;
-        if let Some(note) = found.note() {
-            notes.hear(peer, note, *links[peer].lent(), self.number);
-            links[peer].release();
-            return Ok(());
+        let Peers { links, notes, .. } = &mut *self.peers;
+        match found.note() {
+            None => return Err(Error::mismatch((self.world.rank, expected.counterpart()), (peer, found))),
+            Some(Note::Sent { last, count }) if !self.pipes.has_received(peer, count) => {
+                notes.overtaken = Some((peer, last));
+            }
+            Some(note) => notes.hear(peer, note, *links[peer].lent(), self.number),
         }
-        if self.number != UNNUMBERED && found.is(Operation::Send) && early.keep(peer, found, *links[peer].lent()) {
-            links[peer].release();
-            return Ok(());
+        links[peer].release();
+        Ok(())
+    }
+}
+
+impl<'a> Step<'a> for Exchange<'a> {
+    #[inline]
+    fn control(&self) -> &'a Control {
+        self.control
+    }
+
+    fn pipes(&self) -> &'a Pipes {
+        self.pipes
+    }
+
+    #[inline]
+    fn number(&self) -> u64 {
+        self.number
+    }
+
+    #[inline]
+    fn is_cooperative(&self) -> bool {
+        self.is_cooperative
+    }
+
+    #[inline]
+    fn attempt(&mut self) -> Result<Progress> {
+        self.advance()
+    }
+
+    #[inline]
+    fn note_moved(&self) {
+        self.control.step();
+    }
+
+    #[inline]
+    fn spin_cost(&self) -> Option<u32> {
+        self.peers.spins.then_some(if self.peers.has_sockets { SOCKET_SPINS } else { 1 })
+    }
+
+    #[inline]
+    fn wake_peers(&mut self) {
+        Exchange::wake_peers(self);
+    }
+
+    /// Spinning is futile while a listed peer is on this rank's processor. A scheduler can leave it there for many
+    /// milliseconds, even while another is idle.
+    fn stop_spinning(&mut self) {
+        let (false, Some(here)) = (self.plan.is_crowded, os::current_processor()) else { return };
+        let is_here = |&(peer, _): &(usize, _)| self.peers.links[peer].shares_processor(here);
+        // Counting asks every peer, so that each learns where this rank is.
+        self.peers.spins = self.listed().filter(is_here).count() == 0;
+    }
+
+    fn set_sleeping(&self, is_sleeping: bool) {
+        // Asking a peer that owes us nothing would only cost a needless wake.
+        for (peer, _) in self.listed().filter(|&(_, done)| !(is_sleeping && done)) {
+            self.peers.links[peer].set_sleeping(is_sleeping);
         }
-        Err(Error::mismatch((self.world.rank, expected.counterpart()), (peer, found)))
+    }
+
+    fn sleep(&mut self, ticket: Ticket, timeout: Duration) {
+        let Peers { links, poller, .. } = &mut *self.peers;
+        let sends = self.outgoing.iter().filter(|each| !each.done).map(|each| (each.peer, true));
+        let receives = self.incoming.iter().filter(|each| !each.done).map(|each| (each.peer, false));
+        let sockets = sends.chain(receives).filter_map(|(peer, writing)| links[peer].interest(writing));
+        self.control.wakeup.sleep(ticket, poller, sockets, timeout);
+    }
+
+    fn unfinished(&self) -> impl Iterator<Item = Unfinished<'_>> {
+        self.listed().filter(|&(_, done)| !done).map(|(peer, _)| {
+            let link = &self.peers.links[peer];
+            Unfinished { peer, may_deliver_late: link.may_deliver_late(), ended: link.ended() }
+        })
+    }
+
+    fn add_wait(&mut self, waited: Duration, peer: Option<usize>) {
+        self.peers.notes.add_wait(waited, peer);
     }
 }
 
@@ -419,6 +493,11 @@ impl Exchange<'_> {
             self.list_send(peer, note.into(), *copy, LabelHash::MAX_TEXT);
         }
         if let Some(note) = self.peers.notes.take_wait(peer, self.number) {
+            self.list_send(peer, note.into(), Span::EMPTY, 1);
+        }
+        if call.is_on_nccl()
+            && let Some(note) = self.pipes.take_nccl_note(peer)
+        {
             self.list_send(peer, note.into(), Span::EMPTY, 1);
         }
     }

@@ -3,24 +3,29 @@
 //! An [`Endpoint`] lasts as long as its communicator and holds nothing of the caller's. A call's buffers are only
 //! ever in its [`Exchange`], which borrows them.
 
-mod early;
+mod bystanders;
 mod exchange;
 mod notes;
 mod peers;
+mod pipes;
 pub mod sharing;
 mod trade;
+mod transfers;
 mod wait;
 mod workspace;
 
 use std::sync::Arc;
 
+pub use bystanders::{Bystanders, Caller, Need, Places};
 pub use exchange::Exchange;
 pub use notes::Waits;
 #[cfg(test)]
 pub use peers::Traffic;
+pub use pipes::Pipes;
 pub use trade::Cuts;
+pub use transfers::transfer;
 pub use wait::{block_on, drive_together};
-pub use workspace::{MakeStager, Workspace, await_stream};
+pub use workspace::{MakeStager, Staging, Workspace, await_stream};
 
 use self::peers::Peers;
 use self::sharing::Sharing;
@@ -39,19 +44,23 @@ pub struct Endpoint {
     /// Whether a wait hands control back to the caller, who has other ranks to drive.
     pub is_cooperative: bool,
     pub sharing: Arc<Sharing>,
+    pub pipes: Arc<Pipes>,
     pub workspace: Workspace,
     pub peers: Peers,
 }
 
 impl Endpoint {
-    pub fn waits(&self) -> Arc<Waits> {
-        self.peers.notes.waits.clone()
-    }
-
-    pub fn new(control: Arc<Control>, plan: Plan, links: Vec<Link>) -> Self {
-        let (workspace, peers) =
-            (Workspace::new(&plan, control.world), Peers::new(control.world, links, !plan.is_crowded));
-        let schedules = Schedules::new(Topology::new(plan.hosts), control.world.rank);
-        Self { plan, schedules, control, number: 0, is_cooperative: false, sharing: Arc::default(), workspace, peers }
+    pub fn new(control: Arc<Control>, plan: Plan, links: Vec<Link>, pipes: Arc<Pipes>) -> Self {
+        Self {
+            plan,
+            schedules: Schedules::new(Topology::new(plan.hosts), control.world.rank),
+            number: 0,
+            is_cooperative: false,
+            sharing: Arc::default(),
+            workspace: Workspace::new(&plan, control.world),
+            peers: Peers::new(control.world, links, pipes.waits.clone(), !plan.is_crowded),
+            pipes,
+            control,
+        }
     }
 }

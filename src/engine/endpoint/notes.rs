@@ -1,4 +1,5 @@
-//! Short messages that go ahead of a call's own: the text of a label, and who kept a rank waiting.
+//! Short messages that go ahead of a call's own: the text of a label, who kept a rank waiting, and which sends
+//! NCCL has been given.
 //!
 //! A label's text goes over each link once, so that a rank that finds a mismatch can show the peer's label.
 //!
@@ -11,7 +12,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use crate::engine::control::UNNUMBERED;
 use crate::memory::Span;
 use crate::operation::{Call, LabelHash, Note, World};
 
@@ -22,7 +22,7 @@ const WORTH_REPORTING: u64 = 10_000_000;
 /// Past this many, labels are told afresh.
 const MAX_TOLD: usize = 1 << 14;
 
-/// How long a rank has waited, in nanoseconds. The thread that holds the endpoint writes it, and any may read it.
+/// How long a rank has waited, in nanoseconds. Any thread may add to it or read it.
 // Every call reads it, so it shares its cache lines with nothing.
 #[repr(align(128))]
 pub struct Waits {
@@ -31,6 +31,16 @@ pub struct Waits {
 }
 
 impl Waits {
+    pub(super) fn new(ranks: usize) -> Self {
+        Self { total: AtomicU64::new(0), by_rank: (0..ranks).map(|_| AtomicU64::new(0)).collect() }
+    }
+
+    /// Counts a wait for `peer` in a send or a receive.
+    pub(super) fn add(&self, waited: Duration, peer: usize) {
+        self.total.fetch_add(waited.as_nanos() as u64, Relaxed);
+        self.by_rank[peer].fetch_add(waited.as_nanos() as u64, Relaxed);
+    }
+
     #[inline]
     pub fn total(&self) -> u64 {
         self.total.load(Relaxed)
@@ -63,7 +73,9 @@ struct PeerNotes {
 }
 
 pub(super) struct Notes {
-    pub waits: Arc<Waits>,
+    waits: Arc<Waits>,
+    /// A peer's send on NCCL that the running collective has overtaken.
+    pub overtaken: Option<(usize, Call)>,
     rank: usize,
     peers: Box<[PeerNotes]>,
     told_labels: BTreeSet<(usize, LabelHash)>,
@@ -74,10 +86,10 @@ pub(super) struct Notes {
 }
 
 impl Notes {
-    pub fn new(World { rank, ranks }: World) -> Self {
-        let waits = Waits { total: AtomicU64::new(0), by_rank: (0..ranks).map(|_| AtomicU64::new(0)).collect() };
+    pub fn new(World { rank, ranks }: World, waits: Arc<Waits>) -> Self {
         Self {
-            waits: Arc::new(waits),
+            waits,
+            overtaken: None,
             rank,
             peers: vec![PeerNotes::default(); ranks].into(),
             told_labels: BTreeSet::new(),
@@ -89,7 +101,7 @@ impl Notes {
     /// Counts more of the running step's wait. `peer` is one that it still waits for, if that is known.
     pub fn add_wait(&mut self, waited: Duration, peer: Option<usize>) {
         let nanoseconds = waited.as_nanos() as u64;
-        self.waits.total.store(self.waits.total() + nanoseconds, Relaxed);
+        self.waits.total.fetch_add(nanoseconds, Relaxed);
         self.stalled = (self.stalled.0 + nanoseconds, peer.unwrap_or(self.stalled.1));
     }
 
@@ -110,11 +122,10 @@ impl Notes {
             if rank == self.rank || nanoseconds == 0 {
                 continue;
             }
-            let so_far = &self.waits.by_rank[rank];
-            so_far.store(so_far.load(Relaxed) + nanoseconds, Relaxed);
+            self.waits.by_rank[rank].fetch_add(nanoseconds, Relaxed);
             self.peers[rank].unreported += nanoseconds;
             let is_longest = self.delay.number != number || nanoseconds > self.delay.nanoseconds;
-            if nanoseconds >= WORTH_PASSING_ON && number != UNNUMBERED && is_longest {
+            if nanoseconds >= WORTH_PASSING_ON && is_longest {
                 self.delay = Delay { number, rank, nanoseconds };
             }
         }
@@ -124,6 +135,7 @@ impl Notes {
     #[inline(always)]
     pub fn are_due(&self, peer: usize, call: &Call, number: u64) -> bool {
         self.peers[peer].unreported >= WORTH_REPORTING
+            || call.is_on_nccl()
             || self.delay.number == number && self.delay.rank != peer
             || call.label() != LabelHash::NONE && !self.told_labels.contains(&(peer, call.label()))
     }
@@ -135,14 +147,13 @@ impl Notes {
         (label != LabelHash::NONE && self.told_labels.insert((peer, label))).then(|| label.text()).flatten()
     }
 
-    /// A note on waits. A send takes none, since whether it fits in the link's buffer must not depend on timing.
     pub fn take_wait(&mut self, peer: usize, number: u64) -> Option<Note> {
         let (notes, Delay { rank, nanoseconds, .. }) = (&mut self.peers[peer], self.delay);
         if self.delay.number == number && rank != peer && notes.told_delay != number {
             notes.told_delay = number;
             return Some(Note::Waited { rank, nanoseconds });
         }
-        (number != UNNUMBERED && notes.unreported >= WORTH_REPORTING)
+        (notes.unreported >= WORTH_REPORTING)
             .then(|| Note::Waited { rank: peer, nanoseconds: take(&mut notes.unreported) })
     }
 
@@ -160,7 +171,7 @@ impl Notes {
             Note::Waited { rank, nanoseconds } if rank < self.peers.len() => {
                 self.peers[peer].its_delay = Delay { number, rank, nanoseconds };
             }
-            Note::Waited { .. } => {}
+            Note::Waited { .. } | Note::Sent { .. } => {}
         }
     }
 }

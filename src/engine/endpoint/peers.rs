@@ -1,7 +1,8 @@
 //! A rank's links, and what it remembers about them from one call to the next.
 
-use super::early::EarlySends;
-use super::notes::Notes;
+use std::sync::Arc;
+
+use super::notes::{Notes, Waits};
 use crate::engine::transport::{Link, PollList};
 use crate::operation::World;
 
@@ -16,7 +17,6 @@ pub struct Traffic {
 
 pub struct Peers {
     pub(super) links: Vec<Link>,
-    pub(super) early: EarlySends,
     pub(super) notes: Notes,
     /// Whether a peer may be asleep that has not been told of what we did.
     pub(super) owes_wakes: bool,
@@ -32,10 +32,9 @@ pub struct Peers {
 }
 
 impl Peers {
-    pub(super) fn new(world: World, links: Vec<Link>, spins: bool) -> Self {
+    pub(super) fn new(world: World, links: Vec<Link>, waits: Arc<Waits>, spins: bool) -> Self {
         Self {
-            early: EarlySends::default(),
-            notes: Notes::new(world),
+            notes: Notes::new(world, waits),
             owes_wakes: false,
             spins,
             has_sockets: links.iter().any(Link::uses_socket),

@@ -1,117 +1,159 @@
 //! What a rank does while its peers have nothing for it: spin briefly, then yield, then sleep.
 
 use std::future::poll_fn;
+use std::io;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
-use super::exchange::Exchange;
+use super::pipes::Pipes;
 use crate::config::Settings;
-use crate::engine::control::{Inquiry, Stalled};
-use crate::engine::transport::{self, Progress};
-use crate::os::Stopwatch;
+use crate::engine::control::{Control, LongWait};
+use crate::engine::transport::{self, Progress, Ticket};
+use crate::protocol::{Deadline, Inquiry, Stalled};
 use crate::{Result, os};
 
 /// Attempts before the first yield: a few microseconds, which covers a peer that is already on its way.
 const SPINS: u32 = 128;
 /// What one attempt counts for if it may make system calls.
-const SOCKET_SPINS: u32 = 16;
+pub const SOCKET_SPINS: u32 = 16;
 /// Attempts before peers are woken, which covers one trip of a cache line.
 const SPINS_BEFORE_WAKING: u32 = 16;
 /// Waking a sleeper takes tens of microseconds, which is negligible only after a wait about this long.
 const YIELDING: Duration = Duration::from_millis(2);
 
-/// One unbroken wait.
-#[derive(Default)]
-struct Stall {
-    spins: u32,
-    long: Option<LongStall>,
+/// Sends and receives that run together: one step of a collective, or a group's.
+pub trait Step<'a> {
+    fn control(&self) -> &'a Control;
+
+    fn pipes(&self) -> &'a Pipes;
+
+    /// The number of the call.
+    fn number(&self) -> u64;
+
+    /// Whether a wait hands control back to the caller, who has other ranks to drive.
+    fn is_cooperative(&self) -> bool;
+
+    /// Moves each transfer on a little.
+    fn attempt(&mut self) -> Result<Progress>;
+
+    /// Counts an attempt that was not stuck as the call's progress.
+    fn note_moved(&self);
+
+    /// What an attempt counts for while this rank spins, or `None` if it should not spin.
+    fn spin_cost(&self) -> Option<u32>;
+
+    /// Wakes the peers that sleep, for what has been done so far.
+    fn wake_peers(&mut self);
+
+    /// Called when spinning has been in vain.
+    fn stop_spinning(&mut self);
+
+    /// Called once spinning has been in vain, and now and then once the wait `is_long`.
+    fn note_stall(&mut self, _is_long: bool) {}
+
+    /// Asks the awaited peers to wake this rank, or withdraws the request.
+    fn set_sleeping(&self, is_sleeping: bool);
+
+    /// Sleeps until a peer wakes this rank, a socket that holds up a transfer is ready, or `timeout` has passed.
+    fn sleep(&mut self, ticket: Ticket, timeout: Duration);
+
+    /// The transfers that are not done, the receives first.
+    fn unfinished(&self) -> impl Iterator<Item = Unfinished<'_>>;
+
+    /// Counts more of the wait. `peer` is one that the step still waits for, if that is known.
+    fn add_wait(&mut self, waited: Duration, peer: Option<usize>);
 }
 
-struct LongStall {
-    clock: Stopwatch,
+/// A send or a receive that waits.
+pub struct Unfinished<'a> {
+    pub peer: usize,
+    /// Whether something that the peer sent before it went may still be on its way.
+    pub may_deliver_late: bool,
+    /// Why its connection ended, if it has.
+    pub ended: Option<&'a io::Error>,
+}
+
+/// One unbroken wait.
+#[derive(Default)]
+struct Stall<'a> {
+    spins: u32,
+    long: Option<LongStall<'a>>,
+}
+
+struct LongStall<'a> {
+    clock: Deadline,
     waited: Duration,
     /// The value of `waited` at the last look for an interrupt.
     polled: Duration,
-    /// The value of `waited` at which to look at the deadline again.
+    /// The value of `waited` at which to inquire again.
     due: Duration,
     alarms: u64,
     inquiry: Inquiry,
-    /// Whether peers have been asked to wake this rank.
-    is_armed: bool,
+    /// Set once the wait has lasted for [`YIELDING`].
+    shown: Option<LongWait<'a>>,
+    /// Set while peers have been asked to wake this rank.
+    ticket: Option<Ticket>,
 }
 
-impl Exchange<'_> {
-    /// Runs the listed sends and receives to their end. Receives advance while sends are blocked and the
-    /// other way round, so two ranks never wait on each other's buffers.
-    #[inline]
-    pub async fn complete(&mut self) -> Result<()> {
-        #[cfg(test)]
-        {
-            self.peers.traffic.rounds += 1;
+/// Runs the sends and receives of `step` to their end. Receives advance while sends are blocked and the other way
+/// round, so two ranks never wait on each other's buffers.
+#[inline]
+pub async fn complete<'a>(step: &mut impl Step<'a>) -> Result<()> {
+    let mut stall = Stall::default();
+    loop {
+        step.control().check(step.number())?;
+        match step.attempt()? {
+            Progress::Done => break stall.end(step),
+            Progress::Moved => stall.end(step),
+            Progress::Stuck if step.is_cooperative() => stall.give_way(step).await?,
+            Progress::Stuck => stall.idle(step)?,
         }
-        let mut stall = Stall::default();
-        loop {
-            self.control.check(self.number)?;
-            match self.attempt()? {
-                Progress::Done => break self.end_stall(&mut stall),
-                Progress::Moved => self.end_stall(&mut stall),
-                Progress::Stuck if self.is_cooperative => self.give_way(&mut stall).await?,
-                Progress::Stuck => self.idle(&mut stall)?,
-            }
-        }
-        self.peers.notes.end_step(self.number);
-        Ok(())
     }
+    Ok(())
+}
 
+impl<'a> Stall<'a> {
     #[inline]
-    fn idle(&mut self, stall: &mut Stall) -> Result<()> {
-        if stall.spins < SPINS && self.peers.spins {
-            stall.spins += if self.peers.has_sockets { SOCKET_SPINS } else { 1 };
-            if stall.spins >= SPINS_BEFORE_WAKING {
-                self.wake_peers();
-            }
-            std::hint::spin_loop();
-            return Ok(());
+    fn idle(&mut self, step: &mut impl Step<'a>) -> Result<()> {
+        let (true, Some(cost)) = (self.spins < SPINS, step.spin_cost()) else { return self.rest(step) };
+        self.spins += cost;
+        if self.spins >= SPINS_BEFORE_WAKING {
+            step.wake_peers();
         }
-        self.rest(stall)
+        std::hint::spin_loop();
+        Ok(())
     }
 
     #[inline(never)]
-    fn rest(&mut self, stall: &mut Stall) -> Result<()> {
-        if stall.long.is_none() && !self.plan.is_crowded {
-            self.peers.spins = !self.shares_processor();
+    fn rest(&mut self, step: &mut impl Step<'a>) -> Result<()> {
+        if self.long.is_none() {
+            step.stop_spinning();
+            step.note_stall(false);
         }
-        let stall = self.review(stall)?;
+        let stall = self.review(step)?;
         if stall.waited < YIELDING {
             os::yield_now();
-        } else if !stall.is_armed {
-            // The caller makes one more attempt before we sleep, as the protocol needs.
-            self.set_sleeping(true);
-            transport::sleep_fence();
-            stall.is_armed = true;
+        } else if let Some(ticket) = stall.ticket.take() {
+            step.sleep(ticket, stall.due.saturating_sub(stall.waited));
         } else {
-            self.sleep(stall.due.saturating_sub(stall.waited).min(Settings::INTERRUPT_PERIOD));
-            stall.is_armed = false;
+            // The caller makes one more attempt before we sleep, as the protocol needs.
+            stall.ticket = Some(step.control().wakeup.ticket());
+            step.set_sleeping(true);
+            transport::sleep_fence();
+            step.pipes().read_ahead();
         }
         Ok(())
     }
 
-    /// Whether a listed peer is on this rank's processor. A scheduler can leave it there for many milliseconds,
-    /// even while another is idle.
-    fn shares_processor(&self) -> bool {
-        let Some(here) = os::current_processor() else { return false };
-        let is_here = |&(peer, _): &(usize, _)| self.peers.links[peer].shares_processor(here);
-        // Counting asks every peer, so that each learns where this rank is.
-        self.listed().filter(is_here).count() > 0
-    }
-
     /// Lets the thread drive its other ranks. A wait that is still young asks to be polled again at once.
-    async fn give_way(&mut self, stall: &mut Stall) -> Result<()> {
-        let is_young = self.review(stall)?.waited < YIELDING;
-        self.control.set_awaited(self.awaited().next().filter(|_| !is_young));
+    async fn give_way(&mut self, step: &mut impl Step<'a>) -> Result<()> {
+        let is_young = self.review(step)?.waited < YIELDING;
+        if !is_young {
+            step.pipes().read_ahead();
+        }
         let mut has_yielded = false;
         poll_fn(|context| {
             if std::mem::replace(&mut has_yielded, true) {
@@ -126,71 +168,76 @@ impl Exchange<'_> {
     }
 
     #[inline]
-    fn end_stall(&mut self, stall: &mut Stall) {
-        self.control.step();
-        stall.spins = 0;
-        if stall.long.as_ref().is_some_and(|stall| stall.waited >= YIELDING) {
-            self.set_sleeping(false);
-        }
-        if let Some(long) = &mut stall.long {
-            self.peers.notes.add_wait(long.clock.read() - long.waited, None);
-            stall.long = None;
+    fn end(&mut self, step: &mut impl Step<'a>) {
+        step.note_moved();
+        self.spins = 0;
+        if self.long.is_some() {
+            self.end_long(step);
         }
     }
 
-    fn set_sleeping(&self, sleeping: bool) {
-        self.control.set_awaited(self.awaited().next().filter(|_| sleeping));
-        // Asking a peer that owes us nothing would only cost a needless wake.
-        for (peer, _) in self.listed().filter(|&(_, done)| !(sleeping && done)) {
-            self.peers.links[peer].set_sleeping(sleeping);
+    #[inline(never)]
+    fn end_long(&mut self, step: &mut impl Step<'a>) {
+        let Some(mut long) = self.long.take() else { return };
+        if long.shown.is_some() {
+            step.set_sleeping(false);
         }
-    }
-
-    fn awaited(&self) -> impl Iterator<Item = usize> {
-        self.listed().filter(|(_, done)| !done).map(|(peer, _)| peer)
+        step.add_wait(long.clock.waited(os::now()) - long.waited, None);
     }
 
     /// Advances the stall's clock, and fails if the wait is hopeless, interrupted or overdue.
-    fn review<'a>(&mut self, stall: &'a mut Stall) -> Result<&'a mut LongStall> {
-        self.wake_peers();
-        let waited = stall.long.as_mut().map_or(Duration::ZERO, |long| long.clock.read());
-        let stall = (stall.long).get_or_insert_with(|| LongStall {
-            clock: Stopwatch::start(),
-            waited,
-            polled: waited,
-            due: self.control.settings.timeout / 2,
+    fn review(&mut self, step: &mut impl Step<'a>) -> Result<&mut LongStall<'a>> {
+        step.wake_peers();
+        let control = step.control();
+        let now = os::now();
+        let stall = self.long.get_or_insert_with(|| LongStall {
+            clock: Deadline::after(now, control.settings.timeout),
+            waited: Duration::ZERO,
+            polled: Duration::ZERO,
+            due: (control.settings.timeout / 2).min(Settings::INTERRUPT_PERIOD),
             alarms: 0,
-            inquiry: Inquiry::default(),
-            is_armed: false,
+            inquiry: Inquiry::new(now, control.id, &control.timers),
+            shown: None,
+            ticket: None,
         });
-        let (before, awaited) = (std::mem::replace(&mut stall.waited, waited), self.awaited().next());
-        self.peers.notes.add_wait(waited - before, awaited);
-
-        let alarms = std::mem::replace(&mut stall.alarms, self.control.alarms());
-        if alarms != 0 {
-            let (awaited, is_drained) =
-                (self.awaited().collect(), &|peer: usize| !self.peers.links[peer].may_deliver_late());
-            let call = Stalled { number: self.number, waited: stall.waited, alarms, awaited, is_drained };
-            self.control.examine(&call, &mut stall.inquiry)?;
+        let awaited = step.unfinished().next().map(|transfer| transfer.peer);
+        let before = std::mem::replace(&mut stall.waited, stall.clock.waited(now));
+        step.add_wait(stall.waited - before, awaited);
+        if stall.waited >= YIELDING {
+            stall.shown.get_or_insert_with(|| control.begin_long_wait(step.number())).set_awaited(awaited);
         }
+
         // An alarm is examined only after one more attempt, which should not have to wait out a sleep.
-        stall.is_armed &= alarms == stall.alarms;
+        let alarms = std::mem::replace(&mut stall.alarms, control.alarms());
+        if alarms != stall.alarms {
+            stall.ticket = None;
+            stall.due = stall.waited;
+        } else if stall.waited >= stall.due {
+            let again = control.inquire(&mut stall.inquiry, &stalled(step, alarms))?;
+            step.note_stall(true);
+            stall.due = stall.waited + again.min(Settings::INTERRUPT_PERIOD);
+        }
         if stall.waited - stall.polled >= Settings::INTERRUPT_PERIOD {
             stall.polled = stall.waited;
-            self.control.check_interrupt()?;
-            self.check_connections()?;
-        }
-        if stall.waited >= stall.due {
-            stall.due =
-                self.control.check_deadline(self.number, self.awaited().next(), stall.waited, &mut stall.inquiry)?;
+            control.check_interrupt()?;
         }
         Ok(stall)
     }
+}
 
-    fn check_connections(&self) -> Result<()> {
-        let ended = self.awaited().find_map(|peer| Some((peer, self.peers.links[peer].ended()?)));
-        ended.map_or(Ok(()), |(peer, cause)| Err(self.control.explain_broken_link(peer, cause)))
+fn stalled<'a>(step: &impl Step<'a>, alarms: u64) -> Stalled {
+    let mut call = Stalled { number: step.number(), alarms, ..Stalled::on_ranks(Default::default()) };
+    for Unfinished { peer, may_deliver_late, ended } in step.unfinished() {
+        call.awaited.insert(peer);
+        call.first_awaited.get_or_insert(peer);
+        if may_deliver_late {
+            call.undrained.insert(peer);
+        }
+        if let (None, Some(cause)) = (&call.broken, ended) {
+            call.broken = Some((peer, cause.into()));
+        }
     }
+    call
 }
 
 /// Runs an operation on an endpoint that is not cooperative, and so never leaves it pending.

@@ -6,10 +6,11 @@ use once_cell::unsync::OnceCell;
 
 use super::sharing::Location;
 use crate::config::Settings;
-use crate::engine::control::{Control, UNNUMBERED};
+use crate::engine::control::Control;
 use crate::engine::plan::Plan;
 use crate::memory::{Patience, Scratch, Span, SpanMut, Stager, Stream};
 use crate::operation::{LabelHash, World};
+use crate::protocol::UNNUMBERED;
 use crate::{Error, ErrorKind, Result};
 
 /// Makes a stager, given its number of tracks and its longest piece.
@@ -59,8 +60,13 @@ pub struct Staging<'a> {
 
 impl<'a> Staging<'a> {
     #[inline]
-    pub(super) fn new(scratch: &'a Workspace, control: &'a Control, stream: Stream) -> Self {
+    pub fn new(scratch: &'a Workspace, control: &'a Control, stream: Stream) -> Self {
         Self { scratch, stream, control, last_staged: SpanMut::EMPTY }
+    }
+
+    /// The longest piece that can be staged.
+    pub fn piece(&self) -> usize {
+        self.scratch.piece
     }
 
     /// `piece` in host memory. `next` is what `track` loads after it. See [`Stager`] for tracks.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::message::{Fault, Message, Progress};
 use super::pending::{PendingLink, Requests};
+use super::pipe::Pipe;
 use super::shm::{Layout, ShmLink};
 use super::tcp::TcpLink;
 use super::wakeup::Wakeup;
@@ -24,22 +25,50 @@ pub enum Link {
     Pending(PendingLink<Link>),
 }
 
+/// What one connection gives a rank: the link for collectives, the pipe for sends and receives, or both.
+pub struct MadeLinks {
+    pub link: Option<Link>,
+    pub pipe: Option<Pipe>,
+}
+
+impl MadeLinks {
+    /// A link whose longest message is `piece`, and of which at most `lent_piece` is ever left in the link.
+    pub fn link_over_tcp(socket: Socket, piece: usize, lent_piece: usize) -> Self {
+        Self { link: Some(Link::Tcp(TcpLink::new(socket, piece, lent_piece))), pipe: None }
+    }
+
+    pub fn pipe_over_tcp(socket: Socket) -> Self {
+        Self { link: None, pipe: Some(Pipe::over_tcp(socket)) }
+    }
+
+    /// This process's ends in a fresh mapping of `layout.bytes()`. The peer takes the other `side`.
+    pub fn in_mapping(mapping: Mapping, side: usize, layout: Layout, peer: Doorbell) -> Self {
+        Self::in_memory(ShmLink::mapped(mapping, side, layout, Wakeup::polled(peer)))
+    }
+
+    /// The ends of two threads.
+    pub fn between_threads(layout: Layout, wakeups: [Arc<Wakeup>; 2]) -> [Self; 2] {
+        ShmLink::pair(layout, wakeups).map(Self::in_memory)
+    }
+
+    fn in_memory((link, pipe): (ShmLink, Pipe)) -> Self {
+        Self { link: Some(Link::Shm(link)), pipe: Some(pipe) }
+    }
+
+    /// Hands them to the calls that have asked, or will.
+    pub fn deliver(self, requests: &LinkRequests, peer: usize) {
+        if let Some(pipe) = self.pipe {
+            requests.deliver_pipe(peer, pipe);
+        }
+        if let Some(link) = self.link {
+            let transport = link.transport();
+            requests.deliver(peer, link, transport);
+        }
+    }
+}
+
 /// Making links.
 impl Link {
-    pub fn over_tcp(socket: Socket, piece: usize) -> Self {
-        Self::Tcp(TcpLink::new(socket, piece))
-    }
-
-    /// This process's end of a fresh mapping of `layout.bytes()`. The peer takes the other `side`.
-    pub fn in_mapping(mapping: Mapping, side: usize, layout: Layout, peer: Doorbell) -> Self {
-        Self::Shm(ShmLink::mapped(mapping, side, layout, Wakeup::Polled(peer)))
-    }
-
-    /// Both ends of a link between two threads.
-    pub fn between_threads(layout: Layout, wakeups: [Arc<Wakeup>; 2]) -> [Self; 2] {
-        ShmLink::pair(layout, wakeups).map(Self::Shm)
-    }
-
     /// The link to `peer` if that is made, and otherwise one that asks for it when it is first used. Its longest
     /// message will be `piece`.
     pub fn on_demand(requests: &Arc<LinkRequests>, peer: usize, piece: usize) -> Self {

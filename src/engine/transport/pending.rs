@@ -1,32 +1,42 @@
-//! A link that is made when it is first used.
+//! Links and pipes that are made when they are first used.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
+use super::pipe::Pipe;
 use super::wakeup::Wakeup;
 use crate::Transport;
-use crate::os::{Doorbell, lock};
+use crate::os::lock;
+use crate::protocol::Lane;
 
-/// Where a rank's calls ask for links, and its background thread hands over those that it has made.
+/// Has the background thread look at one communicator.
+pub type Nudge = Arc<dyn Fn() + Send + Sync>;
+
+/// Where a rank's calls ask for links and pipes, and whoever makes them hands them over.
 pub struct Requests<L> {
     state: Mutex<Ledger<L>>,
-    /// Wakes the thread that makes links.
-    maker: Arc<Doorbell>,
-    /// Wakes the call that waits for one.
-    user: Arc<Wakeup>,
+    /// By peer. A pipe stays here, since any thread may use it.
+    pipes: Box<[OnceLock<Box<Pipe>>]>,
+    /// Wakes the thread that makes links. Threads have all theirs from the start.
+    maker: Option<Nudge>,
+    /// Wakes the calls that wait for one.
+    pub user: Arc<Wakeup>,
 }
 
 struct Ledger<L> {
-    requested: BTreeSet<usize>,
+    /// The requests that have been neither met nor given up, and those that the maker has yet to hear of.
+    open: BTreeSet<(usize, Lane)>,
+    unheard: Vec<(usize, Lane)>,
     made: BTreeMap<usize, L>,
     transports: Vec<Option<Transport>>,
 }
 
 impl<L> Requests<L> {
     /// `transports` are those that the links are expected to have.
-    pub fn new(transports: Vec<Option<Transport>>, maker: Arc<Doorbell>, user: Arc<Wakeup>) -> Arc<Self> {
-        let state = Mutex::new(Ledger { requested: BTreeSet::new(), made: BTreeMap::new(), transports });
-        Arc::new(Self { state, maker, user })
+    pub fn new(transports: Vec<Option<Transport>>, maker: Option<Nudge>, user: Arc<Wakeup>) -> Arc<Self> {
+        let pipes = transports.iter().map(|_| OnceLock::new()).collect();
+        let ledger = Ledger { open: BTreeSet::new(), unheard: Vec::new(), made: BTreeMap::new(), transports };
+        Arc::new(Self { state: Mutex::new(ledger), pipes, maker, user })
     }
 
     /// How `peer` is reached, or is expected to be.
@@ -34,35 +44,64 @@ impl<L> Requests<L> {
         lock(&self.state).transports.get(peer).copied().flatten()
     }
 
-    /// Asks for a link to `peer`, which must not have been taken.
-    pub fn request(&self, peer: usize) {
+    /// Asks for `lane` to `peer`. A link must not have been taken.
+    pub fn request(&self, peer: usize, lane: Lane) {
         let mut state = lock(&self.state);
-        if !state.made.contains_key(&peer) && state.requested.insert(peer) {
-            self.maker.ring();
+        if self.is_ready(&state, peer, lane) || !state.open.insert((peer, lane)) {
+            return;
+        }
+        state.unheard.push((peer, lane));
+        drop(state);
+        self.maker.iter().for_each(|nudge| nudge());
+    }
+
+    /// Whether `lane` is ready or may yet be, with something in it from a peer that has gone since.
+    pub fn is_coming(&self, peer: usize, lane: Lane) -> bool {
+        let state = lock(&self.state);
+        state.open.contains(&(peer, lane)) || self.is_ready(&state, peer, lane)
+    }
+
+    fn is_ready(&self, state: &Ledger<L>, peer: usize, lane: Lane) -> bool {
+        match lane {
+            Lane::Collectives => state.made.contains_key(&peer),
+            Lane::Transfers => self.pipe(peer).is_some(),
         }
     }
 
-    pub fn requested(&self) -> BTreeSet<usize> {
-        lock(&self.state).requested.clone()
+    pub fn take_unheard(&self) -> Vec<(usize, Lane)> {
+        std::mem::take(&mut lock(&self.state).unheard)
     }
 
     /// Hands over a link, which either end may have asked for.
-    pub fn deliver(&self, peer: usize, link: L, transport: Option<Transport>) {
+    pub(super) fn deliver(&self, peer: usize, link: L, transport: Option<Transport>) {
         let mut state = lock(&self.state);
-        state.requested.remove(&peer);
         state.made.insert(peer, link);
         state.transports[peer] = transport;
-        self.user.wake();
+        drop(state);
+        self.close_request(peer, Lane::Collectives);
     }
 
-    /// Ends the request for a link that cannot be made. The control channel says why.
-    pub fn give_up(&self, peer: usize) {
-        lock(&self.state).requested.remove(&peer);
-        self.user.wake();
+    pub(super) fn deliver_pipe(&self, peer: usize, pipe: Pipe) {
+        self.pipes[peer].get_or_init(|| Box::new(pipe));
+        self.close_request(peer, Lane::Transfers);
+    }
+
+    /// Ends a request. If it was not met, the control channel says why.
+    pub fn close_request(&self, peer: usize, lane: Lane) {
+        let was_open = lock(&self.state).open.remove(&(peer, lane));
+        // A waiting call also reads ahead in the pipes that it has not asked for.
+        if was_open || lane == Lane::Transfers && self.maker.is_some() {
+            self.user.wake();
+        }
     }
 
     pub fn take(&self, peer: usize) -> Option<L> {
         lock(&self.state).made.remove(&peer)
+    }
+
+    #[inline]
+    pub fn pipe(&self, peer: usize) -> Option<&Pipe> {
+        self.pipes[peer].get().map(Box::as_ref)
     }
 }
 
@@ -86,7 +125,7 @@ impl<L> PendingLink<L> {
     /// The link, if it is ready. The first call asks for it.
     pub(super) fn poll(&mut self) -> Option<L> {
         if !std::mem::replace(&mut self.has_asked, true) {
-            self.requests.request(self.peer);
+            self.requests.request(self.peer, Lane::Collectives);
         }
         // A call that is about to sleep has not asked the new link's peer to wake it, and so must go round again.
         self.requests.take(self.peer).inspect(|_| self.requests.user.wake())
@@ -94,7 +133,6 @@ impl<L> PendingLink<L> {
 
     /// Whether the link may yet be ready, with something in it from a peer that has gone since.
     pub(super) fn is_coming(&self) -> bool {
-        let state = lock(&self.requests.state);
-        state.requested.contains(&self.peer) || state.made.contains_key(&self.peer)
+        self.requests.is_coming(self.peer, Lane::Collectives)
     }
 }

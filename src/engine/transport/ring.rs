@@ -3,7 +3,12 @@
 //! A message is one cache line: its sequence number, its call, and either a few bytes of data or the
 //! number of a slot. Sending a slot gives it to the receiver, who uses it for its own next message,
 //! because writing lines that a core has just read costs a fraction of taking them from another core.
-//! Only a rank that has gathered more than its share puts slots aside for whoever runs out.
+//!
+//! **Each direction always has a slot.** A rank *holds* the slots that it owns, has sent, or has been handed back. It
+//! keeps a slot that it has read only if it then holds at most three quarters of them, and otherwise hands it back, for
+//! the peer alone to take. So the peer always holds one too, and waits for a slot only while a message of its own is
+//! unread. A rank cannot tell whether a slot that it sent was kept, and counts it as held until the peer sends it one
+//! in that slot.
 //!
 //! Two *roving* cells change hands for the same reason. Each rank starts with one, uses them in the order that it
 //! got them, and turns to its ring only when it holds neither. So in an even exchange the rings lie idle.
@@ -36,7 +41,7 @@ const CELLS: usize = if cfg!(loom) { 2 } else { 16 };
 pub struct Shared {
     sides: [Side; 2],
     roving: [Apart<Cell>; 2],
-    /// The slots that either rank may take, one bit each.
+    /// The slots that have been handed back, one bit each: a byte for each side to take.
     spare: Apart<AtomicU32>,
 }
 
@@ -127,6 +132,10 @@ pub struct End {
     free: [u8; MAX_SLOTS],
     owned: usize,
     slots: usize,
+    /// The slots that we may hold, one bit each.
+    held: u32,
+    /// Where our byte of the spare slots starts.
+    spare_shift: u32,
 }
 
 // SAFETY: the pointers are to memory that is made to be shared between threads.
@@ -155,6 +164,8 @@ impl End {
             free,
             owned: slots / 2,
             slots,
+            held: ((1 << (slots / 2)) - 1) << (side * slots / 2),
+            spare_shift: 8 * side as u32,
         }
     }
 
@@ -196,9 +207,11 @@ impl End {
         true
     }
 
-    /// Pops the front message, and sends a message in its `slot`. There must [be room](Self::has_room).
+    /// Pops the front message, and sends a message in its `slot`. There must [be room](Self::has_room), and the
+    /// slot must be [ours to keep](Self::may_keep).
     #[inline]
     pub fn pop_and_push(&mut self, slot: usize, len: usize, fill: impl FnOnce(*mut Body, usize)) {
+        self.hold(slot);
         self.publish(slot, len, fill);
         self.pop(None);
     }
@@ -237,11 +250,13 @@ impl End {
     fn take_slot(&mut self) -> Option<usize> {
         if self.owned == 0 {
             // Looking first keeps a waiting sender from pulling the line away from the peer.
-            if self.spare().load(Ordering::Relaxed) == 0 {
+            let ours = 0xff << self.spare_shift;
+            if self.spare().load(Ordering::Relaxed) & ours == 0 {
                 return None;
             }
             // Acquire: the peer's reads of these slots come before our writes to them.
-            let spare = self.spare().swap(0, Ordering::Acquire);
+            let spare = self.spare().fetch_and(!ours, Ordering::Acquire) >> self.spare_shift;
+            debug_assert_eq!(spare & 0xff & !self.held, 0, "a slot was handed back that we did not send");
             for slot in (0..self.slots).filter(|slot| spare >> slot & 1 == 1) {
                 self.free[self.owned] = slot as u8;
                 self.owned += 1;
@@ -276,8 +291,8 @@ impl End {
         roving.or(in_ring)
     }
 
-    /// Learns from `arrival` what the peer has consumed, which in two-way traffic saves ever asking.
-    /// The counts wrap, so it must be less than four billion of our messages old.
+    /// Learns from `arrival` what the peer has consumed, which in two-way traffic saves ever asking. A message lies
+    /// unread only during its collective, so the counts cannot have wrapped since.
     #[inline]
     pub fn heed(&mut self, arrival: &Arrival) {
         if self.sent.wrapping_sub(arrival.consumed) < self.sent.wrapping_sub(self.acknowledged) {
@@ -285,22 +300,31 @@ impl End {
         }
     }
 
-    /// Whether the next slot that is popped stays with this rank. Keeping at most three quarters leaves the peer
-    /// at least one, however one-sided the traffic.
+    /// Whether `slot`, which the peer has sent, stays with this rank when it is popped.
     #[inline]
-    pub fn keeps_next_slot(&self) -> bool {
-        self.owned < self.slots * 3 / 4
+    pub fn may_keep(&self, slot: usize) -> bool {
+        self.held & 1 << slot != 0 || (self.held.count_ones() as usize) < self.slots * 3 / 4
+    }
+
+    #[inline]
+    fn hold(&mut self, slot: usize) {
+        self.held |= 1 << slot;
+        debug_assert!((self.held.count_ones() as usize) < self.slots, "the peer is left with no slot");
     }
 
     /// Finishes with the message at the front, which came in `slot` or in its own line.
     #[inline]
     pub fn pop(&mut self, slot: Option<usize>) {
         match slot {
-            Some(slot) if self.keeps_next_slot() => {
+            Some(slot) if self.may_keep(slot) => {
+                self.hold(slot);
                 self.free[self.owned] = slot as u8;
                 self.owned += 1;
             }
-            Some(slot) => drop(self.spare().fetch_or(1 << slot, Ordering::Release)),
+            Some(slot) => {
+                self.held &= !(1 << slot);
+                self.spare().fetch_or(1 << slot << (8 - self.spare_shift), Ordering::Release);
+            }
             None => {}
         }
         if self.is_front_roving {

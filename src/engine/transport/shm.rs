@@ -6,34 +6,49 @@ use std::sync::Arc;
 
 use super::cold::{self, ColdWriter};
 use super::message::{Fault, Message, Progress};
+use super::pipe::Pipe;
 use super::ring::{Body, End, INLINE, MAX_LEN, MAX_SLOTS, Shared};
 use super::wakeup::Wakeup;
 use crate::memory::{Region, Span, SpanMut};
-use crate::operation::{Call, Operation};
+use crate::operation::Call;
 use crate::os::Mapping;
 
 const PAGE: usize = 4096;
 /// Watching for more data than this would take lines from the peer while it still writes them.
 const WATCHED: usize = 512;
 
-/// How a pair's memory is cut up: the rings, then the slots.
+/// However large the world, a slot takes an element of this size.
+const LEAST_PIECE: usize = 1 << 10;
+/// The most that a pipe holds each way.
+const LONGEST_PIPE: usize = 1 << 20;
+
+/// How a pair's memory is cut up: the rings and the slots for collectives, and then a pipe each way for sends.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     /// The size of a slot, and so of the longest message.
     pub piece: usize,
     slots: usize,
+    /// The memory of one direction of the pipe.
+    pipe: usize,
 }
 
 impl Layout {
-    /// Slots as near to `wanted` bytes as fit in `budget`, of which there are at least four.
+    /// Slots as near to `wanted` bytes as fit in `budget`, of which there are at least four. The pipes get an eighth of
+    /// the budget, and what the slots leave.
     pub fn within(budget: usize, wanted: usize) -> Self {
-        let room = budget / PAGE * PAGE - size_of::<Shared>();
+        let total = budget / PAGE * PAGE - size_of::<Shared>();
+        let room = (total - budget / 8).max(4 * LEAST_PIECE);
         let piece = wanted.min(room / 4).min(MAX_LEN) / 64 * 64;
-        Self { piece, slots: (room / piece).min(MAX_SLOTS) / 2 * 2 }
+        let slots = (room / piece).min(MAX_SLOTS) / 2 * 2;
+        Self { piece, slots, pipe: ((total - slots * piece) / 2).min(LONGEST_PIPE) / 64 * 64 }
+    }
+
+    fn link_bytes(self) -> usize {
+        size_of::<Shared>() + self.slots * self.piece
     }
 
     pub fn bytes(self) -> usize {
-        size_of::<Shared>() + self.slots * self.piece
+        self.link_bytes() + 2 * self.pipe
     }
 }
 
@@ -61,24 +76,38 @@ fn slot_offset(slot: usize, piece: usize) -> usize {
 }
 
 impl ShmLink {
-    /// This process's end of a fresh mapping of `layout.bytes()`. The peer takes the other `side`.
-    pub fn mapped(mapping: Mapping, side: usize, layout: Layout, peer_wakeup: Wakeup) -> Self {
-        // SAFETY: the mapping has that length, and the ring gives each cell and slot to one rank at a time.
+    /// This process's ends in a fresh mapping of `layout.bytes()`. The peer takes the other `side`.
+    pub fn mapped(mapping: Mapping, side: usize, layout: Layout, peer_wakeup: Wakeup) -> (Self, Pipe) {
+        // SAFETY: the mapping has that length, and the rings give each byte to one rank at a time.
         Self::new(unsafe { Region::mapped(mapping, layout.bytes()) }, side, layout, Arc::new(peer_wakeup))
     }
 
-    /// Both ends of a link between two threads, given their wakeups.
-    pub fn pair(layout: Layout, [first, second]: [Arc<Wakeup>; 2]) -> [Self; 2] {
-        // SAFETY: the ring gives each cell and slot to one rank at a time.
+    /// The ends of two threads, given their wakeups.
+    pub fn pair(layout: Layout, [first, second]: [Arc<Wakeup>; 2]) -> [(Self, Pipe); 2] {
+        // SAFETY: the rings give each byte to one rank at a time.
         let [low, high] = unsafe { Region::pair(layout.bytes()) };
         [Self::new(low, 0, layout, second), Self::new(high, 1, layout, first)]
     }
 
-    fn new(region: Region, side: usize, layout: Layout, peer_wakeup: Arc<Wakeup>) -> Self {
+    fn new(mut region: Region, side: usize, layout: Layout, peer_wakeup: Arc<Wakeup>) -> (Self, Pipe) {
+        let mut upward = region.split_off(layout.link_bytes());
+        let downward = upward.split_off(layout.pipe);
+        let [outgoing, incoming] = if side == 0 { [upward, downward] } else { [downward, upward] };
         // SAFETY: a region is zeroed and aligned, the link keeps it, and both callers give each side once.
         let end = unsafe { End::new(region.span().as_ptr().cast(), side, layout.slots) };
-        let (lent, lent_data, given, warm, cold) = Default::default();
-        Self { end, region, piece: layout.piece, lent, lent_data, given, warm, cold, peer_wakeup }
+        let pipe = Pipe::in_memory(outgoing, incoming, &peer_wakeup);
+        let link = Self {
+            end,
+            region,
+            piece: layout.piece,
+            lent: None,
+            lent_data: (0, 0),
+            given: [0; 2],
+            warm: [0; MAX_SLOTS],
+            cold: ColdWriter::default(),
+            peer_wakeup,
+        };
+        (link, pipe)
     }
 
     #[inline(always)]
@@ -142,10 +171,7 @@ impl ShmLink {
         }
         // SAFETY: the body is ours until it is popped.
         let call = unsafe { (*arrival.body).call };
-        // A send can lie unread for any length of time, and a collective's message only during that collective.
-        if !call.is(Operation::Send) {
-            self.end.heed(&arrival);
-        }
+        self.end.heed(&arrival);
         Ok(Some(Message { call, data: *self.lent() }))
     }
 
@@ -156,7 +182,7 @@ impl ShmLink {
 
     #[inline(always)]
     pub fn release(&mut self) {
-        if self.lent.is_some() && !self.end.keeps_next_slot() {
+        if self.lent.is_some_and(|slot| !self.end.may_keep(slot)) {
             cold::hand_back(self.lent());
         }
         self.lent_data.1 = 0;
@@ -165,7 +191,7 @@ impl ShmLink {
 
     #[inline(always)]
     pub fn can_send_back(&mut self, len: usize) -> bool {
-        len > INLINE && self.lent.is_some() && self.end.has_room()
+        len > INLINE && self.lent.is_some_and(|slot| self.end.may_keep(slot)) && self.end.has_room()
     }
 
     #[inline]

@@ -13,6 +13,10 @@ pub(crate) struct Interest {
 }
 
 impl Interest {
+    pub fn key(&self) -> usize {
+        self.fd
+    }
+
     pub fn is_armed(&self) -> bool {
         with_kernel(|kernel| kernel.is_armed(self.fd, self.is_writing))
     }
@@ -36,12 +40,11 @@ impl Poller {
         Ok(())
     }
 
-    pub fn wait(&mut self, timeout: Duration) -> io::Result<()> {
+    pub fn wait(&mut self, timeout: Duration) -> io::Result<Vec<usize>> {
         let has_events = with_kernel(|kernel| kernel.watch_queue(self.queue));
         kernel::block(if has_events { Duration::ZERO } else { timeout });
         kernel::preempt();
-        with_kernel(|kernel| kernel.take_events(self.queue));
-        Ok(())
+        Ok(with_kernel(|kernel| kernel.take_events(self.queue)))
     }
 }
 

@@ -59,6 +59,9 @@ impl Socket {
 
     pub fn stop_pacing(&self) {}
 
+    /// The pretend network alters no bytes, so this is only ever called on a connection that has ended.
+    pub fn reset_on_close(&self) {}
+
     pub fn keep_alive(&self, period: Duration, limit: Duration) -> io::Result<()> {
         with_kernel(|kernel| kernel.set_keep_alive(self.0, KeepAlive { period, limit, limits_sending: false }));
         Ok(())

@@ -34,6 +34,7 @@ impl Condvar {
 }
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    kernel::preempt();
     loop {
         match mutex.try_lock() {
             Ok(guard) => return guard,

@@ -50,6 +50,23 @@ fn rank_0_may_be_told_localhost() {
     job[1].fails().is(Timeout, "Connection refused");
 }
 
+#[test]
+#[ignore = "needs root"]
+fn rank_0_need_not_be_on_the_master_host() {
+    let torchrun = [("LOCAL_WORLD_SIZE", "1"), ("LOCAL_RANK", "0")];
+    // Rank 0 comes before the stand-in opens or after, on the other host or on that one after all.
+    each(&[(1, 0), (1, 3), (0, 3)], |(host, delay)| {
+        let hosts = Host::pair();
+        let mut job =
+            Job::of([pod(&hosts[host], "0", "10.0.0.1", &torchrun), pod(&hosts[0], "1", "10.0.0.1", &torchrun)]);
+        job[1].tell(Meet::Launcher.join(0, 0, PATIENT));
+        std::thread::sleep(Duration::from_secs(delay));
+        job[0].tell(Meet::Launcher.join(0, 0, PATIENT));
+        job.succeeds();
+        job.ask(SUM);
+    });
+}
+
 /// Three hosts, of which each pair has a cable with its own subnet.
 fn triangle() -> [Host; 3] {
     let hosts = [Host::new(), Host::new(), Host::new()];

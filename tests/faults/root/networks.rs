@@ -106,6 +106,40 @@ fn a_rank_behind_a_forwarder_advertises_it() {
 
 #[test]
 #[ignore = "needs root"]
+fn behind_a_forwarder_ranks_tell_each_other_that_they_run() {
+    let [outside, inside] = Host::pair();
+    inside.firewall("nat hook prerouting", "tcp dport 7000 redirect to :6000");
+    let quick = ("NCCL_STUB_HOST_TIMEOUT", "6");
+    let advertised = [quick, ("NCCL_STUB_PORTS", "6000"), ("NCCL_STUB_ADVERTISE", "10.0.0.2:7000")];
+    let mut job = Job::of([outside.rank(&[quick]), inside.rank(&advertised), outside.rank(&[quick])]);
+    job.join(PATIENT);
+    std::thread::sleep(Duration::from_secs(7));
+    job.ask(SUM);
+    // Its kernel still answers, as a proxy would for a host that has gone.
+    let stopped = job.remove(1);
+    stopped.stop();
+    job.tell(SUM);
+    job.blames(RankLost, 1, "went silent");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_firewall_that_forgets_idle_connections_forgets_none_of_ours() {
+    let [first, second] = Host::pair();
+    second.firewall("filter hook input", "ct state invalid drop");
+    second.run(
+        "cd /proc/sys/net/netfilter; echo 0 > nf_conntrack_tcp_loose; echo 3 > nf_conntrack_tcp_timeout_established",
+    );
+    let mut job = job_on([&first, &second], &[]);
+    job.join(PATIENT);
+    for pause in [5, 0] {
+        job.ask(Order::Act(Act::SendThenBarrier(1000)));
+        std::thread::sleep(Duration::from_secs(pause));
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
 fn tiny_socket_buffers_carry_64_megabytes() {
     let [first, second] = Host::pair();
     for host in [&first, &second] {

@@ -47,8 +47,8 @@ fn a_cut_between_live_ranks_names_the_pair() {
 
 #[test]
 #[ignore = "needs root"]
-fn only_the_larger_side_of_a_split_network_goes_on_if_that_is_asked() {
-    each(&["", "3"], |least| {
+fn only_the_larger_side_of_a_split_network_goes_on_unless_fewer_may() {
+    each(&["", "2", "3"], |least| {
         let network = Switch::new(5);
         let mut job = network.job(&[QUICK, ("NCCL_STUB_MIN_SURVIVORS", least)]);
         job.join(PATIENT);
@@ -57,7 +57,8 @@ fn only_the_larger_side_of_a_split_network_goes_on_if_that_is_asked() {
         let mut minority = Job(vec![job.remove(0), job.remove(2)]);
         job.has_shrunk();
         match least {
-            "" => minority.has_shrunk(),
+            "" => minority.iter_mut().for_each(|rank| _ = rank.fails().is(RankLost, "no majority")),
+            "2" => minority.has_shrunk(),
             _ => minority.iter_mut().for_each(|rank| _ = rank.fails().is(RankLost, "min_survivors is 3")),
         }
     });

@@ -1,7 +1,7 @@
 //! A set of ranks, small enough to send whole.
 
 use std::fmt;
-use std::ops::{BitOr, BitOrAssign, Sub};
+use std::ops::{BitAnd, BitOr, BitOrAssign, Sub};
 
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +31,18 @@ impl RankSet {
 
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.iter().map(|word| word.count_ones() as usize).sum()
+    }
+
+    pub fn insert(&mut self, rank: usize) {
+        *self |= Self::of(rank);
+    }
+
+    pub fn remove(&mut self, rank: usize) {
+        *self = *self - Self::of(rank);
     }
 
     /// In rising order.
@@ -66,6 +78,15 @@ impl BitOr for RankSet {
 
     fn bitor(mut self, other: Self) -> Self {
         self |= other;
+        self
+    }
+}
+
+impl BitAnd for RankSet {
+    type Output = Self;
+
+    fn bitand(mut self, other: Self) -> Self {
+        self.0.iter_mut().zip(other.0).for_each(|(word, other)| *word &= other);
         self
     }
 }

@@ -31,7 +31,7 @@ mod tests {
             let all: Vec<_> = (0..ranks).map(|rank| neighbours(World { rank, ranks })).collect();
             for (rank, own) in all.iter().enumerate() {
                 assert!(own.iter().all(|peer| peer != rank && all[peer].contains(rank)));
-                match own.iter().count() {
+                match own.len() {
                     count if ranks <= FULLY_CONNECTED => assert_eq!(count, ranks - 1),
                     count => assert!(count <= 2 * ranks.ilog2() as usize, "{count} of {ranks}"),
                 }

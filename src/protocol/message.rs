@@ -3,9 +3,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::membership::Ballot;
+use super::ballot::Ballot;
+use super::census::CensusMessage;
+use super::knowledge::collectives;
+use super::peer::Lane;
 use super::rank_set::RankSet;
 use crate::error::WireError;
+use crate::{Error, ErrorKind};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ControlMessage {
@@ -19,10 +23,8 @@ pub enum ControlMessage {
         members: Vec<usize>,
         calls: SubgroupCalls,
     },
-    /// Asks every rank for its status.
-    Probe {
-        round: u64,
-    },
+    /// It concerns all the communicators of one join.
+    Census(CensusMessage),
     Status {
         rank: usize,
         status: Status,
@@ -41,6 +43,8 @@ pub enum ControlMessage {
         departure: Departure,
         ranks: RankSet,
     },
+    /// Asks the neighbour that hears it to dial a link to the sender. It is not passed on.
+    DialBack(Lane),
 }
 
 /// How a rank went. Where reports differ, the earlier variant is the better informed.
@@ -48,14 +52,51 @@ pub enum ControlMessage {
 pub enum Departure {
     /// It closed its communicator after this many collectives.
     Left { completed: u64 },
-    /// Its control connection ended without a word. Some rank had then entered only this many collectives.
+    /// Its own host closed its control connection without a word. Some rank had then entered only this many
+    /// collectives.
     Died { entered: u64 },
-    /// The same, but the connection to rank `by` was reset, which a firewall can do too.
+    /// The same, but the connection to rank `by` was reset, or closed on a proxied path. A firewall or a proxy can do
+    /// that to a rank that lives on.
     Reset { entered: u64, by: usize },
     /// Its host stopped answering rank `by`, and it did not speak up through another rank.
     Silent { by: usize },
     /// It refuses new connections, and nobody saw how it went.
     Closed,
+}
+
+impl Departure {
+    pub fn is_loss(self) -> bool {
+        matches!(self, Self::Died { .. } | Self::Reset { .. } | Self::Silent { .. })
+    }
+
+    /// Whether the rank is certain to take no further part.
+    pub fn is_proven(self) -> bool {
+        matches!(self, Self::Left { .. } | Self::Died { .. })
+    }
+
+    /// The last collective that the rank can have finished.
+    pub fn last_collective(self) -> u64 {
+        match self {
+            Self::Left { completed: last } | Self::Died { entered: last } | Self::Reset { entered: last, .. } => last,
+            Self::Silent { .. } | Self::Closed => u64::MAX,
+        }
+    }
+
+    pub fn error(self, rank: usize) -> Error {
+        let lost = |how: &str| Error::of_rank(ErrorKind::RankLost, rank, format_args!("is lost: {how}"));
+        match self {
+            Self::Left { completed } => {
+                let predicate = format!("left: it closed its communicator after {}", collectives(completed));
+                Error::of_rank(ErrorKind::RankLeft, rank, predicate)
+            }
+            Self::Died { .. } => lost("its process died, or exited without closing its communicator"),
+            Self::Reset { by, .. } => lost(&format!(
+                "its process died or is cut off: its connection to rank {by} was reset, and new ones are refused"
+            )),
+            Self::Silent { by } => lost(&format!("its host went silent, as rank {by} saw")),
+            Self::Closed => lost("it refuses connections, so its process has ended or a firewall is in the way"),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -67,17 +108,11 @@ pub struct PathFault {
     pub is_lasting: bool,
 }
 
-/// Where a rank is, as its answer to a probe.
+/// How many collectives a rank had entered in this communicator when it answered a round of probing.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Status {
     pub round: u64,
     pub entered: u64,
-    /// The rank has moved data since it answered this round.
-    pub moved_after: u64,
-    /// The peer for which it has long been waiting.
-    pub awaited: Option<usize>,
-    /// Whether small packets pass between it and that peer, while large ones do not.
-    pub loses_large_packets: bool,
 }
 
 /// Whether a rank is kept from this communicator by trouble in a related one.

@@ -1,0 +1,75 @@
+//! Waits for a new communicator's first connections.
+
+use std::time::{Duration, Instant};
+
+use crate::protocol::deadline::Deadline;
+use crate::protocol::family::{CommunicatorId, Family};
+use crate::protocol::knowledge::Knowledge;
+use crate::protocol::rank_set::RankSet;
+use crate::protocol::timers::Timers;
+use crate::{Error, ErrorKind, Result};
+
+pub struct Connecting {
+    pub id: CommunicatorId,
+    /// Runs from when a neighbour was first known never to connect.
+    refused: Option<Deadline>,
+}
+
+impl Connecting {
+    pub fn new(id: CommunicatorId) -> Self {
+        Self { id, refused: None }
+    }
+
+    /// The neighbours that are not connected yet. Errors count in the new communicator's ranks.
+    pub fn poll(&mut self, now: Instant, family: &Family) -> Result<RankSet> {
+        let knowledge = family.knowledge(self.id);
+        let missing = knowledge.unconnected();
+        if let Some(shortage) = knowledge.shortage() {
+            return Err(shortage.clone());
+        }
+        if missing.is_empty() {
+            return Ok(missing);
+        }
+        if let Some(failure) = knowledge.failure() {
+            return Err(failure.error.clone());
+        }
+        if let Some(error) = missing.iter().find_map(|peer| refusal(knowledge, peer))
+            && self.refused.get_or_insert(Deadline::after(now, Timers::REFUSAL_EXPLANATION)).has_passed(now)
+        {
+            return Err(error);
+        }
+        Ok(missing)
+    }
+}
+
+/// Why `peer` will never connect, if it has gone.
+fn refusal(knowledge: &Knowledge, peer: usize) -> Option<Error> {
+    let departure = knowledge.departure(peer)?;
+    Some(knowledge.cuts().find(|(path, _)| path.to == peer).map_or(departure, |(_, error)| error))
+}
+
+/// Connects the ranks of a join, which has no parent to ask at its deadline.
+pub struct Joining {
+    connecting: Connecting,
+    deadline: Deadline,
+}
+
+impl Joining {
+    pub fn new(now: Instant, id: CommunicatorId, timeout: Duration) -> Self {
+        Self { connecting: Connecting::new(id), deadline: Deadline::after(now, timeout) }
+    }
+
+    /// Whether all the neighbours are connected.
+    pub fn poll(&mut self, now: Instant, family: &Family) -> Result<bool> {
+        let Some(first) = self.connecting.poll(now, family)?.first() else { return Ok(true) };
+        if !self.deadline.has_passed(now) {
+            return Ok(false);
+        }
+        let rank = family.knowledge(self.connecting.id).world.rank;
+        let timeout = self.deadline.limit();
+        let predicate = format_args!(
+            "did not connect to rank {rank}: it is stopped or cannot be reached (timed out after {timeout:?})"
+        );
+        Err(Error::of_rank(ErrorKind::Timeout, first, predicate))
+    }
+}

@@ -1,0 +1,228 @@
+//! Decides whether a stalled call can still finish.
+//!
+//! One fact carries the reasoning: no rank finishes a collective before every rank has entered it.
+
+use std::time::{Duration, Instant};
+
+use super::blame::Evidence;
+use super::census::{Probed, Probing};
+use super::deadline::Deadline;
+use super::family::{CommunicatorId, Family};
+use super::knowledge::{Knowledge, PathsToCheck};
+use super::message::AbsenceCause;
+use super::peer::Ending;
+use super::progress::UNNUMBERED;
+use super::rank_set::RankSet;
+use super::timers::Timers;
+use crate::{Error, ErrorKind, Result};
+
+/// A call that can do nothing until a peer acts.
+pub struct Stalled {
+    pub number: u64,
+    /// The count of alarms as it stood before the call last looked at its links.
+    pub alarms: u64,
+    /// The peers that the call waits on, and the one that it names to others.
+    pub awaited: RankSet,
+    pub first_awaited: Option<usize>,
+    /// Those from which something may still be on its way.
+    pub undrained: RankSet,
+    /// One whose data link has ended.
+    pub broken: Option<(usize, Ending)>,
+}
+
+impl Stalled {
+    /// A wait that uses no data link.
+    pub fn on_ranks(awaited: RankSet) -> Self {
+        let first_awaited = awaited.first();
+        Self { number: UNNUMBERED, alarms: 0, awaited, first_awaited, undrained: RankSet::default(), broken: None }
+    }
+}
+
+/// What one stalled call has asked and seen.
+pub struct Inquiry {
+    id: CommunicatorId,
+    probing: Probing,
+    /// Runs from when the call stalled, whether or not its deadline has been put off.
+    grace: Deadline,
+    next_path_check: Deadline,
+    has_checked_large_packets: bool,
+    /// The probe that it sent because a rank was lost.
+    after_loss: Option<(u64, Deadline)>,
+    /// The rank and the version of an absence that holds it up.
+    absence: Option<((usize, u64), Deadline)>,
+    /// Runs from when it first waited on a peer that had gone.
+    departed: Option<Deadline>,
+    /// Runs from when it first saw a data link ended.
+    broken: Option<Deadline>,
+    /// How often its deadline has been put off.
+    extensions: u64,
+}
+
+impl Inquiry {
+    pub fn new(now: Instant, id: CommunicatorId, timers: &Timers) -> Self {
+        Self {
+            id,
+            probing: Probing::new(now, timers.timeout),
+            grace: Deadline::after(now, Timers::GRACE),
+            next_path_check: Deadline::after(now, timers.path_check),
+            has_checked_large_packets: false,
+            after_loss: None,
+            absence: None,
+            departed: None,
+            broken: None,
+            extensions: 0,
+        }
+    }
+
+    pub fn extensions(&self) -> u64 {
+        self.extensions
+    }
+
+    /// Fails if the call will never finish, or is overdue. Otherwise returns how soon to poll again. That may be up to
+    /// [`Timers::LONGEST_SLEEP`] later if nothing is amiss, and must be after one more attempt when an alarm comes.
+    pub fn poll(&mut self, now: Instant, family: &mut Family, call: &Stalled) -> Result<Duration> {
+        let knowledge = family.knowledge(self.id);
+        let is_graceless = self.grace.has_passed(now);
+        if let Some(failure) = knowledge.failure()
+            && is_graceless
+        {
+            return Err(failure.error.clone());
+        }
+        // A rank that has gone since the call last looked may have sent what it needs.
+        if knowledge.alarms() == call.alarms {
+            self.check_departures(now, knowledge, call)?;
+            self.check_absences(now, knowledge, call)?;
+            self.check_losses(now, family, call)?;
+            self.check_link(now, family, call)?;
+        }
+        self.check_paths(now, family, call);
+        self.check_deadline(now, family, call)
+    }
+
+    fn check_departures(&mut self, now: Instant, knowledge: &Knowledge, call: &Stalled) -> Result<()> {
+        // What a departed peer sent may still be on its way, unless the path has been cut since.
+        if !knowledge.present().includes(&call.awaited) {
+            self.departed.get_or_insert(Deadline::after(now, knowledge.timers.silence));
+        }
+        let is_overdue = self.departed.as_mut().is_some_and(|departed| departed.has_passed(now));
+        let drained = if is_overdue { call.awaited } else { call.awaited - call.undrained };
+        let missed = knowledge.departures().filter_map(|(departure, ranks)| {
+            let is_too_late = call.number != UNNUMBERED && call.number > departure.last_collective();
+            let missed = if is_too_late { ranks } else { ranks & drained };
+            Some((departure, missed.first()?))
+        });
+        match missed.min_by_key(|(departure, _)| !departure.is_loss()) {
+            Some((departure, peer)) => Err(departure.error(peer)),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn check_absences(&mut self, now: Instant, knowledge: &Knowledge, call: &Stalled) -> Result<()> {
+        let found = knowledge.absences().find_map(|(rank, absence)| {
+            let is_needed =
+                if call.number == UNNUMBERED { call.awaited.contains(rank) } else { call.number > absence.entered };
+            (is_needed && rank != knowledge.world.rank).then_some(((rank, absence.version), absence.cause?))
+        });
+        let Some((key, cause)) = found else { return Ok(()) };
+        self.absence.take_if(|(seen, _)| *seen != key);
+        let (_, returns_by) = self.absence.get_or_insert((key, Deadline::after(now, Timers::RETURN)));
+        if !returns_by.has_passed(now) {
+            return Ok(());
+        }
+        Err(match cause {
+            AbsenceCause::Shrinking => {
+                Error::of_rank(ErrorKind::Aborted, key.0, "has left to shrink the parent communicator")
+            }
+            AbsenceCause::Lost(original) => match knowledge.lineage.rank_of(original) {
+                Some(rank) => knowledge.departure(rank).unwrap_or_else(|| {
+                    Error::of_rank(ErrorKind::RankLost, rank, "is lost, as a related communicator has seen")
+                }),
+                // It is no rank of this communicator, so the error has no number to give.
+                None => {
+                    let lost = knowledge.lineage.name_outsider(original);
+                    let message = format_args!("{lost} is lost, and this call waits for a rank that failed with it");
+                    Error::new(ErrorKind::RankLost, message)
+                }
+            },
+        })
+    }
+
+    /// For a call that waits for no lost rank itself.
+    fn check_losses(&mut self, now: Instant, family: &mut Family, call: &Stalled) -> Result<()> {
+        let knowledge = family.knowledge(self.id);
+        let Some(lost) = knowledge.lost() else { return Ok(()) };
+        if call.number == UNNUMBERED {
+            // The rank that a receive waits for may have sent it, and then exited.
+            let is_on_its_way = !(call.undrained - knowledge.present()).is_empty();
+            return if self.grace.waited(now) > Timers::SUSPICION && !is_on_its_way { Err(lost) } else { Ok(()) };
+        }
+        // The lost rank may just have exited after this very collective, but only if all have entered it. Those that
+        // had not would have said so, unless they are stopped.
+        let answer = knowledge.timers.answer;
+        if self.after_loss.is_none() && self.grace.has_passed(now) {
+            self.after_loss = Some((family.probe(now, self.id, 0), Deadline::after(now, answer)));
+        }
+        let Some((round, answers_due)) = &mut self.after_loss else { return Ok(()) };
+        let knowledge = family.knowledge(self.id);
+        let is_silent = |rank| knowledge.status(rank).round < *round;
+        if answers_due.has_passed(now) && knowledge.present().iter().any(is_silent) { Err(lost) } else { Ok(()) }
+    }
+
+    /// A data link has ended: its peer has gone, which the control channel will tell, or only the connection has.
+    fn check_link(&mut self, now: Instant, family: &mut Family, call: &Stalled) -> Result<()> {
+        let Some((peer, ending)) = &call.broken else { return Ok(()) };
+        let knowledge = family.knowledge_mut(self.id);
+        let rank = knowledge.world.rank;
+        if let Ending::Corrupt(_) = ending {
+            // Only this end can see that bytes were altered.
+            return Err(ending.between_live_ranks(rank, *peer));
+        }
+        if let Some(failure) = knowledge.failure() {
+            return Err(failure.error.clone());
+        }
+        let limit = Timers::LINK_EXPLANATION + knowledge.timers.answer;
+        let broken = self.broken.get_or_insert_with(|| {
+            // No rank may have a control connection to the peer, if its neighbours have left.
+            knowledge.check_paths(PathsToCheck { for_cuts: RankSet::of(*peer), ..PathsToCheck::default() });
+            Deadline::after(now, limit)
+        });
+        if broken.waited(now) >= Timers::LINK_EXPLANATION {
+            knowledge.report_path_fault(*peer, false, &ending.between_live_ranks(rank, *peer));
+        }
+        if broken.has_passed(now) { Err(ending.between(rank, *peer)) } else { Ok(()) }
+    }
+
+    fn check_paths(&mut self, now: Instant, family: &mut Family, call: &Stalled) {
+        let mut paths = PathsToCheck::default();
+        if self.next_path_check.has_passed(now) {
+            self.next_path_check.restart(now);
+            paths.for_cuts = call.awaited;
+        }
+        let timeout = family.knowledge(self.id).timers.timeout;
+        if !self.has_checked_large_packets && self.probing.waited(now) >= timeout / 2 {
+            self.has_checked_large_packets = true;
+            paths.for_large_packets = call.first_awaited.into_iter().collect();
+        }
+        if !(paths.for_cuts | paths.for_large_packets).is_empty() {
+            family.knowledge_mut(self.id).check_paths(paths);
+        }
+    }
+
+    /// Fails at the deadline, unless the call waits behind data that is still moving.
+    pub(super) fn check_deadline(&mut self, now: Instant, family: &mut Family, call: &Stalled) -> Result<Duration> {
+        let rounds = match self.probing.poll(now, family, self.id) {
+            Probed::Waiting(left) => return Ok(left),
+            Probed::Answered(rounds) => rounds,
+        };
+        let timeout = family.knowledge(self.id).timers.timeout;
+        let evidence =
+            Evidence { family, id: self.id, rounds, number: call.number, awaited: call.first_awaited, timeout };
+        if let Some(error) = evidence.verdict() {
+            return Err(error);
+        }
+        self.probing.restart(now);
+        self.has_checked_large_packets = false;
+        self.extensions += 1;
+        Ok(timeout / 2)
+    }
+}

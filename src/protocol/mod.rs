@@ -1,0 +1,44 @@
+//! The control plane, as state machines that take events and the time, and give actions.
+//!
+//! Nothing here touches a socket, a thread, a lock or a clock, and the lints below hold that. The engine drives these
+//! machines, for processes and threads alike. `docs/membership.md` has their states.
+//!
+//! | Machine | Decides |
+//! |---|---|
+//! | [`rendezvous`] | Who has come to a join |
+//! | [`Connections`] | Whom to dial, and what the end of a connection means |
+//! | [`Knowledge`] | What a rank knows of one communicator, and what it has yet to pass on |
+//! | [`Family`] | What trouble in one communicator means for the others from the same join |
+//! | [`Inquiry`] | Whether a stalled call can still finish, and whom to name if it cannot |
+//! | [`forming`] | The members of a new communicator |
+#![deny(clippy::disallowed_methods, clippy::disallowed_types)]
+
+mod ballot;
+mod blame;
+mod census;
+mod connections;
+mod deadline;
+mod family;
+pub mod forming;
+mod inquiry;
+mod knowledge;
+mod message;
+pub mod overlay;
+mod peer;
+mod progress;
+mod rank_set;
+pub mod rendezvous;
+mod timers;
+
+pub use blame::{CycleSearch, name_late_rank};
+pub use census::{Probing, Wait};
+pub use connections::{Action, Connections, Dial, DialError, Event, Purpose, Reply};
+pub use deadline::Deadline;
+pub use family::{CommunicatorId, Family};
+pub use inquiry::{Inquiry, Stalled};
+pub use knowledge::{Knowledge, Lineage, collectives};
+pub use message::ControlMessage;
+pub use peer::{ConnectionId, Lane, Route};
+pub use progress::{Progress, UNNUMBERED};
+pub use rank_set::RankSet;
+pub use timers::Timers;
