@@ -42,22 +42,22 @@ def test_a_tensor_is_exported_under_its_own_device(monkeypatch):
     assert (exported.capsule, exported.stream, current) == ("capsule", 71, [0])
 
 
-def test_pairs_can_connect_while_a_collective_waits():
-    """The backend's sends and receives do, each on a thread of its own."""
+def test_waiting_receives_hold_up_no_send_and_no_collective():
+    """The backend reads from each peer and writes to it on threads of their own."""
 
-    def connect(comm):
-        def talk(peer):
-            with comm.subgroup(sorted([comm.rank, peer])) as pair:
-                return pair.all_gather_object(comm.rank)
+    def talk(comm):
+        peers = [peer for peer in range(3) if peer != comm.rank]
+        received = np.zeros((2, 1))
+        with ThreadPoolExecutor(2) as pool:
+            receives = [pool.submit(comm.recv, row, peer) for row, peer in zip(received, peers, strict=True)]
+            total = comm.all_reduce_value(1)
+            for peer in peers:
+                comm.send(np.full(1, float(comm.rank)), peer)
+            for receive in receives:
+                receive.result()
+        return received.ravel().tolist(), total
 
-        total = np.ones(1)
-        with ThreadPoolExecutor(3) as pool:
-            reducing = pool.submit(comm.all_reduce_in_place, total) if comm.rank == 0 else None
-            pairs = list(pool.map(talk, [peer for peer in range(3) if peer != comm.rank]))
-            reducing.result() if reducing else comm.all_reduce_in_place(total)
-        return pairs, total[0]
-
-    assert on_threads(3, connect) == [([[0, 1], [0, 2]], 3), ([[0, 1], [1, 2]], 3), ([[0, 2], [1, 2]], 3)]
+    assert on_threads(3, talk) == [([1, 2], 3), ([0, 2], 3), ([0, 1], 3)]
 
 
 @pytest.mark.parametrize("version", ["1.13.1", "2.7.1+cu126"])

@@ -44,11 +44,11 @@ def translate(error: Error, global_ranks: Sequence[int]) -> Exception:
     """`error` as PyTorch would raise it, with ranks numbered as the job knows them."""
     if isinstance(error, InvalidArgumentError):
         return ValueError(str(error))
-    failure: Exception = dist.DistBackendError(renumber(str(error), global_ranks))
+    failure: Exception = dist.DistBackendError(_renumber(str(error), global_ranks))
     return failure
 
 
-def renumber(message: str, ranks: Sequence[int]) -> str:
+def _renumber(message: str, ranks: Sequence[int]) -> str:
     """`message`, with each rank that it names looked up in `ranks`."""
 
     def look_up(mention: re.Match[str]) -> str:

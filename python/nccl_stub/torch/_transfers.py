@@ -23,7 +23,6 @@ import torch.distributed as dist
 from .. import Communicator, Error
 from . import _tensors
 from ._announcements import Announcements
-from ._channels import Channels
 from ._rendezvous import translate
 from ._work import Transfer
 from ._worker import Job, Worker
@@ -75,7 +74,7 @@ class _Offer(NamedTuple):
 class _End(NamedTuple):
     """A communicator, and the other rank's number in it."""
 
-    comm: Communicator | Channels
+    comm: Communicator
     rank: int
 
 
@@ -103,7 +102,6 @@ class Transfers:
         self, comm: Communicator, announcements: Announcements, global_ranks: Sequence[int], timeout: float
     ) -> None:
         self._comm = comm
-        self._channels = Channels(comm)
         self._announcements = announcements
         self._global_ranks = global_ranks
         self._timeout = timeout
@@ -141,7 +139,6 @@ class Transfers:
             if peer.rank == self._comm.rank:
                 peer.outward.comm.close()
                 peer.inward.comm.close()
-        self._channels.close()
 
     # Matching.
 
@@ -270,7 +267,7 @@ class Transfers:
                 sender, receiver = Communicator.local(2, timeout=self._timeout, interrupt=self._has_failed)
                 self._peers[rank] = _Peer(rank, outward=_End(sender, 1), inward=_End(receiver, 0))
             else:
-                self._peers[rank] = _Peer(rank, outward=_End(self._channels, rank), inward=_End(self._channels, rank))
+                self._peers[rank] = _Peer(rank, outward=_End(self._comm, rank), inward=_End(self._comm, rank))
         return self._peers[rank]
 
     # Beginnings and ends. A failure of any job is the whole group's.
