@@ -351,11 +351,11 @@ impl Connections {
             (Ending::Corrupt(_), _) => knowledge.fail(&ending.between_live_ranks(own, rank)),
             // A rank never closes such a connection while it lives, unless it has said that it leaves. That alone is
             // no failure: it may have finished its work.
-            (Ending::Closed, Route::Loopback | Route::Direct) | (_, Route::Local) if has_spoken => {
-                if !knowledge.ended().contains(rank) {
-                    let departure = Departure::Died { entered: u64::MAX };
-                    knowledge.publish(ControlMessage::Departed { departure, ranks: RankSet::of(rank) });
-                }
+            (Ending::Closed, Route::Loopback | Route::Direct) | (_, Route::Local)
+                if has_spoken && !knowledge.ended().contains(rank) =>
+            {
+                let departure = Departure::Died { entered: u64::MAX };
+                knowledge.publish(ControlMessage::Departed { departure, ranks: RankSet::of(rank) });
             }
             _ => {}
         }

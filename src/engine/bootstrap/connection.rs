@@ -99,7 +99,7 @@ pub enum Made {
         route: Route,
     },
     Links {
-        links: MadeLinks,
+        links: Box<MadeLinks>,
         lane: Lane,
         route: Route,
     },
@@ -264,16 +264,18 @@ fn made(mesh: &Mesh, socket: Socket, peer: usize, purpose: Purpose, route: Route
     match purpose {
         Purpose::Control => Made::Control { framed: Framed::new(socket), route },
         Purpose::PathCheck => Made::OpenPath(socket),
-        Purpose::Data(lane @ Lane::Transfers) => Made::Links { links: MadeLinks::pipe_over_tcp(socket), lane, route },
+        Purpose::Data(lane @ Lane::Transfers) => {
+            Made::Links { links: Box::new(MadeLinks::pipe_over_tcp(socket)), lane, route }
+        }
         Purpose::Data(lane @ Lane::Collectives) => {
             let piece = mesh.plan.link_piece(mesh.control.world.rank, peer);
-            Made::Links { links: MadeLinks::link_over_tcp(socket, piece, mesh.plan.piece()), lane, route }
+            Made::Links { links: Box::new(MadeLinks::link_over_tcp(socket, piece, mesh.plan.piece())), lane, route }
         }
     }
 }
 
 fn in_memory(links: MadeLinks) -> Made {
-    Made::Links { links, lane: Lane::Collectives, route: Route::Local }
+    Made::Links { links: Box::new(links), lane: Lane::Collectives, route: Route::Local }
 }
 
 /// Both ends swap what nearly fills an ordinary packet, then a jumbo one, and then more than either. A virtual

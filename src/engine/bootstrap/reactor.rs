@@ -82,8 +82,10 @@ impl Reactor {
         }
         alarms.remove(&Self::MAIN_TASK);
         let now = os::now();
-        let due = alarms.extract_if(.., |_, alarm| *alarm <= now).map(|(task, _)| task);
-        due.chain(ready.iter().flatten().filter_map(|key| self.waiters.borrow_mut().remove(key))).collect()
+        let mut due: Vec<_> = alarms.iter().filter(|(_, alarm)| **alarm <= now).map(|(&task, _)| task).collect();
+        alarms.retain(|_, alarm| *alarm > now);
+        due.extend(ready.iter().flatten().filter_map(|key| self.waiters.borrow_mut().remove(key)));
+        due
     }
 
     /// Runs `work` as a part of `task`.

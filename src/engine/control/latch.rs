@@ -1,7 +1,6 @@
 //! Holds a communicator's first failure, whichever thread finds it.
 
 use std::fmt::Display;
-use std::sync::PoisonError;
 #[cfg(not(loom))]
 use std::sync::{
     Mutex, MutexGuard,
@@ -44,7 +43,10 @@ impl Latch {
     }
 
     fn failure(&self) -> MutexGuard<'_, Option<FirstError>> {
-        self.failure.lock().unwrap_or_else(PoisonError::into_inner)
+        #[cfg(loom)]
+        return self.failure.lock().unwrap();
+        #[cfg(not(loom))]
+        crate::os::lock(&self.failure)
     }
 
     /// Fails every call numbered above `spared`, and says whether this is the first failure. The `operation` that

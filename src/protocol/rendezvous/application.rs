@@ -199,12 +199,13 @@ impl<I> Application<I> {
                 self.outbox.push_back(ClientMessage::WhoIsAwaited);
                 self.slowness = Slowness::Asked(Deadline::after(now, 2 * Timers::REPLY));
             }
-            Slowness::Asked(answer_due) => {
-                if answer_due.has_passed(now) {
+            &mut Slowness::Asked(mut answer_due) => match answer_due.has_passed(now) {
+                false => self.slowness = Slowness::Asked(answer_due),
+                true => {
                     let holder = self.hosted_by.map_or("the rendezvous".to_owned(), |rank| format!("rank {rank}"));
                     self.say_awaited(Some(format!("{holder}, which does not answer")));
                 }
-            }
+            },
             _ => {}
         }
     }

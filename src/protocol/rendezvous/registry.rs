@@ -197,8 +197,9 @@ impl<I: Clone> Registry<I> {
             Stage::Failed { error, since, had_roster } => {
                 let (error, since, had_roster) = (error.clone(), *since, *had_roster);
                 self.announce(ServerMessage::Failed((&error).into()));
-                let told = self.callers.extract_if(.., |_, caller| matches!(caller, Caller::Attached(_)));
-                self.orders.extend(told.map(|(id, _)| Order::HangUp(id)));
+                let told = self.callers.iter().filter(|(_, caller)| matches!(caller, Caller::Attached(_)));
+                self.orders.extend(told.map(|(&id, _)| Order::HangUp(id)));
+                self.callers.retain(|_, caller| !matches!(caller, Caller::Attached(_)));
                 now >= since + self.linger(&error, had_roster).min(self.terms.timeout) && !self.awaits_visitors(now)
             }
         }
