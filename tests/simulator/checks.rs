@@ -31,6 +31,8 @@ struct Damage {
     aborted: BTreeSet<usize>,
     /// The ranks that have closed or shrunk some communicator.
     withdrawn: BTreeSet<usize>,
+    /// The ranks that make no more calls, and so are in no later list.
+    leaving: BTreeSet<usize>,
     /// When a rank last finished anything.
     progressed_at: Duration,
 }
@@ -49,12 +51,15 @@ pub fn check(scenario: &Scenario, history: &History) -> Result<(), String> {
                 }
             }
             Event::Withdrew { rank } => _ = damage.withdrawn.insert(*rank),
+            Event::Leaving { rank } => {
+                damage.withdrawn.insert(*rank);
+                damage.leaving.insert(*rank);
+            }
             Event::Ended { rank, .. } => _ = damage.lost.insert(*rank),
             Event::Recovered { members, .. } => {
                 damage.progressed_at = *time;
-                if let Some(rank) =
-                    (0..scenario.ranks).find(|rank| !members.contains(rank) && !damage.lost.contains(rank))
-                {
+                let is_healthy = |rank: &usize| !damage.lost.contains(rank) && !damage.leaving.contains(rank);
+                if let Some(rank) = (0..scenario.ranks).filter(is_healthy).find(|rank| !members.contains(rank)) {
                     return Err(format!("a healthy rank was left out: rank {rank} is not in {members:?}"));
                 }
             }

@@ -45,6 +45,10 @@ pub enum Event {
         generation: usize,
         members: Vec<usize>,
     },
+    /// The rank makes no more calls, and is about to drop its communicators.
+    Leaving {
+        rank: usize,
+    },
     /// The rank has dropped its communicators, having run the whole program or not.
     Ended {
         rank: usize,

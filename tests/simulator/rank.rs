@@ -47,7 +47,7 @@ impl Rank {
 
     pub fn live(mut self) {
         let has_finished = self.join().and_then(|()| self.work()).is_ok();
-        self.job.record(Event::Withdrew { rank: self.rank });
+        self.job.record(Event::Leaving { rank: self.rank });
         // A program may exit with its communicators open.
         let is_process = self.job.scenario.joining != Joining::Threads;
         let exits_at_once = is_process && has_finished && self.job.scenario.schedule.seed.is_multiple_of(5);
