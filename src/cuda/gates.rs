@@ -6,14 +6,13 @@
 
 use std::ffi::c_uint;
 use std::mem::offset_of;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::context::Context;
 use super::driver::{BatchMemOp, SUCCESS, call};
 use super::pinned::Pinned;
-use crate::memory::{Segment, SpanMut, Stream};
+use crate::memory::{SpanMut, Stream};
 use crate::{Error, ErrorKind, Result};
 
 #[repr(C, align(128))]
@@ -63,11 +62,9 @@ impl Gates {
     /// The largest page of any system.
     const FLAG_BYTES: usize = 64 << 10;
 
-    /// The error is `Unavailable` if the driver or the device cannot wait for a flag.
-    ///
-    /// # Safety
-    /// A `room` that is given has [`ROOM_BYTES`](Self::ROOM_BYTES), and serves nothing else.
-    pub unsafe fn new(context: &Context, room: Option<Arc<Segment>>) -> Result<Self> {
+    /// `room` has [`ROOM_BYTES`](Self::ROOM_BYTES). The error is `Unavailable` if the driver or the device cannot wait
+    /// for a flag.
+    pub fn new(context: &Context, room: Pinned) -> Result<Self> {
         const CAN_USE_64_BIT_STREAM_MEM_OPS: c_uint = 122;
         let (driver, _entered, mut device, mut is_able) = (context.driver, context.enter()?, 0, 0);
         // SAFETY: each call writes an integer to a local.
@@ -78,8 +75,6 @@ impl Gates {
         let Some(batch) = driver.cuStreamBatchMemOp_v2.filter(|_| is_known && is_able != 0) else {
             return Err(Error::new(ErrorKind::Unavailable, "the driver has no 64-bit stream memory operations"));
         };
-        // SAFETY: the caller's promise.
-        let room = room.map_or_else(|| Pinned::new(Self::ROOM_BYTES), |room| Ok(unsafe { Pinned::of(room) }))?;
         let (flags, mut first_on_device) = (Pinned::new(Self::FLAG_BYTES)?, 0);
         room.pin(context).and_then(|()| flags.pin(context))?;
         let first = flags.span().as_mut_ptr().cast();
@@ -142,6 +137,10 @@ impl Gates {
         gate.reached.store(0, Relaxed);
         // Release: the results, and the lowered flag, come before the stream goes on.
         gate.open.store(1, Release);
+    }
+
+    pub fn is_open_for_good(&self) -> bool {
+        self.gate(0).open_for_good.load(Acquire) != 0
     }
 
     /// From now on no stream waits here.

@@ -26,6 +26,13 @@ pub(crate) unsafe fn copy_with_host(to: SpanMut, from: Span, stream: Stream) -> 
     unsafe { call!(driver, cuMemcpyAsync(to, from, len, stream.0)) }
 }
 
+/// Starts to set every byte of a device span to `value`, in the current context.
+pub(crate) fn fill(span: SpanMut, value: u8, stream: Stream) -> Result<()> {
+    let driver = Driver::get()?;
+    // SAFETY: device spans last until their stream has run its work.
+    unsafe { call!(driver, cuMemsetD8Async(span.address() as u64, value, span.len(), stream.0)) }
+}
+
 /// Device memory of our own. Freeing it waits for the device, so drop it through [`release`](super::release).
 pub(crate) struct DeviceMemory {
     context: Context,

@@ -12,7 +12,6 @@ mod graph;
 mod memory;
 mod pinned;
 mod place;
-mod staging;
 mod stream;
 mod wait;
 
@@ -23,8 +22,8 @@ pub use devices::device_count;
 pub(crate) use driver::{has_driver, probe};
 pub(crate) use gates::{Gates, Signal};
 pub(crate) use graph::{Capture, call_from_stream, ignore_captures, refuse_capture};
-pub(crate) use memory::{DeviceMemory, copy, copy_with_host};
+pub(crate) use memory::{DeviceMemory, copy, copy_with_host, fill};
+pub(crate) use pinned::Pinned;
 pub(crate) use place::{Locator, Place};
-pub(crate) use staging::stager;
 pub(crate) use stream::{Event, Watch, finish};
 pub(crate) use wait::{poll_until, release, within};

@@ -1,39 +1,44 @@
 //! Host memory that a GPU can reach by itself.
 
 use std::cell::OnceCell;
-use std::sync::Arc;
+use std::fs::File;
+use std::io;
 
 use super::context::Context;
 use super::driver::call;
-use crate::memory::{Segment, SpanMut};
+use crate::memory::SpanMut;
+use crate::os::Pages;
 use crate::{Error, Result};
 
 /// Host memory that is page-locked at its first use. It is ours and not the driver's, so that it
 /// stays valid whatever becomes of the context that locked it.
-#[derive(Default)]
-pub(super) struct Pinned {
+pub(crate) struct Pinned {
     /// It shares no page with other memory, which its owner might also lock.
-    memory: Option<Arc<Segment>>,
+    pages: Pages,
     locked_by: OnceCell<Context>,
 }
 
 impl Pinned {
     pub fn new(len: usize) -> Result<Self> {
-        let memory = Segment::new(len).map_err(|cause| Error::system("allocate memory for staging", cause))?;
-        // SAFETY: the memory is new.
-        Ok(unsafe { Self::of(Arc::new(memory)) })
+        Self::of(Pages::new(len))
     }
 
+    /// A mapping of its own of the shared memory in `file`.
+    ///
     /// # Safety
     /// The memory is used only through this value's spans, and by the engine during a call on them.
-    pub unsafe fn of(memory: Arc<Segment>) -> Self {
-        Self { memory: Some(memory), locked_by: OnceCell::new() }
+    pub unsafe fn of_file(file: &File) -> Result<Self> {
+        Self::of(Pages::shared(file))
+    }
+
+    fn of(pages: io::Result<Pages>) -> Result<Self> {
+        let pages = pages.map_err(|cause| Error::system("allocate memory for staging", cause))?;
+        Ok(Self { pages, locked_by: OnceCell::new() })
     }
 
     pub fn span(&self) -> SpanMut<'_> {
         // SAFETY: the memory outlives the borrow, and the constructors keep others from it.
-        let whole = |memory: &Arc<Segment>| unsafe { SpanMut::host(memory.start(), memory.addresses().len()) };
-        self.memory.as_ref().map_or(SpanMut::EMPTY, whole)
+        unsafe { SpanMut::host(self.pages.start(), self.pages.len()) }
     }
 
     /// `context` is current.

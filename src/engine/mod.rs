@@ -25,6 +25,6 @@ pub use bootstrap::UniqueId;
 pub(crate) use bootstrap::{HostFindings, LinkFindings, interfaces, probe_network};
 pub(crate) use control::Control;
 pub(crate) use endpoint::sharing::Registration;
-pub(crate) use endpoint::{Bystanders, Need, Places, Waits, await_stream};
+pub(crate) use endpoint::{Bystanders, Caller, Need, Places, Supply, Waits, block_on, drive_together};
 pub(crate) use rank::Engine;
 pub(crate) use vigil::Vigil;

@@ -118,10 +118,10 @@ impl Plan {
     }
 
     /// Whether `call` sends messages as long as each link takes. Otherwise a rank may need a piece of scratch for every
-    /// peer: to stage device buffers, or to swap blocks in place.
+    /// peer, to swap blocks in place.
     #[inline]
     pub fn fills_links(&self, call: Call) -> bool {
-        !self.is_local && !self.wants_gpu && !call.is(Operation::AllToAll)
+        !self.is_local && !call.is(Operation::AllToAll)
     }
 
     /// The most of its data that a rank copies aside: the windows of a schedule, or one share.

@@ -12,7 +12,7 @@ use super::algorithm;
 use super::bootstrap::{self, Connected, Network, Origin, PeerInfo, Rendezvous, UniqueId};
 use super::control::Control;
 use super::endpoint::sharing::Sharing;
-use super::endpoint::{self, Bystanders, Caller, Endpoint, MakeStager, Pipes, Staging, block_on, drive_together};
+use super::endpoint::{self, Bystanders, Caller, Endpoint, Pipes, Supply, block_on, drive_together};
 use super::hosts::Hosts;
 use super::vigil::Vigil;
 use crate::config::Settings;
@@ -202,11 +202,6 @@ impl Engine {
         self.pipes.waits.clone()
     }
 
-    /// Lets the engine take device spans.
-    pub fn stage_with(&mut self, make_stager: MakeStager) {
-        self.endpoint.get_mut().workspace.make_stager = make_stager;
-    }
-
     /// Counts a call that this rank will never make, though its peers may. Every later task shows the count.
     pub fn abandon_call(&self) {
         // Relaxed: the executor orders this among the calls.
@@ -222,7 +217,7 @@ impl Engine {
         }
     }
 
-    /// Runs one task to its end. Device spans are staged, and their results follow in stream order.
+    /// Runs one task to its end. Its spans are in host memory.
     pub fn run(&self, task: &Task<'_>) -> Result<()> {
         if task.is_point_to_point() {
             return self.run_group(std::slice::from_ref(task), None);
@@ -257,11 +252,18 @@ impl Engine {
     /// Runs the collectives among `tasks` in order, and then all the sends and receives at once. If a task is refused,
     /// none is run.
     pub fn run_group(&self, tasks: &[Task<'_>], bystanders: Option<&dyn Bystanders>) -> Result<()> {
-        self.admit_group(tasks)?;
-        block_on(self.group(self.take_turn_for(tasks, false)?, tasks, Caller::Alone(bystanders)))
+        block_on(self.advance(tasks, Caller::Alone(bystanders), None))
     }
 
-    fn admit_group(&self, tasks: &[Task<'_>]) -> Result<()> {
+    /// Like [`run_group`](Self::run_group), as a part of a longer operation. It is pending only for a cooperative `caller`.
+    pub async fn advance(&self, tasks: &[Task<'_>], caller: Caller<'_>, supply: Option<&dyn Supply>) -> Result<()> {
+        self.admit_group(tasks)?;
+        let turn = self.take_turn_for(tasks, matches!(caller, Caller::Cooperative))?;
+        self.group(turn, tasks, caller, supply).await
+    }
+
+    /// Refuses, before anything is sent, a group that this engine cannot run.
+    pub fn admit_group(&self, tasks: &[Task<'_>]) -> Result<()> {
         tasks.iter().try_for_each(|task| self.admit(task))?;
         operation::sends_to_self(tasks).map(drop)
     }
@@ -276,13 +278,24 @@ impl Engine {
         groups.sort_by_key(|(engine, _)| std::ptr::from_ref(*engine));
         let mut operations: Vec<Pin<Box<dyn Future<Output = _>>>> = Vec::new();
         for (engine, tasks) in groups {
-            operations.push(Box::pin(engine.group(engine.take_turn_for(tasks, true)?, tasks, Caller::Cooperative)));
+            operations.push(Box::pin(engine.group(
+                engine.take_turn_for(tasks, true)?,
+                tasks,
+                Caller::Cooperative,
+                None,
+            )));
         }
         drive_together(operations)
     }
 
     /// A panic in another of a group's communicators drops this unfinished, which fails this one too.
-    async fn group(&self, mut turn: Option<Turn<'_, Endpoint>>, tasks: &[Task<'_>], caller: Caller<'_>) -> Result<()> {
+    async fn group(
+        &self,
+        mut turn: Option<Turn<'_, Endpoint>>,
+        tasks: &[Task<'_>],
+        caller: Caller<'_>,
+        supply: Option<&dyn Supply>,
+    ) -> Result<()> {
         let stamped: Option<Vec<_>> = tasks.iter().map(|task| self.stamped(task).map(|task| *task)).collect();
         let tasks = stamped.as_deref().unwrap_or(tasks);
         let guard = self.panic_guard();
@@ -295,10 +308,8 @@ impl Engine {
                 }
             }
             let Some(first) = tasks.iter().find(|task| task.is_point_to_point()) else { return Ok(()) };
-            // Device spans are staged in the endpoint's memory.
-            turn.take_if(|_| !tasks.iter().any(|task| task.is_point_to_point() && task.on_device()));
-            let staging = turn.as_ref().map(|endpoint| Staging::new(&endpoint.workspace, &self.control, first.stream));
-            let outcome = endpoint::transfer(&self.control, &self.pipes, staging, tasks, caller).await;
+            turn = None;
+            let outcome = endpoint::transfer(&self.control, &self.pipes, supply, tasks, caller).await;
             outcome.map_err(|error| self.control.fail_in(error, Some(first)))
         };
         let outcome = run.await;
@@ -328,9 +339,9 @@ impl Engine {
         Ok(())
     }
 
-    /// Sends and receives of host spans need no turn.
+    /// Sends and receives need no turn.
     fn take_turn_for(&self, tasks: &[Task<'_>], is_cooperative: bool) -> Result<Option<Turn<'_, Endpoint>>> {
-        let turn = match tasks.iter().all(|task| task.is_point_to_point() && !task.on_device()) {
+        let turn = match tasks.iter().all(Task::is_point_to_point) {
             true => self.check().and_then(|()| self.refuse_reentry()).map(|()| None),
             false => self.take_turn(is_cooperative).map(Some),
         };

@@ -24,6 +24,9 @@ const BATCH: usize = 4;
 /// More than a listener holds.
 const MAX_CONNECTIONS: usize = 1 << 16;
 
+/// A window, and the file of this rank's segment in it.
+type Shared = (Registration, Arc<File>);
+
 /// How to send a rank one's file.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -46,6 +49,12 @@ struct Envelope {
 impl Engine {
     /// Every rank calls this, and gets `bytes` of zeros in a window. If any cannot, all get one error, and go on.
     pub fn allocate_window(&self, bytes: usize) -> Result<(Arc<Segment>, Option<Registration>)> {
+        let (segment, window) = self.allocate_window_with_file(bytes)?;
+        Ok((segment, window.map(|(registration, _file)| registration)))
+    }
+
+    /// Like [`allocate_window`](Self::allocate_window), and gives the file in which the peers see the segment.
+    pub fn allocate_window_with_file(&self, bytes: usize) -> Result<(Arc<Segment>, Option<Shared>)> {
         let refusal = |rank: usize, why: std::fmt::Arguments<'_>| {
             Error::of_rank(ErrorKind::System, rank, format_args!("cannot allocate a shared buffer{why}"))
         };
@@ -63,7 +72,7 @@ impl Engine {
             (Ok(segment), None) => {
                 // SAFETY: the memory is new, and no one else has it.
                 let window = unsafe { self.register_window(Some(segment.clone()), true) }?;
-                Ok((segment, window.map(|(registration, _file)| registration)))
+                Ok((segment, window))
             }
             (_, rank) => {
                 let rank = rank.unwrap_or(self.world().rank);
@@ -78,11 +87,7 @@ impl Engine {
     ///
     /// # Safety
     /// As for [`Segment::share`].
-    pub unsafe fn register_window(
-        &self,
-        segment: Option<Arc<Segment>>,
-        is_blank: bool,
-    ) -> Result<Option<(Registration, Arc<File>)>> {
+    pub unsafe fn register_window(&self, segment: Option<Arc<Segment>>, is_blank: bool) -> Result<Option<Shared>> {
         let world = self.world();
         let Plan { hosts, shares_buffers, .. } = self.plan()?;
         // Threads reach each other's memory anyway.

@@ -1,47 +1,112 @@
 //! Cuts long tasks into chunks, each of which is a task that fits a part of the pinned memory.
 //!
-//! Ranks may mix host and device buffers in one call, so where any rank may use gates, all ranks cut alike.
+//! Ranks may mix host and device buffers in one call, so where any rank has a GPU, all ranks cut alike.
 
-use crate::operation::{Blocks, Operation, Pattern, Reduction, Task};
+use crate::engine::{Caller, Engine};
+use crate::memory::SpanMut;
+use crate::operation::{Blocks, Extent, Operation, Pattern, Reduction, Task, Unit};
+use crate::{Op, Result};
 
 /// About how much pinned memory a chunk takes.
 const CHUNK_BYTES: usize = 1 << 20;
-/// Chunks start on whole elements and whole cache lines.
+/// Chunks start on whole cache lines, where that is on whole elements.
 const GRAIN: usize = 128;
 
-/// The chunks of `task` in order, if it has several. Each keeps the whole call's fingerprint.
-pub(super) fn cut<'a, 't>(task: &'t Task<'a>) -> Option<impl Iterator<Item = Task<'a>> + use<'a, 't>> {
-    let (longest, most) = (longest_block(task)?, most_per_block(task));
-    let len = (longest > most).then(|| longest.div_ceil(longest.div_ceil(most)).next_multiple_of(GRAIN))?;
-    Some((0..longest).step_by(len).map(move |offset| chunk(task, offset, len)))
+/// A part of a task. It keeps the whole call's fingerprint.
+#[derive(Clone)]
+pub(super) struct Chunk<'a> {
+    pub task: Task<'a>,
+    pub sequel: Sequel,
 }
 
-/// `tasks`, with each long one replaced by its chunks.
-pub(super) fn cut_all<'a>(tasks: &[Task<'a>]) -> Vec<Task<'a>> {
-    let mut chunks = Vec::with_capacity(tasks.len());
-    for task in tasks {
-        match cut(task) {
-            Some(parts) => chunks.extend(parts),
-            None => chunks.push(task.clone()),
+/// Whether another chunk of the call follows.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Sequel {
+    /// Every rank can tell.
+    Known,
+    /// One does on this rank, which the others have to be told.
+    More,
+    /// None does on this rank, but others may have longer blocks.
+    Last,
+}
+
+impl<'a> Chunk<'a> {
+    pub fn whole(task: &Task<'a>) -> Self {
+        Self { task: task.clone(), sequel: Sequel::Known }
+    }
+
+    /// Runs a chunk whose spans are in host memory.
+    pub async fn run(&self, engine: &Engine, caller: Caller<'_>) -> Result<()> {
+        step(engine, &self.task, caller).await?;
+        if self.sequel == Sequel::Known {
+            return Ok(());
         }
+        while self.goes_on_anywhere(engine, caller).await? && self.sequel == Sequel::Last {
+            step(engine, &part(&self.task, 0, 0), caller).await?;
+        }
+        Ok(())
     }
-    chunks
+
+    async fn goes_on_anywhere(&self, engine: &Engine, caller: Caller<'_>) -> Result<bool> {
+        let mut goes_on = [u8::from(self.sequel == Sequel::More)];
+        let mut vote =
+            Task::in_place(Operation::AllReduce, self.task.world, Unit::of::<u8>(), SpanMut::of(&mut goes_on), 0)?;
+        vote.reduce_with(Reduction::BuiltIn(Op::Max))?;
+        vote.call = vote.call.with_label(self.task.call.label());
+        step(engine, &vote, caller).await?;
+        drop(vote);
+        Ok(goes_on[0] != 0)
+    }
 }
 
-/// `None` if `task` is never cut: the ranks do not all know its length, or it runs the caller's code.
-fn longest_block(task: &Task<'_>) -> Option<usize> {
-    let has_known_length = task.call.count > 0 || task.call.has_hashed_counts();
-    let is_whole_call = task.call.is(task.operation) && has_known_length && !task.call.is_on_nccl();
-    if !is_whole_call || matches!(task.reduction, Reduction::Closure(_) | Reduction::Kernel(_)) {
-        return None;
+/// Runs one task on the engine.
+pub(super) async fn step(engine: &Engine, task: &Task<'_>, caller: Caller<'_>) -> Result<()> {
+    match caller {
+        Caller::Alone(_) => engine.run(task),
+        Caller::Cooperative => engine.advance(std::slice::from_ref(task), caller, None).await,
     }
+}
+
+/// Whether `task` is its own only chunk on every rank.
+#[inline]
+pub(super) fn is_whole(task: &Task<'_>) -> bool {
+    task.call.is_on_nccl() || !is_uneven(task) && longest_block(task) <= most_per_block(task)
+}
+
+/// The chunks of `task`, in order.
+pub(super) fn cut<'a>(task: &Task<'a>) -> Vec<Chunk<'a>> {
+    if is_whole(task) {
+        return vec![Chunk::whole(task)];
+    }
+    let longest = longest_block(task);
+    let most = most_per_block(task);
+    if is_uneven(task) {
+        let chunk = |offset| {
+            let sequel = if offset + most < longest { Sequel::More } else { Sequel::Last };
+            Chunk { task: part(task, offset, most), sequel }
+        };
+        return (0..longest.max(1)).step_by(most).map(chunk).collect();
+    }
+    let even = longest.div_ceil(longest.div_ceil(most)).next_multiple_of(GRAIN);
+    let len = whole_elements(task, even);
+    (0..longest).step_by(len).map(|offset| Chunk { task: part(task, offset, len), sequel: Sequel::Known }).collect()
+}
+
+/// Whether each rank knows only the lengths of its own blocks.
+fn is_uneven(task: &Task<'_>) -> bool {
+    let description = task.operation.describe();
+    description.send == Extent::Listed && description.recv == Extent::Listed
+}
+
+pub(super) fn longest_block(task: &Task<'_>) -> usize {
     if !has_blocks(task) {
-        return Some(task.send.len().max(task.recv.len()));
+        return task.bytes();
     }
-    (0..task.world.ranks).map(|rank| task.blocks(rank)).map(|each| each.send.len().max(each.recv.len())).max()
+    let lengths = (0..task.world.ranks).map(|rank| task.blocks(rank)).map(|each| each.send.len().max(each.recv.len()));
+    lengths.max().unwrap_or(0)
 }
 
-fn has_blocks(task: &Task<'_>) -> bool {
+pub(super) fn has_blocks(task: &Task<'_>) -> bool {
     let description = task.operation.describe();
     description.send.is_per_rank() || description.recv.is_per_rank()
 }
@@ -54,23 +119,31 @@ fn most_per_block(task: &Task<'_>) -> usize {
         _ if has_blocks(task) => CHUNK_BYTES / ranks,
         _ => CHUNK_BYTES,
     };
-    most / GRAIN * GRAIN
+    whole_elements(task, most / GRAIN * GRAIN)
 }
 
-fn chunk<'a>(task: &Task<'a>, offset: usize, len: usize) -> Task<'a> {
-    let part = |Blocks { send, recv }| Blocks { send: send.part(offset, len), recv: recv.part(offset, len) };
-    if !has_blocks(task) {
-        let mut chunk = task.clone();
-        Blocks { send: chunk.send, recv: chunk.recv } = part(Blocks { send: task.send, recv: task.recv });
-        return chunk;
+/// About `len` bytes. The caller's closure takes elements of any size, and never a part of one.
+fn whole_elements(task: &Task<'_>, len: usize) -> usize {
+    let size = if matches!(task.reduction, Reduction::Closure(_)) { task.call.unit().size.max(1) } else { 1 };
+    (len / size).max(1) * size
+}
+
+/// The task that works on `len` bytes from `offset` of each of `task`'s blocks.
+pub(super) fn part<'a>(task: &Task<'a>, offset: usize, len: usize) -> Task<'a> {
+    if !has_blocks(task) || is_uneven(task) {
+        return task.relocated(|send| send.part(offset, len), |recv| recv.part(offset, len));
     }
+    let part = |Blocks { send, recv }| Blocks { send: send.part(offset, len), recv: recv.part(offset, len) };
     let blocks = (0..task.world.ranks).map(|rank| part(task.blocks(rank))).collect();
     let mut chunk = Task::listed(task.world, task.call, blocks);
-    (chunk.stream, chunk.reduction) = (task.stream, task.reduction);
+    chunk.stream = task.stream;
+    chunk.reduction = task.reduction;
     if task.operation.describe().pattern == Pattern::ScatteredReduction {
-        (chunk.operation, chunk.recv) = (Operation::ReduceListed, task.recv.part(offset, len));
+        chunk.operation = Operation::ReduceListed;
+        chunk.recv = task.recv.part(offset, len);
     } else if task.operation == Operation::AllGather {
-        (chunk.operation, chunk.send) = (Operation::AllGatherV, task.send.part(offset, len));
+        chunk.operation = Operation::AllGatherV;
+        chunk.send = task.send.part(offset, len);
     }
     chunk
 }

@@ -1,7 +1,7 @@
 //! Staged calls that are queued in stream order, and return at once.
 //!
 //! The caller puts a call's copies and [gates](Gates) on its stream. A job on the queue's thread waits for the stream
-//! to reach each gate, runs that round on the engine, and opens the gate. A job that fails opens them all for good.
+//! to reach each gate, runs that round on the engine, and opens the gate. After a failure the rounds give all-ones bytes.
 //!
 //! An event keeps a communicator's calls in order across streams. Until a call is captured into a graph, that is the
 //! order in which they were made, so the caller pushes the job. From then on the stream pushes it, by a host function.
@@ -14,10 +14,11 @@ use std::sync::{Arc, Mutex};
 use once_cell::sync::OnceCell;
 
 use super::queue::{Order, Queue};
-use super::schedule::{self, Obstacle, Round};
+use super::schedule::{Obstacle, Schedule};
 use super::staging_area::{SharedRoom, StagingArea};
+use super::stream_wait::await_stream;
 use crate::cuda::{self, Capture, Context, Event};
-use crate::engine::{Engine, await_stream};
+use crate::engine::Engine;
 use crate::memory::{Span, Stream};
 use crate::operation::{self, Call, Task};
 use crate::os::{self, lock};
@@ -39,7 +40,7 @@ pub(super) struct Gated {
 /// A group that can be queued.
 pub(crate) struct Plan {
     call: Call,
-    rounds: Arc<[Round]>,
+    schedule: Arc<Schedule>,
     area: Arc<StagingArea>,
     /// The first carries the work, and the others wait for it.
     streams: Vec<Stream>,
@@ -99,13 +100,13 @@ impl Gated {
         let Some((context, capture)) = place.filter(|(context, _)| context.is_primary()) else {
             return Ok(Err("its stream is not of a primary context"));
         };
-        let rounds = match schedule::rounds(tasks, factors, capture.is_some()) {
-            Ok(rounds) => rounds.into(),
+        let schedule = match Schedule::new(tasks, factors, capture.is_some()) {
+            Ok(schedule) => schedule.into(),
             Err(obstacle) => return Ok(Err(obstacle)),
         };
         Ok(match self.area.get_or_try_init(|| self.make_area(&context))? {
             Some(area) if *area.context() == context => {
-                Ok(Plan { call: tasks[0].call, rounds, area: area.clone(), streams, capture })
+                Ok(Plan { call: tasks[0].call, schedule, area: area.clone(), streams, capture })
             }
             Some(_) => Err("its stream is of another device than that of the communicator's first call"),
             None => Err("the CUDA driver cannot make a stream wait for the host"),
@@ -114,7 +115,8 @@ impl Gated {
 
     fn make_area(&self, context: &Context) -> Result<Option<Arc<StagingArea>>> {
         self.queue.start()?;
-        match StagingArea::new(context, self.shared_room.get().and_then(Option::as_ref)) {
+        match StagingArea::new(context, self.shared_room.get().and_then(Option::as_ref), self.engine.settings().timeout)
+        {
             Err(error) if error.kind() == ErrorKind::Unavailable => Ok(None),
             area => area.map(|area| Some(Arc::new(area))),
         }
@@ -122,7 +124,7 @@ impl Gated {
 
     /// Queues a call. What `then` puts on its streams counts as a part of it. An error fails the communicator.
     pub fn enqueue(self: &Arc<Self>, plan: Plan, then: impl FnOnce() -> Result<()>) -> Result<()> {
-        let Plan { call, rounds, area, streams, capture } = plan;
+        let Plan { call, schedule, area, streams, capture } = plan;
         let mut last_capture = lock(&self.last_capture);
         let attempt = || {
             let _entered = area.context().enter()?;
@@ -131,8 +133,12 @@ impl Gated {
             self.has_graphs.store(last_capture.is_some(), Ordering::Relaxed);
             area.begin(&streams, capture.is_some(), is_same_capture)?;
             // The job comes first, because a stream with much work queued makes its caller wait.
-            self.announce(call, &rounds, &area, streams[0], capture)?;
-            let enqueued = area.enqueue(&rounds, &streams).and_then(|()| then());
+            self.announce(call, &schedule, &area, streams[0], capture)?;
+            let enqueued = area.enqueue(&schedule, &streams).inspect_err(|error| {
+                self.engine.control.fail_in(error.clone(), Some(&call));
+                area.open_for_good();
+            });
+            let enqueued = enqueued.and_then(|()| then());
             enqueued.and(area.end(streams[0], capture.is_some()))
         };
         attempt().map_err(|error| self.engine.control.fail_in(error, Some(&call)))
@@ -141,18 +147,18 @@ impl Gated {
     fn announce(
         self: &Arc<Self>,
         call: Call,
-        rounds: &Arc<[Round]>,
+        schedule: &Arc<Schedule>,
         area: &Arc<StagingArea>,
         stream: Stream,
         capture: Option<Capture>,
     ) -> Result<()> {
         // A graph may outlive the communicator, and must then neither keep it open nor wait for it.
-        let (gated, rounds, area) = (Arc::downgrade(self), rounds.clone(), area.clone());
+        let (gated, schedule, area) = (Arc::downgrade(self), schedule.clone(), area.clone());
         let push = move || {
-            let Some(gated) = gated.upgrade() else { return area.open_for_good() };
-            let (queue, rounds, area) = (gated.queue.clone(), rounds.clone(), area.clone());
+            let Some(gated) = gated.upgrade() else { return area.spoil(schedule.clone(), 0) };
+            let (queue, schedule, area) = (gated.queue.clone(), schedule.clone(), area.clone());
             queue.push(Order::Overtakable, move || {
-                gated.serve(call, &rounds, &area);
+                gated.serve(call, &schedule, &area);
                 None
             });
         };
@@ -163,19 +169,17 @@ impl Gated {
         Ok(())
     }
 
-    fn serve(&self, call: Call, rounds: &[Round], area: &StagingArea) {
-        let (engine, control) = (&*self.engine, &self.engine.control);
-        let run = |tasks: &[Task<'_>]| match tasks {
-            [task] => engine.run(task),
-            _ => Engine::run_together(&mut [(engine, tasks)]),
-        };
-        let attempt = || engine.check().and_then(|()| area.serve(rounds, &|waited| await_stream(control, waited), run));
+    fn serve(&self, call: Call, schedule: &Arc<Schedule>, area: &Arc<StagingArea>) {
+        let engine = &*self.engine;
+        let control = &engine.control;
+        let mut served = 0;
+        let attempt = || engine.check().and_then(|()| area.serve(schedule, engine, &mut served));
         let outcome = catch_unwind(AssertUnwindSafe(attempt));
         if let Err(error) = outcome.unwrap_or_else(|_| Err(control.aborted("it panicked inside a call"))) {
             // Whoever sees the stream go on must find the failure.
             control.fail_in(error, Some(&call));
             self.has_failed.store(true, Ordering::Release);
-            area.open_for_good();
+            area.spoil(schedule.clone(), served);
         }
     }
 

@@ -6,17 +6,21 @@
 //! [step aside](aside).
 
 mod aside;
+mod blocking;
 mod chunks;
+mod conveyor;
 mod gated;
 mod queue;
 mod races;
+mod round;
 mod schedule;
 mod staging_area;
+mod stream_wait;
 
-use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -25,17 +29,19 @@ pub(crate) use aside::Passing;
 pub(crate) use gated::Plan;
 pub(crate) use queue::{Completion, Order, Queue};
 pub(crate) use races::RequestClaim;
+pub(crate) use stream_wait::await_stream;
 
 use self::aside::Asides;
+use self::conveyor::Room;
 use self::gated::Gated;
 use self::races::Claims;
 use self::schedule::Obstacle;
 use crate::config::Settings;
 use crate::cuda::{Capture, Event};
-use crate::engine::{Engine, Vigil};
+use crate::engine::{Caller, Engine, Vigil, block_on, drive_together};
 use crate::memory::Span;
 use crate::operation::{Operation, Task};
-use crate::os;
+use crate::os::{self, Exclusive};
 use crate::{Result, cuda};
 
 /// How far the host may run ahead of the jobs that it need not wait for.
@@ -46,7 +52,10 @@ pub(crate) struct Executor {
     pub queue: Queue,
     gated: Arc<Gated>,
     pub engine: Arc<Engine>,
-    /// Whether calls may be gated, and so long tasks are cut into chunks. It is the same on every rank.
+    /// Made at the first blocking call on device buffers.
+    room: Exclusive<Option<Room>>,
+    /// Whether any rank has a GPU, and so long tasks are cut into chunks. This and the next are the same on every rank.
+    has_gpu: AtomicBool,
     may_gate: AtomicBool,
     /// Why the first staged call that held its thread did so.
     pub blocking_reason: OnceLock<Obstacle>,
@@ -55,14 +64,15 @@ pub(crate) struct Executor {
 }
 
 impl Executor {
-    pub fn new(mut engine: Engine, queue: Queue) -> Self {
-        engine.stage_with(cuda::stager);
+    pub fn new(engine: Engine, queue: Queue) -> Self {
         let engine = Arc::new(engine);
         let gated = Gated::new(queue.clone(), engine.clone());
         Self {
             queue,
             gated,
             engine,
+            room: Exclusive::default(),
+            has_gpu: AtomicBool::new(false),
             may_gate: AtomicBool::new(false),
             blocking_reason: OnceLock::new(),
             claims: Claims::default(),
@@ -79,15 +89,30 @@ impl Executor {
         let has_gpu = self.engine.settings().device.is_some() && cuda::has_driver();
         let ranks = self.engine.all_gather(Operation::Join, [process_identity(), has_gpu.into()])?;
         let processes = BTreeSet::from_iter(ranks.iter().map(|[process, _]| process));
-        if processes.len() < ranks.len() || ranks.iter().all(|&[_, has_gpu]| has_gpu == 0) {
+        if ranks.iter().all(|&[_, has_gpu]| has_gpu == 0) {
+            return Ok(());
+        }
+        self.expect_device_buffers();
+        if processes.len() < ranks.len() {
             return Ok(());
         }
         self.allow_gates();
         self.gated.share_room()
     }
 
+    /// Has long tasks cut into chunks. Every rank calls this, or none.
+    pub fn expect_device_buffers(&self) {
+        self.has_gpu.store(true, Ordering::Relaxed);
+    }
+
+    #[inline(always)]
+    fn has_gpu(&self) -> bool {
+        self.has_gpu.load(Ordering::Relaxed)
+    }
+
     /// Allows gates for ranks of which no two share both a process and a GPU.
     pub fn allow_gates(&self) {
+        self.expect_device_buffers();
         self.may_gate.store(true, Ordering::Relaxed);
     }
 
@@ -126,7 +151,7 @@ impl Executor {
         });
     }
 
-    /// Runs one task on the CPU engine, as a step of a [call](Self::call).
+    /// Runs one task on host buffers, as a step of a [call](Self::call).
     #[inline(always)]
     pub fn run(&self, task: &Task<'_>) -> Result<()> {
         if task.is_point_to_point() {
@@ -134,24 +159,24 @@ impl Executor {
         }
         self.catch_up()?;
         self.await_memory_of(std::slice::from_ref(task))?;
-        if self.may_gate() { self.run_in_chunks(task) } else { self.engine.run(task) }
+        if self.has_gpu() { self.run_beside_gpus(task) } else { self.engine.run(task) }
     }
 
     #[inline(never)]
-    fn run_in_chunks(&self, task: &Task<'_>) -> Result<()> {
-        match chunks::cut(task) {
-            None => self.engine.run(task),
-            Some(mut chunks) => chunks.try_for_each(|chunk| self.engine.run(&chunk)),
+    fn run_beside_gpus(&self, task: &Task<'_>) -> Result<()> {
+        if chunks::is_whole(task) {
+            return self.engine.run(task);
         }
+        block_on(self.advance(std::slice::from_ref(task), Caller::Alone(None)))
     }
 
-    /// Like [`run`](Self::run), for a group.
+    /// Like [`run`](Self::run), for a group on any buffers.
     pub fn run_group(&self, tasks: &[Task<'_>]) -> Result<()> {
         if !(self.is_aside() && tasks.iter().all(Task::is_point_to_point)) {
             self.catch_up()?;
         }
         self.await_memory_of(tasks)?;
-        self.engine.run_group(&self.in_chunks(tasks), Some(self))
+        block_on(self.advance(tasks, Caller::Alone(Some(self))))
     }
 
     /// Advances a group on several communicators at once. Their queues have no strict job, or are
@@ -163,12 +188,18 @@ impl Executor {
             executor.await_memory_of(tasks)?;
             executor.await_jobs(|timeout| executor.queue.drain_overtakable_within(timeout))?;
         }
-        let cut: Vec<_> = groups.iter().map(|&(executor, tasks)| (executor, executor.in_chunks(tasks))).collect();
-        Engine::run_together(&mut Vec::from_iter(cut.iter().map(|(executor, tasks)| (&*executor.engine, &**tasks))))
-    }
-
-    fn in_chunks<'a, 't>(&self, tasks: &'t [Task<'a>]) -> Cow<'t, [Task<'a>]> {
-        if self.may_gate() { chunks::cut_all(tasks).into() } else { tasks.into() }
+        if let [(executor, tasks)] = groups {
+            return block_on(executor.advance(tasks, Caller::Alone(None)));
+        }
+        groups.iter().try_for_each(|(executor, tasks)| executor.engine.admit_group(tasks))?;
+        // Threads take endpoints in one order, so that two groups cannot each hold what the other needs.
+        let mut groups = groups.to_vec();
+        groups.sort_by_key(|(executor, _)| Arc::as_ptr(&executor.engine));
+        let mut operations: Vec<Pin<Box<dyn Future<Output = _>>>> = Vec::new();
+        for (executor, tasks) in groups {
+            operations.push(Box::pin(executor.advance(tasks, Caller::Cooperative)));
+        }
+        drive_together(operations)
     }
 
     /// Queues a group on device buffers in the order of its streams, or if it cannot, runs it here.

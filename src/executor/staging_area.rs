@@ -1,16 +1,20 @@
 //! A communicator's gates and pinned memory, and the two sides of a call's rounds: the stream's and the host's.
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::schedule::Round;
-use crate::Result;
-use crate::cuda::{self, Context, Event, Gates, Signal};
-use crate::engine::{Engine, Registration};
-use crate::memory::{Patience, Segment, Stream};
-use crate::operation::Task;
+use super::queue::{Order, Queue};
+use super::round::Round;
+use super::schedule::Schedule;
+use super::stream_wait::await_stream;
+use crate::cuda::{self, Context, Event, Gates, Pinned, Signal};
+use crate::engine::{Caller, Engine, Registration, block_on};
+use crate::memory::{Segment, SpanMut, Stream};
+use crate::{Error, ErrorKind, Result};
 
 /// Jobs and graphs share it, and any thread may drop it.
 pub(super) struct StagingArea(ManuallyDrop<Resources>);
@@ -22,19 +26,25 @@ pub(super) struct Resources {
     last_captured: Event,
     /// Joins the streams of a group.
     link: Event,
+    /// The room as the engine knows it, if it is shared. A failure detaches that mapping, and never the gates' own.
+    shared_room: Option<Arc<Segment>>,
+    /// Lets streams through the gates of calls that have failed.
+    aftermath: Queue,
+    timeout: Duration,
 }
 
 /// Staging memory that the other ranks can reach, so that the engine works on the streams' copies where they are.
 pub(super) struct SharedRoom {
     memory: Arc<Segment>,
+    file: Arc<File>,
     _window: Registration,
 }
 
 impl SharedRoom {
     /// Every rank calls this. `None` on all if the ranks cannot share memory, or are short of it.
     pub fn allocate(engine: &Engine) -> Result<Option<Self>> {
-        match engine.allocate_window(Gates::ROOM_BYTES) {
-            Ok((memory, window)) => Ok(window.map(|_window| Self { memory, _window })),
+        match engine.allocate_window_with_file(Gates::ROOM_BYTES) {
+            Ok((memory, window)) => Ok(window.map(|(_window, file)| Self { memory, file, _window })),
             Err(_) => engine.check_so_far().map(|()| None),
         }
     }
@@ -42,12 +52,24 @@ impl SharedRoom {
 
 impl StagingArea {
     /// The error is `Unavailable` if the driver has no gates.
-    pub fn new(context: &Context, room: Option<&SharedRoom>) -> Result<Self> {
+    pub fn new(context: &Context, room: Option<&SharedRoom>, timeout: Duration) -> Result<Self> {
         let (_ignoring, event) = (cuda::ignore_captures(), || Event::new(context));
         let (last_call, last_captured, link) = (Arc::new(event()?), event()?, event()?);
         // SAFETY: a shared room is made for this, and a communicator has one staging area.
-        let gates = unsafe { Gates::new(context, room.map(|room| room.memory.clone())) }?;
-        Ok(Self(ManuallyDrop::new(Resources { gates, last_call, last_captured, link })))
+        let pinned =
+            room.map_or_else(|| Pinned::new(Gates::ROOM_BYTES), |room| unsafe { Pinned::of_file(&room.file) })?;
+        let gates = Gates::new(context, pinned)?;
+        let shared_room = room.map(|room| room.memory.clone());
+        let aftermath = Queue::new();
+        Ok(Self(ManuallyDrop::new(Resources {
+            gates,
+            last_call,
+            last_captured,
+            link,
+            shared_room,
+            aftermath,
+            timeout,
+        })))
     }
 
     pub fn context(&self) -> &Context {
@@ -73,25 +95,24 @@ impl StagingArea {
 
     /// Puts the copies and gates on the first of `streams`, and has the others wait for them. Loads run as far
     /// ahead as they can, so that the engine has its next round when it ends one.
-    pub fn enqueue(&self, rounds: &[Round], streams: &[Stream]) -> Result<()> {
+    pub fn enqueue(&self, schedule: &Schedule, streams: &[Stream]) -> Result<()> {
+        let rounds = &schedule.rounds;
+        let stream = streams[0];
         // SAFETY: only the stream's copies use it here.
-        let (stream, pinned) = (streams[0], unsafe { self.gates.room() });
-        // SAFETY: the pinned memory is freed only after the last call.
-        let copy = |to, from| unsafe { cuda::copy_with_host(to, from, stream) };
-        let (mut loaded, mut reached) = (0, None);
+        let pinned = unsafe { self.gates.room() };
+        let mut loaded = 0;
+        let mut reached = None;
         for (number, round) in rounds.iter().enumerate() {
-            let may_load = |loaded: usize| {
-                let next = rounds.get(loaded).filter(|_| loaded < number + Gates::COUNT);
-                next.filter(|next| !rounds[number..loaded].iter().any(|earlier| next.depends_on(earlier)))
-            };
-            while let Some(next) = may_load(loaded) {
+            while Round::may_load(rounds, number, loaded) {
                 self.gates.enqueue(stream, reached.into_iter())?;
-                next.loads.iter().map(|load| next.ends(load, pinned)).try_for_each(|(from, to)| copy(to, *from))?;
+                // SAFETY: the pinned memory is freed only after the last call.
+                unsafe { rounds[loaded].load(pinned, stream) }?;
                 reached = Some(Signal::Reach(loaded));
                 loaded += 1;
             }
             self.gates.enqueue(stream, reached.take().into_iter().chain([Signal::Pass(number)]))?;
-            round.stores.iter().map(|store| round.ends(store, pinned)).try_for_each(|(to, from)| copy(to, *from))?;
+            // SAFETY: as above.
+            unsafe { round.store(pinned, stream) }?;
         }
         if streams.len() > 1 {
             self.link.record(stream)?;
@@ -107,18 +128,50 @@ impl StagingArea {
         self.last_captured.record(stream)
     }
 
-    /// Has `run` do each round as the stream reaches it. This never calls the driver.
-    pub fn serve(&self, rounds: &[Round], patience: Patience, run: impl Fn(&[Task]) -> Result<()>) -> Result<()> {
-        for (number, round) in rounds.iter().enumerate() {
-            cuda::poll_until(patience, || Ok(self.gates.is_reached(number)))?;
-            // SAFETY: the stream leaves this round's room alone until its gate opens.
-            run(&round.tasks(unsafe { self.gates.room() }))?;
+    /// Runs each round as the stream reaches it, and counts them in `served`. This never calls the driver.
+    pub fn serve(&self, schedule: &Schedule, engine: &Engine, served: &mut usize) -> Result<()> {
+        // SAFETY: the stream leaves a round's part of the room alone until its gate opens.
+        let room = unsafe {
+            let whole = |room: &Arc<Segment>| SpanMut::host(room.start(), room.addresses().len());
+            self.shared_room.as_ref().map_or(self.gates.room(), whole)
+        };
+        for (number, round) in schedule.rounds.iter().enumerate() {
+            cuda::poll_until(&|waited| await_stream(&engine.control, waited), || Ok(self.gates.is_reached(number)))?;
+            block_on(round.run(engine, room, Caller::Alone(None)))?;
+            self.gates.open(number);
+            *served += 1;
+        }
+        Ok(())
+    }
+
+    /// Has the stream store all-ones bytes in the rounds after the `served` ones. It returns at once, though the stream
+    /// may have other work to do first. No round may be served after this.
+    pub fn spoil(self: &Arc<Self>, schedule: Arc<Schedule>, served: usize) {
+        if self.aftermath.start().is_err() {
+            return self.open_for_good();
+        }
+        let area = self.clone();
+        self.aftermath.push(Order::Strict, move || {
+            area.spoil_rounds(&schedule, served).unwrap_or_else(|_| area.open_for_good());
+            None
+        });
+    }
+
+    fn spoil_rounds(&self, schedule: &Schedule, served: usize) -> Result<()> {
+        let patience = cuda::within(self.timeout, || Error::new(ErrorKind::Timeout, "the stream is stuck"));
+        for (number, round) in schedule.rounds.iter().enumerate().skip(served) {
+            cuda::poll_until(&patience, || Ok(self.gates.is_open_for_good() || self.gates.is_reached(number)))?;
+            if self.gates.is_open_for_good() {
+                break;
+            }
+            // SAFETY: as in `serve`. A peer that still reads the room fails, since this rank never ends the call.
+            round.spoil(unsafe { self.gates.room() });
             self.gates.open(number);
         }
         Ok(())
     }
 
-    /// Only for when no round is being served, or ever will be.
+    /// For when the stream's work may not be what the rounds say, or the stream never comes.
     pub fn open_for_good(&self) {
         self.gates.open_for_good();
     }

@@ -11,7 +11,7 @@ mod region;
 mod scratch;
 mod segment;
 mod span;
-mod stager;
+mod stream;
 pub(crate) mod streaming;
 
 pub(crate) use demand::Demand;
@@ -20,4 +20,4 @@ pub(crate) use region::Region;
 pub(crate) use scratch::{ALIGNMENT, Scratch};
 pub(crate) use segment::{Attachment, PeerSegment, Segment};
 pub use span::{Span, SpanMut};
-pub(crate) use stager::{Patience, Stager, Stream};
+pub(crate) use stream::{Patience, Stream};

@@ -261,26 +261,51 @@ impl<'a> Task<'a> {
         self.uneven.iter().flat_map(|uneven| uneven.blocks.iter().copied()).chain(whole)
     }
 
-    /// The same task on other memory, which `input` and `output` give for each span. `None` if it runs the caller's code.
+    /// The parts of its output that the task changes. A block that is sent to where it already lies is not one.
+    pub fn results(&self) -> impl Iterator<Item = SpanMut<'a>> {
+        let moves = matches!(self.operation.describe().pattern, Pattern::Movement | Pattern::Replication);
+        let sources = if moves { 0..self.world.ranks } else { 0..0 };
+        let own = self.world.rank;
+        let changed = sources.filter(move |&rank| rank != own || self.blocks(own).send != *self.blocks(own).recv);
+        let moved = changed.map(|rank| self.blocks(rank).recv);
+        moved.chain((!moves).then_some(self.recv)).filter(|result| !result.is_empty())
+    }
+
+    /// The same task on other memory, which `input` and `output` give for each span.
+    pub fn relocated(&self, input: impl Fn(Span<'a>) -> Span<'a>, output: impl Fn(SpanMut<'a>) -> SpanMut<'a>) -> Self {
+        self.rebuilt(input, output, self.reduction)
+    }
+
+    /// Like [`relocated`](Self::relocated), on memory that lasts longer. `None` if the task runs the caller's code.
     pub fn with_spans<'b>(
         &self,
         input: impl Fn(Span<'a>) -> Span<'b>,
         output: impl Fn(SpanMut<'a>) -> SpanMut<'b>,
     ) -> Option<Task<'b>> {
-        let moved = |&Blocks { send, recv }: &Blocks<'a>| Blocks { send: input(send), recv: output(recv) };
-        let whole = moved(&Blocks { send: self.send, recv: self.recv });
-        let mut task = Task::unchecked(self.operation, self.call, self.world, whole, self.root);
-        task.stream = self.stream;
-        task.reduction = match self.reduction {
+        let reduction = match self.reduction {
             Reduction::None => Reduction::None,
             Reduction::BuiltIn(op) => Reduction::BuiltIn(op),
             Reduction::PreMulSum(factor) => Reduction::PreMulSum(factor),
             Reduction::Closure(_) | Reduction::Kernel(_) => return None,
         };
-        Some(match &self.uneven {
+        Some(self.rebuilt(input, output, reduction))
+    }
+
+    fn rebuilt<'b>(
+        &self,
+        input: impl Fn(Span<'a>) -> Span<'b>,
+        output: impl Fn(SpanMut<'a>) -> SpanMut<'b>,
+        reduction: Reduction<'b>,
+    ) -> Task<'b> {
+        let moved = |&Blocks { send, recv }: &Blocks<'a>| Blocks { send: input(send), recv: output(recv) };
+        let whole = moved(&Blocks { send: self.send, recv: self.recv });
+        let mut task = Task::unchecked(self.operation, self.call, self.world, whole, self.root);
+        task.stream = self.stream;
+        task.reduction = reduction;
+        match &self.uneven {
             Some(uneven) => task.with_uneven(uneven.blocks.iter().map(moved).collect(), uneven.pair_counts.clone()),
             None => task,
-        })
+        }
     }
 
     /// Whether this has device buffers, and uses no host memory.

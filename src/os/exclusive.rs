@@ -48,10 +48,6 @@ impl<T> Exclusive<T> {
         Self { value: UnsafeCell::new(value), holder, waiters, sleep, released }
     }
 
-    pub fn get_mut(&mut self) -> &mut T {
-        self.value.get_mut()
-    }
-
     #[inline]
     pub fn refuse_reentry(&self) -> Result<()> {
         // Relaxed: only this thread ever stores its own token.

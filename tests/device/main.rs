@@ -11,6 +11,7 @@ mod faults;
 mod graphs;
 mod kernel;
 mod queued;
+mod staging;
 mod unruly;
 
 use std::sync::Arc;

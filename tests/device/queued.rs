@@ -106,6 +106,8 @@ fn a_failure_frees_a_stream_with_calls_queued(rig: Rig) {
     let (case, kind, culprit, words) = CASES.into_iter().find(|each| each.0 == env::var("CASE").unwrap()).unwrap();
     let mut buffers = [5, LONG, 5].map(|len| flags(&stream, place.rank, len));
     assert_sums(&comm, &stream);
+    // An abort must not reach a peer that is still in that call.
+    comm.barrier().unwrap();
     if place.rank == 1 {
         idle();
         match case {

@@ -79,6 +79,7 @@ entry_points! {
     cuMemHostGetDevicePointer_v2(*mut u64, *mut c_void, c_uint);
     cuMemHostUnregister(*mut c_void);
     cuMemcpyAsync(u64, u64, usize, Handle);
+    cuMemsetD8Async(u64, u8, usize, Handle);
     cuPointerGetAttributes(c_uint, *const c_uint, *mut *mut c_void, u64);
 }
 

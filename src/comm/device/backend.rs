@@ -72,7 +72,7 @@ impl Device {
                 Err(Obstacle(_, reason)) => (None, reason),
             };
         match &session {
-            Some(session) if session.abilities.shares_a_context => {}
+            Some(session) if session.abilities.shares_a_context => executor.expect_device_buffers(),
             Some(_) => executor.allow_gates(),
             None => executor.agree_on_gates()?,
         }

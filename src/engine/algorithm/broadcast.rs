@@ -47,7 +47,8 @@ async fn pass_on<'a>(
             own.copy_from(*neighbours.output(&neighbours.enter()?, parent, &own.range_in(*task.recv))?);
         }
     }
-    exchange.memory.copy(recv, source)
+    recv.copy_from(source);
+    Ok(())
 }
 
 /// The parent and the children of `rank`, if each host passes the data to `fan_out` others, which is 1 or 2.

@@ -33,7 +33,7 @@ pub async fn flat<'a>(
     let mut offset = 0;
     loop {
         let (input, output) = (buffers.send.part(offset, piece), buffers.recv.part(offset, piece));
-        let own = fold.operand(exchange, world.rank, input, buffers.send.part(offset + piece, piece))?;
+        let own = fold.operand(exchange, world.rank, input);
         for peer in world.peers() {
             lend(exchange, peer, call, if targets.include(peer) { own } else { Span::EMPTY }, offset == 0);
         }
@@ -51,8 +51,7 @@ pub async fn reduce_scatter<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>, fo
     let longest = (0..exchange.world.ranks).map(|rank| block(rank).len()).max().unwrap_or(0);
     let piece = exchange.plan.even_piece(longest, fold.size);
     for offset in (0..longest.max(1)).step_by(piece) {
-        let pieces = |rank| (block(rank).part(offset, piece), block(rank).part(offset + piece, piece));
-        let own = hand_out(exchange, call, fold, pieces, offset == 0)?;
+        let own = hand_out(exchange, call, fold, |rank| block(rank).part(offset, piece), offset == 0);
         fold_step(exchange, call, fold, own, recv.part(offset, piece), offset == 0).await?;
     }
     Ok(())
@@ -73,16 +72,15 @@ pub async fn shares<'a>(
     for offset in (0..len).step_by(share * world.ranks) {
         let input = |rank: usize| buffers.send.part(offset + rank * share, share);
         let output = |rank: usize| buffers.recv.part(offset + rank * share, share);
-        let pieces = |rank| (input(rank), input(rank + world.ranks));
-        let own = hand_out(exchange, call, fold, pieces, offset == 0)?;
-        let room = match targets.include(world.rank) {
+        let own = hand_out(exchange, call, fold, input, offset == 0);
+        let result = match targets.include(world.rank) {
             true => output(world.rank),
-            false => exchange.memory.scratch.work.take(own.len()),
+            false => exchange.scratch.work.take(own.len()),
         };
-        let result = fold_step(exchange, call, fold, own, room, offset == 0).await?;
+        fold_step(exchange, call, fold, own, result, offset == 0).await?;
         for peer in world.peers() {
             if targets.include(peer) && !result.is_empty() {
-                exchange.send(peer, call, result);
+                exchange.send(peer, call, *result);
             }
             if !output(peer).is_empty() {
                 exchange.receive(peer, call, output(peer));
@@ -94,21 +92,18 @@ pub async fn shares<'a>(
 }
 
 /// Lends each peer its piece of this rank's input, and returns this rank's own.
-/// `pieces` gives a rank's piece and the one after it.
 fn hand_out<'a>(
     exchange: &mut Exchange<'a>,
     call: Call,
     fold: &Fold<'_>,
-    pieces: impl Fn(usize) -> (Span<'a>, Span<'a>),
+    piece: impl Fn(usize) -> Span<'a>,
     is_first: bool,
-) -> Result<Span<'a>> {
+) -> Span<'a> {
     for peer in exchange.world.peers() {
-        let (piece, next) = pieces(peer);
-        let operand = fold.operand(exchange, peer, piece, next)?;
+        let operand = fold.operand(exchange, peer, piece(peer));
         lend(exchange, peer, call, operand, is_first);
     }
-    let (piece, next) = pieces(exchange.world.rank);
-    fold.operand(exchange, exchange.world.rank, piece, next)
+    fold.operand(exchange, exchange.world.rank, piece(exchange.world.rank))
 }
 
 /// In a call's first step even an empty message is sent, to show the call to the peer.
@@ -120,7 +115,6 @@ fn lend<'a>(exchange: &mut Exchange<'a>, peer: usize, call: Call, data: Span<'a>
 }
 
 /// Runs the listed sends, and folds `own` and an operand from every peer into `output`.
-/// Returns the result in host memory.
 #[inline]
 async fn fold_step<'a>(
     exchange: &mut Exchange<'a>,
@@ -129,7 +123,7 @@ async fn fold_step<'a>(
     own: Span<'a>,
     output: SpanMut<'a>,
     is_first: bool,
-) -> Result<Span<'a>> {
+) -> Result<()> {
     let world = exchange.world;
     if is_first || !output.is_empty() {
         for peer in (0..world.ranks).filter(|&peer| peer != world.rank) {
@@ -137,13 +131,12 @@ async fn fold_step<'a>(
         }
     }
     exchange.complete().await?;
-    let result = exchange.memory.room_for_result(output, own)?;
-    if !result.is_empty() {
-        exchange.wake_peers_before(result.len());
+    if !output.is_empty() {
+        exchange.wake_peers_before(output.len());
         let operand = |rank| if rank == world.rank { own } else { exchange.loan_from(rank) };
-        fold.run_on(exchange.memory.scratch, result, world.ranks, &operand)?;
-        fold.conclude(result, world.ranks);
+        fold.run_on(exchange.scratch, output, world.ranks, &operand)?;
+        fold.conclude(output, world.ranks);
     }
     exchange.finish();
-    exchange.memory.store_result(output, result).map(|()| *result)
+    Ok(())
 }

@@ -70,22 +70,15 @@ impl<'a> Fold<'a> {
         if self.size.is_power_of_two() { bytes & !(self.size - 1) } else { bytes - bytes % self.size }
     }
 
-    /// A piece of this rank's input as an operand: in host memory, and multiplied by any factor.
+    /// A piece of this rank's input as an operand for `rank`, multiplied by any factor.
     #[inline]
-    pub fn operand<'e>(
-        &self,
-        exchange: &mut Exchange<'e>,
-        track: usize,
-        piece: Span<'e>,
-        next: Span,
-    ) -> Result<Span<'e>> {
-        let input = exchange.memory.load(track, piece, next)?;
+    pub fn operand<'e>(&self, exchange: &Exchange<'e>, rank: usize, input: Span<'e>) -> Span<'e> {
         if self.factor.is_none() {
-            return Ok(input);
+            return input;
         }
-        let scaled = exchange.memory.scratch.operands.span().part(track * exchange.plan.piece(), input.len());
+        let scaled = exchange.scratch.operands.span().part(rank * exchange.plan.piece(), input.len());
         self.prepare(scaled, input);
-        Ok(*scaled)
+        *scaled
     }
 
     /// Whether inputs are operands as they are, and only our own kernels read them.
@@ -95,16 +88,6 @@ impl<'a> Fold<'a> {
 
     pub fn scales(&self) -> bool {
         self.factor.is_some()
-    }
-
-    /// Like [`prepare`](Self::prepare), from an input that may be on a device.
-    pub fn load<'e>(&self, exchange: &Exchange<'e>, operand: SpanMut<'e>, mut input: Span<'e>) -> Result<()> {
-        if input.on_device() {
-            exchange.memory.copy(operand, input)?;
-            input = *operand;
-        }
-        self.prepare(operand, input);
-        Ok(())
     }
 
     /// Copies `input` to `operand`, multiplied by any factor.

@@ -34,7 +34,7 @@ use crate::operation::{Blocks, Pattern, Task};
 #[inline]
 pub async fn collective(endpoint: &mut Endpoint, task: &Task<'_>) -> Result<()> {
     let may_skip_copies = zero_copy::is_worth_trying(endpoint, task);
-    let exchange = &mut Exchange::new(endpoint, task.stream);
+    let exchange = &mut Exchange::new(endpoint);
     if may_skip_copies && zero_copy::try_run(exchange, task).await? {
         return Ok(());
     }

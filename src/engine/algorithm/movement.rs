@@ -27,5 +27,8 @@ pub async fn direct<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>, left_out: 
     }
     exchange.step().await?;
     let Blocks { send, recv } = blocks(world.rank);
-    if send.is_empty() { Ok(()) } else { exchange.memory.copy(recv, send) }
+    if !send.is_empty() {
+        recv.copy_from(send);
+    }
+    Ok(())
 }

@@ -30,8 +30,7 @@ impl<'a> Neighbours<'a> {
         task: &'a Task<'e>,
         exposure: &'a Exposure<'a>,
     ) -> Result<Self> {
-        let own = [Side::Send, Side::Recv]
-            .map(|side| if task.on_device() { Location::default() } else { exposure.location(side) });
+        let own = [Side::Send, Side::Recv].map(|side| exposure.location(side));
         Ok(Self { exposure, task, locations: all_gather(exchange, task.call, own).await? })
     }
 
@@ -133,7 +132,7 @@ pub async fn all_gather<'a, T: Pod>(exchange: &mut Exchange<'a>, call: Call, own
     let (rank, size) = (exchange.world.rank, size_of::<T>());
     let members = exchange.schedules.topology.neighbours(rank);
     let place = World { rank: members.partition_point(|&other| other < rank), ranks: members.len() };
-    let values = exchange.memory.scratch.locations.take(place.ranks * size);
+    let values = exchange.scratch.locations.take(place.ranks * size);
     values.part(0, size).copy_from(Span::of(&[own]));
     let list = |exchange: &mut Exchange<'a>, step: usize, count: usize| {
         exchange.send(members[place.after(place.ranks - step)], call, *values.part(0, count * size));

@@ -20,7 +20,7 @@ const STREAMED_STRIDE: usize = 32 << 10;
 /// Runs `task` to its end if it is one of these, and otherwise leaves it untouched.
 #[inline(always)]
 pub fn try_pair(endpoint: &mut Endpoint, task: &Task<'_>) -> Option<Result<()>> {
-    if task.world.ranks != 2 || task.on_device() || !endpoint.peers.trades_with(1 - task.world.rank) {
+    if task.world.ranks != 2 || !endpoint.peers.trades_with(1 - task.world.rank) {
         return None;
     }
     match (task.operation, &task.reduction) {

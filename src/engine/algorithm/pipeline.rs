@@ -39,7 +39,7 @@ pub async fn run<'a>(
         if let Some(window) = window(0) {
             pipeline.windows.open(window);
             if shortcuts[Side::Send as usize].is_none() {
-                pipeline.windows.load(exchange, fold, window)?;
+                pipeline.windows.load(fold, window);
             }
         }
         for stage in schedule.stages.iter().rev() {
@@ -54,7 +54,7 @@ pub async fn run<'a>(
         exchange.finish();
         let stored = window(schedule.areas[schedule.output.0].ticks.1);
         if let Some(window) = stored.filter(|_| shortcuts[Side::Recv as usize].is_none()) {
-            pipeline.windows.store(exchange, window)?;
+            pipeline.windows.store(window);
         }
     }
     Ok(true)
@@ -164,7 +164,7 @@ impl<'a> Pipeline<'a, '_> {
             };
             *found = (operand.depth, data);
         }
-        self.fold.run(exchange.memory.scratch, out, stage.operands.len(), &|index| operands[index])?;
+        self.fold.run(exchange.scratch, out, stage.operands.len(), &|index| operands[index])?;
         if target.is_result {
             self.fold.conclude(out, exchange.world.ranks);
         }

@@ -12,9 +12,9 @@ pub async fn all_to_all<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>) -> Res
     // A row has a block for each rank, host by host. This rank's own row comes first.
     let (row, all) = (task.world.ranks * block, || topology.members.iter().flatten().enumerate());
     let table = neighbours.len() * row;
-    let scratch = exchange.memory.scratch.work.take(2 * table);
+    let scratch = exchange.scratch.work.take(2 * table);
     let (rows, spare) = (scratch.part(0, table), scratch.part(table, table));
-    all().try_for_each(|(at, &to)| exchange.memory.copy(rows.part(at * block, block), task.blocks(to).send))?;
+    all().for_each(|(at, &to)| rows.part(at * block, block).copy_from(task.blocks(to).send));
 
     greet(exchange, call, 0, None);
     if rank != neighbours[0] {
@@ -58,5 +58,6 @@ pub async fn all_to_all<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>) -> Res
         exchange.step().await?;
         rows.part(0, row).copy_from(*spare.part(0, row));
     }
-    all().try_for_each(|(at, &from)| exchange.memory.copy(task.blocks(from).recv, *rows.part(at * block, block)))
+    all().for_each(|(at, &from)| task.blocks(from).recv.copy_from(*rows.part(at * block, block)));
+    Ok(())
 }

@@ -18,10 +18,10 @@ pub async fn scan<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>) -> Result<()
     agree(exchange, call).await?;
     let piece = fold.whole(exchange.plan.piece());
     for offset in (0..send.len()).step_by(piece) {
-        let (input, output) = (send.part(offset, piece), recv.part(offset, piece));
-        let total = exchange.memory.scratch.work.take(input.len());
-        total.copy_from(fold.operand(exchange, world.rank, input, send.part(offset + piece, piece))?);
-        let prefix = exchange.memory.room(world.rank, output)?;
+        let input = send.part(offset, piece);
+        let total = exchange.scratch.work.take(input.len());
+        total.copy_from(fold.operand(exchange, world.rank, input));
+        let prefix = recv.part(offset, piece);
         let mut has_prefix = task.operation == Operation::Scan;
         if has_prefix {
             prefix.copy_from(*total);
@@ -56,7 +56,6 @@ pub async fn scan<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>) -> Result<()
             let fill = |at| prefix.part(at, fold.size).copy_from(Span::of(&element[..fold.size]));
             (0..prefix.len()).step_by(fold.size).for_each(fill);
         }
-        exchange.memory.store(world.rank, output)?;
     }
     Ok(())
 }

@@ -1,7 +1,6 @@
 //! Cuts a task's buffers into windows, and finds the bytes of a [schedule](Schedule)'s intervals.
 
 use super::fold::Fold;
-use crate::Result;
 use crate::engine::endpoint::Exchange;
 use crate::engine::plan::{FOLD_BLOCK, PIPELINE_BYTES};
 use crate::engine::schedule::{Area, Holders, Route, Schedule};
@@ -94,8 +93,8 @@ impl<'a, 't> Windows<'a, 't> {
         };
         Some(Self {
             starts: vec![0; if strides.is_empty() { 0 } else { count.min(schedule.ticks) * (strides.len() + 1) }],
-            scratch: if total == 0 { SpanMut::EMPTY } else { exchange.memory.scratch.work.span() },
-            reads_input: strides.is_empty() && !task.send.on_device() && !fold.scales(),
+            scratch: if total == 0 { SpanMut::EMPTY } else { exchange.scratch.work.span() },
+            reads_input: strides.is_empty() && !fold.scales(),
             task,
             route,
             schedule,
@@ -121,19 +120,21 @@ impl<'a, 't> Windows<'a, 't> {
     }
 
     /// Brings a window of the input to its area.
-    pub fn load(&self, exchange: &Exchange<'a>, fold: &Fold<'_>, window: usize) -> Result<()> {
+    pub fn load(&self, fold: &Fold<'_>, window: usize) {
         if self.reads_input {
-            return Ok(());
+            return;
         }
-        self.pieces(window, self.schedule.areas[0].interval)
-            .try_for_each(|piece| fold.load(exchange, self.room(0, window, piece.interval), self.input(&piece)))
+        for piece in self.pieces(window, self.schedule.areas[0].interval) {
+            fold.prepare(self.room(0, window, piece.interval), self.input(&piece));
+        }
     }
 
     /// Brings a window of the result to the output, unless it was made there.
-    pub fn store(&self, exchange: &Exchange<'a>, window: usize) -> Result<()> {
+    pub fn store(&self, window: usize) {
         let (area, wanted) = self.schedule.output;
-        (self.pieces(window, wanted))
-            .try_for_each(|piece| exchange.memory.copy(self.output(&piece), self.data(area, window, piece.interval)))
+        for piece in self.pieces(window, wanted) {
+            self.output(&piece).copy_from(self.data(area, window, piece.interval));
+        }
     }
 
     /// The runs of the caller's buffer that `interval` of a window stands for. None is empty.
@@ -178,7 +179,7 @@ impl<'a, 't> Windows<'a, 't> {
         if len == 0 {
             return SpanMut::EMPTY;
         }
-        if area.is_result && self.strides.is_empty() && !recv.on_device() && !recv.is_empty() {
+        if area.is_result && self.strides.is_empty() && !recv.is_empty() {
             return recv.part(window * self.len + start, len);
         }
         let turn = window % area.slots();

@@ -92,7 +92,7 @@ pub async fn try_run<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>) -> Result
     }
     let Some(method) = method(task) else { return Ok(false) };
     let mut send = task.send;
-    if is_local && method == Method::Push && !task.on_device() {
+    if is_local && method == Method::Push {
         // The root's input then need not be shared, and all ranks have both buffers in one window.
         if task.world.rank == task.root {
             task.recv.copy_from(task.send);
@@ -210,7 +210,7 @@ impl Work<'_, '_> {
     }
 
     fn fold(&self, range: Range<usize>, pushes: bool) -> Result<()> {
-        let (fold, world, scratch) = (Fold::new(self.task)?, self.task.world, self.exchange.memory.scratch);
+        let (fold, world, scratch) = (Fold::new(self.task)?, self.task.world, self.exchange.scratch);
         let (len, skipped) = (fold.whole(block(world)), if pushes { 0 } else { range.start });
         let output = |part: &Range<usize>| self.task.recv.part(part.start - skipped, part.len());
         let push = |access: &Access, part: &Range<usize>| {
@@ -276,7 +276,7 @@ impl Work<'_, '_> {
 
     fn swap(&self) -> Result<()> {
         let (world, own) = (self.task.world, self.own_block());
-        let (middle, spare) = (own.start + own.len() / 2, self.exchange.memory.scratch.operands.take(BLOCK));
+        let (middle, spare) = (own.start + own.len() / 2, self.exchange.scratch.operands.take(BLOCK));
         self.task.blocks(world.rank).recv.copy_from(self.task.blocks(world.rank).send);
         self.neighbours.ranks().skip(1).try_for_each(|peer| {
             let ours = self.task.blocks(peer);

@@ -8,12 +8,12 @@ use super::peers::Peers;
 use super::pipes::Pipes;
 use super::sharing::Sharing;
 use super::wait::{self, SOCKET_SPINS, Step, Unfinished};
-use super::workspace::Staging;
+use super::workspace::Workspace;
 use crate::engine::control::Control;
 use crate::engine::plan::{Plan, even_cut};
 use crate::engine::schedule::Schedules;
 use crate::engine::transport::{self, Fault, Progress, Ticket};
-use crate::memory::{Span, SpanMut, Stream};
+use crate::memory::{Span, SpanMut};
 use crate::operation::{Call, LabelHash, Note, World};
 use crate::{Error, ErrorKind, Result, os};
 
@@ -23,9 +23,6 @@ struct Outgoing<'a> {
     call: Call,
     rest: Span<'a>,
     piece: usize,
-    stream: Stream,
-    /// The host copy of the piece that is being sent from a device span, once there is one.
-    loaded: Span<'a>,
     /// How many more steps may end before it does.
     slack: u16,
     done: bool,
@@ -39,7 +36,6 @@ struct Incoming<'a> {
     rest: SpanMut<'a>,
     /// The longest message; or a loan's length.
     piece: usize,
-    stream: Stream,
     landing: Landing,
     slack: u16,
     done: bool,
@@ -64,7 +60,7 @@ pub struct Exchange<'a> {
     pub schedules: &'a Schedules,
     pub control: &'a Control,
     pub sharing: &'a Sharing,
-    pub memory: Staging<'a>,
+    pub scratch: &'a Workspace,
     pipes: &'a Pipes,
     number: u64,
     is_cooperative: bool,
@@ -75,17 +71,16 @@ pub struct Exchange<'a> {
 
 impl<'a> Exchange<'a> {
     #[inline]
-    pub fn new(endpoint: &'a mut Endpoint, stream: Stream) -> Self {
+    pub fn new(endpoint: &'a mut Endpoint) -> Self {
         let Endpoint { plan, schedules, control, number, is_cooperative, sharing, pipes, workspace, peers } = endpoint;
         let (outgoing, incoming) = (peers.spare_lists.0.take(), peers.spare_lists.1.take());
-        let (world, memory) = (control.world, Staging::new(workspace, control, stream));
         Self {
-            world,
+            world: control.world,
             plan,
             schedules,
             control,
             sharing,
-            memory,
+            scratch: workspace,
             pipes,
             number: *number,
             is_cooperative: *is_cooperative,
@@ -136,8 +131,7 @@ impl<'a> Exchange<'a> {
 
     #[inline]
     pub(super) fn list_send(&mut self, peer: usize, call: Call, rest: Span<'a>, piece: usize) {
-        let stream = self.memory.stream;
-        self.outgoing.push(Outgoing { peer, call, rest, piece, stream, loaded: Span::EMPTY, slack: 0, done: false });
+        self.outgoing.push(Outgoing { peer, call, rest, piece, slack: 0, done: false });
     }
 
     /// Lists a receive of what the peer [sends](Self::send). If the last send listed is from the very
@@ -148,18 +142,18 @@ impl<'a> Exchange<'a> {
             Some(last) if last.rest == *into && !into.is_empty() => Landing::Behind(self.outgoing.len() as u32 - 1),
             _ => Landing::Copy,
         };
-        let (piece, stream) = (self.piece_of(peer, call, into.len()), self.memory.stream);
-        self.incoming.push(Incoming { peer, call, rest: into, piece, stream, landing, slack: 0, done: false });
+        let piece = self.piece_of(peer, call, into.len());
+        self.incoming.push(Incoming { peer, call, rest: into, piece, landing, slack: 0, done: false });
     }
 
     /// Lists a receive of the `len` bytes that the peer [lends](Self::lend).
     #[inline]
     pub fn borrow(&mut self, peer: usize, call: Call, len: usize) {
-        let (rest, stream, landing) = (SpanMut::EMPTY, self.memory.stream, Landing::Loan);
-        self.incoming.push(Incoming { peer, call, rest, piece: len, stream, landing, slack: 0, done: false });
+        let landing = Landing::Loan;
+        self.incoming.push(Incoming { peer, call, rest: SpanMut::EMPTY, piece: len, landing, slack: 0, done: false });
     }
 
-    /// Lists a send of a host span, which may go on through `slack` more steps. Transfers that are *started* may be
+    /// Lists a send which may go on through `slack` more steps. Transfers that are *started* may be
     /// listed in any order: each takes its turn after the others with its peer.
     pub fn start_send(&mut self, peer: usize, call: Call, data: Span<'a>, slack: usize) {
         let first = self.outgoing.len();
@@ -171,7 +165,7 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    /// Lists the receive, into a host span, of a send that the peer [starts](Self::start_send) in the same step.
+    /// Lists the receive of a send that the peer [starts](Self::start_send) in the same step.
     pub fn start_receive(&mut self, peer: usize, call: Call, into: SpanMut<'a>, slack: usize) {
         self.push_started(peer, call, into, slack, Landing::Copy);
     }
@@ -186,8 +180,9 @@ impl<'a> Exchange<'a> {
     }
 
     fn push_started(&mut self, peer: usize, call: Call, rest: SpanMut<'a>, slack: usize, landing: Landing) {
-        let (piece, stream, slack) = (even_cut(rest.len(), self.piece(peer), 1), self.memory.stream, slack as u16);
-        self.incoming.push(Incoming { peer, call, rest, piece, stream, landing, slack, done: false });
+        let piece = even_cut(rest.len(), self.piece(peer), 1);
+        let slack = slack as u16;
+        self.incoming.push(Incoming { peer, call, rest, piece, landing, slack, done: false });
         queue_last(&mut self.incoming, |receive| receive.peer == peer);
     }
 
@@ -292,7 +287,7 @@ impl<'a> Exchange<'a> {
         for index in 0..self.outgoing.len() {
             let Outgoing { peer, done: was_done, .. } = self.outgoing[index];
             if !was_done && peer != busy {
-                moved |= self.advance_send(index)?;
+                moved |= self.advance_send(index);
             }
             if let Outgoing { done: false, slack, .. } = self.outgoing[index] {
                 (done, busy) = (done && slack > 0, peer);
@@ -317,28 +312,23 @@ impl<'a> Exchange<'a> {
     }
 
     #[inline]
-    fn advance_send(&mut self, index: usize) -> Result<bool> {
+    fn advance_send(&mut self, index: usize) -> bool {
         let send = &mut self.outgoing[index];
-        let (mut data, rest) = (send.rest.part(0, send.piece), send.rest.part(send.piece, usize::MAX));
-        if data.on_device() {
-            if send.loaded.is_empty() {
-                self.memory.stream = send.stream;
-                send.loaded = self.memory.load(send.peer, data, rest.part(0, send.piece))?;
-            }
-            data = send.loaded;
-        }
+        let data = send.rest.part(0, send.piece);
+        let rest = send.rest.part(send.piece, usize::MAX);
         let progress = self.peers.links[send.peer].send(&send.call, data);
         if progress == Progress::Done {
-            (send.rest, send.loaded, send.done) = (rest, Span::EMPTY, rest.is_empty());
+            send.rest = rest;
+            send.done = rest.is_empty();
         }
-        Ok(progress != Progress::Stuck)
+        progress != Progress::Stuck
     }
 
     #[inline]
     fn advance_receive(&mut self, index: usize) -> Result<bool> {
-        let Incoming { peer, call, rest, piece, landing, stream, .. } = self.incoming[index];
-        let part = rest.part(0, piece);
-        let (len, room) = (if landing == Landing::Loan { piece } else { part.len() }, self.memory.room(peer, part)?);
+        let Incoming { peer, call, rest, piece, landing, .. } = self.incoming[index];
+        let room = rest.part(0, piece);
+        let len = if landing == Landing::Loan { piece } else { room.len() };
         let link = &mut self.peers.links[peer];
         let arrived = link.arrived();
         let message = match link.peek(&call, len, (landing == Landing::Copy).then_some(room)) {
@@ -360,8 +350,6 @@ impl<'a> Exchange<'a> {
             Landing::Behind(_) | Landing::Copy | Landing::LoanOrCopy => {
                 room.copy_from(message.data);
                 link.release();
-                self.memory.stream = stream;
-                self.memory.store(peer, part)?;
                 receive.rest = rest.part(len, usize::MAX);
                 receive.done = receive.rest.is_empty();
             }
@@ -487,7 +475,7 @@ impl Exchange<'_> {
     pub(super) fn list_notes(&mut self, peer: usize, call: Call) {
         if let Some(text) = self.peers.notes.take_label(peer, call.label()) {
             // All of one step's messages have the same label.
-            let copy = self.memory.scratch.label.take(text.len());
+            let copy = self.scratch.label.take(text.len());
             copy.copy_from(Span::of(text.as_bytes()));
             let note = Note::Label { label: call.label(), abandoned: call.label().abandoned() };
             self.list_send(peer, note.into(), *copy, LabelHash::MAX_TEXT);

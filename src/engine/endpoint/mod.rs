@@ -23,9 +23,9 @@ pub use notes::Waits;
 pub use peers::Traffic;
 pub use pipes::Pipes;
 pub use trade::Cuts;
-pub use transfers::transfer;
+pub use transfers::{Supply, transfer};
 pub use wait::{block_on, drive_together};
-pub use workspace::{MakeStager, Staging, Workspace, await_stream};
+pub use workspace::Workspace;
 
 use self::peers::Peers;
 use self::sharing::Sharing;

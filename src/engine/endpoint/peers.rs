@@ -26,7 +26,7 @@ pub struct Peers {
     pub(super) has_sockets: bool,
     pub(super) poller: PollList,
     /// The allocations of the last call's lists of sends and receives.
-    pub(super) spare_lists: (SpareList<13>, SpareList<11>),
+    pub(super) spare_lists: (SpareList<9>, SpareList<10>),
     #[cfg(test)]
     pub traffic: Traffic,
 }

@@ -125,7 +125,6 @@ impl Exposure<'_> {
     pub fn location(&self, side: Side) -> Location {
         let span = self.spans[side as usize];
         let (window, start) = match &self.windows[side as usize] {
-            _ if span.on_device() => return Location::default(),
             Some(window) => (window.number, window.own.addresses().start),
             None if self.gate.is_some() => (Location::LAST_WINDOW, 0),
             None => return Location::default(),

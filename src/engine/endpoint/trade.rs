@@ -9,7 +9,7 @@ use super::exchange::Exchange;
 use super::wait::block_on;
 use crate::Result;
 use crate::engine::transport::{self, Progress};
-use crate::memory::{Span, Stream};
+use crate::memory::Span;
 use crate::operation::Call;
 
 /// How often to look for the peer's message before waiting in earnest: a microsecond or two.
@@ -113,14 +113,14 @@ impl Endpoint {
     /// Sends the notes that are due, as a step of their own.
     #[cold]
     fn send_notes(&mut self, peer: usize, call: Call) -> Result<()> {
-        let mut exchange = Exchange::new(self, Stream::default());
+        let mut exchange = Exchange::new(self);
         exchange.list_notes(peer, call);
         block_on(exchange.step())
     }
 
     #[inline(never)]
     fn obtain_slowly(&mut self, peer: usize, call: &Call, data: Span, has_sent: bool) -> Result<()> {
-        let mut exchange = Exchange::new(self, Stream::default());
+        let mut exchange = Exchange::new(self);
         if !has_sent {
             exchange.lend(peer, *call, data);
         }

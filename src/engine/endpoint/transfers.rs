@@ -10,10 +10,9 @@ use bytemuck::{Pod, Zeroable};
 use super::bystanders::{Bystanders, Caller, Need};
 use super::pipes::Pipes;
 use super::wait::{self, SOCKET_SPINS, Step, Unfinished};
-use super::workspace::Staging;
 use crate::engine::control::Control;
 use crate::engine::transport::{PipeEnd, PipeReader, PollList, Progress, Ticket};
-use crate::memory::{Span, SpanMut};
+use crate::memory::SpanMut;
 use crate::operation::{self, LabelHash, Operation, Task};
 use crate::protocol::{CycleSearch, Lane, UNNUMBERED};
 use crate::{Error, ErrorKind, Result, os};
@@ -32,6 +31,15 @@ struct Header {
 
 const HEADER: usize = size_of::<Header>();
 
+/// Lets a group's sends and receives take turns with memory. Those of one peer and direction begin and end in order.
+pub trait Supply {
+    /// Makes the buffer of `task` ready to be sent or received into.
+    fn begin(&self, task: &Task<'_>) -> Result<()>;
+
+    /// Takes the buffer of `task` back.
+    fn end(&self, task: &Task<'_>) -> Result<()>;
+}
+
 /// A group's sends to one peer, or its receives from one, in order.
 struct Queue<'a> {
     peer: usize,
@@ -46,8 +54,8 @@ struct Queue<'a> {
     head_done: usize,
     /// How much of the first task's data has gone through.
     data_done: usize,
-    /// The part of the piece that is being sent from a device that is left, as a host copy.
-    loaded: Span<'a>,
+    /// Whether the supply has been told that the first task begins.
+    has_begun: bool,
 }
 
 enum End<'a> {
@@ -60,8 +68,7 @@ enum End<'a> {
 struct Transfers<'a> {
     control: &'a Control,
     pipes: &'a Pipes,
-    /// There is none if no task has a device span.
-    staging: Option<Staging<'a>>,
+    supply: Option<&'a dyn Supply>,
     is_cooperative: bool,
     tasks: &'a [Task<'a>],
     bystanders: Option<&'a dyn Bystanders>,
@@ -76,19 +83,13 @@ struct Transfers<'a> {
 pub async fn transfer<'a>(
     control: &'a Control,
     pipes: &'a Pipes,
-    mut staging: Option<Staging<'a>>,
+    supply: Option<&'a dyn Supply>,
     tasks: &'a [Task<'a>],
     caller: Caller<'a>,
 ) -> Result<()> {
     let rank = control.world.rank;
     for (from, to) in operation::sends_to_self(tasks)? {
-        match &mut staging {
-            Some(staging) => {
-                staging.stream = tasks[to].stream;
-                staging.copy_across(tasks[to].recv, tasks[from].send, tasks[from].stream)?;
-            }
-            None => tasks[to].recv.copy_from(tasks[from].send),
-        }
+        tasks[to].recv.copy_from(tasks[from].send);
     }
     let queue_of = |task: &&Task<'_>| (is_send(task), task.root);
     let mut sorted: Vec<_> = tasks.iter().filter(|task| task.is_point_to_point() && task.root != rank).collect();
@@ -110,12 +111,12 @@ pub async fn transfer<'a>(
         queues.push(Queue::new(peer, tasks, place));
     }
     control.be_present();
-    // A call that holds the endpoint or is on NCCL cannot be passed.
-    let may_be_passed = staging.is_none() && !tasks.iter().any(|task| task.call.is_on_nccl());
+    // A call that holds a supply or is on NCCL cannot be passed.
+    let may_be_passed = supply.is_none() && !tasks.iter().any(|task| task.call.is_on_nccl());
     let mut transfers = Transfers {
         control,
         pipes,
-        staging,
+        supply,
         is_cooperative: matches!(caller, Caller::Cooperative),
         tasks,
         bystanders: if let (Caller::Alone(bystanders), true) = (caller, may_be_passed) { bystanders } else { None },
@@ -142,7 +143,7 @@ impl<'a> Queue<'a> {
             head_len: 0,
             head_done: 0,
             data_done: 0,
-            loaded: Span::EMPTY,
+            has_begun: false,
         }
     }
 
@@ -155,20 +156,21 @@ impl<'a> Queue<'a> {
     }
 
     /// Moves the first task on, and says whether anything happened.
-    fn advance(&mut self, control: &Control, pipes: &'a Pipes, staging: &mut Option<Staging<'a>>) -> Result<bool> {
+    fn advance(&mut self, control: &Control, pipes: &'a Pipes, supply: Option<&dyn Supply>) -> Result<bool> {
         let task = self.tasks[0];
         let has_taken_end = self.take_end(pipes);
-        if let Some(staging) = staging {
-            staging.stream = task.stream;
+        if !std::mem::replace(&mut self.has_begun, true) {
+            supply.map_or(Ok(()), |supply| supply.begin(task))?;
         }
         let before = self.head_done + self.data_done;
-        let is_done = if is_send(task) { self.send(task, staging)? } else { self.receive(task, pipes, staging)? };
+        let is_done = if is_send(task) { self.send(task) } else { self.receive(task, pipes)? };
         let has_moved = self.head_done + self.data_done != before;
         // A peer that sleeps should copy its part of a long message while this rank copies the next.
         if let (true, Some(end)) = (has_moved, self.pipe_end()) {
             end.wake_peer();
         }
         if is_done {
+            supply.map_or(Ok(()), |supply| supply.end(task))?;
             self.finish_task(control, pipes);
         }
         Ok(has_moved || has_taken_end)
@@ -193,6 +195,7 @@ impl<'a> Queue<'a> {
             pipes.count_on_nccl(self.peer, task.call, is_send(task));
         }
         self.tasks = &self.tasks[1..];
+        self.has_begun = false;
         self.head_len = 0;
         self.head_done = 0;
         self.data_done = 0;
@@ -208,8 +211,8 @@ impl<'a> Queue<'a> {
     }
 
     /// Says whether the send is done.
-    fn send(&mut self, task: &Task<'a>, staging: &mut Option<Staging<'a>>) -> Result<bool> {
-        let End::Writer(writer) = &mut self.end else { return Ok(false) };
+    fn send(&mut self, task: &Task<'a>) -> bool {
+        let End::Writer(writer) = &mut self.end else { return false };
         if self.head_len == 0 {
             let label = task.call.label();
             let is_news = label != LabelHash::NONE && std::mem::replace(&mut writer.label, label) != label;
@@ -226,43 +229,23 @@ impl<'a> Queue<'a> {
             self.head[HEADER..self.head_len].copy_from_slice(text);
         }
         let rest = task.send.part(self.data_done, usize::MAX);
-        if self.loaded.is_empty() {
-            self.loaded = match staging {
-                Some(staging) if rest.on_device() => {
-                    let piece = staging.piece();
-                    staging.load(self.peer, rest.part(0, piece), rest.part(piece, piece))?
-                }
-                _ => rest,
-            };
-        }
         let head = &self.head[self.head_done..self.head_len];
-        let written = writer.write(head, self.loaded);
+        let written = writer.write(head, rest);
         let data_written = written.saturating_sub(head.len());
         self.head_done += written - data_written;
         self.data_done += data_written;
-        self.loaded = self.loaded.part(data_written, usize::MAX);
-        Ok(self.head_done == self.head_len && self.data_done == task.send.len())
+        self.head_done == self.head_len && self.data_done == task.send.len()
     }
 
     /// Says whether the receive is done.
-    fn receive(&mut self, task: &Task<'a>, pipes: &Pipes, staging: &Option<Staging<'a>>) -> Result<bool> {
+    fn receive(&mut self, task: &Task<'a>, pipes: &Pipes) -> Result<bool> {
         if !self.receive_head(task, pipes)? {
             return Ok(false);
         }
         let End::Reader(reader) = &mut self.end else { return Ok(false) };
         let rest = task.recv.part(self.data_done, usize::MAX);
-        match staging {
-            _ if rest.is_empty() => {}
-            Some(staging) if rest.on_device() => {
-                let offset = self.data_done % staging.piece();
-                let piece = task.recv.part(self.data_done - offset, staging.piece());
-                let read = reader.read(staging.room(self.peer, piece)?.part(offset, usize::MAX), &pipes.allowance);
-                self.data_done += read;
-                if offset + read == piece.len() {
-                    staging.store(self.peer, piece)?;
-                }
-            }
-            _ => self.data_done += reader.read(rest, &pipes.allowance),
+        if !rest.is_empty() {
+            self.data_done += reader.read(rest, &pipes.allowance);
         }
         Ok(self.data_done == task.recv.len())
     }
@@ -325,7 +308,7 @@ impl<'a> Step<'a> for Transfers<'a> {
         let mut has_moved = false;
         // The sends come first, since the peers may be waiting for them.
         for queue in self.queues.iter_mut().rev() {
-            has_moved |= queue.advance(self.control, self.pipes, &mut self.staging)?;
+            has_moved |= queue.advance(self.control, self.pipes, self.supply)?;
         }
         self.queues.retain(|queue| !queue.tasks.is_empty());
         Ok(match (self.queues.is_empty(), has_moved) {

@@ -1,0 +1,23 @@
+//! The deadline of a wait for a rank's own stream.
+
+use std::time::Duration;
+
+use crate::config::Settings;
+use crate::engine::Control;
+use crate::protocol::UNNUMBERED;
+use crate::{Error, ErrorKind, Result};
+
+/// Whether a wait for this rank's own stream may go on.
+pub(crate) fn await_stream(control: &Control, waited: Duration) -> Result<()> {
+    let timeout = control.settings.timeout;
+    if waited > timeout {
+        let predicate = format_args!("waited {timeout:?} for earlier work on its CUDA stream");
+        return Err(Error::of_rank(ErrorKind::Timeout, control.world.rank, predicate));
+    }
+    // A copy takes less than this, so a call that others have finished is not failed for their later news.
+    if waited > Settings::INTERRUPT_PERIOD {
+        control.check(UNNUMBERED)?;
+        control.check_interrupt()?;
+    }
+    Ok(())
+}
