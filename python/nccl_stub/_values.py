@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import islice
 
 from . import _native
 from ._errors import InvalidArgumentError
@@ -68,7 +67,7 @@ def as_bytes(data: Any) -> bytes:
 
 def as_blocks(blocks: Iterable[Any], ranks: int) -> list[bytes]:
     """The byte strings of an iterable that should have one for each rank, and that may never end."""
-    taken = [as_bytes(block) for block in islice(blocks, ranks + 1)]
+    taken = [as_bytes(block) for _, block in zip(range(ranks + 1), blocks, strict=False)]
     if len(taken) > ranks:
         raise InvalidArgumentError(f"there are more than {ranks} blocks: expected {ranks}, one for each rank")
     return taken

@@ -130,7 +130,7 @@ pub fn generate(random: &mut Rng, ranks: usize) -> Vec<Step> {
     operations.push(weighted(random, &OPERATIONS[..2]));
     let most_bytes = weighted(random, &[(76, 256 << 10), (20, 6 << 20), (4, 40 << 20)]);
     let roots = [random.usize(..ranks), random.usize(..ranks)];
-    let has_labels = random.bool();
+    let labels = if random.bool() { vec![String::new(), label(random, 'a'), label(random, 'b')] } else { Vec::new() };
     let has_children = random.u8(..3) == 0;
     let shares = random.u8(..8) == 0;
 
@@ -148,16 +148,13 @@ pub fn generate(random: &mut Rng, ranks: usize) -> Vec<Step> {
             Action::Drop
         } else {
             let operation = operations[random.usize(..operations.len())];
-            let label_len =
-                if has_labels { weighted(random, &[(2, 0), (1, 8), (1, 32), (3, 33), (1, 300)]) } else { 0 };
-            let label = format!("{:x<label_len$}", random.u8(..3))[..label_len].to_owned();
             Action::Call(Call {
                 operation,
                 count: count(random, operation, ranks, most_bytes),
                 is_in_place: random.bool(),
                 is_shared: shares && random.bool(),
                 is_request: random.u8(..12) == 0,
-                label,
+                label: random.choice(&labels).cloned().unwrap_or_default(),
                 root: roots[usize::from(random.u8(..4) == 0)],
                 other: if random.bool() { roots[1] } else { random.usize(..ranks) },
                 messages: random.usize(1..10),
@@ -169,6 +166,11 @@ pub fn generate(random: &mut Rng, ranks: usize) -> Vec<Step> {
         steps.push(Step { communicator, action, late: (random.u8(..3) == 0).then_some((late_rank, lateness)) });
     }
     steps
+}
+
+/// Up to 32 bytes travel in a message's own cache line, and more take a slot.
+fn label(random: &mut Rng, letter: char) -> String {
+    letter.to_string().repeat(weighted(random, &[(1, 8), (1, 32), (3, 33), (1, 300)]))
 }
 
 /// A count near a threshold, for one block or for all together, such that all ranks' buffers fit `most_bytes`.

@@ -113,7 +113,8 @@ impl Scenario {
 fn hosts(random: &mut Rng, count: usize, host_timeout: Duration) -> Vec<Host> {
     let first = Host {
         processors: weighted(random, &[(7, 1), (1, 64)]),
-        cache_bytes: weighted(random, &[(5, 128 << 10), (1, 512 << 10), (1, 1 << 20)]),
+        // A small cache makes many pieces of a message, and a large one leaves a link few slots.
+        cache_bytes: weighted(random, &[(3, 128 << 10), (1, 512 << 10), (2, 1 << 20)]),
         latency: Duration::from_micros(weighted(random, &[(4, 25), (2, 500), (1, 10_000)])),
         socket_buffer: weighted(random, &[(1, 16 << 10), (2, 128 << 10), (2, 4 << 20)]),
         has_proxy: false,
