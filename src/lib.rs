@@ -61,9 +61,9 @@ pub use engine::UniqueId;
 pub use error::{Error, ErrorKind, Result};
 pub use nccl::stub;
 #[doc(hidden)]
-pub use nccl::{abi, emulation::exports as cpu_table};
+pub use nccl::{abi, emulation::exports as c_interface};
 #[doc(hidden)]
-pub use nccl_stub_loader::nccl_entry_points;
+pub use nccl_stub_loader::{nccl_entry_points, nccl_forwarded_entry_points};
 pub use operation::MAX_RANKS;
 #[cfg(nccl_stub_simulated)]
 pub use os::simulated;

@@ -39,9 +39,10 @@ def local_rank() -> int | None:
 
 
 def dropin_path() -> str:
-    """The path of the wheel's `libnccl.so.2`, which runs programs written for NCCL on the CPU engine.
+    """The path of the wheel's `libnccl.so.2`, which is NCCL with checks where that works, and the CPU engine elsewhere.
 
-    It is alone in its folder and off the library path, so nothing loads it unless it is told to.
+    Its folder also has the headers and the files for CMake and pkg-config. It is off the library path, so nothing
+    loads it unless it is told to.
     """
     path = os.path.join(os.path.dirname(os.path.abspath(__file__)), "lib", "libnccl.so.2")
     if not os.path.exists(path):

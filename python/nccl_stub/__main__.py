@@ -15,7 +15,7 @@ def main() -> int:
     # The search for NCCL reads this, and so sees what `import nccl_stub` would. `run` would pass it on to its ranks.
     if sys.argv[1:2] != ["run"]:
         os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
-    return _native.main(["nccl-stub", *sys.argv[1:]])
+    return _native.main(["nccl-stub", *sys.argv[1:]], os.path.join(os.path.dirname(__file__), "lib"))
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ mod _native {
     }
 
     #[pyfunction]
-    fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
-        py.detach(|| nccl_stub::cli::main(arguments))
+    fn main(py: Python<'_>, arguments: Vec<OsString>, drop_in_folder: std::path::PathBuf) -> u8 {
+        py.detach(|| nccl_stub::cli::main(arguments, &drop_in_folder))
     }
 }

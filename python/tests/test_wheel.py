@@ -57,6 +57,32 @@ def test_only_the_drop_in_exports_nccl_and_it_reduces():
     assert (nccl.ncclCommDestroy(comm), received.value) == (0, 42)
 
 
+def test_a_cpp_program_builds_against_the_wheel_with_cmake_and_with_pkg_config(tmp_path):
+    folder = Path(nccl_stub.dropin_path()).parent
+    example = ROOT / "stubs/libnccl/example"
+    output_of(["cmake", "-S", str(example), "-B", str(tmp_path), f"-DCMAKE_PREFIX_PATH={folder}"])
+    output_of(["cmake", "--build", str(tmp_path)])
+    flags = output_of(["pkg-config", "--cflags", "--libs", str(folder / "nccl-stub.pc")]).split()
+    output_of(["c++", "-o", str(tmp_path / "plain"), str(example / "best_split.cpp"), *flags])
+    for program in ["best_split", "plain"]:
+        output = output_of([SCRIPT, "run", "-n", "3", "--", str(tmp_path / program)])
+        assert output.startswith("3 ranks") and output.endswith("split feature 4 at bin 2\n")
+
+
+PRELOADED = """
+import ctypes
+comm, count = ctypes.c_void_p(), ctypes.c_int()
+assert ctypes.CDLL(None).ncclCommInitAll(ctypes.byref(comm), 1, None) == 0
+# cudarc opens only this name, and must get the same library.
+assert ctypes.CDLL("libnccl.so").ncclCommCount(comm, ctypes.byref(count)) == 0
+print(count.value)
+"""
+
+
+def test_run_preloads_the_wheels_library_under_both_names():
+    assert output_of([SCRIPT, "run", "-n", "1", "--preload", "--", sys.executable, "-c", PRELOADED]) == "1\n"
+
+
 def test_the_command_is_installed_and_keeps_the_exit_status():
     assert output_of([SCRIPT, "--version"]).split() == ["nccl-stub", nccl_stub.__version__]
     with started([SCRIPT, "run", "-n", "1", "--", "sh", "-c", "exit 7"]) as child:

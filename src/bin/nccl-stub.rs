@@ -1,5 +1,6 @@
 //! The `nccl-stub` command.
 
 fn main() -> std::process::ExitCode {
-    nccl_stub::cli::main(std::env::args_os()).into()
+    let program = std::env::current_exe().unwrap_or_default();
+    nccl_stub::cli::main(std::env::args_os(), program.parent().unwrap_or(&program)).into()
 }

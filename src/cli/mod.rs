@@ -6,6 +6,7 @@ mod run;
 mod text;
 
 use std::ffi::OsString;
+use std::path::Path;
 
 use clap::Parser;
 
@@ -21,14 +22,15 @@ enum Command {
     Bench(bench::Options),
 }
 
-/// Runs the command, and returns its exit status. The first of `arguments` is the program's name.
+/// Runs the command, and returns its exit status. The first of `arguments` is the program's name, and
+/// `drop_in_folder` is where its installation would have put `libnccl.so.2`.
 ///
 /// `run` installs signal handlers for good, so call this only to be the whole program.
 #[doc(hidden)]
-pub fn main(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
+pub fn main(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>, drop_in_folder: &Path) -> u8 {
     let outcome = match Command::try_parse_from(arguments) {
         Ok(Command::Doctor(options)) => doctor::run(&options),
-        Ok(Command::Run(options)) => run::run(&options),
+        Ok(Command::Run(options)) => run::run(&options, drop_in_folder),
         Ok(Command::Bench(options)) => bench::run(&options),
         Err(usage) => {
             let _ = usage.print();

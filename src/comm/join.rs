@@ -13,6 +13,7 @@ use super::place::Heritage;
 use crate::config::launcher;
 use crate::engine::Engine;
 use crate::executor::{Executor, Queue};
+use crate::nccl::config::InitConfig;
 use crate::operation::{Operation, World};
 use crate::{Config, Error, ErrorKind, Result, UniqueId};
 
@@ -34,18 +35,7 @@ impl Communicator {
     /// With no launcher, this is a world of one. Under a launcher whose variables say too little it is an error, and
     /// so it is in a child process of a rank, which has only inherited them.
     pub fn from_env(config: Config) -> Result<Self> {
-        let mut settings = config.resolve()?;
-        let engine = match launcher::placement()? {
-            Some(placement) => {
-                if placement.ranks > 1 {
-                    settings
-                        .take_seat(&format!("{} {}", placement.ranks, placement.address.identity()), placement.rank)?;
-                }
-                Engine::join_launched(&placement, &settings)?
-            }
-            None => Engine::alone(&settings)?,
-        };
-        Self::from_engine(engine, Lineage::Joined)
+        Self::from_engine(Engine::from_env(config.resolve()?)?, Lineage::Joined)
     }
 
     /// Joins the job that `id` names, as `rank` of `ranks`. The ranks may be threads or processes, on any hosts.
@@ -171,7 +161,7 @@ impl Communicator {
         let ledger = Ledger::new(engine.world(), engine.waits());
         let executor = Executor::new(engine, Queue::new());
         let (device, reason) = match executor.engine.wants_gpu {
-            true => Device::choose_backend(&executor, lineage)?,
+            true => Device::choose_backend(&executor, lineage, InitConfig::default())?,
             false => (None, "no device is named, so there are only host buffers".to_owned()),
         };
         let account = ledger.account("");

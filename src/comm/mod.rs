@@ -7,7 +7,7 @@ mod collectives;
 mod composed;
 #[cfg(feature = "cuda")]
 mod cudarc_buffers;
-mod device;
+pub(crate) mod device;
 mod dispatch;
 mod fixed_point;
 mod group;

@@ -24,6 +24,6 @@ pub(crate) use gates::{Gates, Signal};
 pub(crate) use graph::{Capture, call_from_stream, ignore_captures, refuse_capture};
 pub(crate) use memory::{DeviceMemory, copy, copy_with_host, fill};
 pub(crate) use pinned::Pinned;
-pub(crate) use place::{Locator, Place};
+pub(crate) use place::{Locator, Place, is_mapped_device_memory};
 pub(crate) use stream::{Event, Watch, finish};
 pub(crate) use wait::{poll_until, release, within};

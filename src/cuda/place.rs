@@ -38,6 +38,18 @@ impl Locator {
     }
 }
 
+/// Whether `address` is in device memory that was mapped with the driver's virtual memory calls, as NCCL's windows
+/// need. Those are the only device allocations that the older kind of IPC cannot share.
+pub(crate) fn is_mapped_device_memory(address: usize) -> bool {
+    const IS_LEGACY_IPC_CAPABLE: c_uint = 10;
+    let Some(driver) = Driver::if_loaded() else { return false };
+    let mut is_legacy: c_uint = 0;
+    let mut value = (&raw mut is_legacy).cast::<c_void>();
+    // SAFETY: the value has room for the attribute, which stays 0 if the call fails. The address is only looked up.
+    unsafe { (driver.cuPointerGetAttributes)(1, &IS_LEGACY_IPC_CAPABLE, &mut value, address as u64) };
+    is_legacy == 0 && locate(driver, address).0 == Place::Device
+}
+
 /// The device that holds `buffer`, if one does.
 pub(super) fn device_of(driver: &Driver, buffer: Span) -> Option<usize> {
     let (place, device) = locate(driver, buffer.address());

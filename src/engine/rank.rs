@@ -16,7 +16,7 @@ use super::endpoint::{self, Bystanders, Caller, Endpoint, Pipes, Supply, block_o
 use super::hosts::Hosts;
 use super::vigil::Vigil;
 use crate::config::Settings;
-use crate::config::launcher::Placement;
+use crate::config::launcher::{self, Placement};
 use crate::memory::SpanMut;
 use crate::operation::{self, Reduction, Task, World};
 use crate::operation::{Call, Operation, Unit};
@@ -55,6 +55,15 @@ impl Engine {
         Self::joined(
             id.rendezvous(settings).and_then(|it| bootstrap::join(&it, world, settings, Self::await_admission)),
         )
+    }
+
+    /// Joins the job that a launcher started, or with none, makes a world of one.
+    pub fn from_env(mut settings: Settings) -> Result<Self> {
+        let Some(placement) = launcher::placement()? else { return Self::alone(&settings) };
+        if placement.ranks > 1 {
+            settings.take_seat(&format!("{} {}", placement.ranks, placement.address.identity()), placement.rank)?;
+        }
+        Self::join_launched(&placement, &settings)
     }
 
     pub fn join_launched(placement: &Placement, settings: &Settings) -> Result<Self> {

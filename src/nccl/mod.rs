@@ -2,5 +2,6 @@
 
 #[doc(hidden)]
 pub mod abi;
+pub(crate) mod config;
 pub(crate) mod emulation;
 pub mod stub;

@@ -161,3 +161,30 @@ fn a_job_that_keeps_going_succeeds_if_it_outlives_a_killed_rank() {
     // Nobody was left to take over its work, such as writing the result.
     check(&mut job("sleep 1; kill -9 $$", "true"), 137, "rank 0 was killed");
 }
+
+#[test]
+fn preload_puts_the_drop_in_first_and_refuses_anything_else() {
+    let folder = tempfile::tempdir().unwrap();
+    let place = folder.path().display();
+    let library = folder.path().join("libnccl.so.2");
+    let build = |symbol: &str| {
+        let source = folder.path().join("library.c");
+        fs::write(&source, format!("char {symbol}[1];")).unwrap();
+        check(command("cc", "-shared -o").arg(&library).arg(source), 0, "");
+    };
+    let mut run = script(&format!("-n 1 --preload={place}"), "echo $LD_PRELOAD $LD_LIBRARY_PATH");
+    run.env("LD_LIBRARY_PATH", "/earlier").env_remove("LD_PRELOAD");
+    check(&mut run, 1, "libnccl.so.2: there is no such file");
+    build("another_library");
+    check(&mut run, 1, "it is not nccl-stub's drop-in");
+    build(nccl_stub::abi::DROP_IN_MARKER);
+    check(&mut run, 0, &format!("{place}/libnccl.so.2 {place}:/earlier\n"));
+
+    let spaced = folder.path().join("two words");
+    fs::copy(&library, &spaced).unwrap();
+    check(
+        command(NCCL_STUB, "run -n 1").arg(format!("--preload={}", spaced.display())).arg("true"),
+        1,
+        "split its path",
+    );
+}

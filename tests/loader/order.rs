@@ -46,6 +46,18 @@ fn each_place_comes_before_the_next() {
 }
 
 #[test]
+fn the_packages_that_the_process_uses_come_before_an_environments() {
+    let Some(root) = folder() else { return };
+    let in_use = root.path().join("unnamed/lib/python3.12/site-packages");
+    let venv = root.path().join("venv");
+    let extension = in_use.join("torch/lib/libtorch.so");
+    compile(&extension, "int torch;", &[]);
+    library(&in_use.join(IN_WHEEL), 22809);
+    library(&venv.join("lib/python3.12/site-packages").join(IN_WHEEL), 22105);
+    assert_took(&search(&[("LD_PRELOAD", &extension), ("VIRTUAL_ENV", &venv)]), "2.28.9", &in_use.join(IN_WHEEL));
+}
+
+#[test]
 fn the_copy_that_the_process_holds_comes_first() {
     let Some(root) = folder() else { return };
     library(&root.path().join(IN_WHEEL), 22809);

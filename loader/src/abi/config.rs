@@ -65,3 +65,16 @@ pub struct CallConfig {
     pub tuning: [u64; 6],
     pub launch_completion_event: *mut c_void,
 }
+
+/// `ncclEncryptionConfig_t`, as of NCCL 2.32.
+#[derive(Clone, Copy)]
+#[repr(C)]
+#[allow(missing_docs, missing_debug_implementations, reason = "the fields are NCCL's, and one is a secret")]
+pub struct EncryptionConfig {
+    pub size: usize,
+    pub magic: c_uint,
+    pub version: c_uint,
+    /// 0 means no encryption.
+    pub mode: c_int,
+    pub key: *const c_char,
+}

@@ -2,12 +2,16 @@
 
 mod config;
 mod entry_points;
+mod forwarded;
 mod types;
 mod version;
 
-pub use config::{CallConfig, CommConfig};
+pub use config::{CallConfig, CommConfig, EncryptionConfig};
 pub use entry_points::Table;
-pub use types::{NcclId, OpCode, RawComm, RawStream, RawWindow, Residence, ResultCode, SimInfo, TypeCode};
+pub use types::{
+    AwaitedSignal, Multimem, NcclId, OpCode, RawComm, RawStream, RawWindow, Residence, ResultCode, SimInfo, Team,
+    TypeCode,
+};
 pub use version::Version;
 
 /// The symbol that tells nccl-stub's drop-in from NVIDIA's library.

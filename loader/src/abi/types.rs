@@ -127,6 +127,32 @@ unsafe impl Sync for RawStream {}
 #[repr(C)]
 pub struct SimInfo([u8; 0]);
 
+/// Some of a communicator's ranks, in the device API (`ncclTeam_t`).
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[allow(missing_docs, reason = "the fields are NCCL's")]
+pub struct Team {
+    pub ranks: c_int,
+    pub rank: c_int,
+    pub stride: c_int,
+}
+
+/// `ncclMultimemHandle_t`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Multimem(pub *mut c_void);
+
+/// What a rank waits for from one peer (`ncclWaitSignalDesc_t`).
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[allow(missing_docs, reason = "the fields are NCCL's")]
+pub struct AwaitedSignal {
+    pub count: c_int,
+    pub peer: c_int,
+    pub signal: c_int,
+    pub context: c_int,
+}
+
 /// What the ranks of a new communicator must all be given (`ncclUniqueId`). It holds a secret, so `Debug`
 /// does not show it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

@@ -11,19 +11,31 @@ use std::{env, fs};
 
 use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
 
+use super::binding;
+
 /// A shared library that is never unloaded, since its threads may outlive any owner.
+#[derive(Debug)]
 pub(super) struct Library(ManuallyDrop<unix::Library>);
 
 impl Library {
-    /// Loads the file, or gives the loader's reason. If the process already offers `own_symbol` from another
-    /// library, this one is bound to its own definitions first, so that its inner calls stay inside it.
+    /// Loads the file, or gives the loader's reason.
     ///
     /// # Safety
     /// The library's initialisers run.
-    pub unsafe fn open(path: &Path, own_symbol: &str) -> Result<Self, String> {
-        let has_rival = Self(ManuallyDrop::new(unix::Library::this())).symbol(own_symbol).is_some();
+    pub unsafe fn open(path: &Path) -> Result<Self, String> {
         // SAFETY: the caller accepts the initialisers.
-        unsafe { Self::open_with(path, if has_rival { OWN_SYMBOLS_FIRST } else { 0 }) }
+        unsafe { Self::open_with(path, 0) }
+    }
+
+    /// If the process offers `own_symbol` from another library, keeps this one's inner calls inside it.
+    pub fn keep_from_rival(&self, own_symbol: &str) -> Result<(), String> {
+        let offered = Self(ManuallyDrop::new(unix::Library::this())).symbol(own_symbol);
+        match self.symbol(own_symbol).zip(offered) {
+            // SAFETY: the library is never unloaded.
+            Some((own, offered)) if own != offered => unsafe { binding::bind_to_itself(own.addr().get()) }
+                .map_err(|cause| format!("its inner calls would reach another library of its name: {cause}")),
+            _ => Ok(()),
+        }
     }
 
     /// The library at `path` if the process already holds it, whatever has since become of the file.
@@ -45,11 +57,6 @@ impl Library {
         NonNull::new(unsafe { self.0.get::<*mut c_void>(name) }.ok()?.into_raw())
     }
 }
-
-#[cfg(target_env = "gnu")]
-const OWN_SYMBOLS_FIRST: c_int = libc::RTLD_DEEPBIND;
-#[cfg(not(target_env = "gnu"))]
-const OWN_SYMBOLS_FIRST: c_int = 0;
 
 /// # Safety
 /// `text` is a C string.

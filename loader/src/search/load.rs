@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::path::Path;
+use std::sync::Arc;
 
 use super::library::Library;
 use super::{Attempt, Nccl, Origin, Search, elf, places};
@@ -40,11 +41,12 @@ fn load(origin: Origin, path: &Path) -> Result<Nccl, String> {
             return Err(IS_DROP_IN.into());
         }
         // SAFETY: the user installed or named this file as NCCL, and it is a whole library for this machine.
-        unsafe { Library::open(path, GET_VERSION) }?
+        unsafe { Library::open(path) }?
     };
     if library.symbol(DROP_IN_MARKER).is_some() {
         return Err(IS_DROP_IN.into());
     }
+    library.keep_from_rival(GET_VERSION)?;
     // The version comes first, since it explains missing entry points better than their names do.
     let version = version(&library)?;
     if version < OLDEST {
@@ -53,7 +55,7 @@ fn load(origin: Origin, path: &Path) -> Result<Nccl, String> {
     // SAFETY: no NCCL release has changed a signature, and the library is never unloaded.
     let table = unsafe { Table::fill(|name| library.symbol(name)) };
     let table = table.map_err(|name| format!("it is NCCL {version}, but lacks {name}"))?;
-    Ok(Nccl { table, version, path: path.to_owned() })
+    Ok(Nccl { table, version, path: path.to_owned(), library: Arc::new(library) })
 }
 
 fn version(library: &Library) -> Result<Version, String> {

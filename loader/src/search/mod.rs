@@ -2,6 +2,8 @@
 
 mod attempt;
 #[cfg(all(feature = "load", target_os = "linux"))]
+mod binding;
+#[cfg(all(feature = "load", target_os = "linux"))]
 mod elf;
 #[cfg(all(feature = "load", target_os = "linux"))]
 mod library;
@@ -10,11 +12,14 @@ mod load;
 #[cfg(all(feature = "load", target_os = "linux"))]
 mod places;
 
+use std::ffi::c_void;
 use std::path::PathBuf;
+use std::ptr::NonNull;
+use std::sync::Arc;
 
 pub use self::attempt::{Attempt, Origin};
 #[cfg(all(feature = "load", target_os = "linux"))]
-use self::load::first_usable;
+use self::{library::Library, load::first_usable};
 use crate::Unavailable;
 use crate::abi::{Table, Version};
 use crate::cuda::{self, Gpu};
@@ -39,6 +44,14 @@ pub struct Nccl {
     pub version: Version,
     /// Its file.
     pub path: PathBuf,
+    library: Arc<Library>,
+}
+
+impl Nccl {
+    /// The address of an entry point that the [table](Self::table) lacks, if the library has it.
+    pub fn symbol(&self, name: &str) -> Option<NonNull<c_void>> {
+        self.library.symbol(name)
+    }
 }
 
 /// All that a search found.
@@ -80,6 +93,11 @@ impl Search {
         self.survey().usable().cloned()
     }
 
+    /// The first library that loads. This leaves the driver alone, so the process can still fork.
+    pub fn find(&self) -> Result<Nccl, Unavailable> {
+        first_usable(self, &mut Vec::new()).map_err(Unavailable)
+    }
+
     /// Searches for NCCL and probes the driver, and keeps every finding.
     pub fn survey(&self) -> Survey {
         let mut attempts = Vec::new();
@@ -104,4 +122,15 @@ impl Survey {
 #[cfg(not(all(feature = "load", target_os = "linux")))]
 fn first_usable(_: &Search, _: &mut Vec<Attempt>) -> Result<Nccl, String> {
     Err(if cfg!(feature = "load") { "NCCL is loaded only on Linux" } else { Unavailable::WITHOUT_FEATURE }.into())
+}
+
+#[cfg(not(all(feature = "load", target_os = "linux")))]
+#[derive(Debug)]
+enum Library {}
+
+#[cfg(not(all(feature = "load", target_os = "linux")))]
+impl Library {
+    fn symbol(&self, _: &str) -> Option<NonNull<c_void>> {
+        match *self {}
+    }
 }

@@ -9,6 +9,7 @@ use std::{env, fs};
 use super::{Origin, Search, library};
 
 const NAME: &str = "libnccl.so.2";
+const PACKAGE_FOLDERS: [&str; 2] = ["site-packages", "dist-packages"];
 
 pub(super) fn candidates(search: &Search) -> Vec<(Origin, PathBuf)> {
     if let Some(path) = search.library.clone().or_else(named_by_variable) {
@@ -67,13 +68,23 @@ fn package_folders(search: &Search) -> Vec<PathBuf> {
         .chain(programs.into_iter().flatten().filter_map(|folder| Some(folder.parent()?.to_owned())))
         .chain(env::home_dir().map(|home| home.join(".local")));
     let named = search.search_paths.iter().cloned().chain(paths_in("PYTHONPATH"));
-    named.chain(prefixes.flat_map(|prefix| site_packages(&prefix))).collect()
+    named.chain(folders_in_use()).chain(prefixes.flat_map(|prefix| site_packages(&prefix))).collect()
+}
+
+/// The package folders from which this process has loaded libraries. A Python that was started by its path, with no
+/// environment activated, shows nowhere else.
+fn folders_in_use() -> Vec<PathBuf> {
+    let is_for_packages = |folder: &&Path| PACKAGE_FOLDERS.iter().any(|name| folder.ends_with(name));
+    let loaded = library::loaded();
+    let mut folders: Vec<_> = loaded.iter().filter_map(|path| path.ancestors().find(is_for_packages)).collect();
+    folders.dedup();
+    folders.into_iter().map(Path::to_owned).collect()
 }
 
 fn site_packages(prefix: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(prefix.join("lib")).into_iter().flatten().flatten();
     let pythons = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with("python3"));
-    let folders = pythons.flat_map(|python| ["site-packages", "dist-packages"].map(|name| python.path().join(name)));
+    let folders = pythons.flat_map(|python| PACKAGE_FOLDERS.map(|name| python.path().join(name)));
     let mut folders: Vec<_> = folders.filter(|folder| folder.is_dir()).collect();
     folders.sort();
     folders

@@ -1,12 +1,14 @@
 //! `nccl-stub run`: starts ranks on this host, and sees that all of them end.
 
 mod event;
+mod preload;
 #[cfg_attr(not(unix), path = "portable.rs")]
 #[cfg_attr(unix, path = "unix.rs")]
 mod system;
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
@@ -37,6 +39,9 @@ pub(super) struct Options {
     /// How long ranks that were asked to end have before they are killed
     #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds, allow_negative_numbers = true)]
     grace: Duration,
+    /// Have the ranks use nccl-stub's libnccl in place of NVIDIA's: the one in FOLDER, or that came with this command
+    #[arg(long, value_name = "FOLDER", require_equals = true)]
+    preload: Option<Option<PathBuf>>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -47,7 +52,9 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     duration.map(|duration| duration.min(LONGEST_WAIT)).ok_or("expected a number of seconds, 0 or more")
 }
 
-pub(super) fn run(options: &Options) -> Result<u8> {
+pub(super) fn run(options: &Options, drop_in_folder: &Path) -> Result<u8> {
+    let drop_in = options.preload.as_ref().map(|named| named.as_deref().unwrap_or(drop_in_folder));
+    let preloading = drop_in.map(preload::variables).transpose()?;
     let mut key = [0; 16];
     getrandom::fill(&mut key).map_err(|cause| Error::system("make the job's key", cause.into()))?;
     let (sender, events) = mpsc::channel();
@@ -56,6 +63,7 @@ pub(super) fn run(options: &Options) -> Result<u8> {
         let mut command = Command::new(&options.command[0]);
         command.args(&options.command[1..]).env(launcher::JOB, hex::encode(key));
         command.env(launcher::RANK, rank.to_string()).env(launcher::RANKS, options.ranks.to_string());
+        command.envs(preloading.clone().into_iter().flatten());
         if rank > 0 {
             command.stdin(Stdio::null());
         }

@@ -6,7 +6,7 @@ use crate::operation::{Reduction, Task};
 
 /// What every rank's NCCL and GPU can do.
 #[derive(Clone, Copy)]
-pub(super) struct Abilities {
+pub(crate) struct Abilities {
     pub reduces_fp8: bool,
     /// Whether all-to-all, gather and scatter have entry points. Without, they are sends and receives.
     pub has_exchanges: bool,
@@ -25,6 +25,9 @@ impl Abilities {
             (Reduction::None, _) => true,
             (_, Some(DataType::F8E4M3 | DataType::F8E5M2)) if !self.reduces_fp8 => false,
             (&Reduction::BuiltIn(op), Some(data_type)) => !op.is_bitwise() && TypeCode::try_from(data_type).is_ok(),
+            // NCCL has no kernel that scales fp8 for a single rank.
+            (Reduction::PreMulSum(_), Some(DataType::F8E4M3 | DataType::F8E5M2)) => task.world.ranks > 1,
+            (Reduction::PreMulSum(_), Some(_)) => true,
             _ => false,
         }
     }

@@ -10,20 +10,21 @@ use serde::{Deserialize, Serialize};
 use super::abilities::Abilities;
 use super::in_flight::InFlight;
 use super::route::Device;
-use super::session::Session;
+use super::session::{Session, Started};
 use crate::config::Settings;
 use crate::config::text;
 use crate::cuda::{self, Context};
 use crate::engine::Engine;
 use crate::executor::{Executor, process_identity};
-use crate::nccl::stub::{self, CommHandle, Mode, NcclId};
+use crate::nccl::config::InitConfig;
+use crate::nccl::stub::{self, CommHandle, NcclId};
 use crate::operation::Operation;
 use crate::protocol::Deadline;
 use crate::{Backend, Error, ErrorKind, NcclStub, Result};
 
 /// Where a communicator came from.
 #[derive(Clone, Copy)]
-pub(in crate::comm) enum Lineage<'a> {
+pub(crate) enum Lineage<'a> {
     Joined,
     /// Every rank of the parent takes part, also those with no color, which get no engine.
     Split(Parent<'a>),
@@ -32,7 +33,7 @@ pub(in crate::comm) enum Lineage<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub(in crate::comm) struct Parent<'a> {
+pub(crate) struct Parent<'a> {
     pub executor: &'a Executor,
     pub device: Option<&'a Device>,
 }
@@ -58,12 +59,16 @@ type Verdict<T> = Result<Result<T, Obstacle>>;
 
 impl Device {
     /// Agrees on a backend with the other ranks, and gives the reason. All call this if any wants a GPU.
-    pub(in crate::comm) fn choose_backend(executor: &Executor, lineage: Lineage<'_>) -> Result<(Option<Self>, String)> {
+    pub(crate) fn choose_backend(
+        executor: &Executor,
+        lineage: Lineage<'_>,
+        config: InitConfig,
+    ) -> Result<(Option<Self>, String)> {
         let engine = &*executor.engine;
         let (settings, in_flight) = (engine.settings(), Arc::<InFlight>::default());
         let is_required = gather(engine, &(settings.backend == Backend::Nccl))?.contains(&true);
         let (session, reason) =
-            match start_nccl(engine, lineage, &in_flight).map_err(|error| engine.control.fail(error))? {
+            match start_nccl(engine, lineage, config, &in_flight).map_err(|error| engine.control.fail(error))? {
                 Ok((session, reason)) => (Some(session), reason),
                 Err(Obstacle(rank, reason)) if is_required => {
                     return Err(Error::new(ErrorKind::Unavailable, format_args!("NCCL is required, but {reason}"))
@@ -80,12 +85,19 @@ impl Device {
     }
 
     /// Takes part in a split from which this rank gets no communicator.
-    pub(in crate::comm) fn sit_out_split(parent: Parent<'_>) -> Result<()> {
-        splittable(parent).map_or(Ok(()), |(device, session)| split(parent, device, session, None).map(drop))
+    pub(crate) fn sit_out_split(parent: Parent<'_>) -> Result<()> {
+        splittable(parent).map_or(Ok(()), |(device, session)| {
+            split(parent, device, session, None, &mut InitConfig::default()).map(drop)
+        })
     }
 }
 
-fn start_nccl(engine: &Engine, lineage: Lineage<'_>, in_flight: &Arc<InFlight>) -> Verdict<(Session, String)> {
+fn start_nccl(
+    engine: &Engine,
+    lineage: Lineage<'_>,
+    mut config: InitConfig,
+    in_flight: &Arc<InFlight>,
+) -> Verdict<(Session, String)> {
     let parent = match lineage {
         Lineage::Split(parent) => splittable(parent).map(|(device, session)| (parent, device, session)),
         Lineage::Shrunk(parent) => {
@@ -110,10 +122,10 @@ fn start_nccl(engine: &Engine, lineage: Lineage<'_>, in_flight: &Arc<InFlight>) 
         Some((parent, device, session)) => {
             // Colors may be too big for NCCL. The old rank of each child's first rank serves as well.
             let color = gather(engine, &parent.executor.engine.world().rank)?[0];
-            let comm = split(parent, device, session, Some((color, engine.world().rank)))?;
+            let comm = split(parent, device, session, Some((color, engine.world().rank)), &mut config)?;
             Ok(comm.ok_or_else(|| Error::new(ErrorKind::Nccl, "the split made no communicator"))?)
         }
-        None => init(engine, &stub, &context)?,
+        None => init(engine, &stub, &context, &mut config)?,
     };
     let comm = match made {
         Ok(comm) => comm,
@@ -127,7 +139,8 @@ fn start_nccl(engine: &Engine, lineage: Lineage<'_>, in_flight: &Arc<InFlight>) 
         writes_directly: BTreeSet::from_iter(all.iter().map(|rank| rank.process)).len() < all.len(),
         shares_a_context: BTreeSet::from_iter(all.iter().map(|rank| (rank.process, rank.gpu.0))).len() < all.len(),
     };
-    let session = Session::start((stub, comm, context?), abilities, engine.control.clone(), in_flight.clone())?;
+    let started = Started { stub, comm, context: context?, config };
+    let session = Session::start(started, abilities, engine.control.clone(), in_flight.clone())?;
     Ok(Ok((session, format!("NCCL {} is usable on every rank", all[0].version))))
 }
 
@@ -135,7 +148,9 @@ fn start_nccl(engine: &Engine, lineage: Lineage<'_>, in_flight: &Arc<InFlight>) 
 fn equip(settings: &Settings, is_one_of_several: bool) -> Result<(NcclStub, Equipment)> {
     let refuse = |reason| Err(Error::new(ErrorKind::Unavailable, reason));
     let variable = |name| text::parsed(name, "text", |value| Some(value.to_owned()));
-    let Some(ordinal) = settings.device else { return refuse("its Config names no device") };
+    let Some(ordinal) = settings.device else {
+        return refuse("it names no device, or had not loaded CUDA when it joined");
+    };
     let stub = NcclStub::nccl_on(ordinal, settings)?;
     if variable("NCCL_COMM_BLOCKING")?.is_some_and(|value| value == "1") {
         return refuse("NCCL_COMM_BLOCKING=1 would leave NCCL's calls without a deadline");
@@ -178,7 +193,7 @@ fn clash(all: &[Equipment]) -> Option<Obstacle> {
 
 /// Starts a new NCCL communicator. One rank's failure would leave the others waiting inside NCCL for good, so
 /// the ranks compare notes until all have finished.
-fn init(engine: &Engine, stub: &NcclStub, context: &Result<Context>) -> Verdict<CommHandle> {
+fn init(engine: &Engine, stub: &NcclStub, context: &Result<Context>, config: &mut InitConfig) -> Verdict<CommHandle> {
     const ACTION: &str = "start NCCL";
     let (world, timeout) = (engine.world(), engine.settings().timeout);
     let mut deadline = Deadline::after(crate::os::now(), timeout);
@@ -191,7 +206,8 @@ fn init(engine: &Engine, stub: &NcclStub, context: &Result<Context>) -> Verdict<
         Ok(ids) => NcclId(ids[0].as_slice().try_into().unwrap_or([0; 128])),
         Err(obstacle) => return Ok(Err(obstacle)),
     };
-    let comm = stub.comm_init_rank_config(world.ranks, &id, world.rank, Mode::NonBlocking);
+    // SAFETY: the session keeps the config.
+    let comm = unsafe { stub.comm_init_rank_with(world.ranks, &id, world.rank, config.as_mut_ptr()) };
     loop {
         let is_ready = comm.clone().and_then(|comm| match stub.busy_wait(&comm, Settings::INTERRUPT_PERIOD / 2) {
             Err(error) if error.kind() != ErrorKind::Timeout => Err(error),
@@ -220,14 +236,17 @@ fn split(
     device: &Device,
     session: &Session,
     place: Option<(usize, usize)>,
+    config: &mut InitConfig,
 ) -> Result<Option<CommHandle>> {
     // NCCL splits only a communicator that has no work outstanding.
     device.synchronize(&parent.executor.engine)?;
     let _turn = device.take_turn(&parent.executor.engine)?;
     let (color, key) = place.unzip();
-    let attempt = || {
+    let mut attempt = || {
         let _entered = Context::primary(device.ordinal)?.enter()?;
-        let child = session.stub.comm_split(&session.comm, color, key.unwrap_or(0) as i32)?;
+        let key = key.unwrap_or(0) as i32;
+        // SAFETY: the child's session keeps the config.
+        let child = unsafe { session.stub.comm_split_with(&session.comm, color, key, config.as_mut_ptr()) }?;
         session.await_ready(child.as_ref().unwrap_or(&session.comm)).map(|()| child)
     };
     attempt().map_err(|error| session.give_up(error, &Operation::Split))

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::cuda::{Capture, Context, Event, poll_until};
+use crate::cuda::{self, Capture, Context, Event, poll_until};
 use crate::engine::Control;
 use crate::memory::Stream;
 use crate::operation::Call;
@@ -32,6 +32,7 @@ struct Ledger {
     /// When a batch last finished, which is when the next one's wait began at the earliest.
     advanced: Duration,
     graphs: Option<Graphs>,
+    last_needs_every_rank: bool,
 }
 
 /// Work that graphs put on streams, with no call here.
@@ -68,34 +69,37 @@ impl InFlight {
             return Ok(());
         }
         let mut ledger = lock(&self.0);
-        let now = ledger.now();
-        if ledger.batches.len() > TIDY_AT {
-            ledger.advance(&|| Ok(()))?;
-        }
         let peers: Vec<_> = on_device().filter(|task| task.is_point_to_point()).map(|task| task.root).collect();
         let mut recorded = None;
         for Task { stream, call, .. } in on_device() {
-            if recorded.replace(*stream) == Some(*stream) {
-                continue;
-            }
-            let young = ledger.batches.iter().rev().take_while(|batch| now - batch.began < BATCH);
-            let alike = |batch: &&Batch| batch.stream == *stream && batch.peers == peers;
-            match { young }.find(alike).filter(|_| *stream != Stream::PER_THREAD) {
-                Some(batch) => batch.end.record(*stream)?,
-                None => {
-                    let end = ledger.spare_events.pop().map_or_else(|| Event::new(context), Ok)?;
-                    end.record(*stream)?;
-                    ledger.batches.push_back(Batch {
-                        end,
-                        stream: *stream,
-                        began: now,
-                        call: *call,
-                        peers: peers.clone(),
-                    });
-                }
+            if recorded.replace(*stream) != Some(*stream) {
+                ledger.record(context, *call, *stream, &peers)?;
             }
         }
         Ok(())
+    }
+
+    /// Like [`record`](Self::record), for a call that is no task.
+    pub fn record_call(&self, context: &Context, call: Call, stream: Stream) -> Result<()> {
+        if Capture::of(stream)?.is_some() {
+            return Ok(());
+        }
+        lock(&self.0).record(context, call, stream, &[])
+    }
+
+    /// Whether all the work was seen to finish before any failure, and no graph can add to it.
+    pub fn is_empty(&self) -> bool {
+        let ledger = lock(&self.0);
+        ledger.batches.is_empty() && ledger.graphs.is_none()
+    }
+
+    pub fn note_whether_last_needs_every_rank(&self, needs_every_rank: bool) {
+        lock(&self.0).last_needs_every_rank = needs_every_rank;
+    }
+
+    /// Whether the end of the last call shows that every rank has made it.
+    pub fn last_needs_every_rank(&self) -> bool {
+        lock(&self.0).last_needs_every_rank
     }
 
     /// Notes that graphs may be launched at any time, each of which records `end`.
@@ -141,6 +145,25 @@ impl Ledger {
     fn now(&mut self) -> Duration {
         let now = crate::os::now();
         self.clock.get_or_insert(Deadline::never(now)).waited(now)
+    }
+
+    fn record(&mut self, context: &Context, call: Call, stream: Stream, peers: &[usize]) -> Result<()> {
+        let now = self.now();
+        if self.batches.len() > TIDY_AT {
+            // Another of the program's streams may be in a capture.
+            let _ignoring = cuda::ignore_captures();
+            self.advance(&|| Ok(()))?;
+        }
+        let mut young = self.batches.iter().rev().take_while(|batch| now - batch.began < BATCH);
+        match young.find(|batch| batch.stream == stream && batch.peers == peers) {
+            Some(batch) if stream != Stream::PER_THREAD => batch.end.record(stream),
+            _ => {
+                let end = self.spare_events.pop().map_or_else(|| Event::new(context), Ok)?;
+                end.record(stream)?;
+                self.batches.push_back(Batch { end, stream, began: now, call, peers: peers.to_vec() });
+                Ok(())
+            }
+        }
     }
 
     fn advance(&mut self, check: &dyn Fn() -> Result<()>) -> Result<()> {

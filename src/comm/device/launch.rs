@@ -14,25 +14,35 @@ impl Live {
     /// Puts `tasks` on their streams as one group. After an error the communicator must be aborted.
     pub fn launch(&self, tasks: &[Task<'_>]) -> Result<()> {
         self.stub.group_start()?;
-        // Some collectives are made of sends, which must come before the caller's own on every rank.
-        let kind = |is_transfer| tasks.iter().filter(move |task| task.is_point_to_point() == is_transfer);
-        let queued = kind(false).chain(kind(true)).try_for_each(|task| self.queue(task));
+        let queued = Self::order_of(tasks).try_for_each(|index| self.queue(&tasks[index], None));
         match queued.and(self.stub.group_end())? {
             Status::Success => Ok(()),
             Status::InProgress => self.await_ready(&self.comm),
         }
     }
 
-    fn queue(&self, task: &Task<'_>) -> Result<()> {
+    /// The indices of `tasks`, in the order in which to queue them. Some collectives are made of sends, which must come
+    /// before the caller's own on every rank.
+    pub fn order_of(tasks: &[Task<'_>]) -> impl Iterator<Item = usize> {
+        let kind = |is_transfer| (0..tasks.len()).filter(move |&at| tasks[at].is_point_to_point() == is_transfer);
+        kind(false).chain(kind(true))
+    }
+
+    /// NCCL launches from a thread of its own. The legacy stream waits for, and holds back, the per-thread one.
+    pub fn stream_for(stream: Stream) -> RawStream {
+        let stream = if stream == Stream::PER_THREAD { Stream::default() } else { stream };
+        RawStream(ptr::with_exposed_provenance_mut(stream.0))
+    }
+
+    /// Adds `task` to the group that is open. A pre-multiplied sum comes with NCCL's operator for it.
+    pub fn queue(&self, task: &Task<'_>, scaled_sum: Option<RedOp>) -> Result<()> {
         let (stub, comm, root, unit) = (&self.stub, &self.comm, task.root, task.call.unit());
-        // NCCL launches from a thread of its own. The legacy stream waits for, and holds back, the per-thread one.
-        let stream = if task.stream == Stream::PER_THREAD { Stream::default() } else { task.stream };
-        let stream = RawStream(ptr::with_exposed_provenance_mut(stream.0));
+        let stream = Self::stream_for(task.stream);
         let (data_type, op) = match (&task.reduction, unit.data_type) {
             // One rank's reduction is a copy, and NCCL refuses one rank's average of fp8.
             (&Reduction::BuiltIn(_), Some(data_type)) if task.world.ranks == 1 => (data_type, RedOp::SUM),
             (&Reduction::BuiltIn(op), Some(data_type)) => (data_type, RedOp::try_from(op)?),
-            _ => (DataType::U8, RedOp::SUM),
+            (_, data_type) => data_type.zip(scaled_sum).unwrap_or((DataType::U8, RedOp::SUM)),
         };
         let elements = if task.call.has_hashed_counts() { 0 } else { task.call.count as usize };
         let count = elements * unit.size / data_type.size();

@@ -2,11 +2,16 @@
 
 mod abilities;
 mod backend;
+mod checks;
+mod forward;
 mod in_flight;
 mod launch;
 mod route;
 mod session;
 mod windows;
 
-pub(super) use backend::{Lineage, Parent};
-pub(super) use route::Device;
+pub(crate) use backend::{Lineage, Parent};
+pub(crate) use checks::Check;
+pub(crate) use forward::{OnNccl, Share, launch_together};
+pub(crate) use route::Device;
+pub(crate) use session::Live;

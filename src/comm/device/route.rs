@@ -1,28 +1,28 @@
 //! Sends each call on device buffers to NCCL, to the CPU engine, or through device scratch.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use once_cell::sync::OnceCell;
 
+use super::checks::Check;
 use super::in_flight::InFlight;
 use super::session::Session;
 use super::windows::{self, Scratch};
-use crate::cuda::{self, Capture, Context};
+use crate::cuda::{self, Context};
 use crate::engine::Engine;
-use crate::executor::{Executor, Order};
+use crate::executor::Executor;
 use crate::memory::Stream;
 use crate::operation::{self, Blocks, Reduction, Shadow, Task};
 use crate::os::{Exclusive, Turn};
 use crate::{Backend, Error, Result, stub};
 
-pub(in crate::comm) struct Device {
+pub(crate) struct Device {
     pub(super) ordinal: usize,
     /// Made at first use, so that naming a device costs nothing where there is none.
     context: OnceCell<Context>,
     /// `None` on the CPU backend.
     pub(super) session: Option<Session>,
-    in_flight: Arc<InFlight>,
+    pub(super) in_flight: Arc<InFlight>,
     /// Held while a call puts work on its stream, so that calls from several threads take turns.
     scratch: Exclusive<Scratch>,
 }
@@ -47,7 +47,7 @@ impl Device {
         if self.session.is_some() { Backend::Nccl } else { Backend::Cpu }
     }
 
-    fn context(&self) -> Result<&Context> {
+    pub(super) fn context(&self) -> Result<&Context> {
         self.context.get_or_try_init(|| Context::primary(self.ordinal))
     }
 
@@ -149,7 +149,7 @@ impl Device {
     fn launch(&self, executor: &Executor, context: &Context, tasks: &[Task<'_>]) -> Result<()> {
         let Some(session) = &self.session else { return Ok(()) };
         let _turn = self.take_turn(&executor.engine)?;
-        check_calls(executor, session, tasks, || self.enqueue(session, context, tasks))?;
+        Check::of(executor, session, tasks)?.around(executor, tasks, || self.enqueue(session, context, tasks))?;
         executor.graphs().into_iter().for_each(|last_call| self.in_flight.watch_graphs(last_call, tasks[0].call));
         Ok(())
     }
@@ -165,7 +165,10 @@ impl Device {
         let mut turn = self.take_turn(engine)?;
         let (call, world, stream) = (task.call, task.world, task.stream);
         let agree = |task: &Task<'_>| match &self.session {
-            Some(session) => check_calls(executor, session, std::slice::from_ref(task), || Ok(())),
+            Some(session) => {
+                let tasks = std::slice::from_ref(task);
+                Check::of(executor, session, tasks)?.around(executor, tasks, || Ok(()))
+            }
             None => executor.stage(&[on_stream(Task::barrier(world, call), stream)]),
         };
         let exchange = |blocks: Vec<Blocks<'_>>| {
@@ -215,34 +218,4 @@ impl Device {
 fn on_stream(mut task: Task<'_>, stream: Stream) -> Task<'_> {
     task.stream = stream;
     task
-}
-
-/// Has the ranks compare calls that NCCL carries, on the background thread, while NCCL works on what `launch` gives it.
-fn check_calls(
-    executor: &Executor,
-    session: &Session,
-    tasks: &[Task<'_>],
-    launch: impl FnOnce() -> Result<()>,
-) -> Result<()> {
-    if executor.graphs().is_some() || Capture::of(tasks[0].stream)?.is_some() {
-        // Only the stream knows where a call comes among the replays.
-        let shadows = Vec::from_iter(tasks.iter().map(|task| on_stream(Shadow::of(task).task(), task.stream)));
-        return match executor.plan(&shadows, &[])? {
-            Some(plan) => executor.enqueue(plan, launch),
-            None => executor.run_group(&shadows).and_then(|()| launch()),
-        };
-    }
-    if executor.engine.world().ranks == 1 {
-        return launch();
-    }
-    let (engine, shadows) = (executor.engine.clone(), Vec::from_iter(tasks.iter().map(Shadow::of)));
-    let check = move || Engine::run_together(&mut [(&engine, &Vec::from_iter(shadows.iter().map(Shadow::task)))]);
-    // Where a mismatch could overrun a buffer, the check comes first.
-    if executor.queue.is_current() || session.abilities.writes_directly {
-        return executor.catch_up().and_then(|()| check()).and_then(|()| launch());
-    }
-    executor.queue.start()?;
-    // An error or a panic has failed the communicator, which is where it is read.
-    executor.queue.push(Order::Overtakable, move || catch_unwind(AssertUnwindSafe(check)).ok().and(None));
-    launch()
 }

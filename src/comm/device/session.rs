@@ -12,6 +12,7 @@ use super::abilities::Abilities;
 use super::in_flight::{InFlight, check_deadline};
 use crate::cuda::{self, Context};
 use crate::engine::Control;
+use crate::nccl::config::InitConfig;
 use crate::nccl::stub::CommHandle;
 use crate::os::{Condvar, JoinHandle};
 use crate::os::{lock, wait_until};
@@ -33,7 +34,7 @@ pub(super) struct Session {
     watchdog: Mutex<Option<JoinHandle<()>>>,
 }
 
-pub(super) struct Live {
+pub(crate) struct Live {
     pub stub: NcclStub,
     pub comm: CommHandle,
     pub abilities: Abilities,
@@ -44,6 +45,16 @@ pub(super) struct Live {
     closing: Condvar,
     /// Dropped after the handle, whose resources live in it.
     _context: Context,
+    /// NCCL may keep pointers to its strings.
+    _config: InitConfig,
+}
+
+/// A communicator that NCCL has made, and what must outlive it.
+pub(super) struct Started {
+    pub stub: NcclStub,
+    pub comm: CommHandle,
+    pub context: Context,
+    pub config: InitConfig,
 }
 
 impl Deref for Session {
@@ -56,13 +67,22 @@ impl Deref for Session {
 
 impl Session {
     pub fn start(
-        (stub, comm, context): (NcclStub, CommHandle, Context),
+        Started { stub, comm, context, config }: Started,
         abilities: Abilities,
         control: Arc<Control>,
         in_flight: Arc<InFlight>,
     ) -> Result<Self> {
-        let (aborting, is_closing, closing) = Default::default();
-        let live = Arc::new(Live { stub, comm, abilities, control, aborting, is_closing, closing, _context: context });
+        let live = Arc::new(Live {
+            stub,
+            comm,
+            abilities,
+            control,
+            aborting: Mutex::default(),
+            is_closing: Mutex::default(),
+            closing: Condvar::default(),
+            _context: context,
+            _config: config,
+        });
         let watched = live.clone();
         let watchdog = os::spawn("nccl-stub-gpu", move || watched.watch(&in_flight))?;
         Ok(Self { live, watchdog: Mutex::new(Some(watchdog)) })

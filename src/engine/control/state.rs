@@ -181,6 +181,13 @@ impl Control {
         self.fail(self.aborted(reason))
     }
 
+    /// Ends this rank's calls as [`abort`](Self::abort) does, but tells the peers only that it has left.
+    pub fn leave_at_once(&self, reason: &str) {
+        self.signals.latch.set(&self.aborted(reason), 0, None);
+        self.leave();
+        self.wakeup.wake();
+    }
+
     /// The error that says that this rank gave up for `reason`.
     pub fn aborted(&self, reason: &str) -> Error {
         let predicate = format_args!("aborted after {}: {reason}", collectives(self.completed()));

@@ -4,11 +4,13 @@ use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
 use std::slice;
 
+use super::comm::Comm;
 use super::outcome::{DONE, Failure, Outcome};
 use crate::config::text;
 use crate::cuda::{Locator, Place};
 use crate::memory::{Span, SpanMut};
 use crate::nccl::abi::{CallConfig, CommConfig, Version};
+use crate::nccl::config::{InitConfig, Tuning};
 
 pub(super) fn non_null<T>(what: &str, pointer: *const T) -> Outcome<NonNull<T>> {
     NonNull::new(pointer.cast_mut()).ok_or_else(|| Failure::argument(format_args!("{what} is null")))
@@ -61,18 +63,33 @@ unsafe fn overlay<T>(theirs: *const T, mut defaults: T, initializer: &str) -> Ou
     Ok(defaults)
 }
 
-/// Whether a new communicator is to be blocking. A null config means `inherited`.
-///
-/// # Safety
-/// `config` is null or an `ncclConfig_t` of some release.
-pub(super) unsafe fn is_blocking(config: *const CommConfig, inherited: bool) -> Outcome<bool> {
-    let blocking = match config.is_null() {
-        true => inherited,
-        // SAFETY: the caller's promise.
-        false => check(unsafe { overlay(config, CommConfig::new(true), "NCCL_CONFIG_INITIALIZER") }?)?,
-    };
-    let forced = |value: &str| ["0", "1"].contains(&value).then_some(value == "1");
-    Ok(text::parsed("NCCL_COMM_BLOCKING", "0 or 1", forced)?.unwrap_or(blocking))
+/// What a caller asks of a new communicator.
+#[derive(Clone)]
+pub(super) struct Options {
+    pub is_blocking: bool,
+    /// What NVIDIA's library is given, if it is chosen.
+    pub config: InitConfig,
+}
+
+impl Options {
+    /// A null config means the parent's, and with no parent, the defaults.
+    ///
+    /// # Safety
+    /// `config` is null or an `ncclConfig_t` of some release.
+    pub unsafe fn read(config: *const CommConfig, parent: Option<&Comm>) -> Outcome<Self> {
+        let mut options = match parent {
+            // SAFETY: the caller's promise.
+            _ if !config.is_null() => unsafe {
+                let is_blocking = check(overlay(config, CommConfig::new(true), "NCCL_CONFIG_INITIALIZER")?)?;
+                Self { is_blocking, config: InitConfig::copy_of(config)? }
+            },
+            Some(parent) => parent.options.clone(),
+            None => Self { is_blocking: true, config: InitConfig::default() },
+        };
+        let forced = |value: &str| ["0", "1"].contains(&value).then_some(value == "1");
+        options.is_blocking = text::parsed("NCCL_COMM_BLOCKING", "0 or 1", forced)?.unwrap_or(options.is_blocking);
+        Ok(options)
+    }
 }
 
 /// Checks the fields that the config's release had, and says whether it is blocking. Newer ones may lie in its padding.
@@ -97,14 +114,16 @@ fn check(config: CommConfig) -> Outcome<bool> {
 
 /// # Safety
 /// `config` is null or an `ncclCollConfig_t` of some release.
-pub(super) unsafe fn check_call_config(config: *const CallConfig) -> Outcome<()> {
+pub(super) unsafe fn read_tuning(config: *const CallConfig) -> Outcome<Option<Tuning>> {
     if config.is_null() {
-        return Ok(());
+        return Ok(None);
     }
     let unset = CallConfig { size: 0, magic: 0, version: 0, tuning: [0; 6], launch_completion_event: ptr::null_mut() };
     // SAFETY: the caller's promise.
-    let config = unsafe { overlay(config, unset, "NCCL_COLLCONFIG_INITIALIZER") }?;
-    if config.launch_completion_event.is_null() { Ok(()) } else { Err(Failure::unsupported("launchCompletionEvent")) }
+    unsafe {
+        overlay(config, unset, "NCCL_COLLCONFIG_INITIALIZER")?;
+        Ok(Some(Tuning::copy_of(config)?))
+    }
 }
 
 macro_rules! locate {

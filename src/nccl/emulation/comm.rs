@@ -1,18 +1,22 @@
-//! What stands behind a handle: an engine, and the states that NCCL's interface adds to it.
+//! What stands behind a handle: an engine, NCCL if the ranks have agreed on it, and the states that the C interface adds.
 
+use std::ffi::{CStr, CString};
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use super::outcome::{DONE, Failure, Outcome};
+use super::arguments::Options;
+use super::outcome::{DONE, Failure, Outcome, log};
 use super::owned::Resources;
+use crate::comm::device::{Device, Lineage, OnNccl};
 use crate::cuda::{poll_until, within};
-use crate::engine::Engine;
+use crate::engine::{Engine, UniqueId};
 use crate::executor::{Executor, Queue};
 use crate::nccl::abi::ResultCode;
+use crate::operation::World;
 use crate::os::lock;
-use crate::{Error, ErrorKind};
+use crate::{Backend, Error, ErrorKind};
 
 const ABORTED: &str = "it called ncclCommAbort";
 
@@ -25,11 +29,13 @@ pub(super) enum End {
 }
 
 pub(super) struct Comm {
-    pub is_blocking: bool,
+    pub options: Options,
     pub device: usize,
     pub resources: Mutex<Resources>,
+    /// The id that this rank has made for the communicator's next grow.
+    pub growth_id: Mutex<Option<UniqueId>>,
     /// Absent until it has joined.
-    executor: OnceLock<Executor>,
+    joined: OnceLock<Joined>,
     ends: AtomicU8,
     /// The executor's queue, which also serves before there is one. While it has strict jobs, the communicator is
     /// in progress.
@@ -41,6 +47,26 @@ pub(super) struct Comm {
     lateness: Mutex<Option<Lateness>>,
 }
 
+/// The fields are dropped in this order.
+struct Joined {
+    /// Only on NCCL. On the CPU backend the executor stages device buffers by itself.
+    device: Option<Device>,
+    executor: Executor,
+    /// Why the backend is what it is.
+    reason: CString,
+}
+
+impl Drop for Joined {
+    fn drop(&mut self) {
+        if self.executor.engine.is_inherited() {
+            // The threads that teardown waits for do not exist in a forked child.
+            return std::mem::forget(self.device.take());
+        }
+        let _ignoring = self.device.as_ref().map(|_| crate::cuda::ignore_captures());
+        self.device.iter().for_each(|device| device.close(&self.executor));
+    }
+}
+
 /// What a caller's wait that timed out has found.
 struct Lateness {
     error: Error,
@@ -49,12 +75,13 @@ struct Lateness {
 }
 
 impl Comm {
-    pub fn new(is_blocking: bool, device: usize) -> Arc<Self> {
+    pub fn new(options: Options, device: usize) -> Arc<Self> {
         Arc::new(Self {
-            is_blocking,
+            options,
             device,
             resources: Mutex::default(),
-            executor: OnceLock::new(),
+            growth_id: Mutex::default(),
+            joined: OnceLock::new(),
             ends: AtomicU8::new(0),
             queue: Queue::new(),
             failure: Mutex::default(),
@@ -63,20 +90,23 @@ impl Comm {
         })
     }
 
-    /// Every rank does this at once.
-    pub fn start(&self, engine: Engine) -> Outcome<()> {
+    /// Agrees on a backend with the other ranks, which all do this at once.
+    pub fn start(&self, engine: Engine, lineage: Lineage<'_>) -> Outcome<()> {
         let executor = Executor::new(engine, self.queue.clone());
-        executor.agree_on_gates()?;
-        self.start_with(executor)
-    }
-
-    /// For ranks that one thread starts in turn.
-    pub fn start_with(&self, executor: Executor) -> Outcome<()> {
+        let (device, reason) = match executor.engine.wants_gpu {
+            true => Device::choose_backend(&executor, lineage, self.options.config.clone())?,
+            false => (None, "no rank had loaded CUDA when it joined".to_owned()),
+        };
+        let device = device.filter(|device| device.backend() == Backend::Nccl);
+        let backend = device.as_ref().map_or(Backend::Cpu, Device::backend);
+        let World { rank, ranks } = executor.engine.world();
+        log("INFO", format_args!("rank {rank} of {ranks} uses the {backend} backend: {reason}"));
+        let joined = Joined { device, executor, reason: CString::new(reason).unwrap_or_default() };
         let _stopping = lock(&self.stopping);
         if self.has(End::Aborted) {
-            return Err(executor.engine.control.abort(ABORTED).into());
+            return Err(joined.executor.engine.control.abort(ABORTED).into());
         }
-        self.executor.get_or_init(|| executor);
+        self.joined.get_or_init(|| joined);
         Ok(())
     }
 
@@ -87,7 +117,8 @@ impl Comm {
 
     /// Waits for the calls that are queued on streams. If one fails, that shows in the [state](Self::state).
     pub fn flush(&self) {
-        let _ = self.executor.get().map(Executor::catch_up);
+        let _ = self.joined.get().map(|joined| joined.executor.catch_up());
+        self.nccl().into_iter().for_each(OnNccl::flush);
     }
 
     pub fn has(&self, end: End) -> bool {
@@ -99,7 +130,35 @@ impl Comm {
     }
 
     fn joined(&self) -> Option<&Engine> {
-        self.executor.get().map(|executor| &*executor.engine)
+        self.joined.get().map(|joined| &*joined.executor.engine)
+    }
+
+    /// NCCL, if the ranks have agreed on it.
+    #[inline]
+    pub fn nccl(&self) -> Option<OnNccl<'_>> {
+        let joined = self.joined.get()?;
+        joined.device.as_ref()?.on_nccl(&joined.executor)
+    }
+
+    /// NCCL, for a call that the CPU backend cannot serve.
+    pub fn forwarding(&self) -> Outcome<OnNccl<'_>> {
+        let reason = self.reason()?;
+        self.nccl().ok_or_else(|| Failure::needs_nccl(reason.to_string_lossy()))
+    }
+
+    /// Why the backend is what it is.
+    pub fn reason(&self) -> Outcome<&CStr> {
+        Ok(&self.parts()?.reason)
+    }
+
+    /// The device side, for a split.
+    pub fn device_side(&self) -> Option<&Device> {
+        self.joined.get()?.device.as_ref()
+    }
+
+    #[inline]
+    fn parts(&self) -> Outcome<&Joined> {
+        self.joined.get().ok_or_else(|| lock(&self.failure).clone().unwrap_or_else(in_progress))
     }
 
     fn is_stopped(&self) -> bool {
@@ -114,7 +173,7 @@ impl Comm {
 
     #[inline]
     pub fn executor(&self) -> Outcome<&Executor> {
-        self.executor.get().ok_or_else(|| lock(&self.failure).clone().unwrap_or_else(in_progress))
+        Ok(&self.parts()?.executor)
     }
 
     /// The executor, unless it has jobs.
@@ -136,18 +195,21 @@ impl Comm {
 
     /// What `ncclCommGetAsyncError` reports.
     pub fn state(&self) -> Outcome {
-        if self.is_busy() || self.has(End::Finalized) && self.queue.pending() > 0 {
+        let nccl = self.nccl();
+        let has_work = || self.queue.pending() > 0 || nccl.is_some_and(OnNccl::is_working);
+        if self.is_busy() || self.has(End::Finalized) && has_work() {
             return Ok(ResultCode::IN_PROGRESS);
         }
-        match (self.executor.get(), lock(&self.failure).clone()) {
+        nccl.into_iter().for_each(OnNccl::await_comparison);
+        let is_needed =
+            |executor: &Executor| executor.has_failed_in_background() || nccl.is_some_and(OnNccl::has_unconfirmed_work);
+        match (self.joined.get().map(|joined| &joined.executor), lock(&self.failure).clone()) {
             (_, Some(failure)) => Err(failure),
             (Some(_), None) if self.has(End::Revoked) => DONE,
             (None, None) => Ok(ResultCode::IN_PROGRESS),
             // Programs often end with an abort, so a peer's is no error until a call here needs that peer.
             (Some(executor), None) => match executor.engine.check() {
-                Err(error) if error.kind() != ErrorKind::Aborted || executor.has_failed_in_background() => {
-                    Err(error.into())
-                }
+                Err(error) if error.kind() != ErrorKind::Aborted || is_needed(executor) => Err(error.into()),
                 _ => DONE,
             },
         }
@@ -191,6 +253,14 @@ impl Comm {
         self.stop(ABORTED)
     }
 
+    /// Whether this rank is on NCCL and has done its part of every call. Its abort then spoils no peer's result, and
+    /// must not have the peers abort kernels that are about to end.
+    fn has_finished_on_nccl(&self) -> bool {
+        let Some(nccl) = self.nccl().filter(|nccl| !nccl.has_ended()) else { return false };
+        nccl.await_comparison();
+        self.queue.pending() == 0 && !nccl.is_working()
+    }
+
     /// Ends the calls in flight, here and on the peers, and waits until no job uses the caller's memory or holds
     /// up a stream.
     fn stop(&self, reason: &str) -> Outcome {
@@ -202,10 +272,14 @@ impl Comm {
                 Some(late) if late.headway == engine.control.headway() && !engine.is_inherited() => {
                     engine.control.fail(late.error);
                 }
+                _ if self.has(End::Aborted) && self.has_finished_on_nccl() => engine.control.leave_at_once(reason),
                 _ => engine.abort(reason),
             }
         }
         drop(stopping);
+        if let Some(nccl) = self.nccl().filter(|_| self.joined().is_some_and(|engine| !engine.is_inherited())) {
+            nccl.live().abort();
+        }
         let overdue = || Error::new(ErrorKind::Timeout, format_args!("its background work still runs after {GRACE:?}"));
         poll_until(&within(GRACE, overdue), || Ok(self.queue.pending() == 0))?;
         DONE

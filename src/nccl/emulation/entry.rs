@@ -5,28 +5,11 @@ use std::ffi::{CString, c_char, c_int};
 
 use super::outcome::{Failure, Outcome, caught, last_error, log};
 use super::{arguments, group, handles};
-use crate::nccl::abi::{INTERFACE_VERSION, RawComm, ResultCode};
+use crate::nccl::abi::{Answer, INTERFACE_VERSION, RawComm, ResultCode};
 
 thread_local! {
     /// What this thread's `get_last_error` last pointed to.
     static SHOWN: RefCell<CString> = RefCell::default();
-}
-
-/// A type that an entry point returns.
-pub(super) trait Answer {
-    fn failed(code: ResultCode) -> Self;
-}
-
-impl Answer for ResultCode {
-    fn failed(code: ResultCode) -> Self {
-        code
-    }
-}
-
-impl Answer for *const c_char {
-    fn failed(code: ResultCode) -> Self {
-        code.describe().as_ptr()
-    }
 }
 
 /// Runs the body of the entry point `symbol`.
@@ -43,11 +26,6 @@ fn report(symbol: &str, Failure { code, error }: Failure) -> ResultCode {
     log("WARN", &failure.error);
     group::spoil(failure);
     code
-}
-
-/// Fails the entry point `symbol`, which is part of `what`, as unsupported.
-pub fn refuse(symbol: &str, what: &str) {
-    let _: ResultCode = guarded(symbol, || Err(Failure::unsupported(what)));
 }
 
 pub(super) unsafe fn get_version(version: *mut c_int) -> Outcome {

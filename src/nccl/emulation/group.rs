@@ -75,27 +75,38 @@ pub(super) fn group_end() -> Outcome {
 }
 
 pub(super) fn group_simulate_end(_estimate: *mut SimInfo) -> Outcome {
+    // NVIDIA's library is used in its non-blocking mode, in which it would run the group in earnest.
     let refusal = Failure::unsupported("simulating a group");
     spoil(refusal.clone());
     group_end().and(Err(refusal))
 }
 
 impl Batch {
+    pub fn transfers_of(&mut self, comm: Arc<Comm>) -> &mut Transfers {
+        let index = self.transfers.iter().position(|each| Arc::ptr_eq(&each.comm, &comm)).unwrap_or_else(|| {
+            self.transfers.push(Transfers::new(comm));
+            self.transfers.len() - 1
+        });
+        &mut self.transfers[index]
+    }
+
     /// A communicator whose init never runs keeps the reason.
     fn discard(self, failure: Failure) -> Failure {
         self.management.iter().fold(failure, |failure, call| call.comm.note(failure))
     }
 
-    fn launch(self) -> Outcome {
+    fn launch(mut self) -> Outcome {
         if let Err(failure) = self.transfers.iter().try_for_each(Transfers::check) {
             return Err(self.discard(failure));
         }
-        if self.management.is_empty() && launch::try_queue(&self.transfers)? {
-            return DONE;
+        if self.management.is_empty()
+            && let Some(code) = launch::try_queue(&mut self.transfers)?
+        {
+            return Ok(code);
         }
         let managed = self.management.iter().map(|call| &call.comm);
         let comms: Vec<_> = managed.chain(self.transfers.iter().map(|each| &each.comm)).cloned().collect();
-        let is_blocking = comms.is_empty() || comms.iter().any(|comm| comm.is_blocking);
+        let is_blocking = comms.is_empty() || comms.iter().any(|comm| comm.options.is_blocking);
         if is_blocking || self.transfers.iter().any(Transfers::need_their_thread) {
             return self.run();
         }

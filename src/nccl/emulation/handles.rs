@@ -152,18 +152,23 @@ fn unknown(raw: RawComm) -> Failure {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::nccl::emulation::arguments::Options;
+
+    fn on_device(device: usize) -> Arc<Comm> {
+        Comm::new(Options { is_blocking: true, config: Default::default() }, device)
+    }
 
     #[test]
     fn a_communicator_taken_during_calls_lasts_until_the_last_of_them_ends() {
         for pin_ends_first in [false, true] {
-            let comm = Comm::new(true, 7);
+            let comm = on_device(7);
             let (watch, raw) = (Arc::downgrade(&comm), issue(comm).unwrap());
             let mut loans = vec![borrow(raw).unwrap(), borrow(raw).unwrap()];
             assert!(matches!(loans[..], [Loan::Pinned(_), Loan::Shared(_)]));
             drop(take(raw).unwrap());
             assert!(borrow(raw).is_err() && find(raw).is_err() && take(raw).is_err());
 
-            let next = issue(Comm::new(true, 8)).unwrap();
+            let next = issue(on_device(8)).unwrap();
             drop(loans.remove(usize::from(!pin_ends_first)));
             assert_eq!((watch.strong_count(), loans[0].device), (1, 7));
             loans.clear();

@@ -3,20 +3,27 @@
 use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::{ptr, slice};
 
-use super::arguments::{answer, is_blocking, list, natural, non_null};
+use super::arguments::{Options, answer, list, natural, non_null};
 use super::comm::{Comm, End};
+use super::management::Management;
 use super::outcome::{DONE, Failure, Outcome};
 use super::{group, handles, management};
+use crate::comm::device::{Device, Lineage, Parent};
 use crate::config::Settings;
 use crate::cuda::Locator;
 use crate::engine::{Engine, UniqueId};
-use crate::executor::Executor;
 use crate::nccl::abi::{CommConfig, NcclId, RawComm, SHRINK_ABORT, SPLIT_NO_COLOR};
 use crate::operation::{Operation, World};
-use crate::{Config, cuda};
+use crate::os::lock;
+use crate::{Backend, Config, cuda};
+
+pub(super) const SHRINKING: &str = "it is shrinking the communicator";
+
+/// Whether the program has asked NCCL to encrypt. Relaxed: it does so before it makes an id or a communicator.
+static REQUIRES_ENCRYPTION: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     /// The settings of the `NcclStub` that is calling, since NCCL's signatures have no room for them.
@@ -31,23 +38,34 @@ pub(crate) fn with_settings<T>(settings: &Settings, call: impl FnOnce() -> T) ->
     result
 }
 
-fn settings() -> Outcome<Settings> {
+pub(super) fn require_encryption(is_required: bool) {
+    REQUIRES_ENCRYPTION.store(is_required, Ordering::Relaxed);
+}
+
+pub(super) fn settings() -> Outcome<Settings> {
     let mut settings = match SETTINGS.with_borrow(Clone::clone) {
-        Some(of_stub) => of_stub,
+        Some(mut of_stub) => {
+            // The stub has already chosen.
+            of_stub.backend = Backend::Cpu;
+            of_stub
+        }
         None => {
             crate::warning::stop_printing_failures();
             Config::new().resolve()?
         }
     };
-    // This tells the other ranks to expect device buffers.
-    settings.device = settings.device.or(Locator::new().has_driver().then(|| cuda::current_device().unwrap_or(0)));
+    settings.encrypt |= REQUIRES_ENCRYPTION.load(Ordering::Relaxed);
+    // A process that has not loaded CUDA is not made to, unless it requires NCCL.
+    if settings.device.is_none() && (settings.backend == Backend::Nccl || Locator::new().has_driver()) {
+        settings.device = Some(cuda::current_device().unwrap_or(0));
+    }
     // Children inherit the check, which is why it asks the thread and holds no communicator of its own.
     Ok(settings.also_interrupted_by(management::is_aborted))
 }
 
 /// Where the caller wants a handle. Another thread may be reading it.
 #[derive(Clone, Copy)]
-struct HandleOut(NonNull<RawComm>);
+pub(super) struct HandleOut(NonNull<RawComm>);
 
 // SAFETY: the slot is only written atomically.
 unsafe impl Send for HandleOut {}
@@ -55,7 +73,7 @@ unsafe impl Send for HandleOut {}
 impl HandleOut {
     /// # Safety
     /// `slot` is null, or stays writable for as long as this is used.
-    unsafe fn cleared(slot: *mut RawComm) -> Outcome<Self> {
+    pub unsafe fn cleared(slot: *mut RawComm) -> Outcome<Self> {
         let slot = Self(non_null("the pointer for the new communicator", slot)?);
         slot.write(RawComm::NULL);
         Ok(slot)
@@ -67,10 +85,39 @@ impl HandleOut {
     }
 }
 
-fn issue(engine: Engine, is_blocking: bool, device: usize) -> Outcome<RawComm> {
-    let comm = Comm::new(is_blocking, device);
-    comm.start(engine)?;
-    handles::issue(comm)
+/// Makes a communicator whose engine `join` gives. Its handle is out before the wait, so that it can be polled, and so
+/// that another thread can abort even a blocking init.
+pub(super) fn init(
+    slot: HandleOut,
+    options: Options,
+    device: Option<usize>,
+    join: impl FnOnce() -> Outcome<Engine> + Send + 'static,
+) -> Outcome {
+    let comm = Comm::new(options, device.unwrap_or(0));
+    let handle = handles::issue(comm.clone())?;
+    slot.write(handle);
+    group::manage(comm, move |comm| comm.start(join()?, Lineage::Joined)).inspect_err(|_| {
+        slot.write(RawComm::NULL);
+        drop(handles::take(handle));
+    })
+}
+
+/// Makes a communicator whose progress shows on its `parent`, and whose handle is out once it is ready.
+pub(super) fn issue_child(
+    parent: &Comm,
+    engine: Engine,
+    lineage: Lineage<'_>,
+    options: Options,
+    slot: HandleOut,
+) -> Outcome<()> {
+    let comm = Comm::new(options, parent.device);
+    comm.start(engine, lineage)?;
+    handles::issue(comm).map(|handle| slot.write(handle))
+}
+
+/// An engine of the same ranks, for one that may carry no more data, as after a revoke.
+fn twin_of(engine: &Engine) -> Outcome<Engine> {
+    Ok(engine.regroup(&Vec::from_iter(0..engine.world().ranks), false)?)
 }
 
 pub(super) unsafe fn get_unique_id(id: *mut NcclId) -> Outcome {
@@ -103,25 +150,18 @@ pub(super) unsafe fn comm_init_rank_scalable(
     config: *mut CommConfig,
 ) -> Outcome {
     // SAFETY: the caller vouches for the pointers, and the slot is used only during this call.
-    let (slot, is_blocking) = unsafe { (HandleOut::cleared(slot)?, is_blocking(config, true)?) };
+    let (slot, options) = unsafe { (HandleOut::cleared(slot)?, Options::read(config, None)?) };
     let world = World::new(natural("the rank", rank)?, natural("the world size", ranks)?)?;
     // SAFETY: as above.
     let ids = unsafe { list("ids", ids, id_count, world.ranks) }?;
     let ids = ids.iter().map(read_id).collect::<Outcome<Vec<_>>>()?;
-    let (settings, comm) = (settings()?, Comm::new(is_blocking, cuda::current_device().unwrap_or(0)));
-    // The handle is out before the wait, so that another thread can abort even a blocking init.
-    let handle = handles::issue(comm.clone())?;
-    slot.write(handle);
-    let outcome = group::manage(comm, move |comm| {
+    let settings = settings()?;
+    init(slot, options, cuda::current_device(), move || {
         // One rendezvous serves any world. Each of the others is ended by a world of one.
         if let Some(spare) = ids.get(world.rank).filter(|id| !ids[..world.rank].contains(id) && world.rank > 0) {
             Engine::join(spare, World::new(0, 1)?, &settings)?;
         }
-        comm.start(Engine::join(&ids[0], world, &settings)?)
-    });
-    outcome.inspect_err(|_| {
-        slot.write(RawComm::NULL);
-        drop(handles::take(handle));
+        Ok(Engine::join(&ids[0], world, &settings)?)
     })
 }
 
@@ -130,7 +170,7 @@ fn read_id(NcclId(bytes): &NcclId) -> Outcome<UniqueId> {
         return Ok(UniqueId::from_bytes(bytes)?);
     }
     Err(Failure::argument(
-        "the id was made by NVIDIA's NCCL, or is not an id, and this rank runs nccl-stub's CPU backend: \
+        "the id was made by NVIDIA's NCCL, or is not an id, and this rank runs nccl-stub's library: \
          every rank must use the same backend",
     ))
 }
@@ -138,20 +178,33 @@ fn read_id(NcclId(bytes): &NcclId) -> Outcome<UniqueId> {
 pub(super) unsafe fn comm_init_all(slots: *mut RawComm, ranks: c_int, devices: *const c_int) -> Outcome {
     let count = World::new(0, natural("the world size", ranks)?)?.ranks;
     // SAFETY: the caller vouches for both arrays, and there is no config.
-    let (slots, devices, is_blocking) = unsafe {
+    let (slots, devices, options) = unsafe {
         let slots = slice::from_raw_parts_mut(non_null("the array for the communicators", slots)?.as_ptr(), count);
         let devices = if devices.is_null() { (0..ranks).collect() } else { list("devices", devices, ranks, count)? };
-        (slots, devices, is_blocking(ptr::null(), true)?)
+        (slots, devices, Options::read(ptr::null(), None)?)
     };
     slots.fill(RawComm::NULL);
     let devices = devices.into_iter().map(|device| natural("a device", device)).collect::<Outcome<Vec<_>>>()?;
-    for (rank, engine) in Engine::local(vec![settings()?; count])?.into_iter().enumerate() {
-        let comm = Comm::new(is_blocking, devices[rank]);
-        let started = match count {
-            1 => comm.start(engine),
-            _ => comm.start_with(Executor::new(engine, comm.queue.clone())),
-        };
-        slots[rank] = started.and_then(|()| handles::issue(comm)).inspect_err(|_| {
+    let settings = settings()?;
+    let on_device = |&device: &usize| {
+        let mut own = settings.clone();
+        own.device = own.device.and(Some(device));
+        own
+    };
+    let engines = Engine::local(devices.iter().map(on_device).collect())?;
+    let must_talk = engines[0].wants_gpu;
+    let comms = Vec::from_iter(devices.iter().map(|&device| Comm::new(options.clone(), device)));
+    let mut starts = comms.iter().zip(engines).map(|(comm, engine)| Management {
+        comm: comm.clone(),
+        work: Box::new(move |comm| comm.start(engine, Lineage::Joined)),
+    });
+    if must_talk {
+        management::run(starts.collect())?;
+    } else {
+        starts.try_for_each(|Management { comm, work }| work(&comm))?;
+    }
+    for (rank, comm) in comms.into_iter().enumerate() {
+        slots[rank] = handles::issue(comm).inspect_err(|_| {
             slots.iter_mut().for_each(|slot| drop(handles::take(std::mem::replace(slot, RawComm::NULL))));
         })?;
     }
@@ -167,17 +220,20 @@ pub(super) unsafe fn comm_split(
 ) -> Outcome {
     let parent = handles::find(parent)?;
     // SAFETY: the caller keeps the slot until the split has ended, and vouches for the config.
-    let (slot, is_blocking) = unsafe { (HandleOut::cleared(slot)?, is_blocking(config, parent.is_blocking)?) };
+    let (slot, options) = unsafe { (HandleOut::cleared(slot)?, Options::read(config, Some(&parent))?) };
     let color = (color != SPLIT_NO_COLOR).then_some(u64::from(color.cast_unsigned()));
     parent.idle_executor()?;
     group::manage(parent, move |parent| {
-        let engine = parent.engine()?;
-        let child = match parent.has(End::Revoked) {
-            // A revoked engine carries no more data, but its ranks can still reach each other.
-            true => engine.regroup(&Vec::from_iter(0..engine.world().ranks), false)?.split(color, key.into())?,
-            false => engine.split(color, key.into())?,
-        };
-        child.map_or(Ok(()), |child| issue(child, is_blocking, parent.device).map(|handle| slot.write(handle)))
+        let executor = parent.executor()?;
+        if parent.has(End::Revoked) {
+            let child = twin_of(&executor.engine)?.split(color, key.into())?;
+            return child.map_or(Ok(()), |child| issue_child(parent, child, Lineage::Subgroup, options, slot));
+        }
+        let whole = Parent { executor, device: parent.device_side() };
+        match executor.engine.split(color, key.into())? {
+            Some(child) => issue_child(parent, child, Lineage::Split(whole), options, slot),
+            None => Ok(Device::sit_out_split(whole)?),
+        }
     })
 }
 
@@ -192,9 +248,9 @@ pub(super) unsafe fn comm_shrink(
     let parent = handles::find(parent)?;
     let world = parent.engine()?.world();
     // SAFETY: the caller keeps the slot until the shrink has ended, and vouches for the config and the list.
-    let (slot, is_blocking, excluded) = unsafe {
+    let (slot, options, excluded) = unsafe {
         let slot = HandleOut::cleared(slot)?;
-        (slot, is_blocking(config, parent.is_blocking)?, list("excluded ranks", excluded, excluded_count, world.ranks)?)
+        (slot, Options::read(config, Some(&parent))?, list("excluded ranks", excluded, excluded_count, world.ranks)?)
     };
     for &rank in &excluded {
         world.check("excluded rank", natural("an excluded rank", rank)?)?;
@@ -205,22 +261,28 @@ pub(super) unsafe fn comm_shrink(
     }
     match flags {
         0 => parent.idle_executor().map(drop)?,
-        SHRINK_ABORT => parent.revoke("it is shrinking the communicator").map(drop)?,
+        SHRINK_ABORT => parent.revoke(SHRINKING).map(drop)?,
         _ => return Err(Failure::argument(format_args!("the flags are {flags}: expected 0 or {SHRINK_ABORT}"))),
     }
     group::manage(parent, move |parent| {
         let child = parent.engine()?.regroup(&members, false)?;
-        issue(child, is_blocking, parent.device).map(|handle| slot.write(handle))
+        issue_child(parent, child, Lineage::Subgroup, options, slot)
     })
 }
 
 pub(super) unsafe fn comm_get_unique_id(comm: RawComm, id: *mut NcclId) -> Outcome {
-    handles::find(comm)?;
+    let comm = handles::find(comm)?;
+    let open = || {
+        let made = UniqueId::open(&settings()?)?;
+        *lock(&comm.growth_id) = Some(made);
+        Ok(NcclId(*made.as_bytes()))
+    };
     // SAFETY: the caller vouches for the pointer.
-    unsafe { get_unique_id(id) }
+    unsafe { answer(id, open) }
 }
 
-/// The ranks of `parent` keep their numbers, and one of them has the id. A new rank has no parent, and has both.
+/// The ranks of `parent` keep their numbers, and one of them gives the id or has made it for `parent`. A new rank has
+/// no parent, and gives both. As in NCCL, the progress shows on the new communicator, and the parent stays free.
 pub(super) unsafe fn comm_grow(
     parent: RawComm,
     ranks: c_int,
@@ -237,8 +299,8 @@ pub(super) unsafe fn comm_grow(
         return unsafe { comm_init_rank_config(slot, ranks, id, rank, config) };
     }
     let parent = handles::find(parent)?;
-    // SAFETY: the caller keeps the slot until the call has ended, and vouches for the config.
-    let (slot, is_blocking) = unsafe { (HandleOut::cleared(slot)?, is_blocking(config, parent.is_blocking)?) };
+    // SAFETY: the caller vouches for the pointers, and the slot is used only during this call.
+    let (slot, options) = unsafe { (HandleOut::cleared(slot)?, Options::read(config, Some(&parent))?) };
     let (old, ranks) = (parent.engine()?.world(), natural("the world size", ranks)?);
     if ranks <= old.ranks {
         return Err(Failure::argument(format_args!("the world size is {ranks}: expected more than {}", old.ranks)));
@@ -246,13 +308,18 @@ pub(super) unsafe fn comm_grow(
         return Err(Failure::argument(format_args!("the rank is {rank}: expected -1 from a rank that has a number")));
     }
     let world = World::new(old.rank, ranks)?;
-    let own = id.as_ref().map(read_id).transpose()?.map_or([0; 128], |id| *id.as_bytes());
+    let given = id.as_ref().map(read_id).transpose()?;
     parent.idle_executor()?;
-    group::manage(parent, move |parent| {
+    let made = lock(&parent.growth_id).take();
+    let own = [given, made].map(|id| id.map_or([0; 128], |id| *id.as_bytes()));
+    init(slot, options, Some(parent.device), move || {
         let engine = parent.engine()?;
-        let id = engine.all_gather(Operation::AllGather, own)?.into_iter().find(|id| UniqueId::is_marked(id));
-        let id = id.ok_or_else(|| Failure::argument("every rank's id is null: one of them must give it"))?;
-        let grown = Engine::join(&UniqueId::from_bytes(&id)?, world, engine.settings())?;
-        issue(grown, is_blocking, parent.device).map(|handle| slot.write(handle))
+        let twin = twin_of(engine)?;
+        let all = twin.all_gather(Operation::AllGather, own)?;
+        let mut ids = all.iter().map(|[given, _]| given).chain(all.iter().map(|[_, made]| made));
+        let id = ids.find(|id| UniqueId::is_marked(*id)).ok_or_else(|| {
+            Failure::argument("no rank has an id: one of them must first call ncclCommGetUniqueId on this communicator")
+        })?;
+        Ok(Engine::join(&UniqueId::from_bytes(id)?, world, engine.settings())?)
     })
 }

@@ -51,7 +51,7 @@ pub(super) fn comm_finalize(comm: RawComm) -> Outcome {
     }
     let comm = handles::find(comm)?;
     comm.working_executor().map_err(|failure| Failure::from(failure.error))?;
-    if comm.is_blocking {
+    if comm.options.is_blocking {
         comm.flush();
     }
     let _ = comm.state()?;
@@ -80,6 +80,9 @@ pub(super) fn comm_abort(comm: RawComm) -> Outcome {
 }
 
 pub(super) fn comm_revoke(comm: RawComm, flags: c_int) -> Outcome {
+    if comm == RawComm::NULL {
+        return DONE;
+    }
     let comm = handles::find(comm)?;
     if flags != 0 {
         return Err(Failure::argument(format_args!("the flags are {flags}: expected 0")));

@@ -41,8 +41,14 @@ impl Failure {
     }
 
     #[cold]
-    pub fn unsupported(what: &str) -> Self {
-        let message = format_args!("unsupported on nccl-stub's CPU backend: {what}");
+    pub fn unsupported(what: impl Display) -> Self {
+        Self::as_usage(Error::new(ErrorKind::Unavailable, format_args!("unsupported by nccl-stub: {what}")))
+    }
+
+    /// The refusal of what only NVIDIA's library can do, which is not in use for `reason`.
+    #[cold]
+    pub fn needs_nccl(reason: impl Display) -> Self {
+        let message = format_args!("unsupported on nccl-stub's CPU backend, which is in use because {reason}");
         Self::as_usage(Error::new(ErrorKind::Unavailable, message))
     }
 

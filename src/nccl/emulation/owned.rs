@@ -6,22 +6,40 @@ use std::fs::File;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::outcome::{Failure, Outcome};
-use crate::DataType;
+use super::outcome::Failure;
 use crate::engine::Registration;
+use crate::memory::{Span, SpanMut};
 use crate::nccl::abi::OpCode;
 use crate::reduce::Scalar;
+use crate::{DataType, Result};
 
 /// What belongs to one communicator.
 #[derive(Default)]
 pub(super) struct Resources {
-    pub operators: BTreeMap<c_int, (DataType, Factor)>,
-    pub registrations: BTreeSet<usize>,
+    pub operators: BTreeMap<c_int, Operator>,
+    /// The address of NCCL's own handle, for those that it has made.
+    pub registrations: BTreeMap<usize, Option<usize>>,
     /// `None` for memory that is not shared.
     pub windows: BTreeMap<usize, Option<Window>>,
+    /// The windows that NCCL has made, under its own handles.
+    pub nccl_windows: BTreeSet<usize>,
 }
 
 type Window = (Registration, Arc<File>);
+
+#[derive(Clone)]
+pub(super) enum Operator {
+    PreMulSum(DataType, Factor),
+    Custom(Arc<Custom>),
+}
+
+/// A C program's reducer.
+pub(super) struct Custom {
+    pub element_size: usize,
+    pub combine: Box<Combine>,
+}
+
+type Combine = dyn Fn(SpanMut, Span, Span) -> Result<()> + Send + Sync;
 
 /// The scalar of a pre-multiplied sum.
 #[derive(Clone, Copy)]
@@ -39,17 +57,13 @@ pub(super) fn fresh_number() -> usize {
 }
 
 pub(super) fn unknown_operator(OpCode(op): OpCode) -> Failure {
-    Failure::argument(format_args!("operator {op} is not a live pre-multiplied sum of this communicator"))
+    Failure::argument(format_args!("operator {op} is not a live operator of this communicator"))
 }
 
 impl Resources {
-    pub fn factor(&self, op: OpCode, data_type: DataType) -> Outcome<Factor> {
-        match self.operators.get(&op.0) {
-            Some(&(own_type, factor)) if own_type == data_type => Ok(factor),
-            Some((own_type, _)) => {
-                Err(Failure::argument(format_args!("the operator was made for {own_type}, not {data_type}")))
-            }
-            None => Err(unknown_operator(op)),
-        }
+    pub fn add_operator(&mut self, operator: Operator) -> OpCode {
+        let number = fresh_number() as c_int;
+        self.operators.insert(number, operator);
+        OpCode(number)
     }
 }

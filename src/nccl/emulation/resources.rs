@@ -1,14 +1,14 @@
 //! The entry points for what callers make and later give back: operators and registrations.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 use std::ptr;
 
 use super::arguments::{answer, locate, non_null};
-use super::handles;
 use super::outcome::{DONE, Failure, Outcome};
-use super::owned::{Factor, fresh_number, unknown_operator};
+use super::owned::{Factor, Operator, fresh_number, unknown_operator};
+use super::{handles, library};
 use crate::DataType;
-use crate::cuda::Locator;
+use crate::cuda::{Locator, Place};
 use crate::memory::SpanMut;
 use crate::nccl::abi::{OpCode, RawComm, Residence, TypeCode};
 use crate::os::lock;
@@ -37,25 +37,36 @@ pub(super) unsafe fn red_op_create_pre_mul_sum(
         }
         Residence(other) => return Err(Failure::argument(format_args!("the residence is {other}: expected 0 or 1"))),
     };
-    let create = || {
-        let number = fresh_number() as c_int;
-        lock(&comm.resources).operators.insert(number, (data_type, factor));
-        Ok(OpCode(number))
-    };
     // SAFETY: the caller vouches for the pointer.
-    unsafe { answer(op, create) }
+    unsafe { answer(op, || Ok(lock(&comm.resources).add_operator(Operator::PreMulSum(data_type, factor)))) }
 }
 
 pub(super) fn red_op_destroy(op: OpCode, comm: RawComm) -> Outcome {
     lock(&handles::find(comm)?.resources).operators.remove(&op.0).map_or_else(|| Err(unknown_operator(op)), |_| DONE)
 }
 
-/// The engine gains nothing from a registration, so it is only kept for checking its end.
-pub(super) unsafe fn comm_register(comm: RawComm, _: *mut c_void, _: usize, registration: *mut *mut c_void) -> Outcome {
+/// NCCL is told of the device buffers that it will carry. The engine gains nothing from a registration, so any other
+/// is only kept for checking its end.
+pub(super) unsafe fn comm_register(
+    comm: RawComm,
+    buffer: *mut c_void,
+    bytes: usize,
+    registration: *mut *mut c_void,
+) -> Outcome {
     let comm = handles::find(comm)?;
     let register = || {
+        let mut theirs = None;
+        if let Some(nccl) = comm.nccl().filter(|nccl| !nccl.has_ended())
+            && let Some(register) = nccl.live().stub.table().comm_register
+            && Locator::new().place(buffer.addr()) == Place::Device
+        {
+            let mut handle = ptr::null_mut();
+            // SAFETY: the caller vouches for the buffer, and the call writes a pointer to the local.
+            library::call(nccl, "ncclCommRegister", |raw| unsafe { register(raw, buffer, bytes, &mut handle) })?;
+            theirs = Some(handle.expose_provenance());
+        }
         let number = fresh_number();
-        lock(&comm.resources).registrations.insert(number);
+        lock(&comm.resources).registrations.insert(number, theirs);
         Ok(ptr::without_provenance_mut(number))
     };
     // SAFETY: the caller vouches for the pointer.
@@ -63,6 +74,17 @@ pub(super) unsafe fn comm_register(comm: RawComm, _: *mut c_void, _: usize, regi
 }
 
 pub(super) fn comm_deregister(comm: RawComm, registration: *mut c_void) -> Outcome {
-    let was_there = lock(&handles::find(comm)?.resources).registrations.remove(&registration.addr());
-    if was_there || registration.is_null() { DONE } else { Err(Failure::usage("there is no such registration")) }
+    let comm = handles::find(comm)?;
+    let removed = lock(&comm.resources).registrations.remove(&registration.addr());
+    let Some(theirs) = removed else {
+        return if registration.is_null() { DONE } else { Err(Failure::usage("there is no such registration")) };
+    };
+    if let Some((nccl, handle)) = comm.nccl().zip(theirs)
+        && let Some(deregister) = nccl.live().stub.table().comm_deregister
+    {
+        let handle = ptr::with_exposed_provenance_mut(handle);
+        // SAFETY: NCCL made the handle for this communicator, and only one thread has taken it out.
+        library::release(nccl, "ncclCommDeregister", |raw| unsafe { deregister(raw, handle) })?;
+    }
+    DONE
 }

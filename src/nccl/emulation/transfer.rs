@@ -1,23 +1,27 @@
 //! The entry points that move data: each becomes a task for the engine, on host or device memory.
 
 use std::ffi::{c_int, c_void};
-use std::sync::Arc;
+use std::ptr::{self, NonNull};
 
-use super::arguments::{check_call_config, locate, locate_mut, natural};
+use super::arguments::{locate, locate_mut, natural, read_tuning};
 use super::comm::Comm;
-use super::launch::{Preparation, Transfers};
+use super::forwarding::Tuned;
+use super::launch::Preparation;
+use super::library::{self, function};
 use super::outcome::{DONE, Failure, Outcome};
-use super::owned::Factor;
+use super::owned::{Factor, Operator, unknown_operator};
 use super::{group, handles};
 use crate::DataType;
 use crate::cuda::{self, Locator, Place};
 use crate::memory::Stream;
-use crate::nccl::abi::{CallConfig, OpCode, RawComm, RawStream, RedOp, TypeCode};
-use crate::operation::{Blocks, Extent, Operation, Reduction, Task, World};
+use crate::nccl::abi::{BITWISE, CallConfig, OpCode, RawComm, RawStream, RedOp, ResultCode, TypeCode};
+use crate::nccl::config::Tuning;
+use crate::operation::{Blocks, Extent, Operation, Reduction, Task, Unit, World};
 use crate::os::lock;
 use crate::reduce::Scalar;
 
 /// The arguments of any such call.
+#[derive(Clone, Copy)]
 struct Arguments {
     operation: Operation,
     send: *const c_void,
@@ -29,18 +33,33 @@ struct Arguments {
     stream: RawStream,
 }
 
+/// The config that a caller gave to a collective, and the entry point to which it gave it.
+struct Configured {
+    symbol: &'static str,
+    tuning: Tuning,
+    call: unsafe fn(&Arguments, NonNull<c_void>, RawComm, *const CallConfig) -> ResultCode,
+}
+
+/// A type, once for each argument that is there.
+macro_rules! type_of {
+    ($argument:ident: $type:ty) => {
+        $type
+    };
+}
+
 /// Declares each collective and its twin that takes a config.
 macro_rules! collectives {
-    ($($name:ident $with_config:ident $operation:ident $(with $op:ident)? $(at $root:ident)?;)*) => {$(
+    ($($name:ident $with_config:ident $symbol:literal $operation:ident $(with $op:ident)? $(at $root:ident)?;)*) => {$(
         #[allow(clippy::too_many_arguments, reason = "NCCL's signature")]
         pub(super) unsafe fn $name(
             send: *const c_void, recv: *mut c_void, count: usize, data_type: TypeCode,
             $($op: OpCode,)? $($root: c_int,)? comm: RawComm, stream: RawStream,
         ) -> Outcome {
-            let (op, root) = (None $(.or(Some($op)))?, 0 $(| $root)?);
+            let op = None $(.or(Some($op)))?;
+            let root = 0 $(| $root)?;
             let arguments = Arguments { operation: Operation::$operation, send, recv, count, data_type, op, root, stream };
             // SAFETY: the caller vouches for the buffers.
-            unsafe { arguments.submit(comm) }
+            unsafe { arguments.submit(comm, None) }
         }
 
         #[allow(clippy::too_many_arguments, reason = "NCCL's signature")]
@@ -48,24 +67,41 @@ macro_rules! collectives {
             send: *const c_void, recv: *mut c_void, count: usize, data_type: TypeCode,
             $($op: OpCode,)? $($root: c_int,)? comm: RawComm, stream: RawStream, config: *const CallConfig,
         ) -> Outcome {
+            unsafe fn call(
+                given: &Arguments, address: NonNull<c_void>, comm: RawComm, config: *const CallConfig,
+            ) -> ResultCode {
+                $(let $op = given.op.unwrap_or(OpCode::SUM);)?
+                $(let $root = given.root;)?
+                // SAFETY: this is NCCL's signature, and the caller has vouched for the buffers.
+                unsafe {
+                    let function = function!(address, fn(
+                        *const c_void, *const c_void, usize, TypeCode, $(type_of!($op: OpCode),)?
+                        $(type_of!($root: c_int),)? RawComm, RawStream, *const CallConfig
+                    ) -> ResultCode);
+                    function(given.send, given.recv, given.count, given.data_type, $($op,)? $($root,)? comm, given.stream, config)
+                }
+            }
+            let op = None $(.or(Some($op)))?;
+            let root = 0 $(| $root)?;
+            let arguments = Arguments { operation: Operation::$operation, send, recv, count, data_type, op, root, stream };
             // SAFETY: the caller vouches for the config and the buffers.
             unsafe {
-                check_call_config(config)?;
-                $name(send, recv, count, data_type, $($op,)? $($root,)? comm, stream)
+                let configured = read_tuning(config)?.map(|tuning| Configured { symbol: $symbol, tuning, call });
+                arguments.submit(comm, configured)
             }
         }
     )*};
 }
 
 collectives! {
-    all_reduce all_reduce_config AllReduce with op;
-    reduce reduce_config Reduce with op at root;
-    broadcast broadcast_config Broadcast at root;
-    all_gather all_gather_config AllGather;
-    reduce_scatter reduce_scatter_config ReduceScatter with op;
-    all_to_all all_to_all_config AllToAll;
-    gather gather_config Gather at root;
-    scatter scatter_config Scatter at root;
+    all_reduce all_reduce_config "ncclAllReduceConfig" AllReduce with op;
+    reduce reduce_config "ncclReduceConfig" Reduce with op at root;
+    broadcast broadcast_config "ncclBroadcastConfig" Broadcast at root;
+    all_gather all_gather_config "ncclAllGatherConfig" AllGather;
+    reduce_scatter reduce_scatter_config "ncclReduceScatterConfig" ReduceScatter with op;
+    all_to_all all_to_all_config "ncclAlltoAllConfig" AllToAll;
+    gather gather_config "ncclGatherConfig" Gather at root;
+    scatter scatter_config "ncclScatterConfig" Scatter at root;
 }
 
 /// Declares the calls that have one buffer. The task ignores it in whichever role it does not have.
@@ -76,7 +112,7 @@ macro_rules! with_one_buffer {
         ) -> Outcome {
             let (operation, send, recv) = (Operation::$operation, buffer, buffer);
             // SAFETY: the caller vouches for the buffer.
-            unsafe { Arguments { operation, send, recv, count, data_type, op: None, root, stream }.submit(comm) }
+            unsafe { Arguments { operation, send, recv, count, data_type, op: None, root, stream }.submit(comm, None) }
         }
     )*};
 }
@@ -91,7 +127,7 @@ impl Arguments {
     /// # Safety
     /// The buffers that this rank uses are null, or valid until the work is done.
     #[inline(always)]
-    unsafe fn submit(self, handle: RawComm) -> Outcome {
+    unsafe fn submit(self, handle: RawComm, configured: Option<Configured>) -> Outcome {
         let comm = handles::borrow(handle)?;
         let executor = comm.working_executor()?;
         let (world, data_type) = (executor.engine.world(), DataType::try_from(self.data_type)?);
@@ -99,14 +135,26 @@ impl Arguments {
         let mut first = Preparation::default();
         // SAFETY: the caller's promise.
         let buffers = unsafe { self.buffers(world, data_type, &mut first) }?;
+        let reduction = self.op.map_or(Ok(Reduction::None), |op| reduction(op, &comm, data_type, &mut first))?;
         // A task is large, so it is made here and from then on only lent.
-        let mut task = Task::new(self.operation, world, data_type.into(), buffers, root)?;
-        self.complete(&mut task, &comm, data_type, &mut first)?;
+        let mut task = Task::new(self.operation, world, self.unit(data_type, &first)?, buffers, root)?;
+        self.complete(&mut task, reduction, &first)?;
+        if let Some(nccl) = comm.nccl() {
+            first.is_on_nccl = nccl.carries(&task)?;
+        }
+        if let Some(configured) = configured {
+            first.tuned = self.tuned(configured, &comm, first.is_on_nccl)?;
+        }
         if self.count == 0 && !task.is_point_to_point() {
             return DONE;
         }
         // The common case allocates nothing.
-        if comm.is_blocking && !group::is_open() && !task.is_point_to_point() && !task.on_device() && first.is_empty() {
+        if comm.options.is_blocking
+            && !group::is_open()
+            && !task.is_point_to_point()
+            && !task.on_device()
+            && first.is_empty()
+        {
             let outcome = executor.call(
                 &task,
                 true,
@@ -144,50 +192,107 @@ impl Arguments {
         Ok(Blocks { send, recv })
     }
 
+    /// The type of the task's elements, which a custom reducer decides.
+    #[inline(always)]
+    fn unit(&self, data_type: DataType, preparation: &Preparation) -> Outcome<Unit> {
+        let Some(custom) = &preparation.custom else { return Ok(data_type.into()) };
+        let size = custom.element_size;
+        let bytes = self.count * data_type.size();
+        if !bytes.is_multiple_of(size) {
+            return Err(Failure::argument(format_args!(
+                "{bytes} bytes are not whole elements of the reducer's {size}"
+            )));
+        }
+        Ok(Unit { data_type: None, size })
+    }
+
     /// Gives the task its stream and its operator, and refuses what only C callers can get wrong.
     #[inline(always)]
-    fn complete(
-        &self,
-        task: &mut Task<'_>,
-        comm: &Comm,
-        data_type: DataType,
-        preparation: &mut Preparation,
-    ) -> Outcome<()> {
+    fn complete<'a>(&self, task: &mut Task<'a>, reduction: Reduction<'a>, preparation: &Preparation) -> Outcome<()> {
         if task.send.address() == 0 || task.recv.address() == 0 {
             let role = if task.send.address() == 0 { "send" } else { "receive" };
             return Err(Failure::argument(format_args!("the {role} buffer is null")));
         }
         task.stream = Stream(self.stream.0.expose_provenance());
-        if let Some(op) = self.op {
-            task.reduce_with(match RedOp(op.0).built_in() {
-                Some(op) => Reduction::BuiltIn(op),
-                None => match lock(&comm.resources).factor(op, data_type)? {
-                    Factor::Now(scalar) => Reduction::PreMulSum(scalar),
-                    Factor::Later(address) => {
-                        let scalar = std::ptr::with_exposed_provenance(address);
-                        // SAFETY: whoever made the operator vouched for its scalar.
-                        preparation.factor = Some(unsafe { locate(Locator::new(), scalar, data_type.size()) }.0);
-                        Reduction::PreMulSum(Scalar::default())
-                    }
-                },
-            })?;
-        }
+        task.reduce_with(reduction)?;
         if preparation.pinned.is_some() {
             cuda::refuse_capture(task.stream, "it uses host memory").map_err(Failure::as_usage)?;
         }
         Ok(())
     }
+
+    /// How NCCL gets a call's config. A config only tunes kernels, and so is dropped where there are none to tune,
+    /// unless it asks for an event.
+    fn tuned(self, configured: Configured, comm: &Comm, is_on_nccl: bool) -> Outcome<Option<Box<Tuned>>> {
+        let Configured { symbol, tuning, call } = configured;
+        let function = match is_on_nccl {
+            true => library::address_for(comm.forwarding()?, symbol),
+            false => Err(Failure::unsupported("an event for a call that the CPU engine runs")),
+        };
+        let function = match function {
+            Ok(function) => function,
+            Err(Failure { code, error }) if tuning.has_launch_event() => {
+                return Err(Failure { code, error: error.context("launchCompletionEvent") });
+            }
+            Err(_) => return Ok(None),
+        };
+        let call = move |function, scaled_sum: Option<OpCode>, comm, stream, config| {
+            // SAFETY: the function has that symbol, and the caller has vouched for the buffers.
+            unsafe { call(&Self { op: scaled_sum.or(self.op), stream, ..self }, function, comm, config) }
+        };
+        Ok(Some(Box::new(Tuned { symbol, function, tuning, call: Box::new(call) })))
+    }
+}
+
+/// What `op` stands for. It is valid for as long as `preparation` is kept.
+#[inline(always)]
+fn reduction(
+    op: OpCode,
+    comm: &Comm,
+    data_type: DataType,
+    preparation: &mut Preparation,
+) -> Outcome<Reduction<'static>> {
+    match RedOp(op.0).built_in() {
+        Some(op) => Ok(Reduction::BuiltIn(op)),
+        None => other_reduction(op, comm, data_type, preparation),
+    }
+}
+
+fn other_reduction(
+    op: OpCode,
+    comm: &Comm,
+    data_type: DataType,
+    preparation: &mut Preparation,
+) -> Outcome<Reduction<'static>> {
+    if let Some(&(_, bitwise)) = BITWISE.iter().find(|(code, _)| *code == op) {
+        return Ok(Reduction::BuiltIn(bitwise));
+    }
+    let operator = lock(&comm.resources).operators.get(&op.0).cloned();
+    Ok(match operator.ok_or_else(|| unknown_operator(op))? {
+        Operator::PreMulSum(own_type, _) if own_type != data_type => {
+            return Err(Failure::argument(format_args!("the operator was made for {own_type}, not {data_type}")));
+        }
+        Operator::PreMulSum(_, Factor::Now(scalar)) => Reduction::PreMulSum(scalar),
+        Operator::PreMulSum(_, Factor::Later(address)) => {
+            let scalar = ptr::with_exposed_provenance(address);
+            // SAFETY: whoever made the operator vouched for its scalar.
+            preparation.factor = Some(unsafe { locate(Locator::new(), scalar, data_type.size()) }.0);
+            Reduction::PreMulSum(Scalar::default())
+        }
+        Operator::Custom(custom) => {
+            let combine = &raw const *preparation.custom.insert(custom).combine;
+            // SAFETY: the preparation owns the closure, and goes wherever the task goes.
+            Reduction::Closure(unsafe { &*combine })
+        }
+    })
 }
 
 #[inline(never)]
 fn enqueue(handle: RawComm, task: Task<'static>, first: Preparation) -> Outcome {
     let comm = handles::find(handle)?;
     group::submit(|batch| {
-        let index = batch.transfers.iter().position(|each| Arc::ptr_eq(&each.comm, &comm)).unwrap_or_else(|| {
-            batch.transfers.push(Transfers { comm, tasks: Vec::new(), preparations: Vec::new() });
-            batch.transfers.len() - 1
-        });
-        batch.transfers[index].tasks.push(task);
-        batch.transfers[index].preparations.push(first);
+        let transfers = batch.transfers_of(comm);
+        transfers.tasks.push(task);
+        transfers.preparations.push(first);
     })
 }

@@ -4,6 +4,8 @@ use std::cell::Cell;
 use std::ffi::{CStr, c_char};
 use std::time::Duration;
 
+use nccl_stub_loader::Nccl;
+
 use super::Report;
 use crate::config::Settings;
 use crate::nccl::abi::{RawComm, ResultCode, Table};
@@ -25,6 +27,8 @@ pub enum Status {
 #[derive(Debug)]
 pub(super) struct Entries {
     pub table: Table,
+    /// `None` for the CPU table.
+    pub nccl: Option<Nccl>,
     pub report: Report,
     pub settings: Settings,
 }

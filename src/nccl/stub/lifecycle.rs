@@ -40,12 +40,25 @@ impl NcclStub {
     /// Joins a communicator, on the thread's current CUDA device. [`busy_wait`](Self::busy_wait) for it before use,
     /// whatever the mode: `NCCL_COMM_BLOCKING` overrides it.
     pub fn comm_init_rank_config(&self, ranks: usize, id: &NcclId, rank: usize, mode: Mode) -> Result<CommHandle> {
+        // SAFETY: it is a config.
+        unsafe { self.comm_init_rank_with(ranks, id, rank, &mut CommConfig::new(mode == Mode::Blocking)) }
+    }
+
+    /// # Safety
+    /// `config` is an `ncclConfig_t` of some release, whose strings outlive the communicator.
+    pub(crate) unsafe fn comm_init_rank_with(
+        &self,
+        ranks: usize,
+        id: &NcclId,
+        rank: usize,
+        config: *mut CommConfig,
+    ) -> Result<CommHandle> {
         let (ranks, rank) = self.check_init(ranks, id, rank)?;
-        let (init, mut config) = (self.0.table.comm_init_rank_config, CommConfig::new(mode == Mode::Blocking));
+        let init = self.0.table.comm_init_rank_config;
         let mut code = ResultCode::SUCCESS;
         let comm = self.init("ncclCommInitRankConfig", |slot| {
             // SAFETY: the slot outlives the communicator, and the config is copied.
-            code = unsafe { init(slot, ranks, *id, rank, &mut config) };
+            code = unsafe { init(slot, ranks, *id, rank, config) };
             code
         });
         if code == ResultCode::UNHANDLED_CUDA_ERROR && !group::is_open() {
@@ -95,6 +108,19 @@ impl NcclStub {
     /// [`busy_wait`](Self::busy_wait) for the new communicator, or with none, for `comm`. To stop a split that
     /// is in progress, abort `comm`.
     pub fn comm_split(&self, comm: &CommHandle, color: Option<usize>, key: i32) -> Result<Option<CommHandle>> {
+        // SAFETY: there is no config.
+        unsafe { self.comm_split_with(comm, color, key, ptr::null_mut()) }
+    }
+
+    /// # Safety
+    /// `config` is null, or as for [`comm_init_rank_with`](Self::comm_init_rank_with).
+    pub(crate) unsafe fn comm_split_with(
+        &self,
+        comm: &CommHandle,
+        color: Option<usize>,
+        key: i32,
+        config: *mut CommConfig,
+    ) -> Result<Option<CommHandle>> {
         const NAME: &str = "ncclCommSplit";
         /// For a rank with no color, the library only ever writes null here.
         static UNUSED_SLOT: AtomicPtr<()> = AtomicPtr::new(ptr::null_mut());
@@ -103,7 +129,7 @@ impl NcclStub {
         let child = color.map(|_| CommHandle::new(&self.0, RawComm::NULL, Some(comm)));
         let slot = child.as_ref().map_or(UNUSED_SLOT.as_ptr().cast(), |child| child.gate().slot());
         // SAFETY: the slot stays allocated until the library has written it.
-        let _ = self.own(comm)?.call(NAME, |comm| unsafe { split(comm, code, key, slot, ptr::null_mut()) })?;
+        let _ = self.own(comm)?.call(NAME, |comm| unsafe { split(comm, code, key, slot, config) })?;
         Ok(child)
     }
 

@@ -16,6 +16,7 @@ use std::ffi::c_int;
 use std::fmt;
 use std::sync::Arc;
 
+use nccl_stub_loader::Nccl;
 #[doc(inline)]
 pub use nccl_stub_loader::abi::{NcclId, RawComm, RawStream, Residence, ResultCode, Version};
 #[doc(inline)]
@@ -28,6 +29,7 @@ pub use self::handle::CommHandle;
 use self::handle::Gate;
 pub use self::lifecycle::Mode;
 pub use self::report::Report;
+pub(crate) use self::report::search;
 pub use crate::comm::Calls;
 use crate::config::Settings;
 use crate::engine::UniqueId;
@@ -68,9 +70,9 @@ impl NcclStub {
     /// [backend](Config::backend) setting says which. Each process chooses for itself.
     pub fn new(config: &Config) -> Result<Self> {
         let settings = config.resolve()?;
-        let (report, table) = report::survey(&settings);
-        match table {
-            Some(table) => Ok(Self::with(table, report, settings)),
+        let (report, nccl) = report::survey(&settings);
+        match nccl {
+            Some(_) => Ok(Self::with(nccl, report, settings)),
             None if settings.backend == Backend::Nccl => {
                 Err(Error::new(ErrorKind::Unavailable, format_args!("NCCL is required, but {}", report.reason)))
             }
@@ -81,7 +83,7 @@ impl NcclStub {
                         report.reason
                     ));
                 }
-                Ok(Self::with(emulation::exports::TABLE, report, settings))
+                Ok(Self::with(None, report, settings))
             }
         }
     }
@@ -91,14 +93,15 @@ impl NcclStub {
         let mut settings = settings.clone();
         settings.device = Some(device);
         match report::survey(&settings) {
-            (report, Some(table)) => Ok(Self::with(table, report, settings)),
+            (report, Some(nccl)) => Ok(Self::with(Some(nccl), report, settings)),
             (report, None) => Err(Error::new(ErrorKind::Unavailable, report.reason)),
         }
     }
 
-    fn with(table: Table, report: Report, settings: Settings) -> Self {
+    fn with(nccl: Option<Nccl>, report: Report, settings: Settings) -> Self {
         tracing::info!(backend = %report.backend, reason = report.reason, "chose the table of NCCL's entry points");
-        Self(Arc::new(Entries { table, report, settings }))
+        let table = nccl.as_ref().map_or(emulation::exports::TABLE, |nccl| nccl.table);
+        Self(Arc::new(Entries { table, nccl, report, settings }))
     }
 
     /// Which backend fills the table: [`Backend::Nccl`] or [`Backend::Cpu`].
@@ -134,6 +137,21 @@ impl NcclStub {
         &self.0.table
     }
 
+    /// NVIDIA's library, if that fills the table.
+    pub(crate) fn library(&self) -> Option<&Nccl> {
+        self.0.nccl.as_ref()
+    }
+
+    /// Makes a call that has no method here, with the library's own handle for `comm`.
+    pub(crate) fn call(
+        &self,
+        name: &'static str,
+        comm: &CommHandle,
+        call: impl FnOnce(RawComm) -> ResultCode,
+    ) -> Result<()> {
+        self.own(comm)?.call(name, call).map(drop)
+    }
+
     /// The state of `comm`, if it is of this stub's library.
     #[inline]
     fn own<'a>(&self, comm: &'a CommHandle) -> Result<&'a Arc<Gate>> {
@@ -156,7 +174,7 @@ impl NcclStub {
         Ok(())
     }
 
-    /// Runs a call that makes an id or a communicator, for which the CPU table needs this stub's settings.
+    /// Runs a call that makes an id, a communicator or a buffer, for which the CPU table needs this stub's settings.
     fn making<T>(&self, call: impl FnOnce() -> T) -> T {
         emulation::with_settings(&self.0.settings, call)
     }

@@ -146,7 +146,7 @@ impl NcclStub {
         const NAME: &str = "ncclMemAlloc";
         let (allocate, mut buffer) = (present(self.0.table.mem_alloc, NAME)?, ptr::null_mut());
         // SAFETY: the call writes a pointer to the local.
-        let _ = self.0.status(NAME, unsafe { allocate(&mut buffer, bytes) })?;
+        let _ = self.0.status(NAME, self.making(|| unsafe { allocate(&mut buffer, bytes) }))?;
         Ok(buffer)
     }
 

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use nccl_stub_loader::{Attempt, Search};
+use nccl_stub_loader::{Attempt, Nccl, Search};
 
 use crate::config::Settings;
-use crate::nccl::abi::{Table, Version};
+use crate::nccl::abi::Version;
 use crate::{Backend, Config, Result, cuda};
 
 /// What was searched and found, and why the backend is what it is.
@@ -41,8 +41,14 @@ impl Report {
     }
 }
 
-/// The report, and NCCL's table if it is usable on the settings' device, or with none named, on the first.
-pub(super) fn survey(settings: &Settings) -> (Report, Option<Table>) {
+/// The search that `settings` ask for.
+pub(crate) fn search(settings: &Settings) -> Search {
+    let search = settings.search_paths.iter().fold(Search::new(), Search::search_path);
+    settings.library.iter().fold(search, Search::library).device(settings.device.unwrap_or(0))
+}
+
+/// The report, and NCCL if it is usable on the settings' device, or with none named, on the first.
+pub(super) fn survey(settings: &Settings) -> (Report, Option<Nccl>) {
     let mut report = Report {
         backend: Backend::Cpu,
         reason: "the backend is set to cpu".into(),
@@ -55,11 +61,7 @@ pub(super) fn survey(settings: &Settings) -> (Report, Option<Table>) {
     if settings.backend == Backend::Cpu {
         return (report, None);
     }
-    let mut search = settings.search_paths.iter().fold(Search::new(), Search::search_path);
-    if let Some(library) = &settings.library {
-        search = search.library(library);
-    }
-    let survey = search.device(settings.device.unwrap_or(0)).survey();
+    let survey = search(settings).survey();
 
     if let Ok(nccl) = &survey.nccl {
         report.version = Some(nccl.version);
@@ -70,12 +72,12 @@ pub(super) fn survey(settings: &Settings) -> (Report, Option<Table>) {
         let name = |ordinal| cuda::probe(ordinal).map_or_else(|error| error.to_string(), |gpu| gpu.name);
         report.devices = (0..first.device_count).map(name).collect();
     }
-    let table = match survey.usable() {
+    let usable = match survey.usable() {
         Ok(nccl) => {
             let gpu = survey.gpu.as_ref().map_or("", |gpu| &gpu.name);
             report.backend = Backend::Nccl;
             report.reason = format!("NCCL {} at {} is usable on {gpu}", nccl.version, nccl.path.display());
-            Some(nccl.table)
+            Some(nccl.clone())
         }
         Err(reason) => {
             report.reason = reason.to_string();
@@ -83,5 +85,5 @@ pub(super) fn survey(settings: &Settings) -> (Report, Option<Table>) {
         }
     };
     report.attempts = survey.attempts;
-    (report, table)
+    (report, usable)
 }

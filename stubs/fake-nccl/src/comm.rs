@@ -8,6 +8,7 @@ use std::{env, thread};
 
 use crate::control::{self, refuse};
 use crate::mesh::{Mesh, Tag};
+use crate::operation::Scalar;
 use crate::{IN_PROGRESS, INTERNAL_ERROR, INVALID_ARGUMENT, INVALID_USAGE, SYSTEM_ERROR, Status};
 
 pub type Handle = usize;
@@ -29,7 +30,7 @@ pub struct Comm {
     /// Set when the last operation that was launched has ended.
     pub idle: Mutex<Arc<OnceLock<()>>>,
     /// The scalars of pre-multiplied sums, by operator.
-    pub scalars: Mutex<HashMap<i32, Vec<u8>>>,
+    pub scalars: Mutex<HashMap<i32, Scalar>>,
     issued: Mutex<HashMap<(u64, usize), u64>>,
 }
 
@@ -85,7 +86,7 @@ impl Comm {
     }
 
     /// Tells `words` to `members`, and gives what each of them told.
-    fn exchange(&self, members: &[usize], words: [u64; 2]) -> Status<Vec<[u64; 2]>> {
+    pub fn exchange(&self, members: &[usize], words: [u64; 2]) -> Status<Vec<[u64; 2]>> {
         // Each set of members has a channel, so that a shrink leaves the others' count of collectives alone.
         let tag = self.tag(hash(members), 0);
         members.iter().for_each(|&peer| self.mesh.post(peer, tag, words.map(u64::to_ne_bytes).as_flattened()));

@@ -1,12 +1,12 @@
-//! NCCL's C entry points. None calls another, so that a test can hide any of them.
+//! NCCL's C entry points. A test can hide any that [`inner`] does not call.
 
-use std::ffi::c_char;
+use std::ffi::{CStr, c_char};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use crate::comm::{Comm, Handle};
 use crate::control::{self, refuse};
-use crate::operation::{Kind, Operation};
-use crate::{IN_PROGRESS, INVALID_ARGUMENT, Status, arithmetic, cuda, group};
+use crate::operation::{Kind, Operation, Scalar};
+use crate::{IN_PROGRESS, INVALID_ARGUMENT, Status, arithmetic, cuda, group, inner};
 
 #[repr(C)]
 pub struct Id([[u8; 8]; 16]);
@@ -20,7 +20,30 @@ pub struct Config {
     blocking: i32,
 }
 
+/// `ncclConfig_t` from NCCL 2.27.
+#[repr(C)]
+struct NamedConfig {
+    _before: [i32; 7],
+    max_ctas: i32,
+    _between: [usize; 2],
+    name: *const c_char,
+}
+
+fn count_settings(config: *const Config) {
+    // SAFETY: the config is as long as it says, and its name is a C string or null.
+    unsafe {
+        if config.is_null() || (*config).size < size_of::<NamedConfig>() {
+            return;
+        }
+        let NamedConfig { max_ctas, name, .. } = config.cast::<NamedConfig>().read();
+        if !name.is_null() {
+            control::count(format!("maxCTAs {max_ctas} for {}", CStr::from_ptr(name).to_string_lossy()).leak());
+        }
+    }
+}
+
 fn is_blocking(config: Option<&Config>, default: bool) -> Status<bool> {
+    count_settings(config.map_or(std::ptr::null(), std::ptr::from_ref));
     match config {
         None => Ok(default),
         Some(config) if config.magic != 0xcafe_beef || config.size < 24 => refuse(INVALID_ARGUMENT, "invalid config"),
@@ -35,6 +58,7 @@ fn init(call: &'static str, slot: &mut Handle, job: u64, place: [i32; 2], device
     }
     let (handle, comm) = Comm::create(job, rank as usize, ranks as usize, device, blocking);
     *slot = handle;
+    inner::ask_for_state(handle)?;
     group::submit(call, Ok((comm, None)))
 }
 
@@ -66,6 +90,7 @@ macro_rules! exports {
         }
     )*};
 }
+pub(crate) use exports;
 
 exports! {
     fn ncclGetVersion(version: &mut i32) { *version = control::version() }
@@ -127,9 +152,10 @@ exports! {
         }
         divide("ncclCommShrink", comm, std::slice::from_raw_parts(excluded, count as usize), [0, 0], child, config)?
     }
-    fn ncclRedOpCreatePreMulSum(op: &mut i32, scalar: usize, data_type: i32, _residence: i32, comm: Handle) {
+    fn ncclRedOpCreatePreMulSum(op: &mut i32, scalar: usize, data_type: i32, residence: i32, comm: Handle) {
         *op = control::random() as i32 & i32::MAX | 0x100;
-        Comm::ready(comm)?.scalars.lock().unwrap().insert(*op, cuda::read(scalar, arithmetic::size(data_type)))
+        let copied = || Scalar::Copied(cuda::read(scalar, arithmetic::size(data_type)));
+        Comm::ready(comm)?.scalars.lock().unwrap().insert(*op, if residence == 0 { Scalar::At(scalar) } else { copied() })
     }
     fn ncclRedOpDestroy(op: i32, comm: Handle) {
         Comm::find(comm)?.scalars.lock().unwrap().remove(&op).ok_or(INVALID_ARGUMENT)?
@@ -161,7 +187,7 @@ macro_rules! operations {
     )*};
 }
 
-fn submit(call: &'static str, comm: Handle, operation: Operation) -> Status {
+pub fn submit(call: &'static str, comm: Handle, operation: Operation) -> Status {
     let comm = control::enter(call).and_then(|()| Comm::ready(comm));
     group::submit(call, comm.and_then(|comm| operation.checked(&comm).map(|operation| (comm, Some(operation)))))
 }

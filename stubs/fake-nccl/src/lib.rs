@@ -4,7 +4,7 @@
 //! It has NCCL's bad habits. A peer that is absent or dead, or that passes another count, leaves the stream
 //! busy with no error until the communicator is aborted. Types and operators are not compared. Two ranks on
 //! one device are refused unless their `NCCL_HOSTID` differs. A non-blocking communicator answers InProgress,
-//! and puts its work on the stream later.
+//! and puts its work on the stream later. It calls some of its own entry points through the dynamic linker.
 //!
 //! | Variable | Effect |
 //! |---|---|
@@ -15,7 +15,8 @@
 //! | `FAKE_NCCL_JITTER_US` | InProgress lasts for a random time up to this |
 //!
 //! `fakeNcclCount(name)` gives the number of calls of an entry point, or of `"use after free"` (calls
-//! with a handle that was aborted or destroyed) or `"early use"` (calls while in progress).
+//! with a handle that was aborted or destroyed) or `"early use"` (calls while in progress). It also
+//! counts the settings that it is given, as `"maxCTAs 7 for NAME"` and `"algSelection ring"`.
 #![cfg(target_os = "linux")]
 #![allow(non_snake_case, clippy::missing_safety_doc, reason = "the names and contracts are NCCL's")]
 
@@ -25,7 +26,9 @@ mod control;
 mod cuda;
 mod exports;
 mod group;
+mod inner;
 mod mesh;
+mod newer;
 mod operation;
 
 /// An error is any `ncclResult_t` but Success.

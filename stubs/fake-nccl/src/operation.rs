@@ -28,6 +28,14 @@ pub enum Kind {
 }
 use Kind::*;
 
+/// The factor of a pre-multiplied sum.
+#[derive(Clone)]
+pub enum Scalar {
+    Copied(Vec<u8>),
+    /// It is read when the operation runs.
+    At(usize),
+}
+
 /// A call's arguments. `root` is the peer of a send or receive.
 pub struct Operation {
     pub kind: Kind,
@@ -37,7 +45,7 @@ pub struct Operation {
     pub op: i32,
     pub root: i32,
     pub stream: usize,
-    pub scalar: Option<Vec<u8>>,
+    pub scalar: Option<Scalar>,
 }
 
 impl Operation {
@@ -76,7 +84,11 @@ impl Operation {
             ReduceScatter | AllToAll | Scatter => cuda::read(self.buffers[0] + peer * len, len),
             _ => cuda::read(self.buffers[0], len),
         };
-        arithmetic::prepare(block, self.data_type, self.op, self.scalar.as_deref(), comm.ranks)
+        let scalar = self.scalar.clone().map(|scalar| match scalar {
+            Scalar::Copied(bytes) => bytes,
+            Scalar::At(address) => cuda::read(address, arithmetic::size(self.data_type)),
+        });
+        arithmetic::prepare(block, self.data_type, self.op, scalar.as_deref(), comm.ranks)
     }
 
     fn begin(&self, comm: &Comm, tag: Tag) {

@@ -82,7 +82,7 @@ typedef enum { ncclScalarDevice, ncclScalarHostImmediate } ncclScalarResidence_t
 #define NCCL_CTA_POLICY_EFFICIENCY 1
 #define NCCL_CTA_POLICY_ZERO 2
 
-/* Settings. Start each from its initializer. Only `blocking` has an effect: the rest tune GPU kernels. */
+/* Settings. Start each from its initializer. On the CPU backend only `blocking` has an effect. */
 
 #define NCCL_API_MAGIC 0xcafebeef
 #define NCCL_CONFIG_UNDEF_INT INT_MIN
@@ -113,7 +113,7 @@ typedef struct {
     const char *algSelection;
     int forceAlgSelection, CTAPolicy;
     uint64_t userProfilerTag;
-    cudaEvent_t launchCompletionEvent; /* Must be null. */
+    cudaEvent_t launchCompletionEvent; /* Must be null on the CPU backend. */
 } ncclCollConfig_t;
 
 #define NCCL_COLLCONFIG_INITIALIZER                                                                                  \
@@ -281,7 +281,7 @@ ncclResult_t pncclScatterConfig(const void *send, void *recv, size_t count, nccl
     ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t *config);
 /* end of generated */
 
-/* These return ncclInvalidUsage. They are declared so that programs which mention them still compile. */
+/* These need NVIDIA's library. On the CPU backend they return ncclInvalidUsage. */
 
 #define NCCL_SUSPEND_MEM 1
 

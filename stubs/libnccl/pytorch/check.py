@@ -1,4 +1,4 @@
-"""Runs unmodified PyTorch on the drop-in, with several ranks on one GPU.
+"""Runs unmodified PyTorch on the drop-in with several ranks on one GPU, on NVIDIA's library and fallen back.
 
 Usage: python check.py FOLDER/libnccl.so.2
 """
@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from ranks import drop_in, is_rank, join, launch
+from ranks import WAYS, drop_in, is_rank, join, launch, preloaded
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
@@ -167,11 +167,11 @@ def be_rank() -> None:
 def main() -> None:
     library = drop_in()
     print(f"PyTorch {torch.__version__}")
-    # NVIDIA's library refuses ranks that share a GPU, so a pass also shows that the drop-in did the work.
-    for ranks, eager, non_blocking in [(2, 0, 0), (4, 0, 0), (4, 1, 0), (2, 1, 1)]:
-        variables = {"LD_PRELOAD": library, "EAGER": str(eager), "TORCH_NCCL_USE_COMM_NONBLOCKING": str(non_blocking)}
-        output = launch([variables] * ranks)
-        print(f"{ranks} ranks, {eager=}, {non_blocking=}: {output}", end="", flush=True)
+    for way in WAYS:
+        for ranks, eager, non_blocking in [(2, 0, 0), (4, 0, 0), (4, 1, 0), (2, 1, 1)]:
+            settings = {"EAGER": str(eager), "TORCH_NCCL_USE_COMM_NONBLOCKING": str(non_blocking)}
+            output = launch(preloaded(library, way, ranks, **settings))
+            print(f"{way}, {ranks} ranks, {eager=}, {non_blocking=}: {output}", end="", flush=True)
 
 
 if __name__ == "__main__":

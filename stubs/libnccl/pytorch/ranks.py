@@ -9,18 +9,28 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
-
 DEADLINE_SECONDS = 120
 STORE = "RANKS_STORE"
+WAYS = ["forwarded", "fallen back"]
 
 
 def is_rank() -> bool:
     return STORE in os.environ
 
 
-def launch(variables: Sequence[Mapping[str, str]]) -> str:
-    """Runs one rank for each set of `variables`, and returns what rank 0 printed."""
+def preloaded(library: str, way: str, ranks: int, **more: str) -> list[dict[str, str]]:
+    """Each rank's variables for one of the `WAYS`. A pass shows that the ranks took that way.
+
+    NVIDIA's library refuses ranks that share a GPU, unless it takes them for separate hosts.
+    """
+    shared = {"LD_PRELOAD": library, **more}
+    if way == "fallen back":
+        return [shared] * ranks
+    return [{**shared, "NCCL_STUB_BACKEND": "nccl", "NCCL_HOSTID": f"rank-{rank}"} for rank in range(ranks)]
+
+
+def launch(variables: Sequence[Mapping[str, str]], expected: Sequence[int] = ()) -> str:
+    """Runs one rank for each set of `variables`, and returns what rank 0 printed. They must end as `expected`, or well."""
     with tempfile.TemporaryDirectory() as folder:
         shared = {
             **os.environ,
@@ -45,13 +55,16 @@ def launch(variables: Sequence[Mapping[str, str]]) -> str:
         finally:
             for process in processes:
                 process.kill()
-    if any(codes):
+    if codes != list(expected or [0] * len(codes)):
         sys.exit(f"{output}the ranks ended with {codes}")
     return output
 
 
 def join(backend: str, **options: Any) -> tuple[int, int]:
     """Joins the process group, and returns this rank and the world size."""
+    # Scripts for other clients must not load PyTorch's libraries.
+    import torch
+
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     torch.cuda.set_device(0)
     torch.distributed.init_process_group(

@@ -29,9 +29,14 @@ static ncclComm_t join(int blocking) {
     after_rank_0();
     ncclResult_t result = ncclCommInitRankConfig(&comm, 2, board->ids[joined++], rank, &config);
     OK(settled(result, comm));
+    /* On NVIDIA's library, the first call with each algorithm waits for the peers, to connect. */
+    for (size_t count = 1; count <= COUNT; count += COUNT - 1)
+        OK(settled(ncclAllReduce(data, data, count, ncclInt, ncclSum, comm, stream), comm));
     for (int index = 0; index < COUNT; index++) values[index] = index;
     CUDA(cuMemcpyAsync, data, values, sizeof values, stream);
     CUDA(cuStreamSynchronize, stream);
+    OK(state_of(comm));
+    after_rank_0();
     return comm;
 }
 
@@ -115,6 +120,7 @@ int main(void) {
     board = mmap(NULL, sizeof *board, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     rank = fork() == 0;
     alarm(80);
+    setenv("NCCL_HOSTID", rank ? "second" : "first", 1);
     stream = start_cuda();
     OK(ncclMemAlloc((void **)&data, sizeof values + sizeof(int)));
     succeed(1);

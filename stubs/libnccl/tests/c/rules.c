@@ -216,7 +216,35 @@ static void grow(void) {
     sums(grown, RANKS);
     sums(comms, 2);
     destroy(grown, RANKS);
+
+    /* As in NVIDIA's guide, no old rank gives the id. The new handles are polled, and the parent stays free. */
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    OK(ncclCommGetUniqueId(comms[1], &id));
+    EACH(rank, 2) {
+        CHECK(ncclCommGrow(comms[rank], RANKS, NULL, -1, &grown[rank], &config) == ncclInProgress);
+        CHECK(grown[rank] && state_of(grown[rank]) == ncclInProgress);
+    }
+    sums(comms, 2);
+    CHECK(ncclCommGrow(NULL, RANKS, &id, 2, &grown[2], &config) == ncclInProgress);
+    EACH(rank, RANKS) OK(settled(ncclSuccess, grown[rank]));
+    sums(grown, RANKS);
+    destroy(grown, RANKS);
+
+    /* That id is spent. */
+    OK(ncclGroupStart());
+    EACH(rank, 2) OK(ncclCommGrow(comms[rank], RANKS, NULL, -1, &grown[rank], NULL));
+    FAILS(ncclGroupEnd(), ncclInvalidArgument, "ncclCommGetUniqueId");
+    EACH(rank, 2) OK(ncclCommAbort(grown[rank]));
+
+    OK(ncclCommRevoke(NULL, NCCL_REVOKE_DEFAULT));
+    EACH(rank, 2) OK(ncclCommRevoke(comms[rank], NCCL_REVOKE_DEFAULT));
+    OK(ncclCommGetUniqueId(comms[0], &id));
+    GROUPED(RANKS, ncclCommGrow(rank < 2 ? comms[rank] : NULL, RANKS, rank < 2 ? NULL : &id, rank < 2 ? -1 : rank,
+                                &grown[rank], NULL));
     destroy(comms, 2);
+    sums(grown, RANKS);
+    destroy(grown, RANKS);
 }
 
 static void memory_and_operators(void) {

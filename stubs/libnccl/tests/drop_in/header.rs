@@ -90,7 +90,7 @@ fn the_header_is_clean_c99_and_cpp() {
     let uses = "ncclConfig_t a = NCCL_CONFIG_INITIALIZER; ncclCollConfig_t b = NCCL_COLLCONFIG_INITIALIZER;\n";
     let folder = tempfile::tempdir().unwrap();
     let source = folder.path().join("uses.c");
-    fs::write(&source, format!("#include <nccl.h>\n{uses}")).unwrap();
+    fs::write(&source, format!("#include <nccl_stub.h>\n{uses}")).unwrap();
     for language in [["-xc", "-std=c99"], ["-xc++", "-std=c++11"]] {
         let mut cc = Command::new("cc");
         cc.args(language).args(["-fsyntax-only", "-pedantic", "-Wall", "-Wextra", "-Werror", "-I"]);

@@ -8,6 +8,7 @@ mod common {
     pub mod process;
 }
 mod header;
+mod installed;
 mod program;
 
 use std::collections::BTreeSet;
@@ -22,9 +23,12 @@ fn exports_of(library: &std::path::Path) -> BTreeSet<String> {
 }
 
 #[test]
-fn it_exports_nccls_names_and_no_others() {
+fn it_exports_nccls_names_and_those_of_its_own_header() {
     let names = include_str!("symbols.txt").lines().flat_map(|name| [name.to_owned(), format!("p{name}")]);
-    assert_eq!(exports_of(&library()), names.chain([nccl_stub::abi::DROP_IN_MARKER.to_owned()]).collect());
+    let additions = include_str!("../../include/nccl_stub.h").lines();
+    let additions = additions.filter_map(|line| Some(line.strip_prefix("ncclResult_t ")?.split_once('(')?.0));
+    let own = additions.chain([nccl_stub::abi::DROP_IN_MARKER]).map(str::to_owned);
+    assert_eq!(exports_of(&library()), names.chain(own).collect());
 }
 
 #[test]
@@ -59,10 +63,66 @@ fn the_portable_program_passes_on_host_buffers() {
 #[test]
 fn the_portable_program_passes_on_device_buffers() {
     let program = Program::new("portable");
-    for ranks in ["1", "2", "3"] {
-        let mut command = program.command(&["device", ranks], &[&fakes::cuda_folder()]);
-        assert!(output_of(command.env("FAKE_CUDA_DELAY_US", "50")).ends_with("ok\n"));
+    for backend in ["cpu", "nccl"] {
+        for ranks in ["1", "2", "3"] {
+            let mut command = program.preloaded(&["device", ranks], &fakes::nccl());
+            command.env("NCCL_STUB_BACKEND", backend).env("FAKE_CUDA_DELAY_US", "50");
+            assert!(output_of(&mut command).ends_with("ok\n"));
+        }
     }
+}
+
+#[test]
+fn the_portable_program_passes_on_an_nccl_that_lacks_its_newer_calls() {
+    let folder = tempfile::tempdir().unwrap();
+    let old = folder.path().join("libnccl.so.2");
+    fakes::nccl_without(&["ncclAlltoAll", "ncclGather", "ncclScatter", "ncclCommSplit"], &old);
+    let program = Program::new("portable");
+    let mut command = program.preloaded(&["device", "3"], &old);
+    assert!(output_of(command.env("NCCL_STUB_BACKEND", "nccl").env("FAKE_NCCL_VERSION", "21403")).ends_with("ok\n"));
+}
+
+#[test]
+fn ranks_on_nccl_get_checks_and_deadlines() {
+    let program = Program::new("backends");
+    assert_eq!(output_of(&mut program.preloaded(&["nccl", "NCCL 2.28.9 is usable"], &fakes::nccl())), "ok\n");
+}
+
+#[test]
+fn ranks_that_share_a_gpu_fall_back_together() {
+    let program = Program::new("backends");
+    let mut command = program.preloaded(&["cpu", "shares a GPU"], &fakes::nccl());
+    assert_eq!(output_of(command.env("ONE_HOST", "1")), "ok\n");
+}
+
+#[test]
+fn nccls_failure_to_start_is_logged_and_survived_unless_nccl_is_required() {
+    let program = Program::new("portable");
+    let run = |backend: &str| {
+        let mut command = program.preloaded(&["device", "2"], &fakes::nccl());
+        command.env("FAKE_NCCL_FAIL", "ncclCommInitRankConfig=2").env("NCCL_DEBUG", "INFO");
+        let output = command.env("NCCL_STUB_BACKEND", backend).output().unwrap();
+        (output.status.success(), String::from_utf8(output.stderr).unwrap())
+    };
+    let (has_passed, log) = run("auto");
+    assert!(has_passed && log.contains("rank 1 of 2 uses the cpu backend: no rank can start NCCL"), "{log}");
+    let (has_passed, log) = run("nccl");
+    assert!(!has_passed && log.contains("NCCL is required, but no rank can start NCCL"), "{log}");
+}
+
+#[test]
+fn everything_reaches_nccl_whoever_has_loaded_it() {
+    let program = Program::new("forwarded");
+    let fake = fakes::nccl();
+    let path = fake.to_str().unwrap();
+    for arguments in [&[path][..], &[path, "loaded"]] {
+        assert_eq!(output_of(&mut program.preloaded(arguments, &fake)), "ok\n");
+    }
+}
+
+#[test]
+fn bitwise_operators_and_custom_reducers_work() {
+    assert_eq!(Program::new("additions").run(&[]), "ok\n");
 }
 
 #[test]
@@ -98,7 +158,10 @@ fn misuse_and_failures_get_errors() {
 
 #[test]
 fn device_calls_are_queued_captured_and_freed_by_failures() {
-    assert_eq!(output_of(&mut Program::new("queued").command(&[], &[&fakes::cuda_folder()])), "ok\n");
+    let program = Program::new("queued");
+    for backend in ["cpu", "nccl"] {
+        assert_eq!(output_of(program.preloaded(&[], &fakes::nccl()).env("NCCL_STUB_BACKEND", backend)), "ok\n");
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
+use crate::common::fakes;
 use crate::common::process::Child;
 
 pub fn package() -> &'static Path {
@@ -56,6 +57,14 @@ impl Program {
         let mut command = Command::new(self.0.path().join("program"));
         let libraries = env::join_paths([&[self.0.path()], more_libraries].concat()).unwrap();
         command.args(arguments).env("LD_LIBRARY_PATH", libraries).env("NCCL_SOCKET_IFNAME", "lo");
+        command
+    }
+
+    /// A command that would find `nccl` and the fake driver, with the drop-in preloaded.
+    pub fn preloaded(&self, arguments: &[&str], nccl: &Path) -> Command {
+        let mut command = self.command(arguments, &[]);
+        let libraries = env::join_paths([nccl.parent().unwrap(), &fakes::cuda_folder()]).unwrap();
+        command.env("LD_LIBRARY_PATH", libraries).env("LD_PRELOAD", library()).env("NCCL_STUB_LIBRARY", nccl);
         command
     }
 
