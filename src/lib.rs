@@ -63,7 +63,9 @@ pub use nccl::stub;
 #[doc(hidden)]
 pub use nccl::{abi, emulation::exports as c_interface};
 #[doc(hidden)]
-pub use nccl_stub_loader::{nccl_entry_points, nccl_forwarded_entry_points};
+pub use nccl_stub_loader::{
+    nccl_drop_in_exports, nccl_entry_points, nccl_forwarded_entry_points, nccl_stub_entry_points,
+};
 pub use operation::MAX_RANKS;
 #[cfg(nccl_stub_simulated)]
 pub use os::simulated;

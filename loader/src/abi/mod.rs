@@ -1,12 +1,15 @@
 //! NCCL's C interface: its types, and the one listing of its entry points.
 
 mod config;
+mod drop_in;
 mod entry_points;
 mod forwarded;
 mod types;
 mod version;
 
 pub use config::{CallConfig, CommConfig, EncryptionConfig};
+#[doc(hidden)]
+pub use drop_in::{Answer, DROP_IN_VERSION, Fold};
 pub use entry_points::Table;
 pub use types::{
     AwaitedSignal, Multimem, NcclId, OpCode, RawComm, RawStream, RawWindow, Residence, ResultCode, SimInfo, Team,

@@ -8,7 +8,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::sync::LazyLock;
 
 use libloading::Library;
-use nccl_stub::abi::*;
+use nccl_stub_loader::abi::*;
 
 /// Tells nccl-stub's loader that this is not NVIDIA's library. It holds our own version, as a C string.
 #[unsafe(export_name = "nccl_stub_drop_in")]
@@ -41,4 +41,4 @@ macro_rules! export {
     )*};
 }
 
-nccl_stub::nccl_drop_in_exports!(export);
+nccl_stub_loader::nccl_drop_in_exports!(export);

@@ -1,5 +1,6 @@
 //! Generates the header's version and functions from the listing of entry points, and compares it with NVIDIA's.
 
+use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
@@ -98,12 +99,17 @@ fn the_header_is_clean_c99_and_cpp() {
     }
 }
 
+/// The folder of NVIDIA's header for the release whose interface we offer.
+pub fn of_our_version() -> PathBuf {
+    let version = format!("#define NCCL_MINOR {}\n", INTERFACE_VERSION.minor);
+    let is_ours = |folder: &PathBuf| fs::read_to_string(folder.join("nccl.h")).unwrap().contains(&version);
+    nvidia_headers().into_iter().find(is_ours).expect("a wheel of our minor version")
+}
+
 #[test]
 #[ignore = "needs NCCL's wheels, in the folders that NCCL_WHEELS lists"]
 fn layouts_and_signatures_are_nvidias() {
-    let version = format!("#define NCCL_MINOR {}\n", INTERFACE_VERSION.minor);
-    let is_ours = |folder: &_| fs::read_to_string(std::path::Path::join(folder, "nccl.h")).unwrap().contains(&version);
-    let nvidia = nvidia_headers().into_iter().find(|folder| is_ours(folder)).expect("a wheel of our minor version");
+    let nvidia = of_our_version();
     assert_eq!(Program::against("layout", &nvidia).run(&[]), Program::new("layout").run(&[]));
 
     // A declaration that differs from an earlier one is an error.

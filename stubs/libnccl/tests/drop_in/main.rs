@@ -137,6 +137,16 @@ fn the_portable_program_passes_with_nvidias_headers() {
 }
 
 #[test]
+#[ignore = "needs NCCL's wheels, in the folders that NCCL_WHEELS lists"]
+fn calls_that_name_no_communicator_reach_nvidias_library() {
+    let header = header::of_our_version();
+    let program = Program::against("no_communicator", &header);
+    let mut command = program.command(&[], &[]);
+    command.env("NCCL_STUB_LIBRARY", header.with_file_name("lib/libnccl.so.2")).env("NCCL_STUB_TRANSPORT", "tcp");
+    assert_eq!(output_of(&mut command), "ok\n");
+}
+
+#[test]
 fn a_program_for_release_0_1_still_works() {
     assert_eq!(Program::new("release_0_1").run(&[]), "ok\n");
 }
