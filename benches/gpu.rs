@@ -2,7 +2,8 @@
 //!
 //! It runs with one rank and then with two processes. The contenders take turns, and each figure is a median.
 //!
-//! Given the paths of drop-in libraries, it compares those instead: `cargo bench --features cuda --bench gpu -- A B`.
+//! Given the paths of drop-in libraries, it compares those instead, with 2, 4 and 8 ranks in one process and then in
+//! one each: `cargo bench --features cuda --bench gpu -- A B`.
 
 use std::error::Error;
 use std::ffi::c_void;
@@ -26,14 +27,17 @@ fn main() -> Result {
         let (id, rank, ranks) = (id.parse()?, rank.parse()?, ranks.parse()?);
         return if drop_ins.is_empty() { measure(&id, rank, ranks) } else { compare(&id, rank, ranks, &drop_ins) };
     }
-    for ranks in if drop_ins.is_empty() { 1 } else { 2 }..=2 {
+    let worlds: &[usize] = if drop_ins.is_empty() { &[1, 2] } else { &[2, 4, 8] };
+    if !drop_ins.is_empty() {
+        worlds.iter().try_for_each(|&ranks| compare_in_one_process(ranks, &drop_ins))?;
+    }
+    for &ranks in worlds {
         let id = UniqueId::new()?;
         let start = |rank| {
             let mut command = Command::new(env::current_exe()?);
-            command
-                .args(&drop_ins)
-                .env("GPU_BENCH_PLACE", format!("{rank} {ranks} {id}"))
-                .env("NCCL_HOSTID", format!("rank-{rank}"));
+            command.args(&drop_ins).env("GPU_BENCH_PLACE", format!("{rank} {ranks} {id}"));
+            // NCCL takes ranks that share a GPU only if it thinks that they are on different hosts.
+            command.envs(drop_ins.is_empty().then(|| ("NCCL_HOSTID", format!("rank-{rank}"))));
             command.envs([("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1"), ("NCCL_RAS_ENABLE", "0")]).spawn()
         };
         for mut child in (0..ranks).map(start).collect::<std::io::Result<Vec<_>>>()? {
@@ -43,6 +47,14 @@ fn main() -> Result {
         }
     }
     Ok(())
+}
+
+fn load(library: &Path) -> Result<Table> {
+    // SAFETY: the library has NCCL's interface, and stays loaded.
+    unsafe {
+        let library = mem::ManuallyDrop::new(libloading::Library::new(library)?);
+        Ok(Table::fill(|name| NonNull::new(*library.get::<*mut c_void>(name).ok()?))?)
+    }
 }
 
 /// NCCL with nothing in between.
@@ -55,10 +67,9 @@ impl Raw {
     /// Joins the ranks of `comm` through `library`.
     fn join(library: &Path, comm: &Communicator, is_blocking: bool) -> Result<Self> {
         let (rank, ranks, mut id) = (comm.rank(), comm.ranks(), NcclId([0; 128]));
-        // SAFETY: the library has NCCL's interface, and stays loaded. The pointers are to locals.
+        let table = load(library)?;
+        // SAFETY: the pointers are to locals.
         unsafe {
-            let library = mem::ManuallyDrop::new(libloading::Library::new(library)?);
-            let table = Table::fill(|name| NonNull::new(*library.get::<*mut c_void>(name).ok()?))?;
             let (mut raw, mut config) = (Self { table, comm: RawComm::NULL }, CommConfig::new(is_blocking));
             if rank == 0 {
                 raw.settle((table.get_unique_id)(&mut id));
@@ -68,6 +79,16 @@ impl Raw {
             raw.settle(code);
             Ok(raw)
         }
+    }
+
+    /// Makes every rank of a world in this process, on device 0.
+    fn init_all(library: &Path, ranks: usize) -> Result<Vec<Self>> {
+        let table = load(library)?;
+        let mut comms = vec![RawComm::NULL; ranks];
+        // SAFETY: both arrays have an entry for each rank.
+        let code = unsafe { (table.comm_init_all)(comms.as_mut_ptr(), ranks as i32, vec![0; ranks].as_ptr()) };
+        assert_eq!(code, ResultCode::SUCCESS);
+        Ok(comms.into_iter().map(|comm| Self { table, comm }).collect())
     }
 
     fn settle(&self, mut code: ResultCode) {
@@ -109,6 +130,44 @@ fn median(mut times: Vec<Duration>) -> f64 {
     times.select_nth_unstable(middle).1.as_secs_f64() * 1e6
 }
 
+fn samples_for(bytes: usize) -> usize {
+    if bytes > 4 << 20 { 15 } else { 101 }
+}
+
+/// How soon the result of each drop-in's all-reduce is there, when one thread makes every rank's call in a group.
+fn compare_in_one_process(ranks: usize, drop_ins: &[String]) -> Result {
+    let context = nccl_stub::cuda_context(0)?;
+    let streams = (0..ranks).map(|_| Ok(context.new_stream()?)).collect::<Result<Vec<_>>>()?;
+    let contenders = drop_ins.iter().map(|path| Raw::init_all(path.as_ref(), ranks)).collect::<Result<Vec<_>>>()?;
+    println!("\n{ranks} ranks in one process: bytes, then us until the result, for {drop_ins:?}");
+    for bytes in [3, 10, 16, 20, 24, 27].map(|power| 1_usize << power) {
+        let count = bytes / size_of::<f32>();
+        let ones = vec![1_f32; count];
+        let data = streams.iter().map(|stream| Ok(stream.clone_htod(&ones)?)).collect::<Result<Vec<_>>>()?;
+        let addresses = Vec::from_iter(data.iter().zip(&streams).map(|(data, stream)| data.device_ptr(stream).0));
+        let sum = |world: &[Raw]| -> Result<Duration> {
+            let began = Instant::now();
+            // SAFETY: these take no arguments.
+            world[0].settle(unsafe { (world[0].table.group_start)() });
+            for ((raw, &address), stream) in world.iter().zip(&addresses).zip(&streams) {
+                raw.sum(ptr::without_provenance_mut(address as usize), count, RawStream(stream.cu_stream().cast()));
+            }
+            // SAFETY: as above.
+            world[0].settle(unsafe { (world[0].table.group_end)() });
+            streams.iter().try_for_each(|stream| stream.synchronize())?;
+            Ok(began.elapsed())
+        };
+        contenders.iter().try_for_each(|world| sum(world).map(drop))?;
+        assert!(streams[0].clone_dtoh(&data[0])?.iter().all(|&sum| sum == ranks.pow(contenders.len() as u32) as f32));
+        let mut times = vec![Vec::new(); contenders.len()];
+        for turn in 0..samples_for(bytes) * contenders.len() {
+            times[turn % contenders.len()].push(sum(&contenders[turn % contenders.len()])?);
+        }
+        println!("{bytes:>10}{}", String::from_iter(times.into_iter().map(|times| format!("{:>9.0}", median(times)))));
+    }
+    Ok(())
+}
+
 /// How soon each drop-in's all-reduce returns and how soon its result is there, on the slower rank: with calls close
 /// together, and after a pause in which threads fall asleep.
 fn compare(id: &UniqueId, rank: usize, ranks: usize, drop_ins: &[String]) -> Result {
@@ -116,10 +175,12 @@ fn compare(id: &UniqueId, rank: usize, ranks: usize, drop_ins: &[String]) -> Res
         (nccl_stub::cuda_context(0)?.new_stream()?, Communicator::join(id, rank, ranks, Config::new())?);
     let contenders = drop_ins.iter().map(|path| Raw::join(path.as_ref(), &comm, true)).collect::<Result<Vec<_>>>()?;
     let say = |line: String| (rank == 0).then(|| println!("{line}"));
-    for (pause, sizes) in [(0, &[3, 10, 14, 15, 16, 18, 20, 21, 22, 24, 27][..]), (3, &[3, 16, 20])] {
-        say(format!("\nafter {pause} ms: bytes, then us until the return and until the result, for {drop_ins:?}"));
+    for (pause, sizes) in [(0, &[3, 10, 14, 15, 16, 18, 20, 21, 22, 23, 24, 27][..]), (3, &[3, 16, 20])] {
+        say(format!(
+            "\n{ranks} processes, after {pause} ms: bytes, then us until the return and until the result, for {drop_ins:?}"
+        ));
         for bytes in sizes.iter().map(|power| 1_usize << power) {
-            let (count, samples) = (bytes / size_of::<f32>(), if bytes > 4 << 20 { 15 } else { 101 });
+            let (count, samples) = (bytes / size_of::<f32>(), samples_for(bytes));
             let data = stream.clone_htod(&vec![1_f32; count])?;
             let address = ptr::without_provenance_mut(data.device_ptr(&stream).0 as usize);
             contenders.iter().for_each(|raw| raw.sum(address, count, RawStream(stream.cu_stream().cast())));

@@ -272,6 +272,7 @@ impl Config {
             max_bytes: or_variable(&self.max_bytes, "NCCL_STUB_MAX_BYTES", "a number of bytes", |v| v.parse().ok())?
                 .unwrap_or(1 << 30),
             blocks_to_stage: text::parsed("NCCL_STUB_STAGING", "auto or blocking", is_blocking)?.unwrap_or(false),
+            on_gpu_from: text::parsed("NCCL_STUB_ON_GPU_FROM", "a number of bytes", |v| v.parse().ok())?,
             min_survivors: or_variable(&self.min_survivors, "NCCL_STUB_MIN_SURVIVORS", "a number of ranks", |v| {
                 v.parse().ok()
             })?,
@@ -336,6 +337,8 @@ pub(crate) struct Settings {
     pub max_bytes: usize,
     /// Whether staged calls hold their thread even where they could be queued.
     pub blocks_to_stage: bool,
+    /// The length of the shortest call whose data stays on a GPU that all the ranks share.
+    pub on_gpu_from: Option<u64>,
     pub min_survivors: Option<usize>,
     interrupt: Option<Interrupt>,
     /// Shows this process's descendants that its rank is taken.

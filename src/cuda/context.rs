@@ -13,7 +13,7 @@ use crate::memory::{Span, Stream};
 #[derive(Clone)]
 pub(crate) struct Context {
     pub(super) driver: &'static Driver,
-    handle: Handle,
+    pub(super) handle: Handle,
     retained: Option<Arc<Retained>>,
 }
 
@@ -81,6 +81,19 @@ impl Context {
 
     pub fn is_primary(&self) -> bool {
         self.retained.is_some()
+    }
+
+    /// What tells this context's GPU from every other.
+    pub fn gpu_uuid(&self) -> Result<[u8; 16]> {
+        let _entered = self.enter()?;
+        let mut device = 0;
+        let mut uuid = [0; 16];
+        // SAFETY: each call writes to a local.
+        unsafe {
+            call!(self.driver, cuCtxGetDevice(&mut device))?;
+            call!(self.driver, cuDeviceGetUuid_v2(&mut uuid, device))?;
+        }
+        Ok(uuid)
     }
 
     /// Makes this the thread's context until the guard is dropped.

@@ -75,11 +75,9 @@ impl Gates {
         let Some(batch) = driver.cuStreamBatchMemOp_v2.filter(|_| is_known && is_able != 0) else {
             return Err(Error::new(ErrorKind::Unavailable, "the driver has no 64-bit stream memory operations"));
         };
-        let (flags, mut first_on_device) = (Pinned::new(Self::FLAG_BYTES)?, 0);
-        room.pin(context).and_then(|()| flags.pin(context))?;
-        let first = flags.span().as_mut_ptr().cast();
-        // SAFETY: the memory is pinned, and the call writes an address to the local.
-        unsafe { call!(driver, cuMemHostGetDevicePointer_v2(&mut first_on_device, first, 0))? };
+        room.pin(context)?;
+        let flags = Pinned::new(Self::FLAG_BYTES)?;
+        let first_on_device = flags.map(context)?;
         Ok(Self { context: context.clone(), batch, room, flags, first_on_device })
     }
 

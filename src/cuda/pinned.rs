@@ -52,6 +52,15 @@ impl Pinned {
         }
         Ok(())
     }
+
+    /// [Pins](Self::pin) the memory, and gives the address at which the device sees it.
+    pub fn map(&self, context: &Context) -> Result<u64> {
+        self.pin(context)?;
+        let mut on_device = 0;
+        // SAFETY: the memory is pinned, and the call writes an address to the local.
+        unsafe { call!(context.driver, cuMemHostGetDevicePointer_v2(&mut on_device, self.pages.start().cast(), 0))? };
+        Ok(on_device)
+    }
 }
 
 impl Drop for Pinned {

@@ -67,6 +67,10 @@ impl Event {
         Ok(Self { context: context.clone(), handle })
     }
 
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
     /// A new event that is reached when `stream`, which is of `context`, has done its work so far.
     pub fn at_end_of(stream: Stream, context: &Context) -> Result<Self> {
         let event = Self::new(context)?;

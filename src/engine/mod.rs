@@ -24,7 +24,7 @@ pub use bootstrap::UniqueId;
 #[cfg(feature = "cli")]
 pub(crate) use bootstrap::{HostFindings, LinkFindings, interfaces, probe_network};
 pub(crate) use control::Control;
-pub(crate) use endpoint::sharing::Registration;
-pub(crate) use endpoint::{Bystanders, Caller, Need, Places, Supply, Waits, block_on, drive_together};
+pub(crate) use endpoint::sharing::{HeldWindow, Registration};
+pub(crate) use endpoint::{Bystanders, Caller, Form, Need, Places, Supply, Waits, block_on, drive_together};
 pub(crate) use rank::Engine;
 pub(crate) use vigil::Vigil;

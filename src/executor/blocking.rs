@@ -1,18 +1,14 @@
 //! Runs a group on the caller's thread, in a world that has a GPU or on buffers that are on one.
 
-use std::cell::RefCell;
-use std::collections::{BTreeMap, VecDeque};
-
 use super::Executor;
+use super::card::Outcome;
 use super::chunks::{self, Chunk};
 use super::conveyor::{Cargo, Conveyor, Room};
-use super::stream_wait::await_stream;
-use crate::Result;
 use crate::cuda::{self, Context};
-use crate::engine::{Caller, Supply};
-use crate::memory::ALIGNMENT;
-use crate::operation::{self, Operation, Task};
+use crate::engine::Caller;
+use crate::operation::Task;
 use crate::os::Turn;
+use crate::{Error, ErrorKind, Result};
 
 impl Executor {
     /// Runs the collectives among `tasks` in order, and then all the sends and receives at once.
@@ -38,9 +34,9 @@ impl Executor {
     }
 
     /// Fails the communicator in the first of the `unfinished` tasks, and spoils their results.
-    fn give_up(&self, error: crate::Error, unfinished: &[&Task<'_>]) -> crate::Error {
+    fn give_up(&self, error: Error, unfinished: &[&Task<'_>]) -> Error {
         // A call that a signal handler makes inside another is refused, and changes nothing.
-        if error.kind() == crate::ErrorKind::InvalidArgument && self.engine.check().is_ok() {
+        if error.kind() == ErrorKind::InvalidArgument && self.engine.check().is_ok() {
             return error;
         }
         for task in unfinished.iter().filter(|task| task.on_device()) {
@@ -50,12 +46,12 @@ impl Executor {
         self.engine.control.fail_in(error, Some(unfinished[0]))
     }
 
-    fn chunks<'a>(&self, task: &Task<'a>) -> Vec<Chunk<'a>> {
+    pub(super) fn chunks<'a>(&self, task: &Task<'a>) -> Vec<Chunk<'a>> {
         if self.has_gpu() { chunks::cut(task) } else { vec![Chunk::whole(task)] }
     }
 
     /// The room, with at least `len` bytes. It needs more than usual only where the ranks have not agreed to cut.
-    fn take_room(&self, len: usize) -> Result<Turn<'_, Option<Room>>> {
+    pub(super) fn take_room(&self, len: usize) -> Result<Turn<'_, Option<Room>>> {
         let mut turn = self.engine.await_turn(&self.room)?;
         if turn.as_ref().is_none_or(|room| room.bytes() < len) {
             let _ignoring = cuda::ignore_captures();
@@ -66,6 +62,9 @@ impl Executor {
 
     async fn run_collective(&self, task: &Task<'_>, caller: Caller<'_>) -> Result<()> {
         let engine = &*self.engine;
+        if self.try_on_card(task, caller).await? == Outcome::Enqueued {
+            return Ok(());
+        }
         let chunks = self.chunks(task);
         if !task.on_device() {
             for chunk in chunks {
@@ -85,57 +84,20 @@ impl Executor {
         Ok(())
     }
 
-    async fn run_transfers(&self, transfers: &[&Task<'_>], caller: Caller<'_>) -> Result<()> {
+    async fn try_on_card(&self, task: &Task<'_>, caller: Caller<'_>) -> Result<Outcome> {
         let engine = &*self.engine;
-        if !transfers.iter().any(|task| task.on_device()) {
-            let chunks = transfers.iter().flat_map(|task| self.chunks(task));
-            return engine.advance(&Vec::from_iter(chunks.map(|chunk| chunk.task)), caller, None).await;
+        let Some(card) = self.card.get().filter(|card| card.takes(task)) else { return Ok(Outcome::MustBeStaged) };
+        if let Some(table) = card.table(task) {
+            return table.run(task, engine, caller).await;
         }
-        let transfers = Vec::from_iter(transfers.iter().map(|&task| task.clone()));
-        for (from, to) in operation::sends_to_self(&transfers)? {
-            self.send_to_self(&transfers[from], &transfers[to])?;
-        }
-        let mut cargoes = BTreeMap::<_, Vec<_>>::new();
-        for task in transfers.iter().filter(|task| task.root != task.world.rank) {
-            cargoes.entry(Lane::of(task)).or_default().push(Cargo::new(task, self.chunks(task))?);
-        }
-        let share = Room::BYTES / cargoes.len().max(1) / ALIGNMENT * ALIGNMENT;
-        let share_of = |lane: &Vec<Cargo<'_>>| lane.iter().map(Cargo::bytes).fold(share, usize::max);
-        let turn = self.take_room(cargoes.values().map(share_of).sum())?;
-        let Some(room) = &*turn else { return Ok(()) };
-
-        let mut lanes = BTreeMap::new();
-        let mut on_host = Vec::new();
-        let mut offset = 0;
-        for (lane, cargoes) in cargoes {
-            let len = share_of(&cargoes);
-            let conveyors = cargoes.into_iter().map(|cargo| Conveyor::new(cargo, room, offset, len, &engine.control));
-            let conveyors = VecDeque::from_iter(conveyors);
-            for conveyor in &conveyors {
-                on_host.extend(conveyor.rounds().iter().flat_map(|round| round.tasks_on(conveyor.pinned())));
+        let context = task.is_wholly_on_device().then(|| Context::of_stream(task.stream, task.device_buffer(), None));
+        let context = context.transpose()?.filter(Context::is_primary);
+        match card.passage(task, context.as_ref(), false) {
+            Some(passage) if passage.is_taken(engine, caller).await? => {
+                passage.run(engine, caller).await.map(|()| Outcome::Enqueued)
             }
-            lanes.insert(lane, conveyors);
-            offset += len;
+            _ => Ok(Outcome::MustBeStaged),
         }
-        engine.advance(&on_host, caller, Some(&Lanes(RefCell::new(lanes)))).await
-    }
-
-    fn send_to_self(&self, send: &Task<'_>, recv: &Task<'_>) -> Result<()> {
-        let finish = |task: &&Task<'_>| {
-            cuda::finish(task.stream, task.device_buffer(), &|waited| await_stream(&self.engine.control, waited))
-        };
-        let on_device = Vec::from_iter([send, recv].into_iter().filter(|task| task.on_device()));
-        let Some(carrier) = on_device.last() else {
-            recv.recv.copy_from(send.send);
-            return Ok(());
-        };
-        // A copy with memory that is not pinned would wait for the stream with no deadline.
-        on_device.iter().try_for_each(finish)?;
-        let _entered = Context::of_stream(carrier.stream, carrier.device_buffer(), None)?.enter()?;
-        #[allow(unsafe_code)]
-        // SAFETY: the stream is idle, and the copy is waited for here.
-        unsafe { cuda::copy_with_host(recv.recv, send.send, carrier.stream) }?;
-        finish(carrier)
     }
 }
 
@@ -143,36 +105,4 @@ impl Executor {
 fn spoil(task: &Task<'_>) -> Result<()> {
     let _entered = Context::of_stream(task.stream, task.device_buffer(), None)?.enter()?;
     task.results().filter(|result| result.on_device()).try_for_each(|result| cuda::fill(result, u8::MAX, task.stream))
-}
-
-/// The sends to one peer, or the receives from one.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Lane {
-    peer: usize,
-    is_send: bool,
-}
-
-impl Lane {
-    fn of(task: &Task<'_>) -> Self {
-        Self { peer: task.root, is_send: task.operation == Operation::Send }
-    }
-}
-
-/// Each lane's unfinished tasks. The lanes advance apart, in the order that the peers decide.
-struct Lanes<'a>(RefCell<BTreeMap<Lane, VecDeque<Conveyor<'a>>>>);
-
-impl Supply for Lanes<'_> {
-    fn begin(&self, task: &Task<'_>) -> Result<()> {
-        self.0.borrow_mut().entry(Lane::of(task)).or_default()[0].fetch()
-    }
-
-    fn end(&self, task: &Task<'_>) -> Result<()> {
-        let mut lanes = self.0.borrow_mut();
-        let conveyors = lanes.entry(Lane::of(task)).or_default();
-        conveyors[0].deliver()?;
-        if conveyors[0].rounds().is_empty() {
-            conveyors.pop_front();
-        }
-        Ok(())
-    }
 }

@@ -93,7 +93,7 @@ pub(super) fn cut<'a>(task: &Task<'a>) -> Vec<Chunk<'a>> {
 }
 
 /// Whether each rank knows only the lengths of its own blocks.
-fn is_uneven(task: &Task<'_>) -> bool {
+pub(super) fn is_uneven(task: &Task<'_>) -> bool {
     let description = task.operation.describe();
     description.send == Extent::Listed && description.recv == Extent::Listed
 }

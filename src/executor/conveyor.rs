@@ -19,7 +19,7 @@ pub(super) struct Room(ManuallyDrop<Resources>);
 
 struct Resources {
     pinned: Pinned,
-    /// The ends of the copies that failed calls have left on their streams.
+    /// The ends of the copies that earlier tasks have left on their streams.
     unfinished: RefCell<Vec<Event>>,
 }
 
@@ -97,6 +97,11 @@ impl<'a> Conveyor<'a> {
         self.pinned
     }
 
+    /// What the engine is to run in those of the rounds that are not yet stored. None has a pre-multiplier.
+    pub fn tasks(&self) -> impl Iterator<Item = Task<'a>> {
+        self.rounds().iter().flat_map(|round| round.tasks_on(self.pinned))
+    }
+
     /// The rounds that are not yet stored.
     pub fn rounds(&self) -> &[Round<'a>] {
         &self.cargo.rounds[self.current..]
@@ -105,18 +110,26 @@ impl<'a> Conveyor<'a> {
     /// Waits until the engine may run the first of the rounds. Later ones are loaded meanwhile.
     pub fn fetch(&mut self) -> Result<()> {
         let Cargo { rounds, stream, context: Some(context) } = &self.cargo else { return Ok(()) };
+        let patience = |waited| await_stream(self.control, waited);
         let _entered = context.enter()?;
         self.room.0.pinned.pin(context)?;
-        self.has_copies_pending = true;
+        if !std::mem::replace(&mut self.has_copies_pending, true) {
+            let mut unfinished = self.room.0.unfinished.borrow_mut();
+            unfinished.iter().try_for_each(|end| end.wait(&patience))?;
+            unfinished.clear();
+        }
         while Round::may_load(rounds, self.current, self.current + self.loads.len()) {
-            // SAFETY: the room is freed only after the copies, which `deliver` waits for or `drop` tells it of.
+            // SAFETY: the room is freed only after the copies, of which `deliver` or `drop` tells it.
             unsafe { rounds[self.current + self.loads.len()].load(self.pinned, *stream) }?;
             self.loads.push_back(Event::at_end_of(*stream, context)?);
         }
-        self.loads[0].wait(&|waited| await_stream(self.control, waited))
+        if self.current == 0 && !rounds[0].has_inputs() {
+            return Ok(());
+        }
+        self.loads[0].wait(&patience)
     }
 
-    /// Stores the results of that round. After the last, it waits until the room is free.
+    /// Puts the stores of that round on the stream.
     pub fn deliver(&mut self) -> Result<()> {
         let round = &self.cargo.rounds[self.current];
         self.current += 1;
@@ -126,7 +139,7 @@ impl<'a> Conveyor<'a> {
         unsafe { round.store(self.pinned, self.cargo.stream) }?;
         if self.rounds().is_empty() {
             end.record(self.cargo.stream)?;
-            end.wait(&|waited| await_stream(self.control, waited))?;
+            self.room.0.unfinished.borrow_mut().push(end);
             self.has_copies_pending = false;
         }
         Ok(())

@@ -13,8 +13,9 @@ use std::sync::{Arc, Mutex};
 
 use once_cell::sync::OnceCell;
 
+use super::card::{Card, Passage};
 use super::queue::{Order, Queue};
-use super::schedule::{Obstacle, Schedule};
+use super::schedule::{Draft, Obstacle, Schedule};
 use super::staging_area::{SharedRoom, StagingArea};
 use super::stream_wait::await_stream;
 use crate::cuda::{self, Capture, Context, Event};
@@ -40,7 +41,7 @@ pub(super) struct Gated {
 /// A group that can be queued.
 pub(crate) struct Plan {
     call: Call,
-    schedule: Arc<Schedule>,
+    draft: Draft,
     area: Arc<StagingArea>,
     /// The first carries the work, and the others wait for it.
     streams: Vec<Stream>,
@@ -80,7 +81,12 @@ impl Gated {
         Some(self.area.get()?.as_ref()?.last_call())
     }
 
-    pub fn plan(&self, tasks: &[Task<'_>], factors: &[Span<'_>]) -> Result<Result<Plan, Obstacle>> {
+    pub fn plan(
+        &self,
+        tasks: &[Task<'_>],
+        factors: &[Span<'_>],
+        card: Option<&Card>,
+    ) -> Result<Result<Plan, Obstacle>> {
         operation::sends_to_self(tasks)?;
         let has_buffers = tasks.iter().any(Task::on_device);
         let (mut streams, mut place) = (Vec::new(), None);
@@ -100,13 +106,16 @@ impl Gated {
         let Some((context, capture)) = place.filter(|(context, _)| context.is_primary()) else {
             return Ok(Err("its stream is not of a primary context"));
         };
-        let schedule = match Schedule::new(tasks, factors, capture.is_some()) {
-            Ok(schedule) => schedule.into(),
+        if card.is_some_and(|card| card.is_elsewhere_than(&context)) {
+            return Ok(Err("its stream is of another device than the one that the ranks share"));
+        }
+        let draft = match Draft::new(tasks, factors, capture.is_some()) {
+            Ok(draft) => draft,
             Err(obstacle) => return Ok(Err(obstacle)),
         };
         Ok(match self.area.get_or_try_init(|| self.make_area(&context))? {
             Some(area) if *area.context() == context => {
-                Ok(Plan { call: tasks[0].call, schedule, area: area.clone(), streams, capture })
+                Ok(Plan { call: tasks[0].call, draft, area: area.clone(), streams, capture })
             }
             Some(_) => Err("its stream is of another device than that of the communicator's first call"),
             None => Err("the CUDA driver cannot make a stream wait for the host"),
@@ -123,8 +132,12 @@ impl Gated {
     }
 
     /// Queues a call. What `then` puts on its streams counts as a part of it. An error fails the communicator.
-    pub fn enqueue(self: &Arc<Self>, plan: Plan, then: impl FnOnce() -> Result<()>) -> Result<()> {
-        let Plan { call, schedule, area, streams, capture } = plan;
+    pub fn enqueue(self: &Arc<Self>, plan: Plan, card: Option<&Card>, then: impl FnOnce() -> Result<()>) -> Result<()> {
+        let Plan { call, draft, area, streams, capture } = plan;
+        let on_card = |task: &Task<'static>| -> Option<Passage<'static>> {
+            card?.passage(task, Some(area.context()), capture.is_some())
+        };
+        let schedule = Arc::new(draft.schedule(on_card));
         let mut last_capture = lock(&self.last_capture);
         let attempt = || {
             let _entered = area.context().enter()?;
@@ -134,14 +147,21 @@ impl Gated {
             area.begin(&streams, capture.is_some(), is_same_capture)?;
             // The job comes first, because a stream with much work queued makes its caller wait.
             self.announce(call, &schedule, &area, streams[0], capture)?;
-            let enqueued = area.enqueue(&schedule, &streams).inspect_err(|error| {
-                self.engine.control.fail_in(error.clone(), Some(&call));
-                area.open_for_good();
-            });
-            let enqueued = enqueued.and_then(|()| then());
+            let enqueued = area.enqueue(&schedule, &streams, capture.is_some());
+            let enqueued = enqueued.inspect_err(|_| self.abandon(&schedule, &area)).and_then(|()| then());
             enqueued.and(area.end(streams[0], capture.is_some()))
         };
         attempt().map_err(|error| self.engine.control.fail_in(error, Some(&call)))
+    }
+
+    /// Frees a stream that has only a part of a call's work, once the earlier jobs have ended.
+    fn abandon(&self, schedule: &Arc<Schedule>, area: &Arc<StagingArea>) {
+        let schedule = schedule.clone();
+        let area = area.clone();
+        self.queue.push(Order::Overtakable, move || {
+            area.open_for_good(&schedule);
+            None
+        });
     }
 
     fn announce(

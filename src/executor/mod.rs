@@ -7,6 +7,7 @@
 
 mod aside;
 mod blocking;
+mod card;
 mod chunks;
 mod conveyor;
 mod gated;
@@ -16,6 +17,7 @@ mod round;
 mod schedule;
 mod staging_area;
 mod stream_wait;
+mod transfers;
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
@@ -32,6 +34,7 @@ pub(crate) use races::RequestClaim;
 pub(crate) use stream_wait::await_stream;
 
 use self::aside::Asides;
+use self::card::Card;
 use self::conveyor::Room;
 use self::gated::Gated;
 use self::races::Claims;
@@ -52,6 +55,8 @@ pub(crate) struct Executor {
     pub queue: Queue,
     gated: Arc<Gated>,
     pub engine: Arc<Engine>,
+    /// Set at the join, if the ranks may share a GPU.
+    card: OnceLock<Card>,
     /// Made at the first blocking call on device buffers.
     room: Exclusive<Option<Room>>,
     /// Whether any rank has a GPU, and so long tasks are cut into chunks. This and the next are the same on every rank.
@@ -71,6 +76,7 @@ impl Executor {
             queue,
             gated,
             engine,
+            card: OnceLock::new(),
             room: Exclusive::default(),
             has_gpu: AtomicBool::new(false),
             may_gate: AtomicBool::new(false),
@@ -93,7 +99,15 @@ impl Executor {
             return Ok(());
         }
         self.expect_device_buffers();
-        if processes.len() < ranks.len() {
+        let are_apart = processes.len() == ranks.len();
+        let is_one_process = processes.len() == 1;
+        if (are_apart || is_one_process)
+            && ranks.iter().all(|&[_, has_gpu]| has_gpu != 0)
+            && let Some(card) = Card::agree(&self.engine, is_one_process)?
+        {
+            self.card.get_or_init(|| card);
+        }
+        if !are_apart {
             return Ok(());
         }
         self.allow_gates();
@@ -164,7 +178,7 @@ impl Executor {
 
     #[inline(never)]
     fn run_beside_gpus(&self, task: &Task<'_>) -> Result<()> {
-        if chunks::is_whole(task) {
+        if chunks::is_whole(task) && !self.card.get().is_some_and(|card| card.takes(task)) {
             return self.engine.run(task);
         }
         block_on(self.advance(std::slice::from_ref(task), Caller::Alone(None)))
@@ -215,7 +229,7 @@ impl Executor {
             () if self.queue.is_current() => "it is made in a background request",
             () if self.engine.settings().blocks_to_stage => "NCCL_STUB_STAGING is `blocking`",
             () if !self.may_gate() => "ranks share a process, or none had loaded CUDA when they joined",
-            () => match self.gated.plan(tasks, factors)? {
+            () => match self.gated.plan(tasks, factors, self.card.get())? {
                 Ok(plan) => return Ok(Some(plan)),
                 Err(obstacle) => obstacle,
             },
@@ -233,7 +247,7 @@ impl Executor {
     /// Queues a group. What `then` puts on its streams counts as a part of it. An error fails the communicator.
     pub fn enqueue(&self, plan: Plan, then: impl FnOnce() -> Result<()>) -> Result<()> {
         self.catch_up_with_strict()?;
-        self.gated.enqueue(plan, then)
+        self.gated.enqueue(plan, self.card.get(), then)
     }
 
     /// Whether a queued call has failed.

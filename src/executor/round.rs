@@ -58,6 +58,10 @@ impl<'a> Round<'a> {
         self.room.len()
     }
 
+    pub fn has_inputs(&self) -> bool {
+        !self.inputs.is_empty()
+    }
+
     /// Gives each of `rounds` its part of `capacity` bytes, which any one of them fits.
     pub fn place(rounds: &mut [Self], capacity: usize) {
         let mut end = 0;

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 
+use super::card::Passage;
 use super::chunks;
 use super::round::Round;
 use crate::cuda::Gates;
@@ -14,41 +15,83 @@ pub(crate) type Obstacle = &'static str;
 
 const ON_HOST: Obstacle = "it uses host memory";
 
-/// A group's collectives in order, and then its sends and receives.
-pub(super) struct Schedule {
-    pub rounds: Vec<Round<'static>>,
+/// A group that can be queued. Its collectives have yet to be given their ways.
+pub(super) struct Draft {
+    /// Each with the place on the device of its pre-multiplier, if it has one there.
+    collectives: Vec<(Task<'static>, Span<'static>)>,
+    transfers: Vec<Round<'static>>,
 }
 
-// SAFETY: the rounds hold no closure, and only device spans, which the host never follows.
+/// A group's collectives in order, and then its sends and receives.
+pub(super) struct Schedule {
+    pub legs: Vec<Leg>,
+}
+
+/// A run of gates, numbered from 0.
+pub(super) enum Leg {
+    Staged(Vec<Round<'static>>),
+    OnCard(Passage<'static>),
+}
+
+// SAFETY: the tasks hold no closure, and only device spans, which the host never follows.
+unsafe impl Send for Draft {}
+// SAFETY: as above.
 unsafe impl Send for Schedule {}
 // SAFETY: as above.
 unsafe impl Sync for Schedule {}
 
-impl Schedule {
+impl Draft {
     /// `factors` is empty, or has one span for each task.
     ///
     /// Long transfers in several directions advance in step, a chunk of each in a round, which deadlocks with a peer
     /// that takes one of them at a time. So that is done only if `may_go_in_step`.
     pub fn new(tasks: &[Task<'_>], factors: &[Span<'_>], may_go_in_step: bool) -> Result<Self, Obstacle> {
-        let mut rounds = Vec::new();
-        let mut transfers = Vec::new();
+        let mut collectives = Vec::new();
+        let mut chunks = Vec::new();
         for (index, task) in tasks.iter().enumerate() {
             let factor = factors.get(index).copied().unwrap_or(Span::EMPTY);
             if is_on_host(factor) {
                 return Err(ON_HOST);
             }
-            let chunks = chunks::cut(&detached(task)?).into_iter();
+            let task = detached(task)?;
             if task.is_point_to_point() {
-                transfers.extend(chunks.map(|chunk| chunk.task));
+                chunks.extend(chunks::cut(&task).into_iter().map(|chunk| chunk.task));
             } else {
-                rounds.extend(chunks.map(|chunk| Round::of_chunk(chunk, *unborrowed(factor))));
+                collectives.push((task, *unborrowed(factor)));
             }
         }
-        if !transfers.is_empty() {
-            rounds.extend(transfer_rounds(transfers, may_go_in_step)?);
+        let transfers = if chunks.is_empty() { Vec::new() } else { transfer_rounds(chunks, may_go_in_step)? };
+        Ok(Self { collectives, transfers })
+    }
+
+    /// Stages each collective for which `on_card` gives no passage.
+    pub fn schedule(self, on_card: impl Fn(&Task<'static>) -> Option<Passage<'static>>) -> Schedule {
+        let staged = |mut rounds: Vec<Round<'static>>| {
+            Round::place(&mut rounds, Gates::ROOM_BYTES);
+            Leg::Staged(rounds)
+        };
+        let mut legs = Vec::new();
+        let mut rounds = Vec::new();
+        for (task, factor) in self.collectives {
+            match on_card(&task) {
+                Some(passage) => legs.extend([staged(std::mem::take(&mut rounds)), Leg::OnCard(passage)]),
+                None => rounds.extend(chunks::cut(&task).into_iter().map(|chunk| Round::of_chunk(chunk, factor))),
+            }
         }
-        Round::place(&mut rounds, Gates::ROOM_BYTES);
-        Ok(Self { rounds })
+        rounds.extend(self.transfers);
+        legs.push(staged(rounds));
+        Schedule { legs }
+    }
+}
+
+impl Schedule {
+    /// Each gate's leg and number, in the order in which the stream comes to them.
+    pub fn gates(&self) -> impl Iterator<Item = (&Leg, usize)> {
+        let count = |leg: &Leg| match leg {
+            Leg::Staged(rounds) => rounds.len(),
+            Leg::OnCard(passage) => passage.pieces(),
+        };
+        self.legs.iter().flat_map(move |leg| (0..count(leg)).map(move |number| (leg, number)))
     }
 }
 
@@ -76,7 +119,7 @@ fn transfer_rounds(chunks: Vec<Task<'static>>, may_go_in_step: bool) -> Result<V
 }
 
 /// The same task, without the borrow that would keep it from outliving its call.
-fn detached(task: &Task<'_>) -> Result<Task<'static>, Obstacle> {
+pub(super) fn detached(task: &Task<'_>) -> Result<Task<'static>, Obstacle> {
     if task.buffers().any(|Blocks { send, recv }| is_on_host(send) || is_on_host(*recv)) {
         return Err(ON_HOST);
     }

@@ -7,11 +7,12 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::card::Passage;
 use super::queue::{Order, Queue};
 use super::round::Round;
-use super::schedule::Schedule;
+use super::schedule::{Leg, Schedule};
 use super::stream_wait::await_stream;
-use crate::cuda::{self, Context, Event, Gates, Pinned, Signal};
+use crate::cuda::{self, Context, Event, FoldKernel, Gates, Pinned, Signal};
 use crate::engine::{Caller, Engine, Registration, block_on};
 use crate::memory::{Segment, SpanMut, Stream};
 use crate::{Error, ErrorKind, Result};
@@ -31,6 +32,8 @@ pub(super) struct Resources {
     /// Lets streams through the gates of calls that have failed.
     aftermath: Queue,
     timeout: Duration,
+    /// Keeps the kernel loaded, so that no communicator has to load it while a stream waits at these gates.
+    _kernel: Arc<FoldKernel>,
 }
 
 /// Staging memory that the other ranks can reach, so that the engine works on the streams' copies where they are.
@@ -69,6 +72,7 @@ impl StagingArea {
             shared_room,
             aftermath,
             timeout,
+            _kernel: FoldKernel::of(context),
         })))
     }
 
@@ -93,11 +97,32 @@ impl StagingArea {
         }
     }
 
-    /// Puts the copies and gates on the first of `streams`, and has the others wait for them. Loads run as far
-    /// ahead as they can, so that the engine has its next round when it ends one.
-    pub fn enqueue(&self, schedule: &Schedule, streams: &[Stream]) -> Result<()> {
-        let rounds = &schedule.rounds;
+    /// Puts the work and the gates on the first of `streams`, and has the others wait for them.
+    pub fn enqueue(&self, schedule: &Schedule, streams: &[Stream], is_captured: bool) -> Result<()> {
         let stream = streams[0];
+        for leg in &schedule.legs {
+            match leg {
+                Leg::Staged(rounds) => self.enqueue_rounds(rounds, stream)?,
+                Leg::OnCard(passage) => self.enqueue_passage(passage, stream, is_captured)?,
+            }
+        }
+        if streams.len() > 1 {
+            self.link.record(stream)?;
+        }
+        streams[1..].iter().try_for_each(|&other| self.link.hold_back(other))
+    }
+
+    fn enqueue_passage(&self, passage: &Passage<'_>, stream: Stream, is_captured: bool) -> Result<()> {
+        for number in 0..passage.pieces() {
+            passage.fill(number, stream)?;
+            self.gates.enqueue(stream, [Signal::Reach(number), Signal::Pass(number)].into_iter())?;
+            passage.read(number, stream)?;
+        }
+        if is_captured { Ok(()) } else { passage.end(stream) }
+    }
+
+    /// Loads run as far ahead as they can, so that the engine has its next round when it ends one.
+    fn enqueue_rounds(&self, rounds: &[Round<'_>], stream: Stream) -> Result<()> {
         // SAFETY: only the stream's copies use it here.
         let pinned = unsafe { self.gates.room() };
         let mut loaded = 0;
@@ -114,10 +139,7 @@ impl StagingArea {
             // SAFETY: as above.
             unsafe { round.store(pinned, stream) }?;
         }
-        if streams.len() > 1 {
-            self.link.record(stream)?;
-        }
-        streams[1..].iter().try_for_each(|&other| self.link.hold_back(other))
+        Ok(())
     }
 
     pub fn end(&self, stream: Stream, is_captured: bool) -> Result<()> {
@@ -135,9 +157,18 @@ impl StagingArea {
             let whole = |room: &Arc<Segment>| SpanMut::host(room.start(), room.addresses().len());
             self.shared_room.as_ref().map_or(self.gates.room(), whole)
         };
-        for (number, round) in schedule.rounds.iter().enumerate() {
+        for (leg, number) in schedule.gates() {
             cuda::poll_until(&|waited| await_stream(&engine.control, waited), || Ok(self.gates.is_reached(number)))?;
-            block_on(round.run(engine, room, Caller::Alone(None)))?;
+            let caller = Caller::Alone(None);
+            match leg {
+                Leg::Staged(rounds) => block_on(rounds[number].run(engine, room, caller))?,
+                Leg::OnCard(passage) => {
+                    if number == 0 {
+                        block_on(passage.is_taken(engine, caller))?;
+                    }
+                    block_on(passage.meet(engine, caller))?;
+                }
+            }
             self.gates.open(number);
             *served += 1;
         }
@@ -148,31 +179,37 @@ impl StagingArea {
     /// may have other work to do first. No round may be served after this.
     pub fn spoil(self: &Arc<Self>, schedule: Arc<Schedule>, served: usize) {
         if self.aftermath.start().is_err() {
-            return self.open_for_good();
+            return self.open_for_good(&schedule);
         }
         let area = self.clone();
         self.aftermath.push(Order::Strict, move || {
-            area.spoil_rounds(&schedule, served).unwrap_or_else(|_| area.open_for_good());
+            area.spoil_rounds(&schedule, served).unwrap_or_else(|_| area.open_for_good(&schedule));
             None
         });
     }
 
     fn spoil_rounds(&self, schedule: &Schedule, served: usize) -> Result<()> {
         let patience = cuda::within(self.timeout, || Error::new(ErrorKind::Timeout, "the stream is stuck"));
-        for (number, round) in schedule.rounds.iter().enumerate().skip(served) {
+        for (leg, number) in schedule.gates().skip(served) {
             cuda::poll_until(&patience, || Ok(self.gates.is_open_for_good() || self.gates.is_reached(number)))?;
-            if self.gates.is_open_for_good() {
-                break;
-            }
             // SAFETY: as in `serve`. A peer that still reads the room fails, since this rank never ends the call.
-            round.spoil(unsafe { self.gates.room() });
+            let room = unsafe { self.gates.room() };
+            match leg {
+                Leg::Staged(rounds) => rounds[number].spoil(room),
+                Leg::OnCard(passage) => passage.spoil(),
+            }
             self.gates.open(number);
         }
         Ok(())
     }
 
     /// For when the stream's work may not be what the rounds say, or the stream never comes.
-    pub fn open_for_good(&self) {
+    pub fn open_for_good(&self, schedule: &Schedule) {
+        for leg in &schedule.legs {
+            if let Leg::OnCard(passage) = leg {
+                passage.spoil();
+            }
+        }
         self.gates.open_for_good();
     }
 }

@@ -98,7 +98,7 @@ pub(crate) struct Description {
     pub recv: Extent,
     pub pattern: Pattern,
     pub checked: Checked,
-    /// `None` if device buffers are always staged through the CPU engine.
+    /// `None` if NCCL has nothing for it.
     pub on_nccl: Option<Primitive>,
 }
 

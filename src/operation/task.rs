@@ -9,7 +9,7 @@ use super::description::{Checked, Description, Extent, Operation, Pattern};
 use super::world::World;
 use crate::memory::{Span, SpanMut, Stream};
 use crate::reduce::Scalar;
-use crate::{Error, Op, Result};
+use crate::{DataType, Error, Op, Result};
 
 /// How a task combines operands.
 #[derive(Clone, Copy)]
@@ -261,14 +261,28 @@ impl<'a> Task<'a> {
         self.uneven.iter().flat_map(|uneven| uneven.blocks.iter().copied()).chain(whole)
     }
 
-    /// The parts of its output that the task changes. A block that is sent to where it already lies is not one.
+    /// The parts of its output that the task changes.
     pub fn results(&self) -> impl Iterator<Item = SpanMut<'a>> {
         let moves = matches!(self.operation.describe().pattern, Pattern::Movement | Pattern::Replication);
-        let sources = if moves { 0..self.world.ranks } else { 0..0 };
-        let own = self.world.rank;
-        let changed = sources.filter(move |&rank| rank != own || self.blocks(own).send != *self.blocks(own).recv);
-        let moved = changed.map(|rank| self.blocks(rank).recv);
+        let moved = moves.then(|| self.sources().map(|rank| self.blocks(rank).recv)).into_iter().flatten();
         moved.chain((!moves).then_some(self.recv)).filter(|result| !result.is_empty())
+    }
+
+    /// The ranks whose blocks come to this one, in a collective that only moves data. Its own may already be in place.
+    pub fn sources(&self) -> impl Iterator<Item = usize> {
+        let own = self.blocks(self.world.rank);
+        (0..self.world.ranks).filter(move |&rank| rank != self.world.rank || own.send != *own.recv)
+    }
+
+    /// The type and the operator of a built-in reduction.
+    pub fn arithmetic(&self) -> Option<(DataType, Op)> {
+        let Reduction::BuiltIn(op) = self.reduction else { return None };
+        Some((self.call.unit().data_type?, op))
+    }
+
+    /// How many ranks' operands make up this rank's result of a scan.
+    pub fn prefix_len(&self) -> usize {
+        self.world.rank + usize::from(self.operation == Operation::Scan)
     }
 
     /// The same task on other memory, which `input` and `output` give for each span.

@@ -22,6 +22,9 @@ pub const FAKE_AUTO: Rig = Rig { is_real: false, backend: Backend::Auto };
 pub const REAL_NCCL: Rig = Rig { is_real: true, backend: Backend::Nccl };
 pub const REAL_STAGED: Rig = Rig { is_real: true, backend: Backend::Cpu };
 
+/// Has even the shortest calls stay on the GPU.
+pub const ON_GPU: (&str, &str) = ("NCCL_STUB_ON_GPU_FROM", "0");
+
 impl Rig {
     /// Runs the calling test again for each rank, after `adjust` has had its say on that rank's command.
     pub fn spawn(self, ranks: usize, adjust: impl Fn(usize, &mut Command) -> &mut Command) -> Vec<Child> {

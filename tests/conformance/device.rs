@@ -1,12 +1,13 @@
-//! The suite on device buffers: through NCCL and staged, on the fakes and on a real GPU.
+//! The suite on device buffers: through NCCL, staged and on a shared GPU, on the fakes and on a real GPU.
 
 use std::sync::Arc;
+use std::thread;
 
 use nccl_stub::cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
-use nccl_stub::{DataType, RawBuffer, RawBufferMut};
+use nccl_stub::{Communicator, Config, DataType, RawBuffer, RawBufferMut};
 
 use crate::common::fakes;
-use crate::common::gpu::{FAKE_NCCL, FAKE_STAGED, REAL_NCCL, REAL_STAGED, Rig, place, succeed};
+use crate::common::gpu::{FAKE_NCCL, FAKE_STAGED, ON_GPU, REAL_NCCL, REAL_STAGED, Rig, new_stream, place, succeed};
 use crate::memory::Memory;
 use crate::suite::{self, Effort};
 
@@ -48,12 +49,37 @@ fn is_rank(rig: Rig, block_bytes: usize) -> bool {
     assert_eq!(comm.backend(), rig.backend, "{}", comm.backend_reason());
     suite::run(&comm, &Gpu(stream), Effort { scenarios: 120 / place.ranks as u32, block_bytes });
     drop(comm);
+    if rig == FAKE_STAGED && std::env::var(ON_GPU.0).is_ok_and(|from| from == ON_GPU.1) {
+        assert_kernels_ran();
+    }
     if rig == FAKE_NCCL {
         assert!(fakes::nccl_count("ncclAllReduce") > 0);
         let misuses = ["early use", "use after free", "ncclCommAbort"].map(fakes::nccl_count);
         assert_eq!(misuses, [0; 3]);
     }
     true
+}
+
+fn assert_kernels_ran() {
+    // SAFETY: this is the function's type.
+    let launches: extern "C" fn() -> usize = unsafe { fakes::function("libcuda.so.1", "fakeCudaLaunches") };
+    assert!(launches() > 100);
+}
+
+/// Runs the suite on worlds of threads, in one child process.
+fn run_threads(rig: Rig, worlds: &[usize], block_bytes: usize) {
+    if place().is_none() {
+        return rig.run(1, &[]);
+    }
+    for &ranks in worlds {
+        let effort = Effort { scenarios: 120 / ranks as u32, block_bytes };
+        let rank = |comm: Communicator| suite::run(&comm, &Gpu(new_stream(0)), effort);
+        let comms = Communicator::local(ranks, Config::new().device(0)).unwrap();
+        thread::scope(|scope| comms.into_iter().for_each(|comm| drop(scope.spawn(|| rank(comm)))));
+    }
+    if !rig.is_real {
+        assert_kernels_ran();
+    }
 }
 
 /// Two ranks queue their calls, and one blocks in them.
@@ -88,6 +114,32 @@ fn staged_buffers_conform() {
         // Past three ranks, TCP takes the tree algorithms.
         FAKE_STAGED.run(4, &[("NCCL_STUB_TRANSPORT", "tcp")]);
     }
+}
+
+#[test]
+fn processes_on_one_gpu_conform() {
+    if !is_rank(FAKE_STAGED, 20_000) {
+        [2, 3].into_iter().for_each(|ranks| FAKE_STAGED.run(ranks, &[ON_GPU]));
+    }
+}
+
+#[test]
+fn threads_on_one_gpu_conform() {
+    run_threads(FAKE_STAGED, &[2, 7], 20_000);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn real_processes_on_one_gpu_conform() {
+    if !is_rank(REAL_STAGED, 600_000) {
+        [2, 3, 5].into_iter().for_each(|ranks| REAL_STAGED.run(ranks, &[ON_GPU]));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn real_threads_on_one_gpu_conform() {
+    run_threads(REAL_STAGED, &[2, 3, 8], 600_000);
 }
 
 #[test]

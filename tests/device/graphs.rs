@@ -18,7 +18,7 @@ fn join(place: &Place) -> (Communicator, Arc<CudaStream>) {
     (comm, stream)
 }
 
-fn capture(stream: &Arc<CudaStream>, calls: impl FnOnce()) -> CudaGraph {
+pub fn capture(stream: &Arc<CudaStream>, calls: impl FnOnce()) -> CudaGraph {
     stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
     calls();
     stream.end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH).unwrap().unwrap()

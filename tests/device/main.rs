@@ -1,10 +1,11 @@
-//! Device buffers: the choice of backend, queued calls, graphs, faults, kernels as reducers, and cudarc's buffers.
+//! Device buffers: the choice of backend, queued calls, a shared GPU, graphs, faults, kernels as reducers, and cudarc's buffers.
 //!
 //! Tests run on the fakes. Those whose name starts with `real` run the same ranks on a GPU, and are ignored.
 #![cfg(target_os = "linux")]
 
 mod agreement;
 mod buffers;
+mod card;
 #[path = "../common/mod.rs"]
 mod common;
 mod faults;
@@ -55,6 +56,9 @@ macro_rules! on_rigs {
     };
     ($case:ident on NCCL) => {
         $crate::on_rigs!($case: fake FAKE_NCCL, #[ignore = "needs a GPU and NCCL"] real REAL_NCCL);
+    };
+    ($case:ident on one GPU) => {
+        $crate::on_rigs!($case: fake FAKE_STAGED, #[ignore = "needs a GPU"] real REAL_STAGED);
     };
     ($case:ident on both backends) => {
         $crate::on_rigs!($case: fake_nccl FAKE_NCCL, fake_staged FAKE_STAGED,

@@ -1,10 +1,10 @@
-//! Staged calls return at once, and no failure leaves their stream waiting. Bitwise operators are staged on NCCL too.
+//! Staged calls return at once, and no failure leaves their stream waiting. The same holds for bitwise operators on NCCL.
 
 use std::sync::Arc;
 use std::{env, thread};
 
 use nccl_stub::cudarc::driver::{CudaSlice, CudaStream};
-use nccl_stub::{BufferMut, Communicator, Config, ErrorKind, Op};
+use nccl_stub::{Backend, BufferMut, Communicator, Config, ErrorKind, Op};
 
 use crate::common::fakes;
 use crate::common::gpu::{FAKE_STAGED, Rig, new_stream, place, succeed};
@@ -21,6 +21,12 @@ fn flags(stream: &Arc<CudaStream>, rank: usize, len: usize) -> CudaSlice<u32> {
 fn assert_flags(stream: &Arc<CudaStream>, buffer: &CudaSlice<u32>, bits: u32) {
     let expected = (0..buffer.len() as u32).map(|index| index << 2 | bits);
     assert!(stream.clone_dtoh(buffer).unwrap().into_iter().eq(expected));
+}
+
+/// NCCL's first send to a peer waits for it.
+fn connect(comm: &Communicator, stream: &Arc<CudaStream>) {
+    comm.all_reduce_in_place(&mut flags(stream, comm.rank(), 1000), Op::BitOr).unwrap();
+    comm.synchronize().unwrap();
 }
 
 /// Starts two ranks, of which the second makes its calls only once the first has said that it `queued` its own.
@@ -68,6 +74,10 @@ fn two_communicators_may_be_used_in_opposite_orders(rig: Rig) {
     let Some(place) = place() else { return rig.run(2, &[]) };
     let (first, stream) = place.join();
     let (second, other) = (first.split(Some(0), 0).unwrap().unwrap(), stream.context().new_stream().unwrap());
+    if first.backend() == Backend::Nccl {
+        connect(&first, &stream);
+        connect(&second, &other);
+    }
     for len in [5, LONG] {
         let mut work = [(&first, flags(&stream, place.rank, len)), (&second, flags(&other, place.rank, len))];
         work.rotate_left(place.rank);
@@ -105,7 +115,7 @@ fn a_failure_frees_a_stream_with_calls_queued(rig: Rig) {
     let (comm, stream) = place.join();
     let (case, kind, culprit, words) = CASES.into_iter().find(|each| each.0 == env::var("CASE").unwrap()).unwrap();
     let mut buffers = [5, LONG, 5].map(|len| flags(&stream, place.rank, len));
-    assert_sums(&comm, &stream);
+    connect(&comm, &stream);
     // An abort must not reach a peer that is still in that call.
     comm.barrier().unwrap();
     if place.rank == 1 {
@@ -174,7 +184,7 @@ fn a_rank_with_host_buffers_matches_one_that_queues() {
 }
 
 /// With gates, the rank that came first would hold up the other's copies in a hardware queue that they share.
-fn ranks_of_one_process_block(rig: Rig) {
+fn ranks_of_one_process_use_no_gates(rig: Rig) {
     if place().is_none() {
         return rig.run(1, &[("FAKE_CUDA_ONE_QUEUE", "1"), ("CUDA_DEVICE_MAX_CONNECTIONS", "1")]);
     }
@@ -187,7 +197,7 @@ fn ranks_of_one_process_block(rig: Rig) {
     let comms = Communicator::local(2, Config::new().device(0)).unwrap();
     thread::scope(|scope| comms.into_iter().for_each(|comm| drop(scope.spawn(move || rank(comm)))));
 }
-on_rigs!(ranks_of_one_process_block: fake FAKE_STAGED, #[ignore = "needs a GPU"] real REAL_STAGED);
+on_rigs!(ranks_of_one_process_use_no_gates: fake FAKE_STAGED, #[ignore = "needs a GPU"] real REAL_STAGED);
 
 fn communicators_that_share_a_hardware_queue_work_in_one_order(rig: Rig) {
     let Some(place) = place() else {
@@ -227,7 +237,7 @@ fn an_old_driver_or_the_variable_makes_one_rank_block() {
 
 #[test]
 fn pinned_memory_is_bounded_and_given_back() {
-    let Some(place) = place() else { return FAKE_STAGED.run(2, &[]) };
+    let Some(place) = place() else { return FAKE_STAGED.run(2, &[("NCCL_STUB_ON_GPU_FROM", "1000000000")]) };
     let (comm, stream) = place.join();
     // SAFETY: this is the function's type.
     let bytes: extern "C" fn(bool) -> usize = unsafe { fakes::function("libcuda.so.1", "fakeCudaBytes") };

@@ -13,8 +13,10 @@ const LONG: usize = 2_200_001;
 
 fn a_failed_call_leaves_all_ones_and_spares_its_inputs(rig: Rig) {
     let Some(place) = place() else {
-        for staging in ["auto", "blocking"] {
-            let mut ranks = rig.spawn(2, |_, command| command.env("NCCL_STUB_STAGING", staging));
+        // From 1 GB, nothing here stays on the GPU.
+        for (staging, from) in [("auto", "0"), ("blocking", "0"), ("auto", "1000000000"), ("blocking", "1000000000")] {
+            let variables = [("NCCL_STUB_STAGING", staging), ("NCCL_STUB_ON_GPU_FROM", from)];
+            let mut ranks = rig.spawn(2, |_, command| command.envs(variables));
             ranks[0].expect("calling");
             std::thread::sleep(std::time::Duration::from_millis(300));
             ranks.pop();
@@ -48,7 +50,7 @@ fn a_failed_call_leaves_all_ones_and_spares_its_inputs(rig: Rig) {
     assert_eq!(stream.clone_dtoh(&inbox).unwrap(), [u32::MAX; 10]);
     assert_eq!(comm.synchronize().unwrap_err().kind(), ErrorKind::RankLost);
 }
-on_rigs!(a_failed_call_leaves_all_ones_and_spares_its_inputs: fake FAKE_STAGED, #[ignore = "needs a GPU"] real REAL_STAGED);
+on_rigs!(a_failed_call_leaves_all_ones_and_spares_its_inputs on one GPU);
 
 /// Only two of the three ranks know of the long block. One of them queues its call, and the other blocks.
 #[test]

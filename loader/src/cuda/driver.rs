@@ -17,6 +17,11 @@ pub type Handle = usize;
 pub type HostFunction = unsafe extern "system" fn(*mut c_void);
 pub type BatchMemOp = unsafe extern "system" fn(Handle, c_uint, *const c_void, c_uint) -> Code;
 
+/// A `CUipcMemHandle`: 64 bytes by which another process can map some device memory.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct IpcHandle(pub [u64; 8]);
+
 macro_rules! entry_points {
     ($($name:ident($($argument:ty),*);)*) => {
         /// Entry points that every driver since CUDA 11.4 has.
@@ -80,6 +85,13 @@ entry_points! {
     cuMemHostUnregister(*mut c_void);
     cuMemcpyAsync(u64, u64, usize, Handle);
     cuMemsetD8Async(u64, u8, usize, Handle);
+    cuIpcGetMemHandle(*mut IpcHandle, u64);
+    cuIpcOpenMemHandle_v2(*mut u64, IpcHandle, c_uint);
+    cuIpcCloseMemHandle(u64);
+    cuModuleLoadData(*mut Handle, *const c_void);
+    cuModuleGetFunction(*mut Handle, Handle, *const c_char);
+    cuModuleUnload(Handle);
+    cuLaunchKernel(Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void, *mut *mut c_void);
     cuPointerGetAttributes(c_uint, *const c_uint, *mut *mut c_void, u64);
 }
 

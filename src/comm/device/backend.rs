@@ -81,7 +81,7 @@ impl Device {
             Some(_) => executor.allow_gates(),
             None => executor.agree_on_gates()?,
         }
-        Ok((settings.device.map(|ordinal| Self::new(ordinal, session, in_flight)), reason))
+        Ok((settings.device.map(|ordinal| Self::new(engine, ordinal, session, in_flight)).transpose()?, reason))
     }
 
     /// Takes part in a split from which this rank gets no communicator.

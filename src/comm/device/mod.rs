@@ -3,6 +3,7 @@
 mod abilities;
 mod backend;
 mod checks;
+mod folds;
 mod forward;
 mod in_flight;
 mod launch;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use once_cell::sync::OnceCell;
 
 use super::checks::Check;
+use super::folds::Folds;
 use super::in_flight::InFlight;
 use super::session::Session;
 use super::windows::{self, Scratch};
@@ -25,6 +26,8 @@ pub(crate) struct Device {
     pub(super) in_flight: Arc<InFlight>,
     /// Held while a call puts work on its stream, so that calls from several threads take turns.
     scratch: Exclusive<Scratch>,
+    /// Dropped after the scratch, which waits for its launches.
+    folds: Folds,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,12 +38,20 @@ enum Route {
     Nccl,
     /// A series of exchanges through device scratch.
     Windows,
+    /// The same on NCCL, for a built-in reduction that it lacks.
+    Folds,
 }
 
 impl Device {
-    pub(super) fn new(ordinal: usize, session: Option<Session>, in_flight: Arc<InFlight>) -> Self {
-        let (context, scratch) = Default::default();
-        Self { ordinal, context, session, in_flight, scratch }
+    /// With a session, every rank calls this.
+    pub(super) fn new(
+        engine: &Engine,
+        ordinal: usize,
+        session: Option<Session>,
+        in_flight: Arc<InFlight>,
+    ) -> Result<Self> {
+        let folds = if session.is_some() { Folds::agree(engine, ordinal)? } else { Folds::NONE };
+        Ok(Self { ordinal, context: OnceCell::new(), session, in_flight, scratch: Exclusive::default(), folds })
     }
 
     pub fn backend(&self) -> Backend {
@@ -68,6 +79,7 @@ impl Device {
             match self.route(task) {
                 Route::Engine => self.stage(executor, context, std::slice::from_ref(task))?,
                 Route::Nccl => self.launch(executor, context, std::slice::from_ref(task))?,
+                Route::Folds => self.fold(executor, context, task)?,
                 Route::Windows => self.run_in_windows(executor, context, task)?,
             }
         }
@@ -108,6 +120,7 @@ impl Device {
                     Route::Nccl
                 }
             }
+            Some(_) if self.folds.cover(task) => Route::Folds,
             _ => Route::Engine,
         }
     }
@@ -134,10 +147,10 @@ impl Device {
         match self.route(task) {
             Route::Windows => cuda::refuse_capture(task.stream, "it is a kernel's reduction or an all-to-all in place"),
             // NCCL launches from a thread of its own.
-            Route::Nccl if task.stream == Stream::PER_THREAD => {
+            Route::Nccl | Route::Folds if task.stream == Stream::PER_THREAD => {
                 cuda::refuse_capture(task.stream, "it is on the per-thread stream")
             }
-            Route::Nccl | Route::Engine => Ok(()),
+            Route::Nccl | Route::Folds | Route::Engine => Ok(()),
         }
     }
 
@@ -160,6 +173,22 @@ impl Device {
         enqueued.map_err(|error| session.give_up(error, &tasks[0]))
     }
 
+    fn fold(&self, executor: &Executor, context: &Context, task: &Task<'_>) -> Result<()> {
+        let Some(session) = &self.session else { return Ok(()) };
+        let mut turn = self.take_turn(&executor.engine)?;
+        let exchange = |blocks: Vec<Blocks<'_>>| session.launch(&[exchange_in(task, blocks)]);
+        let launch = || {
+            let lent = turn.lend(context, task.stream, |scratch| self.folds.run(task, scratch, &exchange));
+            let enqueued = lent.and_then(|()| self.in_flight.record(context, std::slice::from_ref(task)));
+            enqueued.map_err(|error| session.give_up(error, task))
+        };
+        // It is checked as what it is to NCCL, which is sends and receives between all the ranks.
+        let checked = [exchange_in(task, vec![Blocks::EMPTY; task.world.ranks])];
+        Check::of(executor, session, &checked)?.around(executor, &checked, launch)?;
+        executor.graphs().into_iter().for_each(|last_call| self.in_flight.watch_graphs(last_call, task.call));
+        Ok(())
+    }
+
     fn run_in_windows(&self, executor: &Executor, context: &Context, task: &Task<'_>) -> Result<()> {
         let engine = &executor.engine;
         let mut turn = self.take_turn(engine)?;
@@ -172,7 +201,7 @@ impl Device {
             None => executor.stage(&[on_stream(Task::barrier(world, call), stream)]),
         };
         let exchange = |blocks: Vec<Blocks<'_>>| {
-            let step = [on_stream(Task::listed(world, call, blocks), stream)];
+            let step = [exchange_in(task, blocks)];
             match &self.session {
                 Some(session) => session.launch(&step),
                 None => executor.stage(&step),
@@ -213,6 +242,11 @@ impl Device {
             session.close(is_sound);
         }
     }
+}
+
+/// An exchange of `blocks` that is a step of `task`.
+fn exchange_in<'a>(task: &Task<'_>, blocks: Vec<Blocks<'a>>) -> Task<'a> {
+    on_stream(Task::listed(task.world, task.call, blocks), task.stream)
 }
 
 fn on_stream(mut task: Task<'_>, stream: Stream) -> Task<'_> {

@@ -1,7 +1,7 @@
 //! The operations that need device scratch, which run a window at a time so that the scratch stays bounded.
 #![allow(unsafe_code)]
 
-use crate::cuda::{self, Context, DeviceMemory, Event};
+use crate::cuda::{self, Capture, Context, DeviceMemory, Event};
 use crate::memory::{Span, SpanMut, Stream};
 use crate::operation::{Blocks, Operation, Pattern, Reduction, Task};
 use crate::reduce::Pairing;
@@ -12,7 +12,7 @@ const SCRATCH_BYTES: usize = 8 << 20;
 const ALIGNMENT: usize = 256;
 
 /// Runs one step in which this rank sends and receives the blocks listed for each rank, itself included.
-type Step<'a> = &'a dyn Fn(Vec<Blocks>) -> Result<()>;
+pub(super) type Step<'a> = &'a dyn Fn(Vec<Blocks>) -> Result<()>;
 
 /// Device memory that is made at first use.
 #[derive(Default)]
@@ -32,14 +32,20 @@ impl Drop for Made {
 
 impl Scratch {
     pub fn lend(&mut self, context: &Context, stream: Stream, work: impl FnOnce(SpanMut) -> Result<()>) -> Result<()> {
+        let _ignoring = cuda::ignore_captures();
         let Made { memory, last_use } = match &mut self.0 {
             Some(made) => made,
             absent => absent
                 .insert(Made { memory: DeviceMemory::new(context, SCRATCH_BYTES)?, last_use: Event::new(context)? }),
         };
-        last_use.hold_back(stream)?;
         // SAFETY: the event keeps other streams off the memory, and it is freed only after that event.
-        work(unsafe { memory.span() }).and(last_use.record(stream))
+        let memory = unsafe { memory.span() };
+        if Capture::of(stream)?.is_some() {
+            last_use.hold_back_at_launch(stream)?;
+            return work(memory).and(last_use.record_at_launch(stream));
+        }
+        last_use.hold_back(stream)?;
+        work(memory).and(last_use.record(stream))
     }
 }
 
@@ -55,7 +61,7 @@ pub(super) fn is_swap(task: &Task<'_>) -> bool {
 }
 
 /// Each rank's part of the scratch.
-fn stride(task: &Task<'_>) -> usize {
+pub(super) fn stride(task: &Task<'_>) -> usize {
     SCRATCH_BYTES / task.world.ranks / ALIGNMENT * ALIGNMENT
 }
 

@@ -23,7 +23,7 @@ pub use notes::Waits;
 pub use peers::Traffic;
 pub use pipes::Pipes;
 pub use trade::Cuts;
-pub use transfers::{Supply, transfer};
+pub use transfers::{Form, Supply, transfer};
 pub use wait::{block_on, drive_together};
 pub use workspace::Workspace;
 

@@ -105,6 +105,28 @@ impl Sharing {
     }
 }
 
+impl Registration {
+    /// Takes the window out of the engine's use, and keeps its segments mapped whatever fails.
+    pub fn hold(self) -> Option<HeldWindow> {
+        let sharing = self.0.upgrade()?;
+        let window = lock(&sharing.windows).iter().find(|window| window.number == self.1).cloned();
+        window.map(HeldWindow)
+    }
+}
+
+/// A window whose use is its holders' own affair.
+pub struct HeldWindow(Arc<Window>);
+
+impl HeldWindow {
+    /// # Safety
+    /// `rank` is on this host, and the ranks keep their accesses from racing.
+    pub unsafe fn segment(&self, rank: usize) -> SpanMut<'_> {
+        let Window { own, peers, .. } = &*self.0;
+        // SAFETY: the window keeps both kinds of segment mapped. The rest is the caller's promise.
+        unsafe { peers[rank].as_ref().map_or(SpanMut::host(own.start(), own.addresses().len()), |peer| peer.span()) }
+    }
+}
+
 impl Drop for Registration {
     fn drop(&mut self) {
         self.0.upgrade().iter().for_each(|sharing| lock(&sharing.windows).retain(|window| window.number != self.1));

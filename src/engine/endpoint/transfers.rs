@@ -12,7 +12,7 @@ use super::pipes::Pipes;
 use super::wait::{self, SOCKET_SPINS, Step, Unfinished};
 use crate::engine::control::Control;
 use crate::engine::transport::{PipeEnd, PipeReader, PollList, Progress, Ticket};
-use crate::memory::SpanMut;
+use crate::memory::{Span, SpanMut};
 use crate::operation::{self, LabelHash, Operation, Task};
 use crate::protocol::{CycleSearch, Lane, UNNUMBERED};
 use crate::{Error, ErrorKind, Result, os};
@@ -29,15 +29,34 @@ struct Header {
     abandoned: u32,
 }
 
+/// The `data_len` of a [loan](Form::Loan).
+const LENT: u64 = u64::MAX;
+
 const HEADER: usize = size_of::<Header>();
 
 /// Lets a group's sends and receives take turns with memory. Those of one peer and direction begin and end in order.
 pub trait Supply {
-    /// Makes the buffer of `task` ready to be sent or received into.
-    fn begin(&self, task: &Task<'_>) -> Result<()>;
+    /// Makes the buffer of `task` ready to be sent or received into. Only a send can be a loan.
+    fn begin(&self, task: &Task<'_>) -> Result<Form>;
+
+    /// Whether the receiver has taken the loan that the send `task` made.
+    fn is_returned(&self, task: &Task<'_>) -> bool;
+
+    /// In place of `begin`, takes the loan that has come for the receive `task`, and says for how many of the following
+    /// receives it stands too. `None` if this receive takes no loans.
+    fn borrow(&self, task: &Task<'_>) -> Result<Option<usize>>;
 
     /// Takes the buffer of `task` back.
     fn end(&self, task: &Task<'_>) -> Result<()>;
+}
+
+/// How a message's data travels.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    /// Behind its header.
+    Data,
+    /// From one rank's supply to the other's. The header says so, and the send waits until that is done.
+    Loan,
 }
 
 /// A group's sends to one peer, or its receives from one, in order.
@@ -54,8 +73,8 @@ struct Queue<'a> {
     head_done: usize,
     /// How much of the first task's data has gone through.
     data_done: usize,
-    /// Whether the supply has been told that the first task begins.
-    has_begun: bool,
+    /// Set once the supply has been told that the first task begins.
+    form: Option<Form>,
 }
 
 enum End<'a> {
@@ -111,8 +130,8 @@ pub async fn transfer<'a>(
         queues.push(Queue::new(peer, tasks, place));
     }
     control.be_present();
-    // A call that holds a supply or is on NCCL cannot be passed.
-    let may_be_passed = supply.is_none() && !tasks.iter().any(|task| task.call.is_on_nccl());
+    // A call that is on NCCL cannot be passed.
+    let may_be_passed = !tasks.iter().any(|task| task.call.is_on_nccl());
     let mut transfers = Transfers {
         control,
         pipes,
@@ -143,7 +162,7 @@ impl<'a> Queue<'a> {
             head_len: 0,
             head_done: 0,
             data_done: 0,
-            has_begun: false,
+            form: None,
         }
     }
 
@@ -159,11 +178,8 @@ impl<'a> Queue<'a> {
     fn advance(&mut self, control: &Control, pipes: &'a Pipes, supply: Option<&dyn Supply>) -> Result<bool> {
         let task = self.tasks[0];
         let has_taken_end = self.take_end(pipes);
-        if !std::mem::replace(&mut self.has_begun, true) {
-            supply.map_or(Ok(()), |supply| supply.begin(task))?;
-        }
         let before = self.head_done + self.data_done;
-        let is_done = if is_send(task) { self.send(task) } else { self.receive(task, pipes)? };
+        let is_done = if is_send(task) { self.send(task, supply)? } else { self.receive(task, pipes, supply)? };
         let has_moved = self.head_done + self.data_done != before;
         // A peer that sleeps should copy its part of a long message while this rank copies the next.
         if let (true, Some(end)) = (has_moved, self.pipe_end()) {
@@ -173,7 +189,7 @@ impl<'a> Queue<'a> {
             supply.map_or(Ok(()), |supply| supply.end(task))?;
             self.finish_task(control, pipes);
         }
-        Ok(has_moved || has_taken_end)
+        Ok(has_moved || has_taken_end || is_done)
     }
 
     /// Says whether this call has only now got its end.
@@ -195,7 +211,7 @@ impl<'a> Queue<'a> {
             pipes.count_on_nccl(self.peer, task.call, is_send(task));
         }
         self.tasks = &self.tasks[1..];
-        self.has_begun = false;
+        self.form = None;
         self.head_len = 0;
         self.head_done = 0;
         self.data_done = 0;
@@ -211,15 +227,16 @@ impl<'a> Queue<'a> {
     }
 
     /// Says whether the send is done.
-    fn send(&mut self, task: &Task<'a>) -> bool {
-        let End::Writer(writer) = &mut self.end else { return false };
+    fn send(&mut self, task: &Task<'a>, supply: Option<&dyn Supply>) -> Result<bool> {
+        let End::Writer(writer) = &mut self.end else { return Ok(false) };
         if self.head_len == 0 {
+            self.form = supply.map(|supply| supply.begin(task)).transpose()?;
             let label = task.call.label();
             let is_news = label != LabelHash::NONE && std::mem::replace(&mut writer.label, label) != label;
             let text = if is_news { label.text() } else { None };
             let header = Header {
                 call: task.calls(self.peer).0,
-                data_len: task.send.len() as u64,
+                data_len: if self.form == Some(Form::Loan) { LENT } else { task.send.len() as u64 },
                 label_mark: text.as_ref().map_or(0, |text| text.len() as u32 + 1),
                 abandoned: if is_news { label.abandoned() as u32 } else { 0 },
             };
@@ -228,19 +245,32 @@ impl<'a> Queue<'a> {
             self.head[..HEADER].copy_from_slice(bytemuck::bytes_of(&header));
             self.head[HEADER..self.head_len].copy_from_slice(text);
         }
-        let rest = task.send.part(self.data_done, usize::MAX);
+        let rest = if self.form == Some(Form::Loan) { Span::EMPTY } else { task.send.part(self.data_done, usize::MAX) };
         let head = &self.head[self.head_done..self.head_len];
         let written = writer.write(head, rest);
         let data_written = written.saturating_sub(head.len());
         self.head_done += written - data_written;
         self.data_done += data_written;
-        self.head_done == self.head_len && self.data_done == task.send.len()
+        let has_arrived = match (self.form, supply) {
+            (Some(Form::Loan), Some(supply)) => supply.is_returned(task),
+            _ => self.data_done == task.send.len(),
+        };
+        Ok(self.head_done == self.head_len && has_arrived)
     }
 
     /// Says whether the receive is done.
-    fn receive(&mut self, task: &Task<'a>, pipes: &Pipes) -> Result<bool> {
+    fn receive(&mut self, task: &Task<'a>, pipes: &Pipes, supply: Option<&dyn Supply>) -> Result<bool> {
         if !self.receive_head(task, pipes)? {
             return Ok(false);
+        }
+        if bytemuck::pod_read_unaligned::<Header>(&self.head[..HEADER]).data_len == LENT {
+            let covered = supply.map_or(Ok(None), |supply| supply.borrow(task))?;
+            let stray = || Error::of_rank(ErrorKind::Protocol, self.peer, "lent a buffer that this rank cannot take");
+            self.tasks = &self.tasks[covered.ok_or_else(stray)?..];
+            return Ok(true);
+        }
+        if let (None, Some(supply)) = (self.form, supply) {
+            self.form = Some(supply.begin(task)?);
         }
         let End::Reader(reader) = &mut self.end else { return Ok(false) };
         let rest = task.recv.part(self.data_done, usize::MAX);
@@ -281,7 +311,7 @@ fn check_head(task: &Task<'_>, header: &Header, label: &[u8]) -> Result<()> {
         header.call.label().remember(&String::from_utf8_lossy(label), header.abandoned.into());
     }
     let expected = task.calls(task.root).1;
-    if header.call != expected || header.data_len != task.recv.len() as u64 {
+    if header.call != expected || ![task.recv.len() as u64, LENT].contains(&header.data_len) {
         return Err(Error::mismatch((task.world.rank, expected.counterpart()), (task.root, header.call)));
     }
     Ok(())

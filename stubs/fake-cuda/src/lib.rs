@@ -10,8 +10,9 @@
 //! | `FAKE_CUDA_DELAY_US` | A pause before each piece of a stream's work |
 //! | `FAKE_CUDA_ONE_QUEUE` | With 1, a context's streams share a hardware queue, so one that waits holds up the rest |
 //! | `FAKE_CUDA_MEM_OPS` | With 0, there are no stream memory operations, as on an old driver |
+//! | `FAKE_CUDA_KERNELS`, `FAKE_CUDA_IPC` | With 0, no module can be loaded, or no other process's memory mapped |
 //!
-//! Tests launch "kernels" with `cuLaunchHostFunc`, and reach device memory there with `fakeCudaReach`.
+//! nccl-stub's kernel runs from its own source. Tests launch other "kernels" with `cuLaunchHostFunc`, and reach device memory there with `fakeCudaReach`.
 #![allow(non_snake_case, clippy::missing_safety_doc, reason = "the names and contracts are the driver's")]
 
 /// Exports functions whose bodies give a [`Status`].
@@ -30,6 +31,7 @@ macro_rules! exports {
 mod capture;
 mod device;
 mod flags;
+mod kernel;
 mod memory;
 mod queue;
 mod stream;

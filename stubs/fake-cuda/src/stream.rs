@@ -13,7 +13,7 @@ use crate::{CAPTURE_ISOLATION, CAPTURED_EVENT, INVALID_HANDLE, INVALID_VALUE, NO
 pub type Handle = usize;
 
 pub struct Stream {
-    context: Context,
+    pub context: Context,
     queue: Arc<Queue>,
     last: Mutex<Mark>,
     graph: Mutex<Option<Arc<Graph>>>,

@@ -1,0 +1,197 @@
+//! How processes agree, at first need, on the call from which they use each other's [scratch](Scratch).
+//!
+//! A queued call's work is fixed when it is made, and it must not wait for its peers for long: they may be making
+//! another communicator's call first. So the ranks vote on a board in shared memory. If all come to one call in time,
+//! with each other's areas mapped, that call and every later one stay on the GPU. Otherwise that one is staged.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use super::scratch::Scratch;
+use crate::cuda::{self, Context, FoldKernel, Job};
+use crate::engine::{Engine, HeldWindow};
+use crate::operation::World;
+use crate::os::{self, lock};
+use crate::{Error, ErrorKind, Result};
+
+/// How long a call waits for its peers to come. Only the first does, and those whose number is a power of two.
+const PATIENCE: Duration = Duration::from_millis(250);
+
+/// It lies in rank 0's segment, and starts as zeros.
+#[repr(C)]
+struct Board {
+    /// [`AGREED`], [`CLOSED`] plus the rank that closed it, or else the number of the first call that is undecided
+    /// times [`CALL`], plus how many ranks are ready in it.
+    tally: AtomicU64,
+    gpus: [Notice<2>; Job::MOST_OPERANDS],
+    areas: [Notice<8>; Job::MOST_OPERANDS],
+}
+
+const CALL: u64 = 1 << 8;
+const CLOSED: u64 = 1 << 62;
+const AGREED: u64 = 1 << 63;
+
+/// What one rank tells the others, once.
+#[repr(C)]
+struct Notice<const WORDS: usize> {
+    is_posted: AtomicU64,
+    words: [AtomicU64; WORDS],
+}
+
+impl<const WORDS: usize> Notice<WORDS> {
+    fn post(&self, words: [u64; WORDS]) {
+        self.words.iter().zip(words).for_each(|(place, word)| place.store(word, Ordering::Relaxed));
+        self.is_posted.store(1, Ordering::Release);
+    }
+
+    fn read(&self) -> Option<[u64; WORDS]> {
+        let is_posted = self.is_posted.load(Ordering::Acquire) != 0;
+        is_posted.then(|| self.words.each_ref().map(|word| word.load(Ordering::Relaxed)))
+    }
+}
+
+pub(in crate::executor) struct Ballot {
+    world: World,
+    window: HeldWindow,
+    /// Set once the ballot has ended. `None` inside if it was closed.
+    verdict: OnceLock<Option<Arc<Scratch>>>,
+    voter: Mutex<Voter>,
+}
+
+#[derive(Default)]
+struct Voter {
+    /// How many calls this rank has voted on.
+    calls: u64,
+    kernel: Option<Arc<FoldKernel>>,
+    scratch: Option<Scratch>,
+}
+
+impl Drop for Voter {
+    fn drop(&mut self) {
+        self.kernel.take().into_iter().for_each(cuda::release);
+    }
+}
+
+impl Ballot {
+    /// Every rank calls this. `None` on all if they cannot share memory.
+    pub(super) fn new(engine: &Engine) -> Result<Option<Self>> {
+        let window = match engine.allocate_window(size_of::<Board>()) {
+            Ok((_, registration)) => registration.and_then(|registration| registration.hold()),
+            Err(_) => engine.check_so_far().map(|()| None)?,
+        };
+        let world = engine.world();
+        Ok(window.map(|window| Self { world, window, verdict: OnceLock::new(), voter: Mutex::default() }))
+    }
+
+    fn board(&self) -> &Board {
+        // SAFETY: the segment is aligned, long enough and used only as the board, which is made of atomics.
+        unsafe { &*self.window.segment(0).as_mut_ptr().cast() }
+    }
+
+    /// The scratch, if the ranks have agreed to use it.
+    pub fn agreed(&self) -> Option<&Arc<Scratch>> {
+        self.verdict.get()?.as_ref()
+    }
+
+    /// The scratch, if the present call is to use it. Each rank asks once in every call that the card
+    /// [takes](super::Card::takes), and gives the primary `context` that holds all its buffers, if one does.
+    pub fn vote(&self, context: Option<&Context>, is_captured: bool) -> Option<&Arc<Scratch>> {
+        if self.verdict.get().is_none() {
+            let mut voter = lock(&self.voter);
+            let call = voter.calls;
+            voter.calls += 1;
+            if let (Some(context), true) = (context, call == 0 || call.is_power_of_two() || is_captured) {
+                let _ignoring = cuda::ignore_captures();
+                self.stand(&mut voter, context, call).unwrap_or_else(|reason| self.close(&reason.to_string()));
+            }
+            self.update(|tally| (tally / CALL == call).then_some((call + 1) * CALL));
+            if is_captured {
+                // The ranks could no longer count their calls alike, since one may replay what another calls.
+                self.close("a call was captured into a graph before all the ranks had come to one together");
+            }
+            self.note_verdict(&mut voter);
+        }
+        self.agreed()
+    }
+
+    /// Changes the tally, unless the ballot has ended or `change` declines. Says whether it did.
+    fn update(&self, change: impl Fn(u64) -> Option<u64>) -> bool {
+        self.board()
+            .tally
+            .fetch_update(SeqCst, SeqCst, |tally| if tally < CLOSED { change(tally) } else { None })
+            .is_ok()
+    }
+
+    fn close(&self, reason: &str) {
+        if self.update(|_| Some(CLOSED + self.world.rank as u64)) {
+            self.verdict.get_or_init(|| None);
+            tracing::info!(rank = self.world.rank, reason, "long calls are staged, and do not stay on the GPU");
+        }
+    }
+
+    fn note_verdict(&self, voter: &mut Voter) {
+        match self.board().tally.load(SeqCst) {
+            AGREED => {
+                tracing::info!(rank = self.world.rank, "the ranks share a GPU, and long calls stay on it");
+                self.verdict.get_or_init(|| voter.scratch.take().map(Arc::new));
+            }
+            tally if tally >= CLOSED && self.verdict.set(None).is_ok() => {
+                let reason = format!("rank {} cannot share its GPU's memory, and its log says why", tally - CLOSED);
+                tracing::info!(rank = self.world.rank, reason, "long calls are staged, and do not stay on the GPU");
+            }
+            _ => {}
+        }
+    }
+
+    /// Gets ready and waits for the others, until `call` is decided or patience ends.
+    fn stand(&self, voter: &mut Voter, context: &Context, call: u64) -> Result<()> {
+        let mut is_counted = false;
+        let mut since = None;
+        while self.board().tally.load(SeqCst) / CALL == call {
+            if !is_counted && self.prepare(voter, context)? {
+                let is_last = |tally: u64| tally % CALL + 1 == self.world.ranks as u64;
+                self.update(|tally| (tally / CALL == call).then_some(if is_last(tally) { AGREED } else { tally + 1 }));
+                is_counted = true;
+            } else if os::now() - *since.get_or_insert_with(os::now) < PATIENCE {
+                os::sleep(Duration::from_micros(100));
+            } else {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Does what the peers' notices allow, and says whether this rank has mapped all their areas.
+    fn prepare(&self, voter: &mut Voter, context: &Context) -> Result<bool> {
+        let Board { gpus, areas, .. } = self.board();
+        let World { rank, ranks } = self.world;
+        if gpus[rank].read().is_none() {
+            gpus[rank].post(bytemuck::cast(context.gpu_uuid()?));
+        }
+        let Some(all) = gpus[..ranks].iter().map(Notice::read).collect::<Option<Vec<_>>>() else { return Ok(false) };
+        if all.iter().any(|gpu| *gpu != all[0]) || gpus[rank].read() != Some(bytemuck::cast(context.gpu_uuid()?)) {
+            return Err(Error::new(ErrorKind::Unavailable, "the ranks are on different GPUs"));
+        }
+        let scratch = match &mut voter.scratch {
+            Some(scratch) => scratch,
+            absent => {
+                let kernel = voter.kernel.get_or_insert_with(|| FoldKernel::of(context));
+                if !kernel.is_loaded()? {
+                    return Ok(false);
+                }
+                let scratch = absent.insert(Scratch::new(kernel.clone(), ranks)?);
+                areas[rank].post(scratch.handle()?.0);
+                scratch
+            }
+        };
+        for peer in self.world.peers() {
+            if let (false, Some(handle)) = (scratch.has_mapped(peer), areas[peer].read()) {
+                scratch.map(peer, cuda::IpcHandle(handle))?;
+            }
+        }
+        Ok(self.world.peers().all(|peer| scratch.has_mapped(peer)))
+    }
+}
