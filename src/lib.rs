@@ -19,7 +19,7 @@
 //! |---|---|
 //! | `nccl` (default) | Loading NCCL and the CUDA driver at run time. Without it the same API runs on the CPU |
 //! | `cuda` | cudarc's buffers as arguments. It needs no CUDA toolkit to build, and no driver to run |
-//! | `encrypt` | Encryption of TCP connections, in pure Rust |
+//! | `ring` | Faster encryption, from the `ring` crate, which needs a C compiler |
 //! | `pyo3` | The `python` module, for an extension that embeds the crate |
 //! | `cli` | The `nccl-stub` command |
 

@@ -30,6 +30,7 @@ class Config(TypedDict, total=False):
     host_timeout: float | None
     token: str | None
     encrypt: bool | None
+    pack: bool | None
     ports: tuple[int, int] | None
     advertise: str | None
     max_bytes: int | None

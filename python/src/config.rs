@@ -12,7 +12,7 @@ use crate::error::{OrRaise, exception, integer};
 use crate::logging;
 use crate::waiting::{ctrl_c_check, interrupt_check, wait};
 
-const NAMES: &str = "device, backend, library, transport, order, timeout, host_timeout, token, encrypt, ports, advertise, max_bytes, min_survivors, interrupt";
+const NAMES: &str = "device, backend, library, transport, order, timeout, host_timeout, token, encrypt, pack, ports, advertise, max_bytes, min_survivors, interrupt";
 
 #[pyclass(frozen, module = "nccl_stub._native")]
 pub struct Config(pub nccl_stub::Config);
@@ -72,6 +72,7 @@ fn apply(config: nccl_stub::Config, name: &str, value: &Bound<'_, PyAny>) -> PyR
         "host_timeout" => config.host_timeout(seconds()?),
         "token" => config.token(value.extract::<&str>()?),
         "encrypt" => config.encrypt(value.extract()?),
+        "pack" => config.pack(value.extract()?),
         "ports" => value.extract().map(|[first, last]: [u16; 2]| config.ports(first..=last))?,
         "advertise" => config.advertise(value.extract::<&str>()?),
         "max_bytes" => config.max_bytes(integer(name, value)?),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Config, Hidden, Settings};
+use super::{Config, Encryption, Hidden, Settings};
 use crate::Result;
 
 /// Every setting that code can choose. The rest come from the environment, which both builds read.
@@ -22,6 +22,7 @@ pub(crate) struct Choices {
     host_timeout: Duration,
     token: Option<String>,
     encrypt: Option<bool>,
+    pack: bool,
     ports: Option<RangeInclusive<u16>>,
     advertise: Option<String>,
     max_bytes: usize,
@@ -40,7 +41,12 @@ impl Choices {
             timeout: settings.timeout,
             host_timeout: settings.host_timeout,
             token: settings.token.clone().map(|token| token.0),
-            encrypt: settings.encrypt.into(),
+            encrypt: match settings.encryption {
+                Encryption::Never => Some(false),
+                Encryption::BetweenHosts => None,
+                Encryption::Always => Some(true),
+            },
+            pack: settings.packs,
             ports: settings.ports.clone(),
             advertise: settings.advertise.as_ref().map(ToString::to_string),
             max_bytes: settings.max_bytes,
@@ -62,6 +68,7 @@ impl Choices {
             host_timeout: Some(self.host_timeout),
             token: self.token.map(Hidden),
             encrypt: self.encrypt,
+            pack: Some(self.pack),
             ports: self.ports,
             advertise: self.advertise,
             max_bytes: Some(self.max_bytes),

@@ -103,6 +103,7 @@ pub struct Config {
     host_timeout: Option<Duration>,
     token: Option<Hidden<String>>,
     encrypt: Option<bool>,
+    pack: Option<bool>,
     ports: Option<RangeInclusive<u16>>,
     advertise: Option<String>,
     max_bytes: Option<usize>,
@@ -176,10 +177,16 @@ impl Config {
         Self { token: Some(Hidden(token.into())), ..self }
     }
 
-    /// Whether to encrypt and authenticate every TCP connection; off by default. It needs the `encrypt` feature.
-    /// NCCL's own traffic is not covered. Overrides `NCCL_STUB_ENCRYPT`.
+    /// Whether to encrypt and authenticate every TCP connection, or none. By default those between hosts are. NCCL's own
+    /// traffic is not covered. Overrides `NCCL_STUB_ENCRYPT`.
     pub fn encrypt(self, encrypt: bool) -> Self {
         Self { encrypt: Some(encrypt), ..self }
+    }
+
+    /// Whether data between hosts leaves out its zeros; on by default. The lengths of packed messages show through
+    /// encryption. Overrides `NCCL_STUB_PACK`.
+    pub fn pack(self, pack: bool) -> Self {
+        Self { pack: Some(pack), ..self }
     }
 
     /// The TCP ports that may be listened on. Overrides `NCCL_STUB_PORTS`.
@@ -244,12 +251,11 @@ impl Config {
             })
         });
         let token = or_variable(&self.token, "NCCL_STUB_TOKEN", "text", |token| Some(Hidden(token.into())))?;
-        let encrypt = or_variable(&self.encrypt, "NCCL_STUB_ENCRYPT", "1 or 0", switch)?.unwrap_or(false);
-        if encrypt && !cfg!(feature = "encrypt") {
-            return Err(Error::config(
-                "NCCL_STUB_ENCRYPT is on, but nccl-stub was built without its `encrypt` feature",
-            ));
-        }
+        let encryption = match or_variable(&self.encrypt, "NCCL_STUB_ENCRYPT", "1 or 0", switch)? {
+            Some(false) => Encryption::Never,
+            None => Encryption::BetweenHosts,
+            Some(true) => Encryption::Always,
+        };
         Ok(Settings {
             backend: or_variable(&self.backend, "NCCL_STUB_BACKEND", "auto, nccl or cpu", |v| v.parse().ok())?
                 .unwrap_or_default(),
@@ -266,7 +272,8 @@ impl Config {
             token: token
                 .map(|token| Hidden(token.0.trim_start_matches('\u{feff}').trim().to_owned()))
                 .filter(|token| !token.0.is_empty()),
-            encrypt,
+            encryption,
+            packs: or_variable(&self.pack, "NCCL_STUB_PACK", "1 or 0", switch)?.unwrap_or(true),
             ports: or_variable(&self.ports, "NCCL_STUB_PORTS", "a port, or a range such as 40000-40100", port_range)?,
             advertise: or_variable(&advertise.transpose()?, "NCCL_STUB_ADVERTISE", ADDRESS, HostPort::parse)?,
             max_bytes: or_variable(&self.max_bytes, "NCCL_STUB_MAX_BYTES", "a number of bytes", |v| v.parse().ok())?
@@ -319,6 +326,14 @@ fn usable(ports: &RangeInclusive<u16>) -> bool {
     !ports.is_empty() && *ports.start() != 0
 }
 
+/// Which TCP connections are encrypted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Encryption {
+    Never,
+    BetweenHosts,
+    Always,
+}
+
 /// A [`Config`] with the environment and the defaults applied.
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
@@ -331,7 +346,8 @@ pub(crate) struct Settings {
     pub timeout: Duration,
     pub host_timeout: Duration,
     pub token: Option<Hidden<String>>,
-    pub encrypt: bool,
+    pub encryption: Encryption,
+    pub packs: bool,
     pub ports: Option<RangeInclusive<u16>>,
     pub advertise: Option<HostPort>,
     pub max_bytes: usize,

@@ -19,6 +19,8 @@ const ROUND_BYTES: usize = 2 << 20;
 pub const PIPELINE_BYTES: usize = 3 << 20;
 /// Long enough that the system calls cost little beside the copy.
 const TCP_PIECE: usize = 256 << 10;
+/// The buffers for encrypted or packed records, over all peers, in one direction of one lane.
+const RECORD_BYTES: usize = 512 << 10;
 /// Operands are folded a block at a time, so that partial results never leave the first-level cache.
 pub const FOLD_BLOCK: usize = 8 << 10;
 
@@ -115,6 +117,11 @@ impl Plan {
         } else {
             TCP_PIECE.max(self.piece())
         }
+    }
+
+    /// The most data in one record of a connection that is encrypted or packed.
+    pub fn record_limit(&self) -> usize {
+        RECORD_BYTES / (self.ranks - 1).max(1)
     }
 
     /// Whether `call` sends messages as long as each link takes. Otherwise a rank may need a piece of scratch for every

@@ -5,7 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::io::{self, IoSlice};
+use std::io;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
@@ -140,7 +140,7 @@ impl Engine {
 
 fn send(inbox: &Inbox, from: usize, file: &File) -> io::Result<()> {
     let socket = os::dial_locally(&hex::encode(inbox.name))?;
-    socket.write(&[IoSlice::new(bytemuck::bytes_of(&Envelope { key: inbox.key, from: from as u64 }))])?;
+    socket.write(bytemuck::bytes_of(&Envelope { key: inbox.key, from: from as u64 }), &[])?;
     os::send_file(&socket, file)
 }
 

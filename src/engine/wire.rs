@@ -1,6 +1,6 @@
 //! Length-prefixed frames for everything but collectives' data: the rendezvous and the control channel.
 
-use std::io::{self, ErrorKind, IoSlice};
+use std::io::{self, ErrorKind};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -71,7 +71,7 @@ impl Framed {
     /// Sends more of what was kept, and says whether that was all.
     pub fn flush(&mut self) -> bool {
         while !self.outbox.is_empty() {
-            match self.socket.write(&[IoSlice::new(&self.outbox)]) {
+            match self.socket.write(&self.outbox, &[]) {
                 Ok(written) => drop(self.outbox.drain(..written)),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return false,
                 Err(error) => {

@@ -5,8 +5,6 @@
 #![cfg_attr(nccl_stub_simulated, allow(dead_code, unused_imports, reason = "the pretend system replaces some of it"))]
 
 mod ancestry;
-#[cfg(feature = "encrypt")]
-mod cipher;
 mod descriptors;
 mod exclusive;
 mod fork;
@@ -27,6 +25,7 @@ mod program;
 mod quota;
 #[cfg_attr(nccl_stub_simulated, path = "simulated/random.rs")]
 mod random;
+mod records;
 mod share;
 #[cfg(nccl_stub_simulated)]
 pub mod simulated;
@@ -55,6 +54,7 @@ pub(crate) use poller::{Interest, PollList, Poller};
 pub(crate) use program::output_of;
 pub(crate) use quota::{CpuQuota, MemoryLimit};
 pub(crate) use random::random;
+pub(crate) use records::{Keys, Records};
 pub(crate) use share::{Allowance, HostShare};
 pub(crate) use socket::Socket;
 pub(crate) use sync::{Condvar, lock, wait_until};

@@ -14,6 +14,7 @@ use socket2::{Domain, MaybeUninitSlice, TcpKeepalive, Type};
 
 use super::io_errors::closed;
 use super::poller::{Interest, Registration};
+use super::records::{Records, Stream};
 
 /// A write to a closed socket must not raise SIGPIPE in the host program. Apple's sockets have an
 /// option for that in place of a flag, which socket2 sets.
@@ -29,8 +30,7 @@ pub(crate) struct Socket {
     registration: Registration,
     /// For a listener, the local addresses at which it takes connections. With none, it takes all.
     accepted_at: Box<[IpAddr]>,
-    #[cfg(feature = "encrypt")]
-    cipher: std::sync::OnceLock<Box<std::sync::Mutex<super::cipher::Cipher>>>,
+    pub records: Records,
 }
 
 impl Socket {
@@ -46,8 +46,7 @@ impl Socket {
             registration: Registration::of(&raw),
             raw: ManuallyDrop::new(raw),
             accepted_at: Box::default(),
-            #[cfg(feature = "encrypt")]
-            cipher: Default::default(),
+            records: Records::default(),
         };
         socket.set_nonblocking(true).map(|()| socket)
     }
@@ -141,42 +140,14 @@ impl Socket {
         Ok(())
     }
 
-    /// Encrypts all that is written from now on, and decrypts and checks all that is read.
-    #[cfg(feature = "encrypt")]
-    pub fn encrypt(&self, keys: snow::TransportState) {
-        self.cipher.get_or_init(|| Box::new(super::cipher::Cipher::new(keys).into()));
-    }
-
-    pub fn is_encrypted(&self) -> bool {
-        #[cfg(feature = "encrypt")]
-        return self.cipher.get().is_some();
-        #[cfg(not(feature = "encrypt"))]
-        false
-    }
-
-    /// After `WouldBlock`, the next write must begin with the same bytes, since some may be on their way.
-    pub fn write(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-        #[cfg(feature = "encrypt")]
-        if let Some(cipher) = self.cipher.get() {
-            return super::sync::lock(cipher).write(&*self.raw, parts);
-        }
-        match parts {
-            [only] => self.send_with_flags(only, QUIET),
-            _ => self.send_vectored_with_flags(parts, QUIET),
-        }
+    /// Writes some of `head` and then of `data`. After `WouldBlock`, the next write must begin with the same bytes.
+    pub fn write(&self, head: &[u8], data: &[u8]) -> io::Result<usize> {
+        self.records.write(&*self.raw, head, data)
     }
 
     /// Reads into `head`, and then into `tail`. The end of the stream is `UnexpectedEof`.
     pub fn read(&self, head: &mut [u8], tail: &mut [u8]) -> io::Result<usize> {
-        #[cfg(feature = "encrypt")]
-        if let Some(cipher) = self.cipher.get() {
-            return super::sync::lock(cipher).read(&*self.raw, head, tail);
-        }
-        let read = match (as_uninit(head), as_uninit(tail)) {
-            (only, []) | ([], only) => self.recv(only)?,
-            (head, tail) => self.recv_vectored(&mut [MaybeUninitSlice::new(head), MaybeUninitSlice::new(tail)])?.0,
-        };
-        or_closed(read)
+        self.records.read(&*self.raw, head, tail)
     }
 
     pub fn interest(&self, writing: bool) -> Interest {
@@ -184,18 +155,26 @@ impl Socket {
     }
 }
 
-#[cfg(feature = "encrypt")]
-impl super::cipher::Stream for socket2::Socket {
-    fn send(&self, bytes: &[u8]) -> io::Result<usize> {
-        self.send_with_flags(bytes, QUIET)
+impl Stream for socket2::Socket {
+    fn send(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        match parts {
+            [only] => self.send_with_flags(only, QUIET),
+            _ => self.send_vectored_with_flags(parts, QUIET),
+        }
     }
 
-    fn receive(&self, bytes: &mut [u8]) -> io::Result<usize> {
-        or_closed(self.recv(as_uninit(bytes))?)
+    fn receive(&self, head: &mut [u8], tail: &mut [u8]) -> io::Result<usize> {
+        let read = match (as_uninit(head), as_uninit(tail)) {
+            (only, []) | ([], only) => self.recv(only)?,
+            (head, tail) => self.recv_vectored(&mut [MaybeUninitSlice::new(head), MaybeUninitSlice::new(tail)])?.0,
+        };
+        or_closed(read)
     }
 
-    fn peek(&self, bytes: &mut [u8]) -> io::Result<usize> {
-        or_closed(self.peek(as_uninit(bytes))?)
+    fn peek(&self) -> io::Result<u8> {
+        let mut byte = [0];
+        or_closed(self.peek(as_uninit(&mut byte))?)?;
+        Ok(byte[0])
     }
 }
 
@@ -250,6 +229,6 @@ mod tests {
         std::thread::sleep(Duration::from_millis(100));
         let made: Vec<_> = callers.iter().filter(|caller| caller.connected().is_ok()).collect();
         assert!((1..callers.len()).contains(&made.len()), "{} were made", made.len());
-        made.iter().for_each(|caller| assert_eq!(caller.write(&[IoSlice::new(&[1])]).unwrap(), 1));
+        made.iter().for_each(|caller| assert_eq!(caller.write(&[1], &[]).unwrap(), 1));
     }
 }

@@ -299,11 +299,3 @@ fn a_failed_request_gives_its_buffers_back() {
     }
     assert_eq!(comms[0].synchronize().unwrap_err().rank(), Some(1));
 }
-
-#[cfg(not(feature = "encrypt"))]
-#[test]
-fn encryption_is_refused_where_it_is_not_built() {
-    let error = Communicator::local(1, Config::new().encrypt(true)).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::InvalidConfig);
-    assert!(error.to_string().contains("`encrypt` feature"), "{error}");
-}

@@ -1,5 +1,4 @@
 //! Encrypted jobs, watched and meddled with by a forwarder that stands in front of rank 0's listener.
-#![cfg(feature = "encrypt")]
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};

@@ -113,7 +113,7 @@ fn an_id_that_names_an_address_is_the_same_everywhere_and_takes_the_key_of_run()
 }
 
 #[test]
-#[cfg(all(feature = "encrypt", not(nccl_stub_portable)))]
+#[cfg(not(nccl_stub_portable))]
 fn a_listener_on_another_candidate_port_cannot_stand_between_a_rank_and_its_rendezvous() {
     let [job, real] = [fixed_port(), fixed_port()];
     let rank = |rank, ports| {

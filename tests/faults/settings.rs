@@ -47,6 +47,7 @@ fn a_bad_value_is_refused_with_the_variable_and_what_it_accepts() {
         ("NCCL_STUB_PORTS", "40000-40100", &["0", "9-8", "70000", "1-2-3", "http"]),
         ("NCCL_STUB_ADVERTISE", "host:port", &["a b", "host:0", "[::1", "tcp://host"]),
         ("NCCL_STUB_ENCRYPT", "1 or 0", &["2", "tls"]),
+        ("NCCL_STUB_PACK", "1 or 0", &["2", "zeros"]),
         ("NCCL_STUB_MAX_BYTES", "number of bytes", &["-1", "1G"]),
         ("NCCL_COMM_ID", "host:port", &["localhost", "localhost:http", ":1"]),
         ("NCCL_STUB_RENDEZVOUS", "host:port", &["localhost"]),

@@ -6,7 +6,7 @@
 
 use std::cell::Cell;
 use std::fmt;
-use std::io::{self, ErrorKind as IoKind, IoSlice};
+use std::io::{self, ErrorKind as IoKind};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
@@ -38,7 +38,7 @@ impl Ticket {
     /// What ranks prove to each other. Their token counts here even if the rendezvous asked for none.
     pub fn job_secret(&self, settings: &Settings) -> Secret {
         let token = settings.token.as_ref().map_or("", |token| &token.0);
-        Secret::from_text(&["job", token]).derive(&self.0).encrypting(settings.encrypt)
+        Secret::from_text(&["job", token]).derive(&self.0).encrypting(settings.encryption)
     }
 }
 
@@ -86,15 +86,16 @@ impl Admission {
 
     /// The caller's side. `InvalidData` means that the listener is not of this job, or holds a [`Refusal`].
     pub async fn enter(&self, reactor: &Reactor, socket: &Socket, settings: &Settings) -> io::Result<(Ticket, Notice)> {
-        let (greeting, notice) = handshake::hear_greeting(reactor, socket).await?;
+        let opening = handshake::hear_opening(reactor, socket).await?;
+        let notice = opening.notice;
         if notice.job != self.tag() {
             return Err(io::Error::new(IoKind::InvalidData, "it belongs to another job"));
         }
         let (ticket, doubt) = self.find_ticket(reactor, &notice).await?;
         // A rank with no ticket goes through with it too, since only the answer shows that the rendezvous is still open.
         let ticket = ticket.unwrap_or(Ticket(os::random().map_err(io::Error::other)?));
-        let secret = ticket.rendezvous_secret(&notice, socket.peer()?).encrypting(settings.encrypt);
-        if handshake::prove(reactor, socket, &greeting, &secret).await? {
+        let secret = ticket.rendezvous_secret(&notice, socket.peer()?).encrypting(settings.encryption);
+        if handshake::prove(reactor, socket, &opening, &secret).await? {
             return Ok((ticket, notice));
         }
         Err(io::Error::new(IoKind::InvalidData, Refusal(doubt)))
@@ -227,7 +228,7 @@ impl Desk {
         for _ in 0..Self::MOST_AT_ONCE {
             match reactor.attempt(self.listener.interest(false), || self.listener.accept()) {
                 // A new socket has room for the ticket, so the write fails only if the caller has gone.
-                Some(Ok(caller)) if os::is_same_user(&caller) => _ = caller.write(&[IoSlice::new(&self.ticket.0)]),
+                Some(Ok(caller)) if os::is_same_user(&caller) => _ = caller.write(&self.ticket.0, &[]),
                 Some(Err(cause)) if os::is_out_of_descriptors(&cause) => {
                     return Err(handshake::out_of_descriptors(cause));
                 }

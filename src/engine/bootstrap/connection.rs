@@ -261,6 +261,13 @@ fn route(socket: &Socket, answer: Answer) -> Route {
 
 /// What `socket` itself serves as.
 fn made(mesh: &Mesh, socket: Socket, peer: usize, purpose: Purpose, route: Route) -> Made {
+    let rank = mesh.control.world.rank;
+    if let Purpose::Data(_) = purpose {
+        if mesh.roster[rank].packs_for(&mesh.roster[peer]) {
+            socket.records.pack();
+        }
+        socket.records.limit(mesh.plan.record_limit());
+    }
     match purpose {
         Purpose::Control => Made::Control { framed: Framed::new(socket), route },
         Purpose::PathCheck => Made::OpenPath(socket),
@@ -268,7 +275,7 @@ fn made(mesh: &Mesh, socket: Socket, peer: usize, purpose: Purpose, route: Route
             Made::Links { links: Box::new(MadeLinks::pipe_over_tcp(socket)), lane, route }
         }
         Purpose::Data(lane @ Lane::Collectives) => {
-            let piece = mesh.plan.link_piece(mesh.control.world.rank, peer);
+            let piece = mesh.plan.link_piece(rank, peer);
             Made::Links { links: Box::new(MadeLinks::link_over_tcp(socket, piece, mesh.plan.piece())), lane, route }
         }
     }

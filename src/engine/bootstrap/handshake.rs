@@ -1,4 +1,4 @@
-//! Proves, both ways, that the two ends of a connection hold the job's secret, and encrypts it if asked to.
+//! Proves, both ways, that the two ends of a connection hold the job's secret, and encrypts it where it should be.
 //!
 //! The listener speaks first, so a caller that has reached some other service sends it nothing.
 
@@ -10,30 +10,34 @@ use bytemuck::{Pod, Zeroable};
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
+use super::network;
+use super::noise::{self, KeyExchange, KeyShare};
 use super::reactor::{Conversation, Reactor, advance};
+use crate::config::Encryption;
 use crate::os::{self, Socket};
 use crate::{Error, Result};
 
 /// Opens every connection and every id.
 pub const MARK: [u8; 8] = *b"ncclstub";
 /// Changes with any change to the wire. It is sent in native order, as data is, so it checks that too.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Secret {
     key: [u8; 32],
-    /// Whether the TCP connections that this admits must be encrypted. Derived secrets inherit it.
-    encrypts: bool,
+    /// Which of the connections that this admits must be encrypted. Derived secrets inherit it.
+    encryption: Encryption,
 }
 
 impl Secret {
     /// A secret that is as hard to guess as `parts` are.
     pub fn from_text(parts: &[&str]) -> Self {
-        parts.iter().fold(Self { key: [0; 32], encrypts: false }, |secret, part| secret.derive(part.as_bytes()))
+        let root = Self { key: [0; 32], encryption: Encryption::Never };
+        parts.iter().fold(root, |secret, part| secret.derive(part.as_bytes()))
     }
 
-    pub fn encrypting(self, encrypts: bool) -> Self {
-        Self { encrypts, ..self }
+    pub fn encrypting(self, encryption: Encryption) -> Self {
+        Self { encryption, ..self }
     }
 
     pub fn derive(&self, bytes: &[u8]) -> Self {
@@ -45,9 +49,16 @@ impl Secret {
         std::array::from_fn(|index| self.key[index])
     }
 
-    /// A local socket never leaves the kernel.
-    fn encrypts_on(&self, socket: &Socket) -> bool {
-        self.encrypts && socket.local().is_ok()
+    fn encrypts_on(&self, socket: &Socket, crosses_hosts: bool) -> bool {
+        match self.encryption {
+            Encryption::Never => false,
+            Encryption::BetweenHosts => crosses_hosts,
+            Encryption::Always => is_tcp(socket),
+        }
+    }
+
+    fn noise_key(&self) -> [u8; 32] {
+        self.derive(b"noise key").key
     }
 
     fn mac(&self) -> Hmac<Sha256> {
@@ -55,15 +66,17 @@ impl Secret {
         Hmac::new(&std::array::from_fn::<u8, 64, _>(|index| self.key.get(index).copied().unwrap_or(0)).into())
     }
 
-    fn proof(&self, speaker: &[u8; 6], challenge: &Greeting, claim: &Claim) -> Hmac<Sha256> {
-        self.mac().chain_update(speaker).chain_update(challenge.nonce).chain_update(bytemuck::bytes_of(claim))
+    /// It covers all that both ends have said, so nobody on the way can talk them out of encrypting.
+    fn proof(&self, speaker: &[u8; 6], opening: &Opening, claim: &Claim) -> Hmac<Sha256> {
+        let mac = self.mac().chain_update(speaker).chain_update(bytemuck::bytes_of(opening));
+        mac.chain_update(bytemuck::bytes_of(claim))
     }
 }
 
 /// This layout stays the same in every version, so that a different one can be refused by name.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Greeting {
+struct Greeting {
     mark: [u8; 8],
     version: u32,
     nonce: [u8; 16],
@@ -86,11 +99,25 @@ pub struct Notice {
     pub is_stand_in: u8,
 }
 
+/// All that the listener says first.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Opening {
+    greeting: Greeting,
+    pub notice: Notice,
+    /// See [`host_tag`].
+    host: [u8; 16],
+}
+
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Claim {
     nonce: [u8; 16],
-    encrypts: u32,
+    /// Whether the caller has found that the connection leaves its host.
+    crosses_hosts: u8,
+    encrypts: u8,
+    /// Zeros unless it encrypts.
+    key_share: KeyShare,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -100,17 +127,25 @@ struct Proven {
     proof: [u8; 32],
 }
 
+/// The listener's last word. It is all zeros if the caller's proof was wrong.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Verdict {
+    proof: [u8; 32],
+    key_share: KeyShare,
+}
+
 /// The caller's side. `InvalidData` means that the listener is not of this job.
 pub async fn connect(reactor: &Reactor, socket: &Socket, secret: &Secret) -> io::Result<()> {
-    let (greeting, _) = hear_greeting(reactor, socket).await?;
-    if prove(reactor, socket, &greeting, secret).await? {
+    let opening = hear_opening(reactor, socket).await?;
+    if prove(reactor, socket, &opening, secret).await? {
         return Ok(());
     }
     refused("it belongs to another job, or NCCL_STUB_TOKEN differs")
 }
 
 /// The first half of [`connect`].
-pub async fn hear_greeting(reactor: &Reactor, socket: &Socket) -> io::Result<(Greeting, Notice)> {
+pub async fn hear_opening(reactor: &Reactor, socket: &Socket) -> io::Result<Opening> {
     let greeting: Greeting = reactor.read(socket).await?;
     if greeting.mark != MARK {
         return refused("another program listens there");
@@ -121,20 +156,34 @@ pub async fn hear_greeting(reactor: &Reactor, socket: &Socket) -> io::Result<(Gr
             greeting.version
         ));
     }
-    Ok((greeting, reactor.read(socket).await?))
+    Ok(Opening { greeting, notice: reactor.read(socket).await?, host: reactor.read(socket).await? })
 }
 
 /// The second half of [`connect`]. It returns whether the listener holds `secret` too.
-pub async fn prove(reactor: &Reactor, socket: &Socket, greeting: &Greeting, secret: &Secret) -> io::Result<bool> {
-    let claim = Claim { nonce: os::random().map_err(io::Error::other)?, encrypts: secret.encrypts_on(socket).into() };
-    let proof = secret.proof(b"caller", greeting, &claim).finalize().into_bytes().into();
+pub async fn prove(reactor: &Reactor, socket: &Socket, opening: &Opening, secret: &Secret) -> io::Result<bool> {
+    // A loopback address can lead to another host too, through a tunnel or a proxy.
+    let crosses_hosts = network::leaves_host(socket) || opening.host != host_tag(socket, &opening.greeting);
+    let mut claim = Claim {
+        nonce: os::random().map_err(io::Error::other)?,
+        crosses_hosts: crosses_hosts.into(),
+        ..Claim::zeroed()
+    };
+    let mut exchange = None;
+    if secret.encrypts_on(socket, crosses_hosts) {
+        let (started, key_share) = KeyExchange::start(&secret.noise_key(), bytemuck::bytes_of(opening))?;
+        exchange = Some(started);
+        claim = Claim { encrypts: 1, key_share, ..claim };
+    }
+    let proof = secret.proof(b"caller", opening, &claim).finalize().into_bytes().into();
     reactor.write(socket, &Proven { claim, proof }).await?;
-    let answer: [u8; 32] = reactor.read(socket).await?;
-    let says = |word| secret.proof(word, greeting, &claim).verify_slice(&answer).is_ok();
+
+    let verdict: Verdict = reactor.read(socket).await?;
+    let says = |word| secret.proof(word, opening, &claim).verify_slice(&verdict.proof).is_ok();
     if says(b"answer") {
-        encrypt_if_claimed(reactor, socket, secret, greeting, &claim, true).await.map(|()| true)
-    } else if says(b"cannot") && claim.encrypts != 0 {
-        refused("it was built without the `encrypt` feature, which NCCL_STUB_ENCRYPT needs")
+        if let Some(exchange) = exchange {
+            socket.records.encrypt(exchange.finish(&verdict.key_share)?);
+        }
+        Ok(true)
     } else if says(b"cannot") {
         refused("it requires encryption: set NCCL_STUB_ENCRYPT alike on all ranks")
     } else {
@@ -146,6 +195,19 @@ fn refused<T>(why: &str) -> io::Result<T> {
     Err(io::Error::new(IoKind::InvalidData, why))
 }
 
+/// A local socket never leaves the kernel.
+fn is_tcp(socket: &Socket) -> bool {
+    socket.local().is_ok()
+}
+
+/// The same at both ends only if they are on one host. It differs for each greeting, so it tells strangers nothing.
+fn host_tag(socket: &Socket, greeting: &Greeting) -> [u8; 16] {
+    if !is_tcp(socket) {
+        return [0; 16];
+    }
+    Secret::from_text(&[&os::kernel_identity()]).derive(&greeting.nonce).prefix()
+}
+
 /// The listener's side. It returns the index of the one of `secrets` that the caller holds.
 pub async fn accept(reactor: &Reactor, socket: &Socket, secrets: &[Secret]) -> io::Result<usize> {
     accept_with(reactor, socket, &Notice::zeroed(), secrets).await
@@ -153,44 +215,33 @@ pub async fn accept(reactor: &Reactor, socket: &Socket, secrets: &[Secret]) -> i
 
 /// Like [`accept`], for a listener that has a `notice` to give.
 pub async fn accept_with(reactor: &Reactor, socket: &Socket, notice: &Notice, secrets: &[Secret]) -> io::Result<usize> {
-    #[derive(Clone, Copy, Pod, Zeroable)]
-    #[repr(C)]
-    struct Opening(Greeting, Notice);
-
     let greeting = Greeting { mark: MARK, version: VERSION, nonce: os::random().map_err(io::Error::other)? };
-    reactor.write(socket, &Opening(greeting, *notice)).await?;
+    let opening = Opening { greeting, notice: *notice, host: host_tag(socket, &greeting) };
+    reactor.write(socket, &opening).await?;
+
     let Proven { claim, proof } = reactor.read(socket).await?;
-    let is_proven = |secret: &Secret| secret.proof(b"caller", &greeting, &claim).verify_slice(&proof).is_ok();
+    let is_proven = |secret: &Secret| secret.proof(b"caller", &opening, &claim).verify_slice(&proof).is_ok();
     let Some(index) = secrets.iter().position(is_proven) else {
         // A plain no lets a rank with the wrong token say so, rather than try until its deadline.
-        reactor.write(socket, &[0u8; 32]).await?;
+        reactor.write(socket, &Verdict::zeroed()).await?;
         return Err(IoKind::PermissionDenied.into());
     };
     let secret = &secrets[index];
-    let is_possible = if claim.encrypts == 0 { !secret.encrypts_on(socket) } else { cfg!(feature = "encrypt") };
-    let word = if is_possible { b"answer" } else { b"cannot" };
-    reactor.write(socket, &<[u8; 32]>::from(secret.proof(word, &greeting, &claim).finalize().into_bytes())).await?;
-    if !is_possible {
-        return Err(IoKind::Unsupported.into());
-    }
-    encrypt_if_claimed(reactor, socket, secret, &greeting, &claim, false).await.map(|()| index)
-}
-
-#[cfg_attr(not(feature = "encrypt"), expect(unused_variables, reason = "no end agrees to what it cannot do"))]
-async fn encrypt_if_claimed(
-    reactor: &Reactor,
-    socket: &Socket,
-    secret: &Secret,
-    greeting: &Greeting,
-    claim: &Claim,
-    is_caller: bool,
-) -> io::Result<()> {
-    #[cfg(feature = "encrypt")]
+    let saying = |word| Verdict {
+        proof: secret.proof(word, &opening, &claim).finalize().into_bytes().into(),
+        ..Verdict::zeroed()
+    };
     if claim.encrypts != 0 {
-        let prologue = [bytemuck::bytes_of(greeting), bytemuck::bytes_of(claim)].concat();
-        super::noise::encrypt(reactor, socket, &secret.derive(b"noise key").key, &prologue, is_caller).await?;
+        let (keys, key_share) = noise::respond(&secret.noise_key(), bytemuck::bytes_of(&opening), &claim.key_share)?;
+        reactor.write(socket, &Verdict { key_share, ..saying(b"answer") }).await?;
+        socket.records.encrypt(keys);
+    } else if secret.encrypts_on(socket, claim.crosses_hosts != 0) {
+        reactor.write(socket, &saying(b"cannot")).await?;
+        return Err(IoKind::Unsupported.into());
+    } else {
+        reactor.write(socket, &saying(b"answer")).await?;
     }
-    Ok(())
+    Ok(index)
 }
 
 /// Whether a listener hung up during the handshake, as a crowded or closing one does. Another try may work.

@@ -10,10 +10,10 @@ use super::discovery::{Admitted, Discovery};
 use super::handshake::Secret;
 use super::line::SocketLine;
 use super::node::Node;
-use super::peer_info::PeerInfo;
+use super::peer_info::{PeerInfo, check_wire_settings};
 use super::reactor::Reactor;
 use super::rendezvous::Rendezvous;
-use crate::config::Settings;
+use crate::config::{Encryption, Settings};
 use crate::operation::World;
 use crate::protocol::forming::Joining;
 use crate::protocol::rendezvous::{Applicant, Application};
@@ -121,7 +121,6 @@ impl<'a> Attempt<'a> {
         let Admitted { socket, ticket, .. } = discovery.connect(&mut server, &mut self.deadline)?;
         let secret = Arc::new(ticket.job_secret(settings));
         let addressing = Addressing::new(&socket, rendezvous.is_private, settings);
-        let is_encrypted = socket.is_encrypted();
         let application = Application::new(os::now(), world, self.deadline, rendezvous.opener());
         let mut client = Client { line: SocketLine::new(discovery, socket)?, application, world, settings };
         let outcome = addressing.and_then(|addressing| {
@@ -132,10 +131,11 @@ impl<'a> Attempt<'a> {
                 nonce: info.nonce,
                 process: os::process_token(),
                 is_survivor: info.is_survivor,
-                is_encrypted,
+                always_encrypts: settings.encryption == Encryption::Always,
                 fingerprint: secret.derive(b"fingerprint").prefix(),
                 info,
             })?;
+            check_wire_settings(&roster)?;
             work(&mut client, Registered { roster, listeners, addressing, secret })
         });
         let outcome = outcome.map_err(|error| client.share(error));

@@ -20,7 +20,6 @@ mod mesh;
 mod monitor;
 mod network;
 mod node;
-#[cfg(feature = "encrypt")]
 mod noise;
 mod peer_info;
 #[cfg(feature = "cli")]

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::addressing::{Addressing, PeerAddress};
 use super::handshake::Secret;
-use crate::config::Settings;
+use crate::config::{Encryption, Settings};
 use crate::engine::profile::Profile;
 use crate::os::{self, Socket};
 use crate::{Error, ErrorKind, Result, Transport};
@@ -23,6 +23,9 @@ pub struct PeerInfo {
     namespace: [u8; 8],
     pub profile: Profile,
     pub allows_tcp: bool,
+    /// Whether what it sends to other hosts is encrypted, and whether that is packed.
+    encrypts: bool,
+    packs: bool,
     /// `None` for a rank with no TCP listener.
     pub address: Option<PeerAddress>,
 }
@@ -66,6 +69,8 @@ impl PeerInfo {
             namespace: Secret::from_text(&["namespace", &os::network_namespace()]).prefix(),
             profile: Profile::new(settings),
             allows_tcp: settings.transport != Transport::Shm,
+            encrypts: settings.encryption != Encryption::Never,
+            packs: settings.packs,
             address: None,
         })
     }
@@ -89,9 +94,35 @@ impl PeerInfo {
             && addresses.all(|(own, theirs)| own.prefers_same_host(theirs))
     }
 
+    /// Whether the data between the two is packed.
+    pub fn packs_for(&self, other: &Self) -> bool {
+        self.packs && !self.is_beside(other)
+    }
+
     /// Whether the two are expected to share memory. Only trying it can tell for certain.
     pub fn can_share_memory_with(&self, other: &Self) -> bool {
         let place = |info: &Self| info.profile.allows_shm.then_some((info.profile.host, info.namespace));
         place(self).is_some() && place(self) == place(other)
     }
+}
+
+/// Fails if a job spans hosts, and only some of its ranks turn encryption or packing off. One rank's data is part of
+/// what the others send, so neither choice could be kept.
+pub fn check_wire_settings(roster: &[PeerInfo]) -> Result<()> {
+    let first = &roster[0];
+    if roster.iter().all(|info| info.is_beside(first)) {
+        return Ok(());
+    }
+    for (rank, info) in roster.iter().enumerate() {
+        let (variable, is_on) = if info.encrypts != first.encrypts {
+            ("NCCL_STUB_ENCRYPT", info.encrypts)
+        } else if info.packs != first.packs {
+            ("NCCL_STUB_PACK", info.packs)
+        } else {
+            continue;
+        };
+        let call = |is_on| format!("join {} {variable}=0", if is_on { "without" } else { "with" });
+        return Err(Error::mismatch((0, call(!is_on)), (rank, call(is_on))));
+    }
+    Ok(())
 }

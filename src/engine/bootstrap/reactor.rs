@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::future::poll_fn;
-use std::io::{self, ErrorKind, IoSlice};
+use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, Waker};
@@ -224,7 +224,7 @@ impl Reactor {
     pub async fn write<T: Pod>(&self, socket: &Socket, value: &T) -> io::Result<()> {
         let mut rest = bytemuck::bytes_of(value);
         while !rest.is_empty() {
-            rest = &rest[self.retry(socket.interest(true), || socket.write(&[IoSlice::new(rest)])).await?..];
+            rest = &rest[self.retry(socket.interest(true), || socket.write(rest, &[])).await?..];
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ use super::peer_info::PeerInfo;
 use super::reactor::{Conversation, Reactor};
 use super::rendezvous::Rendezvous;
 use crate::Result;
-use crate::config::Settings;
+use crate::config::{Encryption, Settings};
 use crate::engine::wire::{self, Framed};
 use crate::os::{self, JoinHandle, Socket};
 use crate::protocol::rendezvous::{CallerId, Order, Registry, Terms};
@@ -33,7 +33,7 @@ fn spawn(
         timeout: settings.timeout,
         process: Some(os::process_token()),
         is_for_id: rendezvous.named.is_none(),
-        requires_encryption: rendezvous.named.is_none() && settings.encrypt,
+        requires_encryption: rendezvous.named.is_none() && settings.encryption == Encryption::Always,
         rank_variable: rendezvous.named.as_ref().and_then(|named| named.rank_variable),
         room: (os::descriptor_limit() / 4).max(os::descriptor_limit().saturating_sub(512)),
     };

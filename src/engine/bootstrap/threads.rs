@@ -68,7 +68,7 @@ pub fn meet(name: &str, world: World, settings: &Settings) -> Result<Connected> 
         nonce: info.nonce,
         process: os::process_token(),
         is_survivor: false,
-        is_encrypted: false,
+        always_encrypts: false,
         fingerprint: Default::default(),
         info: (info, settings.transport),
     };

@@ -4,7 +4,7 @@
 //! other. So a send or a receive that waits holds up only later ones with the same peer, in the same direction.
 
 use std::collections::VecDeque;
-use std::io::{self, IoSlice};
+use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
@@ -114,7 +114,7 @@ impl PipeEnd {
         match &mut self.medium {
             Medium::Memory { ring, .. } => ring.write(head, data),
             Medium::Tcp(socket) => {
-                let outcome = data.read(|data| socket.write(&[IoSlice::new(head), IoSlice::new(data)]));
+                let outcome = data.read(|data| socket.write(head, data));
                 moved(outcome, &mut self.ended).unwrap_or(0)
             }
         }

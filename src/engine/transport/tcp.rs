@@ -1,6 +1,6 @@
 //! A link over TCP. Data goes from and to the caller's buffers with no copy in between where it can.
 
-use std::io::{self, ErrorKind, IoSlice};
+use std::io::{self, ErrorKind};
 
 use bytemuck::{Pod, Zeroable};
 
@@ -65,7 +65,7 @@ impl TcpLink {
         let head = &bytemuck::bytes_of(&header)[self.written.min(HEADER)..];
         let tail = data.part(self.written.saturating_sub(HEADER), usize::MAX);
         let socket = &mut self.socket;
-        let outcome = tail.read(move |tail| socket.write(&[IoSlice::new(head), IoSlice::new(tail)]));
+        let outcome = tail.read(move |tail| socket.write(head, tail));
         let Some(written) = moved(outcome, &mut self.ended) else { return Progress::Stuck };
         self.written = (self.written + written) % (HEADER + data.len());
         if self.written == 0 { Progress::Done } else { Progress::Moved }

@@ -64,12 +64,12 @@ impl Drop for Mapping {
 }
 
 pub(crate) fn listen_locally(name: &str) -> io::Result<Socket> {
-    with_kernel(|kernel| kernel.listen_as(Name::Local(name.to_owned()), None)).map(Socket)
+    with_kernel(|kernel| kernel.listen_as(Name::Local(name.to_owned()), None)).map(Socket::from_fd)
 }
 
 pub(crate) fn dial_locally(name: &str) -> io::Result<Socket> {
     kernel::preempt();
-    with_kernel(|kernel| kernel.dial_locally(name)).map(Socket)
+    with_kernel(|kernel| kernel.dial_locally(name)).map(Socket::from_fd)
 }
 
 pub(crate) fn offer_memory(socket: &Socket, len: usize, bell: &Doorbell) -> io::Result<Mapping> {

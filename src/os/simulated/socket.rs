@@ -7,12 +7,16 @@ use std::time::Duration;
 
 use super::io_errors::closed;
 use super::poller::Interest;
+use super::records::{Records, Stream};
 use super::simulated::descriptors::{Fd, Object};
 use super::simulated::kernel::{self, Kernel, with_kernel};
 use super::simulated::network::{Addresses, KeepAlive};
 
 #[derive(Debug)]
-pub(crate) struct Socket(pub(super) Fd);
+pub(crate) struct Socket {
+    pub(super) fd: Fd,
+    pub records: Records,
+}
 
 fn system_call<T>(call: impl FnOnce(&mut Kernel) -> T) -> T {
     kernel::preempt();
@@ -20,36 +24,40 @@ fn system_call<T>(call: impl FnOnce(&mut Kernel) -> T) -> T {
 }
 
 impl Socket {
+    pub(super) fn from_fd(fd: Fd) -> Self {
+        Self { fd, records: Records::default() }
+    }
+
     pub fn listen(address: SocketAddr) -> io::Result<Self> {
-        system_call(|kernel| kernel.listen(address)).map(Self)
+        system_call(|kernel| kernel.listen(address)).map(Self::from_fd)
     }
 
     /// A pretend host has one address that others can reach.
     pub fn accept_only_at(&mut self, _addresses: &[IpAddr]) {}
 
     pub fn accept(&self) -> io::Result<Self> {
-        system_call(|kernel| kernel.accept(self.0)).map(Self)
+        system_call(|kernel| kernel.accept(self.fd)).map(Self::from_fd)
     }
 
     pub fn dial(address: SocketAddr) -> io::Result<Self> {
-        system_call(|kernel| kernel.dial(address)).map(Self)
+        system_call(|kernel| kernel.dial(address)).map(Self::from_fd)
     }
 
     pub fn connected(&self) -> io::Result<()> {
-        system_call(|kernel| kernel.connected(self.0))
+        system_call(|kernel| kernel.connected(self.fd))
     }
 
     pub fn local(&self) -> io::Result<SocketAddr> {
-        let address = with_kernel(|kernel| match &kernel.descriptors.table[self.0].object {
+        let address = with_kernel(|kernel| match &kernel.descriptors.table[self.fd].object {
             Object::Listener(listener) => listener.address,
-            _ => kernel.stream(self.0).addresses.map(|addresses| addresses.local),
+            _ => kernel.stream(self.fd).addresses.map(|addresses| addresses.local),
         });
         address.ok_or(ErrorKind::Unsupported.into())
     }
 
     pub fn peer(&self) -> io::Result<SocketAddr> {
         let Addresses { peer, .. } =
-            with_kernel(|kernel| kernel.stream(self.0).addresses).ok_or(ErrorKind::Unsupported)?;
+            with_kernel(|kernel| kernel.stream(self.fd).addresses).ok_or(ErrorKind::Unsupported)?;
         Ok(peer)
     }
 
@@ -63,48 +71,62 @@ impl Socket {
     pub fn reset_on_close(&self) {}
 
     pub fn keep_alive(&self, period: Duration, limit: Duration) -> io::Result<()> {
-        with_kernel(|kernel| kernel.set_keep_alive(self.0, KeepAlive { period, limit, limits_sending: false }));
+        with_kernel(|kernel| kernel.set_keep_alive(self.fd, KeepAlive { period, limit, limits_sending: false }));
         Ok(())
     }
 
     pub fn watch_host(&self, period: Duration, limit: Duration) -> io::Result<()> {
-        with_kernel(|kernel| kernel.set_keep_alive(self.0, KeepAlive { period, limit, limits_sending: true }));
+        with_kernel(|kernel| kernel.set_keep_alive(self.fd, KeepAlive { period, limit, limits_sending: true }));
         Ok(())
     }
 
-    pub fn is_encrypted(&self) -> bool {
-        false
-    }
-
-    pub fn write(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-        system_call(|kernel| kernel.write(self.0, parts))
+    pub fn write(&self, head: &[u8], data: &[u8]) -> io::Result<usize> {
+        self.records.write(self, head, data)
     }
 
     pub fn read(&self, head: &mut [u8], tail: &mut [u8]) -> io::Result<usize> {
-        match system_call(|kernel| kernel.read(self.0, head, tail))? {
+        self.records.read(self, head, tail)
+    }
+
+    pub fn interest(&self, is_writing: bool) -> Interest {
+        Interest { fd: self.fd, is_writing }
+    }
+
+    /// Passes `parcel` to the other end of a local socket, where a real one passes descriptors.
+    pub(super) fn send_parcel(&self, parcel: impl Any) -> io::Result<()> {
+        system_call(|kernel| kernel.pass(self.fd, Box::new(parcel)))
+    }
+
+    pub(super) fn receive_parcel<T: Any>(&self) -> io::Result<T> {
+        self.read(&mut [0], &mut [])?;
+        let parcel = with_kernel(|kernel| kernel.stream(self.fd).parcels.pop_front()).ok_or_else(closed)?;
+        parcel.downcast().map(|parcel| *parcel).map_err(|_| closed())
+    }
+}
+
+impl Stream for Socket {
+    fn send(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        system_call(|kernel| kernel.write(self.fd, parts))
+    }
+
+    fn receive(&self, head: &mut [u8], tail: &mut [u8]) -> io::Result<usize> {
+        match system_call(|kernel| kernel.read(self.fd, head, tail))? {
             0 => Err(closed()),
             read => Ok(read),
         }
     }
 
-    pub fn interest(&self, is_writing: bool) -> Interest {
-        Interest { fd: self.0, is_writing }
-    }
-
-    /// Passes `parcel` to the other end of a local socket, where a real one passes descriptors.
-    pub(super) fn send_parcel(&self, parcel: impl Any) -> io::Result<()> {
-        system_call(|kernel| kernel.pass(self.0, Box::new(parcel)))
-    }
-
-    pub(super) fn receive_parcel<T: Any>(&self) -> io::Result<T> {
-        self.read(&mut [0], &mut [])?;
-        let parcel = with_kernel(|kernel| kernel.stream(self.0).parcels.pop_front()).ok_or_else(closed)?;
-        parcel.downcast().map(|parcel| *parcel).map_err(|_| closed())
+    fn peek(&self) -> io::Result<u8> {
+        system_call(|kernel| match kernel.stream(self.fd).inbox.front() {
+            Some(&byte) => Ok(byte),
+            // With nothing to take, a read only says why.
+            None => Err(kernel.read(self.fd, &mut [], &mut []).err().unwrap_or_else(closed)),
+        })
     }
 }
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        system_call(|kernel| kernel.close(self.0));
+        system_call(|kernel| kernel.close(self.fd));
     }
 }

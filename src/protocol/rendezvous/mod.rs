@@ -25,7 +25,8 @@ pub struct Applicant<I> {
     pub process: u64,
     /// Whether the rank has been in this job before, and joins again to admit replacements.
     pub is_survivor: bool,
-    pub is_encrypted: bool,
+    /// Whether it encrypts within a host too.
+    pub always_encrypts: bool,
     /// Follows from the secret that this rank will prove to the others.
     pub fingerprint: [u8; 16],
     pub info: I,

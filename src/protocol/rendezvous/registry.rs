@@ -257,8 +257,8 @@ impl<I: Clone> Registry<I> {
 
     fn register(&mut self, applicant: Applicant<I>) -> Result<()> {
         let world = World::new(applicant.rank, applicant.ranks)?;
-        if self.terms.requires_encryption && !applicant.is_encrypted {
-            let predicate = "joined without encryption (NCCL_STUB_ENCRYPT), which the id's maker asked for";
+        if self.terms.requires_encryption && !applicant.always_encrypts {
+            let predicate = "joined without NCCL_STUB_ENCRYPT=1, which the id's maker asked for";
             return Err(Error::of_rank(ErrorKind::Mismatch, world.rank, predicate));
         }
         match self.roster.get(self.first_rank).and_then(Option::as_ref) {
@@ -280,8 +280,9 @@ impl<I: Clone> Registry<I> {
         let differ = |call: &dyn Fn(&Applicant<I>) -> String| {
             Error::mismatch((first.rank, call(first)), (next.rank, call(next)))
         };
-        if next.is_encrypted != first.is_encrypted {
-            return Err(differ(&|each| format!("join with NCCL_STUB_ENCRYPT={}", u8::from(each.is_encrypted))));
+        if next.always_encrypts != first.always_encrypts {
+            let with = |each: &Applicant<I>| if each.always_encrypts { "with" } else { "without" };
+            return Err(differ(&|each| format!("join {} NCCL_STUB_ENCRYPT=1", with(each))));
         }
         if next.fingerprint != first.fingerprint {
             let first = (first.rank, "join with one NCCL_STUB_TOKEN, or none");

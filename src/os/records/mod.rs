@@ -1,0 +1,101 @@
+//! Cuts a connection's bytes into records, which may be encrypted and packed, and still behaves as a non-blocking
+//! socket does.
+//!
+//! A record is a header and a body. On an encrypted connection each is sealed by itself, so an altered length is
+//! refused at once too.
+
+mod cipher;
+mod header;
+mod packing;
+mod reader;
+#[cfg(test)]
+mod tests;
+mod writer;
+
+use std::io::{self, IoSlice};
+use std::sync::{Mutex, OnceLock};
+
+use self::cipher::Cipher;
+use self::reader::Reader;
+use self::writer::Writer;
+use super::lock;
+
+/// The connection underneath. The end of its stream is an error.
+pub(super) trait Stream {
+    fn send(&self, parts: &[IoSlice<'_>]) -> io::Result<usize>;
+    /// Fills `head` first, and then `tail`.
+    fn receive(&self, head: &mut [u8], tail: &mut [u8]) -> io::Result<usize>;
+    /// The next byte, which stays to be received.
+    fn peek(&self) -> io::Result<u8>;
+}
+
+/// A connection's keys, as one end sees them.
+pub(crate) struct Keys {
+    pub sending: [u8; 32],
+    pub receiving: [u8; 32],
+}
+
+/// Bytes pass as they are until the connection is encrypted or packed. Both ends must start each of those at the same
+/// point of the stream.
+#[derive(Default)]
+pub(crate) struct Records(OnceLock<Box<Directions>>);
+
+/// Two threads may use the two directions at once.
+#[derive(Default)]
+struct Directions {
+    writer: Mutex<Writer>,
+    reader: Mutex<Reader>,
+}
+
+impl Records {
+    /// The range of the lengths to which a record's data can be [limited](Self::limit).
+    pub const SHORTEST_LIMIT: usize = 4 << 10;
+    pub const LONGEST_LIMIT: usize = 128 << 10;
+
+    /// Encrypts all that is written from now on, and decrypts and checks all that is read.
+    pub fn encrypt(&self, keys: Keys) {
+        let directions = self.0.get_or_init(Box::default);
+        lock(&directions.writer).cipher = Some(Cipher::new(&keys.sending));
+        lock(&directions.reader).cipher = Some(Cipher::new(&keys.receiving));
+    }
+
+    /// From now on, leaves out the words that are zero from each record that has enough of them.
+    pub fn pack(&self) {
+        lock(&self.0.get_or_init(Box::default).writer).packs = true;
+    }
+
+    /// Lets the records that this end writes carry about `bytes` of data. Each end keeps a buffer of that length.
+    pub fn limit(&self, bytes: usize) {
+        if let Some(directions) = self.0.get() {
+            let bytes = bytes.clamp(Self::SHORTEST_LIMIT, Self::LONGEST_LIMIT);
+            lock(&directions.writer).limit = bytes - bytes % packing::GROUP;
+        }
+    }
+
+    /// Writes some of `head` and then of `data`. After `WouldBlock`, the next write must begin with the same bytes,
+    /// since some may be on their way.
+    #[inline]
+    pub(super) fn write(&self, stream: &impl Stream, head: &[u8], data: &[u8]) -> io::Result<usize> {
+        match self.0.get() {
+            Some(directions) => lock(&directions.writer).write(stream, head, data),
+            None if head.is_empty() => stream.send(&[IoSlice::new(data)]),
+            None if data.is_empty() => stream.send(&[IoSlice::new(head)]),
+            None => stream.send(&[IoSlice::new(head), IoSlice::new(data)]),
+        }
+    }
+
+    /// Reads into `head`, and then into `tail`.
+    #[inline]
+    pub(super) fn read(&self, stream: &impl Stream, head: &mut [u8], tail: &mut [u8]) -> io::Result<usize> {
+        match self.0.get() {
+            Some(directions) => lock(&directions.reader).read(stream, head, tail),
+            None => stream.receive(head, tail),
+        }
+    }
+}
+
+impl std::fmt::Debug for Records {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(if self.0.get().is_some() { "records" } else { "plain bytes" })
+    }
+}

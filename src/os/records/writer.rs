@@ -1,0 +1,112 @@
+//! The sending end of a stream of records.
+
+use std::io::{self, IoSlice};
+
+use super::cipher::{Cipher, TAG};
+use super::header::Header;
+use super::{Records, Stream, packing};
+
+pub struct Writer {
+    pub cipher: Option<Cipher>,
+    pub packs: bool,
+    /// The most that a record takes of a write's head, and the most that it takes of its data.
+    pub limit: usize,
+    /// The record on its way, or only its header if the body needs no change.
+    buffer: Vec<u8>,
+    unsent: std::ops::Range<usize>,
+    /// How many of the caller's bytes the buffer holds. They count as written once all of it is sent.
+    buffered: usize,
+    /// How many of the caller's bytes follow the buffer, straight from where they lie.
+    unbuffered: usize,
+}
+
+impl Default for Writer {
+    fn default() -> Self {
+        Self {
+            cipher: None,
+            packs: false,
+            limit: Records::SHORTEST_LIMIT,
+            buffer: Vec::new(),
+            unsent: 0..0,
+            buffered: 0,
+            unbuffered: 0,
+        }
+    }
+}
+
+impl Writer {
+    pub fn write(&mut self, stream: &impl Stream, head: &[u8], data: &[u8]) -> io::Result<usize> {
+        let offered = head.len() + data.len();
+        if offered < self.buffered + self.unbuffered {
+            return Err(io::Error::other("a write was abandoned in the middle of a record"));
+        }
+        if offered == 0 {
+            return Ok(0);
+        }
+        if self.buffered + self.unbuffered == 0 {
+            let data = if head.len() > self.limit { &[] } else { start_of(data, self.limit) };
+            self.begin_record(start_of(head, self.limit), data);
+        }
+        let head = start_of(head, self.unbuffered);
+        let data = start_of(data, self.unbuffered - head.len());
+        loop {
+            let sent = stream.send(&[&self.buffer[self.unsent.clone()], head, data].map(IoSlice::new))?;
+            let from_buffer = sent.min(self.unsent.len());
+            let from_caller = sent - from_buffer;
+            self.unsent.start += from_buffer;
+            self.unbuffered -= from_caller;
+            if from_caller > 0 {
+                return Ok(from_caller);
+            }
+            if self.unsent.is_empty() && self.buffered > 0 {
+                return Ok(std::mem::take(&mut self.buffered));
+            }
+        }
+    }
+
+    fn begin_record(&mut self, head: &[u8], data: &[u8]) {
+        let tag = if self.cipher.is_some() { TAG } else { 0 };
+        let body_start = Header::LEN + tag;
+        let data_start = body_start + head.len();
+        let carried = head.len() + data.len();
+
+        let mut header = Header { literal: carried as u32, unpacked: 0, packed: 0 };
+        if self.packs && packing::looks_sparse(data) {
+            self.grow_buffer(data_start + packing::longest(data.len()) + tag);
+            let packed = packing::pack(data, &mut self.buffer[data_start..]);
+            if packed < data.len() {
+                header = Header { literal: head.len() as u32, unpacked: data.len() as u32, packed: packed as u32 };
+            }
+        }
+        let is_packed = header.packed > 0;
+        let mut end = body_start;
+        if is_packed || self.cipher.is_some() {
+            end += header.body_len() + tag;
+            self.grow_buffer(end);
+            self.buffer[body_start..data_start].copy_from_slice(head);
+            if !is_packed {
+                self.buffer[data_start..end - tag].copy_from_slice(data);
+            }
+            self.buffered = carried;
+        } else {
+            self.grow_buffer(end);
+            self.unbuffered = carried;
+        }
+        self.buffer[..Header::LEN].copy_from_slice(bytemuck::bytes_of(&header));
+        if let Some(cipher) = &mut self.cipher {
+            cipher.seal(&mut self.buffer[..body_start]);
+            cipher.seal(&mut self.buffer[body_start..end]);
+        }
+        self.unsent = 0..end;
+    }
+
+    fn grow_buffer(&mut self, len: usize) {
+        if self.buffer.len() < len {
+            self.buffer = vec![0; len];
+        }
+    }
+}
+
+fn start_of(bytes: &[u8], most: usize) -> &[u8] {
+    &bytes[..bytes.len().min(most)]
+}
