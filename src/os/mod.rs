@@ -37,6 +37,7 @@ mod sync;
 mod thread;
 #[cfg(not(nccl_stub_simulated))]
 mod user;
+mod yielding;
 
 pub(crate) use ancestry::Mark;
 pub(crate) use descriptors::descriptor_limit;
@@ -54,11 +55,12 @@ pub(crate) use poller::{Interest, PollList, Poller};
 pub(crate) use program::output_of;
 pub(crate) use quota::{CpuQuota, MemoryLimit};
 pub(crate) use random::random;
-pub(crate) use records::{Keys, Records};
+pub(crate) use records::Keys;
 pub(crate) use share::{Allowance, HostShare};
 pub(crate) use socket::Socket;
 pub(crate) use sync::{Condvar, lock, wait_until};
 pub(crate) use thread::{JoinHandle, now, process_token, sleep, spawn, thread_token, yield_now};
+pub(crate) use yielding::Yielding;
 #[cfg(not(nccl_stub_simulated))]
 pub(crate) use {
     interfaces::network_interfaces, quota::cpu_quota, quota::memory_limits, std::env::var_os as variable,

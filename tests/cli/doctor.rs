@@ -55,8 +55,7 @@ fn a_misspelt_variable_is_shown_with_the_nearest_name() {
 fn with_the_network_a_job_gives_one_report() {
     let mut job = command(NCCL_STUB, "run -n 3");
     // The key that `run` makes is random, so encryption needs no token.
-    job.args([NCCL_STUB, "doctor", "--json", "--network"])
-        .env("NCCL_STUB_ENCRYPT", "1");
+    job.args([NCCL_STUB, "doctor", "--json", "--network"]).env("NCCL_STUB_ENCRYPT", "1");
     assert_eq!(findings(&mut job, 0, "cpu", "")["network"]["hosts"][0]["ranks"], serde_json::json!([0, 1, 2]));
     check(doctor().arg("--network"), 1, "needs a launcher");
 }

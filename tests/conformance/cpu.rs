@@ -20,6 +20,8 @@ pub enum World {
     Tcp,
     /// Every third rank takes only TCP.
     Mixed,
+    /// TCP as between hosts, encrypted and packed, since odd and even ranks give different addresses.
+    Apart,
 }
 
 pub const WORLDS: [World; 4] = [World::Named, World::Shm, World::Tcp, World::Mixed];
@@ -28,7 +30,7 @@ const SHARES_MEMORY: bool = cfg!(all(target_os = "linux", not(nccl_stub_portable
 impl World {
     fn transport(self, rank: usize) -> Transport {
         match self {
-            Self::Tcp => Transport::Tcp,
+            Self::Tcp | Self::Apart => Transport::Tcp,
             Self::Mixed if rank % 3 == 1 => Transport::Tcp,
             Self::Shm if SHARES_MEMORY => Transport::Shm,
             _ => Transport::Auto,
@@ -42,6 +44,10 @@ impl World {
             let config = config.clone().transport(self.transport(rank));
             let comm = match self {
                 Self::Named => Communicator::join_named(&id.to_string(), rank, ranks, config),
+                Self::Apart => {
+                    let config = config.encrypt(true).advertise(["127.0.0.1", "localhost"][rank % 2]);
+                    Communicator::join(&id, rank, ranks, config)
+                }
                 _ => Communicator::join(&id, rank, ranks, config),
             };
             let comm = comm.unwrap();
@@ -85,6 +91,14 @@ fn tcp_conforms() {
 #[test]
 fn a_mix_of_transports_conforms() {
     World::Mixed.conform();
+}
+
+#[test]
+fn encrypted_and_packed_links_conform() {
+    for ranks in [2, 5] {
+        let effort = Effort { scenarios: 120 / ranks as u32, block_bytes: 400_000 / ranks };
+        World::Apart.run(ranks, Config::new(), |comm| suite::run(comm, &Host, effort));
+    }
 }
 
 #[test]

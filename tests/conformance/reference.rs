@@ -78,7 +78,9 @@ impl Reduction {
 
     /// Any value of the type, so that sums and products wrap.
     fn integer(self, rank: usize, index: usize) -> i128 {
-        self.wrap(mix(self.seed, rank, index).into())
+        // Some inputs are mostly zeros, which links between hosts leave out.
+        let is_empty_bin = self.seed.is_multiple_of(4) && !(index / 16).is_multiple_of(4);
+        if is_empty_bin { 0 } else { self.wrap(mix(self.seed, rank, index).into()) }
     }
 
     fn wrap(self, value: i128) -> i128 {

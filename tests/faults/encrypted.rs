@@ -1,4 +1,4 @@
-//! Encrypted jobs, watched and meddled with by a forwarder that stands in front of rank 0's listener.
+//! Encrypted and packed jobs, watched and meddled with by a forwarder that stands in front of rank 0's listener.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -6,8 +6,10 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 
 use nccl_stub::ErrorKind::Mismatch;
-use nccl_stub::{Communicator, Config, Result, Transport, UniqueId};
+use nccl_stub::{Communicator, Config, Op, Result, Transport, UniqueId};
 
+use crate::common::placement::on_host;
+use crate::common::process::{Child, again_under, role};
 use crate::harness::*;
 
 const PAYLOAD: &[u8; 16] = b"a private record";
@@ -130,4 +132,85 @@ fn a_job_with_no_token_can_encrypt() {
     let mut job = Job::of(["0", "1"].map(|rank| crate::secrets::under_torchrun(rank, &port, &variables)));
     job.ask(Meet::Launcher.join(0, 0, PATIENT));
     job.ask(SUM);
+}
+
+/// Has two ranks sum a histogram with one bin in 50 filled. Returns the bytes on the wire, over twice its length.
+fn sparse_traffic(configs: [Config; 2]) -> Result<f64> {
+    let id = UniqueId::new().unwrap();
+    let bin = |index: usize| if index.is_multiple_of(50) { [1.5, -0.0] } else { [0.0; 2] };
+    let histogram: Vec<f64> = (0..50_000).flat_map(bin).collect();
+    let rank = |rank, config: Config| {
+        let comm = Communicator::join(&id, rank, 2, config.transport(Transport::Tcp).timeout(15 * BRIEF))?;
+        let mut total = histogram.clone();
+        comm.all_reduce_in_place(&mut total, Op::Sum)?;
+        assert!(total.iter().zip(&histogram).all(|(sum, own)| sum.to_bits() == (own + own).to_bits()));
+        comm.barrier()
+    };
+    let behind_forwarder = |config: Config, host| {
+        let port = fixed_port();
+        let (address, capture) = forwarder(port, |_, _| ());
+        (config.ports(port..=port).advertise(address.replace("127.0.0.1", host)), capture)
+    };
+    // Ranks that give different addresses count as being on different hosts.
+    let [first, second] = configs;
+    let (first, first_capture) = behind_forwarder(first, "127.0.0.1");
+    let (second, second_capture) = behind_forwarder(second, "localhost");
+    thread::scope(|scope| {
+        let other = scope.spawn(|| rank(1, second));
+        rank(0, first).and(other.join().unwrap())
+    })?;
+    let bytes = first_capture.lock().unwrap().len() + second_capture.lock().unwrap().len();
+    Ok(bytes as f64 / (2 * size_of_val(&*histogram)) as f64)
+}
+
+#[test]
+fn zeros_stay_off_the_wire_unless_packing_is_turned_off() {
+    for config in [Config::new(), Config::new().encrypt(true)] {
+        let packed = sparse_traffic([config.clone(), config.clone()]).unwrap();
+        assert!((0.02..0.06).contains(&packed), "{packed}");
+        let whole = sparse_traffic([config.clone().pack(false), config.pack(false)]).unwrap();
+        assert!((1.0..1.02).contains(&whole), "{whole}");
+    }
+}
+
+#[test]
+fn one_rank_alone_cannot_turn_encryption_or_packing_off_between_hosts() {
+    for (variable, odd) in [("ENCRYPT", Config::new().encrypt(false)), ("PACK", Config::new().pack(false))] {
+        let error = sparse_traffic([Config::new(), odd]).unwrap_err();
+        assert_eq!(error.kind(), Mismatch);
+        assert!(error.to_string().contains(&format!("rank 1 called join with NCCL_STUB_{variable}=0")), "{error}");
+    }
+}
+
+mod root {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs root"]
+    fn with_no_setting_only_what_crosses_between_hosts_is_encrypted() {
+        if let Some(role) = role() {
+            let [rank, id, port, address] = role.split(' ').collect::<Vec<_>>()[..] else { panic!("{role}") };
+            let port = port.parse().unwrap();
+            let config = Config::new().transport(Transport::Tcp).timeout(PATIENT).ports(port..=port).advertise(address);
+            let comm = Communicator::join(&id.parse().unwrap(), rank.parse().unwrap(), 2, config).unwrap();
+            return comm.all_gather(&[*PAYLOAD], &mut [[0; 16]; 2]).unwrap();
+        }
+        for hosts in [["a", "a"], ["a", "b"]] {
+            let id = UniqueId::new().unwrap();
+            let start = |rank: usize| {
+                let port = fixed_port();
+                let (address, capture) = forwarder(port, |_, _| ());
+                let role = format!("{rank} {id} {port} {address}");
+                (Child::spawn(&mut again_under(&on_host(hosts[rank]), role)), capture)
+            };
+            let mut wire = Vec::new();
+            for (rank, capture) in [start(0), start(1)] {
+                rank.succeed();
+                wire.push(capture);
+            }
+            let wire: Vec<u8> = wire.iter().flat_map(|capture| capture.lock().unwrap().clone()).collect();
+            assert!(wire.len() > 500);
+            assert_eq!(wire.windows(PAYLOAD.len()).any(|window| window == PAYLOAD), hosts[0] == hosts[1]);
+        }
+    }
 }

@@ -8,20 +8,26 @@ use nccl_stub::{Communicator, Op, Result, simulated};
 use crate::memory::uncounted;
 use crate::program::{Call, Operation};
 
-/// A run of values that rise by a fixed step. The sum of such runs is one too.
+/// A run of values that rise by a fixed step, perhaps with gaps of zeros. The sum of such runs is one too.
 #[derive(Clone, Copy, Default)]
 struct Ramp {
     first: u32,
     step: u32,
+    /// A value is zero if its position has any of these bits.
+    gaps: u32,
+    /// The position of index 0.
+    start: u32,
 }
 
 impl Ramp {
     fn at(self, index: usize) -> u32 {
-        self.first.wrapping_add(self.step.wrapping_mul(index as u32))
+        let position = self.start + index as u32;
+        let value = self.first.wrapping_add(self.step.wrapping_mul(position));
+        if position & self.gaps == 0 { value } else { 0 }
     }
 
     fn skip(self, count: usize) -> Self {
-        Self { first: self.at(count), ..self }
+        Self { start: self.start + count as u32, ..self }
     }
 
     fn write(self, buffer: &mut [u32]) {
@@ -91,13 +97,14 @@ fn blocks(counts: &[usize]) -> Vec<Range<usize>> {
 impl Caller<'_> {
     fn input_of(&self, rank: usize) -> Ramp {
         let mixed = (self.call.key ^ rank as u32).wrapping_mul(0x9e37_79b1);
-        Ramp { first: mixed.rotate_left(13), step: mixed | 1 }
+        Ramp { first: mixed.rotate_left(13), step: mixed | 1, gaps: self.call.gaps, start: 0 }
     }
 
     fn sum_of(&self, ranks: Range<usize>) -> Ramp {
         let add = |total: Ramp, next: Ramp| Ramp {
             first: total.first.wrapping_add(next.first),
             step: total.step.wrapping_add(next.step),
+            ..next
         };
         ranks.map(|rank| self.input_of(rank)).fold(Ramp::default(), add)
     }

@@ -88,7 +88,11 @@ impl Job {
     pub fn config(&self) -> Config {
         let is_over = self.is_over.clone();
         let transport = if self.scenario.forces_tcp { Transport::Tcp } else { Transport::Auto };
-        let config = Config::new().timeout(self.scenario.timeout).host_timeout(self.scenario.host_timeout);
+        let mut config = Config::new().timeout(self.scenario.timeout).host_timeout(self.scenario.host_timeout);
+        config = config.pack(self.scenario.pack);
+        if let Some(encrypt) = self.scenario.encrypt {
+            config = config.encrypt(encrypt);
+        }
         config.transport(transport).token("the simulator's token").interrupt(move || is_over.load(Ordering::Relaxed))
     }
 

@@ -96,6 +96,8 @@ pub struct Call {
     pub messages: usize,
     /// Makes this call's data unlike any other's.
     pub key: u32,
+    /// The data is zero wherever an index has any of these bits, so that it is packed between hosts.
+    pub gaps: u32,
 }
 
 #[derive(Clone, Debug)]
@@ -159,6 +161,7 @@ pub fn generate(random: &mut Rng, ranks: usize) -> Vec<Step> {
                 other: if random.bool() { roots[1] } else { random.usize(..ranks) },
                 messages: random.usize(1..10),
                 key: random.u32(..),
+                gaps: weighted(random, &[(4, 0), (1, 0x4), (1, 0x7c), (1, 0x4000)]),
             })
         };
         let lateness = Duration::from_millis(weighted(random, &[(8, 3), (6, 30), (2, 700), (1, 2500)]));

@@ -33,6 +33,9 @@ pub struct Scenario {
     pub placement: Vec<usize>,
     /// Whether ranks on one host use TCP too.
     pub forces_tcp: bool,
+    /// The two settings, where the first may be left to its default.
+    pub encrypt: Option<bool>,
+    pub pack: bool,
     pub timeout: Duration,
     pub host_timeout: Duration,
     pub recovery: Recovery,
@@ -79,6 +82,9 @@ impl Scenario {
             hosts: hosts(random, host_count, Duration::from_secs(host_timeout)),
             placement,
             forces_tcp: joining != Joining::Threads && random.u8(..6) == 0,
+            // A key exchange takes longer than the rest of a connection's life, so most seeds have none.
+            encrypt: weighted(random, &[(12, Some(false)), (3, None), (1, Some(true))]),
+            pack: random.u8(..4) != 0,
             timeout: Duration::from_secs(timeout),
             host_timeout: Duration::from_secs(host_timeout),
             recovery: if joining == Joining::Launcher && random.u8(..4) == 0 {
@@ -134,6 +140,7 @@ impl fmt::Display for Scenario {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{} ranks join by {:?} on hosts {:?}", self.ranks, self.joining, self.placement)?;
         writeln!(f, "{:?}, TCP is forced: {}", self.schedule, self.forces_tcp)?;
+        writeln!(f, "encrypt {:?}, pack {}", self.encrypt, self.pack)?;
         writeln!(f, "timeout {:?}, host timeout {:?}", self.timeout, self.host_timeout)?;
         writeln!(f, "recovery by {:?}, old communicators are kept: {}", self.recovery, self.keeps_old)?;
         self.hosts.iter().try_for_each(|host| writeln!(f, "{host:?}"))?;

@@ -9,7 +9,7 @@ use super::relatives::{Channel, Relatives, Signals};
 use crate::config::Settings;
 use crate::engine::transport::Wakeup;
 use crate::operation::World;
-use crate::os::lock;
+use crate::os::{Yielding, lock};
 use crate::protocol::{CommunicatorId, Knowledge, Lineage, Progress, Timers, UNNUMBERED, collectives};
 use crate::{Error, ErrorKind, Result};
 
@@ -21,6 +21,7 @@ pub struct Control {
     pub(in crate::engine) timers: Timers,
     /// What this rank's calls sleep on.
     pub(in crate::engine) wakeup: Arc<Wakeup>,
+    pub(in crate::engine) yielding: Yielding,
     pub(in crate::engine) progress: Arc<Progress>,
     pub(in crate::engine) relatives: Arc<Relatives>,
     pub(super) signals: Arc<Signals>,
@@ -43,7 +44,8 @@ impl Control {
         let relays = matches!(channel, Channel::Sockets { .. });
         let knowledge = Knowledge::new(world, lineage.clone(), timers, progress.clone(), relays);
         relatives.add(id, knowledge, signals.clone(), channel);
-        Arc::new(Self { world, settings, id, lineage, timers, wakeup, progress, relatives, signals })
+        let yielding = Yielding::default();
+        Arc::new(Self { world, settings, id, lineage, timers, wakeup, yielding, progress, relatives, signals })
     }
 
     /// Starts the next collective and returns its number. Only the thread that holds the endpoint calls this.

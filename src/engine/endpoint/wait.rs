@@ -1,4 +1,4 @@
-//! What a rank does while its peers have nothing for it: spin briefly, then yield, then sleep.
+//! What a rank does while its peers have nothing for it: spin briefly, then yield if that pays, then sleep.
 
 use std::future::poll_fn;
 use std::io;
@@ -23,6 +23,9 @@ pub const SOCKET_SPINS: u32 = 16;
 const SPINS_BEFORE_WAKING: u32 = 16;
 /// Waking a sleeper takes tens of microseconds, which is negligible only after a wait about this long.
 const YIELDING: Duration = Duration::from_millis(2);
+/// A wait that sleeps from the start is shown to the control plane by then. A timer that is due before the kernel's next
+/// tick would have to be programmed, which is slow in a virtual machine.
+const SHOWN_BY: Duration = Duration::from_millis(10);
 
 /// Sends and receives that run together: one step of a collective, or a group's.
 pub trait Step<'a> {
@@ -94,7 +97,9 @@ struct LongStall<'a> {
     inquiry: Inquiry,
     /// Set once the wait has lasted for [`YIELDING`].
     shown: Option<LongWait<'a>>,
-    /// Set while peers have been asked to wake this rank.
+    /// Whether peers have been asked to wake this rank.
+    has_asked: bool,
+    /// Set between that request and the sleep.
     ticket: Option<Ticket>,
 }
 
@@ -134,12 +139,14 @@ impl<'a> Stall<'a> {
             step.note_stall(false);
         }
         let stall = self.review(step)?;
-        if stall.waited < YIELDING {
-            os::yield_now();
-        } else if let Some(ticket) = stall.ticket.take() {
-            step.sleep(ticket, stall.due.saturating_sub(stall.waited));
-        } else {
+        let is_young = stall.waited < YIELDING;
+        if let Some(ticket) = stall.ticket.take() {
+            // A wait must wake to show itself as a long one.
+            let until = if is_young { stall.due.min(SHOWN_BY) } else { stall.due };
+            step.sleep(ticket, until.saturating_sub(stall.waited));
+        } else if !(is_young && step.control().yielding.try_yield()) {
             // The caller makes one more attempt before we sleep, as the protocol needs.
+            stall.has_asked = true;
             stall.ticket = Some(step.control().wakeup.ticket());
             step.set_sleeping(true);
             transport::sleep_fence();
@@ -179,7 +186,7 @@ impl<'a> Stall<'a> {
     #[inline(never)]
     fn end_long(&mut self, step: &mut impl Step<'a>) {
         let Some(mut long) = self.long.take() else { return };
-        if long.shown.is_some() {
+        if long.has_asked {
             step.set_sleeping(false);
         }
         step.add_wait(long.clock.waited(os::now()) - long.waited, None);
@@ -198,6 +205,7 @@ impl<'a> Stall<'a> {
             alarms: 0,
             inquiry: Inquiry::new(now, control.id, &control.timers),
             shown: None,
+            has_asked: false,
             ticket: None,
         });
         let awaited = step.unfinished().next().map(|transfer| transfer.peer);
@@ -263,7 +271,8 @@ impl Wake for Woken {
 pub fn drive_together(mut operations: Vec<Pin<Box<dyn Future<Output = Result<()>> + '_>>>) -> Result<()> {
     let woken = Arc::new(Woken(AtomicBool::new(false)));
     let waker = Waker::from(woken.clone());
-    let (mut outcome, mut nap) = (Ok(()), Duration::ZERO);
+    let mut outcome = Ok(());
+    let mut nap = Duration::ZERO;
     loop {
         operations.retain_mut(|operation| match operation.as_mut().poll(&mut Context::from_waker(&waker)) {
             Poll::Ready(result) => {

@@ -60,7 +60,8 @@ impl Reader {
                     let head = start_of(head, left);
                     let tail = start_of(tail, left - head.len());
                     let read = stream.receive(head, tail)?;
-                    self.state = if read == left { State::BetweenRecords } else { State::Passing { left: left - read } };
+                    self.state =
+                        if read == left { State::BetweenRecords } else { State::Passing { left: left - read } };
                     return Ok(read);
                 }
                 State::Checked(mut record) => {

@@ -1,0 +1,93 @@
+//! Finds out whether yielding the processor pays.
+//!
+//! On an idle host a yield returns at once, and saves the tens of microseconds that waking a sleeper takes. On a busy
+//! host it gives a whole time slice away, where a sleeper would be woken as soon as its message came.
+
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use super::{lock, now, yield_now};
+
+/// A yield that lasts this long has given a time slice away. Linux's shortest slice is 0.7 ms.
+const SLICE: Duration = Duration::from_micros(500);
+/// How many times as long as one such yield the first pause is, and the longest.
+const FIRST_PAUSE: u32 = 2;
+const LONGEST_PAUSE: u32 = 128;
+/// Each pause is this many times as long as the last, while the host stays busy.
+const GROWTH: u32 = 8;
+/// The host is still busy if another slice is lost within this many times its length.
+const SOON: u32 = 32;
+/// A host that has become idle is noticed within this time.
+const LIMIT: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Default)]
+pub(crate) struct Yielding(Mutex<Option<Pause>>);
+
+/// A time in which waits sleep and do not yield.
+#[derive(Clone, Copy, Debug)]
+struct Pause {
+    length: Duration,
+    end: Instant,
+}
+
+impl Yielding {
+    /// Yields, unless that has not paid of late. Returns whether it did.
+    pub fn try_yield(&self) -> bool {
+        let began = now();
+        if lock(&self.0).is_some_and(|pause| began < pause.end) {
+            return false;
+        }
+        yield_now();
+        let ended = now();
+        if ended - began >= SLICE {
+            let mut pause = lock(&self.0);
+            *pause = Some(Pause::after_lost_slice(*pause, began, ended));
+        }
+        true
+    }
+}
+
+impl Pause {
+    fn after_lost_slice(last: Option<Self>, began: Instant, ended: Instant) -> Self {
+        let lost = ended - began;
+        let length = match last {
+            Some(last) if began < last.end + SOON * lost => (GROWTH * last.length).min(LONGEST_PAUSE * lost),
+            _ => FIRST_PAUSE * lost,
+        };
+        let length = length.min(LIMIT);
+        Self { length, end: ended + length }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LOST: Duration = Duration::from_millis(3);
+
+    /// The pauses of a rank that loses a slice `gap` after each pause has ended.
+    fn pauses(gap: Duration) -> [Duration; 6] {
+        let mut last = None::<Pause>;
+        std::array::from_fn(|_| {
+            let began = last.map_or_else(Instant::now, |pause| pause.end + gap);
+            last.insert(Pause::after_lost_slice(last, began, began + LOST)).length
+        })
+    }
+
+    #[test]
+    fn a_busy_host_soon_loses_under_a_hundredth_to_yields() {
+        assert!(pauses(Duration::from_millis(1))[2..].iter().all(|&pause| pause > 100 * LOST));
+    }
+
+    #[test]
+    fn a_rare_long_yield_on_an_idle_host_is_soon_forgotten() {
+        assert_eq!(pauses(Duration::from_secs(1)), [2 * LOST; 6]);
+    }
+
+    #[test]
+    fn a_paused_rank_does_not_yield() {
+        let pause = Pause { length: LIMIT, end: Instant::now() + Duration::from_secs(3600) };
+        assert!(!Yielding(Mutex::new(Some(pause))).try_yield());
+        assert!(Yielding::default().try_yield());
+    }
+}
