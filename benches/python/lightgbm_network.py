@@ -27,7 +27,9 @@ def large_table(rank: int, rows: int) -> Rows:
     return features, features[:, 0] * features[:, 1] + np.sin(features[:, 2:10]).sum(1) > random.standard_normal(rows)
 
 
-def train(comm: nccl_stub.Communicator, params: dict[str, Any], rows: Rows, *, over_sockets: bool) -> tuple[float, Any]:
+def train(
+    comm: nccl_stub.Communicator, params: dict[str, Any], rows: Rows, *, over_sockets: bool, address: str = "127.0.0.1"
+) -> tuple[float, Any]:
     """The slowest rank's seconds from the first round to the last, and the model's predictions.
 
     Connecting is left out, since LightGBM's sockets often sleep for 200 ms there, and so is binning.
@@ -42,11 +44,11 @@ def train(comm: nccl_stub.Communicator, params: dict[str, Any], rows: Rows, *, o
     vars(begin)["before_iteration"] = True
     callbacks = [begin, lambda state: times.append(time.perf_counter())]
     if over_sockets:
-        with socket.create_server(("127.0.0.1", 0)) as reserved:
-            ports = comm.all_gather_object(reserved.getsockname()[1])
+        with socket.create_server((address, 0)) as reserved:
+            ends = comm.all_gather_object(reserved.getsockname())
         # Otherwise LightGBM could connect to a peer's reservation.
         comm.barrier()
-        network = {"machines": [f"127.0.0.1:{port}" for port in ports], "local_listen_port": ports[comm.rank]}
+        network = {"machines": [f"{host}:{port}" for host, port in ends], "local_listen_port": ends[comm.rank][1]}
         booster = lightgbm.train(params | network, lightgbm.Dataset(*rows), callbacks=callbacks).free_network()
     else:
         with nccl_stub.lightgbm.network(comm, params["tree_learner"]) as distributed:
