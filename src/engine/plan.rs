@@ -19,6 +19,8 @@ const ROUND_BYTES: usize = 2 << 20;
 pub const PIPELINE_BYTES: usize = 3 << 20;
 /// Long enough that the system calls cost little beside the copy.
 const TCP_PIECE: usize = 256 << 10;
+/// Over all peers. Between two ranks that is 32 MiB, the contents of a 5 Gbit/s link with a round trip of 50 ms.
+const PIECES_AHEAD: usize = 64;
 /// The buffers for encrypted or packed records, over all peers, in one direction of one lane.
 const RECORD_BYTES: usize = 512 << 10;
 /// Operands are folded a block at a time, so that partial results never leave the first-level cache.
@@ -164,17 +166,16 @@ impl Plan {
         self.even_piece(total, 1)
     }
 
+    /// How many pieces of a direct reduction may be on their way to each peer, beyond the one that is being folded.
+    #[inline]
+    pub fn pieces_ahead(&self) -> usize {
+        if self.is_local { 0 } else { PIECES_AHEAD / self.ranks }
+    }
+
     /// Whether a message to every peer costs less than log n rounds.
     #[inline]
     pub fn is_small(&self) -> bool {
         self.ranks <= if self.is_local { 8 } else { 3 }
-    }
-
-    /// Whether everyone should send everything to everyone in a direct reduction: one round, and the most bytes.
-    /// Otherwise each rank reduces a share and hands it out.
-    #[inline]
-    pub fn is_flat(&self, bytes: usize) -> bool {
-        self.ranks <= 2 || bytes <= (32 << 10) / (self.ranks - 1)
     }
 
     /// How much of `total` bytes a window should hold. Between hosts there must be several, for the wire to be busy

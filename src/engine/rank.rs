@@ -240,7 +240,7 @@ impl Engine {
             #[inline(always)]
             || {
                 endpoint.number = self.control.enter();
-                let outcome = algorithm::try_pair(endpoint, task).unwrap_or_else(|| run_steps(endpoint, task));
+                let outcome = algorithm::run(endpoint, task);
                 self.conclude(endpoint.number, task, outcome)
             },
         )
@@ -391,12 +391,6 @@ impl Engine {
     pub(super) fn endpoint(&self) -> Turn<'_, Endpoint> {
         self.endpoint.take_turn(|| Ok(())).unwrap()
     }
-}
-
-/// Kept out of line, so that the short path does not pay for its stack frame.
-#[inline(never)]
-fn run_steps(endpoint: &mut Endpoint, task: &Task<'_>) -> Result<()> {
-    block_on(algorithm::collective(endpoint, task))
 }
 
 impl Drop for Engine {

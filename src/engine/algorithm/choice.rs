@@ -1,14 +1,20 @@
-//! Which algorithm a task takes. Ranks that made the same call choose alike.
+//! Which algorithm a task takes. Ranks that made the same call choose ones that send the same messages.
 
 use super::windows::total_len;
+use super::zero_copy;
 use crate::Op;
-use crate::engine::endpoint::Exchange;
-use crate::engine::plan::PIPELINE_BYTES;
+use crate::engine::plan::{PIPELINE_BYTES, Plan};
 use crate::engine::schedule::{Holders, Route};
 use crate::engine::topology::Topology;
-use crate::operation::Operation::{AllGather, AllGatherBytes, AllGatherV};
+use crate::operation::Operation::*;
 use crate::operation::{Description, Extent, Pattern, Reduction, Task};
 
+/// Up to this many bytes, two ranks' all-reduce is one message each way, and needs no loop.
+const AT_ONCE: usize = 4 << 10;
+/// Below this, one exchange through a link is quicker than the two meetings that working in peers' buffers takes.
+const WORTH_MEETING: usize = 16 << 10;
+/// Up to this many bytes over all peers, one round matters more than the bytes that it wastes.
+const FLAT: usize = 32 << 10;
 /// Up to this many bytes, the rounds and messages cost more than the copies do.
 const SHORT: usize = 16 << 10;
 /// Up to this many ranks, each may keep a link to every other.
@@ -20,24 +26,115 @@ const WORTH_A_LINK: usize = 8 << 10;
 /// An all-to-all's blocks share packets if each is shorter than this.
 const WORTH_A_PACKET: usize = 1 << 10;
 
+/// All that a choice depends on, besides the task.
+pub struct Circumstances<'a> {
+    pub plan: &'a Plan,
+    pub topology: &'a Topology,
+    /// Whether the rank may block, and has one peer, with which it shares memory.
+    pub trades_slots: bool,
+    /// Whether the ranks of this host may be able to reach each other's buffers.
+    pub may_reach_neighbours: bool,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Choice {
-    /// Everything goes straight to the rank that wants it.
-    Direct,
+    Pair(Pair),
+    General(General),
+}
+
+/// The short cuts for two ranks in shared memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pair {
+    ReduceAtOnce,
+    Reduce,
+    Shift,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct General {
+    /// What to do in the neighbours' buffers, if they turn out to be within reach.
+    pub zero_copy: Option<zero_copy::Method>,
+    pub algorithm: Algorithm,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Algorithm {
+    Direct(Direct),
     Scheduled(Route),
     Broadcast,
     Relay,
 }
 
-#[inline]
-pub fn choose(exchange: &Exchange<'_>, task: &Task<'_>) -> Choice {
-    let plan = exchange.plan;
-    let is_plain = task.world.ranks <= 2 || plan.is_local() && plan.is_small() || task.call.is_on_nccl();
-    if is_plain { Choice::Direct } else { by_topology(exchange, task) }
+/// The algorithms in which everything goes straight to the rank that wants it, whatever the hosts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direct {
+    Agreement,
+    /// Everyone sends everything to everyone: one round, and the most bytes.
+    Flat,
+    /// Each rank reduces a share and hands it out.
+    Shares,
+    ReduceScatter,
+    Scan,
+    Movement,
 }
 
-fn by_topology(exchange: &Exchange<'_>, task: &Task<'_>) -> Choice {
-    let (plan, topology, ranks) = (exchange.plan, &exchange.schedules.topology, task.world.ranks);
+#[inline(always)]
+pub fn choose(circumstances: &Circumstances<'_>, task: &Task<'_>) -> Choice {
+    let scales = matches!(task.reduction, Reduction::BuiltIn(Op::Avg) | Reduction::PreMulSum(_));
+    let is_pair = circumstances.trades_slots && !scales;
+    let is_built_in = matches!(task.reduction, Reduction::BuiltIn(_));
+    if is_pair && task.operation == AllReduce && is_built_in && task.send.len() <= AT_ONCE {
+        return Choice::Pair(Pair::ReduceAtOnce);
+    }
+    let is_long = task.send.len().max(task.recv.len()) >= WORTH_MEETING;
+    let zero_copy = if is_long && circumstances.may_reach_neighbours { zero_copy_method(task) } else { None };
+    if is_pair && zero_copy.is_none() {
+        match task.operation {
+            AllReduce | ReduceScatter => return Choice::Pair(Pair::Reduce),
+            AllGather | AllToAll | Barrier if !task.call.is_on_nccl() => return Choice::Pair(Pair::Shift),
+            _ => {}
+        }
+    }
+    let plan = circumstances.plan;
+    let ignores_hosts = task.world.ranks <= 2 || plan.is_local() && plan.is_small() || task.call.is_on_nccl();
+    let by_hosts = if ignores_hosts { None } else { by_topology(plan, circumstances.topology, task) };
+    Choice::General(General { zero_copy, algorithm: by_hosts.unwrap_or_else(|| Algorithm::Direct(direct(task))) })
+}
+
+/// It also serves a task whose elements are too long for a schedule's windows.
+#[inline]
+pub fn direct(task: &Task<'_>) -> Direct {
+    let peers = task.world.ranks - 1;
+    match task.operation.describe().pattern {
+        Pattern::Agreement => Direct::Agreement,
+        Pattern::Reduction if peers <= 1 || task.send.len() <= FLAT / peers => Direct::Flat,
+        Pattern::Reduction => Direct::Shares,
+        Pattern::ScatteredReduction => Direct::ReduceScatter,
+        Pattern::Prefix => Direct::Scan,
+        Pattern::Replication | Pattern::Movement | Pattern::PointToPoint => Direct::Movement,
+    }
+}
+
+fn zero_copy_method(task: &Task<'_>) -> Option<zero_copy::Method> {
+    let description = task.operation.describe();
+    // Each rank's factor is known to it alone.
+    let is_foldable =
+        !matches!(task.reduction, Reduction::PreMulSum(_)) && task.call.unit().size <= zero_copy::block(task.world);
+    let is_listed_in_pairs = description.send == Extent::Listed && description.recv == Extent::Listed;
+    match description.pattern {
+        Pattern::Replication => Some(zero_copy::Method::Push),
+        _ if description.has_root() || is_listed_in_pairs => None,
+        Pattern::Reduction if is_foldable => Some(zero_copy::Method::FoldAndPush),
+        Pattern::ScatteredReduction if is_foldable => Some(zero_copy::Method::Fold),
+        Pattern::Movement => Some(zero_copy::Method::Pull),
+        _ => None,
+    }
+}
+
+/// `None` where a direct algorithm is the best.
+#[inline(never)]
+fn by_topology(plan: &Plan, topology: &Topology, task: &Task<'_>) -> Option<Algorithm> {
+    let ranks = task.world.ranks;
     // Every step and every chunk of an all-gather is one too, though its blocks are listed one by one.
     let gathers = [AllGather, AllGatherV, AllGatherBytes].into_iter().any(|operation| task.call.is(operation));
     let (description, hosts) = (
@@ -50,7 +147,7 @@ fn by_topology(exchange: &Exchange<'_>, task: &Task<'_>) -> Choice {
         let block = task.blocks(task.world.rank).send.len();
         let is_short = block < WORTH_A_PACKET && 2 * hosts.fullest * ranks * block <= PIPELINE_BYTES;
         let is_mixed = (2..ranks).contains(&hosts.count) && !plan.is_small();
-        return if is_even && is_short && is_mixed { Choice::Relay } else { Choice::Direct };
+        return (is_even && is_short && is_mixed).then_some(Algorithm::Relay);
     };
     let has_two_orders = depends_on_order(task) && !topology.is_aligned;
     let route = Route { input, output, is_divided: false, keeps_order: has_two_orders && !plan.follows_hosts };
@@ -60,19 +157,19 @@ fn by_topology(exchange: &Exchange<'_>, task: &Task<'_>) -> Choice {
     if total <= SHORT {
         // A few ranks on one host each run the caller's reducer, whatever their transport.
         let all_fold = task.needs_closing_round() && hosts.count == 1 && ranks <= 8;
-        return if may_go_direct && (plan.is_small() || all_fold) { Choice::Direct } else { Choice::Scheduled(route) };
+        return if may_go_direct && (plan.is_small() || all_fold) { None } else { Some(Algorithm::Scheduled(route)) };
     }
     let divides = match (input, output) {
-        (Holders::Root(_), Holders::All) if hosts.count > 1 || !plan.is_small() => return Choice::Broadcast,
+        (Holders::Root(_), Holders::All) if hosts.count > 1 || !plan.is_small() => return Some(Algorithm::Broadcast),
         // Each block crosses once as it is.
         (Holders::Root(_), _) | (Holders::Blocks, Holders::Root(_)) => false,
-        (Holders::Blocks, _) if is_lopsided(topology, task, total) => return Choice::Broadcast,
+        (Holders::Blocks, _) if is_lopsided(topology, task, total) => return Some(Algorithm::Broadcast),
         (Holders::Blocks, _) if hosts.fullest == 1 => ranks > FEW_RANKS,
         _ if hosts.count > 1 => true,
         (Holders::Blocks, _) | (_, Holders::Blocks) => ranks > MANY_RANKS && total <= ranks * WORTH_A_LINK,
         _ => ranks > FEW_RANKS || ranks > 8 && total <= ranks * WORTH_A_LINK,
     };
-    if divides { Choice::Scheduled(Route { is_divided: true, ..route }) } else { Choice::Direct }
+    divides.then_some(Algorithm::Scheduled(Route { is_divided: true, ..route }))
 }
 
 /// Who has an operation's input and who wants its output, unless each pair of ranks has data of its own.

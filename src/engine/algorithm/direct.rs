@@ -29,14 +29,18 @@ pub async fn flat<'a>(
     buffers: Blocks<'a>,
     targets: Targets,
 ) -> Result<()> {
-    let (world, piece) = (exchange.world, exchange.plan.even_piece(buffers.send.len(), fold.size));
+    let world = exchange.world;
+    let piece = exchange.plan.even_piece(buffers.send.len(), fold.size);
+    let for_peer = |peer, data| if targets.include(peer) { data } else { Span::EMPTY };
     let mut offset = 0;
     loop {
-        let (input, output) = (buffers.send.part(offset, piece), buffers.recv.part(offset, piece));
-        let own = fold.operand(exchange, world.rank, input);
-        for peer in world.peers() {
-            lend(exchange, peer, call, if targets.include(peer) { own } else { Span::EMPTY }, offset == 0);
+        let own = fold.operand(exchange, world.rank, buffers.send.part(offset, piece));
+        if sends_ahead(exchange, fold, buffers.send.len() > piece) {
+            lend_ahead(exchange, call, |peer| for_peer(peer, buffers.send), offset, piece);
+        } else {
+            world.peers().for_each(|peer| lend(exchange, peer, call, for_peer(peer, own), offset == 0));
         }
+        let output = buffers.recv.part(offset, piece);
         fold_step(exchange, call, fold, own, output, offset == 0).await?;
         offset += piece;
         if offset >= buffers.send.len() {
@@ -51,7 +55,12 @@ pub async fn reduce_scatter<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>, fo
     let longest = (0..exchange.world.ranks).map(|rank| block(rank).len()).max().unwrap_or(0);
     let piece = exchange.plan.even_piece(longest, fold.size);
     for offset in (0..longest.max(1)).step_by(piece) {
-        let own = hand_out(exchange, call, fold, |rank| block(rank).part(offset, piece), offset == 0);
+        let own = if sends_ahead(exchange, fold, longest > piece) {
+            lend_ahead(exchange, call, block, offset, piece);
+            block(exchange.world.rank).part(offset, piece)
+        } else {
+            hand_out(exchange, call, fold, |rank| block(rank).part(offset, piece), offset == 0)
+        };
         fold_step(exchange, call, fold, own, recv.part(offset, piece), offset == 0).await?;
     }
     Ok(())
@@ -104,6 +113,35 @@ fn hand_out<'a>(
         lend(exchange, peer, call, operand, is_first);
     }
     fold.operand(exchange, exchange.world.rank, piece(exchange.world.rank))
+}
+
+/// Whether later pieces leave before their step. A piece that is scaled first has no place to wait in.
+#[inline]
+fn sends_ahead(exchange: &Exchange<'_>, fold: &Fold<'_>, has_several_pieces: bool) -> bool {
+    has_several_pieces && exchange.plan.pieces_ahead() > 0 && !fold.scales()
+}
+
+/// Tops up the pieces of each peer's `input` that are on their way, in the step that folds the piece at `offset`. They
+/// wait in the kernel's buffers, so a long link stays full at no cost in memory. Each has left by the end of its own
+/// step, before a fold in place overwrites it.
+fn lend_ahead<'a>(
+    exchange: &mut Exchange<'a>,
+    call: Call,
+    input: impl Fn(usize) -> Span<'a>,
+    offset: usize,
+    piece: usize,
+) {
+    let furthest = exchange.plan.pieces_ahead();
+    let nearest = if offset == 0 { 0 } else { furthest };
+    for peer in exchange.world.peers() {
+        for steps_ahead in nearest..=furthest {
+            let start = offset + steps_ahead * piece;
+            let data = input(peer).part(start, piece);
+            if start == 0 || !data.is_empty() {
+                exchange.start_send(peer, call, data, steps_ahead);
+            }
+        }
+    }
 }
 
 /// In a call's first step even an empty message is sent, to show the call to the peer.

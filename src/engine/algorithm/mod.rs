@@ -21,30 +21,64 @@ mod tests;
 mod windows;
 mod zero_copy;
 
-pub use pair::try_pair;
-
 use self::agreement::agree;
-use self::choice::Choice;
+use self::choice::{Algorithm, Choice, Circumstances, Direct, General};
 use self::direct::Targets;
 use self::fold::Fold;
-use super::endpoint::{Endpoint, Exchange};
+use super::endpoint::{Endpoint, Exchange, block_on};
 use crate::Result;
-use crate::operation::{Blocks, Pattern, Task};
+use crate::operation::{Blocks, Task};
+
+/// Runs a collective to its end, on an endpoint that is not cooperative.
+#[inline(always)]
+pub fn run(endpoint: &mut Endpoint, task: &Task<'_>) -> Result<()> {
+    /// Kept out of line, so that a pair's short calls do not pay for its stack frame.
+    #[inline(never)]
+    fn run_steps(endpoint: &mut Endpoint, task: &Task<'_>, choice: General) -> Result<()> {
+        block_on(general(endpoint, task, choice))
+    }
+
+    let trades_slots = task.world.ranks == 2 && endpoint.peers.trades_with(1 - task.world.rank);
+    match choose(endpoint, task, trades_slots) {
+        Choice::Pair(choice) => pair::run(endpoint, task, choice),
+        Choice::General(choice) => run_steps(endpoint, task, choice),
+    }
+}
+
+/// Runs a collective in steps, between which a cooperative endpoint lets its thread drive other ranks.
+pub async fn collective(endpoint: &mut Endpoint, task: &Task<'_>) -> Result<()> {
+    match choose(endpoint, task, false) {
+        Choice::Pair(_) => unreachable!("only a rank that trades slots takes a pair's short cuts"),
+        Choice::General(choice) => general(endpoint, task, choice).await,
+    }
+}
+
+#[inline(always)]
+fn choose(endpoint: &Endpoint, task: &Task<'_>, trades_slots: bool) -> Choice {
+    let circumstances = Circumstances {
+        plan: &endpoint.plan,
+        topology: &endpoint.schedules.topology,
+        trades_slots,
+        may_reach_neighbours: zero_copy::may_reach(endpoint, task.world),
+    };
+    choice::choose(&circumstances, task)
+}
 
 #[inline]
-pub async fn collective(endpoint: &mut Endpoint, task: &Task<'_>) -> Result<()> {
-    let may_skip_copies = zero_copy::is_worth_trying(endpoint, task);
+async fn general(endpoint: &mut Endpoint, task: &Task<'_>, choice: General) -> Result<()> {
     let exchange = &mut Exchange::new(endpoint);
-    if may_skip_copies && zero_copy::try_run(exchange, task).await? {
+    if let Some(method) = choice.zero_copy
+        && zero_copy::try_run(exchange, task, method, choice.algorithm).await?
+    {
         return Ok(());
     }
-    match choice::choose(exchange, task) {
-        Choice::Direct => straight(exchange, task).await?,
-        Choice::Broadcast => broadcast::run(exchange, task, None).await?,
-        Choice::Relay => relay::all_to_all(exchange, task).await?,
-        Choice::Scheduled(route) => {
+    match choice.algorithm {
+        Algorithm::Direct(algorithm) => straight(exchange, task, algorithm).await?,
+        Algorithm::Broadcast => broadcast::run(exchange, task, None).await?,
+        Algorithm::Relay => relay::all_to_all(exchange, task).await?,
+        Algorithm::Scheduled(route) => {
             if !pipeline::run(exchange, task, &Fold::if_any(task)?, route, None).await? {
-                straight(exchange, task).await?;
+                straight(exchange, task, choice::direct(task)).await?;
             }
         }
     }
@@ -54,26 +88,16 @@ pub async fn collective(endpoint: &mut Endpoint, task: &Task<'_>) -> Result<()> 
     exchange.check_nccl_order(task.call)
 }
 
-/// The algorithms that take no account of hosts.
 #[inline]
-async fn straight<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>) -> Result<()> {
-    match task.operation.describe().pattern {
-        Pattern::Agreement => agree(exchange, task.call).await,
-        Pattern::Reduction => reduction(exchange, task).await,
-        Pattern::Prefix => scan::scan(exchange, task).await,
-        Pattern::ScatteredReduction => direct::reduce_scatter(exchange, task, &Fold::new(task)?).await,
-        Pattern::Replication | Pattern::Movement | Pattern::PointToPoint => {
-            movement::direct(exchange, task, None).await
-        }
-    }
-}
-
-#[inline]
-async fn reduction<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>) -> Result<()> {
-    let (call, buffers, fold) = (task.call, Blocks { send: task.send, recv: task.recv }, &Fold::new(task)?);
+async fn straight<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>, algorithm: Direct) -> Result<()> {
+    let buffers = Blocks { send: task.send, recv: task.recv };
     let targets = if task.operation.describe().has_root() { Targets::Root(task.root) } else { Targets::All };
-    match exchange.plan.is_flat(buffers.send.len()) {
-        true => direct::flat(exchange, call, fold, buffers, targets).await,
-        false => direct::shares(exchange, call, fold, buffers, targets).await,
+    match algorithm {
+        Direct::Agreement => agree(exchange, task.call).await,
+        Direct::Flat => direct::flat(exchange, task.call, &Fold::new(task)?, buffers, targets).await,
+        Direct::Shares => direct::shares(exchange, task.call, &Fold::new(task)?, buffers, targets).await,
+        Direct::ReduceScatter => direct::reduce_scatter(exchange, task, &Fold::new(task)?).await,
+        Direct::Scan => scan::scan(exchange, task).await,
+        Direct::Movement => movement::direct(exchange, task, None).await,
     }
 }

@@ -2,14 +2,13 @@
 //!
 //! They send just what the general algorithms do, so the peer may be running those.
 
+use super::choice::Pair;
 use super::fold::Fold;
-use super::zero_copy;
 use crate::Result;
 use crate::engine::endpoint::{Cuts, Endpoint};
 use crate::memory::streaming;
 use crate::memory::{Span, SpanMut};
-use crate::operation::Operation::*;
-use crate::operation::{Reduction, Task};
+use crate::operation::Task;
 
 /// Short enough that a part is refilled while the processor still waits for the next. With less than a page,
 /// buffers that come from memory take up to 1.7 times as long.
@@ -17,19 +16,12 @@ const STRIDE: usize = 4096;
 /// The same for a streamed output, whose every part ends with a fence.
 const STREAMED_STRIDE: usize = 32 << 10;
 
-/// Runs `task` to its end if it is one of these, and otherwise leaves it untouched.
 #[inline(always)]
-pub fn try_pair(endpoint: &mut Endpoint, task: &Task<'_>) -> Option<Result<()>> {
-    if task.world.ranks != 2 || !endpoint.peers.trades_with(1 - task.world.rank) {
-        return None;
-    }
-    match (task.operation, &task.reduction) {
-        (_, Reduction::BuiltIn(crate::Op::Avg) | Reduction::PreMulSum(_)) => None,
-        (AllReduce, Reduction::BuiltIn(_)) if task.send.len() <= STRIDE => Some(reduce_at_once(endpoint, task)),
-        _ if zero_copy::is_worth_trying(endpoint, task) => None,
-        (AllReduce | ReduceScatter, _) => Some(reduce(endpoint, task)),
-        (AllGather | AllToAll | Barrier, _) if !task.call.is_on_nccl() => Some(shift(endpoint, task)),
-        _ => None,
+pub fn run(endpoint: &mut Endpoint, task: &Task<'_>, choice: Pair) -> Result<()> {
+    match choice {
+        Pair::ReduceAtOnce => reduce_at_once(endpoint, task),
+        Pair::Reduce => reduce(endpoint, task),
+        Pair::Shift => shift(endpoint, task),
     }
 }
 

@@ -9,27 +9,25 @@ use std::ops::Range;
 use scopeguard::ScopeGuard;
 
 use super::agreement::agree;
-use super::choice::{self, Choice};
+use super::choice::Algorithm;
 use super::fold::Fold;
 use super::neighbours::{self, Neighbours, all_gather};
 use super::{broadcast, movement, pipeline};
 use crate::engine::endpoint::sharing::{Access, Exposure};
 use crate::engine::endpoint::{Endpoint, Exchange};
 use crate::memory::{Gate, GateName, Span};
-use crate::operation::{Call, Extent, Pattern, Reduction, Side, Task, World};
+use crate::operation::{Call, Side, Task, World};
 use crate::os::random;
 use crate::{Result, Transport};
 
-/// Below this, one exchange through a link is quicker than two meetings.
-const LEAST_BYTES: usize = 16 << 10;
 /// Results are handed out while they are still in the first-level cache.
 const BLOCK: usize = 8 << 10;
 /// How much is done between looks at whether the communicator has failed.
 const STRETCH: usize = 256 << 10;
 
 /// What a rank does in its peers' memory.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Method {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
     /// Folds its share of every input, and writes it to every output.
     FoldAndPush,
     /// Folds its own block of every input.
@@ -48,41 +46,26 @@ impl Method {
     }
 }
 
-/// Whether a host's ranks compare locations before `task`. They all answer alike, if they make the same call.
+/// Whether a host's ranks have reason to compare their buffers' locations. They all answer alike.
 #[inline(always)]
-pub fn is_worth_trying(endpoint: &Endpoint, task: &Task) -> bool {
-    task.send.len().max(task.recv.len()) >= LEAST_BYTES && may_reach(endpoint, task)
-}
-
-fn may_reach(endpoint: &Endpoint, task: &Task) -> bool {
-    let (Endpoint { plan, sharing, schedules, .. }, world) = (endpoint, task.world);
+pub fn may_reach(endpoint: &Endpoint, world: World) -> bool {
+    let Endpoint { plan, sharing, schedules, .. } = endpoint;
     let may_be_threads = plan.is_local() && sharing.threads.get().is_none_or(Option::is_some);
-    let has_neighbours = || schedules.topology.neighbours(world.rank).len() > 1;
-    let is_possible = (may_be_threads || sharing.has_had_windows()) && has_neighbours();
-    // Each rank's factor is known to it alone.
-    let is_foldable = !matches!(task.reduction, Reduction::PreMulSum(_)) && task.call.unit().size <= block(world);
-    is_possible && method(task).is_some_and(|method| is_foldable || matches!(method, Method::Push | Method::Pull))
-}
-
-fn method(task: &Task) -> Option<Method> {
-    let description = task.operation.describe();
-    match description.pattern {
-        Pattern::Replication => Some(Method::Push),
-        _ if description.has_root() || description.send == Extent::Listed && description.recv == Extent::Listed => None,
-        Pattern::Reduction => Some(Method::FoldAndPush),
-        Pattern::ScatteredReduction => Some(Method::Fold),
-        Pattern::Movement => Some(Method::Pull),
-        _ => None,
-    }
+    (may_be_threads || sharing.has_had_windows()) && schedules.topology.neighbours(world.rank).len() > 1
 }
 
 /// The longest block, such that one of every rank's fits the scratch for operands.
-fn block(world: World) -> usize {
+pub fn block(world: World) -> usize {
     BLOCK.min((1 << 20) / world.ranks / 64 * 64)
 }
 
 /// Runs `task` if the buffers of this host's ranks can be reached, and says whether it did.
-pub async fn try_run<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>) -> Result<bool> {
+pub async fn try_run<'a>(
+    exchange: &mut Exchange<'a>,
+    task: &Task<'a>,
+    method: Method,
+    algorithm: Algorithm,
+) -> Result<bool> {
     let (sharing, control, is_local) = (exchange.sharing, exchange.control, exchange.plan.is_local());
     if is_local && sharing.threads.get().is_none() {
         let gate = meet_as_threads(exchange, task.call).await?;
@@ -90,7 +73,6 @@ pub async fn try_run<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>) -> Result
             return Ok(false);
         }
     }
-    let Some(method) = method(task) else { return Ok(false) };
     let mut send = task.send;
     if is_local && method == Method::Push {
         // The root's input then need not be shared, and all ranks have both buffers in one window.
@@ -101,7 +83,7 @@ pub async fn try_run<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>) -> Result
     }
     let exposure = sharing.expose(send, task.recv);
     let guard = scopeguard::guard((), |()| exposure.revoke(control.aborted("it panicked inside a call")));
-    let outcome = run_exposed(exchange, task, method, &exposure).await;
+    let outcome = run_exposed(exchange, task, method, algorithm, &exposure).await;
     ScopeGuard::into_inner(guard);
     outcome.inspect_err(|error| exposure.revoke(error.clone().or_of_rank(task.world.rank)))
 }
@@ -121,6 +103,7 @@ async fn run_exposed<'a>(
     exchange: &mut Exchange<'a>,
     task: &Task<'a>,
     method: Method,
+    algorithm: Algorithm,
     exposure: &Exposure<'_>,
 ) -> Result<bool> {
     let neighbours = &Neighbours::meet(exchange, task, exposure).await?;
@@ -129,7 +112,7 @@ async fn run_exposed<'a>(
     let is_local = exchange.plan.is_local();
     if is_local && method.is_possible(neighbours) {
         Work { exchange, task, neighbours }.run(method)?;
-    } else if is_local || !run_across_hosts(exchange, task, method, neighbours).await? {
+    } else if is_local || !run_across_hosts(exchange, task, method, algorithm, neighbours).await? {
         return Ok(false);
     }
     // A neighbour that has read this rank's output must not succeed if that was no longer in the shared pages.
@@ -148,18 +131,21 @@ async fn run_across_hosts<'a>(
     exchange: &mut Exchange<'a>,
     task: &Task<'a>,
     method: Method,
+    algorithm: Algorithm,
     neighbours: &Neighbours<'_>,
 ) -> Result<bool> {
-    match choice::choose(exchange, task) {
-        Choice::Scheduled(route) => pipeline::run(exchange, task, &Fold::if_any(task)?, route, Some(neighbours)).await,
-        Choice::Broadcast if neighbours.reach(Side::Recv) => {
+    match algorithm {
+        Algorithm::Scheduled(route) => {
+            pipeline::run(exchange, task, &Fold::if_any(task)?, route, Some(neighbours)).await
+        }
+        Algorithm::Broadcast if neighbours.reach(Side::Recv) => {
             broadcast::run(exchange, task, Some(neighbours)).await.map(|()| true)
         }
-        Choice::Direct if matches!(method, Method::Pull | Method::Swap) && method.is_possible(neighbours) => {
+        Algorithm::Direct(_) if matches!(method, Method::Pull | Method::Swap) && method.is_possible(neighbours) => {
             movement::direct(exchange, task, Some(neighbours)).await?;
             Work { exchange, task, neighbours }.run(method).map(|()| true)
         }
-        Choice::Broadcast | Choice::Direct | Choice::Relay => Ok(false),
+        Algorithm::Broadcast | Algorithm::Direct(_) | Algorithm::Relay => Ok(false),
     }
 }
 

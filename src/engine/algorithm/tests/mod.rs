@@ -1,5 +1,6 @@
 //! Runs every collective on pretended placements.
 
+mod choices;
 #[cfg(all(target_os = "linux", not(nccl_stub_portable)))]
 mod shared;
 
