@@ -7,7 +7,8 @@ use loom::thread;
 
 use super::*;
 
-const SLOTS: usize = 2;
+/// The fewest that a real link has.
+const SLOTS: usize = 4;
 const IN_SLOT: usize = INLINE + 1;
 
 #[derive(Default)]
@@ -69,6 +70,7 @@ impl Rank {
             let arrival = end.front()?;
             end.heed(&arrival);
             end.has_room().then_some(())?;
+            assert!(end.may_keep(arrival.slot));
             // SAFETY: as in `send`.
             unsafe {
                 assert_eq!((*arrival.body).call.count, expected);
@@ -95,13 +97,18 @@ impl Rank {
     }
 }
 
+/// With one slot for each side, the shortest traffic runs out of them.
 fn model(first: fn(&mut Rank), second: fn(&mut Rank)) {
+    model_with_slots(2, first, second);
+}
+
+fn model_with_slots(slots: usize, first: fn(&mut Rank), second: fn(&mut Rank)) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound.get_or_insert(2);
     model.check(move || {
         let pair = Arc::new(Pair::default());
         // SAFETY: the memory is fresh, each rank keeps it alive, and each side is taken once.
-        let rank = |side| Rank { end: unsafe { End::new(&pair.shared, side, SLOTS) }, pair: pair.clone(), side };
+        let rank = |side| Rank { end: unsafe { End::new(&pair.shared, side, slots) }, pair: pair.clone(), side };
         let (mut here, mut there) = (rank(0), rank(1));
         let thread = thread::spawn(move || second(&mut there));
         first(&mut here);
@@ -159,7 +166,8 @@ fn a_slot_that_is_sent_straight_back_is_never_in_use_on_both_sides() {
         rank.receive_and_send_back(10 + theirs, 20 + own);
         rank.receive(20 + theirs);
     };
-    model(trade, trade);
+    // A rank may keep a slot only while that leaves its peer one.
+    model_with_slots(SLOTS, trade, trade);
 }
 
 #[test]
