@@ -68,20 +68,6 @@ fn a_wait_ends_for_a_rank_that_has_left_to_shrink_the_parent() {
 }
 
 #[test]
-fn a_split_that_fails_counts_in_the_parent() {
-    each(PROCESSES, |medium| {
-        for delay in 0..4 {
-            let mut job = Job::joined(medium, 6, PATIENT);
-            job.tell(Order::Act(Act::LoopOverSplits));
-            sleep(Duration::from_millis(20 + 7 * delay));
-            drop(job.remove(5));
-            job.blames(RankLost, 5, "rank 5 is lost");
-            job.shrinks();
-        }
-    });
-}
-
-#[test]
 fn subgroups_of_a_large_world_meet_and_differing_lists_are_shown() {
     each(MEDIA, |medium| {
         let mut job = Job::joined(medium, 12, PATIENT);

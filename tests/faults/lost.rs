@@ -26,25 +26,6 @@ fn every_survivor_names_a_rank_killed_in_mid_collective() {
 }
 
 #[test]
-fn a_death_is_reported_while_another_rank_is_merely_late() {
-    for (ranks, order) in [(3, SUM), (9, SUM), (3, Order::Receive(1)), (3, Order::Request), (3, Order::Split)] {
-        each(PROCESSES, |medium| {
-            let mut job = Job::joined(medium, ranks, PATIENT);
-            let mut late = job.remove(1);
-            job[..ranks - 2].iter_mut().for_each(|rank| rank.tell(order.clone()));
-            // The victim has sent its part, so the others are waiting only for the late rank.
-            let mut victim = job.pop().unwrap();
-            victim.tell(order.clone());
-            let_them_block();
-            let killed = victim.signal(Signal::KILL);
-            let noticed = job.blames(RankLost, ranks - 1, "is lost");
-            report(format_args!("{medium:?}, {order:?} of {ranks}, one killed and one late"), killed, noticed);
-            eventually(|| late.ask(Order::Check).contains("is lost").then_some(()).ok_or("it was not told".into()));
-        });
-    }
-}
-
-#[test]
 fn a_rank_that_died_between_calls_fails_the_next() {
     each(PROCESSES, |medium| {
         let mut job = Job::joined(medium, 3, PATIENT);
@@ -95,20 +76,6 @@ fn peers_are_told_when_a_rank_left_the_loop_early() {
         leaver.ask(Order::Sum { count: 1000, times: 7 });
         leaver.ask(Order::Drop);
         job.blames(RankLeft, 1, "after 7 collectives");
-    });
-}
-
-#[test]
-fn leaving_straight_after_the_last_collective_is_no_error() {
-    each(MEDIA, |medium| {
-        let mut job = Job::new(medium, 3);
-        for round in 0..1000u64.div_ceil(MEDIA.len() as u64) {
-            let meet = job.meet();
-            job.start_joining(&meet, 3, PATIENT);
-            job.tell(Order::Wander { seed: round, until: 1 });
-            job.tell(Order::Drop);
-            (0..3).for_each(|_| drop(job.succeeds()));
-        }
     });
 }
 

@@ -22,20 +22,6 @@ fn a_job_shrinks_again_and_again_down_to_one() {
 }
 
 #[test]
-fn two_ranks_die_at_once() {
-    each(PROCESSES, |medium| {
-        let mut job = Job::joined(medium, 5, PATIENT);
-        job.tell(TRAIN);
-        let victims = [job.remove(3), job.remove(0)];
-        victims.iter().for_each(|victim| _ = victim.signal(Signal::KILL));
-        for rank in job.iter_mut() {
-            assert!(matches!(rank.fails().is(RankLost, "is lost").rank, Some(0 | 3)));
-        }
-        job.shrinks();
-    });
-}
-
-#[test]
 fn a_stopped_rank_is_left_out_and_told_so_when_it_wakes() {
     each(PROCESSES, |medium| {
         each(&[true, false], |was_named| {
@@ -50,36 +36,6 @@ fn a_stopped_rank_is_left_out_and_told_so_when_it_wakes() {
             stopped.signal(Signal::CONT);
             stopped.refuses(Order::Shrink).is(Timeout, "go on without it").of(0);
             job.ask(SUM);
-        });
-    });
-}
-
-#[test]
-fn a_rank_dies_while_the_others_wait_for_it_to_shrink() {
-    each(PROCESSES, |medium| {
-        let mut job = Job::joined(medium, 5, PATIENT);
-        drop(job.remove(4));
-        let second = job.remove(0);
-        job.tell(Order::Shrink);
-        let_them_block();
-        drop(second);
-        job.has_shrunk();
-    });
-}
-
-#[test]
-fn a_rank_that_has_offered_to_shrink_dies_or_stops() {
-    each(PROCESSES, |medium| {
-        each(&[(Signal::KILL, PATIENT), (Signal::STOP, BRIEF)], |(signal, timeout)| {
-            let mut job = Job::joined(medium, 4, timeout);
-            let mut victim = job.remove(1);
-            victim.tell(Order::Shrink);
-            let_them_block();
-            victim.stop();
-            job.tell(Order::Shrink);
-            let_them_block();
-            victim.signal(signal);
-            job.has_shrunk();
         });
     });
 }

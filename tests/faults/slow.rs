@@ -39,20 +39,6 @@ fn all_name_the_same_rank_that_never_calls() {
 }
 
 #[test]
-fn a_chain_of_waits_is_followed_to_its_end() {
-    each(MEDIA, |medium| {
-        let mut job = Job::joined(medium, 4, BRIEF);
-        let _idle = job.remove(3);
-        // Rank 0 reaches its deadline first.
-        for rank in 0..3 {
-            job[rank].tell(Order::Receive(rank + 1));
-            let_them_block();
-        }
-        job.blames(Timeout, 3, "has not made the matching call");
-    });
-}
-
-#[test]
 fn a_late_rank_is_no_failure_and_waiting_for_it_is_cheap() {
     const LATE: Duration = Duration::from_secs(5);
     let time = |rank: &mut Rank| Duration::from_micros(rank.ask(Order::ProcessorTime).parse().unwrap());

@@ -357,6 +357,15 @@ impl Kernel {
         Ok(read)
     }
 
+    pub fn peek(&mut self, fd: Fd) -> io::Result<u8> {
+        if let Some(&byte) = self.stream(fd).inbox.front() {
+            return Ok(byte);
+        }
+        // With nothing to take, a read only says why.
+        self.read(fd, &mut [], &mut [])?;
+        Err(ErrorKind::UnexpectedEof.into())
+    }
+
     pub fn set_keep_alive(&mut self, fd: Fd, keep_alive: KeepAlive) {
         self.stream(fd).keep_alive = Some(keep_alive);
         self.follow_probes(fd);

@@ -117,11 +117,7 @@ impl Stream for Socket {
     }
 
     fn peek(&self) -> io::Result<u8> {
-        system_call(|kernel| match kernel.stream(self.fd).inbox.front() {
-            Some(&byte) => Ok(byte),
-            // With nothing to take, a read only says why.
-            None => Err(kernel.read(self.fd, &mut [], &mut []).err().unwrap_or_else(closed)),
-        })
+        system_call(|kernel| kernel.peek(self.fd))
     }
 }
 

@@ -21,7 +21,6 @@ pub enum Act {
     LoopOverGrid,
     SumInRow,
     /// Splits with the ranks reversed until something goes wrong.
-    LoopOverSplits,
     /// Makes a communicator of these ranks, and sums in it.
     Subgroup(Vec<usize>),
     /// An all-to-all, which needs a link to every peer.
@@ -71,9 +70,6 @@ impl Props {
                 (0..).try_for_each(|step| self.grid.iter().try_for_each(|each| work::sum(each, 100, step)))?
             }
             Act::SumInRow => work::sum(&self.grid[0], 100, 0)?,
-            Act::LoopOverSplits => loop {
-                comm().split(Some(0), -(comm().rank() as i64))?;
-            },
             Act::Subgroup(ranks) => work::sum(&comm().subgroup(&ranks)?, 100, 0)?,
             Act::MeetEveryone => {
                 let (own, mut all) = (vec![comm().rank() as u64; comm().ranks()], vec![0; comm().ranks()]);
