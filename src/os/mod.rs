@@ -4,6 +4,7 @@
 //! a pretend system in its place.
 #![cfg_attr(nccl_stub_simulated, allow(dead_code, unused_imports, reason = "the pretend system replaces some of it"))]
 
+#[cfg_attr(nccl_stub_simulated, path = "simulated/ancestry.rs")]
 mod ancestry;
 mod descriptors;
 mod exclusive;

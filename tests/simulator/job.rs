@@ -42,6 +42,8 @@ pub struct Job {
     outside: OnceCell<Process>,
     /// How many faults and restarts are under way.
     busy: Cell<usize>,
+    /// The launcher is suspended with the job.
+    is_suspended: Cell<bool>,
     tells_all: bool,
 }
 
@@ -60,6 +62,7 @@ impl Job {
             faults_to_come: RefCell::new(scenario.faults.clone()),
             outside: OnceCell::new(),
             busy: Cell::new(0),
+            is_suspended: Cell::new(false),
             tells_all,
             scenario,
         })
@@ -164,7 +167,11 @@ impl Job {
         self.record(Event::Struck(kind));
         match kind {
             Kind::Pause { rank, length } => self.pause(&[rank], length),
-            Kind::Suspend => self.pause(&Vec::from_iter(0..self.scenario.ranks), 2 * self.scenario.timeout),
+            Kind::Suspend => {
+                self.is_suspended.set(true);
+                self.pause(&Vec::from_iter(0..self.scenario.ranks), 2 * self.scenario.timeout);
+                self.is_suspended.set(false);
+            }
             Kind::Outage { host, length } => {
                 hosts.clone().for_each(|other| simulated::set_link(machine(host), machine(other), false));
                 simulated::sleep(length);
@@ -234,6 +241,9 @@ impl Job {
         }
         let is_late = (self.scenario.schedule.seed >> (rank % 64)) & 1 == 1;
         simulated::sleep(if is_late { self.replacement_wait().mul_f32(1.4) } else { Duration::from_millis(10) });
+        while self.is_suspended.get() {
+            simulated::sleep(Duration::from_millis(100));
+        }
         self.record(Event::Restarted { rank });
         self.start(rank, self.new_process(rank));
     }

@@ -4,13 +4,16 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::ptr::null_mut;
 
 use nccl_stub::simulated::{self, Process};
 
 /// The library's working memory comes in blocks at least this long. Shorter ones are not counted.
 const LEAST_COUNTED: usize = 4096;
-/// A counted block starts with the number of its process, in a header of this length.
+/// A counted block starts with the number of its process and whether it is mapped, in a header of this length.
 const HEADER: usize = 128;
+/// The library touches little of a zeroed block this long, so that gets new pages and is not cleared by hand.
+const LEAST_MAPPED: usize = 256 << 10;
 const MOST_PROCESSES: usize = 256;
 const NO_PROCESS: usize = MOST_PROCESSES;
 
@@ -24,10 +27,13 @@ struct Counting;
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-/// Has the C library map each long block afresh. Otherwise it would clear, by hand, megabytes that nothing touches.
+/// Has the C library keep its memory from one seed to the next, since new pages cost more than most seeds do.
 pub fn prepare() {
-    // SAFETY: the call only changes a setting, and there is one thread.
-    unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, 256 << 10) };
+    // SAFETY: the calls only change settings, and there is one thread.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_MAX, 0);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 1 << 30);
+    }
 }
 
 pub fn reset() {
@@ -56,33 +62,42 @@ fn count(process: usize, bytes: isize) {
 }
 
 /// # Safety
-/// `allocate` is one of the system allocator's functions.
-unsafe fn allocate_with(layout: Layout, allocate: unsafe fn(&System, Layout) -> *mut u8) -> *mut u8 {
-    let process = if IS_PAUSED.get() { None } else { simulated::current_process() };
-    let process = process.map_or(NO_PROCESS, Process::index);
+/// `layout` is not empty.
+unsafe fn allocate(layout: Layout, is_zeroed: bool) -> *mut u8 {
+    let from_heap = if is_zeroed { System::alloc_zeroed } else { System::alloc };
     // SAFETY: the layouts are valid, and the header lies within the longer one.
     unsafe {
-        let Some(longer) = with_header(layout) else { return allocate(&System, layout) };
-        let header = allocate(&System, longer);
+        let Some(longer) = with_header(layout) else { return from_heap(&System, layout) };
+        let process = if IS_PAUSED.get() { None } else { simulated::current_process() };
+        let is_mapped = is_zeroed && process.is_some() && layout.size() >= LEAST_MAPPED;
+        let header = if is_mapped { map(longer.size()) } else { from_heap(&System, longer) };
         if header.is_null() {
             return header;
         }
+        let process = process.map_or(NO_PROCESS, Process::index);
         count(process, layout.size() as isize);
-        header.cast::<usize>().write(process);
+        header.cast::<(usize, bool)>().write((process, is_mapped));
         header.add(HEADER)
     }
 }
 
-// SAFETY: each block comes from the system's allocator, and goes back to it with the same layout.
+fn map(len: usize) -> *mut u8 {
+    let protection = libc::PROT_READ | libc::PROT_WRITE;
+    // SAFETY: the kernel chooses the address.
+    let start = unsafe { libc::mmap(null_mut(), len, protection, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0) };
+    if start == libc::MAP_FAILED { null_mut() } else { start.cast() }
+}
+
+// SAFETY: each block goes back to where it came from, with the same layout.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: it is the system's function.
-        unsafe { allocate_with(layout, System::alloc) }
+        // SAFETY: the caller's layout is not empty.
+        unsafe { allocate(layout, false) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: as above.
-        unsafe { allocate_with(layout, System::alloc_zeroed) }
+        unsafe { allocate(layout, true) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
@@ -90,8 +105,13 @@ unsafe impl GlobalAlloc for Counting {
         unsafe {
             let Some(longer) = with_header(layout) else { return System.dealloc(block, layout) };
             let header = block.sub(HEADER);
-            count(header.cast::<usize>().read(), -(layout.size() as isize));
-            System.dealloc(header, longer);
+            let (process, is_mapped) = header.cast::<(usize, bool)>().read();
+            count(process, -(layout.size() as isize));
+            if is_mapped {
+                libc::munmap(header.cast(), longer.size());
+            } else {
+                System.dealloc(header, longer);
+            }
         }
     }
 }

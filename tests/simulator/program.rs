@@ -130,7 +130,7 @@ pub fn generate(random: &mut Rng, ranks: usize) -> Vec<Step> {
     // traffic, which leave a link in its oddest states.
     let mut operations: Vec<_> = (0..random.usize(2..6)).map(|_| weighted(random, &OPERATIONS)).collect();
     operations.push(weighted(random, &OPERATIONS[..2]));
-    let most_bytes = weighted(random, &[(76, 256 << 10), (20, 6 << 20), (4, 40 << 20)]);
+    let most_bytes = weighted(random, &[(600, 32 << 10), (330, 256 << 10), (65, 6 << 20), (5, 40 << 20)]);
     let roots = [random.usize(..ranks), random.usize(..ranks)];
     let labels = if random.bool() { vec![String::new(), label(random, 'a'), label(random, 'b')] } else { Vec::new() };
     let has_children = random.u8(..3) == 0;

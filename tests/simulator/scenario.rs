@@ -61,7 +61,7 @@ impl Scenario {
     pub fn new(seed: u64) -> Self {
         let random = &mut Rng::with_seed(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15));
         // Up to 8 ranks are fully connected, and the algorithms change at 3, 8 and 16.
-        let sizes = weighted(random, &[(560, 2..=4), (260, 5..=8), (150, 9..=12), (26, 13..=20), (4, 21..=64)]);
+        let sizes = weighted(random, &[(730, 2..=4), (170, 5..=8), (90, 9..=12), (9, 13..=20), (1, 21..=64)]);
         let ranks = random.usize(sizes);
         let joining = weighted(random, &[(1, Joining::Threads), (2, Joining::Id), (5, Joining::Launcher)]);
         let host_count =
@@ -83,7 +83,7 @@ impl Scenario {
             placement,
             forces_tcp: joining != Joining::Threads && random.u8(..6) == 0,
             // A key exchange takes longer than the rest of a connection's life, so most seeds have none.
-            encrypt: weighted(random, &[(12, Some(false)), (3, None), (1, Some(true))]),
+            encrypt: weighted(random, &[(36, Some(false)), (3, None), (1, Some(true))]),
             pack: random.u8(..4) != 0,
             timeout: Duration::from_secs(timeout),
             host_timeout: Duration::from_secs(host_timeout),

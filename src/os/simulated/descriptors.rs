@@ -117,7 +117,9 @@ impl Kernel {
     }
 
     pub fn is_armed(&self, fd: Fd, is_writing: bool) -> bool {
-        self.descriptors.table[fd].armed & direction(is_writing) != 0
+        // A killed process that is being wound up must find that its sockets have ended.
+        let descriptor = &self.descriptors.table[fd];
+        descriptor.is_open && descriptor.armed & direction(is_writing) != 0
     }
 
     /// Whether `queue` has events. If not, its next one wakes the running thread.

@@ -72,6 +72,8 @@ pub struct Registry<I> {
     roster: Vec<Option<Applicant<I>>>,
     first_rank: usize,
     hosted_by: Option<usize>,
+    /// Whether the rank that runs it has stopped joining.
+    has_host_given_up: bool,
     is_readmission: bool,
     arrivals: usize,
     has_duplicate: bool,
@@ -92,6 +94,7 @@ impl<I: Clone> Registry<I> {
             roster: Vec::new(),
             first_rank: 0,
             hosted_by: None,
+            has_host_given_up: false,
             is_readmission: false,
             arrivals: 0,
             has_duplicate: false,
@@ -158,6 +161,7 @@ impl<I: Clone> Registry<I> {
 
     /// The rank that runs the rendezvous is no longer joining.
     pub fn give_up(&mut self, now: Instant) {
+        self.has_host_given_up = true;
         self.fail(now, Error::of_rank(ErrorKind::Aborted, self.hosted_by.unwrap_or(0), "gave up joining"));
     }
 
@@ -200,7 +204,8 @@ impl<I: Clone> Registry<I> {
                 let told = self.callers.iter().filter(|(_, caller)| matches!(caller, Caller::Attached(_)));
                 self.orders.extend(told.map(|(&id, _)| Order::HangUp(id)));
                 self.callers.retain(|_, caller| !matches!(caller, Caller::Attached(_)));
-                now >= since + self.linger(&error, had_roster).min(self.terms.timeout) && !self.awaits_visitors(now)
+                let has_lingered = now >= since + self.linger(&error, had_roster).min(self.terms.timeout);
+                has_lingered && !self.awaits_host() && !self.awaits_visitors(now)
             }
         }
     }
@@ -321,6 +326,12 @@ impl<I: Clone> Registry<I> {
             }
         }
         self.send(id, ServerMessage::CallAgain);
+    }
+
+    /// Whether the rank that runs the rendezvous has yet to call it. It would call a closed one until its deadline.
+    fn awaits_host(&self) -> bool {
+        let has_host = !self.terms.is_for_id && self.terms.process.is_some();
+        has_host && self.hosted_by.is_none() && !self.has_host_given_up
     }
 
     /// Once the join has ended: whether a rank is still expected to call for the outcome.

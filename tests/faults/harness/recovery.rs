@@ -20,7 +20,6 @@ pub enum Act {
     /// Sums in the row, and then in the column, until something goes wrong.
     LoopOverGrid,
     SumInRow,
-    /// Splits with the ranks reversed until something goes wrong.
     /// Makes a communicator of these ranks, and sums in it.
     Subgroup(Vec<usize>),
     /// An all-to-all, which needs a link to every peer.
