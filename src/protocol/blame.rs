@@ -114,10 +114,9 @@ impl Evidence<'_> {
         let knowledge = self.knowledge();
         let is_outside = |&rank: &usize| self.number != UNNUMBERED && knowledge.status(rank).entered < self.number;
         let outside = knowledge.present().iter().filter(is_outside);
-        let ends: Vec<_> = outside
-            .chain(self.awaited.and(Some(knowledge.world.rank)))
-            .map(|rank| self.follow(knowledge.lineage.members[rank]))
-            .collect();
+        let own_chain =
+            if self.is_beside_collective() { self.awaited } else { self.awaited.and(Some(knowledge.world.rank)) };
+        let ends: Vec<_> = outside.chain(own_chain).map(|rank| self.follow(knowledge.lineage.members[rank])).collect();
         // Where a rank still moves, ranks that look deadlocked may only have been caught between two messages.
         let moving = ends.iter().find(|end| matches!(end, End::Moving(_))).cloned();
         match ends.into_iter().min() {
@@ -137,9 +136,15 @@ impl Evidence<'_> {
         self.family.census.whereabouts(original)
     }
 
+    /// Whether this call is a send or a receive, while another thread of this rank waits in a collective. A chain that
+    /// comes back to this rank is then held up by that collective, and not by this call.
+    fn is_beside_collective(&self) -> bool {
+        self.number == UNNUMBERED && self.whereabouts(self.own()).wait.is_some_and(|wait| wait.number != UNNUMBERED)
+    }
+
     /// The rank that `original` waits for. This rank's other threads may have moved on, but this call has not.
     fn next(&self, original: usize) -> Option<usize> {
-        if original == self.own() {
+        if original == self.own() && !self.is_beside_collective() {
             return self.awaited.map(|rank| self.knowledge().lineage.members[rank]);
         }
         self.whereabouts(original).wait.map(|wait| wait.awaited)
