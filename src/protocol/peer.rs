@@ -124,20 +124,21 @@ impl From<&io::Error> for Ending {
 }
 
 impl Ending {
-    /// The failure when the connection of `rank` to `peer` has ended so. Both ends word it alike.
+    /// The failure when the connection of `rank` to `peer` has ended so, and `peer` has not been heard from since. Only
+    /// `rank` is known to be alive, so the error is about `peer`.
     pub(super) fn between(&self, rank: usize, peer: usize) -> Error {
-        self.describe(rank, peer, "")
+        self.describe(rank, peer, "", peer)
     }
 
-    /// The same, for when both are known to be alive.
+    /// The same, for when both are known to be alive. Both ends word it alike.
     pub(super) fn between_live_ranks(&self, rank: usize, peer: usize) -> Error {
-        self.describe(rank, peer, ", though both are alive")
+        self.describe(rank, peer, ", though both are alive", rank.max(peer))
     }
 
-    fn describe(&self, rank: usize, peer: usize, alive: &str) -> Error {
+    fn describe(&self, rank: usize, peer: usize, alive: &str, blamed: usize) -> Error {
         let high = rank.max(peer);
         let connection = format!("the connection between rank {} and rank {high}", rank.min(peer));
-        let lost = |what: String| Error::new(ErrorKind::RankLost, format_args!("{connection} {what}")).blaming(high);
+        let lost = |what: String| Error::new(ErrorKind::RankLost, format_args!("{connection} {what}")).blaming(blamed);
         match self {
             Self::Closed => lost(format!("was closed{alive}")),
             Self::Reset => lost(format!("was reset{alive}")),

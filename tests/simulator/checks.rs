@@ -55,7 +55,13 @@ pub fn check(scenario: &Scenario, history: &History) -> Result<(), String> {
                 damage.withdrawn.insert(*rank);
                 damage.leaving.insert(*rank);
             }
-            Event::Ended { rank, .. } => _ = damage.lost.insert(*rank),
+            Event::Ended { rank, .. } => {
+                damage.lost.insert(*rank);
+                // Its goodbye may have been lost with its connection.
+                if damage.reset.contains(rank) && scenario.hosts.len() > 1 {
+                    damage.silent.insert(*rank);
+                }
+            }
             Event::Recovered { members, .. } => {
                 damage.progressed_at = *time;
                 let is_healthy = |rank: &usize| !damage.lost.contains(rank) && !damage.leaving.contains(rank);

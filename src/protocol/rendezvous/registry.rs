@@ -377,3 +377,45 @@ impl<I: Clone> Registry<I> {
         Some(Error::of_rank(ErrorKind::Timeout, first, format_args!("{predicate} (timed out after {timeout:?})")))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[expect(clippy::disallowed_methods, reason = "an instant can only come from the clock")]
+    fn a_failed_rendezvous_stays_open_until_the_rank_that_runs_it_has_been_told() {
+        let now = Instant::now();
+        let terms = Terms {
+            timeout: Duration::from_secs(60),
+            process: Some(0),
+            is_for_id: false,
+            requires_encryption: false,
+            rank_variable: None,
+            room: 10,
+        };
+        let mut registry = Registry::new(now, terms);
+        let come = |registry: &mut Registry<()>, rank: usize| {
+            let applicant = Applicant {
+                rank,
+                ranks: 2,
+                nonce: [rank as u8; _],
+                process: rank as u64,
+                is_survivor: false,
+                always_encrypts: false,
+                fingerprint: Default::default(),
+                info: (),
+            };
+            registry.handle_connected(rank as CallerId);
+            registry.handle_message(now, rank as CallerId, ClientMessage::Join(applicant));
+        };
+        come(&mut registry, 1);
+        registry.handle_hang_up(now, 1);
+        assert!(!registry.poll(now));
+
+        come(&mut registry, 0);
+        assert!(registry.poll(now));
+        let is_news = |order| matches!(order, Order::Send { to, message: ServerMessage::Failed(_) } if to == [0]);
+        assert!(std::iter::from_fn(|| registry.poll_order()).any(is_news));
+    }
+}
