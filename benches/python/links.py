@@ -109,10 +109,12 @@ def distance(comm: nccl_stub.Communicator) -> Iterator[tuple[str, str]]:
             sending.result()
 
     yield "32 MiB: speed over one plain connection's", speed_up(comm, swap, summing(comm, 32 * MIB), 5)
-    for name, form in (("A join", lambda: nccl_stub.Communicator.from_env()), ("A split", lambda: comm.split(0))):
+    for name in ("A join", "A split"):
         comm.barrier()
         began = time.perf_counter()
-        with form() as formed:
+        formed = nccl_stub.Communicator.from_env() if name == "A join" else comm.split(0)
+        assert formed is not None
+        with formed:
             formed.barrier()
             yield f"{name} and a barrier: round trips", f"{(time.perf_counter() - began) / 0.05:.1f}"
 

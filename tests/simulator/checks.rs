@@ -118,6 +118,10 @@ impl Damage {
         if failure.activity == Activity::StrayCall {
             return Ok(());
         }
+        // One of them may have finished the program before the death, and left.
+        if failure.activity == Activity::BystandersCall && failure.error.kind() != ErrorKind::RankLeft {
+            return Err("a child whose members are alive could not finish its work".into());
+        }
         if !self.explains(failure) {
             return Err("a healthy rank was blamed".into());
         }

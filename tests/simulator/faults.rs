@@ -60,7 +60,7 @@ pub enum Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Moment {
     Join,
-    /// The start of this step of the program, in its first run.
+    /// The start of this step of the program, in its first run. The closing barrier is the last step.
     Step(usize),
     /// The start of its first recovery.
     Recovery,
@@ -93,7 +93,7 @@ pub fn generate(random: &mut Rng, scenario: &Scenario) -> Vec<Fault> {
             continue;
         }
         let has_harm = faults.iter().any(|fault| !fault.kind.is_harmless());
-        let step = Moment::Step(random.usize(..scenario.program.len()));
+        let step = Moment::Step(random.usize(..=scenario.program.len()));
         let moment =
             weighted(random, &[(1, Moment::Join), (6, step), (if has_harm { 12 } else { 0 }, Moment::Recovery)]);
         let rank = match kind {

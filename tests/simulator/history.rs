@@ -14,6 +14,8 @@ pub enum Activity {
     Call,
     /// A call on a communicator that has failed before.
     StrayCall,
+    /// A call on a child that does not hold the rank that has died.
+    BystandersCall,
     Recovery,
 }
 

@@ -124,6 +124,7 @@ impl Rank {
     fn work(&mut self) -> Result<(), Recorded> {
         let mut needs_resuming = self.whole().comm.is_replacement();
         let mut tries = 0;
+        let mut bystanders = self.form_bystanders()?;
         for _ in 0..MOST_RECOVERIES {
             let resumed = if needs_resuming { self.resume() } else { Ok(()) };
             let is_short = self.whole().members.len() < self.job.scenario.ranks;
@@ -138,10 +139,24 @@ impl Rank {
             if self.job.is_over() {
                 return Err(Recorded);
             }
+            if let Some(Group { comm, members }) = bystanders.take() {
+                _ = self.attempt(Activity::BystandersCall, &members, || comm.all_reduce_value(1u32, Op::Sum));
+            }
             self.recover()?;
             needs_resuming = true;
         }
         panic!("rank {} has recovered {MOST_RECOVERIES} times", self.rank)
+    }
+
+    /// All have formed the child before any can begin the program, in which the fault strikes.
+    fn form_bystanders(&self) -> Result<Option<Group>, Recorded> {
+        let Some(bystanders) = &self.job.scenario.bystanders else { return Ok(None) };
+        let Group { comm, members } = self.whole();
+        let subgroup = || bystanders.contains(&self.rank).then(|| comm.subgroup(bystanders)).transpose();
+        let child = self.attempt(Activity::Call, members, subgroup)?;
+        // If this fails, so does the program's first call.
+        _ = self.attempt(Activity::Call, members, || comm.barrier());
+        Ok(child.map(|comm| Group { comm: Rc::new(comm), members: bystanders.clone() }))
     }
 
     fn recover(&mut self) -> Result<(), Recorded> {
@@ -162,6 +177,11 @@ impl Rank {
 
     /// The first call after a recovery.
     fn resume(&mut self) -> Result<(), Recorded> {
+        if let Some((slow, by)) = self.job.scenario.slow_to_resume
+            && slow == self.rank
+        {
+            simulated::sleep(by);
+        }
         let Group { comm, members } = self.whole();
         let generation = self.attempt(Activity::Call, members, || comm.all_reduce_value(self.generation, Op::Max))?;
         self.job.record(Event::Resumed { rank: self.rank, generation, members: members.clone() });
@@ -199,6 +219,7 @@ impl Rank {
             job.record(Event::Progressed { rank: self.rank });
             self.check_memory();
         }
+        job.reach(self.rank, Moment::Step(job.scenario.program.len()));
         // Ranks that end together leave no doubt about who should have finished.
         let Group { comm, members } = self.whole();
         self.attempt(Activity::Call, members, || comm.barrier())

@@ -6,8 +6,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use nccl_stub::simulated::{Host, Schedule};
 
-use crate::faults::{self, Fault};
-use crate::program::{self, Step};
+use crate::faults::{self, Fault, Kind, Moment};
+use crate::program::{self, Action, Step};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Joining {
@@ -41,6 +41,10 @@ pub struct Scenario {
     pub recovery: Recovery,
     /// Whether a rank still holds its old communicators after a recovery, and makes a stray call on one.
     pub keeps_old: bool,
+    /// A rank that takes this long to make its first call after a recovery.
+    pub slow_to_resume: Option<(usize, Duration)>,
+    /// The members of a child that leaves out the rank that will die. They make a call on it before they recover.
+    pub bystanders: Option<Vec<usize>>,
     pub program: Vec<Step>,
     pub faults: Vec<Fault>,
 }
@@ -93,11 +97,26 @@ impl Scenario {
                 Recovery::Shrink
             },
             keeps_old: random.bool(),
+            slow_to_resume: (random.u8(..4) == 0).then(|| (random.usize(..ranks), Duration::from_millis(700))),
+            bystanders: None,
             program: program::generate(random, ranks),
             faults: Vec::new(),
         };
         scenario.faults = faults::generate(random, &scenario);
+        scenario.bystanders = if random.bool() { scenario.possible_bystanders() } else { None };
         scenario
+    }
+
+    /// A call that waits in another child would hold them up, and a second fault could strike one of them.
+    fn possible_bystanders(&self) -> Option<Vec<usize>> {
+        let [Fault { kind: Kind::Kill { rank: victim }, moment: Moment::Step(_), .. }] = self.faults[..] else {
+            return None;
+        };
+        let has_children = self.program.iter().any(|step| !matches!(step.action, Action::Call(_)));
+        if has_children || self.recovery != Recovery::Shrink {
+            return None;
+        }
+        Some((0..self.ranks).filter(|&rank| rank != victim).collect())
     }
 
     /// The ranks on `host`.
@@ -143,6 +162,7 @@ impl fmt::Display for Scenario {
         writeln!(f, "encrypt {:?}, pack {}", self.encrypt, self.pack)?;
         writeln!(f, "timeout {:?}, host timeout {:?}", self.timeout, self.host_timeout)?;
         writeln!(f, "recovery by {:?}, old communicators are kept: {}", self.recovery, self.keeps_old)?;
+        writeln!(f, "slow to resume: {:?}, bystanders: {:?}", self.slow_to_resume, self.bystanders)?;
         self.hosts.iter().try_for_each(|host| writeln!(f, "{host:?}"))?;
         self.program.iter().enumerate().try_for_each(|(index, step)| writeln!(f, "step {index}: {step:?}"))?;
         self.faults.iter().try_for_each(|fault| writeln!(f, "{fault:?}"))
