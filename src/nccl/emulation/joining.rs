@@ -12,7 +12,7 @@ use super::management::Management;
 use super::outcome::{DONE, Failure, Outcome};
 use super::{group, handles, management};
 use crate::comm::device::{Device, Lineage, Parent};
-use crate::config::Settings;
+use crate::config::{Encryption, Settings};
 use crate::cuda::Locator;
 use crate::engine::{Engine, UniqueId};
 use crate::nccl::abi::{CommConfig, NcclId, RawComm, SHRINK_ABORT, SPLIT_NO_COLOR};
@@ -54,7 +54,9 @@ pub(super) fn settings() -> Outcome<Settings> {
             Config::new().resolve()?
         }
     };
-    settings.encrypt |= REQUIRES_ENCRYPTION.load(Ordering::Relaxed);
+    if REQUIRES_ENCRYPTION.load(Ordering::Relaxed) {
+        settings.encryption = Encryption::Always;
+    }
     // A process that has not loaded CUDA is not made to, unless it requires NCCL.
     if settings.device.is_none() && (settings.backend == Backend::Nccl || Locator::new().has_driver()) {
         settings.device = Some(cuda::current_device().unwrap_or(0));
