@@ -260,7 +260,8 @@ impl Rank {
             return;
         }
         let ranks_here = if self.job.scenario.joining == Joining::Threads { self.job.scenario.ranks } else { 1 };
-        let communicators = if ranks_here == 1 { self.groups.len() } else { 4 * ranks_here };
+        let held = self.groups.len() + usize::from(self.job.scenario.bystanders.is_some());
+        let communicators = if ranks_here == 1 { held } else { 4 * ranks_here };
         let bound = MEMORY_BOUND * communicators;
         let mapped = self.process.mapped_bytes();
         assert!(mapped <= bound, "rank {} maps {mapped} bytes of shared memory", self.rank);
