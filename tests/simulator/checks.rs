@@ -2,7 +2,7 @@
 //!
 //! Wrong results, the memory bound and hangs are caught as the job runs.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use nccl_stub::ErrorKind;
@@ -35,6 +35,10 @@ struct Damage {
     leaving: BTreeSet<usize>,
     /// When a rank last finished anything.
     progressed_at: Duration,
+    /// When the first call failed.
+    first_failure: Option<Duration>,
+    /// The list with which each rank has last recovered.
+    recovered: BTreeMap<usize, Vec<usize>>,
 }
 
 pub fn check(scenario: &Scenario, history: &History) -> Result<(), String> {
@@ -45,6 +49,7 @@ pub fn check(scenario: &Scenario, history: &History) -> Result<(), String> {
             Event::Failed(failure) => {
                 let verdict = damage.judge(scenario, history, *time, failure);
                 verdict.map_err(|why| format!("{why}: rank {} got {:?}", failure.rank, failure.error))?;
+                damage.first_failure.get_or_insert(*time);
                 // A rank that cannot join or recover exits, and is then missed like any other.
                 if matches!(failure.activity, Activity::Join | Activity::Recovery) {
                     damage.lost.insert(failure.rank);
@@ -62,7 +67,8 @@ pub fn check(scenario: &Scenario, history: &History) -> Result<(), String> {
                     damage.silent.insert(*rank);
                 }
             }
-            Event::Recovered { members, .. } => {
+            Event::Recovered { rank, members, .. } => {
+                damage.recovered.insert(*rank, members.clone());
                 damage.progressed_at = *time;
                 let is_healthy = |rank: &usize| !damage.lost.contains(rank) && !damage.leaving.contains(rank);
                 if let Some(rank) = (0..scenario.ranks).filter(is_healthy).find(|rank| !members.contains(rank)) {
@@ -122,6 +128,9 @@ impl Damage {
         if failure.activity == Activity::BystandersCall && failure.error.kind() != ErrorKind::RankLeft {
             return Err("a child whose members are alive could not finish its work".into());
         }
+        if failure.activity == Activity::Call && self.has_left_faults_behind(scenario, failure.rank) {
+            return Err("a call failed after a shrink, with no new fault".into());
+        }
         if !self.explains(failure) {
             return Err("a healthy rank was blamed".into());
         }
@@ -135,6 +144,16 @@ impl Damage {
             Activity::Call => self.check_delay(scenario, time, failure),
             _ => Ok(()),
         }
+    }
+
+    /// Whether `rank` has shrunk to healthy members, and every fault came before the failure that it shrank for.
+    fn has_left_faults_behind(&self, scenario: &Scenario, rank: usize) -> bool {
+        let (Some(members), Some(first_failure)) = (self.recovered.get(&rank), self.first_failure) else {
+            return false;
+        };
+        scenario.recovery == Recovery::Shrink
+            && self.faults.iter().all(|&(struck, _)| struck < first_failure)
+            && members.iter().all(|member| !self.lost.contains(member) && !self.leaving.contains(member))
     }
 
     /// Whether what the error says of a rank is true.

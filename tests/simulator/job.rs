@@ -28,6 +28,8 @@ pub struct Slot {
     pub must_idle: bool,
     /// The whole job's communicator, for another thread to abort.
     pub comm: std::rc::Weak<Communicator>,
+    /// The threads that have been started to do so.
+    pub aborters: Vec<simulated::JoinHandle<()>>,
 }
 
 pub struct Job {
@@ -190,7 +192,9 @@ impl Job {
             Kind::Idle { rank } => self.slots.borrow_mut()[rank].must_idle = true,
             Kind::Abort { rank } => {
                 let comm = self.slots.borrow()[rank].comm.clone();
-                self.process(rank).spawn(move || comm.upgrade().inspect(|comm| comm.abort("it was told to")).is_some());
+                let abort = move || comm.upgrade().into_iter().for_each(|comm| comm.abort("it was told to"));
+                let thread = self.process(rank).spawn(abort);
+                self.slots.borrow_mut()[rank].aborters.push(thread);
             }
             Kind::Reset { first, second } => {
                 _ = simulated::reset_connections(self.process(first), self.process(second))

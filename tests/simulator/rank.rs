@@ -54,6 +54,9 @@ impl Rank {
         if !exits_at_once {
             self.groups.clear();
             self.old_groups.clear();
+            // One of them may hold the communicator still.
+            let aborters = std::mem::take(&mut self.job.slots.borrow_mut()[self.rank].aborters);
+            aborters.into_iter().for_each(|thread| thread.join().unwrap());
         }
         if self.job.is_over() {
             return;
