@@ -1,7 +1,6 @@
 //! One rank of a CPU communicator: how it joins, runs tasks and leaves.
 
 use std::collections::BTreeMap;
-use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -12,7 +11,7 @@ use super::algorithm;
 use super::bootstrap::{self, Connected, Network, Origin, PeerInfo, Rendezvous, UniqueId};
 use super::control::Control;
 use super::endpoint::sharing::Sharing;
-use super::endpoint::{self, Bystanders, Caller, Endpoint, Pipes, Supply, block_on, drive_together};
+use super::endpoint::{self, Bystanders, Caller, Endpoint, Pipes, Supply, block_on};
 use super::hosts::Hosts;
 use super::vigil::Vigil;
 use crate::config::Settings;
@@ -277,24 +276,12 @@ impl Engine {
         operation::sends_to_self(tasks).map(drop)
     }
 
-    /// Like [`run_group`](Self::run_group), on several communicators (each listed once) or several ranks of one.
-    pub fn run_together(groups: &mut [(&Self, &[Task<'_>])]) -> Result<()> {
-        if let [(engine, tasks)] = groups {
-            return engine.run_group(tasks, None);
-        }
-        groups.iter().try_for_each(|(engine, tasks)| engine.admit_group(tasks))?;
-        // Threads take endpoints in one order, so that two groups cannot each hold what the other needs.
-        groups.sort_by_key(|(engine, _)| std::ptr::from_ref(*engine));
-        let mut operations: Vec<Pin<Box<dyn Future<Output = _>>>> = Vec::new();
-        for (engine, tasks) in groups {
-            operations.push(Box::pin(engine.group(
-                engine.take_turn_for(tasks, true)?,
-                tasks,
-                Caller::Cooperative,
-                None,
-            )));
-        }
-        drive_together(operations)
+    /// Drives several ranks on one thread.
+    #[cfg(test)]
+    pub(super) fn run_together(groups: &mut [(&Self, &[Task<'_>])]) -> Result<()> {
+        let operations =
+            groups.iter().map(|(engine, tasks)| Box::pin(engine.advance(tasks, Caller::Cooperative, None)) as _);
+        endpoint::drive_together(operations.collect())
     }
 
     /// A panic in another of a group's communicators drops this unfinished, which fails this one too.

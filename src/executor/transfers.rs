@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use super::Executor;
 use super::card::{Loan, Loans};
 use super::conveyor::{Cargo, Conveyor, Room};
-use super::stream_wait::await_stream;
+use super::stream_wait::{await_host_copy, await_stream};
 use crate::Result;
 use crate::cuda::{self, Context};
 use crate::engine::{Caller, Engine, Form, Supply};
@@ -83,7 +83,7 @@ impl Executor {
         let _entered = Context::of_stream(carrier.stream, carrier.device_buffer(), None)?.enter()?;
         // SAFETY: the stream is idle, and the copy is waited for here.
         unsafe { cuda::copy_with_host(recv.recv, send.send, carrier.stream) }?;
-        finish(carrier)
+        cuda::finish(carrier.stream, carrier.device_buffer(), &|waited| await_host_copy(&self.engine.control, waited))
     }
 }
 

@@ -4,8 +4,8 @@ use std::sync::{Arc, Barrier, Mutex};
 use std::time::Duration;
 use std::{env, thread};
 
-use nccl_stub::cudarc::driver::{CudaSlice, CudaStream};
-use nccl_stub::{Communicator, Config, ErrorKind, Op};
+use nccl_stub::cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
+use nccl_stub::{Communicator, Config, DataType, ErrorKind, Op, RawBufferMut};
 use rustix::process::Signal;
 use tracing::field::Field;
 use tracing::{Event, Metadata, Subscriber, span};
@@ -281,16 +281,60 @@ fn threads_may_mix_host_and_device_buffers_and_fail_cleanly(rig: Rig) {
         }
         comm.barrier().unwrap();
         if comm.rank() > 0 {
-            thread::sleep(Duration::from_millis(300));
-            return comm.abort("enough");
+            return assert!(comm.barrier().is_err());
         }
         let input = stream.clone_htod(&on_host).unwrap();
-        assert_eq!(comm.all_reduce(&input, &mut data, Op::Sum).unwrap_err().kind(), ErrorKind::Aborted);
+        assert_eq!(comm.all_reduce(&input, &mut data, Op::Sum).unwrap_err().kind(), ErrorKind::Mismatch);
         assert_all(&stream, &data, u32::MAX);
         assert_all(&stream, &input, 3);
     });
 }
 on_rigs!(threads_may_mix_host_and_device_buffers_and_fail_cleanly on one GPU);
+
+/// Random bytes are often NaN, infinite or subnormal. With 2 ranks, the first 65,536 are every pair of bytes, and 32 ranks
+/// fill the kernel's stack.
+fn the_kernel_gives_the_bits_of_the_cpu(rig: Rig) {
+    if place().is_none() {
+        return rig.run(1, &[]);
+    }
+    for (ranks, len) in [(2, 1 << 17), (23, 264), (32, 264)] {
+        threads(rig, ranks, |comm, stream| {
+            let mut input = vec![0; len];
+            fastrand::Rng::with_seed(comm.rank() as u64).fill(&mut input);
+            if ranks == 2 {
+                (0..=u16::MAX).for_each(|pair| input[usize::from(pair)] = pair.to_le_bytes()[comm.rank()]);
+            }
+            for &data_type in DataType::ALL {
+                let ops = if ranks == 2 { Op::ALL } else { &[Op::Sum] };
+                let is_bitwise = |op| matches!(op, Op::BitAnd | Op::BitOr | Op::BitXor);
+                for &op in ops.iter().filter(|&&op| !(data_type.is_float() && is_bitwise(op))) {
+                    assert_alike(&comm, &stream, &input, data_type, |data| comm.all_reduce_in_place(data, op));
+                }
+                assert_alike(&comm, &stream, &input, data_type, |data| comm.scan_in_place(data, Op::Sum));
+            }
+        });
+    }
+}
+on_rigs!(the_kernel_gives_the_bits_of_the_cpu on one GPU);
+
+/// Makes `call` on `input` in host memory, and on the device at an address that is not aligned.
+fn assert_alike(
+    comm: &Communicator,
+    stream: &Arc<CudaStream>,
+    input: &[u8],
+    data_type: DataType,
+    call: impl Fn(&mut RawBufferMut<'_>) -> nccl_stub::Result<()>,
+) {
+    let mut on_host = input.to_vec();
+    call(&mut RawBufferMut::new(data_type, &mut on_host).unwrap()).unwrap();
+    let shift = comm.rank() % 3 * data_type.size();
+    let padded = stream.clone_htod(&[&[7; 16][..shift], input, &[7; 16]].concat()).unwrap();
+    let address = padded.device_ptr(stream).0 + shift as u64;
+    // SAFETY: the bytes are within the buffer, which is used and freed on this one stream.
+    let on_device = unsafe { RawBufferMut::device(data_type, address, input.len(), stream.cu_stream().cast()) };
+    call(&mut on_device.unwrap()).unwrap();
+    assert!(stream.clone_dtoh(&padded).unwrap() == [&[7; 16][..shift], &on_host, &[7; 16]].concat(), "{data_type}");
+}
 
 #[test]
 fn a_lent_buffer_is_checked_against_its_receive() {

@@ -6,7 +6,7 @@ use nccl_stub::{ErrorKind, Op};
 
 use crate::common::fakes;
 use crate::common::gpu::{FAKE_STAGED, Rig, place, succeed};
-use crate::{assert_sums, idle, on_rigs};
+use crate::{assert_sums, on_rigs};
 
 /// In elements of four bytes, more than the pinned memory holds.
 const LONG: usize = 2_200_001;
@@ -16,11 +16,7 @@ fn a_failed_call_leaves_all_ones_and_spares_its_inputs(rig: Rig) {
         // From 1 GB, nothing here stays on the GPU.
         for (staging, from) in [("auto", "0"), ("blocking", "0"), ("auto", "1000000000"), ("blocking", "1000000000")] {
             let variables = [("NCCL_STUB_STAGING", staging), ("NCCL_STUB_ON_GPU_FROM", from)];
-            let mut ranks = rig.spawn(2, |_, command| command.envs(variables));
-            ranks[0].expect("calling");
-            std::thread::sleep(std::time::Duration::from_millis(300));
-            ranks.pop();
-            succeed(ranks);
+            rig.run(2, &variables);
         }
         return;
     };
@@ -33,9 +29,8 @@ fn a_failed_call_leaves_all_ones_and_spares_its_inputs(rig: Rig) {
     comm.all_reduce(&input, &mut sums, Op::Sum).unwrap();
     assert_sums(&comm, &stream);
     if place.rank == 1 {
-        return idle();
+        return assert!(comm.barrier().is_err());
     }
-    println!("calling");
     let called = comm.group(|group| {
         group.all_reduce(&input, &mut sums, Op::Sum)?;
         group.all_gather_in_place(&mut gathered)?;
@@ -48,7 +43,7 @@ fn a_failed_call_leaves_all_ones_and_spares_its_inputs(rig: Rig) {
     assert_eq!(stream.clone_dtoh(&gathered).unwrap(), [[2; 5], [u32::MAX; 5]].concat());
     assert_eq!(stream.clone_dtoh(&broadcast).unwrap(), [3; 10]);
     assert_eq!(stream.clone_dtoh(&inbox).unwrap(), [u32::MAX; 10]);
-    assert_eq!(comm.synchronize().unwrap_err().kind(), ErrorKind::RankLost);
+    assert_eq!(comm.synchronize().unwrap_err().kind(), ErrorKind::Mismatch);
 }
 on_rigs!(a_failed_call_leaves_all_ones_and_spares_its_inputs on one GPU);
 

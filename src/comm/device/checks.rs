@@ -5,7 +5,6 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use super::session::Session;
 use crate::Result;
 use crate::cuda::Capture;
-use crate::engine::Engine;
 use crate::executor::{Executor, Order, Plan};
 use crate::operation::{Shadow, Task};
 
@@ -46,7 +45,7 @@ impl Check {
         let comparison = || {
             let engine = executor.engine.clone();
             let shadows = Vec::from_iter(tasks.iter().map(Shadow::of));
-            move || Engine::run_together(&mut [(&engine, &Vec::from_iter(shadows.iter().map(Shadow::task)))])
+            move || engine.run_group(&Vec::from_iter(shadows.iter().map(Shadow::task)), None)
         };
         match self {
             Self::Needless => {}

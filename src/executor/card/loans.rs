@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use crate::Result;
 use crate::cuda::{self, Context, Event};
 use crate::engine::Engine;
-use crate::executor::await_stream;
+use crate::executor::stream_wait::{await_host_copy, await_stream};
 use crate::memory::{Span, Stream};
 use crate::operation::Task;
 use crate::os::lock;
@@ -70,7 +70,7 @@ impl Loans {
         // SAFETY: host memory is waited for below.
         unsafe { cuda::copy_with_host(recv.recv, lent, stream) }?;
         copied.record(stream)?;
-        let outcome = if is_native { Ok(()) } else { copied.wait(&patience) };
+        let outcome = if is_native { Ok(()) } else { copied.wait(&|waited| await_host_copy(&engine.control, waited)) };
         *state = State::Returned(copied);
         outcome
     }

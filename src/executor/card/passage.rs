@@ -10,7 +10,8 @@ use super::scratch::Scratch;
 use crate::Result;
 use crate::cuda::{self, Context, Job, SideUse};
 use crate::engine::{Caller, Engine};
-use crate::executor::{await_stream, chunks};
+use crate::executor::chunks;
+use crate::executor::stream_wait::{await_host_copy, await_stream};
 use crate::memory::{Span, SpanMut, Stream};
 use crate::operation::{Blocks, Pattern, Task};
 
@@ -71,7 +72,10 @@ impl<'a> Passage<'a> {
 
     /// Returns when every rank has filled its area, as this one has. It never calls the driver.
     pub async fn meet(&self, engine: &Engine, caller: Caller<'_>) -> Result<()> {
+        // A peer may pass a meeting that fails here, and then reads the side that a graph would fill again.
+        let guard = scopeguard::guard((), |()| self.spoil());
         chunks::step(engine, &Task::barrier(self.task.world, self.task.call), caller).await?;
+        scopeguard::ScopeGuard::into_inner(guard);
         self.scratch.change_sides();
         Ok(())
     }
@@ -123,16 +127,16 @@ impl<'a> Passage<'a> {
     /// Runs all the pieces with no gate. The communicator's earlier calls have been served.
     pub async fn run(&self, engine: &Engine, caller: Caller<'_>) -> Result<()> {
         let Self { task, scratch, .. } = self;
-        let patience = |waited| await_stream(&engine.control, waited);
         if !self.is_native && task.on_device() {
-            cuda::finish(task.stream, task.device_buffer(), &patience)?;
+            cuda::finish(task.stream, task.device_buffer(), &|waited| await_stream(&engine.control, waited))?;
         }
+        let may_wait = if self.is_native { await_stream } else { await_host_copy };
         let stream = if self.is_native { task.stream } else { Stream::PER_THREAD };
         // The context is entered for each step, since the thread may drive other ranks in between.
         let complete = |work: &dyn Fn() -> Result<()>| {
             let _entered = scratch.context().enter()?;
             work().and(self.end(stream))?;
-            scratch.last_use().wait(&patience)
+            scratch.last_use().wait(&|waited| may_wait(&engine.control, waited))
         };
         // Those calls' last kernels may still be running, on other streams.
         complete(&|| scratch.last_use().hold_back(stream))?;
