@@ -48,6 +48,9 @@ fn build(package: &str, out: &Path) -> Result<PathBuf, Box<dyn Error>> {
         .args(["--", "-Cstrip=symbols"])
         // The outer cargo holds the lock on a build folder that the user has configured.
         .env("CARGO_BUILD_BUILD_DIR", out.join("target"))
+        // As in pyproject.toml, whose settings do not reach this cargo.
+        .env("CARGO_PROFILE_RELEASE_LTO", "fat")
+        .env("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "1")
         .status()?;
     if !status.success() {
         return Err(format!("building {package} failed: {status}").into());

@@ -146,11 +146,20 @@ impl Share<'_> {
         }
     }
 
+    /// Whether its work may wait for anything on the GPU. For one rank's collective NCCL only copies or scales, with
+    /// nothing of the communicator's, so there is nothing for the watchdog to end.
+    fn can_wait(&self) -> bool {
+        !self.unpaired.is_empty() || self.tasks.iter().any(|task| task.world.ranks > 1 || task.is_point_to_point())
+    }
+
     /// Waits until NCCL has put the share on its streams, and has the watchdog follow it from there.
     pub fn settle(&self) -> Result<()> {
         let OnNccl { device, session, .. } = self.nccl;
         let attempt = || {
             session.await_ready(&session.comm)?;
+            if !self.can_wait() {
+                return Ok(());
+            }
             let context = device.context()?;
             let _entered = context.enter()?;
             device.in_flight.record(context, self.tasks)?;

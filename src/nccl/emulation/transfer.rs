@@ -86,8 +86,10 @@ macro_rules! collectives {
             let arguments = Arguments { operation: Operation::$operation, send, recv, count, data_type, op, root, stream };
             // SAFETY: the caller vouches for the config and the buffers.
             unsafe {
-                let configured = read_tuning(config)?.map(|tuning| Configured { symbol: $symbol, tuning, call });
-                arguments.submit(comm, configured)
+                match read_tuning(config)? {
+                    Some(tuning) => arguments.submit_configured(comm, Configured { symbol: $symbol, tuning, call }),
+                    None => $name(send, recv, count, data_type, $($op,)? $($root,)? comm, stream),
+                }
             }
         }
     )*};
@@ -124,6 +126,16 @@ with_one_buffer! {
 }
 
 impl Arguments {
+    /// One copy of [`submit`](Self::submit) serves all the calls that have a config.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(never)]
+    unsafe fn submit_configured(self, handle: RawComm, configured: Configured) -> Outcome {
+        // SAFETY: the caller's promise.
+        unsafe { self.submit(handle, Some(configured)) }
+    }
+
     /// # Safety
     /// The buffers that this rank uses are null, or valid until the work is done.
     #[inline(always)]
