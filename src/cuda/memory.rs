@@ -75,6 +75,8 @@ impl Drop for DeviceMemory {
 }
 
 /// Another process's [`DeviceMemory`]. Drop it through [`release`](super::release), once the work that uses it has ended.
+///
+/// That work may outlast the owner's hold on the memory, which CUDA leaves undefined. A test checks it on a real GPU.
 pub(crate) struct PeerMemory {
     context: Context,
     address: u64,

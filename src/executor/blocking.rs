@@ -50,9 +50,10 @@ impl Executor {
         if self.has_gpu() { chunks::cut(task) } else { vec![Chunk::whole(task)] }
     }
 
-    /// The room, with at least `len` bytes. It needs more than usual only where the ranks have not agreed to cut.
+    /// A room with at least `len` bytes.
     pub(super) fn take_room(&self, len: usize) -> Result<Turn<'_, Option<Room>>> {
-        let mut turn = self.engine.await_turn(&self.room)?;
+        let room = if len > Room::BYTES { &self.oversized_room } else { &self.room };
+        let mut turn = self.engine.await_turn(room)?;
         if turn.as_ref().is_none_or(|room| room.bytes() < len) {
             let _ignoring = cuda::ignore_captures();
             *turn = Some(Room::new(len.max(Room::BYTES).next_power_of_two())?);

@@ -14,7 +14,7 @@ use crate::engine::Control;
 use crate::memory::{Span, SpanMut, Stream};
 use crate::operation::Task;
 
-/// The pinned memory of a communicator's blocking calls.
+/// The host memory of a communicator's blocking calls. It is pinned unless it is [oversized](Self::is_oversized).
 pub(super) struct Room(ManuallyDrop<Resources>);
 
 struct Resources {
@@ -33,6 +33,10 @@ impl Room {
 
     pub fn bytes(&self) -> usize {
         self.0.pinned.span().len()
+    }
+
+    fn is_oversized(&self) -> bool {
+        self.bytes() > Self::BYTES
     }
 }
 
@@ -112,7 +116,12 @@ impl<'a> Conveyor<'a> {
         let Cargo { rounds, stream, context: Some(context) } = &self.cargo else { return Ok(()) };
         let patience = |waited| await_stream(self.control, waited);
         let _entered = context.enter()?;
-        self.room.0.pinned.pin(context)?;
+        if self.room.is_oversized() {
+            // A copy with memory that is not pinned would wait for the stream with no deadline.
+            Event::at_end_of(*stream, context)?.wait(&patience)?;
+        } else {
+            self.room.0.pinned.pin(context)?;
+        }
         if !std::mem::replace(&mut self.has_copies_pending, true) {
             let mut unfinished = self.room.0.unfinished.borrow_mut();
             unfinished.iter().try_for_each(|end| end.wait(&patience))?;

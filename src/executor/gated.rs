@@ -124,8 +124,7 @@ impl Gated {
 
     fn make_area(&self, context: &Context) -> Result<Option<Arc<StagingArea>>> {
         self.queue.start()?;
-        match StagingArea::new(context, self.shared_room.get().and_then(Option::as_ref), self.engine.settings().timeout)
-        {
+        match StagingArea::new(context, self.shared_room.get().and_then(Option::as_ref)) {
             Err(error) if error.kind() == ErrorKind::Unavailable => Ok(None),
             area => area.map(|area| Some(Arc::new(area))),
         }

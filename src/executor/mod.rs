@@ -59,6 +59,8 @@ pub(crate) struct Executor {
     card: OnceLock<Card>,
     /// Made at the first blocking call on device buffers.
     room: Exclusive<Option<Room>>,
+    /// For the calls that do not fit that room, as where the ranks have not agreed to cut.
+    oversized_room: Exclusive<Option<Room>>,
     /// Whether any rank has a GPU, and so long tasks are cut into chunks. This and the next are the same on every rank.
     has_gpu: AtomicBool,
     may_gate: AtomicBool,
@@ -78,6 +80,7 @@ impl Executor {
             engine,
             card: OnceLock::new(),
             room: Exclusive::default(),
+            oversized_room: Exclusive::default(),
             has_gpu: AtomicBool::new(false),
             may_gate: AtomicBool::new(false),
             blocking_reason: OnceLock::new(),

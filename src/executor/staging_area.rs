@@ -5,17 +5,16 @@ use std::fs::File;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::card::Passage;
 use super::queue::{Order, Queue};
 use super::round::Round;
 use super::schedule::{Leg, Schedule};
 use super::stream_wait::await_stream;
+use crate::Result;
 use crate::cuda::{self, Context, Event, FoldKernel, Gates, Pinned, Signal};
 use crate::engine::{Caller, Engine, Registration, block_on};
 use crate::memory::{Segment, SpanMut, Stream};
-use crate::{Error, ErrorKind, Result};
 
 /// Jobs and graphs share it, and any thread may drop it.
 pub(super) struct StagingArea(ManuallyDrop<Resources>);
@@ -31,7 +30,6 @@ pub(super) struct Resources {
     shared_room: Option<Arc<Segment>>,
     /// Lets streams through the gates of calls that have failed.
     aftermath: Queue,
-    timeout: Duration,
     /// Keeps the kernel loaded, so that no communicator has to load it while a stream waits at these gates.
     _kernel: Arc<FoldKernel>,
 }
@@ -55,7 +53,7 @@ impl SharedRoom {
 
 impl StagingArea {
     /// The error is `Unavailable` if the driver has no gates.
-    pub fn new(context: &Context, room: Option<&SharedRoom>, timeout: Duration) -> Result<Self> {
+    pub fn new(context: &Context, room: Option<&SharedRoom>) -> Result<Self> {
         let (_ignoring, event) = (cuda::ignore_captures(), || Event::new(context));
         let (last_call, last_captured, link) = (Arc::new(event()?), event()?, event()?);
         // SAFETY: a shared room is made for this, and a communicator has one staging area.
@@ -71,7 +69,6 @@ impl StagingArea {
             link,
             shared_room,
             aftermath,
-            timeout,
             _kernel: FoldKernel::of(context),
         })))
     }
@@ -188,10 +185,10 @@ impl StagingArea {
         });
     }
 
+    /// It has no deadline, since no caller waits for it, and a stream that came after one would store plausible numbers.
     fn spoil_rounds(&self, schedule: &Schedule, served: usize) -> Result<()> {
-        let patience = cuda::within(self.timeout, || Error::new(ErrorKind::Timeout, "the stream is stuck"));
         for (leg, number) in schedule.gates().skip(served) {
-            cuda::poll_until(&patience, || Ok(self.gates.is_open_for_good() || self.gates.is_reached(number)))?;
+            cuda::poll_until(&|_| Ok(()), || Ok(self.gates.is_open_for_good() || self.gates.is_reached(number)))?;
             // SAFETY: as in `serve`. A peer that still reads the room fails, since this rank never ends the call.
             let room = unsafe { self.gates.room() };
             match leg {
@@ -203,7 +200,7 @@ impl StagingArea {
         Ok(())
     }
 
-    /// For when the stream's work may not be what the rounds say, or the stream never comes.
+    /// For when the stream's work may not be what the rounds say.
     pub fn open_for_good(&self, schedule: &Schedule) {
         for leg in &schedule.legs {
             if let Leg::OnCard(passage) = leg {

@@ -47,13 +47,13 @@ fn has_logged(words: &str) -> bool {
     LOG.lock().unwrap().contains(words)
 }
 
-fn join(place: &Place) -> (Communicator, Arc<CudaStream>) {
+pub fn join(place: &Place) -> (Communicator, Arc<CudaStream>) {
     tracing::subscriber::set_global_default(Logger).unwrap();
     place.join()
 }
 
 /// Makes calls until the ranks have come to one together.
-fn agree(comm: &Communicator, stream: &Arc<CudaStream>) {
+pub fn agree(comm: &Communicator, stream: &Arc<CudaStream>) {
     for _ in 0..100 {
         assert_sums(comm, stream);
         if has_logged(AGREED) {
@@ -70,7 +70,7 @@ fn fake_count(name: &str) -> usize {
 }
 
 #[track_caller]
-fn assert_all(stream: &Arc<CudaStream>, buffer: &CudaSlice<u32>, expected: u32) {
+pub fn assert_all(stream: &Arc<CudaStream>, buffer: &CudaSlice<u32>, expected: u32) {
     assert_eq!(stream.clone_dtoh(buffer).unwrap().into_iter().find(|&value| value != expected), None);
 }
 
@@ -219,7 +219,7 @@ fn a_lost_peer_harms_no_survivor(rig: Rig) {
 }
 on_rigs!(a_lost_peer_harms_no_survivor on one GPU);
 
-fn threads(rig: Rig, ranks: usize, rank: impl Fn(Communicator, Arc<CudaStream>) + Sync) {
+pub fn threads(rig: Rig, ranks: usize, rank: impl Fn(Communicator, Arc<CudaStream>) + Sync) {
     if place().is_none() {
         return rig.run(1, &[]);
     }

@@ -10,9 +10,11 @@ mod card;
 mod common;
 mod faults;
 mod graphs;
+mod ipc;
 mod kernel;
 mod queued;
 mod staging;
+mod stalls;
 mod unruly;
 
 use std::sync::Arc;

@@ -1,11 +1,13 @@
 //! What staging leaves after a failure, and the calls that do not fit the pinned memory in any fixed order.
 
-use std::env;
+use std::{env, io, ptr};
 
-use nccl_stub::{ErrorKind, Op};
+use nccl_stub::abi::{NcclId, RawStream, RedOp};
+use nccl_stub::cudarc::driver::DevicePtr;
+use nccl_stub::{Config, DataType, ErrorKind, NcclStub, Op};
 
 use crate::common::fakes;
-use crate::common::gpu::{FAKE_STAGED, Rig, place, succeed};
+use crate::common::gpu::{FAKE_STAGED, Rig, new_stream, place, succeed};
 use crate::{assert_sums, on_rigs};
 
 /// In elements of four bytes, more than the pinned memory holds.
@@ -69,3 +71,44 @@ fn a_lopsided_all_to_all_stays_within_the_pinned_memory() {
     let bytes: extern "C" fn(bool) -> usize = unsafe { fakes::function("libcuda.so.1", "fakeCudaBytes") };
     assert_eq!(bytes(true), 8 << 20);
 }
+
+/// Such ranks have not agreed to cut their calls.
+fn ranks_that_join_before_they_load_cuda_stay_within_the_pinned_memory(rig: Rig) {
+    let Some(place) = place() else {
+        let mut ranks = rig.spawn(2, |_, command| command);
+        let id = ranks[0].expect("id");
+        ranks[1].tell(&id);
+        return succeed(ranks);
+    };
+    let stub = NcclStub::new(&Config::new()).unwrap();
+    let id: NcclId = if place.rank == 0 {
+        let id = stub.get_unique_id().unwrap();
+        println!("id {}", serde_json::to_string(&id).unwrap());
+        id
+    } else {
+        serde_json::from_str(&io::stdin().lines().next().unwrap().unwrap()).unwrap()
+    };
+    let comm = stub.comm_init_rank(2, &id, place.rank).unwrap();
+    let stream = new_stream(0);
+    let on_stream = RawStream(stream.cu_stream().cast());
+    for len in [LONG, 10, 2 * LONG] {
+        let data = stream.clone_htod(&Vec::from_iter(0..len as u32)).unwrap();
+        let buffer = ptr::with_exposed_provenance_mut(data.device_ptr(&stream).0 as usize);
+        // SAFETY: the buffer has that length, and is used and freed on this one stream.
+        unsafe {
+            let _ = stub.all_reduce(buffer, buffer, len, DataType::U32, RedOp::SUM, &comm, on_stream).unwrap();
+            let _ = match place.rank {
+                0 => stub.send(buffer, len, DataType::U32, 1, &comm, on_stream).unwrap(),
+                _ => stub.recv(buffer, len, DataType::U32, 0, &comm, on_stream).unwrap(),
+            };
+        }
+        assert!(stream.clone_dtoh(&data).unwrap().into_iter().eq((0..len as u32).map(|index| 2 * index)));
+    }
+    if !rig.is_real {
+        // SAFETY: this is the function's type.
+        let bytes: extern "C" fn(bool) -> usize = unsafe { fakes::function("libcuda.so.1", "fakeCudaBytes") };
+        assert_eq!(bytes(true), 8 << 20);
+    }
+    stub.comm_destroy(&comm).unwrap();
+}
+on_rigs!(ranks_that_join_before_they_load_cuda_stay_within_the_pinned_memory on one GPU);

@@ -51,8 +51,11 @@ impl Loans {
         };
         let context = ready.context();
         let is_native = recv.on_device() && Context::of_stream(recv.stream, *recv.recv, Some(context))? == *context;
+        let stream = if is_native { recv.stream } else { Stream::PER_THREAD };
         if !is_native {
+            // A copy to memory that is not pinned would wait for both of these with no deadline.
             ready.wait(&patience)?;
+            Event::at_end_of(stream, context)?.wait(&patience)?;
             if recv.on_device() {
                 cuda::finish(recv.stream, *recv.recv, &patience)?;
             }
@@ -64,7 +67,6 @@ impl Loans {
         let _entered = context.enter()?;
         // SAFETY: the sender's call is as long as this one, and its stream is held back until the copy has run.
         let lent = unsafe { Span::device(address, recv.recv.len()) };
-        let stream = if is_native { recv.stream } else { Stream::PER_THREAD };
         let copied = Event::new(context)?;
         ready.hold_back(stream)?;
         // SAFETY: host memory is waited for below.

@@ -5,11 +5,12 @@
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::scratch::Scratch;
 use crate::Result;
 use crate::cuda::{self, Context, Job, SideUse};
-use crate::engine::{Caller, Engine};
+use crate::engine::{Caller, Control, Engine};
 use crate::executor::chunks;
 use crate::executor::stream_wait::{await_host_copy, await_stream};
 use crate::memory::{Span, SpanMut, Stream};
@@ -130,20 +131,20 @@ impl<'a> Passage<'a> {
         if !self.is_native && task.on_device() {
             cuda::finish(task.stream, task.device_buffer(), &|waited| await_stream(&engine.control, waited))?;
         }
-        let may_wait = if self.is_native { await_stream } else { await_host_copy };
         let stream = if self.is_native { task.stream } else { Stream::PER_THREAD };
         // The context is entered for each step, since the thread may drive other ranks in between.
-        let complete = |work: &dyn Fn() -> Result<()>| {
+        let complete = |work: &dyn Fn() -> Result<()>, may_wait: fn(&Control, Duration) -> Result<()>| {
             let _entered = scratch.context().enter()?;
             work().and(self.end(stream))?;
             scratch.last_use().wait(&|waited| may_wait(&engine.control, waited))
         };
         // Those calls' last kernels may still be running, on other streams.
-        complete(&|| scratch.last_use().hold_back(stream))?;
+        complete(&|| scratch.last_use().hold_back(stream), await_stream)?;
+        let await_piece = if self.is_native { await_stream } else { await_host_copy };
         for number in 0..self.pieces() {
-            complete(&|| self.fill(number, stream))?;
+            complete(&|| self.fill(number, stream), await_piece)?;
             self.meet(engine, caller).await?;
-            complete(&|| self.read(number, stream))?;
+            complete(&|| self.read(number, stream), await_piece)?;
         }
         Ok(())
     }

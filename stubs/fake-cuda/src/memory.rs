@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::fd::AsRawFd;
-use std::sync::RwLock;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Mutex, RwLock};
 
 use memmap2::{MmapOptions, MmapRaw};
 
@@ -38,6 +39,9 @@ pub struct IpcHandle {
 }
 
 static BLOCKS: RwLock<BTreeMap<usize, Block>> = RwLock::new(BTreeMap::new());
+static LAST_EXPORTED: AtomicUsize = AtomicUsize::new(0);
+/// By the address that a copy is to reach.
+static HOOKS: Mutex<BTreeMap<usize, extern "C" fn()>> = Mutex::new(BTreeMap::new());
 
 fn allocate(len: usize, tag: usize) -> Status<usize> {
     let mut memory = vec![u128::MAX / 255 * 0xa5; len / 16 + 1];
@@ -103,6 +107,18 @@ pub extern "C" fn fakeCudaBytes(pinned: bool) -> usize {
     blocks.iter().filter(|(start, _)| (*start & ON_DEVICE == 0) == pinned).map(|(_, block)| block.len).sum()
 }
 
+/// The device address of the memory for which this process last made an IPC handle.
+#[unsafe(no_mangle)]
+pub extern "C" fn fakeCudaLastExported() -> usize {
+    LAST_EXPORTED.load(SeqCst)
+}
+
+/// Has the stream call `hook` just before it runs the next copy to or from `address`.
+#[unsafe(no_mangle)]
+pub extern "C" fn fakeCudaBeforeCopy(address: usize, hook: extern "C" fn()) {
+    HOOKS.lock().unwrap().insert(address, hook);
+}
+
 /// Pageable memory is read before this returns, or written before it returns. The rest is asynchronous.
 unsafe fn copy(to: usize, from: usize, len: usize, stream: Handle) -> Status {
     let stream = Stream::find(stream)?;
@@ -114,6 +130,8 @@ unsafe fn copy(to: usize, from: usize, len: usize, stream: Handle) -> Status {
     // SAFETY: the caller vouches for pageable memory.
     let early = from_pageable.then(|| unsafe { std::slice::from_raw_parts(fakeCudaReach(from, len), len).to_vec() });
     let done = stream.push(move || {
+        let hooks = [to, from].map(|address| HOOKS.lock().unwrap().remove(&address));
+        hooks.into_iter().flatten().for_each(|hook| hook());
         assert!(from_pageable || owner(from, len).is_some(), "the source of a copy was released too early");
         assert!(to_pageable || owner(to, len).is_some(), "the target of a copy was released too early");
         let from = early.as_ref().map_or_else(|| fakeCudaReach(from, len).cast_const(), |early| early.as_ptr());
@@ -136,6 +154,7 @@ exports! {
         let Some(Block { memory: Memory::Shareable(_, file), .. }) = blocks.get(&address) else {
             return Err(INVALID_VALUE);
         };
+        LAST_EXPORTED.store(address, SeqCst);
         *handle = IpcHandle { process: std::process::id().into(), descriptor: file.as_raw_fd() as u64, unused: [0; 6] }
     }
     fn cuIpcOpenMemHandle_v2(address: *mut usize, handle: IpcHandle, _flags: u32) {
