@@ -60,6 +60,23 @@ fn a_death_after_the_calls_were_checked_frees_the_stream() {
     assert_blames(&comm.synchronize().unwrap_err(), ErrorKind::RankLost, 1, &["all_reduce"]);
 }
 
+#[test]
+fn a_death_that_nccl_notices_first_is_named() {
+    let Some(place) = place() else {
+        let mut ranks = FAKE_NCCL.spawn(2, |_, command| command.env("FAKE_NCCL_FAIL", "ncclAllReduce=6"));
+        ranks[0].expect("calling");
+        thread::sleep(Duration::from_millis(600));
+        ranks.pop();
+        return succeed(ranks);
+    };
+    let (comm, stream) = place.join();
+    if place.rank == 1 {
+        return idle();
+    }
+    println!("calling");
+    assert_blames(&reduce_and_wait(&comm, &stream).unwrap_err(), ErrorKind::RankLost, 1, &["all_reduce"]);
+}
+
 fn an_absent_rank_is_named_at_the_deadline(rig: Rig) {
     let Some(place) = place() else { return rig.run(3, &[("NCCL_STUB_TIMEOUT", "5")]) };
     let (comm, stream) = place.join();

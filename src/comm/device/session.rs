@@ -12,6 +12,7 @@ use super::abilities::Abilities;
 use super::in_flight::{InFlight, check_deadline};
 use crate::cuda::{self, Context};
 use crate::engine::Control;
+use crate::nccl::abi::ResultCode;
 use crate::nccl::config::InitConfig;
 use crate::nccl::stub::CommHandle;
 use crate::os::{Condvar, JoinHandle};
@@ -26,6 +27,9 @@ const SUSPICION: Duration = Duration::from_millis(75);
 const LINGER: Duration = Duration::from_secs(2);
 /// How long the control channel is given to explain an error from NCCL, which names no rank.
 const EXPLANATION: Duration = Duration::from_millis(150);
+/// The same where NCCL says that the error is remote. NCCL may see a dying process's sockets close well before the
+/// control channel does.
+const REMOTE_EXPLANATION: Duration = Duration::from_secs(3);
 /// How long each step of an orderly teardown is given.
 const TEARDOWN: Duration = Duration::from_secs(5);
 
@@ -139,7 +143,8 @@ impl Live {
             return error;
         }
         let explanation = |knowledge: &Knowledge| knowledge.lost().map(Some).or(knowledge.failure().map(|_| None));
-        self.control.await_knowledge(EXPLANATION, explanation).flatten().unwrap_or(error)
+        let limit = if error.result_code() == ResultCode::REMOTE_ERROR { REMOTE_EXPLANATION } else { EXPLANATION };
+        self.control.await_knowledge(limit, explanation).flatten().unwrap_or(error)
     }
 
     pub fn abort(&self) {
