@@ -60,13 +60,7 @@ pub fn check(scenario: &Scenario, history: &History) -> Result<(), String> {
                 damage.withdrawn.insert(*rank);
                 damage.leaving.insert(*rank);
             }
-            Event::Ended { rank, .. } => {
-                damage.lost.insert(*rank);
-                // Its goodbye may have been lost with its connection.
-                if damage.reset.contains(rank) && scenario.hosts.len() > 1 {
-                    damage.silent.insert(*rank);
-                }
-            }
+            Event::Ended { rank, .. } => _ = damage.lost.insert(*rank),
             Event::Recovered { rank, members, .. } => {
                 damage.recovered.insert(*rank, members.clone());
                 damage.progressed_at = *time;
@@ -134,16 +128,20 @@ impl Damage {
         if !self.explains(failure) {
             return Err("a healthy rank was blamed".into());
         }
-        let may_lack_majority =
-            scenario.hosts.len() > 1 && 2 * self.silent.len() + self.lost.len() - self.silent.len() >= scenario.ranks;
         match failure.activity {
-            Activity::Recovery if !self.silent.contains(&failure.rank) && !may_lack_majority => {
+            Activity::Recovery if !self.silent.contains(&failure.rank) && !self.may_lack_majority(scenario) => {
                 Err("a healthy rank could not recover".into())
             }
             Activity::Join => check_replacement(scenario, history, time, failure),
             Activity::Call => self.check_delay(scenario, time, failure),
             _ => Ok(()),
         }
+    }
+
+    fn may_lack_majority(&self, scenario: &Scenario) -> bool {
+        // The goodbye of a rank that has ended may have been lost with a connection that was reset.
+        let unseen = &self.silent | &(&self.lost & &self.reset);
+        scenario.hosts.len() > 1 && unseen.len() + self.lost.len() >= scenario.ranks
     }
 
     /// Whether `rank` has shrunk to healthy members, and every fault came before the failure that it shrank for.

@@ -46,7 +46,7 @@ pub struct PeerAddress {
 
 impl PeerAddress {
     pub fn prefers_same_host(&self, other: &Self) -> bool {
-        self.preferred == other.preferred
+        self.preferred == other.preferred && (self.preferred != Preferred::None || self.offered == other.offered)
     }
 
     #[cfg(feature = "cli")]

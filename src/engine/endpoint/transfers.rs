@@ -174,13 +174,17 @@ impl<'a> Queue<'a> {
         }
     }
 
+    fn bytes_moved(&self) -> usize {
+        self.head_done + self.data_done + self.pipe_end().map_or(0, PipeEnd::arrived)
+    }
+
     /// Moves the first task on, and says whether anything happened.
     fn advance(&mut self, control: &Control, pipes: &'a Pipes, supply: Option<&dyn Supply>) -> Result<bool> {
         let task = self.tasks[0];
         let has_taken_end = self.take_end(pipes);
-        let before = self.head_done + self.data_done;
+        let before = self.bytes_moved();
         let is_done = if is_send(task) { self.send(task, supply)? } else { self.receive(task, pipes, supply)? };
-        let has_moved = self.head_done + self.data_done != before;
+        let has_moved = self.bytes_moved() != before;
         // A peer that sleeps should copy its part of a long message while this rank copies the next.
         if let (true, Some(end)) = (has_moved, self.pipe_end()) {
             end.wake_peer();

@@ -127,6 +127,14 @@ impl PipeEnd {
         }
     }
 
+    /// How many bytes have reached a reading end that it cannot give yet.
+    pub fn arrived(&self) -> usize {
+        match &self.medium {
+            Medium::Tcp(socket) if self.role == Role::Reader => socket.records.arrived(),
+            _ => 0,
+        }
+    }
+
     pub fn uses_socket(&self) -> bool {
         matches!(self.medium, Medium::Tcp(_))
     }

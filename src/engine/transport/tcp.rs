@@ -129,7 +129,7 @@ impl TcpLink {
     }
 
     pub fn arrived(&self) -> usize {
-        self.read
+        self.read + self.socket.records.arrived()
     }
 
     pub fn ended(&self) -> Option<&io::Error> {

@@ -48,9 +48,9 @@ struct Directions {
 }
 
 impl Records {
-    /// The range of the lengths to which a record's data can be [limited](Self::limit).
-    pub const SHORTEST_LIMIT: usize = 4 << 10;
-    pub const LONGEST_LIMIT: usize = 128 << 10;
+    /// How much data a record carries until it is given a [limit](Self::limit), and the most that it ever does.
+    const FIRST_LIMIT: usize = 4 << 10;
+    const LONGEST_LIMIT: usize = 128 << 10;
 
     /// Encrypts all that is written from now on, and decrypts and checks all that is read.
     pub fn encrypt(&self, keys: Keys) {
@@ -67,9 +67,14 @@ impl Records {
     /// Lets the records that this end writes carry about `bytes` of data. Each end keeps a buffer of that length.
     pub fn limit(&self, bytes: usize) {
         if let Some(directions) = self.0.get() {
-            let bytes = bytes.clamp(Self::SHORTEST_LIMIT, Self::LONGEST_LIMIT);
+            let bytes = bytes.clamp(packing::GROUP, Self::LONGEST_LIMIT);
             lock(&directions.writer).limit = bytes - bytes % packing::GROUP;
         }
+    }
+
+    /// How many bytes are here of a record that is not yet whole, so that a slow one still counts as progress.
+    pub fn arrived(&self) -> usize {
+        self.0.get().map_or(0, |directions| lock(&directions.reader).arrived())
     }
 
     /// Writes some of `head` and then of `data`. After `WouldBlock`, the next write must begin with the same bytes,

@@ -81,6 +81,10 @@ impl Reader {
         }
     }
 
+    pub fn arrived(&self) -> usize {
+        if let State::Arriving { arrived, .. } = self.state { arrived } else { 0 }
+    }
+
     fn tag_len(&self) -> usize {
         if self.cipher.is_some() { TAG } else { 0 }
     }

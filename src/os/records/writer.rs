@@ -25,7 +25,7 @@ impl Default for Writer {
         Self {
             cipher: None,
             packs: false,
-            limit: Records::SHORTEST_LIMIT,
+            limit: Records::FIRST_LIMIT,
             buffer: Vec::new(),
             unsent: 0..0,
             buffered: 0,

@@ -76,6 +76,18 @@ fn a_rank_that_waits_behind_a_slow_transfer_does_not_time_out() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_record_that_takes_longer_than_the_timeout_to_cross_is_no_failure() {
+    each(&[&Order::Sum { count: 16 << 10, times: 1 }, &Order::Act(Act::SendThenBarrier(128 << 10))], |order| {
+        let network = Switch::new(2);
+        let mut job = network.job(&[]);
+        job.join(BRIEF);
+        network[0].run("tc qdisc add dev eth0 root tbf rate 200kbit burst 4k limit 16m");
+        job.ask(order.clone());
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_link_that_is_down_for_eight_seconds_is_no_failure() {
     // An idle connection is probed now and then, so it matters when the link goes down.
     each(&[(0, true), (900, false), (2900, false), (2900, true)], |(idle, is_busy)| {
