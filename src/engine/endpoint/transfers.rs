@@ -175,7 +175,7 @@ impl<'a> Queue<'a> {
     }
 
     fn bytes_moved(&self) -> usize {
-        self.head_done + self.data_done + self.pipe_end().map_or(0, PipeEnd::arrived)
+        self.head_done + self.data_done + self.pipe_end().map_or(0, PipeEnd::uncounted)
     }
 
     /// Moves the first task on, and says whether anything happened.

@@ -127,11 +127,12 @@ impl PipeEnd {
         }
     }
 
-    /// How many bytes have reached a reading end that it cannot give yet.
-    pub fn arrived(&self) -> usize {
-        match &self.medium {
-            Medium::Tcp(socket) if self.role == Role::Reader => socket.records.arrived(),
-            _ => 0,
+    /// How many bytes have passed this end that no read or write has counted yet.
+    pub fn uncounted(&self) -> usize {
+        match (&self.medium, self.role) {
+            (Medium::Tcp(socket), Role::Reader) => socket.records.arrived(),
+            (Medium::Tcp(socket), Role::Writer) => socket.records.departed(),
+            (Medium::Memory { .. }, _) => 0,
         }
     }
 

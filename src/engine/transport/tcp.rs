@@ -64,9 +64,12 @@ impl TcpLink {
         let header = Header { call: *call, len: data.len() as u64 };
         let head = &bytemuck::bytes_of(&header)[self.written.min(HEADER)..];
         let tail = data.part(self.written.saturating_sub(HEADER), usize::MAX);
-        let socket = &mut self.socket;
+        let socket = &self.socket;
+        let departed = socket.records.departed();
         let outcome = tail.read(move |tail| socket.write(head, tail));
-        let Some(written) = moved(outcome, &mut self.ended) else { return Progress::Stuck };
+        let Some(written) = moved(outcome, &mut self.ended) else {
+            return if socket.records.departed() == departed { Progress::Stuck } else { Progress::Moved };
+        };
         self.written = (self.written + written) % (HEADER + data.len());
         if self.written == 0 { Progress::Done } else { Progress::Moved }
     }

@@ -77,6 +77,11 @@ impl Records {
         self.0.get().map_or(0, |directions| lock(&directions.reader).arrived())
     }
 
+    /// The same for the bytes that have been sent of a record.
+    pub fn departed(&self) -> usize {
+        self.0.get().map_or(0, |directions| lock(&directions.writer).departed())
+    }
+
     /// Writes some of `head` and then of `data`. After `WouldBlock`, the next write must begin with the same bytes,
     /// since some may be on their way.
     #[inline]

@@ -64,6 +64,10 @@ impl Writer {
         }
     }
 
+    pub fn departed(&self) -> usize {
+        if self.unsent.is_empty() { 0 } else { self.unsent.start }
+    }
+
     fn begin_record(&mut self, head: &[u8], data: &[u8]) {
         let tag = if self.cipher.is_some() { TAG } else { 0 };
         let body_start = Header::LEN + tag;

@@ -79,9 +79,11 @@ fn a_rank_that_waits_behind_a_slow_transfer_does_not_time_out() {
 fn a_record_that_takes_longer_than_the_timeout_to_cross_is_no_failure() {
     each(&[&Order::Sum { count: 16 << 10, times: 1 }, &Order::Act(Act::SendThenBarrier(128 << 10))], |order| {
         let network = Switch::new(2);
+        // Little data waits ahead of a probe.
+        network[0].run("echo 4096 8192 8192 >/proc/sys/net/ipv4/tcp_wmem; ip link set eth0 gso_max_size 2048");
         let mut job = network.job(&[]);
         job.join(BRIEF);
-        network[0].run("tc qdisc add dev eth0 root tbf rate 200kbit burst 4k limit 16m");
+        network[0].run("tc qdisc add dev eth0 root tbf rate 250kbit burst 4k limit 16m");
         job.ask(order.clone());
     });
 }
