@@ -125,12 +125,15 @@ def launcher(suite: Suite, peer: str) -> list[str]:
     program = "mpirun.openmpi"
     settings = {"pml": "ob1", "btl": "self,tcp" if suite.tcp else "self,vader"}
     if peer in ("openmpi5", "ucc"):
+        # Its launcher takes no loopback interface by name, and on one host needs none.
         program = f"{OPEN_MPI_5}/bin/mpirun"
         settings["btl"] = "self,sm"
+    else:
+        settings["oob_tcp_if_include"] = "lo"
     if peer == "ucc":
         settings |= {"pml": "ucx", "pml_ucx_tls": "any", "pml_ucx_devices": "any"}
         settings |= {"coll_ucc_enable": "1", "coll_ucc_priority": "100"}
-    settings |= {"btl_tcp_if_include": "lo", "oob_tcp_if_include": "lo"}
+    settings["btl_tcp_if_include"] = "lo"
     is_crowded = suite.ranks > len(os.sched_getaffinity(0))
     if is_crowded:
         settings["mpi_yield_when_idle"] = "1"

@@ -161,7 +161,8 @@ impl Plan {
     pub fn piece_of(&self, call: Call, total: usize) -> usize {
         // A receiver with nothing to send would sit idle while a long piece was written.
         if self.is_local && call.is(Operation::Broadcast) {
-            return (total / 8).next_multiple_of(4096).max(32 << 10).min(self.piece());
+            let least = if self.ranks == 2 { 8 << 10 } else { 32 << 10 };
+            return (total / 8).next_multiple_of(4096).max(least).min(self.piece());
         }
         self.even_piece(total, 1)
     }

@@ -270,13 +270,15 @@ impl Executor {
     }
 
     /// Waits for the queue's jobs, so that ranks make their calls in the order that the caller did.
-    #[inline]
+    #[inline(always)]
     pub fn catch_up(&self) -> Result<()> {
         self.await_graphs()?;
         self.refuse_aside()?;
-        if self.queue.is_drained() {
-            return Ok(());
-        }
+        if self.queue.is_drained() { Ok(()) } else { self.drain() }
+    }
+
+    #[inline(never)]
+    fn drain(&self) -> Result<()> {
         self.engine.check()?;
         // A request that is busy with the caller's own code would not notice an abort.
         self.await_jobs(|timeout| self.queue.drain_within(timeout) || self.engine.check().is_err())?;

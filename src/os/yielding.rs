@@ -10,6 +10,9 @@ use super::{lock, now, yield_now};
 
 /// A yield that lasts this long has given a time slice away. Linux's shortest slice is 0.7 ms.
 const SLICE: Duration = Duration::from_micros(500);
+/// Ranks that outnumber the cores lose a slice to each other now and then, among many yields that pay. Only two within
+/// this many yields show a busy host.
+const STREAK: u32 = 8;
 /// How many times as long as one such yield the first pause is, and the longest.
 const FIRST_PAUSE: u32 = 2;
 const LONGEST_PAUSE: u32 = 128;
@@ -21,7 +24,14 @@ const SOON: u32 = 32;
 const LIMIT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
-pub(crate) struct Yielding(Mutex<Option<Pause>>);
+pub(crate) struct Yielding(Mutex<History>);
+
+#[derive(Debug, Default)]
+struct History {
+    last_pause: Option<Pause>,
+    /// How many more yields may pass before a lost slice counts as a lone one.
+    suspicion: u32,
+}
 
 /// A time in which waits sleep and do not yield.
 #[derive(Clone, Copy, Debug)]
@@ -34,16 +44,25 @@ impl Yielding {
     /// Yields, unless that has not paid of late. Returns whether it did.
     pub fn try_yield(&self) -> bool {
         let began = now();
-        if lock(&self.0).is_some_and(|pause| began < pause.end) {
+        if lock(&self.0).last_pause.is_some_and(|pause| began < pause.end) {
             return false;
         }
         yield_now();
-        let ended = now();
-        if ended - began >= SLICE {
-            let mut pause = lock(&self.0);
-            *pause = Some(Pause::after_lost_slice(*pause, began, ended));
-        }
+        lock(&self.0).record(began, now());
         true
+    }
+}
+
+impl History {
+    fn record(&mut self, began: Instant, ended: Instant) {
+        if ended - began < SLICE {
+            self.suspicion = self.suspicion.saturating_sub(1);
+            return;
+        }
+        if self.suspicion > 0 {
+            self.last_pause = Some(Pause::after_lost_slice(self.last_pause, began, ended));
+        }
+        self.suspicion = STREAK;
     }
 }
 
@@ -85,9 +104,21 @@ mod tests {
     }
 
     #[test]
+    fn slices_that_are_lost_among_many_quick_yields_start_no_pause() {
+        let start = Instant::now();
+        for (quick_yields, pauses) in [(STREAK, false), (STREAK - 1, true)] {
+            let mut history = History::default();
+            history.record(start, start + LOST);
+            (0..quick_yields).for_each(|_| history.record(start, start));
+            history.record(start, start + LOST);
+            assert_eq!(history.last_pause.is_some(), pauses);
+        }
+    }
+
+    #[test]
     fn a_paused_rank_does_not_yield() {
         let pause = Pause { length: LIMIT, end: Instant::now() + Duration::from_secs(3600) };
-        assert!(!Yielding(Mutex::new(Some(pause))).try_yield());
+        assert!(!Yielding(Mutex::new(History { last_pause: Some(pause), suspicion: 0 })).try_yield());
         assert!(Yielding::default().try_yield());
     }
 }

@@ -158,7 +158,12 @@ impl Comm {
 
     #[inline]
     fn parts(&self) -> Outcome<&Joined> {
-        self.joined.get().ok_or_else(|| lock(&self.failure).clone().unwrap_or_else(in_progress))
+        self.joined.get().ok_or_else(|| self.why_not_joined())
+    }
+
+    #[cold]
+    fn why_not_joined(&self) -> Failure {
+        lock(&self.failure).clone().unwrap_or_else(in_progress)
     }
 
     fn is_stopped(&self) -> bool {
@@ -171,19 +176,19 @@ impl Comm {
         Ok(&self.executor()?.engine)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn executor(&self) -> Outcome<&Executor> {
         Ok(&self.parts()?.executor)
     }
 
     /// The executor, unless it has jobs.
-    #[inline]
+    #[inline(always)]
     pub fn idle_executor(&self) -> Outcome<&Executor> {
         if self.is_busy() { Err(in_progress()) } else { self.executor() }
     }
 
     /// The executor, if it may be given data to move.
-    #[inline]
+    #[inline(always)]
     pub fn working_executor(&self) -> Outcome<&Executor> {
         match self.ends.load(Acquire) {
             0 => self.idle_executor(),

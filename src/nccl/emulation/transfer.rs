@@ -147,7 +147,10 @@ impl Arguments {
         let mut first = Preparation::default();
         // SAFETY: the caller's promise.
         let buffers = unsafe { self.buffers(world, data_type, &mut first) }?;
-        let reduction = self.op.map_or(Ok(Reduction::None), |op| reduction(op, &comm, data_type, &mut first))?;
+        let reduction = match self.op {
+            Some(op) => reduction(op, &comm, data_type, &mut first)?,
+            None => Reduction::None,
+        };
         // A task is large, so it is made here and from then on only lent.
         let mut task = Task::new(self.operation, world, self.unit(data_type, &first)?, buffers, root)?;
         self.complete(&mut task, reduction, &first)?;
