@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use super::{lock, now, yield_now};
 
-/// A yield that lasts this long has given a time slice away. Linux's shortest slice is 0.7 ms.
-const SLICE: Duration = Duration::from_micros(500);
+/// A yield that lasts this long has given a time slice away. With two cores or more, Linux's slices are 1.4 ms or
+/// longer, and end at the next tick. Shorter absences are mostly the work of other ranks.
+const SLICE: Duration = Duration::from_micros(1500);
 /// Ranks that outnumber the cores lose a slice to each other now and then, among many yields that pay. Only two within
 /// this many yields show a busy host.
 const STREAK: u32 = 8;
