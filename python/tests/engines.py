@@ -66,7 +66,9 @@ class EngineChecks:
         assert join(None, None) == []
 
     @pytest.mark.timeout(6 * DEADLINE)
-    def test_the_example_trains_on_a_partitioned_parquet_table(self):
+    def test_the_example_trains_on_a_partitioned_parquet_table(self, monkeypatch):
+        # A Spark Connect session in this process sets it, and the example makes a session of its own.
+        monkeypatch.delenv("SPARK_CONNECT_MODE_ENABLED", raising=False)
         with started([sys.executable, str(ROOT / f"python/examples/{self.ENGINE}_lightgbm.py")]) as child:
             output, errors = child.communicate(timeout=5 * DEADLINE)
         assert child.returncode == 0, output + errors
