@@ -101,7 +101,10 @@ def main() -> int:
     arguments = parser.parse_args()
     if os.geteuid() != 0:
         parser.error("making hosts needs root")
-    program, drop_in = build(["--bench", "peers"], "peers"), build(["-p", "nccl-stub-dropin"], "nccl")
+    program, drop_in = (
+        build(["--bench", "peers", "--features", "ring"], "peers"),
+        build(["-p", "nccl-stub-dropin"], "nccl"),
+    )
     holds = True
     with tempfile.TemporaryDirectory() as folder:
         shim = f"{folder}/peer.so"

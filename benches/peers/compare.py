@@ -235,7 +235,10 @@ def main() -> int:
     if not all(shutil.which(COMPILERS[peer][0]) for peer in wanted):
         parser.error(str(__doc__).splitlines()[-1])
     install(wanted)
-    program, drop_in = build(["--bench", "peers"], "peers"), build(["-p", "nccl-stub-dropin"], "nccl")
+    program, drop_in = (
+        build(["--bench", "peers", "--features", "ring"], "peers"),
+        build(["-p", "nccl-stub-dropin"], "nccl"),
+    )
     measured, holds = {}, True
     for name in names:
         suite = SUITES[name]
