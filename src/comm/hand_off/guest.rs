@@ -86,7 +86,7 @@ impl Host {
         let control = engine.control.clone();
         let guest = Arc::new(Guest(Communicator::with_heritage(engine, Lineage::Joined, self.heritage.clone())?));
         let host = self.port.clone();
-        control.on_failure(Box::new(move |cause| host.fail(&cause)));
+        control.on_failure(move |cause| host.fail(cause));
         lock(&GUESTS).push((self.identity, Arc::downgrade(&guest)));
         Ok((guest.0.view(), Port::owning(&control, guest)))
     }

@@ -81,6 +81,6 @@ impl Communicator {
     /// Keeps a guest's communicator open for as long as this one is, and passes this one's failure on to it.
     pub fn adopt_guest(&self, guest: Port) {
         lock(&self.dispatcher.guests.0).push(guest.clone());
-        self.dispatcher.engine().control.on_failure(Box::new(move |cause| guest.fail(&cause)));
+        self.dispatcher.engine().control.on_failure(move |cause| guest.fail(cause));
     }
 }

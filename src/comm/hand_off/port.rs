@@ -146,7 +146,7 @@ unsafe extern "C" fn pass_failure_to(context: *const c_void, other: &Port) {
     if control.failure().is_some() {
         let other = other.clone();
         // After a failure, this calls the watcher at once, with the cause alone.
-        control.on_failure(Box::new(move |cause| other.fail(&cause)));
+        control.on_failure(move |cause| other.fail(cause));
     }
 }
 

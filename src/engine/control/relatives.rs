@@ -13,7 +13,7 @@ use crate::os::{Condvar, lock, wait_until};
 use crate::protocol::{CommunicatorId, ConnectionId, ControlMessage, Family, Knowledge};
 use crate::{Error, warning};
 
-type Watcher = Box<dyn FnOnce(Error) + Send>;
+pub type Watcher = Arc<dyn Fn(&Error) + Send + Sync>;
 
 /// What a communicator's calls can read without the lock.
 pub(super) struct Signals {
@@ -47,8 +47,12 @@ impl Signals {
         if !self.has_warned.swap(true, Ordering::Relaxed) {
             warning::warn(format_args!("the communicator failed: {cause}"));
         }
-        let watchers = std::mem::take(&mut *lock(&self.watchers));
-        watchers.into_iter().for_each(|watcher| watcher(cause.clone()));
+        // A watcher stays listed until it has run, so no caller returns while another thread has yet to finish it.
+        let watchers = lock(&self.watchers).clone();
+        for watcher in watchers {
+            watcher(&cause);
+            lock(&self.watchers).retain(|listed| !Arc::ptr_eq(listed, &watcher));
+        }
     }
 }
 

@@ -131,10 +131,11 @@ impl Control {
         self.check(UNNUMBERED).err()
     }
 
-    /// Has `watcher` called once with the first failure as peers are told it: here and now if there has been one, and
-    /// otherwise by the thread that learns of it. No lock is held then, so it may fail any communicator.
-    pub fn on_failure(&self, watcher: Box<dyn FnOnce(Error) + Send>) {
-        lock(&self.signals.watchers).push(watcher);
+    /// Has `watcher` called with the first failure as peers are told it: here and now if there has been one, and
+    /// otherwise before any call ends in it. Several threads may call it at once. No lock is held then, so it may fail
+    /// any communicator [from outside](Self::fail_from_outside).
+    pub fn on_failure(&self, watcher: impl Fn(&Error) + Send + Sync + 'static) {
+        lock(&self.signals.watchers).push(Arc::new(watcher));
         self.signals.tell_watchers();
     }
 
@@ -161,6 +162,7 @@ impl Control {
             }
         });
         self.wakeup.wake();
+        self.signals.tell_watchers();
         latch.reported(None).unwrap_or(error)
     }
 
@@ -176,6 +178,7 @@ impl Control {
             return error;
         }
         self.relatives.update(|family| family.note_failed_call(self.id));
+        self.signals.tell_watchers();
         self.signals.latch.reported(Some(operation)).unwrap_or(error)
     }
 

@@ -1,4 +1,6 @@
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Barrier};
+use std::thread;
 
 use super::state::Control;
 use crate::Config;
@@ -29,4 +31,33 @@ fn a_rank_that_fails_after_a_spared_call_lets_the_others_finish_it() {
     finisher.complete(1);
     finisher.abort("second");
     assert!(waiter.check(1).is_ok());
+}
+
+#[test]
+fn a_call_does_not_end_before_the_watchers_know_while_another_thread_is_telling_them() {
+    let engines = Engine::local(vec![Config::new().resolve().unwrap()]).unwrap();
+    let control = &engines[0].control;
+    let slow_teller = Arc::new(Barrier::new(2));
+    let has_been_told = Arc::new(AtomicBool::new(false));
+    control.on_failure({
+        let slow_teller = slow_teller.clone();
+        let has_been_told = has_been_told.clone();
+        let caller = thread::current().id();
+        move |_| {
+            if thread::current().id() != caller {
+                slow_teller.wait();
+                slow_teller.wait();
+            }
+            has_been_told.store(true, Ordering::Relaxed);
+        }
+    });
+    let was_told_in_time = thread::scope(|scope| {
+        scope.spawn(|| control.fail_from_outside(control.aborted("first")));
+        slow_teller.wait();
+        control.fail_in(control.aborted("second"), Some(&"barrier"));
+        let was_told = has_been_told.load(Ordering::Relaxed);
+        slow_teller.wait();
+        was_told
+    });
+    assert!(was_told_in_time);
 }
