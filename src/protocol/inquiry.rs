@@ -46,8 +46,6 @@ pub struct Inquiry {
     grace: Deadline,
     next_path_check: Deadline,
     has_checked_large_packets: bool,
-    /// The probe that it sent because a rank was lost.
-    after_loss: Option<(u64, Deadline)>,
     /// The rank and the version of an absence that holds it up.
     absence: Option<((usize, u64), Deadline)>,
     /// Runs from when it first waited on a peer that had gone.
@@ -66,7 +64,6 @@ impl Inquiry {
             grace: Deadline::after(now, Timers::GRACE),
             next_path_check: Deadline::after(now, timers.path_check),
             has_checked_large_packets: false,
-            after_loss: None,
             absence: None,
             departed: None,
             broken: None,
@@ -92,7 +89,7 @@ impl Inquiry {
         if knowledge.alarms() == call.alarms {
             self.check_departures(now, knowledge, call)?;
             self.check_absences(now, knowledge, call)?;
-            self.check_losses(now, family, call)?;
+            self.check_losses(now, knowledge, call)?;
             self.check_link(now, family, call)?;
         }
         self.check_paths(now, family, call);
@@ -147,25 +144,13 @@ impl Inquiry {
         })
     }
 
-    /// For a call that waits for no lost rank itself.
-    fn check_losses(&mut self, now: Instant, family: &mut Family, call: &Stalled) -> Result<()> {
-        let knowledge = family.knowledge(self.id);
-        let Some(lost) = knowledge.lost() else { return Ok(()) };
-        if call.number == UNNUMBERED {
-            // The rank that a receive waits for may have sent it, and then exited.
-            let is_on_its_way = !(call.undrained - knowledge.present()).is_empty();
-            return if self.grace.waited(now) > Timers::SUSPICION && !is_on_its_way { Err(lost) } else { Ok(()) };
-        }
-        // The lost rank may just have exited after this very collective, but only if all have entered it. Those that
-        // had not would have said so, unless they are stopped.
-        let answer = knowledge.timers.answer;
-        if self.after_loss.is_none() && self.grace.has_passed(now) {
-            self.after_loss = Some((family.probe(now, self.id, 0), Deadline::after(now, answer)));
-        }
-        let Some((round, answers_due)) = &mut self.after_loss else { return Ok(()) };
-        let knowledge = family.knowledge(self.id);
-        let is_silent = |rank| knowledge.status(rank).round < *round;
-        if answers_due.has_passed(now) && knowledge.present().iter().any(is_silent) { Err(lost) } else { Ok(()) }
+    /// For a send or a receive that waits for no lost rank itself. A collective goes on waiting: the lost rank may just have
+    /// exited after this very one, and any running rank that had not entered it would have said so.
+    fn check_losses(&mut self, now: Instant, knowledge: &Knowledge, call: &Stalled) -> Result<()> {
+        let (Some(lost), UNNUMBERED) = (knowledge.lost(), call.number) else { return Ok(()) };
+        // The rank that a receive waits for may have sent it, and then exited.
+        let is_on_its_way = !(call.undrained - knowledge.present()).is_empty();
+        if self.grace.waited(now) > Timers::SUSPICION && !is_on_its_way { Err(lost) } else { Ok(()) }
     }
 
     /// A data link has ended: its peer has gone, which the control channel will tell, or only the connection has.

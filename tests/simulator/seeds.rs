@@ -16,6 +16,11 @@ use crate::{checks, memory};
 const USAGE: &str = "usage: scripts/simulate [SEED | FIRST..END] [--keep-going]";
 /// One seed in this many is run twice, to show that it replays.
 const REPLAYED: u64 = 200;
+/// Seeds that show a rare fault, and so follow every range that starts at 0. They hold while the draws are unchanged.
+const RARE: [u64; 1] = [
+    // A rank exits after its last collective, in which another is paused.
+    20_441,
+];
 
 thread_local!(static FIRST_PANIC: RefCell<Option<String>> = const { RefCell::new(None) });
 
@@ -33,7 +38,8 @@ pub fn run() -> ExitCode {
     let is_single = seeds.end == seeds.start + 1;
     let mut passed = 0;
     let mut failed = 0;
-    for seed in seeds {
+    let rare = RARE.into_iter().filter(|seed| seeds.start == 0 && !is_single && !seeds.contains(seed));
+    for seed in seeds.clone().chain(rare) {
         match try_seed(seed, is_single) {
             Ok(()) => passed += 1,
             Err(cause) => {
