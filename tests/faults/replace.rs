@@ -17,7 +17,7 @@ fn join() -> Order {
 fn launch(medium: Medium) -> (Job, impl Fn(usize) -> Rank) {
     let name = unique_name();
     let start = move |rank| {
-        let mut process = Rank::launched(medium, &name, rank, 4);
+        let mut process = Rank::launched(medium, &name, rank, 4, &[]);
         process.tell(join());
         process
     };

@@ -127,6 +127,10 @@ pub async fn accept(reactor: &Reactor, mesh: &Mesh, caller: Caller, purpose: Pur
     let peer = request.from as usize;
     if is_local {
         reply(reactor, &socket, Answer::Accepted).await?;
+        // Ranks that count as being on different hosts may still reach each other's local sockets.
+        if purpose == Purpose::PathCheck {
+            swap_large_packets(reactor, &socket).await?;
+        }
         if !matches!(purpose, Purpose::Data(_)) {
             return Ok(made(mesh, socket, peer, purpose, Route::Local));
         }

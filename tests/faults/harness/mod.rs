@@ -129,11 +129,12 @@ impl Rank {
     }
 
     /// A rank as `nccl-stub run` starts it, or starts it again.
-    pub fn launched(medium: Medium, job: &str, rank: usize, ranks: usize) -> Self {
+    pub fn launched(medium: Medium, job: &str, rank: usize, ranks: usize, settings: &[(&str, &str)]) -> Self {
         let transport =
             if medium == Medium::Shm || medium == Medium::Mixed && rank.is_multiple_of(2) { "auto" } else { "tcp" };
         let (own, ranks) = (&*rank.to_string(), &*ranks.to_string());
-        Self::placed(rank, transport, &[("NCCL_STUB_JOB", job), ("NCCL_STUB_RANK", own), ("NCCL_STUB_RANKS", ranks)])
+        let place = [("NCCL_STUB_JOB", job), ("NCCL_STUB_RANK", own), ("NCCL_STUB_RANKS", ranks)];
+        Self::placed(rank, transport, &[&place, settings].concat())
     }
 
     /// Gives an order without waiting. Orders are carried out in turn, and each has one reply.

@@ -68,9 +68,12 @@ impl Plan {
     pub fn run(&self) {
         let (name, network) = (unique_name(), self.has(Fault::Cut).then(|| Switch::new(self.ranks)));
         let timeout = if self.has(Fault::Stop) { 2 * BRIEF } else { PATIENT };
+        // Between hosts, a stop or a reset proves no death, so the survivors of so many faults may be no majority.
+        let may_lose_half = 2 * self.faults.len() >= self.ranks;
+        let settings = if may_lose_half { &[("NCCL_STUB_MIN_SURVIVORS", "1")][..] } else { &[] };
         let launch = |rank: usize| match &network {
             Some(network) => network[rank].rank(&[("NCCL_STUB_HOST_TIMEOUT", "4")]),
-            None => Rank::launched(self.medium, &name, rank, self.ranks),
+            None => Rank::launched(self.medium, &name, rank, self.ranks, settings),
         };
         let mut job = Job::of((0..self.ranks).map(launch));
         let meet = if network.is_some() { job.meet() } else { Meet::Launcher };
