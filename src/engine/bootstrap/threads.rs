@@ -92,7 +92,9 @@ fn connect_met(client: &mut Client<'_, ThreadLine<'_>>, applicant: Applicant<Mem
     }
     let roster = members.into_iter().map(|(info, _)| info).collect();
     let connected = connect(&client.line.meeting.post, world, roster, settings)?;
-    client.finish(Vec::new()).map(|_| connected)
+    // Others may have joined already, and must hear why this rank goes.
+    client.finish(Vec::new()).inspect_err(|error| drop(connected.network.control.fail(error.clone())))?;
+    Ok(connected)
 }
 
 type Member = (PeerInfo, Transport);
