@@ -3,7 +3,6 @@
 use std::ops::Deref;
 
 use nccl_stub_loader::cuda::driver::Driver as Table;
-pub(crate) use nccl_stub_loader::cuda::driver::IpcHandle;
 pub(super) use nccl_stub_loader::cuda::driver::{BatchMemOp, Code, Handle, SUCCESS};
 use nccl_stub_loader::{Unavailable, cuda::Gpu};
 use once_cell::sync::OnceCell;

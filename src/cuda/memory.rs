@@ -1,7 +1,7 @@
-//! Device memory: allocating it, sharing it and copying it.
+//! Device memory: allocating it and copying it.
 
 use super::context::Context;
-use super::driver::{Driver, IpcHandle, call};
+use super::driver::{Driver, call};
 use crate::Result;
 use crate::memory::{Span, SpanMut, Stream};
 
@@ -48,15 +48,6 @@ impl DeviceMemory {
         Ok(Self { context: context.clone(), address, len })
     }
 
-    /// What another process needs to [map](PeerMemory::open) it.
-    pub fn export(&self) -> Result<IpcHandle> {
-        let _entered = self.context.enter()?;
-        let mut handle = IpcHandle::default();
-        // SAFETY: the address starts an allocation, and the call writes to the local.
-        unsafe { call!(self.context.driver, cuIpcGetMemHandle(&mut handle, self.address))? };
-        Ok(handle)
-    }
-
     /// # Safety
     /// The span is not used by two streams at once.
     pub unsafe fn span(&self) -> SpanMut<'_> {
@@ -70,43 +61,6 @@ impl Drop for DeviceMemory {
         if let Ok(_entered) = self.context.enter() {
             // SAFETY: the memory is ours, and the driver waits for the work that uses it.
             unsafe { (self.context.driver.cuMemFree_v2)(self.address) };
-        }
-    }
-}
-
-/// Another process's [`DeviceMemory`]. Drop it through [`release`](super::release), once the work that uses it has ended.
-///
-/// That work may outlast the owner's hold on the memory, which CUDA leaves undefined. A test checks it on a real GPU.
-pub(crate) struct PeerMemory {
-    context: Context,
-    address: u64,
-    len: usize,
-}
-
-impl PeerMemory {
-    /// `len` is what its owner allocated.
-    pub fn open(context: &Context, handle: IpcHandle, len: usize) -> Result<Self> {
-        const LAZY_ENABLE_PEER_ACCESS: u32 = 1;
-        let _entered = context.enter()?;
-        let mut address = 0;
-        // SAFETY: the driver checks the handle, and writes an address to the local.
-        unsafe { call!(context.driver, cuIpcOpenMemHandle_v2(&mut address, handle, LAZY_ENABLE_PEER_ACCESS))? };
-        Ok(Self { context: context.clone(), address, len })
-    }
-
-    /// # Safety
-    /// No byte is used while its owner writes it, and none is written.
-    pub unsafe fn span(&self) -> SpanMut<'_> {
-        // SAFETY: the mapping outlives the work that uses it. The rest is passed on to the caller.
-        unsafe { SpanMut::device(self.address, self.len) }
-    }
-}
-
-impl Drop for PeerMemory {
-    fn drop(&mut self) {
-        if let Ok(_entered) = self.context.enter() {
-            // SAFETY: the mapping is ours, and is no longer used.
-            unsafe { (self.context.driver.cuIpcCloseMemHandle)(self.address) };
         }
     }
 }

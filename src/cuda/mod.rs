@@ -14,6 +14,7 @@ mod kernel;
 mod memory;
 mod pinned;
 mod place;
+mod shared_memory;
 mod stream;
 mod wait;
 
@@ -21,13 +22,14 @@ pub(crate) use context::{Context, current_device};
 #[cfg(feature = "cuda")]
 pub use devices::cuda_context;
 pub use devices::device_count;
-pub(crate) use driver::{IpcHandle, has_driver, probe};
+pub(crate) use driver::{has_driver, probe};
 pub(crate) use gates::{Gates, Signal};
 pub(crate) use graph::{Capture, call_from_stream, ignore_captures, refuse_capture};
 pub(crate) use job::{Job, SideUse};
 pub(crate) use kernel::FoldKernel;
-pub(crate) use memory::{DeviceMemory, PeerMemory, copy, copy_with_host, fill};
+pub(crate) use memory::{DeviceMemory, copy, copy_with_host, fill};
 pub(crate) use pinned::Pinned;
 pub(crate) use place::{Locator, Place, is_mapped_device_memory};
+pub(crate) use shared_memory::{ExportedMemory, PeerMemory};
 pub(crate) use stream::{Event, Watch, finish};
 pub(crate) use wait::{poll_until, release, within};

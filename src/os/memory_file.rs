@@ -7,7 +7,7 @@ pub(crate) use imp::*;
 mod imp {
     use std::fs::File;
     use std::io;
-    use std::os::fd::AsFd;
+    use std::os::fd::{AsFd, AsRawFd, FromRawFd};
 
     use rustix::fs::FallocateFlags;
 
@@ -27,6 +27,17 @@ mod imp {
 
     pub fn receive_file(socket: &Socket) -> io::Result<File> {
         receive_descriptors(socket).map(|[file]| file.into())
+    }
+
+    /// # Safety
+    /// `descriptor` is open, and nothing else owns it.
+    pub unsafe fn file_of(descriptor: i32) -> io::Result<File> {
+        // SAFETY: the caller's promise.
+        Ok(unsafe { File::from_raw_fd(descriptor) })
+    }
+
+    pub fn descriptor_of(file: &File) -> io::Result<i32> {
+        Ok(file.as_raw_fd())
     }
 
     /// # Safety
@@ -55,6 +66,14 @@ mod imp {
     }
 
     pub fn receive_file(_socket: &Socket) -> io::Result<File> {
+        Err(Unsupported.into())
+    }
+
+    pub unsafe fn file_of(_descriptor: i32) -> io::Result<File> {
+        Err(Unsupported.into())
+    }
+
+    pub fn descriptor_of(_file: &File) -> io::Result<i32> {
         Err(Unsupported.into())
     }
 

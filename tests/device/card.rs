@@ -1,12 +1,13 @@
 //! Calls whose data stays on the GPU that the ranks share.
 
+use std::fs::{self, File};
 use std::sync::{Arc, Barrier, Mutex};
-use std::time::Duration;
-use std::{env, thread};
+use std::time::{Duration, Instant};
+use std::{env, iter, thread};
 
 use nccl_stub::cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
 use nccl_stub::{Communicator, Config, DataType, ErrorKind, Op, RawBufferMut};
-use rustix::process::Signal;
+use rustix::process::{Resource, Rlimit, Signal, setrlimit};
 use tracing::field::Field;
 use tracing::{Event, Metadata, Subscriber, span};
 
@@ -69,6 +70,20 @@ fn fake_count(name: &str) -> usize {
     count(false)
 }
 
+/// Memory is released on a thread of its own.
+#[track_caller]
+fn assert_scratch_goes() {
+    let began = Instant::now();
+    while fake_count("fakeCudaVirtualObjects") > 0 {
+        assert!(began.elapsed() < Duration::from_secs(20), "the scratch is still held");
+        thread::yield_now();
+    }
+}
+
+fn open_descriptors() -> usize {
+    fs::read_dir("/proc/self/fd").unwrap().count()
+}
+
 #[track_caller]
 pub fn assert_all(stream: &Arc<CudaStream>, buffer: &CudaSlice<u32>, expected: u32) {
     assert_eq!(stream.clone_dtoh(buffer).unwrap().into_iter().find(|&value| value != expected), None);
@@ -112,6 +127,8 @@ fn scratch_is_taken_at_first_need_and_given_back() {
     let own = fake_count("fakeCudaBytes");
     comm.all_reduce_in_place(&mut data.slice_mut(..1000), Op::Sum).unwrap();
     assert_eq!([fake_count("fakeCudaBytes"), fake_count("fakeCudaLaunches")], [own, 0]);
+    comm.synchronize().unwrap();
+    let descriptors = open_descriptors();
     for _ in 0..100 {
         comm.barrier().unwrap();
         comm.all_reduce_in_place(&mut data, Op::Sum).unwrap();
@@ -119,9 +136,13 @@ fn scratch_is_taken_at_first_need_and_given_back() {
             break;
         }
     }
+    comm.synchronize().unwrap();
+    assert_eq!(open_descriptors(), descriptors);
     // The fake counts the peer's area too, and a word says which side is next.
     assert_eq!([fake_count("fakeCudaBytes"), fake_count("fakeCudaLaunches")], [own + 2 * (64 << 20) + 4, 4]);
+    comm.barrier().unwrap();
     drop(comm);
+    assert_scratch_goes();
     while fake_count("fakeCudaBytes") > own {
         thread::yield_now();
     }
@@ -129,8 +150,9 @@ fn scratch_is_taken_at_first_need_and_given_back() {
 
 #[test]
 fn ranks_that_cannot_share_agree_to_stage_and_say_why() {
-    const CASES: [(&str, &str); 3] = [
-        ("FAKE_CUDA_IPC", "cuIpcOpenMemHandle"),
+    const CASES: [(&str, &str); 4] = [
+        ("FAKE_CUDA_EXPORTS", "cuMemCreate"),
+        ("FAKE_CUDA_IMPORTS", "cuMemImportFromShareableHandle"),
         ("FAKE_CUDA_KERNELS", "cuModuleLoadData"),
         ("APART", "different GPUs"),
     ];
@@ -150,6 +172,27 @@ fn ranks_that_cannot_share_agree_to_stage_and_say_why() {
     assert!(has_logged("long calls are staged") && !has_logged(AGREED));
     assert!(comm.all_reduce_value(u8::from(has_logged(reason)), Op::Max).unwrap() == 1);
     assert_eq!(fake_count("fakeCudaLaunches"), 0);
+    assert_scratch_goes();
+}
+
+#[test]
+fn a_rank_that_is_out_of_descriptors_has_all_stage() {
+    let Some(place) = place() else { return FAKE_STAGED.run(2, &[("NCCL_STUB_ON_GPU_FROM", "800")]) };
+    let (comm, stream) = join(&place);
+    comm.all_reduce_in_place(&mut stream.alloc_zeros::<u8>(1).unwrap(), Op::Sum).unwrap();
+    comm.synchronize().unwrap();
+    if place.rank == 1 {
+        setrlimit(Resource::Nofile, Rlimit { current: Some(200), maximum: Some(200) }).unwrap();
+        let mut held = Vec::from_iter(iter::from_fn(|| File::open("/dev/null").ok()));
+        // The fake driver needs these.
+        held.truncate(held.len() - 3);
+        (0..20).for_each(|_| assert_sums(&comm, &stream));
+        assert!(has_logged("Too many open files"));
+    } else {
+        (0..20).for_each(|_| assert_sums(&comm, &stream));
+    }
+    assert!(has_logged("long calls are staged") && !has_logged(AGREED));
+    assert_scratch_goes();
 }
 
 /// The graph has one piece, so its replays take the two sides in turn.

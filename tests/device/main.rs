@@ -10,7 +10,6 @@ mod card;
 mod common;
 mod faults;
 mod graphs;
-mod ipc;
 mod kernel;
 mod queued;
 mod staging;

@@ -166,7 +166,7 @@ fn a_graph_leaves_the_scratch_alone_after_a_failed_meeting() {
     let graph = capture(&stream, || comm.all_reduce_in_place(&mut data, Op::Sum).unwrap());
     abort_in_the_copy(&comm, &mut vec![1_u32; LEN], |buffer| comm.all_reduce_in_place(buffer, Op::Sum));
     // SAFETY: this is the function's type.
-    let scratch: extern "C" fn() -> u64 = unsafe { fakes::function("libcuda.so.1", "fakeCudaLastExported") };
+    let scratch: extern "C" fn() -> u64 = unsafe { fakes::function("libcuda.so.1", "fakeCudaLastWritable") };
     let start_of_side = |side: u64| {
         let mut words = [0_u32; 4];
         // SAFETY: the scratch has two sides of that length, and lasts as long as the communicator.

@@ -17,10 +17,31 @@ pub type Handle = usize;
 pub type HostFunction = unsafe extern "system" fn(*mut c_void);
 pub type BatchMemOp = unsafe extern "system" fn(Handle, c_uint, *const c_void, c_uint) -> Code;
 
-/// A `CUipcMemHandle`: 64 bytes by which another process can map some device memory.
-#[derive(Clone, Copy, Debug, Default)]
+/// A `CUmemLocation`.
+#[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub struct IpcHandle(pub [u64; 8]);
+pub struct MemoryLocation {
+    pub kind: c_uint,
+    pub id: c_int,
+}
+
+/// A `CUmemAllocationProp`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct AllocationProperties {
+    pub kind: c_uint,
+    pub handle_types: c_uint,
+    pub location: MemoryLocation,
+    pub unused: [u64; 2],
+}
+
+/// A `CUmemAccessDesc`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct MemoryAccess {
+    pub location: MemoryLocation,
+    pub protection: c_uint,
+}
 
 macro_rules! entry_points {
     ($($name:ident($($argument:ty),*);)*) => {
@@ -85,9 +106,15 @@ entry_points! {
     cuMemHostUnregister(*mut c_void);
     cuMemcpyAsync(u64, u64, usize, Handle);
     cuMemsetD8Async(u64, u8, usize, Handle);
-    cuIpcGetMemHandle(*mut IpcHandle, u64);
-    cuIpcOpenMemHandle_v2(*mut u64, IpcHandle, c_uint);
-    cuIpcCloseMemHandle(u64);
+    cuMemCreate(*mut u64, usize, *const AllocationProperties, u64);
+    cuMemRelease(u64);
+    cuMemExportToShareableHandle(*mut c_void, u64, c_uint, u64);
+    cuMemImportFromShareableHandle(*mut u64, *mut c_void, c_uint);
+    cuMemAddressReserve(*mut u64, usize, usize, u64, u64);
+    cuMemAddressFree(u64, usize);
+    cuMemMap(u64, usize, usize, u64, u64);
+    cuMemUnmap(u64, usize);
+    cuMemSetAccess(u64, usize, *const MemoryAccess, usize);
     cuModuleLoadData(*mut Handle, *const c_void);
     cuModuleGetFunction(*mut Handle, Handle, *const c_char);
     cuModuleUnload(Handle);

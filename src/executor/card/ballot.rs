@@ -10,7 +10,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use super::scratch::Scratch;
+use super::areas::Gathering;
+use super::scratch::{Controls, Scratch};
 use crate::cuda::{self, Context, FoldKernel, Job};
 use crate::engine::{Engine, HeldWindow};
 use crate::operation::World;
@@ -27,7 +28,8 @@ struct Board {
     /// times [`CALL`], plus how many ranks are ready in it.
     tally: AtomicU64,
     gpus: [Notice<2>; Job::MOST_OPERANDS],
-    areas: [Notice<8>; Job::MOST_OPERANDS],
+    /// Only the ranks can read the board, and so only they can ask for each other's areas.
+    tickets: [Notice<4>; Job::MOST_OPERANDS],
 }
 
 const CALL: u64 = 1 << 8;
@@ -66,12 +68,16 @@ struct Voter {
     /// How many calls this rank has voted on.
     calls: u64,
     kernel: Option<Arc<FoldKernel>>,
-    scratch: Option<Scratch>,
+    controls: Option<Controls>,
+    gathering: Option<Gathering>,
 }
 
 impl Drop for Voter {
     fn drop(&mut self) {
-        self.kernel.take().into_iter().for_each(cuda::release);
+        // The others are made only after the kernel.
+        if let Some(kernel) = self.kernel.take() {
+            cuda::release((self.gathering.take(), self.controls.take(), kernel));
+        }
     }
 }
 
@@ -133,16 +139,20 @@ impl Ballot {
     }
 
     fn note_verdict(&self, voter: &mut Voter) {
-        match self.board().tally.load(SeqCst) {
-            AGREED => {
-                tracing::info!(rank = self.world.rank, "the ranks share a GPU, and long calls stay on it");
-                self.verdict.get_or_init(|| voter.scratch.take().map(Arc::new));
-            }
-            tally if tally >= CLOSED && self.verdict.set(None).is_ok() => {
+        let tally = self.board().tally.load(SeqCst);
+        if tally == AGREED {
+            tracing::info!(rank = self.world.rank, "the ranks share a GPU, and long calls stay on it");
+            self.verdict.get_or_init(|| {
+                let areas = voter.gathering.take()?.finish();
+                Some(Arc::new(Scratch::new(areas, voter.controls.take()?)))
+            });
+        } else if tally >= CLOSED {
+            if self.verdict.set(None).is_ok() {
                 let reason = format!("rank {} cannot share its GPU's memory, and its log says why", tally - CLOSED);
                 tracing::info!(rank = self.world.rank, reason, "long calls are staged, and do not stay on the GPU");
             }
-            _ => {}
+            // The few bytes of the controls stay, since freeing them would wait for streams that may wait for this thread.
+            voter.gathering.take().into_iter().for_each(cuda::release);
         }
     }
 
@@ -151,7 +161,8 @@ impl Ballot {
         let mut is_counted = false;
         let mut since = None;
         while self.board().tally.load(SeqCst) / CALL == call {
-            if !is_counted && self.prepare(voter, context)? {
+            // A rank that has been counted still answers its peers.
+            if self.prepare(voter, context)? && !is_counted {
                 let is_last = |tally: u64| tally % CALL + 1 == self.world.ranks as u64;
                 self.update(|tally| (tally / CALL == call).then_some(if is_last(tally) { AGREED } else { tally + 1 }));
                 is_counted = true;
@@ -166,7 +177,7 @@ impl Ballot {
 
     /// Does what the peers' notices allow, and says whether this rank has mapped all their areas.
     fn prepare(&self, voter: &mut Voter, context: &Context) -> Result<bool> {
-        let Board { gpus, areas, .. } = self.board();
+        let Board { gpus, tickets, .. } = self.board();
         let World { rank, ranks } = self.world;
         if gpus[rank].read().is_none() {
             gpus[rank].post(bytemuck::cast(context.gpu_uuid()?));
@@ -175,23 +186,20 @@ impl Ballot {
         if all.iter().any(|gpu| *gpu != all[0]) || gpus[rank].read() != Some(bytemuck::cast(context.gpu_uuid()?)) {
             return Err(Error::new(ErrorKind::Unavailable, "the ranks are on different GPUs"));
         }
-        let scratch = match &mut voter.scratch {
-            Some(scratch) => scratch,
+        let gathering = match &mut voter.gathering {
+            Some(gathering) => gathering,
             absent => {
                 let kernel = voter.kernel.get_or_insert_with(|| FoldKernel::of(context));
                 if !kernel.is_loaded()? {
                     return Ok(false);
                 }
-                let scratch = absent.insert(Scratch::new(kernel.clone(), ranks)?);
-                areas[rank].post(scratch.handle()?.0);
-                scratch
+                voter.controls = Some(Controls::new(kernel.clone())?);
+                let gathering = absent.insert(Gathering::new(kernel.context(), self.world)?);
+                tickets[rank].post(bytemuck::cast(gathering.ticket()));
+                gathering
             }
         };
-        for peer in self.world.peers() {
-            if let (false, Some(handle)) = (scratch.has_mapped(peer), areas[peer].read()) {
-                scratch.map(peer, cuda::IpcHandle(handle))?;
-            }
-        }
-        Ok(self.world.peers().all(|peer| scratch.has_mapped(peer)))
+        gathering.advance(|peer| tickets[peer].read().map(bytemuck::cast))?;
+        Ok(gathering.has_mapped_all())
     }
 }

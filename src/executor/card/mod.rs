@@ -3,6 +3,7 @@
 //! [Threads](table) work in each other's buffers. [Processes](passage) copy to scratch areas that they have
 //! [agreed](ballot) to share. Either way the engine carries each call without its data, which checks it and bounds its waits.
 
+mod areas;
 mod ballot;
 mod loans;
 mod passage;

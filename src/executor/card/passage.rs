@@ -61,7 +61,7 @@ impl<'a> Passage<'a> {
         };
         for (slot, input) in inputs.into_iter().enumerate() {
             let input = input.part(number * piece, *piece);
-            let place = |side| scratch.area(task.world.rank, side).part(slot * piece, input.len());
+            let place = |side| scratch.own_area(side).part(slot * piece, input.len());
             match self.is_native {
                 true => scratch.launch(Job::copy(input, &[place(0)]), SideUse::Fills, stream)?,
                 // SAFETY: only `run` comes here, and it waits for the stream.
@@ -87,7 +87,7 @@ impl<'a> Passage<'a> {
         scratch.fetch_side(stream)?;
         let description = task.operation.describe();
         let slot = if description.send.is_per_rank() { task.world.rank } else { 0 };
-        let operand = |rank, len| *scratch.area(rank, 0).part(slot * piece, len);
+        let operand = |rank, len| scratch.area(rank).part(slot * piece, len);
         let Some((data_type, op)) = task.arithmetic() else {
             return task.sources().try_for_each(|rank| {
                 let output = task.blocks(rank).recv.part(number * piece, *piece);
@@ -109,7 +109,7 @@ impl<'a> Passage<'a> {
             return scratch.launch(job(output), SideUse::ReadsOther, stream);
         }
         // No peer reads the side that is filled next.
-        let spare = scratch.area(self.task.world.rank, scratch.side()).part(0, output.len());
+        let spare = scratch.own_area(scratch.side()).part(0, output.len());
         scratch.launch(job(spare), SideUse::ReadsOther, stream)?;
         // SAFETY: only `run` comes here, and it waits for the stream.
         unsafe { cuda::copy_with_host(output, *spare, stream) }

@@ -5,22 +5,25 @@
 #![allow(unsafe_code)]
 
 use std::mem::ManuallyDrop;
-use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
+use super::areas::{AREA_BYTES, Areas};
 use crate::Result;
-use crate::cuda::{self, Context, DeviceMemory, Event, FoldKernel, IpcHandle, Job, PeerMemory, Pinned, SideUse};
-use crate::memory::{SpanMut, Stream};
+use crate::cuda::{self, Context, DeviceMemory, Event, FoldKernel, Job, Pinned, SideUse};
+use crate::memory::{Span, SpanMut, Stream};
 
 /// Jobs and graphs share it, and any thread may drop it.
 pub(in crate::executor) struct Scratch(ManuallyDrop<Resources>);
 
-pub(in crate::executor) struct Resources {
-    /// By rank. This rank's own place stays empty.
-    peers: Vec<Option<PeerMemory>>,
-    own: DeviceMemory,
+struct Resources {
+    areas: Areas,
+    controls: Controls,
+}
+
+/// What the scratch needs beside the areas. Freeing it waits for the device, so drop it through [`cuda::release`].
+pub(super) struct Controls {
     /// Starts with the word that says which side is filled next. The kernel reads it, so that a graph can be replayed
     /// on either side. The host changes it only while a gate or its own wait keeps the stream from those kernels.
     side: Pinned,
@@ -32,53 +35,53 @@ pub(in crate::executor) struct Resources {
 }
 
 // SAFETY: the page is pinned before the value is shared, and is then reached only as the atomic word.
-unsafe impl Sync for Resources {}
+unsafe impl Sync for Controls {}
 
-impl Scratch {
-    pub(super) const SIDE_BYTES: usize = 32 << 20;
-
-    pub(super) fn new(kernel: Arc<FoldKernel>, ranks: usize) -> Result<Self> {
+impl Controls {
+    pub fn new(kernel: Arc<FoldKernel>) -> Result<Self> {
         let context = &kernel.context().clone();
         let _entered = context.enter()?;
         let side = Pinned::new(size_of::<AtomicU32>())?;
-        Ok(Self(ManuallyDrop::new(Resources {
-            peers: (0..ranks).map(|_| None).collect(),
-            own: DeviceMemory::new(context, 2 * Self::SIDE_BYTES)?,
+        Ok(Self {
             side_on_device: side.map(context)?,
             side,
             fetched_side: DeviceMemory::new(context, size_of::<AtomicU32>())?,
             kernel,
             last_use: Event::new(context)?,
-        })))
+        })
+    }
+}
+
+impl Scratch {
+    pub(super) const SIDE_BYTES: usize = AREA_BYTES / 2;
+
+    pub(super) fn new(areas: Areas, controls: Controls) -> Self {
+        Self(ManuallyDrop::new(Resources { areas, controls }))
     }
 
-    pub(super) fn handle(&self) -> Result<IpcHandle> {
-        self.own.export()
-    }
-
-    pub(super) fn has_mapped(&self, peer: usize) -> bool {
-        self.peers[peer].is_some()
-    }
-
-    pub(super) fn map(&mut self, peer: usize, handle: IpcHandle) -> Result<()> {
-        self.0.peers[peer] = Some(PeerMemory::open(self.context(), handle, 2 * Self::SIDE_BYTES)?);
-        Ok(())
+    fn controls(&self) -> &Controls {
+        &self.0.controls
     }
 
     pub fn context(&self) -> &Context {
-        self.kernel.context()
+        self.controls().kernel.context()
     }
 
-    /// One side of `rank`'s area.
-    pub(super) fn area(&self, rank: usize, side: usize) -> SpanMut<'_> {
-        // SAFETY: a rank writes only its own area, on the side that the meetings keep the others from.
-        let whole = unsafe { self.peers[rank].as_ref().map_or_else(|| self.own.span(), |peer| peer.span()) };
-        whole.part(side * Self::SIDE_BYTES, Self::SIDE_BYTES)
+    /// One side of this rank's area.
+    pub(super) fn own_area(&self, side: usize) -> SpanMut<'_> {
+        // SAFETY: a rank writes only the side that the meetings keep the others from.
+        unsafe { self.0.areas.own() }.part(side * Self::SIDE_BYTES, Self::SIDE_BYTES)
+    }
+
+    /// Side 0 of `rank`'s area, as a job names it.
+    pub(super) fn area(&self, rank: usize) -> Span<'_> {
+        // SAFETY: jobs read only the side that the meetings keep its owner from.
+        unsafe { self.0.areas.of(rank) }.part(0, Self::SIDE_BYTES)
     }
 
     fn word(&self) -> &AtomicU32 {
         // SAFETY: the page is aligned, starts as zeros, and is used only as this word.
-        unsafe { AtomicU32::from_ptr(self.side.span().as_mut_ptr().cast()) }
+        unsafe { AtomicU32::from_ptr(self.controls().side.span().as_mut_ptr().cast()) }
     }
 
     /// The side that is filled next.
@@ -98,30 +101,23 @@ impl Scratch {
 
     /// Has the later jobs on `stream` follow the word as it is when the stream gets here.
     pub(super) fn fetch_side(&self, stream: Stream) -> Result<()> {
-        self.kernel.launch(&Job::copy_side(self.side_on_device, self.fetched_side()), stream)
+        self.controls().kernel.launch(&Job::copy_side(self.controls().side_on_device, self.fetched_side()), stream)
     }
 
     fn fetched_side(&self) -> SpanMut<'_> {
         // SAFETY: a communicator's calls use it one after another, on whatever streams.
-        unsafe { self.fetched_side.span() }
+        unsafe { self.controls().fetched_side.span() }
     }
 
     /// `job` names side 0 of the areas.
     pub(super) fn launch(&self, job: Job, side_use: SideUse, stream: Stream) -> Result<()> {
-        self.kernel.launch(&job.following(side_use, self.fetched_side().address() as u64, Self::SIDE_BYTES), stream)
+        let job = job.following(side_use, self.fetched_side().address() as u64, Self::SIDE_BYTES);
+        self.controls().kernel.launch(&job, stream)
     }
 
     /// Marks the end of the work that uses the areas, outside graphs.
     pub(super) fn last_use(&self) -> &Event {
-        &self.last_use
-    }
-}
-
-impl Deref for Scratch {
-    type Target = Resources;
-
-    fn deref(&self) -> &Resources {
-        &self.0
+        &self.controls().last_use
     }
 }
 
@@ -135,6 +131,6 @@ impl Drop for Scratch {
 impl Drop for Resources {
     fn drop(&mut self) {
         // After an error the context runs nothing more.
-        let _ = self.last_use.wait(&|_| Ok(()));
+        let _ = self.controls.last_use.wait(&|_| Ok(()));
     }
 }

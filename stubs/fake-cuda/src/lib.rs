@@ -10,7 +10,8 @@
 //! | `FAKE_CUDA_DELAY_US` | A pause before each piece of a stream's work |
 //! | `FAKE_CUDA_ONE_QUEUE` | With 1, a context's streams share a hardware queue, so one that waits holds up the rest |
 //! | `FAKE_CUDA_MEM_OPS` | With 0, there are no stream memory operations, as on an old driver |
-//! | `FAKE_CUDA_KERNELS`, `FAKE_CUDA_IPC` | With 0, no module can be loaded, or no other process's memory mapped |
+//! | `FAKE_CUDA_KERNELS` | With 0, no module can be loaded |
+//! | `FAKE_CUDA_EXPORTS`, `FAKE_CUDA_IMPORTS` | With 0, no memory can be made for other processes, or none of theirs mapped |
 //!
 //! nccl-stub's kernel runs from its own source. Tests launch other "kernels" with `cuLaunchHostFunc`, and reach device memory there with `fakeCudaReach`.
 #![allow(non_snake_case, clippy::missing_safety_doc, reason = "the names and contracts are the driver's")]
@@ -35,6 +36,7 @@ mod kernel;
 mod memory;
 mod queue;
 mod stream;
+mod virtual_memory;
 
 use std::ffi::{CStr, c_char};
 

@@ -1,75 +1,43 @@
 //! Device and pinned memory, and the copies between them.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::os::fd::AsRawFd;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Mutex, RwLock};
-
-use memmap2::{MmapOptions, MmapRaw};
 
 use crate::capture::permit_unsafe_call;
 use crate::device::{current, device_of, devices};
 use crate::stream::{Handle, Stream, finish_all};
-use crate::{INVALID_HANDLE, INVALID_VALUE, NOT_SUPPORTED, Status, require, setting};
+use crate::{INVALID_VALUE, Status, require};
 
 /// Added to a host address, this gives a device address: one that no process can map.
-const ON_DEVICE: usize = 1 << 54;
+pub const ON_DEVICE: usize = 1 << 54;
 
 struct Block {
     len: usize,
     device: u32,
-    memory: Memory,
-}
-
-enum Memory {
-    /// Its owner has registered it.
-    Borrowed,
-    Heap(#[expect(dead_code, reason = "held for its destructor")] Vec<u128>),
-    /// Other processes can map the file, which then outlives its owner as device memory does.
-    Shareable(#[expect(dead_code, reason = "held for its destructor")] MmapRaw, File),
-}
-
-/// A `CUipcMemHandle`.
-#[repr(C)]
-pub struct IpcHandle {
-    process: u64,
-    descriptor: u64,
-    unused: [u64; 6],
+    /// Empty if the block's owner has registered or mapped it.
+    _memory: Vec<u128>,
 }
 
 static BLOCKS: RwLock<BTreeMap<usize, Block>> = RwLock::new(BTreeMap::new());
-static LAST_EXPORTED: AtomicUsize = AtomicUsize::new(0);
 /// By the address that a copy is to reach.
 static HOOKS: Mutex<BTreeMap<usize, extern "C" fn()>> = Mutex::new(BTreeMap::new());
 
 fn allocate(len: usize, tag: usize) -> Status<usize> {
     let mut memory = vec![u128::MAX / 255 * 0xa5; len / 16 + 1];
     let address = memory.as_mut_ptr().expose_provenance() | tag;
-    let block = Block { len, device: device_of(current()?), memory: Memory::Heap(memory) };
+    let block = Block { len, device: device_of(current()?), _memory: memory };
     BLOCKS.write().unwrap().insert(address, block);
     Ok(address)
 }
 
-fn map(file: File) -> Status<usize> {
-    let pages = MmapOptions::new().map_raw(&file).map_err(|_| INVALID_HANDLE)?;
-    let address = pages.as_mut_ptr().expose_provenance() | ON_DEVICE;
-    let block = Block { len: pages.len(), device: device_of(current()?), memory: Memory::Shareable(pages, file) };
+/// Takes in memory that the caller keeps.
+pub fn adopt(address: usize, len: usize) -> Status {
+    let block = Block { len, device: device_of(current()?), _memory: Vec::new() };
     BLOCKS.write().unwrap().insert(address, block);
-    Ok(address)
+    Ok(())
 }
 
-fn allocate_shareable(len: usize) -> Status<usize> {
-    const JUNK_BYTES: usize = 1 << 20;
-    let file = tempfile::tempfile().unwrap();
-    file.set_len(len as u64).unwrap();
-    let address = map(file)?;
-    // SAFETY: the memory is new, and at least that long.
-    unsafe { fakeCudaReach(address, len).write_bytes(0xa5, len.min(JUNK_BYTES)) };
-    Ok(address)
-}
-
-fn forget(address: usize) -> Status {
+pub fn forget(address: usize) -> Status {
     BLOCKS.write().unwrap().remove(&address).map(drop).ok_or(INVALID_VALUE)
 }
 
@@ -107,12 +75,6 @@ pub extern "C" fn fakeCudaBytes(pinned: bool) -> usize {
     blocks.iter().filter(|(start, _)| (*start & ON_DEVICE == 0) == pinned).map(|(_, block)| block.len).sum()
 }
 
-/// The device address of the memory for which this process last made an IPC handle.
-#[unsafe(no_mangle)]
-pub extern "C" fn fakeCudaLastExported() -> usize {
-    LAST_EXPORTED.load(SeqCst)
-}
-
 /// Has the stream call `hook` just before it runs the next copy to or from `address`.
 #[unsafe(no_mangle)]
 pub extern "C" fn fakeCudaBeforeCopy(address: usize, hook: extern "C" fn()) {
@@ -147,23 +109,8 @@ unsafe fn copy(to: usize, from: usize, len: usize, stream: Handle) -> Status {
 exports! {
     fn cuMemAlloc_v2(address: *mut usize, len: usize) {
         require(len > 0, INVALID_VALUE).and_then(|()| permit_unsafe_call())?;
-        *address = allocate_shareable(len)?
+        *address = allocate(len, ON_DEVICE)?
     }
-    fn cuIpcGetMemHandle(handle: *mut IpcHandle, address: usize) {
-        let blocks = BLOCKS.read().unwrap();
-        let Some(Block { memory: Memory::Shareable(_, file), .. }) = blocks.get(&address) else {
-            return Err(INVALID_VALUE);
-        };
-        LAST_EXPORTED.store(address, SeqCst);
-        *handle = IpcHandle { process: std::process::id().into(), descriptor: file.as_raw_fd() as u64, unused: [0; 6] }
-    }
-    fn cuIpcOpenMemHandle_v2(address: *mut usize, handle: IpcHandle, _flags: u32) {
-        require(setting("FAKE_CUDA_IPC", 1) == 1, NOT_SUPPORTED).and_then(|()| permit_unsafe_call())?;
-        require(handle.process != u64::from(std::process::id()), INVALID_HANDLE)?;
-        let path = format!("/proc/{}/fd/{}", handle.process, handle.descriptor);
-        *address = map(File::options().read(true).write(true).open(path).map_err(|_| INVALID_HANDLE)?)?
-    }
-    fn cuIpcCloseMemHandle(address: usize) { forget(address)? }
     fn cuMemFree_v2(address: usize) { free(address)? }
     fn cuMemAllocAsync(address: *mut usize, len: usize, _stream: Handle) {
         *address = if len == 0 { 0 } else { allocate(len, ON_DEVICE)? }
@@ -175,8 +122,7 @@ exports! {
     fn cuMemFreeHost(address: usize) { free(address)? }
     fn cuMemHostRegister_v2(address: usize, len: usize, _flags: u32) {
         permit_unsafe_call()?;
-        let block = Block { len, device: device_of(current()?), memory: Memory::Borrowed };
-        BLOCKS.write().unwrap().insert(address, block)
+        adopt(address, len)?
     }
     fn cuMemHostGetDevicePointer_v2(on_device: *mut usize, address: usize, _flags: u32) {
         require(is_pinned(address, 1), INVALID_VALUE)?;
