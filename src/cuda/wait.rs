@@ -27,7 +27,7 @@ pub(crate) fn poll_until(patience: Patience<'_>, mut is_done: impl FnMut() -> Re
     loop {
         match clock.waited(os::now()) {
             waited if waited < SPIN => hint::spin_loop(),
-            waited if waited < YIELD => os::yield_now(),
+            waited if waited < YIELD => os::yield_or_nap(),
             waited => {
                 patience(waited)?;
                 os::sleep((waited / 64).min(LONGEST_NAP));

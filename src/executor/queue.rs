@@ -9,7 +9,7 @@ use crate::Result;
 use crate::config::LONGEST_WAIT;
 use crate::os::Condvar;
 use crate::os::JoinHandle;
-use crate::os::{self, Birthplace, lock, wait_until};
+use crate::os::{self, Birthplace, Yielding, lock, wait_until};
 
 /// How long a thread yields before it sleeps, where overtakable jobs are about. They come and end within
 /// microseconds, and waking a sleeper takes tens.
@@ -57,6 +57,7 @@ struct Jobs {
     backlog: Mutex<Backlog>,
     has_work: Condvar,
     is_drained: Condvar,
+    yielding: Yielding,
 }
 
 #[derive(Default)]
@@ -178,20 +179,23 @@ impl Queue {
     }
 
     fn wait_for(&self, timeout: Duration, is_done: impl Fn() -> bool) -> bool {
-        yield_until(|| is_done() || !self.is_overtakable());
+        self.jobs.yield_until(|| is_done() || !self.is_overtakable());
         drop(wait_until(&self.jobs.is_drained, &self.jobs.backlog, timeout, |_| is_done()));
         is_done()
     }
 }
 
-fn yield_until(is_done: impl Fn() -> bool) {
-    let began = os::now();
-    while !is_done() && os::now() - began < YIELDING {
-        os::yield_now();
-    }
-}
-
 impl Jobs {
+    /// Yields until `is_done`, for at most [`YIELDING`], and not at all on a busy host.
+    fn yield_until(&self, is_done: impl Fn() -> bool) {
+        let began = os::now();
+        while !is_done() && os::now() - began < YIELDING {
+            if !self.yielding.try_yield() {
+                return;
+            }
+        }
+    }
+
     #[inline]
     fn is_current(&self) -> bool {
         self.thread_token.load(Ordering::Relaxed) == os::thread_token()
@@ -236,7 +240,7 @@ impl Jobs {
             self.job_thread.store(0, Ordering::Relaxed);
             self.end(order, |backlog| backlog.is_idle = completion.is_none());
             completion.into_iter().for_each(|completion| completion());
-            yield_until(|| order == Order::Strict || self.pending.load(Ordering::Relaxed) > 0);
+            self.yield_until(|| order == Order::Strict || self.pending.load(Ordering::Relaxed) > 0);
         }
     }
 

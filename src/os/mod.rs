@@ -63,7 +63,7 @@ pub(crate) use share::{Allowance, HostShare};
 pub(crate) use socket::Socket;
 pub(crate) use sync::{Condvar, lock, wait_until};
 pub(crate) use thread::{JoinHandle, now, process_token, sleep, spawn, thread_token, yield_now};
-pub(crate) use yielding::Yielding;
+pub(crate) use yielding::{Yielding, yield_or_nap};
 #[cfg(not(nccl_stub_simulated))]
 pub(crate) use {
     interfaces::network_interfaces, quota::cpu_quota, quota::memory_limits, std::env::var_os as variable,

@@ -6,7 +6,7 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use super::{lock, now, yield_now};
+use super::{lock, now, sleep, yield_now};
 
 /// A yield that lasts this long has given a time slice away. With two cores or more, Linux's slices are 1.4 ms or
 /// longer, and end at the next tick. Shorter absences are mostly the work of other ranks.
@@ -51,6 +51,15 @@ impl Yielding {
         yield_now();
         lock(&self.0).record(began, now());
         true
+    }
+}
+
+/// Lets other threads run for a moment, in a wait that no peer can end with a wakeup. On a busy host it takes the
+/// shortest nap, from which the scheduler returns sooner than from a yield.
+pub(crate) fn yield_or_nap() {
+    thread_local!(static YIELDING: Yielding = Yielding::default());
+    if !YIELDING.with(Yielding::try_yield) {
+        sleep(Duration::from_micros(1));
     }
 }
 

@@ -95,7 +95,7 @@ impl Admission {
         // A rank with no ticket goes through with it too, since only the answer shows that the rendezvous is still open.
         let ticket = ticket.unwrap_or(Ticket(os::random().map_err(io::Error::other)?));
         let secret = ticket.rendezvous_secret(&notice, socket.peer()?).encrypting(settings.encryption);
-        if handshake::prove(reactor, socket, &opening, &secret).await? {
+        if handshake::prove(reactor, socket, &opening, &secret, ()).await? {
             return Ok((ticket, notice));
         }
         Err(io::Error::new(IoKind::InvalidData, Refusal(doubt)))
@@ -207,7 +207,7 @@ impl Doorkeeper {
     pub async fn check(&self, reactor: &Reactor, socket: &Socket) -> io::Result<()> {
         let caller = socket.peer()?.ip().to_canonical();
         let secret = self.ticket.rendezvous_secret(&self.notice, socket.local()?);
-        let outcome = handshake::accept_with(reactor, socket, &self.notice, &[secret]).await;
+        let outcome = handshake::accept_with::<()>(reactor, socket, &self.notice, &[secret]).await;
         let is_refused = outcome.as_ref().is_err_and(|cause| cause.kind() == IoKind::PermissionDenied);
         if is_refused && !self.has_warned.replace(true) {
             let trouble = self.key_trouble.as_ref().map(|trouble| format!(" Here {trouble}.")).unwrap_or_default();

@@ -1,6 +1,6 @@
 //! Makes one connection between two ranks: by a local socket if they can share memory, and otherwise by TCP.
 //!
-//! After the handshake the caller sends a [`Request`], and the listener gives an [`Answer`].
+//! The caller's [`Request`] travels in the handshake, after which the listener gives an [`Answer`].
 
 use std::cell::Cell;
 use std::io::{self, ErrorKind as IoKind};
@@ -113,8 +113,8 @@ pub async fn greet(reactor: &Reactor, socket: Socket, is_local: bool, secrets: V
     if !is_local {
         socket.set_tcp_nodelay(true)?;
     }
-    let secret = secrets[handshake::accept(reactor, &socket, &secrets).await?];
-    Ok(Caller { request: reactor.read(&socket).await?, socket, is_local, secret })
+    let accepted = handshake::accept(reactor, &socket, &secrets).await?;
+    Ok(Caller { socket, is_local, request: accepted.request, secret: secrets[accepted.secret] })
 }
 
 pub async fn reply(reactor: &Reactor, socket: &Socket, answer: Answer) -> io::Result<()> {
@@ -125,31 +125,31 @@ pub async fn reply(reactor: &Reactor, socket: &Socket, answer: Answer) -> io::Re
 pub async fn accept(reactor: &Reactor, mesh: &Mesh, caller: Caller, purpose: Purpose) -> io::Result<Made> {
     let Caller { socket, is_local, request, .. } = caller;
     let peer = request.from as usize;
-    if is_local {
-        reply(reactor, &socket, Answer::Accepted).await?;
-        // Ranks that count as being on different hosts may still reach each other's local sockets.
-        if purpose == Purpose::PathCheck {
-            swap_large_packets(reactor, &socket).await?;
+    let mut answer = Answer::Accepted;
+    if !is_local {
+        tune(mesh, &socket, peer, purpose)?;
+        if request.ends != [socket.peer()?.into(), socket.local()?.into()] {
+            answer = Answer::AcceptedViaProxy;
         }
-        if !matches!(purpose, Purpose::Data(_)) {
-            return Ok(made(mesh, socket, peer, purpose, Route::Local));
-        }
-        // The memory goes last, so that the caller cannot use the link and leave before this end has it.
-        let doorbell = reactor.retry(socket.interest(false), || os::receive_doorbell(&socket)).await?;
-        let layout = mesh.plan.layout(mesh.control.world.rank, peer);
-        let own = own_doorbell(mesh)?;
-        let mapping = reactor.insist(|| os::offer_memory(&socket, layout.bytes(), own)).await?;
-        return Ok(in_memory(MadeLinks::in_mapping(mapping, 0, layout, doorbell)));
     }
-    tune(mesh, &socket, peer, purpose)?;
-    let is_direct = request.ends == [socket.peer()?.into(), socket.local()?.into()];
-    let answer = if is_direct { Answer::Accepted } else { Answer::AcceptedViaProxy };
-    let route = route(&socket, answer);
+    let route = if is_local { Route::Local } else { route(&socket, answer) };
     reply(reactor, &socket, answer).await?;
-    if purpose == Purpose::PathCheck {
-        swap_large_packets(reactor, &socket).await?;
+    match purpose {
+        // Ranks that count as being on different hosts may still reach each other's local sockets.
+        Purpose::PathCheck => swap_large_packets(reactor, &socket).await?,
+        Purpose::Data(_) if is_local => return offer_memory(reactor, mesh, &socket, peer).await,
+        Purpose::Data(_) | Purpose::Control => {}
     }
     Ok(made(mesh, socket, peer, purpose, route))
+}
+
+/// The memory goes last, so that the caller cannot use the link and leave before this end has it.
+async fn offer_memory(reactor: &Reactor, mesh: &Mesh, socket: &Socket, peer: usize) -> io::Result<Made> {
+    let doorbell = reactor.retry(socket.interest(false), || os::receive_doorbell(socket)).await?;
+    let layout = mesh.plan.layout(mesh.control.world.rank, peer);
+    let own = own_doorbell(mesh)?;
+    let mapping = reactor.insist(|| os::offer_memory(socket, layout.bytes(), own)).await?;
+    Ok(in_memory(MadeLinks::in_mapping(mapping, 0, layout, doorbell)))
 }
 
 /// The caller's side.
@@ -196,8 +196,9 @@ pub async fn dial(reactor: &Reactor, mesh: &Mesh, dial: Dial) -> Result<Made, Di
 
 async fn dial_locally(reactor: &Reactor, mesh: &Mesh, dial: Dial, request: Request) -> io::Result<Made> {
     let socket = reactor.insist(|| os::dial_locally(&mesh.roster[dial.peer].local_name())).await?;
-    handshake::connect(reactor, &socket, &mesh.secret).await?;
-    let answer = ask(reactor, &socket, request).await?;
+    let opening = handshake::hear_opening(reactor, &socket).await?;
+    handshake::connect(reactor, &socket, &opening, &mesh.secret, request).await?;
+    let answer = hear_answer(reactor, &socket).await?;
     if answer != Answer::Accepted {
         return answered(reactor, mesh, socket, dial, answer).await;
     }
@@ -219,14 +220,12 @@ async fn dial_tcp(reactor: &Reactor, mesh: &Mesh, dial: Dial, request: Request) 
         socket.set_tcp_nodelay(true)?;
         tune(mesh, socket, dial.peer, dial.purpose)?;
         let ends = [socket.local()?.into(), socket.peer()?.into()];
-        let handshake = handshake::connect(reactor, socket, &mesh.secret);
+        let hearing = handshake::hear_opening(reactor, socket);
         // On a direct path the kernel tells a silent host from a stopped process, which may take as long as it likes.
-        if dial.is_proxied {
-            reactor.within(timers.quiet, handshake).await?
-        } else {
-            handshake.await?
-        };
-        answer.set(ask(reactor, socket, Request { ends, ..request }).await?);
+        let opening = if dial.is_proxied { reactor.within(timers.quiet, hearing).await? } else { hearing.await? };
+        // From here on the dial has no limit, since the listener may take the connection as soon as it has the request.
+        handshake::connect(reactor, socket, &opening, &mesh.secret, Request { ends, ..request }).await?;
+        answer.set(hear_answer(reactor, socket).await?);
         Ok(())
     };
     let patience = Patience { limit: dial.patience, attempt: timers.dial_attempt, is_proxied: dial.is_proxied };
@@ -234,10 +233,9 @@ async fn dial_tcp(reactor: &Reactor, mesh: &Mesh, dial: Dial, request: Request) 
     answered(reactor, mesh, socket, dial, answer.get()).await
 }
 
-async fn ask(reactor: &Reactor, socket: &Socket, request: Request) -> io::Result<Answer> {
+async fn hear_answer(reactor: &Reactor, socket: &Socket) -> io::Result<Answer> {
     const USABLE: [Answer; 5] =
         [Answer::Accepted, Answer::AcceptedViaProxy, Answer::Duplicate, Answer::Linked, Answer::Closed];
-    reactor.write(socket, &request).await?;
     let code = reactor.read::<u8>(socket).await?;
     let answer = USABLE.into_iter().find(|&answer| answer as u8 == code);
     answer.ok_or_else(|| io::Error::new(IoKind::InvalidData, "another rank listens there"))

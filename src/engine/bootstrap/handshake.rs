@@ -1,6 +1,7 @@
 //! Proves, both ways, that the two ends of a connection hold the job's secret, and encrypts it where it should be.
 //!
-//! The listener speaks first, so a caller that has reached some other service sends it nothing.
+//! The listener speaks first, so a caller that has reached some other service sends it nothing. The caller's request
+//! travels with its proof, which saves a round trip.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind as IoKind};
@@ -20,7 +21,7 @@ use crate::{Error, Result};
 /// Opens every connection and every id.
 pub const MARK: [u8; 8] = *b"ncclstub";
 /// Changes with any change to the wire. It is sent in native order, as data is, so it checks that too.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Secret {
@@ -67,7 +68,7 @@ impl Secret {
     }
 
     /// It covers all that both ends have said, so nobody on the way can talk them out of encrypting.
-    fn proof(&self, speaker: &[u8; 6], opening: &Opening, claim: &Claim) -> Hmac<Sha256> {
+    fn proof<R: Pod>(&self, speaker: &[u8; 6], opening: &Opening, claim: &Claim<R>) -> Hmac<Sha256> {
         let mac = self.mac().chain_update(speaker).chain_update(bytemuck::bytes_of(opening));
         mac.chain_update(bytemuck::bytes_of(claim))
     }
@@ -110,20 +111,22 @@ pub struct Opening {
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Claim {
+#[repr(C, packed)]
+struct Claim<R> {
     nonce: [u8; 16],
     /// Whether the caller has found that the connection leaves its host.
     crosses_hosts: u8,
     encrypts: u8,
     /// Zeros unless it encrypts.
     key_share: KeyShare,
+    /// What the caller wants. Its bytes are encrypted if the connection is to be.
+    request: R,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Proven {
-    claim: Claim,
+#[repr(C, packed)]
+struct Proven<R: Pod> {
+    claim: Claim<R>,
     proof: [u8; 32],
 }
 
@@ -135,16 +138,14 @@ struct Verdict {
     key_share: KeyShare,
 }
 
-/// The caller's side. `InvalidData` means that the listener is not of this job.
-pub async fn connect(reactor: &Reactor, socket: &Socket, secret: &Secret) -> io::Result<()> {
-    let opening = hear_opening(reactor, socket).await?;
-    if prove(reactor, socket, &opening, secret).await? {
-        return Ok(());
-    }
-    refused("it belongs to another job, or NCCL_STUB_TOKEN differs")
+/// A caller that has proved itself.
+pub struct Accepted<R> {
+    /// The index of the secret that the caller holds.
+    pub secret: usize,
+    pub request: R,
 }
 
-/// The first half of [`connect`].
+/// The caller's first step. `InvalidData` means that the listener is not of this library, or not of this version.
 pub async fn hear_opening(reactor: &Reactor, socket: &Socket) -> io::Result<Opening> {
     let greeting: Greeting = reactor.read(socket).await?;
     if greeting.mark != MARK {
@@ -159,21 +160,45 @@ pub async fn hear_opening(reactor: &Reactor, socket: &Socket) -> io::Result<Open
     Ok(Opening { greeting, notice: reactor.read(socket).await?, host: reactor.read(socket).await? })
 }
 
-/// The second half of [`connect`]. It returns whether the listener holds `secret` too.
-pub async fn prove(reactor: &Reactor, socket: &Socket, opening: &Opening, secret: &Secret) -> io::Result<bool> {
+/// The caller's second step, which delivers `request`. `InvalidData` means that the listener is not of this job.
+pub async fn connect<R: Pod>(
+    reactor: &Reactor,
+    socket: &Socket,
+    opening: &Opening,
+    secret: &Secret,
+    request: R,
+) -> io::Result<()> {
+    if prove(reactor, socket, opening, secret, request).await? {
+        return Ok(());
+    }
+    refused("it belongs to another job, or NCCL_STUB_TOKEN differs")
+}
+
+/// Like [`connect`], but returns whether the listener holds `secret` too.
+pub async fn prove<R: Pod>(
+    reactor: &Reactor,
+    socket: &Socket,
+    opening: &Opening,
+    secret: &Secret,
+    mut request: R,
+) -> io::Result<bool> {
     // A loopback address can lead to another host too, through a tunnel or a proxy.
     let crosses_hosts = network::leaves_host(socket) || opening.host != host_tag(socket, &opening.greeting);
-    let mut claim = Claim {
+    let mut exchange = None;
+    let mut key_share = KeyShare::zeroed();
+    if secret.encrypts_on(socket, crosses_hosts) {
+        let prologue = bytemuck::bytes_of(opening);
+        let (started, share) = KeyExchange::start(&secret.noise_key(), prologue, bytemuck::bytes_of_mut(&mut request))?;
+        exchange = Some(started);
+        key_share = share;
+    }
+    let claim = Claim {
         nonce: os::random().map_err(io::Error::other)?,
         crosses_hosts: crosses_hosts.into(),
-        ..Claim::zeroed()
+        encrypts: exchange.is_some().into(),
+        key_share,
+        request,
     };
-    let mut exchange = None;
-    if secret.encrypts_on(socket, crosses_hosts) {
-        let (started, key_share) = KeyExchange::start(&secret.noise_key(), bytemuck::bytes_of(opening))?;
-        exchange = Some(started);
-        claim = Claim { encrypts: 1, key_share, ..claim };
-    }
     let proof = secret.proof(b"caller", opening, &claim).finalize().into_bytes().into();
     reactor.write(socket, &Proven { claim, proof }).await?;
 
@@ -208,18 +233,23 @@ fn host_tag(socket: &Socket, greeting: &Greeting) -> [u8; 16] {
     Secret::from_text(&[&os::kernel_identity()]).derive(&greeting.nonce).prefix()
 }
 
-/// The listener's side. It returns the index of the one of `secrets` that the caller holds.
-pub async fn accept(reactor: &Reactor, socket: &Socket, secrets: &[Secret]) -> io::Result<usize> {
+/// The listener's side, for callers that hold one of `secrets`.
+pub async fn accept<R: Pod>(reactor: &Reactor, socket: &Socket, secrets: &[Secret]) -> io::Result<Accepted<R>> {
     accept_with(reactor, socket, &Notice::zeroed(), secrets).await
 }
 
 /// Like [`accept`], for a listener that has a `notice` to give.
-pub async fn accept_with(reactor: &Reactor, socket: &Socket, notice: &Notice, secrets: &[Secret]) -> io::Result<usize> {
+pub async fn accept_with<R: Pod>(
+    reactor: &Reactor,
+    socket: &Socket,
+    notice: &Notice,
+    secrets: &[Secret],
+) -> io::Result<Accepted<R>> {
     let greeting = Greeting { mark: MARK, version: VERSION, nonce: os::random().map_err(io::Error::other)? };
     let opening = Opening { greeting, notice: *notice, host: host_tag(socket, &greeting) };
     reactor.write(socket, &opening).await?;
 
-    let Proven { claim, proof } = reactor.read(socket).await?;
+    let Proven::<R> { claim, proof } = reactor.read(socket).await?;
     let is_proven = |secret: &Secret| secret.proof(b"caller", &opening, &claim).verify_slice(&proof).is_ok();
     let Some(index) = secrets.iter().position(is_proven) else {
         // A plain no lets a rank with the wrong token say so, rather than try until its deadline.
@@ -231,8 +261,11 @@ pub async fn accept_with(reactor: &Reactor, socket: &Socket, notice: &Notice, se
         proof: secret.proof(word, &opening, &claim).finalize().into_bytes().into(),
         ..Verdict::zeroed()
     };
+    let mut request = claim.request;
     if claim.encrypts != 0 {
-        let (keys, key_share) = noise::respond(&secret.noise_key(), bytemuck::bytes_of(&opening), &claim.key_share)?;
+        let prologue = bytemuck::bytes_of(&opening);
+        let payload = bytemuck::bytes_of_mut(&mut request);
+        let (keys, key_share) = noise::respond(&secret.noise_key(), prologue, &claim.key_share, payload)?;
         reactor.write(socket, &Verdict { key_share, ..saying(b"answer") }).await?;
         socket.records.encrypt(keys);
     } else if secret.encrypts_on(socket, claim.crosses_hosts != 0) {
@@ -241,7 +274,7 @@ pub async fn accept_with(reactor: &Reactor, socket: &Socket, notice: &Notice, se
     } else {
         reactor.write(socket, &saying(b"answer")).await?;
     }
-    Ok(index)
+    Ok(Accepted { secret: index, request })
 }
 
 /// Whether a listener hung up during the handshake, as a crowded or closing one does. Another try may work.

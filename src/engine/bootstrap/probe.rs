@@ -74,7 +74,8 @@ pub fn probe_network(placement: &Placement, settings: &Settings) -> Result<Vec<H
                 Box::pin(async move {
                     let greet = async |socket: &Socket| {
                         socket.set_tcp_nodelay(true)?;
-                        patiently(reactor, handshake::connect(reactor, socket, &secret)).await
+                        let opening = patiently(reactor, handshake::hear_opening(reactor, socket)).await?;
+                        patiently(reactor, handshake::connect(reactor, socket, &opening, &secret, ())).await
                     };
                     let mut link = LinkFindings { to, ..Default::default() };
                     let patience = Patience { limit: PATIENCE, attempt: PATIENCE, is_proxied: false };
@@ -174,7 +175,7 @@ async fn exercise(reactor: &Reactor, socket: &Socket, link: &mut LinkFindings) -
 /// Answers a 0 with a 0, and a 1 and a block with that block, until the caller hangs up.
 async fn echo(reactor: &Reactor, socket: Socket, secret: Secret) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
-    handshake::accept(reactor, &socket, &[secret]).await?;
+    handshake::accept::<()>(reactor, &socket, &[secret]).await?;
     loop {
         match reactor.read::<u8>(&socket).await? {
             0 => reactor.write(&socket, &0u8).await?,

@@ -287,7 +287,7 @@ pub fn drive_together(mut operations: Vec<Pin<Box<dyn Future<Output = Result<()>
         // No one wakeup serves all the endpoints, so a long wait naps, for a small part of its length so far.
         if woken.0.swap(false, Ordering::Relaxed) {
             nap = Duration::ZERO;
-            os::yield_now();
+            os::yield_or_nap();
         } else {
             nap = (nap + nap / 16).clamp(YIELDING / 16, Duration::from_millis(10));
             os::sleep(nap);
