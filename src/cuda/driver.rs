@@ -33,9 +33,12 @@ impl Driver {
     }
 
     /// The driver, if something has loaded it into this process.
-    #[inline]
+    #[inline(always)]
     pub fn if_loaded() -> Option<&'static Self> {
-        DRIVER.get().or_else(|| Table::is_loaded().then(Self::get)?.ok())
+        if DRIVER.get().is_none() && !Table::is_loaded() {
+            return None;
+        }
+        Self::get().ok()
     }
 
     #[inline]

@@ -174,14 +174,18 @@ impl Executor {
         if task.is_point_to_point() {
             return self.run_group(std::slice::from_ref(task));
         }
-        self.catch_up()?;
-        self.await_memory_of(std::slice::from_ref(task))?;
-        if self.has_gpu() { self.run_beside_gpus(task) } else { self.engine.run(task) }
+        // Without a GPU there are no graphs, so with no job in any state there is nothing to wait for.
+        if !self.has_gpu() && self.queue.pending() == 0 && self.queue.aside() == 0 {
+            return self.engine.run(task);
+        }
+        self.run_after_other_work(task)
     }
 
     #[inline(never)]
-    fn run_beside_gpus(&self, task: &Task<'_>) -> Result<()> {
-        if chunks::is_whole(task) && !self.card.get().is_some_and(|card| card.takes(task)) {
+    fn run_after_other_work(&self, task: &Task<'_>) -> Result<()> {
+        self.catch_up()?;
+        self.await_memory_of(std::slice::from_ref(task))?;
+        if !self.has_gpu() || chunks::is_whole(task) && !self.card.get().is_some_and(|card| card.takes(task)) {
             return self.engine.run(task);
         }
         block_on(self.advance(std::slice::from_ref(task), Caller::Alone(None)))

@@ -33,6 +33,16 @@ pub fn dirty_lines(span: SpanMut) {
     (0..span.len()).step_by(64).for_each(|offset| unsafe { start.add(offset).write(0) });
 }
 
+/// Keeps the processor from starting later loads until the earlier instructions have ended. It is only a hint for speed.
+#[inline(always)]
+pub fn stop_speculation() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has this instruction, and it touches no memory.
+    unsafe {
+        std::arch::x86_64::_mm_lfence()
+    };
+}
+
 /// # Safety
 /// Both pointers cover `len` bytes. That is a multiple of 32, and unless it is 0, so is the address of `to`.
 #[cfg(target_arch = "x86_64")]

@@ -1,5 +1,6 @@
 //! Lists this host's network interfaces.
 
+use std::cell::LazyCell;
 use std::io;
 use std::net::IpAddr;
 
@@ -28,7 +29,7 @@ impl NetworkInterface {
 }
 
 pub(crate) fn network_interfaces() -> io::Result<Vec<NetworkInterface>> {
-    let with_carrier = interfaces_with_carrier();
+    let with_carrier = LazyCell::new(interfaces_with_carrier);
     let describe = |found: if_addrs::Interface| {
         let prefix = match &found.addr {
             IfAddr::V4(address) => address.prefixlen,

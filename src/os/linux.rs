@@ -9,6 +9,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use memmap2::{MmapOptions, MmapRaw};
+use once_cell::race::OnceBox;
 use rustix::event::EventfdFlags;
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
@@ -170,6 +171,12 @@ pub(crate) fn current_processor() -> Option<usize> {
 
 /// The size in bytes of the cache at `level`, as one core sees it.
 pub(crate) fn cache_size(level: usize) -> Option<usize> {
+    // These cells never block, so a forked child cannot inherit one that is held.
+    static SIZES: [OnceBox<Option<usize>>; 4] = [const { OnceBox::new() }; _];
+    *SIZES.get(level)?.get_or_init(|| Box::new(read_cache_size(level)))
+}
+
+fn read_cache_size(level: usize) -> Option<usize> {
     // The first level has two entries, data and instructions, so from the second on the index is the level.
     let size = fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{level}/size")).ok()?;
     size.trim().strip_suffix('K')?.parse().ok().map(|kibibytes: usize| kibibytes << 10)

@@ -14,15 +14,19 @@ mod platform {
 
     use super::CUDA_DRIVER;
 
+    /// How many libraries had been loaded when the driver was last found absent. Every access is relaxed, since a stale
+    /// value only costs another search.
+    static ABSENT_AT: AtomicU64 = AtomicU64::new(u64::MAX);
+
     /// Asking by name searches the disk, so it is done only after the process has loaded something new.
-    #[inline]
+    #[inline(always)]
     pub fn has_cuda_driver() -> bool {
-        // Relaxed: a stale value only costs another search.
-        static ABSENT_AT: AtomicU64 = AtomicU64::new(u64::MAX);
         let loads = loads_so_far();
-        if ABSENT_AT.load(Ordering::Relaxed) == loads {
-            return false;
-        }
+        ABSENT_AT.load(Ordering::Relaxed) != loads && search(loads)
+    }
+
+    #[cold]
+    fn search(loads: u64) -> bool {
         // SAFETY: with RTLD_NOLOAD no code runs.
         let loaded = unsafe { Library::open(Some(CUDA_DRIVER), RTLD_LAZY | libc::RTLD_NOLOAD) }.is_ok();
         if !loaded {

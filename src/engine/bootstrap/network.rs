@@ -70,8 +70,9 @@ fn matches(filter: &str, name: &str) -> bool {
 
 /// Whether `socket` is a TCP connection to an address that is not this host's.
 pub fn leaves_host(socket: &Socket) -> bool {
-    let [own, peer] = [socket.local(), socket.peer()].map(|end| end.ok().map(|end| end.ip().to_canonical()));
-    peer.is_some_and(|peer| !peer.is_loopback()) && peer != own
+    let Ok(peer) = socket.peer() else { return false };
+    let peer = peer.ip().to_canonical();
+    !peer.is_loopback() && !socket.local().is_ok_and(|own| own.ip().to_canonical() == peer)
 }
 
 /// Sets up either end of a connection to the rendezvous, which cannot be made again.

@@ -8,7 +8,7 @@ use super::Endpoint;
 use super::exchange::Exchange;
 use super::wait::block_on;
 use crate::Result;
-use crate::engine::transport::{self, Progress};
+use crate::engine::transport::{self, Progress, ShmLink};
 use crate::memory::Span;
 use crate::operation::Call;
 
@@ -39,7 +39,7 @@ impl Endpoint {
         let (mut offset, mut has_sent) = (0, false);
         loop {
             self.obtain(peer, call, data.part(offset, piece), has_sent, || ())?;
-            let (next, link) = (data.part(offset + piece, piece), &mut self.peers.links[peer]);
+            let (next, link) = (data.part(offset + piece, piece), self.slots_of(peer));
             has_sent = link.can_send_back(next.len());
             let theirs = link.lent();
             if has_sent {
@@ -75,10 +75,16 @@ impl Endpoint {
         take: impl FnOnce(T, Span) -> Result<()>,
     ) -> Result<()> {
         let prepared = self.obtain(peer, call, data, false, prepare)?;
-        take(prepared, *self.peers.links[peer].lent())?;
-        self.peers.links[peer].release();
+        let link = self.slots_of(peer);
+        take(prepared, *link.lent())?;
+        link.release();
         self.peers.owes_wakes = true;
         Ok(())
+    }
+
+    #[inline(always)]
+    fn slots_of(&mut self, peer: usize) -> &mut ShmLink {
+        self.peers.links[peer].slots().expect("a trade is chosen only for a peer in shared memory")
     }
 
     /// Sends `data` unless that is done, runs `meanwhile`, and waits until the link lends the peer's message of the same length.
@@ -94,15 +100,15 @@ impl Endpoint {
         if !has_sent && self.peers.notes.are_due(peer, call, self.number) {
             self.send_notes(peer, *call)?;
         }
-        let link = &mut self.peers.links[peer];
+        let looks = if self.peers.spins { LOOKS } else { 1 };
+        let link = self.slots_of(peer);
         has_sent = has_sent || link.send(call, data) == Progress::Done;
         let made = meanwhile();
         // The fence waits for our message to leave, which takes as long as the peer's does to arrive.
         transport::sleep_fence();
         link.wake_peer();
         if has_sent
-            && link.watch(data.len(), if self.peers.spins { LOOKS } else { 1 })
-            && let Ok(Some(message)) = link.peek(call, data.len(), None)
+            && let Some(message) = link.watch(data.len(), looks)
             && (message.call, message.data.len()) == (*call, data.len())
         {
             return Ok(made);

@@ -174,25 +174,10 @@ impl Link {
         self.shm().is_some()
     }
 
-    /// Looks up to `looks` times for the reply, of `len` bytes, to what was just sent. `false` promises nothing.
+    /// The link's own short cuts, if it [exchanges slots](Self::exchanges_slots).
     #[inline(always)]
-    pub fn watch(&mut self, len: usize, looks: u32) -> bool {
-        self.shm_mut().is_some_and(
-            #[inline(always)]
-            |link| link.watch(len, looks),
-        )
-    }
-
-    /// Whether `len` bytes can be written over the [lent](Self::lent) message and [sent back](Self::send_back).
-    #[inline(always)]
-    pub fn can_send_back(&mut self, len: usize) -> bool {
-        self.shm_mut().is_some_and(|link| link.can_send_back(len))
-    }
-
-    /// Releases the lent message, and sends its first `len` bytes as they are now.
-    #[inline]
-    pub fn send_back(&mut self, call: &Call, len: usize) {
-        self.shm_mut().into_iter().for_each(|link| link.send_back(call, len));
+    pub fn slots(&mut self) -> Option<&mut ShmLink> {
+        if let Self::Shm(link) = self { Some(link) } else { None }
     }
 }
 
@@ -244,11 +229,6 @@ impl Link {
 impl Link {
     #[inline(always)]
     fn shm(&self) -> Option<&ShmLink> {
-        if let Self::Shm(link) = self { Some(link) } else { None }
-    }
-
-    #[inline(always)]
-    fn shm_mut(&mut self) -> Option<&mut ShmLink> {
         if let Self::Shm(link) = self { Some(link) } else { None }
     }
 

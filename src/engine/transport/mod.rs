@@ -16,5 +16,5 @@ pub use message::{Fault, Progress};
 pub use pending::Nudge;
 pub use pipe::{PipeEnd, PipeReader};
 pub use ring::sleep_fence;
-pub use shm::Layout;
+pub use shm::{Layout, ShmLink};
 pub(crate) use wakeup::{PollList, Ticket, Wakeup};

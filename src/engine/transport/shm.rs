@@ -7,9 +7,9 @@ use std::sync::Arc;
 use super::cold::{self, ColdWriter};
 use super::message::{Fault, Message, Progress};
 use super::pipe::Pipe;
-use super::ring::{Body, End, INLINE, MAX_LEN, MAX_SLOTS, Shared};
+use super::ring::{Arrival, Body, End, INLINE, MAX_LEN, MAX_SLOTS, Shared};
 use super::wakeup::Wakeup;
-use crate::memory::{Region, Span, SpanMut};
+use crate::memory::{Region, Span, SpanMut, streaming};
 use crate::operation::Call;
 use crate::os::Mapping;
 
@@ -138,25 +138,35 @@ impl ShmLink {
         if is_sent { Progress::Done } else { Progress::Stuck }
     }
 
-    /// The peer's message will most likely be in the slot that it was given before it saw our last. Watching that
+    /// Looks up to `looks` times for the reply to what was just sent, and lends it. It is expected to have `len` bytes.
+    ///
+    /// The reply will most likely be in the slot that the peer was given before it saw our last. Watching that slot
     /// too brings the data along with the message, instead of one trip after it.
     #[inline(always)]
-    pub fn watch(&mut self, len: usize, looks: u32) -> bool {
+    pub fn watch(&mut self, len: usize, looks: u32) -> Option<Message<'_>> {
         let watched = if (INLINE + 1..=WATCHED).contains(&len) { len } else { 0 };
         let likely = self.region.span().part(slot_offset(self.given[1], self.piece), watched);
+        // A look that runs ahead of our own message takes the cell from a peer that is about to write it, which costs
+        // that peer a trip to get it back.
+        streaming::stop_speculation();
         for _ in 0..looks {
             likely.prefetch();
-            if self.end.front().is_some() {
-                return true;
+            if let Some(arrival) = self.end.front() {
+                return self.lend(&arrival).ok();
             }
             std::hint::spin_loop();
         }
-        false
+        None
     }
 
     #[inline(always)]
     pub fn peek(&mut self) -> Result<Option<Message<'_>>, Fault> {
         let Some(arrival) = self.end.front() else { return Ok(None) };
+        self.lend(&arrival).map(Some)
+    }
+
+    #[inline(always)]
+    fn lend(&mut self, arrival: &Arrival) -> Result<Message<'_>, Fault> {
         self.lent = (arrival.len > INLINE).then_some(arrival.slot);
         let offset = match self.lent {
             Some(slot) => {
@@ -171,8 +181,8 @@ impl ShmLink {
         }
         // SAFETY: the body is ours until it is popped.
         let call = unsafe { (*arrival.body).call };
-        self.end.heed(&arrival);
-        Ok(Some(Message { call, data: *self.lent() }))
+        self.end.heed(arrival);
+        Ok(Message { call, data: *self.lent() })
     }
 
     #[inline(always)]
@@ -189,11 +199,13 @@ impl ShmLink {
         self.end.pop(self.lent.take());
     }
 
+    /// Whether `len` bytes can be written over the [lent](Self::lent) message and [sent back](Self::send_back).
     #[inline(always)]
     pub fn can_send_back(&mut self, len: usize) -> bool {
         len > INLINE && self.lent.is_some_and(|slot| self.end.may_keep(slot)) && self.end.has_room()
     }
 
+    /// Releases the lent message, and sends its first `len` bytes as they are now.
     #[inline]
     pub fn send_back(&mut self, call: &Call, len: usize) {
         let slot = self.lent.take().unwrap_or_default();
