@@ -17,7 +17,7 @@ import lightgbm
 import nccl_stub.lightgbm
 import numpy as np
 import scipy.sparse
-from nccl_stub._boosting import options, private
+from nccl_stub._boosting import library, options, private
 from nccl_stub._boosting.params import Params
 from sklearn.metrics import ndcg_score
 from support import on_threads
@@ -287,7 +287,18 @@ def params_of(case, folder):
 
 def train(function, params, table, valid):
     custom = {"objective": fair_gradients(table.fields["label"])} if params["objective"] == "custom" else {}
-    return function(params | custom, table.dataset(), valid_sets=[valid.dataset()])
+    is_unsettled = function is lightgbm.train and custom and params.get("boosting") == "dart"
+    callbacks = [settle_dart] if is_unsettled else []
+    return function(params | custom, table.dataset(), valid_sets=[valid.dataset()], callbacks=callbacks)
+
+
+def settle_dart(env):
+    """One machine's own model depends on uninitialised memory here, so it is settled as the ranks' is."""
+    if env.iteration == 0:
+        library.settle_dart(env.model, env.model.train_set.num_data())
+
+
+settle_dart.before_iteration = True
 
 
 def loss_of(model, params, held_out):

@@ -1,8 +1,10 @@
 """The counts and leaves that the network hook corrects are exactly one machine's."""
 
 import os
+from functools import partial
 
 import lightgbm
+import nccl_stub.lightgbm
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,7 +14,7 @@ from nccl_stub._boosting import library, options
 from nccl_stub._boosting.params import Params
 from nccl_stub._boosting.sampling import Goss, GradientSizes
 from nccl_stub._boosting.shard import Shard
-from support import on_threads
+from support import on_threads, output_of, program
 from tables import (
     HELD_OUT,
     NUMBERS,
@@ -175,3 +177,23 @@ def test_a_file_of_binned_rows_that_was_cut_short(monkeypatch):
     monkeypatch.setattr(_native, "follow_lightgbm", truncating)
     with pytest.raises(Error, match="disk may be full"):
         together(by("y"), numbers, BINARY)
+
+
+def print_dart_trees():
+    params = {"objective": "custom", "boosting": "dart", "drop_rate": 0.5, "num_iterations": 8, "verbosity": -1}
+    case = sweep.draw_case(302)
+    table, held_out = sweep.draw_tables(case)
+    table, shards = sweep.divide(case, table)
+
+    def train(comm):
+        return sweep.train(partial(nccl_stub.lightgbm.train, comm), params, shards[comm.rank], held_out[:100])
+
+    print(tree_lines(on_threads(case.ranks, train)[0], "shrinkage="))
+
+
+def test_dart_with_a_custom_objective_drops_the_same_trees_whatever_fresh_memory_holds():
+    # glibc fills new memory with the complement of this byte.
+    tunables = [f"glibc.malloc.tcache_count=0:glibc.malloc.perturb={byte}" for byte in (255, 254)]
+    with_zeros, with_ones = (output_of(program(print_dart_trees), GLIBC_TUNABLES=each) for each in tunables)
+    assert "shrinkage=" in with_zeros
+    assert with_zeros.splitlines()[-1] == with_ones.splitlines()[-1]

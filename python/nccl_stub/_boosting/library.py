@@ -63,6 +63,16 @@ def predictions(booster: lightgbm.Booster, index: int, rows: int) -> NDArray[np.
     return found if found.shape[1] > 1 else found[:, 0]
 
 
+def settle_dart(booster: lightgbm.Booster, rows: int) -> None:
+    """Gives a new `dart` booster with a custom objective the same random draws in every process.
+
+    The first request for its scores draws a number or not, by a flag that LightGBM leaves uninitialised. So this makes
+    that request, and then has the generator seeded again.
+    """
+    predictions(booster, 0, rows)
+    call("BoosterResetParameter", private.handle_of(booster), {})
+
+
 def sample_indices(rows: int, params: Mapping[str, Any]) -> NDArray[np.int32]:
     """The rows, in order, from which LightGBM would choose the bins of a table of `rows` rows."""
     count = ctypes.c_int()

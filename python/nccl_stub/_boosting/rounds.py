@@ -96,6 +96,8 @@ class Rounds:
         booster = env.model
         is_first = self.seen is None
         self._take_changes(booster)
+        if is_first and self.initial.boosting == "dart" and self.initial.objective == "custom":
+            library.settle_dart(booster, self.dataset.num_data())
         if not self.is_followed or self.initial.objective == "custom":
             return
         if self.percentiles:
