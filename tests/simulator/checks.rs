@@ -164,9 +164,6 @@ impl Damage {
             ErrorKind::RankLost if failure.error.to_string().contains("connection between") => {
                 self.lost.contains(&rank) || self.reset.contains(&rank)
             }
-            ErrorKind::RankLost if failure.activity == Activity::Join => {
-                self.lost.contains(&rank) || self.reset.contains(&rank)
-            }
             ErrorKind::RankLost | ErrorKind::Timeout => self.lost.contains(&rank),
             ErrorKind::RankLeft => self.withdrawn.contains(&rank),
             ErrorKind::Aborted => self.aborted.contains(&rank) || self.withdrawn.contains(&rank),

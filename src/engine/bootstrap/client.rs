@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::discovery::check_interrupt;
 use crate::config::Settings;
+use crate::engine::control::Control;
 use crate::operation::World;
 use crate::protocol::Timers;
 use crate::protocol::rendezvous::{Answer, Applicant, Application, ClientMessage, ServerMessage};
@@ -48,6 +49,17 @@ impl<L: Line> Client<'_, L> {
             Answer::AllFinished(all) => Ok(all),
             Answer::Roster(_) => Err(out_of_turn()),
         }
+    }
+
+    /// Ends a join that has made the communicator of `control`.
+    ///
+    /// The rendezvous may fail after it has told some of the ranks. Those have joined, and must hear why this one goes.
+    pub fn finish_joining(&mut self, control: &Control) -> Result<()> {
+        if let Err(error) = self.finish(Vec::new()) {
+            control.fail(error.clone());
+            return Err(error);
+        }
+        Ok(())
     }
 
     /// Tells the rendezvous of a failure, and returns the first that it heard of, so that all ranks agree.

@@ -99,8 +99,7 @@ impl<'a> Attempt<'a> {
                 client.line.reactor.wait_for(Duration::ZERO);
                 client.hear().map(drop)
             })?;
-            // If the rendezvous died while it told the ranks, some have joined, and must not take this one for lost.
-            client.finish(Vec::new()).inspect_err(|error| drop(control.fail(error.clone())))?;
+            client.finish_joining(control)?;
             let origin =
                 Origin { ranks: world.ranks, rendezvous: rendezvous.named.as_ref().map(|_| rendezvous.clone()) };
             Ok(Connected { network, origin: Some(origin), is_replacement })

@@ -92,8 +92,7 @@ fn connect_met(client: &mut Client<'_, ThreadLine<'_>>, applicant: Applicant<Mem
     }
     let roster = members.into_iter().map(|(info, _)| info).collect();
     let connected = connect(&client.line.meeting.post, world, roster, settings)?;
-    // Others may have joined already, and must hear why this rank goes.
-    client.finish(Vec::new()).inspect_err(|error| drop(connected.network.control.fail(error.clone())))?;
+    client.finish_joining(&connected.network.control)?;
     Ok(connected)
 }
 

@@ -151,7 +151,10 @@ impl<I> Application<I> {
 
     /// The connection to the rendezvous has ended, for the `cause` that the system gives.
     pub fn handle_hang_up<T>(&mut self, cause: impl std::fmt::Display) -> Result<T> {
-        self.blame_host(ErrorKind::RankLost, &format!("is lost while joining: {cause}"))
+        let rank = self.world.rank;
+        let predicate =
+            format!("is lost while joining: it died, or the connection between it and rank {rank} broke ({cause})");
+        self.blame_host(ErrorKind::RankLost, &predicate)
     }
 
     pub fn handle_timeout(&mut self, now: Instant) -> Result<()> {

@@ -120,7 +120,7 @@ impl<I: Clone> Registry<I> {
 
     pub fn handle_hang_up(&mut self, now: Instant, caller: CallerId) {
         if let Some(Caller::Attached(Some(rank))) = self.callers.remove(&caller) {
-            let predicate = "is lost: it died or its host went silent while joining";
+            let predicate = "is lost while joining: it died, or the connection between it and the rendezvous broke";
             self.fail(now, Error::of_rank(ErrorKind::RankLost, rank, predicate));
         }
     }
