@@ -20,6 +20,8 @@ use nccl_stub::{Backend, Communicator, Config, DataType, NcclStub, Op, UniqueId}
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 
+const F32: TypeCode = TypeCode(7);
+
 fn main() -> Result {
     let drop_ins = Vec::from_iter(env::args().skip(1).filter(|argument| argument != "--bench"));
     if let Ok(place) = env::var("GPU_BENCH_PLACE") {
@@ -100,9 +102,19 @@ impl Raw {
     }
 
     fn sum(&self, data: *mut c_void, count: usize, stream: RawStream) {
-        const F32: TypeCode = TypeCode(7);
         // SAFETY: `measure` keeps the buffer for longer than the work.
         self.settle(unsafe { (self.table.all_reduce)(data, data, count, F32, OpCode::SUM, self.comm, stream) });
+    }
+
+    /// Rank 0 sends to rank 1.
+    fn pass(&self, rank: usize, data: *mut c_void, count: usize, stream: RawStream) {
+        match rank {
+            // SAFETY: `compare` keeps the buffer for longer than the work.
+            0 => self.settle(unsafe { (self.table.send)(data, count, F32, 1, self.comm, stream) }),
+            // SAFETY: as above.
+            1 => self.settle(unsafe { (self.table.recv)(data, count, F32, 0, self.comm, stream) }),
+            _ => {}
+        }
     }
 }
 
@@ -168,16 +180,21 @@ fn compare_in_one_process(ranks: usize, drop_ins: &[String]) -> Result {
     Ok(())
 }
 
-/// How soon each drop-in's all-reduce returns and how soon its result is there, on the slower rank: with calls close
-/// together, and after a pause in which threads fall asleep.
+/// How soon each drop-in's call returns and how soon its result is there, on the slower rank: an all-reduce with calls
+/// close together and after a pause in which threads fall asleep, and then a send.
 fn compare(id: &UniqueId, rank: usize, ranks: usize, drop_ins: &[String]) -> Result {
     let (stream, comm) =
         (nccl_stub::cuda_context(0)?.new_stream()?, Communicator::join(id, rank, ranks, Config::new())?);
     let contenders = drop_ins.iter().map(|path| Raw::join(path.as_ref(), &comm, true)).collect::<Result<Vec<_>>>()?;
     let say = |line: String| (rank == 0).then(|| println!("{line}"));
-    for (pause, sizes) in [(0, &[3, 10, 14, 15, 16, 18, 20, 21, 22, 23, 24, 27][..]), (3, &[3, 16, 20])] {
+    let series: [(&str, u64, &[u32]); 3] = [
+        ("all-reduce", 0, &[3, 10, 14, 15, 16, 18, 20, 21, 22, 23, 24, 27]),
+        ("all-reduce", 3, &[3, 16, 20]),
+        ("send", 0, &[3, 16, 20, 22, 23, 24, 27]),
+    ];
+    for (call, pause, sizes) in series {
         say(format!(
-            "\n{ranks} processes, after {pause} ms: bytes, then us until the return and until the result, for {drop_ins:?}"
+            "\n{ranks} processes, {call} after {pause} ms: bytes, then us until the return and until the result, for {drop_ins:?}"
         ));
         for bytes in sizes.iter().map(|power| 1_usize << power) {
             let (count, samples) = (bytes / size_of::<f32>(), samples_for(bytes));
@@ -190,7 +207,10 @@ fn compare(id: &UniqueId, rank: usize, ranks: usize, drop_ins: &[String]) -> Res
                 thread::sleep(Duration::from_millis(pause));
                 comm.barrier()?;
                 let (contender, began) = (turn % contenders.len(), Instant::now());
-                contenders[contender].sum(address, count, RawStream(stream.cu_stream().cast()));
+                match call {
+                    "send" => contenders[contender].pass(rank, address, count, RawStream(stream.cu_stream().cast())),
+                    _ => contenders[contender].sum(address, count, RawStream(stream.cu_stream().cast())),
+                }
                 let returned = began.elapsed();
                 stream.synchronize()?;
                 let mut slower = [returned, began.elapsed()].map(|time| time.as_secs_f64());

@@ -136,8 +136,11 @@ impl Gated {
         let on_card = |task: &Task<'static>| -> Option<Passage<'static>> {
             card?.passage(task, Some(area.context()), capture.is_some())
         };
-        let schedule = Arc::new(draft.schedule(on_card));
+        // Sends choose their ways in the order in which they are queued.
         let mut last_capture = lock(&self.last_capture);
+        let (handover, _turn) =
+            card.and_then(|card| card.handover(&draft.transfers, &self.engine, capture.is_some())).unzip();
+        let schedule = Arc::new(draft.schedule(on_card, handover));
         let attempt = || {
             let _entered = area.context().enter()?;
             let is_same_capture = capture.is_some() && *last_capture == capture;

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use super::card::Passage;
+use super::card::{Handover, Passage, Scratch};
 use super::chunks;
 use super::round::Round;
 use crate::cuda::Gates;
@@ -19,7 +19,9 @@ const ON_HOST: Obstacle = "it uses host memory";
 pub(super) struct Draft {
     /// Each with the place on the device of its pre-multiplier, if it has one there.
     collectives: Vec<(Task<'static>, Span<'static>)>,
-    transfers: Vec<Round<'static>>,
+    pub transfers: Vec<Task<'static>>,
+    /// The transfers as they are staged.
+    transfer_rounds: Vec<Round<'static>>,
 }
 
 /// A group's collectives in order, and then its sends and receives.
@@ -31,6 +33,18 @@ pub(super) struct Schedule {
 pub(super) enum Leg {
     Staged(Vec<Round<'static>>),
     OnCard(Passage<'static>),
+    HandedOver(Handover),
+}
+
+impl Leg {
+    /// The scratch that it goes through, if it does.
+    pub fn scratch(&self) -> Option<&Scratch> {
+        match self {
+            Self::Staged(_) => None,
+            Self::OnCard(passage) => Some(passage.scratch()),
+            Self::HandedOver(handover) => Some(handover.scratch()),
+        }
+    }
 }
 
 // SAFETY: the tasks hold no closure, and only device spans, which the host never follows.
@@ -47,6 +61,7 @@ impl Draft {
     /// that takes one of them at a time. So that is done only if `may_go_in_step`.
     pub fn new(tasks: &[Task<'_>], factors: &[Span<'_>], may_go_in_step: bool) -> Result<Self, Obstacle> {
         let mut collectives = Vec::new();
+        let mut transfers = Vec::new();
         let mut chunks = Vec::new();
         for (index, task) in tasks.iter().enumerate() {
             let factor = factors.get(index).copied().unwrap_or(Span::EMPTY);
@@ -56,16 +71,21 @@ impl Draft {
             let task = detached(task)?;
             if task.is_point_to_point() {
                 chunks.extend(chunks::cut(&task).into_iter().map(|chunk| chunk.task));
+                transfers.push(task);
             } else {
                 collectives.push((task, *unborrowed(factor)));
             }
         }
-        let transfers = if chunks.is_empty() { Vec::new() } else { transfer_rounds(chunks, may_go_in_step)? };
-        Ok(Self { collectives, transfers })
+        let transfer_rounds = if chunks.is_empty() { Vec::new() } else { transfer_rounds(chunks, may_go_in_step)? };
+        Ok(Self { collectives, transfers, transfer_rounds })
     }
 
-    /// Stages each collective for which `on_card` gives no passage.
-    pub fn schedule(self, on_card: impl Fn(&Task<'static>) -> Option<Passage<'static>>) -> Schedule {
+    /// Stages each collective for which `on_card` gives no passage, and the transfers unless they have a `handover`.
+    pub fn schedule(
+        self,
+        on_card: impl Fn(&Task<'static>) -> Option<Passage<'static>>,
+        handover: Option<Handover>,
+    ) -> Schedule {
         let staged = |mut rounds: Vec<Round<'static>>| {
             Round::place(&mut rounds, Gates::ROOM_BYTES);
             Leg::Staged(rounds)
@@ -78,8 +98,11 @@ impl Draft {
                 None => rounds.extend(chunks::cut(&task).into_iter().map(|chunk| Round::of_chunk(chunk, factor))),
             }
         }
-        rounds.extend(self.transfers);
+        if handover.is_none() {
+            rounds.extend(self.transfer_rounds);
+        }
         legs.push(staged(rounds));
+        legs.extend(handover.map(Leg::HandedOver));
         Schedule { legs }
     }
 }
@@ -90,6 +113,7 @@ impl Schedule {
         let count = |leg: &Leg| match leg {
             Leg::Staged(rounds) => rounds.len(),
             Leg::OnCard(passage) => passage.pieces(),
+            Leg::HandedOver(handover) => handover.meetings(),
         };
         self.legs.iter().flat_map(move |leg| (0..count(leg)).map(move |number| (leg, number)))
     }

@@ -6,7 +6,7 @@ use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::card::Passage;
+use super::card::{Handover, Passage, Scratch};
 use super::queue::{Order, Queue};
 use super::round::Round;
 use super::schedule::{Leg, Schedule};
@@ -100,7 +100,11 @@ impl StagingArea {
         for leg in &schedule.legs {
             match leg {
                 Leg::Staged(rounds) => self.enqueue_rounds(rounds, stream)?,
-                Leg::OnCard(passage) => self.enqueue_passage(passage, stream, is_captured)?,
+                Leg::OnCard(passage) => self.enqueue_passage(passage, stream)?,
+                Leg::HandedOver(handover) => self.enqueue_handover(handover, stream)?,
+            }
+            if let (Some(scratch), false) = (leg.scratch(), is_captured) {
+                scratch.last_use().record(stream)?;
             }
         }
         if streams.len() > 1 {
@@ -109,13 +113,21 @@ impl StagingArea {
         streams[1..].iter().try_for_each(|&other| self.link.hold_back(other))
     }
 
-    fn enqueue_passage(&self, passage: &Passage<'_>, stream: Stream, is_captured: bool) -> Result<()> {
+    fn enqueue_passage(&self, passage: &Passage<'_>, stream: Stream) -> Result<()> {
         for number in 0..passage.pieces() {
             passage.fill(number, stream)?;
             self.gates.enqueue(stream, [Signal::Reach(number), Signal::Pass(number)].into_iter())?;
             passage.read(number, stream)?;
         }
-        if is_captured { Ok(()) } else { passage.end(stream) }
+        Ok(())
+    }
+
+    fn enqueue_handover(&self, handover: &Handover, stream: Stream) -> Result<()> {
+        for number in 0..handover.meetings() {
+            handover.prepare(number, stream)?;
+            self.gates.enqueue(stream, [Signal::Reach(number), Signal::Pass(number)].into_iter())?;
+        }
+        Ok(())
     }
 
     /// Loads run as far ahead as they can, so that the engine has its next round when it ends one.
@@ -165,6 +177,7 @@ impl StagingArea {
                     }
                     block_on(passage.meet(engine, caller))?;
                 }
+                Leg::HandedOver(handover) => handover.meet(engine)?,
             }
             self.gates.open(number);
             *served += 1;
@@ -193,7 +206,8 @@ impl StagingArea {
             let room = unsafe { self.gates.room() };
             match leg {
                 Leg::Staged(rounds) => rounds[number].spoil(room),
-                Leg::OnCard(passage) => passage.spoil(),
+                Leg::OnCard(passage) => passage.scratch().fail(),
+                Leg::HandedOver(handover) => handover.scratch().fail(),
             }
             self.gates.open(number);
         }
@@ -202,11 +216,7 @@ impl StagingArea {
 
     /// For when the stream's work may not be what the rounds say.
     pub fn open_for_good(&self, schedule: &Schedule) {
-        for leg in &schedule.legs {
-            if let Leg::OnCard(passage) = leg {
-                passage.spoil();
-            }
-        }
+        schedule.legs.iter().filter_map(Leg::scratch).for_each(Scratch::fail);
         self.gates.open_for_good();
     }
 }

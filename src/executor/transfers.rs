@@ -17,6 +17,9 @@ use crate::operation::{self, Operation, Task};
 impl Executor {
     pub(super) async fn run_transfers(&self, transfers: &[&Task<'_>], caller: Caller<'_>) -> Result<()> {
         let engine = &*self.engine;
+        if let Some(card) = self.card.get() {
+            card.stage_transfers(transfers.iter().copied());
+        }
         let loans_for = |task: &Task<'_>| self.card.get().and_then(|card| card.loans(task, engine));
         let host_chunks = |task| self.chunks(task).into_iter().map(|chunk| chunk.task);
         let has_device_buffers = transfers.iter().any(|task| task.on_device());

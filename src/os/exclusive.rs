@@ -67,6 +67,11 @@ impl<T> Exclusive<T> {
         Ok(Turn(self, PhantomData))
     }
 
+    /// The turn, unless some thread has it.
+    pub fn try_turn(&self) -> Option<Turn<'_, T>> {
+        self.try_acquire().then(|| Turn(self, PhantomData))
+    }
+
     #[inline(always)]
     fn try_acquire(&self) -> bool {
         // Acquire: pairs with the release of the last turn.

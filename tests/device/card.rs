@@ -64,7 +64,7 @@ pub fn agree(comm: &Communicator, stream: &Arc<CudaStream>) {
     panic!("the ranks never agreed:\n{}", LOG.lock().unwrap());
 }
 
-fn fake_count(name: &str) -> usize {
+pub fn fake_count(name: &str) -> usize {
     // SAFETY: these functions take a flag or nothing, and give a count.
     let count: extern "C" fn(bool) -> usize = unsafe { fakes::function("libcuda.so.1", name) };
     count(false)
@@ -82,6 +82,11 @@ fn assert_scratch_goes() {
 
 fn open_descriptors() -> usize {
     fs::read_dir("/proc/self/fd").unwrap().count()
+}
+
+/// Whether `words` have been logged since this was last asked.
+pub fn has_newly_logged(words: &str) -> bool {
+    std::mem::take(&mut *LOG.lock().unwrap()).contains(words)
 }
 
 #[track_caller]

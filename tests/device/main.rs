@@ -10,6 +10,7 @@ mod card;
 mod common;
 mod faults;
 mod graphs;
+mod handover;
 mod kernel;
 mod queued;
 mod staging;

@@ -22,7 +22,7 @@ const PER_THREAD: CUstream = ptr::without_provenance_mut(2);
 const PAUSE: Duration = Duration::from_millis(500);
 
 /// Holds `stream` up until the result is dropped.
-fn hold_up(stream: CUstream) -> mpsc::Sender<()> {
+pub fn hold_up(stream: CUstream) -> mpsc::Sender<()> {
     unsafe extern "C" fn wait(receiver: *mut c_void) {
         // SAFETY: the box was leaked for this one call.
         let _ = unsafe { Box::from_raw(receiver.cast::<mpsc::Receiver<()>>()) }.recv();

@@ -1,19 +1,17 @@
 //! How processes agree, at first need, on the call from which they use each other's [scratch](Scratch).
 //!
 //! A queued call's work is fixed when it is made, and it must not wait for its peers for long: they may be making
-//! another communicator's call first. So the ranks vote on a board in shared memory. If all come to one call in time,
+//! another communicator's call first. So the ranks vote on the [board](Board). If all come to one call in time,
 //! with each other's areas mapped, that call and every later one stay on the GPU. Otherwise that one is staged.
-#![allow(unsafe_code)]
 
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use super::areas::Gathering;
+use super::board::Board;
 use super::scratch::{Controls, Scratch};
-use crate::cuda::{self, Context, FoldKernel, Job};
-use crate::engine::{Engine, HeldWindow};
+use crate::cuda::{self, Context, FoldKernel};
 use crate::operation::World;
 use crate::os::{self, lock};
 use crate::{Error, ErrorKind, Result};
@@ -21,43 +19,15 @@ use crate::{Error, ErrorKind, Result};
 /// How long a call waits for its peers to come. Only the first does, and those whose number is a power of two.
 const PATIENCE: Duration = Duration::from_millis(250);
 
-/// It lies in rank 0's segment, and starts as zeros.
-#[repr(C)]
-struct Board {
-    /// [`AGREED`], [`CLOSED`] plus the rank that closed it, or else the number of the first call that is undecided
-    /// times [`CALL`], plus how many ranks are ready in it.
-    tally: AtomicU64,
-    gpus: [Notice<2>; Job::MOST_OPERANDS],
-    /// Only the ranks can read the board, and so only they can ask for each other's areas.
-    tickets: [Notice<4>; Job::MOST_OPERANDS],
-}
-
+/// The tally is [`AGREED`], [`CLOSED`] plus the rank that closed it, or else the number of the first call that is
+/// undecided times this, plus how many ranks are ready in it.
 const CALL: u64 = 1 << 8;
 const CLOSED: u64 = 1 << 62;
 const AGREED: u64 = 1 << 63;
 
-/// What one rank tells the others, once.
-#[repr(C)]
-struct Notice<const WORDS: usize> {
-    is_posted: AtomicU64,
-    words: [AtomicU64; WORDS],
-}
-
-impl<const WORDS: usize> Notice<WORDS> {
-    fn post(&self, words: [u64; WORDS]) {
-        self.words.iter().zip(words).for_each(|(place, word)| place.store(word, Ordering::Relaxed));
-        self.is_posted.store(1, Ordering::Release);
-    }
-
-    fn read(&self) -> Option<[u64; WORDS]> {
-        let is_posted = self.is_posted.load(Ordering::Acquire) != 0;
-        is_posted.then(|| self.words.each_ref().map(|word| word.load(Ordering::Relaxed)))
-    }
-}
-
 pub(in crate::executor) struct Ballot {
     world: World,
-    window: HeldWindow,
+    board: Arc<Board>,
     /// Set once the ballot has ended. `None` inside if it was closed.
     verdict: OnceLock<Option<Arc<Scratch>>>,
     voter: Mutex<Voter>,
@@ -82,19 +52,8 @@ impl Drop for Voter {
 }
 
 impl Ballot {
-    /// Every rank calls this. `None` on all if they cannot share memory.
-    pub(super) fn new(engine: &Engine) -> Result<Option<Self>> {
-        let window = match engine.allocate_window(size_of::<Board>()) {
-            Ok((_, registration)) => registration.and_then(|registration| registration.hold()),
-            Err(_) => engine.check_so_far().map(|()| None)?,
-        };
-        let world = engine.world();
-        Ok(window.map(|window| Self { world, window, verdict: OnceLock::new(), voter: Mutex::default() }))
-    }
-
-    fn board(&self) -> &Board {
-        // SAFETY: the segment is aligned, long enough and used only as the board, which is made of atomics.
-        unsafe { &*self.window.segment(0).as_mut_ptr().cast() }
+    pub(super) fn new(board: Arc<Board>, world: World) -> Self {
+        Self { world, board, verdict: OnceLock::new(), voter: Mutex::default() }
     }
 
     /// The scratch, if the ranks have agreed to use it.
@@ -125,8 +84,8 @@ impl Ballot {
 
     /// Changes the tally, unless the ballot has ended or `change` declines. Says whether it did.
     fn update(&self, change: impl Fn(u64) -> Option<u64>) -> bool {
-        self.board()
-            .tally
+        self.board
+            .tally()
             .fetch_update(SeqCst, SeqCst, |tally| if tally < CLOSED { change(tally) } else { None })
             .is_ok()
     }
@@ -139,7 +98,7 @@ impl Ballot {
     }
 
     fn note_verdict(&self, voter: &mut Voter) {
-        let tally = self.board().tally.load(SeqCst);
+        let tally = self.board.tally().load(SeqCst);
         if tally == AGREED {
             tracing::info!(rank = self.world.rank, "the ranks share a GPU, and long calls stay on it");
             self.verdict.get_or_init(|| {
@@ -160,7 +119,7 @@ impl Ballot {
     fn stand(&self, voter: &mut Voter, context: &Context, call: u64) -> Result<()> {
         let mut is_counted = false;
         let mut since = None;
-        while self.board().tally.load(SeqCst) / CALL == call {
+        while self.board.tally().load(SeqCst) / CALL == call {
             // A rank that has been counted still answers its peers.
             if self.prepare(voter, context)? && !is_counted {
                 let is_last = |tally: u64| tally % CALL + 1 == self.world.ranks as u64;
@@ -177,13 +136,14 @@ impl Ballot {
 
     /// Does what the peers' notices allow, and says whether this rank has mapped all their areas.
     fn prepare(&self, voter: &mut Voter, context: &Context) -> Result<bool> {
-        let Board { gpus, tickets, .. } = self.board();
-        let World { rank, ranks } = self.world;
-        if gpus[rank].read().is_none() {
-            gpus[rank].post(bytemuck::cast(context.gpu_uuid()?));
+        let own = self.board.notices(self.world.rank);
+        let gpu = bytemuck::cast(context.gpu_uuid()?);
+        if own.gpu.read().is_none() {
+            own.gpu.post(gpu);
         }
-        let Some(all) = gpus[..ranks].iter().map(Notice::read).collect::<Option<Vec<_>>>() else { return Ok(false) };
-        if all.iter().any(|gpu| *gpu != all[0]) || gpus[rank].read() != Some(bytemuck::cast(context.gpu_uuid()?)) {
+        let gpus = (0..self.world.ranks).map(|rank| self.board.notices(rank).gpu.read());
+        let Some(gpus) = gpus.collect::<Option<Vec<_>>>() else { return Ok(false) };
+        if gpus.iter().any(|each| *each != gpu) {
             return Err(Error::new(ErrorKind::Unavailable, "the ranks are on different GPUs"));
         }
         let gathering = match &mut voter.gathering {
@@ -195,11 +155,11 @@ impl Ballot {
                 }
                 voter.controls = Some(Controls::new(kernel.clone())?);
                 let gathering = absent.insert(Gathering::new(kernel.context(), self.world)?);
-                tickets[rank].post(bytemuck::cast(gathering.ticket()));
+                own.ticket.post(bytemuck::cast(gathering.ticket()));
                 gathering
             }
         };
-        gathering.advance(|peer| tickets[peer].read().map(bytemuck::cast))?;
+        gathering.advance(|peer| self.board.notices(peer).ticket.read().map(bytemuck::cast))?;
         Ok(gathering.has_mapped_all())
     }
 }

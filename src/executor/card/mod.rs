@@ -1,27 +1,36 @@
 //! Calls whose data stays on the GPU, where all the ranks share one.
 //!
 //! [Threads](table) work in each other's buffers. [Processes](passage) copy to scratch areas that they have
-//! [agreed](ballot) to share. Either way the engine carries each call without its data, which checks it and bounds its waits.
+//! [agreed](ballot) to share, and [hand](handover) long sends over there. Either way the engine carries each call without
+//! its data, which checks it and bounds its waits.
 
 mod areas;
 mod ballot;
+mod board;
+mod handover;
+mod lanes;
 mod loans;
 mod passage;
 mod scratch;
 mod table;
 
+pub(super) use handover::Handover;
 pub(super) use loans::{Loan, Loans};
 pub(super) use passage::Passage;
+pub(super) use scratch::Scratch;
 pub(super) use table::Outcome;
 
 use std::sync::Arc;
 
 use self::ballot::Ballot;
+use self::board::Board;
+use self::lanes::Lanes;
 use self::table::Table;
 use super::chunks;
 use crate::cuda::{Context, Job};
 use crate::engine::Engine;
-use crate::operation::{Operation, Pattern, Reduction, Task};
+use crate::operation::{Operation, Pattern, Reduction, Task, World};
+use crate::os::Turn;
 use crate::reduce::Pairing;
 use crate::{Result, Transport};
 
@@ -31,6 +40,9 @@ const WORTH_A_TURN: u64 = 2 << 20;
 
 /// A shorter send is staged, and so need not wait for its receive.
 const WORTH_A_LOAN: u64 = 256 << 10;
+
+/// A shorter send between processes is staged. No pipe holds this much, so such a send waits for its receive either way.
+const WORTH_A_HANDOVER: u64 = 8 << 20;
 
 pub(super) struct Card {
     /// The length of the shortest all-reduce that stays on the GPU.
@@ -42,7 +54,20 @@ pub(super) struct Card {
 
 enum Sharers {
     Threads(Arc<Table>),
-    Processes(Box<Ballot>),
+    Processes(Box<Processes>),
+}
+
+struct Processes {
+    board: Arc<Board>,
+    ballot: Ballot,
+    lanes: Lanes,
+}
+
+impl Processes {
+    fn new(board: Board, world: World) -> Self {
+        let board = Arc::new(board);
+        Self { ballot: Ballot::new(board.clone(), world), lanes: Lanes::new(board.clone(), world.ranks), board }
+    }
 }
 
 impl Card {
@@ -59,7 +84,9 @@ impl Card {
         let has_one_device = devices.iter().all(|&device| device == devices[0]);
         let sharers = match is_one_process {
             true => Table::meet(engine)?.map(Sharers::Threads),
-            false => Ballot::new(engine)?.map(Box::new).map(Sharers::Processes),
+            false => {
+                Board::new(engine)?.map(|board| Sharers::Processes(Box::new(Processes::new(board, engine.world()))))
+            }
         };
         Ok(sharers.map(|sharers| Self { least_bytes, sharers, has_one_device }))
     }
@@ -86,17 +113,65 @@ impl Card {
     /// the primary `context` that holds all its buffers, if one does.
     pub fn passage<'a>(&self, task: &Task<'a>, context: Option<&Context>, is_captured: bool) -> Option<Passage<'a>> {
         match &self.sharers {
-            Sharers::Processes(ballot) if self.takes(task) => {
-                Some(Passage::new(task.clone(), ballot.vote(context, is_captured)?.clone(), context))
+            Sharers::Processes(processes) if self.takes(task) => {
+                Some(Passage::new(task.clone(), processes.ballot.vote(context, is_captured)?.clone(), context))
             }
             _ => None,
         }
     }
 
+    /// The handover of a queued group's send or receive, if the group has only that one and its other end is able too.
+    /// The caller keeps the turn until the handover is on its stream.
+    ///
+    /// Every group's `transfers` come either here or to [`stage_transfers`](Self::stage_transfers).
+    pub fn handover(
+        &self,
+        transfers: &[Task<'static>],
+        engine: &Engine,
+        is_captured: bool,
+    ) -> Option<(Handover, Turn<'_, ()>)> {
+        let Sharers::Processes(processes) = &self.sharers else { return None };
+        if is_captured {
+            transfers.iter().filter(|task| self.is_long_transfer(task)).for_each(|task| processes.lanes.close(task));
+            return None;
+        }
+        match (transfers, processes.ballot.agreed()) {
+            ([transfer], Some(scratch)) if self.is_long_transfer(transfer) => {
+                let turn = scratch.turn().try_turn();
+                // A receiver wakes a sender that waits for it only through shared memory.
+                let is_able = turn.is_some() && engine.transport(transfer.root) != Some(Transport::Tcp);
+                if !processes.lanes.choose(transfer, is_able) {
+                    return None;
+                }
+                tracing::debug!(rank = transfer.world.rank, call = %transfer.call, "a transfer stays on the GPU");
+                Some((Handover::new(transfer.clone(), scratch.clone(), processes.board.clone()), turn?))
+            }
+            _ => {
+                self.stage_transfers(transfers);
+                None
+            }
+        }
+    }
+
+    /// Tells the other ends that these sends and receives are not handed over.
+    pub fn stage_transfers<'a, 'b: 'a>(&self, transfers: impl IntoIterator<Item = &'a Task<'b>>) {
+        let Sharers::Processes(processes) = &self.sharers else { return };
+        for transfer in transfers.into_iter().filter(|task| self.is_long_transfer(task)) {
+            processes.lanes.choose(transfer, false);
+        }
+    }
+
+    /// The two ends of a send answer alike.
+    fn is_long_transfer(&self, transfer: &Task<'_>) -> bool {
+        transfer.bytes() as u64 >= self.least_bytes.max(WORTH_A_HANDOVER)
+            && transfer.root != transfer.world.rank
+            && !transfer.call.is_on_nccl()
+    }
+
     /// Whether the processes have agreed to work in another context than this.
     pub fn is_elsewhere_than(&self, context: &Context) -> bool {
-        let Sharers::Processes(ballot) = &self.sharers else { return false };
-        ballot.agreed().is_some_and(|scratch| scratch.context() != context)
+        let Sharers::Processes(processes) = &self.sharers else { return false };
+        processes.ballot.agreed().is_some_and(|scratch| scratch.context() != context)
     }
 
     /// Whether `task` is one that stays on the GPU, if its buffers are there. Ranks that made the same call answer alike.

@@ -73,12 +73,7 @@ impl<'a> Passage<'a> {
 
     /// Returns when every rank has filled its area, as this one has. It never calls the driver.
     pub async fn meet(&self, engine: &Engine, caller: Caller<'_>) -> Result<()> {
-        // A peer may pass a meeting that fails here, and then reads the side that a graph would fill again.
-        let guard = scopeguard::guard((), |()| self.spoil());
-        chunks::step(engine, &Task::barrier(self.task.world, self.task.call), caller).await?;
-        scopeguard::ScopeGuard::into_inner(guard);
-        self.scratch.change_sides();
-        Ok(())
+        self.scratch.meet(chunks::step(engine, &Task::barrier(self.task.world, self.task.call), caller)).await
     }
 
     /// Puts the making of a piece of the output on `stream`.
@@ -115,14 +110,8 @@ impl<'a> Passage<'a> {
         unsafe { cuda::copy_with_host(output, *spare, stream) }
     }
 
-    /// Notes that the work of a call that is not captured ends here on `stream`.
-    pub fn end(&self, stream: Stream) -> Result<()> {
-        self.scratch.last_use().record(stream)
-    }
-
-    /// Has the pieces that are still on a stream give all-ones bytes.
-    pub fn spoil(&self) {
-        self.scratch.fail();
+    pub fn scratch(&self) -> &Scratch {
+        &self.scratch
     }
 
     /// Runs all the pieces with no gate. The communicator's earlier calls have been served.
@@ -135,9 +124,10 @@ impl<'a> Passage<'a> {
         // The context is entered for each step, since the thread may drive other ranks in between.
         let complete = |work: &dyn Fn() -> Result<()>, may_wait: fn(&Control, Duration) -> Result<()>| {
             let _entered = scratch.context().enter()?;
-            work().and(self.end(stream))?;
+            work().and(scratch.last_use().record(stream))?;
             scratch.last_use().wait(&|waited| may_wait(&engine.control, waited))
         };
+        let _turn = engine.await_turn(scratch.turn())?;
         // Those calls' last kernels may still be running, on other streams.
         complete(&|| scratch.last_use().hold_back(stream), await_stream)?;
         let await_piece = if self.is_native { await_stream } else { await_host_copy };

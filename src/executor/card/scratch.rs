@@ -13,6 +13,7 @@ use super::areas::{AREA_BYTES, Areas};
 use crate::Result;
 use crate::cuda::{self, Context, DeviceMemory, Event, FoldKernel, Job, Pinned, SideUse};
 use crate::memory::{Span, SpanMut, Stream};
+use crate::os::Exclusive;
 
 /// Jobs and graphs share it, and any thread may drop it.
 pub(in crate::executor) struct Scratch(ManuallyDrop<Resources>);
@@ -20,6 +21,7 @@ pub(in crate::executor) struct Scratch(ManuallyDrop<Resources>);
 struct Resources {
     areas: Areas,
     controls: Controls,
+    turn: Exclusive<()>,
 }
 
 /// What the scratch needs beside the areas. Freeing it waits for the device, so drop it through [`cuda::release`].
@@ -56,7 +58,7 @@ impl Scratch {
     pub(super) const SIDE_BYTES: usize = AREA_BYTES / 2;
 
     pub(super) fn new(areas: Areas, controls: Controls) -> Self {
-        Self(ManuallyDrop::new(Resources { areas, controls }))
+        Self(ManuallyDrop::new(Resources { areas, controls, turn: Exclusive::default() }))
     }
 
     fn controls(&self) -> &Controls {
@@ -89,13 +91,18 @@ impl Scratch {
         self.word().load(Relaxed) as usize & 1
     }
 
-    /// Called after each meeting.
-    pub(super) fn change_sides(&self) {
+    /// Waits for a `meeting` with the peers, and then changes sides.
+    pub(super) async fn meet(&self, meeting: impl Future<Output = Result<()>>) -> Result<()> {
+        // A peer may pass a meeting that fails here, and then reads the side that a graph would fill again.
+        let guard = scopeguard::guard((), |()| self.fail());
+        meeting.await?;
+        scopeguard::ScopeGuard::into_inner(guard);
         self.word().fetch_xor(1, Release);
+        Ok(())
     }
 
     /// From now on, kernels leave all the areas alone and give all-ones bytes.
-    pub(super) fn fail(&self) {
+    pub fn fail(&self) {
         self.word().store(Job::FAILED, Release);
     }
 
@@ -115,8 +122,13 @@ impl Scratch {
         self.controls().kernel.launch(&job, stream)
     }
 
+    /// Keeps a collective that holds its thread apart from a send or a receive that another thread queues meanwhile.
+    pub(super) fn turn(&self) -> &Exclusive<()> {
+        &self.0.turn
+    }
+
     /// Marks the end of the work that uses the areas, outside graphs.
-    pub(super) fn last_use(&self) -> &Event {
+    pub fn last_use(&self) -> &Event {
         &self.controls().last_use
     }
 }
