@@ -23,16 +23,17 @@ struct Gate {
     reached: AtomicU32,
 }
 
-/// What a stream does at the gate with this number.
+/// What a stream does at the gates with these numbers, in this order.
 #[derive(Clone, Copy)]
-pub(crate) enum Signal {
-    /// Tells the host that the work so far is done.
-    Reach(usize),
-    /// Waits until the host opens the gate, and shuts it again.
-    Pass(usize),
+pub(crate) struct Signals {
+    /// It tells the host that the work so far is done.
+    pub reached: Option<usize>,
+    /// It waits until the host opens the gate, and shuts it again.
+    pub pass: Option<usize>,
 }
 
 /// A `CUstreamBatchMemOpParams`, as a wait or a write has it.
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct MemoryOperation {
     kind: c_uint,
@@ -97,30 +98,30 @@ impl Gates {
         unsafe { &*first.add(number % Self::COUNT) }
     }
 
-    /// Puts `signals` on `stream`, whose context is current. Numbers that are [`COUNT`](Self::COUNT) apart share a gate.
-    pub fn enqueue(&self, stream: Stream, signals: impl Iterator<Item = Signal>) -> Result<()> {
+    /// Puts the signals on `stream`, whose context is current. Numbers that are [`COUNT`](Self::COUNT) apart share a gate.
+    pub fn enqueue(&self, stream: Stream, Signals { reached, pass }: Signals) -> Result<()> {
         const WRITE_32: c_uint = 2;
         const WAIT_64: c_uint = 4;
         // With no flags, a wait is until the word is at least the value, and a write follows those of earlier work.
-        let mut operations = Vec::new();
+        let mut operations = [MemoryOperation::default(); 3];
+        let mut count = 0;
         let mut add = |kind, number: usize, field: usize, value| {
             let address = self.first_on_device + (number % Self::COUNT * size_of::<Gate>() + field) as u64;
-            operations.push(MemoryOperation { kind, address, value, flags: 0, unused: [0; 2] });
+            operations[count] = MemoryOperation { kind, address, value, flags: 0, unused: [0; 2] };
+            count += 1;
         };
-        for signal in signals {
-            match signal {
-                Signal::Reach(number) => add(WRITE_32, number, offset_of!(Gate, reached), 1),
-                Signal::Pass(number) => {
-                    add(WAIT_64, number, offset_of!(Gate, open), 1);
-                    add(WRITE_32, number, offset_of!(Gate, open), 0);
-                }
-            }
+        if let Some(number) = reached {
+            add(WRITE_32, number, offset_of!(Gate, reached), 1);
         }
-        if operations.is_empty() {
+        if let Some(number) = pass {
+            add(WAIT_64, number, offset_of!(Gate, open), 1);
+            add(WRITE_32, number, offset_of!(Gate, open), 0);
+        }
+        if count == 0 {
             return Ok(());
         }
         // SAFETY: the stream is the caller's to vouch for, and the flags are freed only after the device's work.
-        let code = unsafe { (self.batch)(stream.0, operations.len() as c_uint, operations.as_ptr().cast(), 0) };
+        let code = unsafe { (self.batch)(stream.0, count as c_uint, operations.as_ptr().cast(), 0) };
         self.context.driver.check("cuStreamBatchMemOp_v2", code)
     }
 

@@ -26,8 +26,8 @@ pub(super) struct Round<'a> {
     factor: Span<'a>,
     inputs: Vec<Region>,
     outputs: Vec<Region>,
-    /// The parts of the outputs that the tasks change.
-    results: Vec<Range<usize>>,
+    /// The parts of the outputs that the tasks change. Their offsets are not used.
+    results: Vec<Region>,
     /// Its part of the pinned memory.
     room: Range<usize>,
 }
@@ -37,19 +37,33 @@ impl<'a> Round<'a> {
         Self::new(vec![chunk.task], chunk.sequel, factor)
     }
 
+    /// For a task that is its own only chunk.
+    pub fn whole(task: Task<'a>, factor: Span<'a>) -> Self {
+        Self::new(vec![task], Sequel::Known, factor)
+    }
+
     pub fn of_transfers(tasks: Vec<Task<'a>>) -> Self {
         Self::new(tasks, Sequel::Known, Span::EMPTY)
     }
 
     fn new(tasks: Vec<Task<'a>>, sequel: Sequel, factor: Span<'a>) -> Self {
-        let buffers = || tasks.iter().flat_map(Task::buffers);
-        let (inputs, loaded) = lay_out(joined(buffers().map(|blocks| blocks.send).chain([factor])), 0);
+        let mut inputs = Vec::new();
+        let mut outputs = Vec::new();
+        let mut results = Vec::new();
+        Region::add(&mut inputs, factor);
+        for task in &tasks {
+            for blocks in task.buffers() {
+                Region::add(&mut inputs, blocks.send);
+                Region::add(&mut outputs, *blocks.recv);
+            }
+            task.results().for_each(|result| Region::add(&mut results, *result));
+        }
+        [&mut inputs, &mut outputs, &mut results].into_iter().for_each(Region::join);
+        let loaded = Region::lay_out(&mut inputs, 0);
         // These make their result where the copy of the input is, which is already in cache.
         let pattern = tasks[0].operation.describe().pattern;
         let is_in_place = matches!(pattern, Pattern::Reduction | Pattern::Replication) && factor.is_empty();
-        let start = if is_in_place { 0 } else { loaded };
-        let (outputs, stored) = lay_out(joined(buffers().map(|blocks| *blocks.recv)), start);
-        let results = joined(tasks.iter().flat_map(Task::results).map(|span| *span));
+        let stored = Region::lay_out(&mut outputs, if is_in_place { 0 } else { loaded });
         Self { tasks, sequel, factor, inputs, outputs, results, room: 0..loaded.max(stored) }
     }
 
@@ -81,7 +95,8 @@ impl<'a> Round<'a> {
 
     fn depends_on(&self, earlier: &Self) -> bool {
         let overlap = |a: &Range<usize>, b: &Range<usize>| a.start.max(b.start) < a.end.min(b.end);
-        let is_stored = |input: &Region| earlier.results.iter().any(|result| overlap(&input.addresses, result));
+        let is_stored =
+            |input: &Region| earlier.results.iter().any(|result| overlap(&input.addresses, &result.addresses));
         overlap(&self.room, &earlier.room) || self.inputs.iter().any(is_stored)
     }
 
@@ -104,7 +119,7 @@ impl<'a> Round<'a> {
     /// # Safety
     /// The same.
     pub unsafe fn store(&self, pinned: SpanMut, stream: Stream) -> Result<()> {
-        self.results.iter().try_for_each(|addresses| {
+        self.results.iter().try_for_each(|Region { addresses, .. }| {
             // SAFETY: the addresses are those of spans that the tasks write, and the caller vouches for the rest.
             unsafe {
                 let result = SpanMut::device(addresses.start as u64, addresses.len());
@@ -115,7 +130,7 @@ impl<'a> Round<'a> {
 
     /// Leaves all-ones bytes to be stored, in place of the results.
     pub fn spoil(&self, pinned: SpanMut) {
-        for addresses in &self.results {
+        for Region { addresses, .. } in &self.results {
             self.copy_of(&self.outputs, addresses, pinned).write(|bytes| bytes.fill(u8::MAX));
         }
     }
@@ -163,26 +178,31 @@ impl<'a> Round<'a> {
     }
 }
 
-/// The addresses of the device spans among `spans`, in order, with those that touch joined.
-fn joined<'a>(spans: impl Iterator<Item = Span<'a>>) -> Vec<Range<usize>> {
-    let mut ranges = Vec::from_iter(spans.filter(|span| span.on_device() && !span.is_empty()).map(Span::addresses));
-    ranges.sort_unstable_by_key(|range| range.start);
-    ranges.dedup_by(|next, last| {
-        let touches = next.start <= last.end;
-        last.end = if touches { last.end.max(next.end) } else { last.end };
-        touches
-    });
-    ranges
-}
+impl Region {
+    /// Adds `span` to `regions`, if it has bytes on the device.
+    fn add(regions: &mut Vec<Self>, span: Span<'_>) {
+        if span.on_device() && !span.is_empty() {
+            regions.push(Self { addresses: span.addresses(), offset: 0 });
+        }
+    }
 
-/// Lays `ranges` out from `start`. Also gives where they end.
-fn lay_out(ranges: Vec<Range<usize>>, start: usize) -> (Vec<Region>, usize) {
-    let mut end = start;
-    let place = |addresses: Range<usize>| {
-        let offset = end;
-        end += addresses.len().next_multiple_of(ALIGNMENT);
-        Region { addresses, offset }
-    };
-    let regions = ranges.into_iter().map(place).collect();
-    (regions, end)
+    /// Puts `regions` in order, and joins those that touch.
+    fn join(regions: &mut Vec<Self>) {
+        regions.sort_unstable_by_key(|region| region.addresses.start);
+        regions.dedup_by(|Self { addresses: next, .. }, Self { addresses: last, .. }| {
+            let touches = next.start <= last.end;
+            last.end = if touches { last.end.max(next.end) } else { last.end };
+            touches
+        });
+    }
+
+    /// Lays `regions` out from `start`, and gives where they end.
+    fn lay_out(regions: &mut [Self], start: usize) -> usize {
+        let mut end = start;
+        for region in regions {
+            region.offset = end;
+            end += region.addresses.len().next_multiple_of(ALIGNMENT);
+        }
+        end
+    }
 }

@@ -32,8 +32,8 @@ pub(super) struct Schedule {
 /// A run of gates, numbered from 0.
 pub(super) enum Leg {
     Staged(Vec<Round<'static>>),
-    OnCard(Passage<'static>),
-    HandedOver(Handover),
+    OnCard(Box<Passage<'static>>),
+    HandedOver(Box<Handover>),
 }
 
 impl Leg {
@@ -60,7 +60,7 @@ impl Draft {
     /// Long transfers in several directions advance in step, a chunk of each in a round, which deadlocks with a peer
     /// that takes one of them at a time. So that is done only if `may_go_in_step`.
     pub fn new(tasks: &[Task<'_>], factors: &[Span<'_>], may_go_in_step: bool) -> Result<Self, Obstacle> {
-        let mut collectives = Vec::new();
+        let mut collectives = Vec::with_capacity(tasks.iter().filter(|task| !task.is_point_to_point()).count());
         let mut transfers = Vec::new();
         let mut chunks = Vec::new();
         for (index, task) in tasks.iter().enumerate() {
@@ -90,19 +90,22 @@ impl Draft {
             Round::place(&mut rounds, Gates::ROOM_BYTES);
             Leg::Staged(rounds)
         };
-        let mut legs = Vec::new();
-        let mut rounds = Vec::new();
+        let mut legs = Vec::with_capacity(1);
+        let mut rounds = Vec::with_capacity(self.collectives.len());
         for (task, factor) in self.collectives {
             match on_card(&task) {
-                Some(passage) => legs.extend([staged(std::mem::take(&mut rounds)), Leg::OnCard(passage)]),
+                Some(passage) => legs.extend([staged(std::mem::take(&mut rounds)), Leg::OnCard(Box::new(passage))]),
+                None if chunks::is_whole(&task) => rounds.push(Round::whole(task, factor)),
                 None => rounds.extend(chunks::cut(&task).into_iter().map(|chunk| Round::of_chunk(chunk, factor))),
             }
         }
-        if handover.is_none() {
-            rounds.extend(self.transfer_rounds);
+        match handover {
+            Some(handover) => legs.extend([staged(rounds), Leg::HandedOver(Box::new(handover))]),
+            None => {
+                rounds.extend(self.transfer_rounds);
+                legs.push(staged(rounds));
+            }
         }
-        legs.push(staged(rounds));
-        legs.extend(handover.map(Leg::HandedOver));
         Schedule { legs }
     }
 }
@@ -120,6 +123,9 @@ impl Schedule {
 }
 
 fn transfer_rounds(chunks: Vec<Task<'static>>, may_go_in_step: bool) -> Result<Vec<Round<'static>>, Obstacle> {
+    if chunks.len() == 1 {
+        return Ok(vec![Round::of_transfers(chunks)]);
+    }
     let mut counts = BTreeMap::new();
     let mut steps = Vec::<Vec<_>>::new();
     for chunk in &chunks {

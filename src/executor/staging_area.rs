@@ -12,7 +12,7 @@ use super::round::Round;
 use super::schedule::{Leg, Schedule};
 use super::stream_wait::await_stream;
 use crate::Result;
-use crate::cuda::{self, Context, Event, FoldKernel, Gates, Pinned, Signal};
+use crate::cuda::{self, Context, Event, FoldKernel, Gates, Pinned, Signals};
 use crate::engine::{Caller, Engine, Registration, block_on};
 use crate::memory::{Segment, SpanMut, Stream};
 
@@ -116,7 +116,7 @@ impl StagingArea {
     fn enqueue_passage(&self, passage: &Passage<'_>, stream: Stream) -> Result<()> {
         for number in 0..passage.pieces() {
             passage.fill(number, stream)?;
-            self.gates.enqueue(stream, [Signal::Reach(number), Signal::Pass(number)].into_iter())?;
+            self.gates.enqueue(stream, Signals { reached: Some(number), pass: Some(number) })?;
             passage.read(number, stream)?;
         }
         Ok(())
@@ -125,7 +125,7 @@ impl StagingArea {
     fn enqueue_handover(&self, handover: &Handover, stream: Stream) -> Result<()> {
         for number in 0..handover.meetings() {
             handover.prepare(number, stream)?;
-            self.gates.enqueue(stream, [Signal::Reach(number), Signal::Pass(number)].into_iter())?;
+            self.gates.enqueue(stream, Signals { reached: Some(number), pass: Some(number) })?;
         }
         Ok(())
     }
@@ -138,13 +138,13 @@ impl StagingArea {
         let mut reached = None;
         for (number, round) in rounds.iter().enumerate() {
             while Round::may_load(rounds, number, loaded) {
-                self.gates.enqueue(stream, reached.into_iter())?;
+                self.gates.enqueue(stream, Signals { reached, pass: None })?;
                 // SAFETY: the pinned memory is freed only after the last call.
                 unsafe { rounds[loaded].load(pinned, stream) }?;
-                reached = Some(Signal::Reach(loaded));
+                reached = Some(loaded);
                 loaded += 1;
             }
-            self.gates.enqueue(stream, reached.take().into_iter().chain([Signal::Pass(number)]))?;
+            self.gates.enqueue(stream, Signals { reached: reached.take(), pass: Some(number) })?;
             // SAFETY: as above.
             unsafe { round.store(pinned, stream) }?;
         }

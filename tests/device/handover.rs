@@ -15,7 +15,7 @@ use crate::stalls::hold_up;
 use crate::{assert_blames, assert_sums, idle, on_rigs};
 
 /// In elements of four bytes, the least that is handed over, and more than one side of a scratch area holds.
-const LEAST: usize = 2 << 20;
+const LEAST: usize = 1 << 20;
 const LONG: usize = (8 << 20) + 1001;
 const HANDED_OVER: &str = "a transfer stays on the GPU";
 /// On a busy host, the two ends often miss each other.

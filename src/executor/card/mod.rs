@@ -41,8 +41,9 @@ const WORTH_A_TURN: u64 = 2 << 20;
 /// A shorter send is staged, and so need not wait for its receive.
 const WORTH_A_LOAN: u64 = 256 << 10;
 
-/// A shorter send between processes is staged. No pipe holds this much, so such a send waits for its receive either way.
-const WORTH_A_HANDOVER: u64 = 8 << 20;
+/// A shorter send between processes is staged. A pipe and its reader hold half as much, so a longer one waits for its
+/// receive either way.
+const WORTH_A_HANDOVER: u64 = 4 << 20;
 
 pub(super) struct Card {
     /// The length of the shortest all-reduce that stays on the GPU.
