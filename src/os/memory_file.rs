@@ -33,7 +33,9 @@ mod imp {
     /// `descriptor` is open, and nothing else owns it.
     pub unsafe fn file_of(descriptor: i32) -> io::Result<File> {
         // SAFETY: the caller's promise.
-        Ok(unsafe { File::from_raw_fd(descriptor) })
+        let file = unsafe { File::from_raw_fd(descriptor) };
+        // A clone is closed at `exec`, and is off the numbers of the standard streams.
+        file.try_clone()
     }
 
     pub fn descriptor_of(file: &File) -> io::Result<i32> {

@@ -1,6 +1,6 @@
 //! Long sends between processes that share a GPU, which go through the sender's scratch.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use std::{env, thread};
 
@@ -11,7 +11,7 @@ use rustix::process::Signal;
 use crate::card::{agree, assert_all, fake_count, has_newly_logged, join};
 use crate::common::gpu::{FAKE_STAGED, ON_GPU, Rig, place, succeed};
 use crate::graphs::capture;
-use crate::stalls::hold_up;
+use crate::stalls::{PER_THREAD, hold_up};
 use crate::{assert_blames, assert_sums, idle, on_rigs};
 
 /// In elements of four bytes, the least that is handed over, and more than one side of a scratch area holds.
@@ -111,6 +111,38 @@ fn both_ends_stage_if_one_is_unable_or_late(rig: Rig) {
     }
 }
 on_rigs!(both_ends_stage_if_one_is_unable_or_late on one GPU);
+
+/// The first rank's other thread is held up before it fills the side that a handover would use.
+#[test]
+fn a_send_is_staged_while_a_collective_that_blocks_has_the_scratch() {
+    let Some(place) = place() else { return FAKE_STAGED.run(2, &[ON_GPU]) };
+    let (comm, stream) = join(&place);
+    let other = comm.split(Some(0), 0).unwrap().unwrap();
+    agree(&comm, &stream);
+    let mut data = stream.clone_htod(&vec![7 + place.rank as u32; LONG]).unwrap();
+    let mut sums = stream.clone_htod(&[1_u32; 10]).unwrap();
+    let (hand_out, held) = mpsc::channel();
+    thread::scope(|scope| {
+        if place.rank == 0 {
+            scope.spawn(|| {
+                stream.context().bind_to_thread().unwrap();
+                hand_out.send(hold_up(PER_THREAD)).unwrap();
+                let mut sums = [1_u32; 10];
+                comm.all_reduce_in_place(&mut sums, Op::Sum).unwrap();
+                assert_eq!(sums, [2; 10]);
+            });
+        } else {
+            comm.all_reduce_in_place(&mut sums, Op::Sum).unwrap();
+        }
+        let _held = (place.rank == 0).then(|| held.recv().unwrap());
+        other.barrier().unwrap();
+        thread::sleep(Duration::from_secs(2));
+        other.barrier().unwrap();
+        assert!(!pass(&comm, &mut data));
+    });
+    assert_all(&stream, &data, 7);
+    assert_all(&stream, &sums, 1 + place.rank as u32);
+}
 
 /// The receiver calls what the sender replays.
 fn a_captured_send_is_staged_and_so_are_the_later_ones(rig: Rig) {

@@ -17,7 +17,7 @@ use crate::{assert_sums, on_rigs};
 
 /// In elements of four bytes, enough for a send to lend its buffer.
 const LEN: usize = 100_000;
-const PER_THREAD: CUstream = ptr::without_provenance_mut(2);
+pub const PER_THREAD: CUstream = ptr::without_provenance_mut(2);
 /// Long enough for a wait to look for failures several times.
 const PAUSE: Duration = Duration::from_millis(500);
 
