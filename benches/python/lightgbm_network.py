@@ -60,15 +60,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=50)
     parser.add_argument("--rows", type=int, default=1_000_000, help="of the large table, over all ranks")
+    parser.add_argument("--threads", type=int, default=1, help="OpenMP threads for each rank")
     options = parser.parse_args()
     lightgbm.register_logger(logging.getLogger("lightgbm"))
     with join(options.ranks) as comm:
         digits = tuple(part[comm.rank :: comm.ranks].copy() for part in load_digits(return_X_y=True))
         large = large_table(comm.rank, options.rows // comm.ranks)
-        shared: dict[str, Any] = {"num_iterations": 50, "num_threads": 1, "force_col_wise": True, "verbosity": -1}
+        shared: dict[str, Any] = {"num_iterations": options.rounds, "num_threads": options.threads}
+        shared |= {"force_col_wise": True, "verbosity": -1}
         multiclass: dict[str, Any] = {"objective": "multiclass", "num_class": 10}
-        header = [f"{comm.ranks} ranks, 50 rounds", "Sockets, s", "nccl-stub, s", "Speed-up", "Same predictions"]
+        title = f"{comm.ranks} ranks, {options.rounds} rounds"
+        header = [title, "Sockets, s", "nccl-stub, s", "Speed-up", "Same predictions"]
         print_row(comm, header, is_header=True)
         for name, rows, params in [
             ("digits, data", digits, multiclass | {"tree_learner": "data"}),

@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::sync::{OnceLock, mpsc};
 use std::task::{Context, Poll, Waker};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nccl_stub::{Communicator, Config, Error, ErrorKind, Op, Request};
 
@@ -197,4 +197,43 @@ fn an_interrupt_check_cannot_wait_for_a_request_that_is_behind_its_own_call() {
     for error in errors.try_recv().unwrap() {
         assert!(error.to_string().contains("from inside one of its own calls"), "{error}");
     }
+}
+
+#[test]
+fn a_thread_that_has_joined_hears_why_anothers_join_was_given_up() {
+    const NAME: &str = "interrupted in the last step";
+    static FIRST_HAS_APPLIED: OnceLock<()> = OnceLock::new();
+    static SECOND_HAS_FINISHED: OnceLock<()> = OnceLock::new();
+    static FIRST_HAS_JOINED: OnceLock<()> = OnceLock::new();
+
+    fn await_step(step: &OnceLock<()>) {
+        let began = Instant::now();
+        while step.get().is_none() {
+            assert!(began.elapsed() < DEADLINE);
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    // A rank looks for an interrupt only while it waits for the other, so the two checks set the order of the steps.
+    let first = Config::new().timeout(DEADLINE).interrupt(|| {
+        FIRST_HAS_APPLIED.get_or_init(|| ());
+        await_step(&SECOND_HAS_FINISHED);
+        false
+    });
+    let second = Config::new().timeout(DEADLINE).interrupt(|| {
+        SECOND_HAS_FINISHED.get_or_init(|| ());
+        await_step(&FIRST_HAS_JOINED);
+        true
+    });
+    let interrupted = thread::spawn(move || {
+        await_step(&FIRST_HAS_APPLIED);
+        Communicator::join_named(NAME, 1, 2, second).unwrap_err()
+    });
+    let joined = Communicator::join_named(NAME, 0, 2, first).unwrap();
+    FIRST_HAS_JOINED.get_or_init(|| ());
+    assert_eq!(interrupted.join().unwrap().kind(), ErrorKind::Aborted);
+
+    let error = joined.barrier().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Aborted, "{error}");
+    assert_eq!(error.rank(), Some(1));
 }

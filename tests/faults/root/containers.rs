@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use nccl_stub::ErrorKind::Timeout;
+
 use super::host::{Host, job_on};
 use crate::harness::*;
 
@@ -51,4 +53,17 @@ fn pairs_with_one_host_name_share_memory_only_within_a_pair() {
     drop(job.remove(0));
     job.shrinks();
     assert_eq!(job.ask(Order::Transports), ["-tt", "t-s", "ts-"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn ranks_that_seem_remote_and_share_a_local_socket_are_not_told_of_lost_packets() {
+    let boot_id = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&boot_id, "another kernel\n").unwrap();
+    let script = r#"mount --bind "$0" /proc/sys/kernel/random/boot_id && exec "$@""#;
+    let wrapper = ["unshare", "--mount", "sh", "-c", script, boot_id.path().to_str().unwrap()];
+    let mut job = Job::of([Rank::with(&[]), Rank::spawn(&mut Rank::command(&wrapper))]);
+    job.join(2 * BRIEF);
+    job[0].tell(Order::Receive(1));
+    job[1].refuses(Order::Receive(0)).is(Timeout, "is in a deadlock");
 }
