@@ -150,6 +150,8 @@ def _unproven_together(params: Params) -> Iterator[tuple[str, str]]:
         yield f"goss with the objective {objective}", hidden_rows
     if params.uses_goss and params.boosting != "gbdt" and objective != "custom":
         yield f'goss with boosting="{params.boosting}"', hidden_rows
+    if params.flag("extra_trees") and params.number("min_gain_to_split", 0) > 0:
+        yield "extra_trees with min_gain_to_split", "the ranks would grow larger trees, so leave one of them out"
     if params.flag("bagging_by_query") and objective not in ("lambdarank", "rank_xendcg"):
         yield f"bagging_by_query with the objective {objective}", "only its ranking objectives draw queries"
 
