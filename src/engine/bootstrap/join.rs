@@ -51,7 +51,7 @@ pub fn join<T>(
 ) -> Result<T> {
     let mut attempt = Attempt::new(rendezvous, world, settings);
     loop {
-        match attempt.connect(false, settings).and_then(&start) {
+        match attempt.connect(settings).and_then(&start) {
             Err(error) if attempt.may_try_again(&error) => os::sleep(Settings::INTERRUPT_PERIOD),
             outcome => return outcome,
         }
@@ -60,7 +60,8 @@ pub fn join<T>(
 
 /// Joins again, to admit replacements. The deadline and the interrupt of `joining` hold only until then.
 pub fn rejoin(rendezvous: &Rendezvous, world: World, joining: &Settings, settings: &Settings) -> Result<Connected> {
-    Attempt::new(rendezvous, world, joining).connect(true, settings)
+    let rendezvous = Rendezvous { is_readmission: true, ..rendezvous.clone() };
+    Attempt::new(&rendezvous, world, joining).connect(settings)
 }
 
 impl<'a> Attempt<'a> {
@@ -81,8 +82,9 @@ impl<'a> Attempt<'a> {
     }
 
     /// The communicator gets the settings `lasting`.
-    fn connect(&mut self, is_survivor: bool, lasting: &Settings) -> Result<Connected> {
+    fn connect(&mut self, lasting: &Settings) -> Result<Connected> {
         let Self { rendezvous, world, settings, .. } = *self;
+        let is_survivor = rendezvous.is_readmission;
         let listen = |addressing: &Addressing, secret: &Arc<Secret>| {
             let node = Node::open(addressing, secret, settings)?;
             let mut info = PeerInfo::behind(node.listeners, addressing, settings)?;

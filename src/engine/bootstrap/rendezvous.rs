@@ -28,6 +28,8 @@ pub struct Rendezvous {
     pub is_private: bool,
     /// What a launcher or the user said, if a rank is to open the rendezvous. An id's is open from the start.
     pub named: Option<JobAddress>,
+    /// Whether this rank is a survivor, which joins again to admit replacements.
+    pub is_readmission: bool,
 }
 
 impl Rendezvous {
@@ -36,7 +38,7 @@ impl Rendezvous {
         let is_private = hosts.iter().all(|host| host.literal().is_some_and(|all| all.iter().all(IpAddr::is_loopback)));
         let admission =
             Admission { identity: Secret::from_text(&["id"]).derive(random), credential, is_on_candidate_port: false };
-        Self { hosts, ports: vec![port], admission, is_private, named: None }
+        Self { hosts, ports: vec![port], admission, is_private, named: None, is_readmission: false }
     }
 
     /// A rendezvous at an address that was named.
@@ -52,6 +54,7 @@ impl Rendezvous {
             },
             is_private: host.is_loopback() && !address.may_span_hosts,
             named: Some(address.clone()),
+            is_readmission: false,
         }
     }
 

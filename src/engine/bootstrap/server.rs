@@ -33,6 +33,7 @@ fn spawn(
         timeout: settings.timeout,
         process: Some(os::process_token()),
         is_for_id: rendezvous.named.is_none(),
+        is_readmission: rendezvous.is_readmission,
         requires_encryption: rendezvous.named.is_none() && settings.encryption == Encryption::Always,
         rank_variable: rendezvous.named.as_ref().and_then(|named| named.rank_variable),
         room: (os::descriptor_limit() / 4).max(os::descriptor_limit().saturating_sub(512)),

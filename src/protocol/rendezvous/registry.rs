@@ -20,6 +20,8 @@ pub struct Terms {
     pub process: Option<u64>,
     /// Whether an id's maker runs it, and not a rank that waits for it.
     pub is_for_id: bool,
+    /// Whether a survivor runs it. A replacement must hear that at once, since the survivor may die before it applies.
+    pub is_readmission: bool,
     /// Whether the maker of the id asked for encryption. If not, the ranks may still all do so.
     pub requires_encryption: bool,
     /// The variable that gave the ranks their numbers.
@@ -89,13 +91,13 @@ impl<I: Clone> Registry<I> {
     pub fn new(now: Instant, terms: Terms) -> Self {
         Self {
             stage: Stage::Unused(Deadline::after(now, terms.timeout)),
+            is_readmission: terms.is_readmission,
             terms,
             callers: BTreeMap::new(),
             roster: Vec::new(),
             first_rank: 0,
             hosted_by: None,
             has_host_given_up: false,
-            is_readmission: false,
             arrivals: 0,
             has_duplicate: false,
             finished: BTreeMap::new(),
