@@ -165,8 +165,9 @@ def draw_case(seed):
     for name in random.choice(KNOWN_OPTIONS, random.integers(7), replace=False):
         if objective in OPTIONS[name].objectives:
             chosen[OPTIONS[name].kind or name] = str(name)
-    # This pair is refused.
-    if any("min_gain_to_split" in OPTIONS[name].params for name in chosen.values()):
+    # A higher limit on splits is refused with extra trees.
+    params = {key: value for name in chosen.values() for key, value in OPTIONS[name].params.items()}
+    if any(params.get(name, default) > default for name, default in options.SPLIT_LIMITS.items()):
         chosen.pop("extra trees", None)
     rows = random.choice([2000, 6000, 20_000, 70_000, 140_000], p=[0.3, 0.35, 0.25, 0.07, 0.03])
     return Case(seed, objective, list(chosen.values()), int(rows), int(random.integers(2, 9)))

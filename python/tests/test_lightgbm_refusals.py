@@ -69,6 +69,8 @@ def test_a_seed_must_be_the_same_only_if_the_ranks_draw_together():
         {"objective": "newer"},
         {"bagging_by_query": True},
         {"extra_trees": True, "min_split_gain": 2},
+        {"extra_trees": True, "min_child_weight": 5},
+        {"extra_trees": True, "min_data_in_leaf": 200},
         {"parser_config_file": "parser.json"},
         {"forcedsplits_filename": "splits.json"},
         {"monotone_constraints_method": "advanced", "mc": [0, 1, 0, 0, 0, 0]},

@@ -87,6 +87,8 @@ _CHOICES = {
     "data_sample_strategy": ("bagging", "goss"),
     "device_type": ("cpu",),
 }
+# The parameters that can rule a split out, with their defaults.
+SPLIT_LIMITS = {"min_gain_to_split": 0, "min_data_in_leaf": 20, "min_sum_hessian_in_leaf": 1e-3}
 _SEEDS = ("seed", "feature_fraction_seed", "drop_seed")
 
 
@@ -150,8 +152,9 @@ def _unproven_together(params: Params) -> Iterator[tuple[str, str]]:
         yield f"goss with the objective {objective}", hidden_rows
     if params.uses_goss and params.boosting != "gbdt" and objective != "custom":
         yield f'goss with boosting="{params.boosting}"', hidden_rows
-    if params.flag("extra_trees") and params.number("min_gain_to_split", 0) > 0:
-        yield "extra_trees with min_gain_to_split", "the ranks would grow larger trees, so leave one of them out"
+    for name, default in SPLIT_LIMITS.items():
+        if params.flag("extra_trees") and params.number(name, default) > default:
+            yield f"extra_trees with {name} above {default}", "the ranks would grow larger trees than one machine"
     if params.flag("bagging_by_query") and objective not in ("lambdarank", "rank_xendcg"):
         yield f"bagging_by_query with the objective {objective}", "only its ranking objectives draw queries"
 
