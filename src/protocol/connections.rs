@@ -251,6 +251,7 @@ impl Connections {
         self.timeout = None;
         self.keep_proxied_alive(now, family);
         self.judge_suspects(now, family);
+        self.dial_required(family);
         self.note_connected(family);
         self.repair_overlay(now, family);
         self.make_links(now, family);
@@ -396,6 +397,14 @@ impl Connections {
         }
     }
 
+    fn dial_required(&mut self, family: &Family) {
+        for rank in family.knowledge(self.id).required().iter() {
+            if let State::Idle = self.peer(rank).state {
+                self.dial_control(family, rank, None);
+            }
+        }
+    }
+
     fn note_connected(&mut self, family: &mut Family) {
         let needs_link = self.world.ranks <= overlay::FULLY_CONNECTED;
         for rank in family.knowledge(self.id).unconnected().iter() {
@@ -469,6 +478,7 @@ impl Connections {
             }
         };
         knowledge.report_path_fault(dial.peer, true, &error);
+        family.note_unreached(self.id, dial.peer);
         let suspicion = Suspicion { since: Deadline::after(now, exclusion), verdict: Some(verdict) };
         self.peer(dial.peer).state = State::Suspect(suspicion);
         self.misses += 1;

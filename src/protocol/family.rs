@@ -39,6 +39,8 @@ pub struct Family {
     overdue: Option<Overdue>,
     /// How each rank was last reached, by its original number.
     routes: BTreeMap<usize, Route>,
+    /// The ranks that this rank's last dial, in any communicator, failed to reach, by their original numbers.
+    unreached: RankSet,
 }
 
 /// A rank that was named when a call here timed out.
@@ -64,6 +66,7 @@ impl Family {
             mourned: RankSet::default(),
             overdue: None,
             routes: BTreeMap::new(),
+            unreached: RankSet::default(),
         }
     }
 
@@ -95,7 +98,24 @@ impl Family {
     }
 
     pub(super) fn note_route(&mut self, id: CommunicatorId, peer: usize, route: Route) {
-        self.routes.insert(self.knowledge(id).lineage.members[peer], route);
+        let original = self.knowledge(id).lineage.members[peer];
+        self.routes.insert(original, route);
+        self.unreached.remove(original);
+    }
+
+    pub(super) fn note_unreached(&mut self, id: CommunicatorId, peer: usize) {
+        self.unreached.insert(self.knowledge(id).lineage.members[peer]);
+    }
+
+    /// Has the communicator `id` count as connected only once this rank has reached the members that it last could not.
+    ///
+    /// A cut may have shown in a child alone. A shrink that did not look for it would keep both of its ends.
+    pub(super) fn retry_unreached(&mut self, id: CommunicatorId) {
+        let lineage = &self.knowledge(id).lineage;
+        let peers: RankSet = self.unreached.iter().filter_map(|original| lineage.rank_of(original)).collect();
+        if !peers.is_empty() {
+            self.knowledge_mut(id).require_connections(peers);
+        }
     }
 
     /// How `peer` is reached. For one that never has been, it is a proxy if every other host so far was behind one.

@@ -69,6 +69,8 @@ pub struct Knowledge {
     pub(super) membership: Membership,
     /// The peers that lack a connection which is made at the start.
     unconnected: RankSet,
+    /// The peers that must be connected at the start though they are no neighbours. This rank dials them.
+    required: RankSet,
     /// What this rank lacked, if it could not make a connection by its own fault.
     shortage: Option<Error>,
     paths_to_check: PathsToCheck,
@@ -115,6 +117,7 @@ impl Knowledge {
             progress,
             membership: Membership::new(world),
             unconnected: if relays { overlay::neighbours(world) } else { peers },
+            required: RankSet::default(),
             shortage: None,
             paths_to_check: PathsToCheck::default(),
             large_packets_missing: BTreeMap::new(),
@@ -198,6 +201,20 @@ impl Knowledge {
             self.unconnected.remove(peer);
             self.revision += 1;
         }
+    }
+
+    /// Adds `peers` to those that must be connected at the start. Asking again changes nothing.
+    pub(super) fn require_connections(&mut self, peers: RankSet) {
+        let added = peers - self.required - overlay::neighbours(self.world);
+        if !added.is_empty() {
+            self.required |= added;
+            self.unconnected |= added;
+            self.revision += 1;
+        }
+    }
+
+    pub(super) fn required(&self) -> RankSet {
+        self.required
     }
 
     pub(super) fn check_paths(&mut self, paths: PathsToCheck) {

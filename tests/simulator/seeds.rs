@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::process::ExitCode;
 use std::rc::Rc;
+use std::thread;
 use std::time::Instant;
 
 use nccl_stub::simulated;
@@ -17,12 +18,13 @@ const USAGE: &str = "usage: scripts/simulate [SEED | FIRST..END] [--keep-going]"
 /// One seed in this many is run twice, to show that it replays.
 const REPLAYED: u64 = 200;
 /// Seeds that show a rare fault, and so follow every range that starts at 0. They hold while the draws are unchanged.
-const RARE: [u64; 3] = [
+const RARE: [u64; 4] = [
     // A rank exits after its last collective, in which another is paused.
     20_441, // A rank's connection to the rendezvous is reset after the others have joined.
     41_192,
     // The survivor that opened the rendezvous dies between a replacement's application and its own.
-    89_725,
+    89_725, // A cut lies between two ranks that are neighbours only in a child.
+    117_130,
 ];
 
 thread_local!(static FIRST_PANIC: RefCell<Option<String>> = const { RefCell::new(None) });
@@ -39,25 +41,38 @@ pub fn run() -> ExitCode {
 
     let began = Instant::now();
     let is_single = seeds.end == seeds.start + 1;
+    let rare = RARE.into_iter().filter(|seed| seeds.start == 0 && !is_single && !seeds.contains(seed));
+    let mut remaining = seeds.clone().chain(rare);
     let mut passed = 0;
     let mut failed = 0;
-    let rare = RARE.into_iter().filter(|seed| seeds.start == 0 && !is_single && !seeds.contains(seed));
-    for seed in seeds.clone().chain(rare) {
-        match try_seed(seed, is_single) {
-            Ok(()) => passed += 1,
-            Err(cause) => {
-                println!("seed {seed} failed: {}", cause.replace('\n', " "));
-                failed += 1;
-                if !keeps_going {
-                    println!("`scripts/simulate {seed}` replays it");
-                    break;
-                }
-            }
+    // A pretend thread that is abandoned as it unwinds leaves the real one panicking for good, so each failure is
+    // followed by a new thread.
+    loop {
+        let first_failure = thread::scope(|scope| {
+            scope.spawn(|| run_until_failure(&mut remaining, is_single, &mut passed)).join().unwrap()
+        });
+        let Some(seed) = first_failure else { break };
+        failed += 1;
+        if !keeps_going {
+            println!("`scripts/simulate {seed}` replays it");
+            break;
         }
     }
     println!("the seeds took {:.1} s", began.elapsed().as_secs_f64());
     println!("simulator: {passed} passed, {failed} failed");
     if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// Counts the seeds that pass, and returns the first that fails.
+fn run_until_failure(seeds: &mut impl Iterator<Item = u64>, tells_all: bool, passed: &mut u64) -> Option<u64> {
+    for seed in seeds {
+        if let Err(cause) = try_seed(seed, tells_all) {
+            println!("seed {seed} failed: {}", cause.replace('\n', " "));
+            return Some(seed);
+        }
+        *passed += 1;
+    }
+    None
 }
 
 fn parse(text: &str) -> Option<Range<u64>> {

@@ -108,6 +108,7 @@ impl Survivors {
 
     /// Votes if the current list is connected, and otherwise returns the members that this rank is not connected to.
     fn connect(&mut self, family: &mut Family, id: CommunicatorId, members: &[usize]) -> Result<RankSet> {
+        family.retry_unreached(id);
         let new = family.knowledge(id);
         if let Some(shortage) = new.shortage() {
             return Err(renumbered(shortage.clone(), members));
