@@ -88,7 +88,7 @@ OPTIONS = {
     "by row": Option({"force_row_wise": True}, kind="layout"),
     "some features": Option({"feature_fraction": 0.6, "feature_fraction_seed": 11}),
     "features by node": Option({"feature_fraction_bynode": 0.7}, is_random=True),
-    "extra trees": Option({"extra_trees": True, "extra_seed": 3}, is_random=True),
+    "no extra trees": Option({"extra_trees": False, "extra_seed": 3}),
     "bagging": Option(BAGGING | {"bagging_seed": 9}, is_random=True, kind="rows"),
     "small bags": Option({"bagging_fraction": 0.4, "bagging_freq": 3}, is_random=True, kind="rows"),
     "bagging by label": Option(
@@ -165,10 +165,6 @@ def draw_case(seed):
     for name in random.choice(KNOWN_OPTIONS, random.integers(7), replace=False):
         if objective in OPTIONS[name].objectives:
             chosen[OPTIONS[name].kind or name] = str(name)
-    # A higher limit on splits is refused with extra trees.
-    params = {key: value for name in chosen.values() for key, value in OPTIONS[name].params.items()}
-    if any(params.get(name, default) > default for name, default in options.SPLIT_LIMITS.items()):
-        chosen.pop("extra trees", None)
     rows = random.choice([2000, 6000, 20_000, 70_000, 140_000], p=[0.3, 0.35, 0.25, 0.07, 0.03])
     return Case(seed, objective, list(chosen.values()), int(rows), int(random.integers(2, 9)))
 

@@ -19,7 +19,7 @@ SHARED = _names(
     objective boosting data_sample_strategy num_iterations learning_rate num_leaves seed
     max_depth min_data_in_leaf min_sum_hessian_in_leaf max_delta_step lambda_l1 lambda_l2 min_gain_to_split path_smooth
     bagging_fraction pos_bagging_fraction neg_bagging_fraction bagging_freq bagging_by_query top_rate other_rate
-    feature_fraction feature_fraction_bynode feature_fraction_seed extra_trees feature_contri
+    feature_fraction feature_fraction_bynode feature_fraction_seed feature_contri
     drop_rate max_drop skip_drop xgboost_dart_mode uniform_drop drop_seed
     min_data_per_group max_cat_threshold cat_l2 cat_smooth max_cat_to_onehot
     monotone_constraints monotone_constraints_method monotone_penalty cegb_tradeoff cegb_penalty_split
@@ -66,6 +66,7 @@ REPLACED = _names(
 # Why each is refused, unless it is switched off.
 REFUSED = {
     "linear_tree": "each rank would train alone",
+    "extra_trees": "it would grow other trees than one machine, so use feature_fraction_bynode",
     "interaction_constraints": "it would read out of bounds at the root of each tree",
     "forcedsplits_filename": "only its serial learner forces splits",
     "cegb_penalty_feature_lazy": "each rank would work out other penalties",
@@ -87,8 +88,6 @@ _CHOICES = {
     "data_sample_strategy": ("bagging", "goss"),
     "device_type": ("cpu",),
 }
-# The parameters that can rule a split out, with their defaults.
-SPLIT_LIMITS = {"min_gain_to_split": 0, "min_data_in_leaf": 20, "min_sum_hessian_in_leaf": 1e-3}
 _SEEDS = ("seed", "feature_fraction_seed", "drop_seed")
 
 
@@ -152,9 +151,6 @@ def _unproven_together(params: Params) -> Iterator[tuple[str, str]]:
         yield f"goss with the objective {objective}", hidden_rows
     if params.uses_goss and params.boosting != "gbdt" and objective != "custom":
         yield f'goss with boosting="{params.boosting}"', hidden_rows
-    for name, default in SPLIT_LIMITS.items():
-        if params.flag("extra_trees") and params.number(name, default) > default:
-            yield f"extra_trees with {name} above {default}", "the ranks would grow larger trees than one machine"
     if params.flag("bagging_by_query") and objective not in ("lambdarank", "rank_xendcg"):
         yield f"bagging_by_query with the objective {objective}", "only its ranking objectives draw queries"
 
