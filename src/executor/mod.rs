@@ -267,6 +267,14 @@ impl Executor {
         self.gated.last_call().filter(|_| self.gated.has_graphs())
     }
 
+    /// Whether a stream may yet push a job, as streams do once a call has been captured.
+    pub fn has_unfinished_graphs(&self) -> bool {
+        self.graphs().is_some_and(|last_call| {
+            let _ignoring = cuda::ignore_captures();
+            self.engine.check_so_far().is_ok() && matches!(last_call.is_reached(), Ok(false))
+        })
+    }
+
     /// Waits for the graphs that have been launched. Call it before pushing a strict job, which must come after theirs.
     #[inline]
     pub fn await_graphs(&self) -> Result<()> {

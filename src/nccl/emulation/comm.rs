@@ -201,7 +201,9 @@ impl Comm {
     /// What `ncclCommGetAsyncError` reports.
     pub fn state(&self) -> Outcome {
         let nccl = self.nccl();
-        let has_work = || self.queue.pending() > 0 || nccl.is_some_and(OnNccl::is_working);
+        // Graphs come first: by the time that a stream has ended, it has pushed all its jobs.
+        let has_graphs = || self.joined.get().is_some_and(|joined| joined.executor.has_unfinished_graphs());
+        let has_work = || has_graphs() || self.queue.pending() > 0 || nccl.is_some_and(OnNccl::is_working);
         if self.is_busy() || self.has(End::Finalized) && has_work() {
             return Ok(ResultCode::IN_PROGRESS);
         }

@@ -13,6 +13,7 @@ static struct {
     _Atomic int turn;
 } *board;
 static int rank, turns, joined, *data, values[COUNT];
+static _Atomic int has_taken_a_while;
 static cudaStream_t stream;
 
 /* Rank 1 goes on only when rank 0 has come here too. */
@@ -50,7 +51,14 @@ static void expect_multiples_of(int factor) {
     for (int index = 0; index < COUNT; index++) CHECK(values[index] == factor * index);
 }
 
+static void take_a_while(void *unused) {
+    (void)unused;
+    usleep(200000);
+    has_taken_a_while = 1;
+}
+
 static void succeed(int blocking) {
+    has_taken_a_while = 0;
     ncclComm_t comm = join(blocking);
     ncclWindow_t window;
     ncclRedOp_t scaled;
@@ -76,10 +84,15 @@ static void succeed(int blocking) {
     CUDA(cuGraphExecDestroy, instance);
     OK(ncclCommWindowDeregister(comm, window));
 
-    /* Ending the communicator waits for the calls that are queued. */
+    /* Ending the communicator waits for the calls that are queued, also for one that its stream has yet to reach. */
+    CUDA(cuStreamSynchronize, stream);
+    CUDA(cuLaunchHostFunc, stream, take_a_while, NULL);
     usleep(50000 * rank);
     sum(comm, COUNT, ncclSum);
-    if (!blocking) OK(settled(ncclCommFinalize(comm), comm));
+    if (!blocking) {
+        OK(settled(ncclCommFinalize(comm), comm));
+        CHECK(has_taken_a_while);
+    }
     OK(ncclCommDestroy(comm));
     expect_multiples_of(32);
 }
