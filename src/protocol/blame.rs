@@ -22,6 +22,9 @@ const SILENT: &str = "does not answer: it is stopped or cannot be reached";
 enum End {
     /// Large packets are lost between these two.
     LargePacketsLost([usize; 2]),
+    /// The `sender` has finished this collective, and what it sent has not reached the `waiter`. Both are numbered as in
+    /// this communicator.
+    DataLost { waiter: usize, sender: usize },
     /// It answers, waits for nobody, and moves no data.
     Idle(usize),
     /// It has answered neither probe.
@@ -165,7 +168,10 @@ impl Evidence<'_> {
                 return End::Moving(original);
             }
             let Some(next) = self.next(original) else {
-                return if has_answered { End::Idle(original) } else { End::FellSilent(original) };
+                if !has_answered {
+                    return End::FellSilent(original);
+                }
+                return self.lost_data(&chain).unwrap_or(End::Idle(original));
             };
             if has_answered && whereabouts.loses_large_packets && self.whereabouts(next).round >= last {
                 return End::LargePacketsLost([original.min(next), original.max(next)]);
@@ -179,6 +185,19 @@ impl Evidence<'_> {
         }
     }
 
+    /// Finds whether the last rank of `chain` has finished the collective in which the rank before it still waits.
+    fn lost_data(&self, chain: &[usize]) -> Option<End> {
+        let &[waiter, sender] = chain.last_chunk()?;
+        let wait = self.whereabouts(waiter).wait?;
+        if wait.communicator != self.id || wait.number == UNNUMBERED {
+            return None;
+        }
+        let knowledge = self.knowledge();
+        let waiter = knowledge.lineage.rank_of(waiter)?;
+        let sender = knowledge.lineage.rank_of(sender)?;
+        (knowledge.status(sender).completed >= wait.number).then_some(End::DataLost { waiter, sender })
+    }
+
     fn has_any_moved(&self) -> bool {
         let knowledge = self.knowledge();
         let mut present = knowledge.present().iter().map(|rank| knowledge.lineage.members[rank]);
@@ -189,6 +208,7 @@ impl Evidence<'_> {
         let knowledge = self.knowledge();
         match end {
             End::LargePacketsLost(pair) => self.name_large_packets(pair),
+            End::DataLost { waiter, sender } => Ending::Silent.between_live_ranks(waiter, sender),
             End::Silent(original) | End::FellSilent(original) => self.name(original, &SILENT),
             End::Cycle(cycle) => self.name_cycle(&cycle),
             End::Idle(original) | End::Moving(original) => {

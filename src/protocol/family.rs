@@ -225,7 +225,8 @@ impl Family {
         self.census.merge(now, CensusMessage::Answer { original: self.original, whereabouts }, true);
         for id in self.ids() {
             let knowledge = self.knowledge_mut(id);
-            let status = Status { round, entered: knowledge.progress.entered() };
+            let progress = &knowledge.progress;
+            let status = Status { round, entered: progress.entered(), completed: progress.completed() };
             knowledge.publish(ControlMessage::Status { rank: knowledge.world.rank, status });
         }
     }

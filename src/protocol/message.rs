@@ -108,11 +108,12 @@ pub struct PathFault {
     pub is_lasting: bool,
 }
 
-/// How many collectives a rank had entered in this communicator when it answered a round of probing.
+/// How many collectives a rank had entered and completed in this communicator when it answered a round of probing.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Status {
     pub round: u64,
     pub entered: u64,
+    pub completed: u64,
 }
 
 /// Whether a rank is kept from this communicator by trouble in a related one.

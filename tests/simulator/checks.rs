@@ -60,6 +60,7 @@ pub fn check(scenario: &Scenario, history: &History) -> Result<(), String> {
                 damage.withdrawn.insert(*rank);
                 damage.leaving.insert(*rank);
             }
+            Event::ExitedWithoutClosing { rank } => damage.note_death(scenario, *rank),
             Event::Ended { rank, .. } => _ = damage.lost.insert(*rank),
             Event::Recovered { rank, members, .. } => {
                 damage.recovered.insert(*rank, members.clone());
@@ -85,10 +86,8 @@ impl Damage {
         let silenced: Vec<_> = match kind {
             Kind::Pause { .. } | Kind::Suspend | Kind::Outage { .. } => vec![],
             Kind::Kill { rank } => {
-                self.lost.insert(rank);
-                // Another host sees only a reset if the process had unread data, and only a close through a proxy.
-                // A firewall or a proxy can do either by itself.
-                if scenario.hosts.len() > 1 { vec![rank] } else { vec![] }
+                self.note_death(scenario, rank);
+                vec![]
             }
             Kind::Abort { rank } => {
                 self.aborted.insert(rank);
@@ -105,6 +104,15 @@ impl Damage {
         };
         self.lost.extend(&silenced);
         self.silent.extend(silenced);
+    }
+
+    fn note_death(&mut self, scenario: &Scenario, rank: usize) {
+        self.lost.insert(rank);
+        // Another host sees only a reset if the process had unread data, and only a close through a proxy.
+        // A firewall or a proxy can do either by itself.
+        if scenario.hosts.len() > 1 {
+            self.silent.insert(rank);
+        }
     }
 
     fn judge(&self, scenario: &Scenario, history: &History, time: Duration, failure: &Failure) -> Result<(), String> {

@@ -51,6 +51,10 @@ pub enum Event {
     Leaving {
         rank: usize,
     },
+    /// Its process ends with its communicators open, which the peers see as they would a death.
+    ExitedWithoutClosing {
+        rank: usize,
+    },
     /// The rank has dropped its communicators, having run the whole program or not.
     Ended {
         rank: usize,

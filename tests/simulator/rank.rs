@@ -65,6 +65,9 @@ impl Rank {
             assert_eq!(self.process.open_sockets(), 0, "rank {} has left sockets open", self.rank);
             assert_eq!(self.process.mapped_bytes(), 0, "rank {} has left memory mapped", self.rank);
         }
+        if exits_at_once {
+            self.job.record(Event::ExitedWithoutClosing { rank: self.rank });
+        }
         self.job.record(Event::Ended { rank: self.rank, has_finished });
         self.job.settle(self.rank);
         if is_process {

@@ -8,8 +8,8 @@ use super::discovery::check_interrupt;
 use crate::config::Settings;
 use crate::engine::control::Control;
 use crate::operation::World;
-use crate::protocol::Timers;
 use crate::protocol::rendezvous::{Answer, Applicant, Application, ClientMessage, ServerMessage};
+use crate::protocol::{Timers, UNNUMBERED};
 use crate::{Error, ErrorKind, Result, os, warning};
 
 /// Carries messages between a rank and the rendezvous. Only `wait` blocks.
@@ -55,6 +55,9 @@ impl<L: Line> Client<'_, L> {
     ///
     /// The rendezvous may fail after it has told some of the ranks. Those have joined, and must hear why this one goes.
     pub fn finish_joining(&mut self, control: &Control) -> Result<()> {
+        // Ranks that have joined may wait for this one, and must be able to see whom it waits for in turn.
+        let mut wait = control.begin_long_wait(UNNUMBERED);
+        wait.set_awaited(self.application.other_host());
         if let Err(error) = self.finish(Vec::new()) {
             control.fail(error.clone());
             return Err(error);

@@ -84,6 +84,11 @@ impl<I> Application<I> {
         self.deadline
     }
 
+    /// The rank whose process runs the rendezvous, if that is known and is another rank.
+    pub fn other_host(&self) -> Option<usize> {
+        self.hosted_by.filter(|&host| host != self.world.rank && host < self.world.ranks)
+    }
+
     /// Whether survivors have come to the rendezvous.
     pub fn is_readmission(&self) -> bool {
         self.is_readmission
