@@ -72,7 +72,7 @@ impl Communicator {
             claims.push(Claim { name, text, ranks: party.to_vec() });
         }
         let mismatch = Error::new(ErrorKind::Mismatch, describe(&claims, hidden)).blaming(culprit);
-        Err(self.dispatcher.engine().control.fail(mismatch))
+        Err(self.dispatcher.engine().fail(mismatch))
     }
 }
 

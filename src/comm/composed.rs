@@ -17,9 +17,7 @@ impl Communicator {
             engine.check()?;
             let predicate = "made collectives on one communicator from two threads at once, which the ranks may pair \
                 wrongly: order the calls, or ask for all the columns in one";
-            return Err(engine
-                .control
-                .fail_in(Error::of_rank(ErrorKind::Mismatch, self.rank(), predicate), Some(&name)));
+            return Err(engine.fail_in(Error::of_rank(ErrorKind::Mismatch, self.rank(), predicate), Some(&name)));
         }
         scopeguard::defer!(self.dispatcher.is_composing.store(false, Relaxed));
         let view = match self.account.label.text() {

@@ -75,7 +75,7 @@ impl Dispatcher {
         match &self.device {
             _ if !task.on_device() => Ok(()),
             Some(device) => {
-                self.engine().check().map_err(|error| self.engine().control.turned_away(error, task))?;
+                self.engine().check().map_err(|error| self.engine().turned_away(error, task))?;
                 device.admit(task)
             }
             None => Err(Error::argument("a buffer is on a device, but the communicator's Config names none")),
@@ -90,7 +90,7 @@ impl Dispatcher {
 
 impl Drop for Dispatcher {
     fn drop(&mut self) {
-        self.guests.close(&self.executor.engine.control);
+        self.guests.close(&self.executor.engine.share_control());
         self.device.iter().for_each(|device| device.close(&self.executor));
     }
 }

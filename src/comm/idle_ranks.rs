@@ -43,7 +43,7 @@ impl IdleRanks {
     }
 
     pub fn watch(&self, engines: &[Engine]) {
-        self.controls.get_or_init(|| engines.iter().map(|engine| Arc::downgrade(&engine.control)).collect());
+        self.controls.get_or_init(|| engines.iter().map(|engine| Arc::downgrade(&engine.share_control())).collect());
     }
 
     fn note_wait(&self, rank: usize) {

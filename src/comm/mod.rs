@@ -134,7 +134,7 @@ impl Communicator {
         engine
             .fail_on_panic(|| dispatcher.executor.finish_requests().and_then(|()| dispatcher.finish_device_work()))
             .and_then(|()| engine.check_so_far())
-            .map_err(|error| engine.control.turned_away(error, &"synchronize"))?;
+            .map_err(|error| engine.turned_away(error, &"synchronize"))?;
         // A request must not be failed for another's refusal.
         if dispatcher.executor.queue.is_in_job() || dispatcher.executor.is_aside() {
             Ok(())
@@ -148,7 +148,7 @@ impl Communicator {
     pub fn abort(&self, reason: &str) {
         let engine = self.dispatcher.engine();
         if !engine.is_inherited() {
-            self.dispatcher.guests.share_failures(&engine.control);
+            self.dispatcher.guests.share_failures(&engine.share_control());
         }
         engine.abort(reason);
     }
@@ -177,9 +177,10 @@ impl Communicator {
 
     /// Makes a call of several `steps`, which are given its fingerprint. Once it has begun, any error is everyone's.
     fn in_steps<T>(&self, call: Call, bytes: usize, steps: impl FnOnce(Call) -> Result<T>) -> Result<T> {
-        let (call, control) = (call.with_label(self.account.label), &self.dispatcher.engine().control);
-        self.dispatcher.engine().check().map_err(|error| control.turned_away(error, &call))?;
-        self.counted(call, bytes, || steps(call).map_err(|error| control.fail_in(error, Some(&call))))
+        let call = call.with_label(self.account.label);
+        let engine = self.dispatcher.engine();
+        engine.check().map_err(|error| engine.turned_away(error, &call))?;
+        self.counted(call, bytes, || steps(call).map_err(|error| engine.fail_in(error, Some(&call))))
     }
 
     /// Makes a call that the engine runs by itself, after a step that compares any label.

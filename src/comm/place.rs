@@ -38,8 +38,8 @@ impl Communicator {
     ///
     /// After a [`shrink`](Self::shrink), the missing numbers are those of the ranks whose rows must be loaded again.
     pub fn original_ranks(&self) -> Vec<usize> {
-        let control = &self.dispatcher.engine().control;
-        let in_engine = (0..self.ranks()).map(|rank| control.original_rank(rank));
+        let engine = self.dispatcher.engine();
+        let in_engine = (0..self.ranks()).map(|rank| engine.original_rank(rank));
         match &self.dispatcher.heritage.original_ranks {
             Some(in_job) => in_engine.map(|rank| in_job[rank]).collect(),
             None => in_engine.collect(),

@@ -146,7 +146,7 @@ impl Communicator {
             dispatcher.executor.begin_request(&claim);
             let run = || operation(&comm, &mut buffers).and_then(|()| dispatcher.finish_device_work());
             let outcome = guarded(comm.rank(), "request", run);
-            let outcome = outcome.unwrap_or_else(|panic| Err(dispatcher.engine().control.fail(panic)));
+            let outcome = outcome.unwrap_or_else(|panic| Err(dispatcher.engine().fail(panic)));
             dispatcher.executor.end_request(&claim);
             match outcome {
                 Ok(()) => ticket.end(Ok(buffers), dispatcher),
@@ -168,7 +168,7 @@ impl Communicator {
 impl<B: 'static> Ticket<B> {
     /// Hands over the outcome. Whatever runs the caller's code is left for the completion.
     fn end(self: Arc<Self>, outcome: Outcome<B>, dispatcher: &Dispatcher) -> Option<Completion> {
-        let control = &dispatcher.engine().control;
+        let control = &dispatcher.engine().share_control();
         let mut refusal = None;
         if let Err(RequestError { error, .. }) = &outcome
             && dispatcher.engine().check().is_ok()
@@ -193,7 +193,7 @@ impl<B: 'static> Ticket<B> {
                 })
             }
         };
-        let (rank, control) = (control.world.rank, Arc::downgrade(control));
+        let (rank, control) = (control.world().rank, Arc::downgrade(control));
         Some(Box::new(move || {
             if let Err(error) = guarded(rank, "callback", completion) {
                 crate::warning::warn(&error);

@@ -101,17 +101,17 @@ impl Communicator {
                 let thread = thread::Builder::new()
                     .spawn_scoped(scope, work)
                     .map_err(|cause| Error::system("start a thread", cause))?;
-                let (engine, control) = (self.dispatcher.engine(), &self.dispatcher.engine().control);
+                let engine = self.dispatcher.engine();
                 loop {
                     match arrivals.recv_timeout(Settings::INTERRUPT_PERIOD) {
                         // The scope waits for the thread, so a panic must fail the communicator before it gets there.
                         Ok((from, block)) => engine.fail_on_panic(|| deliver(from, block)),
-                        Err(RecvTimeoutError::Timeout) => engine.fail_on_panic(|| control.check_interrupt()),
+                        Err(RecvTimeoutError::Timeout) => engine.fail_on_panic(|| engine.check_interrupt()),
                         Err(RecvTimeoutError::Disconnected) => break,
                     }
-                    .map_err(|error| control.fail(error))?;
+                    .map_err(|error| engine.fail(error))?;
                 }
-                thread.join().unwrap_or_else(|_| Err(control.aborted("it panicked")))
+                thread.join().unwrap_or_else(|_| Err(engine.aborted("it panicked")))
             })
         })
     }

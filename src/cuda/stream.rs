@@ -4,7 +4,7 @@ use super::context::{Context, current_device};
 use super::driver::{Driver, Handle, call};
 use super::wait::poll_until;
 use crate::Result;
-use crate::memory::{Patience, Span, Stream};
+use crate::memory::{Span, Stream, WaitCheck};
 
 /// Under capture, makes an event's record or wait a node of the graph, which acts at each launch.
 const EXTERNAL: u32 = 1;
@@ -22,7 +22,7 @@ impl Stream {
 }
 
 /// Waits for all the work that is on `stream`. `buffer` says which device a default stream is of.
-pub(crate) fn finish(stream: Stream, buffer: Span, patience: Patience<'_>) -> Result<()> {
+pub(crate) fn finish(stream: Stream, buffer: Span, patience: WaitCheck<'_>) -> Result<()> {
     let watch = Watch { stream, context: Some(Context::of_stream(stream, buffer, None)?) };
     poll_until(patience, || watch.is_idle())
 }
@@ -115,7 +115,7 @@ impl Event {
         driver.is_ready("cuEventQuery", unsafe { (driver.cuEventQuery)(self.handle) })
     }
 
-    pub fn wait(&self, patience: Patience<'_>) -> Result<()> {
+    pub fn wait(&self, patience: WaitCheck<'_>) -> Result<()> {
         poll_until(patience, || self.is_reached())
     }
 }

@@ -4,19 +4,19 @@ use std::sync::mpsc;
 use std::time::Duration;
 use std::{hint, mem};
 
-use crate::memory::Patience;
+use crate::memory::WaitCheck;
 use crate::os;
 use crate::protocol::Deadline;
 use crate::{Error, Result};
 
-/// Patience that lasts for `limit`, and then ends with the error that `overdue` makes.
+/// WaitCheck that lasts for `limit`, and then ends with the error that `overdue` makes.
 pub(crate) fn within(limit: Duration, overdue: impl Fn() -> Error) -> impl Fn(Duration) -> Result<()> {
     move |waited| if waited < limit { Ok(()) } else { Err(overdue()) }
 }
 
 /// Asks `is_done` until it says yes: without a pause at first, then with naps that are a small share of
 /// the time waited, so that they neither slow a short wait nor keep a core busy in a long one.
-pub(crate) fn poll_until(patience: Patience<'_>, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+pub(crate) fn poll_until(patience: WaitCheck<'_>, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
     const SPIN: Duration = Duration::from_micros(30);
     const YIELD: Duration = Duration::from_millis(2);
     const LONGEST_NAP: Duration = Duration::from_millis(4);

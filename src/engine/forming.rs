@@ -8,7 +8,7 @@ use super::rank::Engine;
 use crate::Result;
 use crate::config::Settings;
 use crate::protocol::forming::{Forming, Step};
-use crate::protocol::{CommunicatorId, Family, Knowledge, UNNUMBERED};
+use crate::protocol::{CommunicatorId, Family, Replica, UNNUMBERED};
 
 impl Engine {
     /// Runs `forming` until it keeps a communicator: the `proposal`, or one that it opens with `settings`.
@@ -36,7 +36,7 @@ impl Engine {
                 Step::Wait => {}
                 Step::Open { tag, members } => {
                     // A rank that is cut off may keep one of these, and must not take this one's leaving for its end.
-                    open.values().for_each(|earlier| earlier.control.update(Knowledge::consider_another));
+                    open.values().for_each(|earlier| earlier.control.update(Replica::consider_another));
                     let network = self.network.child(&tag, &members, settings)?;
                     forming.opened(network.control.id);
                     open.insert(network.control.id, network);

@@ -4,6 +4,7 @@ mod algorithm;
 mod bootstrap;
 mod control;
 mod endpoint;
+mod failures;
 mod forming;
 mod hosts;
 mod plan;

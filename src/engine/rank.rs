@@ -27,7 +27,7 @@ use crate::{Error, Result, Transport};
 /// Collectives from several threads take turns, and sends and receives go on beside them. Dropping it tells the peers that this rank has left.
 pub(crate) struct Engine {
     /// Holds the first failure and what is known of the peers. Any thread may abort through it.
-    pub control: Arc<Control>,
+    pub(super) control: Arc<Control>,
     /// Whether any rank names a device or requires NCCL, so that all must agree on a backend.
     pub wants_gpu: bool,
     pub host: HostShare,

@@ -29,7 +29,7 @@ impl Engine {
 
         let world = World::new(self.control.original_rank(self.world().rank), origin.ranks)?;
         let control = survivors.control.clone();
-        let is_called_off = move || control.with_knowledge(|knowledge| !knowledge.excluded().is_empty());
+        let is_called_off = move || control.with_replica(|replica| !replica.excluded().is_empty());
         let mut joining = self.settings().clone().also_interrupted_by(is_called_off.clone());
         joining.timeout = wait.min(LONGEST_WAIT);
         let whole = match bootstrap::rejoin(&rendezvous, world, &joining, self.settings()) {
@@ -43,7 +43,7 @@ impl Engine {
                 crate::warning::warn(format_args!("going on without replacements: {error}"));
                 // The number after the last rank stands for the replacements, and any survivor can exclude it.
                 let replacements = RankSet::of(survivors.world().ranks);
-                survivors.control.update(|knowledge| knowledge.exclude(replacements));
+                survivors.control.update(|replica| replica.exclude(replacements));
                 None
             }
         };

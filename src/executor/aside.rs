@@ -103,7 +103,7 @@ impl Executor {
     /// Fails the communicator if this thread's request has stepped aside, and so has no place in the order of calls.
     #[inline(always)]
     pub(super) fn refuse_aside(&self) -> Result<()> {
-        if self.is_aside() { Err(self.engine.control.fail(self.lost_place())) } else { Ok(()) }
+        if self.is_aside() { Err(self.engine.fail(self.lost_place())) } else { Ok(()) }
     }
 
     #[cold]

@@ -18,9 +18,9 @@ impl Executor {
             return engine.advance(tasks, caller, None).await;
         }
         engine.admit_group(tasks)?;
-        engine.check().map_err(|error| {
-            tasks.iter().take(1).fold(error, |error, first| engine.control.turned_away(error, first))
-        })?;
+        engine
+            .check()
+            .map_err(|error| tasks.iter().take(1).fold(error, |error, first| engine.turned_away(error, first)))?;
         engine.refuse_reentry()?;
         let (transfers, collectives): (Vec<_>, Vec<_>) = tasks.iter().partition(|task| task.is_point_to_point());
         for (index, task) in collectives.iter().enumerate() {
@@ -43,7 +43,7 @@ impl Executor {
             // If this fails too, the context runs nothing more, and so nothing reads the results.
             let _ = spoil(task);
         }
-        self.engine.control.fail_in(error, Some(unfinished[0]))
+        self.engine.fail_in(error, Some(unfinished[0]))
     }
 
     pub(super) fn chunks<'a>(&self, task: &Task<'a>) -> Vec<Chunk<'a>> {
@@ -76,7 +76,7 @@ impl Executor {
         let cargo = Cargo::new(task, chunks)?;
         let turn = self.take_room(cargo.bytes())?;
         let Some(room) = &*turn else { return Ok(()) };
-        let mut conveyor = Conveyor::new(cargo, room, 0, room.bytes(), &engine.control);
+        let mut conveyor = Conveyor::new(cargo, room, 0, room.bytes(), engine);
         while !conveyor.rounds().is_empty() {
             conveyor.fetch()?;
             conveyor.rounds()[0].run(engine, conveyor.pinned(), caller).await?;

@@ -10,7 +10,7 @@ use super::round::Round;
 use super::stream_wait::await_stream;
 use crate::Result;
 use crate::cuda::{self, Context, Event, Pinned};
-use crate::engine::Control;
+use crate::engine::Engine;
 use crate::memory::{Span, SpanMut, Stream};
 use crate::operation::Task;
 
@@ -81,7 +81,7 @@ pub(super) struct Conveyor<'a> {
     cargo: Cargo<'a>,
     room: &'a Room,
     pinned: SpanMut<'a>,
-    control: &'a Control,
+    engine: &'a Engine,
     /// The number of the round that is next to be stored.
     current: usize,
     /// The end of the loads of that round, and of each later one that has been begun.
@@ -91,10 +91,10 @@ pub(super) struct Conveyor<'a> {
 
 impl<'a> Conveyor<'a> {
     /// It has `len` bytes of `room` from `offset` to itself, from its first fetch until it is done.
-    pub fn new(mut cargo: Cargo<'a>, room: &'a Room, offset: usize, len: usize, control: &'a Control) -> Self {
+    pub fn new(mut cargo: Cargo<'a>, room: &'a Room, offset: usize, len: usize, engine: &'a Engine) -> Self {
         Round::place(&mut cargo.rounds, len);
         let pinned = room.0.pinned.span().part(offset, len);
-        Self { cargo, room, pinned, control, current: 0, loads: VecDeque::new(), has_copies_pending: false }
+        Self { cargo, room, pinned, engine, current: 0, loads: VecDeque::new(), has_copies_pending: false }
     }
 
     pub fn pinned(&self) -> SpanMut<'a> {
@@ -114,7 +114,7 @@ impl<'a> Conveyor<'a> {
     /// Waits until the engine may run the first of the rounds. Later ones are loaded meanwhile.
     pub fn fetch(&mut self) -> Result<()> {
         let Cargo { rounds, stream, context: Some(context) } = &self.cargo else { return Ok(()) };
-        let patience = |waited| await_stream(self.control, waited);
+        let patience = |waited| await_stream(self.engine, waited);
         let _entered = context.enter()?;
         if self.room.is_oversized() {
             // A copy with memory that is not pinned would wait for the stream with no deadline.

@@ -153,7 +153,7 @@ impl Gated {
             let enqueued = enqueued.inspect_err(|_| self.abandon(&schedule, &area)).and_then(|()| then());
             enqueued.and(area.end(streams[0], capture.is_some()))
         };
-        attempt().map_err(|error| self.engine.control.fail_in(error, Some(&call)))
+        attempt().map_err(|error| self.engine.fail_in(error, Some(&call)))
     }
 
     /// Frees a stream that has only a part of a call's work, once the earlier jobs have ended.
@@ -193,13 +193,12 @@ impl Gated {
 
     fn serve(&self, call: Call, schedule: &Arc<Schedule>, area: &Arc<StagingArea>) {
         let engine = &*self.engine;
-        let control = &engine.control;
         let mut served = 0;
         let attempt = || engine.check().and_then(|()| area.serve(schedule, engine, &mut served));
         let outcome = catch_unwind(AssertUnwindSafe(attempt));
-        if let Err(error) = outcome.unwrap_or_else(|_| Err(control.aborted("it panicked inside a call"))) {
+        if let Err(error) = outcome.unwrap_or_else(|_| Err(engine.aborted("it panicked inside a call"))) {
             // Whoever sees the stream go on must find the failure.
-            control.fail_in(error, Some(&call));
+            engine.fail_in(error, Some(&call));
             self.has_failed.store(true, Ordering::Release);
             area.spoil(schedule.clone(), served);
         }
@@ -211,16 +210,17 @@ impl Gated {
             return Ok(());
         };
         self.engine.check_so_far()?;
-        let (control, _ignoring) = (&self.engine.control, cuda::ignore_captures());
-        let quiet = Cell::new((control.headway(), Deadline::never(os::now())));
+        let engine = &*self.engine;
+        let _ignoring = cuda::ignore_captures();
+        let quiet = Cell::new((engine.headway(), Deadline::never(os::now())));
         // A job has a deadline of its own, and can name the rank that holds it up.
         let patience = |_| {
             let (headway, mut clock) = quiet.get();
             let waited = clock.waited(os::now());
-            let is_quiet = headway == control.headway() && self.queue.pending() == 0;
-            quiet.set((control.headway(), if is_quiet { clock } else { Deadline::never(os::now()) }));
-            control.check_interrupt().and_then(|()| await_stream(control, waited))
+            let is_quiet = headway == engine.headway() && self.queue.pending() == 0;
+            quiet.set((engine.headway(), if is_quiet { clock } else { Deadline::never(os::now()) }));
+            engine.check_interrupt().and_then(|()| await_stream(engine, waited))
         };
-        self.engine.fail_on_panic(|| last_call.wait(&patience)).map_err(|error| control.fail(error))
+        self.engine.fail_on_panic(|| last_call.wait(&patience)).map_err(|error| engine.fail(error))
     }
 }

@@ -231,7 +231,7 @@ impl Executor {
     /// How to queue a group, or `None` if it has to be run by a thread that waits. `factors` is empty, or says where
     /// on the device each task's pre-multiplier is. A capture of what cannot be queued is refused.
     pub fn plan(&self, tasks: &[Task<'_>], factors: &[Span<'_>]) -> Result<Option<Plan>> {
-        self.engine.check().map_err(|error| self.engine.control.turned_away(error, &tasks[0]))?;
+        self.engine.check().map_err(|error| self.engine.turned_away(error, &tasks[0]))?;
         let obstacle: Obstacle = match () {
             () if self.queue.is_current() => "it is made in a background request",
             () if self.engine.settings().blocks_to_stage => "NCCL_STUB_STAGING is `blocking`",

@@ -184,6 +184,6 @@ impl Executor {
              may pair wrongly. A lock is no cure, since it fixes no order: make the calls from one thread, put them in \
              a batch, or give each thread a communicator of its own";
         let error = Error::of_rank(ErrorKind::Mismatch, self.engine.world().rank, predicate);
-        self.engine.control.fail_in(error, Some(call))
+        self.engine.fail_in(error, Some(call))
     }
 }

@@ -167,7 +167,7 @@ impl StagingArea {
             self.shared_room.as_ref().map_or(self.gates.room(), whole)
         };
         for (leg, number) in schedule.gates() {
-            cuda::poll_until(&|waited| await_stream(&engine.control, waited), || Ok(self.gates.is_reached(number)))?;
+            cuda::poll_until(&|waited| await_stream(engine, waited), || Ok(self.gates.is_reached(number)))?;
             let caller = Caller::Alone(None);
             match leg {
                 Leg::Staged(rounds) => block_on(rounds[number].run(engine, room, caller))?,

@@ -51,8 +51,7 @@ impl Executor {
         for (lane, cargoes) in cargoes {
             let len = share_of(&cargoes);
             for (task, cargo) in cargoes {
-                let conveyor =
-                    cargo.zip(room).map(|(cargo, room)| Conveyor::new(cargo, room, offset, len, &engine.control));
+                let conveyor = cargo.zip(room).map(|(cargo, room)| Conveyor::new(cargo, room, offset, len, engine));
                 let before = steps.len();
                 match &conveyor {
                     Some(conveyor) => steps.extend(conveyor.tasks()),
@@ -74,7 +73,7 @@ impl Executor {
     #[allow(unsafe_code)]
     fn send_to_self(&self, send: &Task<'_>, recv: &Task<'_>) -> Result<()> {
         let finish = |task: &&Task<'_>| {
-            cuda::finish(task.stream, task.device_buffer(), &|waited| await_stream(&self.engine.control, waited))
+            cuda::finish(task.stream, task.device_buffer(), &|waited| await_stream(&self.engine, waited))
         };
         let on_device = Vec::from_iter([send, recv].into_iter().filter(|task| task.on_device()));
         let Some(carrier) = on_device.last() else {
@@ -86,7 +85,7 @@ impl Executor {
         let _entered = Context::of_stream(carrier.stream, carrier.device_buffer(), None)?.enter()?;
         // SAFETY: the stream is idle, and the copy is waited for here.
         unsafe { cuda::copy_with_host(recv.recv, send.send, carrier.stream) }?;
-        cuda::finish(carrier.stream, carrier.device_buffer(), &|waited| await_host_copy(&self.engine.control, waited))
+        cuda::finish(carrier.stream, carrier.device_buffer(), &|waited| await_host_copy(&self.engine, waited))
     }
 }
 

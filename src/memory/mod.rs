@@ -4,9 +4,9 @@
 //! pointer only for a kernel or a foreign library.
 #![allow(unsafe_code)]
 
+mod access_lock;
 pub(crate) mod apply;
 mod demand;
-mod gate;
 mod region;
 mod scratch;
 mod segment;
@@ -14,10 +14,10 @@ mod span;
 mod stream;
 pub(crate) mod streaming;
 
+pub(crate) use access_lock::{AccessGuard, AccessLock, AccessLockName};
 pub(crate) use demand::Demand;
-pub(crate) use gate::{Gate, GateName, Pass};
 pub(crate) use region::Region;
 pub(crate) use scratch::{ALIGNMENT, Scratch};
 pub(crate) use segment::{Attachment, PeerSegment, Segment};
 pub use span::{Span, SpanMut};
-pub(crate) use stream::{Patience, Stream};
+pub(crate) use stream::{Stream, WaitCheck};

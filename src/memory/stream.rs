@@ -7,4 +7,4 @@ use crate::Result;
 pub(crate) struct Stream(pub usize);
 
 /// Given how long a wait has lasted, says whether it may go on.
-pub(crate) type Patience<'a> = &'a dyn Fn(std::time::Duration) -> Result<()>;
+pub(crate) type WaitCheck<'a> = &'a dyn Fn(std::time::Duration) -> Result<()>;

@@ -2,19 +2,19 @@
 
 mod call;
 mod checks;
+mod data_free;
 mod description;
 mod digest;
 mod label;
-mod shadow;
 mod task;
 mod world;
 
 pub(crate) use call::{Call, Note, Operator, Unit};
 pub(crate) use checks::{Displaced, check_one_each};
+pub(crate) use data_free::DataFreeCall;
 pub(crate) use description::{Description, Extent, Operation, Pattern, Primitive};
 pub(crate) use digest::{Hasher, digest};
 pub(crate) use label::LabelHash;
-pub(crate) use shadow::Shadow;
 pub(crate) use task::{Blocks, Reduction, Side, Task, sends_to_self};
 pub use world::MAX_RANKS;
 pub(crate) use world::World;

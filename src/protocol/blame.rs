@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use super::census::{Probed, Probing, Rounds, Whereabouts};
 use super::family::{CommunicatorId, Family};
-use super::knowledge::Knowledge;
 use super::peer::{Ending, MTU};
 use super::progress::UNNUMBERED;
+use super::replica::Replica;
 use super::timers::Timers;
 use crate::{Error, ErrorKind};
 
@@ -60,13 +60,13 @@ pub fn name_late_rank(
     timeout: Duration,
 ) -> Option<Option<Error>> {
     let Probed::Answered(rounds) = probing.poll(now, family, id) else { return None };
-    let knowledge = family.knowledge(id);
+    let replica = family.replica(id);
     let wait = family.main_wait(|wait| wait.communicator == id);
-    let number = match (awaited, knowledge.progress.entered()) {
-        (None, entered) if entered > knowledge.progress.completed() => entered,
+    let number = match (awaited, replica.progress.entered()) {
+        (None, entered) if entered > replica.progress.completed() => entered,
         _ => UNNUMBERED,
     };
-    let awaited = awaited.or_else(|| knowledge.lineage.rank_of(wait?.awaited));
+    let awaited = awaited.or_else(|| replica.lineage.rank_of(wait?.awaited));
     let evidence = Evidence { family, id, rounds, number, awaited, timeout };
     Some(evidence.likeliest_end().map(|end| evidence.describe(end)))
 }
@@ -104,22 +104,22 @@ impl Evidence<'_> {
         }
     }
 
-    fn knowledge(&self) -> &Knowledge {
-        self.family.knowledge(self.id)
+    fn replica(&self) -> &Replica {
+        self.family.replica(self.id)
     }
 
     fn own(&self) -> usize {
-        self.knowledge().lineage.members[self.knowledge().world.rank]
+        self.replica().lineage.members[self.replica().world.rank]
     }
 
     /// A collective needs every rank, so any that has not entered it is a suspect, beside this call's own chain.
     fn likeliest_end(&self) -> Option<End> {
-        let knowledge = self.knowledge();
-        let is_outside = |&rank: &usize| self.number != UNNUMBERED && knowledge.status(rank).entered < self.number;
-        let outside = knowledge.present().iter().filter(is_outside);
+        let replica = self.replica();
+        let is_outside = |&rank: &usize| self.number != UNNUMBERED && replica.status(rank).entered < self.number;
+        let outside = replica.present().iter().filter(is_outside);
         let own_chain =
-            if self.is_beside_collective() { self.awaited } else { self.awaited.and(Some(knowledge.world.rank)) };
-        let ends: Vec<_> = outside.chain(own_chain).map(|rank| self.follow(knowledge.lineage.members[rank])).collect();
+            if self.is_beside_collective() { self.awaited } else { self.awaited.and(Some(replica.world.rank)) };
+        let ends: Vec<_> = outside.chain(own_chain).map(|rank| self.follow(replica.lineage.members[rank])).collect();
         // Where a rank still moves, ranks that look deadlocked may only have been caught between two messages.
         let moving = ends.iter().find(|end| matches!(end, End::Moving(_))).cloned();
         match ends.into_iter().min() {
@@ -130,8 +130,8 @@ impl Evidence<'_> {
     }
 
     fn silent_member(&self) -> Option<usize> {
-        let knowledge = self.knowledge();
-        let mut present = knowledge.present().iter().map(|rank| knowledge.lineage.members[rank]);
+        let replica = self.replica();
+        let mut present = replica.present().iter().map(|rank| replica.lineage.members[rank]);
         present.find(|&original| self.whereabouts(original).round < self.rounds.last)
     }
 
@@ -148,7 +148,7 @@ impl Evidence<'_> {
     /// The rank that `original` waits for. This rank's other threads may have moved on, but this call has not.
     fn next(&self, original: usize) -> Option<usize> {
         if original == self.own() && !self.is_beside_collective() {
-            return self.awaited.map(|rank| self.knowledge().lineage.members[rank]);
+            return self.awaited.map(|rank| self.replica().lineage.members[rank]);
         }
         self.whereabouts(original).wait.map(|wait| wait.awaited)
     }
@@ -192,20 +192,20 @@ impl Evidence<'_> {
         if wait.communicator != self.id || wait.number == UNNUMBERED {
             return None;
         }
-        let knowledge = self.knowledge();
-        let waiter = knowledge.lineage.rank_of(waiter)?;
-        let sender = knowledge.lineage.rank_of(sender)?;
-        (knowledge.status(sender).completed >= wait.number).then_some(End::DataLost { waiter, sender })
+        let replica = self.replica();
+        let waiter = replica.lineage.rank_of(waiter)?;
+        let sender = replica.lineage.rank_of(sender)?;
+        (replica.status(sender).completed >= wait.number).then_some(End::DataLost { waiter, sender })
     }
 
     fn has_any_moved(&self) -> bool {
-        let knowledge = self.knowledge();
-        let mut present = knowledge.present().iter().map(|rank| knowledge.lineage.members[rank]);
+        let replica = self.replica();
+        let mut present = replica.present().iter().map(|rank| replica.lineage.members[rank]);
         present.any(|original| self.whereabouts(original).moved_after >= self.rounds.half_way)
     }
 
     fn describe(&self, end: End) -> Error {
-        let knowledge = self.knowledge();
+        let replica = self.replica();
         match end {
             End::LargePacketsLost(pair) => self.name_large_packets(pair),
             End::DataLost { waiter, sender } => Ending::Silent.between_live_ranks(waiter, sender),
@@ -213,7 +213,7 @@ impl Evidence<'_> {
             End::Cycle(cycle) => self.name_cycle(&cycle),
             End::Idle(original) | End::Moving(original) => {
                 let number = self.number;
-                match knowledge.lineage.rank_of(original).map(|rank| knowledge.status(rank).entered) {
+                match replica.lineage.rank_of(original).map(|rank| replica.status(rank).entered) {
                     Some(entered) if number != UNNUMBERED && entered < number => {
                         self.name(original, &format_args!("is running but has not called collective {number}"))
                     }
@@ -232,8 +232,8 @@ impl Evidence<'_> {
     }
 
     fn name_cycle(&self, cycle: &[usize]) -> Error {
-        let knowledge = self.knowledge();
-        let mut ranks: Vec<_> = cycle.iter().filter_map(|&original| knowledge.lineage.rank_of(original)).collect();
+        let replica = self.replica();
+        let mut ranks: Vec<_> = cycle.iter().filter_map(|&original| replica.lineage.rank_of(original)).collect();
         let call_of = |original| self.whereabouts(original).wait.map(|wait| (wait.communicator, wait.number));
         let this_call = Some((self.id, self.number));
         // The steps of one collective cannot deadlock, so data that was sent has not arrived.
@@ -244,15 +244,15 @@ impl Evidence<'_> {
             return Ending::Silent.between_live_ranks(first, second);
         }
         ranks.sort_unstable();
-        let is_outside = |&&rank: &&usize| self.number != UNNUMBERED && knowledge.status(rank).entered < self.number;
+        let is_outside = |&&rank: &&usize| self.number != UNNUMBERED && replica.status(rank).entered < self.number;
         let culprit = ranks.iter().find(is_outside).or(ranks.first());
-        let culprit = culprit.map_or(cycle[0], |&rank| knowledge.lineage.members[rank]);
+        let culprit = culprit.map_or(cycle[0], |&rank| replica.lineage.members[rank]);
         let others = if ranks.len() < cycle.len() { ", and ranks of a related communicator," } else { "" };
         self.name(culprit, &format_args!("is in a deadlock: ranks {ranks:?}{others} wait for each other"))
     }
 
     fn speak_of(&self, original: usize) -> String {
-        let lineage = &self.knowledge().lineage;
+        let lineage = &self.replica().lineage;
         lineage.rank_of(original).map_or_else(|| lineage.name_outsider(original), |rank| format!("rank {rank}"))
     }
 
@@ -260,7 +260,7 @@ impl Evidence<'_> {
         let message = format!("{} {predicate} (timed out after {:?})", self.speak_of(original), self.timeout);
         let error = Error::new(ErrorKind::Timeout, message);
         // A rank of a related communicator has no number here.
-        match self.knowledge().lineage.rank_of(original) {
+        match self.replica().lineage.rank_of(original) {
             Some(rank) => error.blaming(rank),
             None => error,
         }

@@ -161,7 +161,7 @@ impl Probing {
                 return Probed::Waiting(timeout - waited);
             }
             let rounds = Rounds { half_way, last: family.probe(now, id, half_way) };
-            let answers_due = Deadline::after(now, family.knowledge(id).timers.answer);
+            let answers_due = Deadline::after(now, family.replica(id).timers.answer);
             self.stage = Stage::Asking { rounds, answers_due };
         }
         let Stage::Asking { rounds, answers_due } = &mut self.stage else {
@@ -177,15 +177,15 @@ impl Probing {
 
 /// Whether the members have answered `round`, and so have the ranks outside the communicator that any rank waits for.
 fn have_all_answered(family: &Family, id: CommunicatorId, round: u64) -> bool {
-    let knowledge = family.knowledge(id);
-    let present = knowledge.present();
-    if present.iter().any(|rank| knowledge.status(rank).round < round) {
+    let replica = family.replica(id);
+    let present = replica.present();
+    if present.iter().any(|rank| replica.status(rank).round < round) {
         return false;
     }
-    let members: RankSet = knowledge.lineage.members.iter().copied().collect();
+    let members: RankSet = replica.lineage.members.iter().copied().collect();
     let fresh = family.census.answers.values().filter(|whereabouts| whereabouts.round >= round);
     let outsiders = fresh.filter_map(|whereabouts| whereabouts.wait).map(|wait| wait.awaited);
     let outsiders = outsiders.filter(|&original| !members.contains(original));
-    let mut needed = present.iter().map(|rank| knowledge.lineage.members[rank]).chain(outsiders);
+    let mut needed = present.iter().map(|rank| replica.lineage.members[rank]).chain(outsiders);
     needed.all(|original| family.census.whereabouts(original).round >= round)
 }

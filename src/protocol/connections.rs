@@ -156,12 +156,12 @@ pub struct Connections {
 impl Connections {
     /// At the start the higher rank of each pair of neighbours dials.
     pub fn new(family: &Family, id: CommunicatorId, remote: RankSet) -> Self {
-        let knowledge = family.knowledge(id);
-        let world = knowledge.world;
+        let replica = family.replica(id);
+        let world = replica.world;
         let mut this = Self {
             id,
             world,
-            timers: knowledge.timers,
+            timers: replica.timers,
             remote,
             peers: BTreeMap::new(),
             actions: VecDeque::new(),
@@ -240,9 +240,9 @@ impl Connections {
                 self.peer(peer).state = State::Gone;
             }
             Event::SmallPacketsPassed { peer } => {
-                family.knowledge_mut(self.id).large_packets_missing.entry(peer).or_insert(now);
+                family.replica_mut(self.id).large_packets_missing.entry(peer).or_insert(now);
             }
-            Event::LargePacketsPassed { peer } => _ = family.knowledge_mut(self.id).large_packets_missing.remove(&peer),
+            Event::LargePacketsPassed { peer } => _ = family.replica_mut(self.id).large_packets_missing.remove(&peer),
         }
     }
 
@@ -347,23 +347,23 @@ impl Connections {
         // A request to dial back may have been lost with it.
         peer.links.iter_mut().for_each(|link| link.has_asked_peer = false);
         let has_lost_last = peer.connections.is_empty() && matches!(peer.state, State::Connected);
-        let knowledge = family.knowledge_mut(self.id);
+        let replica = family.replica_mut(self.id);
         match (&ending, route) {
-            (Ending::Corrupt(_), _) => knowledge.fail(&ending.between_live_ranks(own, rank)),
+            (Ending::Corrupt(_), _) => replica.fail(&ending.between_live_ranks(own, rank)),
             // A rank never closes such a connection while it lives, unless it has said that it leaves. That alone is
             // no failure: it may have finished its work.
             (Ending::Closed, Route::Loopback | Route::Direct) | (_, Route::Local)
-                if has_spoken && !knowledge.ended().contains(rank) =>
+                if has_spoken && !replica.ended().contains(rank) =>
             {
                 let departure = Departure::Died { entered: u64::MAX };
-                knowledge.publish(ControlMessage::Departed { departure, ranks: RankSet::of(rank) });
+                replica.publish(ControlMessage::Departed { departure, ranks: RankSet::of(rank) });
             }
             _ => {}
         }
         if !has_lost_last {
             return;
         }
-        if knowledge.ended().contains(rank) {
+        if replica.ended().contains(rank) {
             self.peer(rank).state = State::Gone;
         } else {
             // A process that dies with unread messages resets its connections too. Calling again tells which it was.
@@ -398,7 +398,7 @@ impl Connections {
     }
 
     fn dial_required(&mut self, family: &Family) {
-        for rank in family.knowledge(self.id).required().iter() {
+        for rank in family.replica(self.id).required().iter() {
             if let State::Idle = self.peer(rank).state {
                 self.dial_control(family, rank, None);
             }
@@ -407,23 +407,23 @@ impl Connections {
 
     fn note_connected(&mut self, family: &mut Family) {
         let needs_link = self.world.ranks <= overlay::FULLY_CONNECTED;
-        for rank in family.knowledge(self.id).unconnected().iter() {
+        for rank in family.replica(self.id).unconnected().iter() {
             let peer = self.peer(rank);
             let has_spoken = peer.connections.iter().any(|connection| connection.has_spoken);
             if has_spoken && (!needs_link || peer.links[Lane::Collectives as usize].is_made) {
-                family.knowledge_mut(self.id).note_connected(rank);
+                family.replica_mut(self.id).note_connected(rank);
             }
         }
     }
 
     /// Keeps connections to the next few ranks round the ring that remain.
     fn repair_overlay(&mut self, now: Instant, family: &Family) {
-        let knowledge = family.knowledge(self.id);
+        let replica = family.replica(self.id);
         // While the first connections are being made, a successor is only missing if a neighbour has gone.
-        if !(knowledge.unconnected() & knowledge.present()).is_empty() {
+        if !(replica.unconnected() & replica.present()).is_empty() {
             return;
         }
-        let candidates = knowledge.membership.members() - self.unreachable();
+        let candidates = replica.membership.members() - self.unreachable();
         // Behind one rank that cannot be reached there are often many, and each may take a while to show it.
         let successors = overlay::successors(self.world, candidates).take((2 + self.misses).min(MOST_SUCCESSORS));
         let lacking = successors.collect::<RankSet>() - self.peers_where(|peer| !matches!(peer.state, State::Idle));
@@ -453,14 +453,14 @@ impl Connections {
             (_, Purpose::Data(lane)) if peer.links[lane as usize].is_made => return,
             (_, Purpose::Data(_) | Purpose::PathCheck) => None,
         };
-        let knowledge = family.knowledge_mut(self.id);
+        let replica = family.replica_mut(self.id);
         let silent = Departure::Silent { by };
         let (error, verdict) = match (error, after) {
             // A check is a help to a call that may well end without it.
             (DialError::Own(_), _) if dial.purpose == Purpose::PathCheck => return,
             (DialError::Own(error), _) => {
                 self.peer(dial.peer).state = State::Gone;
-                return knowledge.fall_short(error);
+                return replica.fall_short(error);
             }
             (DialError::Refused(error), None | Some(Ending::Silent)) => {
                 (error, Verdict { departure: Departure::Closed, failure: None })
@@ -477,7 +477,7 @@ impl Connections {
                 (error, Verdict { departure: silent, failure: Some(silent.error(dial.peer)) })
             }
         };
-        knowledge.report_path_fault(dial.peer, true, &error);
+        replica.report_path_fault(dial.peer, true, &error);
         family.note_unreached(self.id, dial.peer);
         let suspicion = Suspicion { since: Deadline::after(now, exclusion), verdict: Some(verdict) };
         self.peer(dial.peer).state = State::Suspect(suspicion);
@@ -488,22 +488,22 @@ impl Connections {
         let own = self.world.rank;
         let id = self.id;
         for rank in self.peers_where(|peer| matches!(peer.state, State::Suspect(_))).iter() {
-            let knowledge = family.knowledge_mut(id);
+            let replica = family.replica_mut(id);
             let state = &mut self.peer(rank).state;
             let State::Suspect(Suspicion { since, verdict }) = state else { continue };
             // A suspect that speaks up has one of the pair excluded, so while both are members it has not.
-            let members = knowledge.membership.members();
+            let members = replica.membership.members();
             if !members.contains(rank) || !members.contains(own) {
                 *state = State::Gone;
                 continue;
             }
             let waited = since.waited(now);
             if let Some(Verdict { departure, failure }) = verdict.take_if(|_| waited >= Timers::CONFIRMATION) {
-                knowledge.publish(ControlMessage::Departed { departure, ranks: RankSet::of(rank) });
-                failure.iter().for_each(|error| knowledge.fail(error));
+                replica.publish(ControlMessage::Departed { departure, ranks: RankSet::of(rank) });
+                failure.iter().for_each(|error| replica.fail(error));
             }
             if since.has_passed(now) {
-                knowledge.exclude(RankSet::of(rank));
+                replica.exclude(RankSet::of(rank));
                 *state = State::Gone;
                 continue;
             }
@@ -513,11 +513,11 @@ impl Connections {
     }
 
     fn check_paths(&mut self, family: &mut Family) {
-        let knowledge = family.knowledge_mut(self.id);
-        let wanted = knowledge.take_paths_to_check();
+        let replica = family.replica_mut(self.id);
+        let wanted = replica.take_paths_to_check();
         let unwatched = wanted.for_cuts - self.peers_where(|peer| !matches!(peer.state, State::Idle));
         let under_way = self.peers_where(|peer| peer.is_path_being_checked);
-        let possible = (self.remote & knowledge.present()) - self.unreachable() - under_way;
+        let possible = (self.remote & replica.present()) - self.unreachable() - under_way;
         self.paths_to_check = (self.paths_to_check | unwatched | wanted.for_large_packets) & possible;
         for peer in self.paths_to_check.iter().take(DIALS_AT_ONCE.saturating_sub(under_way.len())) {
             self.paths_to_check.remove(peer);
@@ -538,7 +538,7 @@ impl Connections {
     fn make_links(&mut self, now: Instant, family: &Family) {
         let is_lacking = |link: &Link| link.is_wanted && !link.is_made;
         let lacking = self.peers_where(|peer| peer.links.iter().any(is_lacking));
-        let hopeless = (lacking - family.knowledge(self.id).present()) | self.unreachable();
+        let hopeless = (lacking - family.replica(self.id).present()) | self.unreachable();
         let mut dialling = self.peers_where(|peer| peer.links.iter().any(|link| link.is_dialling)).len();
         for rank in lacking.iter() {
             let is_lower = self.world.rank < rank;

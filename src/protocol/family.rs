@@ -7,11 +7,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use super::census::{Census, CensusMessage, Wait, Whereabouts};
-use super::knowledge::Knowledge;
 use super::message::{Absence, AbsenceCause, ControlMessage, Status};
 use super::peer::Route;
 use super::progress::UNNUMBERED;
 use super::rank_set::RankSet;
+use super::replica::Replica;
 use super::timers::Timers;
 use crate::{Error, ErrorKind};
 
@@ -23,7 +23,7 @@ pub struct Family {
     original: usize,
     /// Whether this rank passes on what it hears. Threads need not, since each tells all the others.
     relays: bool,
-    communicators: BTreeMap<CommunicatorId, Knowledge>,
+    communicators: BTreeMap<CommunicatorId, Replica>,
     /// Those that may have changed since the driver last asked, and those that may have something to send.
     changed: BTreeSet<CommunicatorId>,
     unsent: BTreeSet<CommunicatorId>,
@@ -70,23 +70,23 @@ impl Family {
         }
     }
 
-    pub fn add(&mut self, id: CommunicatorId, knowledge: Knowledge) {
-        debug_assert_eq!(knowledge.lineage.members[knowledge.world.rank], self.original);
-        let earlier = self.communicators.insert(id, knowledge);
+    pub fn add(&mut self, id: CommunicatorId, replica: Replica) {
+        debug_assert_eq!(replica.lineage.members[replica.world.rank], self.original);
+        let earlier = self.communicators.insert(id, replica);
         debug_assert!(earlier.is_none(), "two communicators have one id");
     }
 
     pub fn remove(&mut self, id: CommunicatorId) {
-        self.closed_steps += self.communicators.remove(&id).map_or(0, |knowledge| knowledge.progress.steps());
+        self.closed_steps += self.communicators.remove(&id).map_or(0, |replica| replica.progress.steps());
         self.changed.remove(&id);
         self.unsent.remove(&id);
     }
 
-    pub fn knowledge(&self, id: CommunicatorId) -> &Knowledge {
+    pub fn replica(&self, id: CommunicatorId) -> &Replica {
         &self.communicators[&id]
     }
 
-    pub fn knowledge_mut(&mut self, id: CommunicatorId) -> &mut Knowledge {
+    pub fn replica_mut(&mut self, id: CommunicatorId) -> &mut Replica {
         self.changed.insert(id);
         self.unsent.insert(id);
         self.communicators.get_mut(&id).expect("a communicator stays in its family for as long as it is used")
@@ -98,30 +98,30 @@ impl Family {
     }
 
     pub(super) fn note_route(&mut self, id: CommunicatorId, peer: usize, route: Route) {
-        let original = self.knowledge(id).lineage.members[peer];
+        let original = self.replica(id).lineage.members[peer];
         self.routes.insert(original, route);
         self.unreached.remove(original);
     }
 
     pub(super) fn note_unreached(&mut self, id: CommunicatorId, peer: usize) {
-        self.unreached.insert(self.knowledge(id).lineage.members[peer]);
+        self.unreached.insert(self.replica(id).lineage.members[peer]);
     }
 
     /// Has the communicator `id` count as connected only once this rank has reached the members that it last could not.
     ///
     /// A cut may have shown in a child alone. A shrink that did not look for it would keep both of its ends.
     pub(super) fn retry_unreached(&mut self, id: CommunicatorId) {
-        let lineage = &self.knowledge(id).lineage;
+        let lineage = &self.replica(id).lineage;
         let peers: RankSet = self.unreached.iter().filter_map(|original| lineage.rank_of(original)).collect();
         if !peers.is_empty() {
-            self.knowledge_mut(id).require_connections(peers);
+            self.replica_mut(id).require_connections(peers);
         }
     }
 
     /// How `peer` is reached. For one that never has been, it is a proxy if every other host so far was behind one.
     pub(super) fn route(&self, id: CommunicatorId, peer: usize) -> Route {
         let has_seen = |route| self.routes.values().any(|&seen| seen == route);
-        match self.routes.get(&self.knowledge(id).lineage.members[peer]) {
+        match self.routes.get(&self.replica(id).lineage.members[peer]) {
             Some(&route) => route,
             None if has_seen(Route::Proxied) && !has_seen(Route::Direct) => Route::Proxied,
             None => Route::Direct,
@@ -135,7 +135,7 @@ impl Family {
     pub fn hear(&mut self, now: Instant, id: CommunicatorId, from: usize, message: ControlMessage) {
         match message {
             ControlMessage::Census(message) => self.hear_census(now, message),
-            message => self.knowledge_mut(id).hear(from, message),
+            message => self.replica_mut(id).hear(from, message),
         }
     }
 
@@ -166,7 +166,7 @@ impl Family {
     /// All that is known, for a new neighbour in the communicator `id`.
     pub fn everything(&self, id: CommunicatorId) -> Vec<ControlMessage> {
         let census = self.census.everything().into_iter().map(ControlMessage::Census);
-        self.knowledge(id).everything().into_iter().chain(census).collect()
+        self.replica(id).everything().into_iter().chain(census).collect()
     }
 }
 
@@ -189,14 +189,14 @@ impl Family {
     }
 
     fn steps(&self) -> u64 {
-        self.closed_steps + self.communicators.values().map(|knowledge| knowledge.progress.steps()).sum::<u64>()
+        self.closed_steps + self.communicators.values().map(|replica| replica.progress.steps()).sum::<u64>()
     }
 
     /// Has every rank answer a round later than `after`, and returns that round. Ranks reach their deadlines together
     /// and every answer goes to all, so a round that has only just begun serves.
     pub(super) fn probe(&mut self, now: Instant, id: CommunicatorId, after: u64) -> u64 {
         let round = self.census.round();
-        if round <= after || !self.census.is_fresh(now, self.knowledge(id).timers.answer / 8) {
+        if round <= after || !self.census.is_fresh(now, self.replica(id).timers.answer / 8) {
             self.merge_census(now, CensusMessage::Probe { round: round.saturating_add(1) }, true);
         }
         self.census.round()
@@ -224,17 +224,16 @@ impl Family {
         };
         self.census.merge(now, CensusMessage::Answer { original: self.original, whereabouts }, true);
         for id in self.ids() {
-            let knowledge = self.knowledge_mut(id);
-            let progress = &knowledge.progress;
+            let replica = self.replica_mut(id);
+            let progress = &replica.progress;
             let status = Status { round, entered: progress.entered(), completed: progress.completed() };
-            knowledge.publish(ControlMessage::Status { rank: knowledge.world.rank, status });
+            replica.publish(ControlMessage::Status { rank: replica.world.rank, status });
         }
     }
 
     fn loses_large_packets(&self, now: Instant, wait: Wait) -> bool {
-        let knowledge = self.knowledge(wait.communicator);
-        let missing_since =
-            knowledge.lineage.rank_of(wait.awaited).and_then(|it| knowledge.large_packets_missing.get(&it));
+        let replica = self.replica(wait.communicator);
+        let missing_since = replica.lineage.rank_of(wait.awaited).and_then(|it| replica.large_packets_missing.get(&it));
         missing_since.is_some_and(|&since| now > since + Timers::LARGE_PACKET_DELAY)
     }
 
@@ -247,14 +246,14 @@ impl Family {
 impl Family {
     /// The one place where the failure of a call reaches the related communicators.
     pub fn note_failed_call(&mut self, id: CommunicatorId) {
-        let knowledge = self.knowledge(id);
+        let replica = self.replica(id);
         // Whatever a communicator has to say once it has been shrunk is old news.
-        let (Some(failure), false) = (knowledge.failure(), knowledge.membership.has_called()) else { return };
+        let (Some(failure), false) = (replica.failure(), replica.membership.has_called()) else { return };
         if failure.error.kind() == ErrorKind::Timeout
-            && let Some(&original) = failure.error.rank().and_then(|rank| knowledge.lineage.members.get(rank))
+            && let Some(&original) = failure.error.rank().and_then(|rank| replica.lineage.members.get(rank))
         {
             self.overdue = Some(Overdue { original, steps: self.steps() });
-        } else if let Some(lost) = lost_original(knowledge)
+        } else if let Some(lost) = lost_original(replica)
             && !self.mourned.contains(lost)
         {
             self.mourned.insert(lost);
@@ -264,15 +263,15 @@ impl Family {
 
     fn spread_loss(&mut self, lost: usize) {
         for id in self.working() {
-            let knowledge = self.knowledge_mut(id);
-            let member = knowledge.lineage.rank_of(lost);
-            match member.map(|rank| (rank, knowledge.how_gone(rank))) {
-                Some((rank, Some(departure))) if departure.is_loss() => knowledge.fail(&departure.error(rank)),
+            let replica = self.replica_mut(id);
+            let member = replica.lineage.rank_of(lost);
+            match member.map(|rank| (rank, replica.how_gone(rank))) {
+                Some((rank, Some(departure))) if departure.is_loss() => replica.fail(&departure.error(rank)),
                 Some((rank, None)) => {
                     let predicate = "is lost, as a related communicator has seen";
-                    knowledge.fail(&Error::of_rank(ErrorKind::RankLost, rank, predicate));
+                    replica.fail(&Error::of_rank(ErrorKind::RankLost, rank, predicate));
                 }
-                _ => set_absence(knowledge, Some(AbsenceCause::Lost(lost))),
+                _ => set_absence(replica, Some(AbsenceCause::Lost(lost))),
             }
         }
     }
@@ -280,24 +279,24 @@ impl Family {
     /// The member of `id` that this rank's last call, in any communicator, timed out on.
     pub(super) fn overdue_member(&self, id: CommunicatorId) -> Option<usize> {
         let overdue = self.overdue.as_ref().filter(|overdue| overdue.steps == self.steps())?;
-        self.knowledge(id).lineage.rank_of(overdue.original)
+        self.replica(id).lineage.rank_of(overdue.original)
     }
 
     /// Called as `id` starts to shrink, which a rank that waits in a communicator of its members would never do.
     pub(super) fn be_absent_from_children(&mut self, id: CommunicatorId) {
-        let parent = self.knowledge(id);
+        let parent = self.replica(id);
         let cause = lost_original(parent).map_or(AbsenceCause::Shrinking, AbsenceCause::Lost);
         let members: RankSet = parent.lineage.members.iter().copied().collect();
         for id in self.working() {
-            let knowledge = self.knowledge_mut(id);
-            let is_child = knowledge.lineage.members.iter().all(|&original| members.contains(original));
-            set_absence(knowledge, is_child.then_some(cause));
+            let replica = self.replica_mut(id);
+            let is_child = replica.lineage.members.iter().all(|&original| members.contains(original));
+            set_absence(replica, is_child.then_some(cause));
         }
     }
 
     /// Called once `id` has shrunk to leave out `excluded`. Their loss is then no news to any communicator.
     pub(super) fn note_shrunk(&mut self, id: CommunicatorId, excluded: RankSet) {
-        let members = &self.knowledge(id).lineage.members;
+        let members = &self.replica(id).lineage.members;
         self.mourned |= excluded.iter().filter_map(|rank| members.get(rank).copied()).collect();
         self.overdue = None;
     }
@@ -305,36 +304,36 @@ impl Family {
     /// Called when this rank uses a communicator again.
     pub fn end_absences(&mut self) {
         for id in self.ids() {
-            set_absence(self.knowledge_mut(id), None);
+            set_absence(self.replica_mut(id), None);
         }
     }
 
     /// The communicators that have not failed.
     fn working(&self) -> Vec<CommunicatorId> {
-        let working = self.communicators.iter().filter(|(_, knowledge)| knowledge.failure().is_none());
+        let working = self.communicators.iter().filter(|(_, replica)| replica.failure().is_none());
         working.map(|(&id, _)| id).collect()
     }
 }
 
 /// The original number of the lost rank that a communicator failed for, if it did.
-fn lost_original(knowledge: &Knowledge) -> Option<usize> {
-    let failure = &knowledge.failure().filter(|failure| failure.error.kind() == ErrorKind::RankLost)?.error;
+fn lost_original(replica: &Replica) -> Option<usize> {
+    let failure = &replica.failure().filter(|failure| failure.error.kind() == ErrorKind::RankLost)?.error;
     match failure.rank() {
         // The error may name one end of a broken connection, which lives on and may have left since.
-        Some(rank) => knowledge.how_gone(rank)?.is_loss().then(|| knowledge.lineage.members[rank]),
-        None => knowledge.absences().find_map(|(_, absence)| match absence.cause {
+        Some(rank) => replica.how_gone(rank)?.is_loss().then(|| replica.lineage.members[rank]),
+        None => replica.absences().find_map(|(_, absence)| match absence.cause {
             Some(AbsenceCause::Lost(original)) => Some(original),
             _ => None,
         }),
     }
 }
 
-fn set_absence(knowledge: &mut Knowledge, cause: Option<AbsenceCause>) {
-    let rank = knowledge.world.rank;
-    let last = knowledge.absence(rank);
-    knowledge.progress.set_absent(cause.is_some());
+fn set_absence(replica: &mut Replica, cause: Option<AbsenceCause>) {
+    let rank = replica.world.rank;
+    let last = replica.absence(rank);
+    replica.progress.set_absent(cause.is_some());
     if last.cause != cause {
-        let absence = Absence { version: last.version + 1, entered: knowledge.progress.entered(), cause };
-        knowledge.publish(ControlMessage::Absence { rank, absence });
+        let absence = Absence { version: last.version + 1, entered: replica.progress.entered(), cause };
+        replica.publish(ControlMessage::Absence { rank, absence });
     }
 }

@@ -8,11 +8,11 @@ use super::blame::Evidence;
 use super::census::{Probed, Probing};
 use super::deadline::Deadline;
 use super::family::{CommunicatorId, Family};
-use super::knowledge::{Knowledge, PathsToCheck};
 use super::message::AbsenceCause;
 use super::peer::Ending;
 use super::progress::UNNUMBERED;
 use super::rank_set::RankSet;
+use super::replica::{PathsToCheck, Replica};
 use super::timers::Timers;
 use crate::{Error, ErrorKind, Result};
 
@@ -78,32 +78,32 @@ impl Inquiry {
     /// Fails if the call will never finish, or is overdue. Otherwise returns how soon to poll again. That may be up to
     /// [`Timers::LONGEST_SLEEP`] later if nothing is amiss, and must be after one more attempt when an alarm comes.
     pub fn poll(&mut self, now: Instant, family: &mut Family, call: &Stalled) -> Result<Duration> {
-        let knowledge = family.knowledge(self.id);
+        let replica = family.replica(self.id);
         let is_graceless = self.grace.has_passed(now);
-        if let Some(failure) = knowledge.failure()
+        if let Some(failure) = replica.failure()
             && is_graceless
         {
             return Err(failure.error.clone());
         }
         // A rank that has gone since the call last looked may have sent what it needs.
-        if knowledge.alarms() == call.alarms {
-            self.check_departures(now, knowledge, call)?;
-            self.check_absences(now, knowledge, call)?;
-            self.check_losses(now, knowledge, call)?;
+        if replica.alarms() == call.alarms {
+            self.check_departures(now, replica, call)?;
+            self.check_absences(now, replica, call)?;
+            self.check_losses(now, replica, call)?;
             self.check_link(now, family, call)?;
         }
         self.check_paths(now, family, call);
         self.check_deadline(now, family, call)
     }
 
-    fn check_departures(&mut self, now: Instant, knowledge: &Knowledge, call: &Stalled) -> Result<()> {
+    fn check_departures(&mut self, now: Instant, replica: &Replica, call: &Stalled) -> Result<()> {
         // What a departed peer sent may still be on its way, unless the path has been cut since.
-        if !knowledge.present().includes(&call.awaited) {
-            self.departed.get_or_insert(Deadline::after(now, knowledge.timers.silence));
+        if !replica.present().includes(&call.awaited) {
+            self.departed.get_or_insert(Deadline::after(now, replica.timers.silence));
         }
         let is_overdue = self.departed.as_mut().is_some_and(|departed| departed.has_passed(now));
         let drained = if is_overdue { call.awaited } else { call.awaited - call.undrained };
-        let missed = knowledge.departures().filter_map(|(departure, ranks)| {
+        let missed = replica.departures().filter_map(|(departure, ranks)| {
             let is_too_late = call.number != UNNUMBERED && call.number > departure.last_collective();
             let missed = if is_too_late { ranks } else { ranks & drained };
             Some((departure, missed.first()?))
@@ -114,11 +114,11 @@ impl Inquiry {
         }
     }
 
-    pub(super) fn check_absences(&mut self, now: Instant, knowledge: &Knowledge, call: &Stalled) -> Result<()> {
-        let found = knowledge.absences().find_map(|(rank, absence)| {
+    pub(super) fn check_absences(&mut self, now: Instant, replica: &Replica, call: &Stalled) -> Result<()> {
+        let found = replica.absences().find_map(|(rank, absence)| {
             let is_needed =
                 if call.number == UNNUMBERED { call.awaited.contains(rank) } else { call.number > absence.entered };
-            (is_needed && rank != knowledge.world.rank).then_some(((rank, absence.version), absence.cause?))
+            (is_needed && rank != replica.world.rank).then_some(((rank, absence.version), absence.cause?))
         });
         let Some((key, cause)) = found else { return Ok(()) };
         self.absence.take_if(|(seen, _)| *seen != key);
@@ -130,13 +130,13 @@ impl Inquiry {
             AbsenceCause::Shrinking => {
                 Error::of_rank(ErrorKind::Aborted, key.0, "has left to shrink the parent communicator")
             }
-            AbsenceCause::Lost(original) => match knowledge.lineage.rank_of(original) {
-                Some(rank) => knowledge.departure(rank).unwrap_or_else(|| {
+            AbsenceCause::Lost(original) => match replica.lineage.rank_of(original) {
+                Some(rank) => replica.departure(rank).unwrap_or_else(|| {
                     Error::of_rank(ErrorKind::RankLost, rank, "is lost, as a related communicator has seen")
                 }),
                 // It is no rank of this communicator, so the error has no number to give.
                 None => {
-                    let lost = knowledge.lineage.name_outsider(original);
+                    let lost = replica.lineage.name_outsider(original);
                     let message = format_args!("{lost} is lost, and this call waits for a rank that failed with it");
                     Error::new(ErrorKind::RankLost, message)
                 }
@@ -146,33 +146,33 @@ impl Inquiry {
 
     /// For a send or a receive that waits for no lost rank itself. A collective goes on waiting: the lost rank may just have
     /// exited after this very one, and any running rank that had not entered it would have said so.
-    fn check_losses(&mut self, now: Instant, knowledge: &Knowledge, call: &Stalled) -> Result<()> {
-        let (Some(lost), UNNUMBERED) = (knowledge.lost(), call.number) else { return Ok(()) };
+    fn check_losses(&mut self, now: Instant, replica: &Replica, call: &Stalled) -> Result<()> {
+        let (Some(lost), UNNUMBERED) = (replica.lost(), call.number) else { return Ok(()) };
         // The rank that a receive waits for may have sent it, and then exited.
-        let is_on_its_way = !(call.undrained - knowledge.present()).is_empty();
+        let is_on_its_way = !(call.undrained - replica.present()).is_empty();
         if self.grace.waited(now) > Timers::SUSPICION && !is_on_its_way { Err(lost) } else { Ok(()) }
     }
 
     /// A data link has ended: its peer has gone, which the control channel will tell, or only the connection has.
     fn check_link(&mut self, now: Instant, family: &mut Family, call: &Stalled) -> Result<()> {
         let Some((peer, ending)) = &call.broken else { return Ok(()) };
-        let knowledge = family.knowledge_mut(self.id);
-        let rank = knowledge.world.rank;
+        let replica = family.replica_mut(self.id);
+        let rank = replica.world.rank;
         if let Ending::Corrupt(_) = ending {
             // Only this end can see that bytes were altered.
             return Err(ending.between_live_ranks(rank, *peer));
         }
-        if let Some(failure) = knowledge.failure() {
+        if let Some(failure) = replica.failure() {
             return Err(failure.error.clone());
         }
-        let limit = Timers::LINK_EXPLANATION + knowledge.timers.answer;
+        let limit = Timers::LINK_EXPLANATION + replica.timers.answer;
         let broken = self.broken.get_or_insert_with(|| {
             // No rank may have a control connection to the peer, if its neighbours have left.
-            knowledge.check_paths(PathsToCheck { for_cuts: RankSet::of(*peer), ..PathsToCheck::default() });
+            replica.check_paths(PathsToCheck { for_cuts: RankSet::of(*peer), ..PathsToCheck::default() });
             Deadline::after(now, limit)
         });
         if broken.waited(now) >= Timers::LINK_EXPLANATION {
-            knowledge.report_path_fault(*peer, false, &ending.between_live_ranks(rank, *peer));
+            replica.report_path_fault(*peer, false, &ending.between_live_ranks(rank, *peer));
         }
         if broken.has_passed(now) { Err(ending.between(rank, *peer)) } else { Ok(()) }
     }
@@ -183,13 +183,13 @@ impl Inquiry {
             self.next_path_check.restart(now);
             paths.for_cuts = call.awaited;
         }
-        let timeout = family.knowledge(self.id).timers.timeout;
+        let timeout = family.replica(self.id).timers.timeout;
         if !self.has_checked_large_packets && self.probing.waited(now) >= timeout / 2 {
             self.has_checked_large_packets = true;
             paths.for_large_packets = call.first_awaited.into_iter().collect();
         }
         if !(paths.for_cuts | paths.for_large_packets).is_empty() {
-            family.knowledge_mut(self.id).check_paths(paths);
+            family.replica_mut(self.id).check_paths(paths);
         }
     }
 
@@ -199,7 +199,7 @@ impl Inquiry {
             Probed::Waiting(left) => return Ok(left),
             Probed::Answered(rounds) => rounds,
         };
-        let timeout = family.knowledge(self.id).timers.timeout;
+        let timeout = family.replica(self.id).timers.timeout;
         let evidence =
             Evidence { family, id: self.id, rounds, number: call.number, awaited: call.first_awaited, timeout };
         if let Some(error) = evidence.verdict() {

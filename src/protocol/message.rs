@@ -5,9 +5,9 @@ use serde::{Deserialize, Serialize};
 
 use super::ballot::Ballot;
 use super::census::CensusMessage;
-use super::knowledge::collectives;
 use super::peer::Lane;
 use super::rank_set::RankSet;
+use super::replica::collectives;
 use crate::error::WireError;
 use crate::{Error, ErrorKind};
 

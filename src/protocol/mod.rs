@@ -7,7 +7,7 @@
 //! |---|---|
 //! | [`rendezvous`] | Who has come to a join |
 //! | [`Connections`] | Whom to dial, and what the end of a connection means |
-//! | [`Knowledge`] | What a rank knows of one communicator, and what it has yet to pass on |
+//! | [`Replica`] | What a rank knows of one communicator, and what it has yet to pass on |
 //! | [`Family`] | What trouble in one communicator means for the others from the same join |
 //! | [`Inquiry`] | Whether a stalled call can still finish, and whom to name if it cannot |
 //! | [`forming`] | The members of a new communicator |
@@ -21,13 +21,13 @@ mod deadline;
 mod family;
 pub mod forming;
 mod inquiry;
-mod knowledge;
 mod message;
 pub mod overlay;
 mod peer;
 mod progress;
 mod rank_set;
 pub mod rendezvous;
+mod replica;
 mod timers;
 
 pub use blame::{CycleSearch, name_late_rank};
@@ -36,9 +36,9 @@ pub use connections::{Action, Connections, Dial, DialError, Event, Purpose, Repl
 pub use deadline::Deadline;
 pub use family::{CommunicatorId, Family};
 pub use inquiry::{Inquiry, Stalled};
-pub use knowledge::{Knowledge, Lineage, collectives};
 pub use message::ControlMessage;
 pub use peer::{ConnectionId, Lane, Route};
 pub use progress::{Progress, UNNUMBERED};
 pub use rank_set::RankSet;
+pub use replica::{Lineage, Replica, collectives};
 pub use timers::Timers;

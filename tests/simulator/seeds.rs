@@ -23,7 +23,7 @@ const RARE: [u64; 6] = [
     20_441, // A rank's connection to the rendezvous is reset after the others have joined.
     41_192,
     // The survivor that opened the rendezvous dies between a replacement's application and its own.
-    89_725, // A cut lies between two ranks that are neighbours only in a child.
+    89_725,  // A cut lies between two ranks that are neighbours only in a child.
     117_130, // The rendezvous's host is stopped after it has let all but one of the ranks go.
     150_112, // Behind a proxy, a data link is reset during an outage, and only the sender sees it.
     155_284,

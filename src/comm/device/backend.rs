@@ -68,7 +68,7 @@ impl Device {
         let (settings, in_flight) = (engine.settings(), Arc::<InFlight>::default());
         let is_required = gather(engine, &(settings.backend == Backend::Nccl))?.contains(&true);
         let (session, reason) =
-            match start_nccl(engine, lineage, config, &in_flight).map_err(|error| engine.control.fail(error))? {
+            match start_nccl(engine, lineage, config, &in_flight).map_err(|error| engine.fail(error))? {
                 Ok((session, reason)) => (Some(session), reason),
                 Err(Obstacle(rank, reason)) if is_required => {
                     return Err(Error::new(ErrorKind::Unavailable, format_args!("NCCL is required, but {reason}"))
@@ -140,7 +140,7 @@ fn start_nccl(
         shares_a_context: BTreeSet::from_iter(all.iter().map(|rank| (rank.process, rank.gpu.0))).len() < all.len(),
     };
     let started = Started { stub, comm, context: context?, config };
-    let session = Session::start(started, abilities, engine.control.clone(), in_flight.clone())?;
+    let session = Session::start(started, abilities, engine.share_control(), in_flight.clone())?;
     Ok(Ok((session, format!("NCCL {} is usable on every rank", all[0].version))))
 }
 
@@ -216,7 +216,7 @@ fn init(engine: &Engine, stub: &NcclStub, context: &Result<Context>, config: &mu
             }
             outcome => Ok(outcome.is_ok()),
         });
-        engine.control.check_interrupt()?;
+        engine.check_interrupt()?;
         match poll(engine, ACTION, is_ready.as_ref())? {
             Ok(ready) if ready.contains(&false) => {}
             Ok(_) => return comm.map(Ok),

@@ -6,7 +6,7 @@ use super::session::Session;
 use crate::Result;
 use crate::cuda::Capture;
 use crate::executor::{Executor, Order, Plan};
-use crate::operation::{Shadow, Task};
+use crate::operation::{DataFreeCall, Task};
 
 /// When the ranks compare a group.
 pub(crate) enum Check {
@@ -23,7 +23,7 @@ pub(crate) enum Check {
 impl Check {
     pub(super) fn of(executor: &Executor, session: &Session, tasks: &[Task<'_>]) -> Result<Self> {
         if executor.graphs().is_some() || Capture::of(tasks[0].stream)?.is_some() {
-            let mut shadows = Vec::from_iter(tasks.iter().map(|task| Shadow::of(task).task()));
+            let mut shadows = Vec::from_iter(tasks.iter().map(|task| DataFreeCall::of(task).task()));
             shadows.iter_mut().zip(tasks).for_each(|(shadow, task)| shadow.stream = task.stream);
             return Ok(executor.plan(&shadows, &[])?.map_or(Self::First, Self::InStream));
         }
@@ -44,8 +44,8 @@ impl Check {
     ) -> Result<()> {
         let comparison = || {
             let engine = executor.engine.clone();
-            let shadows = Vec::from_iter(tasks.iter().map(Shadow::of));
-            move || engine.run_group(&Vec::from_iter(shadows.iter().map(Shadow::task)), None)
+            let shadows = Vec::from_iter(tasks.iter().map(DataFreeCall::of));
+            move || engine.run_group(&Vec::from_iter(shadows.iter().map(DataFreeCall::task)), None)
         };
         match self {
             Self::Needless => {}

@@ -25,7 +25,7 @@ impl Folds {
         }
         let kernel = FoldKernel::of(&Context::primary(ordinal)?);
         let folds = Self(Some(kernel.clone()));
-        let loaded = cuda::poll_until(&|waited| await_stream(&engine.control, waited), || kernel.is_loaded());
+        let loaded = cuda::poll_until(&|waited| await_stream(engine, waited), || kernel.is_loaded());
         drop(kernel);
         if let Err(reason) = &loaded {
             tracing::info!(rank = engine.world().rank, %reason, "the reductions that NCCL lacks are staged");

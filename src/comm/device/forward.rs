@@ -67,7 +67,7 @@ impl<'a> OnNccl<'a> {
     pub fn check_for(self, tasks: &[Task<'_>]) -> Result<Check> {
         let Some(first) = tasks.first() else { return Ok(Check::Needless) };
         let engine = &self.executor.engine;
-        engine.check().map_err(|error| engine.control.turned_away(error, first))?;
+        engine.check().map_err(|error| engine.turned_away(error, first))?;
         let _entered = self.device.context()?.enter()?;
         Check::of(self.executor, self.session, tasks)
     }
@@ -82,7 +82,7 @@ impl<'a> OnNccl<'a> {
     pub fn begin<T>(self, name: &str, call: impl FnOnce(&Live) -> Result<T>) -> Result<T> {
         let engine = &self.executor.engine;
         let _turn = self.device.take_turn(engine)?;
-        engine.check().map_err(|error| engine.control.turned_away(error, &name))?;
+        engine.check().map_err(|error| engine.turned_away(error, &name))?;
         let _entered = self.device.context()?.enter()?;
         self.finish(name)?;
         call(self.session).map_err(|error| match self.session.stub.comm_get_async_error(&self.session.comm) {
@@ -111,7 +111,7 @@ impl<'a> OnNccl<'a> {
     pub fn is_working(self) -> bool {
         let engine = &self.executor.engine;
         let _ignoring = cuda::ignore_captures();
-        matches!(self.device.in_flight.oldest(&engine.control, &|| engine.check()), Ok(Some(_)))
+        matches!(self.device.in_flight.oldest(&engine.share_control(), &|| engine.check()), Ok(Some(_)))
     }
 
     /// Whether a failure now may have spoilt a result.

@@ -178,7 +178,7 @@ impl Ledger {
 
 /// Fails if device work that has `waited` this long is overdue, and names the rank that holds it up if one does.
 pub(super) fn check_deadline(control: &Control, waited: Duration, peers: &[usize]) -> Result<()> {
-    let (timeout, rank) = (control.settings.timeout, control.world.rank);
+    let (timeout, rank) = (control.settings().timeout, control.world().rank);
     if waited < timeout + DIAGNOSIS {
         return Ok(());
     }

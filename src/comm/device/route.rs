@@ -13,7 +13,7 @@ use crate::cuda::{self, Context};
 use crate::engine::Engine;
 use crate::executor::Executor;
 use crate::memory::Stream;
-use crate::operation::{self, Blocks, Reduction, Shadow, Task};
+use crate::operation::{self, Blocks, DataFreeCall, Reduction, Task};
 use crate::os::{Exclusive, Turn};
 use crate::{Backend, Error, Result, stub};
 
@@ -94,8 +94,9 @@ impl Device {
         if !on_nccl.is_empty() && on_nccl.len() == transfers().count() {
             return self.launch(executor, context, &on_nccl);
         }
-        let on_engine: Vec<_> =
-            transfers().map(|task| if is_on_nccl(task) { Shadow::of(task).task() } else { task.clone() }).collect();
+        let on_engine: Vec<_> = transfers()
+            .map(|task| if is_on_nccl(task) { DataFreeCall::of(task).task() } else { task.clone() })
+            .collect();
         operation::sends_to_self(&on_engine)?;
         // The engine goes first: a launch may wait for a peer, and only the engine can say why that never ends.
         if !on_engine.is_empty() {
@@ -156,7 +157,7 @@ impl Device {
 
     fn stage(&self, executor: &Executor, context: &Context, tasks: &[Task<'_>]) -> Result<()> {
         executor.stage(tasks)?;
-        self.in_flight.record(context, tasks).map_err(|error| executor.engine.control.fail(error))
+        self.in_flight.record(context, tasks).map_err(|error| executor.engine.fail(error))
     }
 
     fn launch(&self, executor: &Executor, context: &Context, tasks: &[Task<'_>]) -> Result<()> {
@@ -216,7 +217,7 @@ impl Device {
         };
         steps().map_err(|error| match &self.session {
             Some(session) => session.give_up(error, &call),
-            None => engine.control.fail_in(error, Some(&call)),
+            None => engine.fail_in(error, Some(&call)),
         })
     }
 
@@ -229,7 +230,7 @@ impl Device {
         self.scratch.refuse_reentry()?;
         // After any failure NCCL is aborted, and its kernels then end early with undefined data.
         let check = || if self.session.is_some() { engine.check() } else { engine.check_so_far() };
-        if engine.is_inherited() { engine.check() } else { self.in_flight.finish(&engine.control, &check) }
+        if engine.is_inherited() { engine.check() } else { self.in_flight.finish(&engine.share_control(), &check) }
     }
 
     /// Finishes what the peers may still need from this rank.
@@ -238,7 +239,7 @@ impl Device {
         if let Some(session) = &self.session {
             let is_sound = caught_up.and_then(|()| self.synchronize(&executor.engine)).is_ok();
             // NCCL's teardown may wait for peers, which must not be left waiting for this rank meanwhile.
-            executor.engine.control.leave();
+            executor.engine.leave();
             session.close(is_sound);
         }
     }

@@ -17,7 +17,7 @@ use crate::nccl::config::InitConfig;
 use crate::nccl::stub::CommHandle;
 use crate::os::{Condvar, JoinHandle};
 use crate::os::{lock, wait_until};
-use crate::protocol::Knowledge;
+use crate::protocol::Replica;
 use crate::{Error, ErrorKind, NcclStub, Result, os};
 
 const TICK: Duration = Duration::from_millis(25);
@@ -118,7 +118,7 @@ impl Live {
         });
         let outcome = self.stub.busy_wait_with(comm, &|waited| {
             self.check().and_then(|()| self.control.check_interrupt())?;
-            let lost = (waited > SUSPICION).then(|| self.control.with_knowledge(Knowledge::lost)).flatten();
+            let lost = (waited > SUSPICION).then(|| self.control.with_replica(Replica::lost)).flatten();
             lost.map_or_else(|| check_deadline(&self.control, waited, &[]), Err)
         });
         scopeguard::ScopeGuard::into_inner(guard);
@@ -142,9 +142,9 @@ impl Live {
         if error.kind() != ErrorKind::Nccl {
             return error;
         }
-        let explanation = |knowledge: &Knowledge| knowledge.lost().map(Some).or(knowledge.failure().map(|_| None));
+        let explanation = |replica: &Replica| replica.lost().map(Some).or(replica.failure().map(|_| None));
         let limit = if error.result_code() == ResultCode::REMOTE_ERROR { REMOTE_EXPLANATION } else { EXPLANATION };
-        self.control.await_knowledge(limit, explanation).flatten().unwrap_or(error)
+        self.control.await_replica(limit, explanation).flatten().unwrap_or(error)
     }
 
     pub fn abort(&self) {
@@ -174,10 +174,10 @@ impl Live {
         let oldest = in_flight.oldest(&self.control, &|| self.check()).map_err(|error| self.control.fail(error))?;
         let Some(oldest) = oldest else { return Ok(()) };
         let mut diagnose = || {
-            let gone = self.control.with_knowledge(|knowledge| {
-                let departures = oldest.peers.iter().map(|&peer| knowledge.departure(peer)).collect::<Option<Vec<_>>>();
+            let gone = self.control.with_replica(|replica| {
+                let departures = oldest.peers.iter().map(|&peer| replica.departure(peer)).collect::<Option<Vec<_>>>();
                 let left = departures.and_then(|mut departures| departures.pop()).map(|error| (error, LINGER));
-                knowledge.lost().map(|error| (error, SUSPICION)).or(left)
+                replica.lost().map(|error| (error, SUSPICION)).or(left)
             });
             if let Some((error, grace)) = gone {
                 noticed.take_if(|(since, _)| *since != oldest.since);

@@ -23,7 +23,7 @@ impl Drop for Guest {
         let dispatcher = &self.0.dispatcher;
         if Arc::strong_count(dispatcher) > 1 && !dispatcher.engine().is_inherited() {
             dispatcher.executor.queue.finish_within(crate::comm::DROP_GRACE);
-            dispatcher.engine().control.leave();
+            dispatcher.engine().leave();
         }
     }
 }
@@ -83,7 +83,7 @@ impl Host {
             1 => Engine::alone(&settings)?,
             _ => Engine::join(&UniqueId::from_bytes(id)?, self.world, &settings)?,
         };
-        let control = engine.control.clone();
+        let control = engine.share_control();
         let guest = Arc::new(Guest(Communicator::with_heritage(engine, Lineage::Joined, self.heritage.clone())?));
         let host = self.port.clone();
         control.on_failure(move |cause| host.fail(cause));

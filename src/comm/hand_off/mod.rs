@@ -75,12 +75,12 @@ impl Communicator {
             is_replacement: self.is_replacement(),
             choices: Choices::of(engine.settings()),
         };
-        Ok((rmp_serde::to_vec_named(&offer).map_err(Error::argument)?, Port::to_host(&engine.control)))
+        Ok((rmp_serde::to_vec_named(&offer).map_err(Error::argument)?, Port::to_host(&engine.share_control())))
     }
 
     /// Keeps a guest's communicator open for as long as this one is, and passes this one's failure on to it.
     pub fn adopt_guest(&self, guest: Port) {
         lock(&self.dispatcher.guests.0).push(guest.clone());
-        self.dispatcher.engine().control.on_failure(move |cause| guest.fail(cause));
+        self.dispatcher.engine().on_failure(move |cause| guest.fail(cause));
     }
 }

@@ -163,5 +163,5 @@ unsafe extern "C" fn has_failed(context: *const c_void) -> bool {
 
 unsafe extern "C" fn is_interrupted(context: *const c_void) -> bool {
     // SAFETY: the caller's promise.
-    unsafe { control_of(context) }.is_some_and(|control| control.settings.interrupted())
+    unsafe { control_of(context) }.is_some_and(|control| control.settings().interrupted())
 }

@@ -66,7 +66,7 @@ impl Communicator {
         let merged = self.all_reduce_bytes(&encode(value)?, |low, high| {
             let merged = self.decode(&low).and_then(|low| encode(&merge(low, self.decode(&high)?)));
             // The failure ends every later step, so no rank receives the empty result.
-            merged.map_err(|error| self.dispatcher.engine().control.fail(error)).unwrap_or_default()
+            merged.map_err(|error| self.dispatcher.engine().fail(error)).unwrap_or_default()
         })?;
         self.decode(&merged)
     }
@@ -93,7 +93,7 @@ impl Communicator {
         let engine = self.dispatcher.engine();
         engine.fail_on_panic(|| decode::from_bytes(bytes)).map_err(|cause| {
             let predicate = format_args!("received an object that is no {}: {cause}", type_name::<T>());
-            engine.control.fail(Error::of_rank(ErrorKind::Mismatch, self.rank(), predicate))
+            engine.fail(Error::of_rank(ErrorKind::Mismatch, self.rank(), predicate))
         })
     }
 

@@ -38,7 +38,7 @@ pub async fn flat<'a>(
         if sends_ahead(exchange, fold, buffers.send.len() > piece) {
             lend_ahead(exchange, call, |peer| for_peer(peer, buffers.send), offset, piece);
         } else {
-            world.peers().for_each(|peer| lend(exchange, peer, call, for_peer(peer, own), offset == 0));
+            world.peers().for_each(|peer| send_whole(exchange, peer, call, for_peer(peer, own), offset == 0));
         }
         let output = buffers.recv.part(offset, piece);
         fold_step(exchange, call, fold, own, output, offset == 0).await?;
@@ -110,7 +110,7 @@ fn hand_out<'a>(
 ) -> Span<'a> {
     for peer in exchange.world.peers() {
         let operand = fold.operand(exchange, peer, piece(peer));
-        lend(exchange, peer, call, operand, is_first);
+        send_whole(exchange, peer, call, operand, is_first);
     }
     fold.operand(exchange, exchange.world.rank, piece(exchange.world.rank))
 }
@@ -146,9 +146,9 @@ fn lend_ahead<'a>(
 
 /// In a call's first step even an empty message is sent, to show the call to the peer.
 #[inline]
-fn lend<'a>(exchange: &mut Exchange<'a>, peer: usize, call: Call, data: Span<'a>, is_first: bool) {
+fn send_whole<'a>(exchange: &mut Exchange<'a>, peer: usize, call: Call, data: Span<'a>, is_first: bool) {
     if is_first || !data.is_empty() {
-        exchange.lend(peer, call, data);
+        exchange.send_whole(peer, call, data);
     }
 }
 
@@ -165,13 +165,13 @@ async fn fold_step<'a>(
     let world = exchange.world;
     if is_first || !output.is_empty() {
         for peer in (0..world.ranks).filter(|&peer| peer != world.rank) {
-            exchange.borrow(peer, call, output.len());
+            exchange.receive_in_link(peer, call, output.len());
         }
     }
     exchange.complete().await?;
     if !output.is_empty() {
         exchange.wake_peers_before(output.len());
-        let operand = |rank| if rank == world.rank { own } else { exchange.loan_from(rank) };
+        let operand = |rank| if rank == world.rank { own } else { exchange.message_from(rank) };
         fold.run_on(exchange.scratch, output, world.ranks, &operand)?;
         fold.conclude(output, world.ranks);
     }

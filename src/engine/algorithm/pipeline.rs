@@ -131,7 +131,7 @@ impl<'a> Pipeline<'a, '_> {
                 if part.rank == self.task.world.rank {
                     room.copy_from(windows.data(stage.source, window, part.interval));
                 } else if operand.may_borrow && !room.is_empty() {
-                    exchange.start_borrow(part.rank, call, room);
+                    exchange.start_receive_in_link(part.rank, call, room);
                 } else if window == 0 || !room.is_empty() {
                     exchange.start_receive(part.rank, call, room, lag);
                 }
@@ -158,7 +158,7 @@ impl<'a> Pipeline<'a, '_> {
                 (Some(_), None) => held(operand.area),
                 _ if self.is_at_hand(stage, operand) => held(stage.source),
                 _ if operand.may_borrow => {
-                    exchange.borrowed(operand.parts[0].rank).unwrap_or_else(|| held(operand.area))
+                    exchange.message_left_in_link(operand.parts[0].rank).unwrap_or_else(|| held(operand.area))
                 }
                 _ => held(operand.area),
             };

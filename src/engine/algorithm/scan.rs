@@ -32,20 +32,20 @@ pub async fn scan<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>) -> Result<()
             let keeps_total = (world.rank | (2 * bit - 1)) + 1 < world.ranks;
             let is_higher = world.rank > partner;
             if !is_higher || keeps_total {
-                exchange.lend(partner, call, *total);
+                exchange.send_whole(partner, call, *total);
             }
             if is_higher || keeps_total {
-                exchange.borrow(partner, call, total.len());
+                exchange.receive_in_link(partner, call, total.len());
             }
             exchange.complete().await?;
             match (is_higher, has_prefix) {
-                (true, true) => fold.combine(prefix, exchange.loan_from(partner), *prefix)?,
-                (true, false) => prefix.copy_from(exchange.loan_from(partner)),
+                (true, true) => fold.combine(prefix, exchange.message_from(partner), *prefix)?,
+                (true, false) => prefix.copy_from(exchange.message_from(partner)),
                 (false, _) => {}
             }
             has_prefix |= is_higher;
             if keeps_total {
-                let theirs = exchange.loan_from(partner);
+                let theirs = exchange.message_from(partner);
                 let (left, right) = if is_higher { (theirs, *total) } else { (*total, theirs) };
                 fold.combine(total, left, right)?;
             }

@@ -15,7 +15,7 @@ use super::neighbours::{self, Neighbours, all_gather};
 use super::{broadcast, movement, pipeline};
 use crate::engine::endpoint::sharing::{Access, Exposure};
 use crate::engine::endpoint::{Endpoint, Exchange};
-use crate::memory::{Gate, GateName, Span};
+use crate::memory::{AccessLock, AccessLockName, Span};
 use crate::operation::{Call, Side, Task, World};
 use crate::os::random;
 use crate::{Result, Transport};
@@ -89,10 +89,10 @@ pub async fn try_run<'a>(
 }
 
 /// The ranks are threads of one process if all can find a gate that rank 0 makes.
-async fn meet_as_threads(exchange: &mut Exchange<'_>, call: Call) -> Result<Option<std::sync::Arc<Gate>>> {
-    let name: GateName = random()?;
-    let _own = (exchange.world.rank == 0).then(|| Gate::new(name));
-    let gate = Gate::find(all_gather(exchange, call, name).await?.get(0));
+async fn meet_as_threads(exchange: &mut Exchange<'_>, call: Call) -> Result<Option<std::sync::Arc<AccessLock>>> {
+    let name: AccessLockName = random()?;
+    let _own = (exchange.world.rank == 0).then(|| AccessLock::new(name));
+    let gate = AccessLock::find(all_gather(exchange, call, name).await?.get(0));
     // Asking for shared memory by name asks for what processes would get.
     let gate = gate.filter(|_| exchange.control.settings.transport != Transport::Shm);
     let found = all_gather(exchange, call, u8::from(gate.is_some())).await?;

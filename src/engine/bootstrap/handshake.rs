@@ -125,7 +125,7 @@ struct Claim<R> {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, packed)]
-struct Proven<R: Pod> {
+struct Proven<R> {
     claim: Claim<R>,
     proof: [u8; 32],
 }

@@ -130,10 +130,7 @@ impl<'a> Monitor<'a> {
                 match made {
                     Ok(made) => events.extend(self.take_up(state, peer, made)),
                     Err(cause) if os::is_out_of_descriptors(&cause) => {
-                        state
-                            .family
-                            .knowledge_mut(self.mesh.control.id)
-                            .fall_short(handshake::out_of_descriptors(cause));
+                        state.family.replica_mut(self.mesh.control.id).fall_short(handshake::out_of_descriptors(cause));
                     }
                     Err(cause) => tracing::debug!(peer, %cause, "could not accept a connection"),
                 }

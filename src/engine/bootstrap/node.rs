@@ -18,7 +18,7 @@ use super::reactor::{Conversation, Reactor, TaskId, advance_all};
 use crate::config::Settings;
 use crate::engine::wire::{self, Framed};
 use crate::os::{self, Birthplace, Doorbell, JoinHandle, Socket, lock};
-use crate::protocol::{CommunicatorId, Knowledge};
+use crate::protocol::{CommunicatorId, Replica};
 use crate::{Result, Transport};
 
 /// A caller that has not proved itself by then is dropped. A rank that was stopped calls again.
@@ -153,7 +153,7 @@ fn serve(reactor: &Reactor, inbox: &Inbox, listeners: Listeners) {
                 reactor.wake_at(listens_from);
             } else if let Err(error) = acceptor.admit(reactor, &mut service.callers, greet) {
                 for monitor in service.monitors.values() {
-                    monitor.mesh.control.update(|knowledge| knowledge.fall_short(error.clone()));
+                    monitor.mesh.control.update(|replica| replica.fall_short(error.clone()));
                 }
                 listens_from = os::now() + SHORTAGE_PAUSE;
                 reactor.wake_at(listens_from);
@@ -184,7 +184,7 @@ impl Service<'_> {
             let Some(Monitor { mesh, .. }) = self.monitors.get(task).filter(|monitor| is_closed(monitor)) else {
                 continue;
             };
-            let last_words = wire::encode(&mesh.control.with_knowledge(Knowledge::last_words));
+            let last_words = wire::encode(&mesh.control.with_replica(Replica::last_words));
             self.closed.truncate(REMEMBERED);
             self.closed.push_front((address_of(mesh), last_words));
             self.tasks.remove(&address_of(mesh));

@@ -41,16 +41,16 @@ impl PostOffice {
                 let greet = |state: &mut State| {
                     let Channel::Threads(links) = &state.handles.get(id)?.channel else { return None };
                     // The peer may have come here first, after both had opened it.
-                    if state.family.knowledge(*id).is_connected_to(world.rank) {
+                    if state.family.replica(*id).is_connected_to(world.rank) {
                         return None;
                     }
                     link(peer, links);
-                    state.family.knowledge_mut(*id).note_connected(world.rank);
-                    Some(state.family.knowledge(*id).last_words())
+                    state.family.replica_mut(*id).note_connected(world.rank);
+                    Some(state.family.replica(*id).last_words())
                 };
                 let Some(news) = theirs.change(failed, greet) else { continue };
                 own.change(failed, |state| {
-                    state.family.knowledge_mut(*id).note_connected(peer);
+                    state.family.replica_mut(*id).note_connected(peer);
                     hear(state, *id, peer, news);
                 });
             }
@@ -96,8 +96,8 @@ fn speak(directory: &Directory, speaker: &Relatives, failed: &mut Failed, speake
     };
     let take = |family: &mut Family| {
         let (id, messages) = family.take_unsent()?;
-        let knowledge = family.knowledge(id);
-        Some((id, knowledge.world.rank, knowledge.lineage.members.clone(), messages))
+        let replica = family.replica(id);
+        Some((id, replica.world.rank, replica.lineage.members.clone(), messages))
     };
     while let Some((id, from, members, messages)) = speaker.locally(take) {
         for hearer in members.iter().filter_map(|member| directory.get(member)) {

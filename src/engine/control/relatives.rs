@@ -10,7 +10,7 @@ use super::post::PostOffice;
 use crate::engine::transport::{LinkRequests, Nudge, Wakeup};
 use crate::engine::wire::{self, Framed};
 use crate::os::{Condvar, lock, wait_until};
-use crate::protocol::{CommunicatorId, ConnectionId, ControlMessage, Family, Knowledge};
+use crate::protocol::{CommunicatorId, ConnectionId, ControlMessage, Family, Replica};
 use crate::{Error, warning};
 
 pub type Watcher = Arc<dyn Fn(&Error) + Send + Sync>;
@@ -67,7 +67,7 @@ pub enum Channel {
 pub(super) struct Handle {
     pub channel: Channel,
     signals: Arc<Signals>,
-    /// [`Knowledge::revision`] as it was when the threads were last told.
+    /// [`Replica::revision`] as it was when the threads were last told.
     revision: u64,
 }
 
@@ -101,9 +101,9 @@ impl Relatives {
         self.post.as_deref()
     }
 
-    pub(super) fn add(&self, id: CommunicatorId, knowledge: Knowledge, signals: Arc<Signals>, channel: Channel) {
+    pub(super) fn add(&self, id: CommunicatorId, replica: Replica, signals: Arc<Signals>, channel: Channel) {
         let mut state = lock(&self.state);
-        state.family.add(id, knowledge);
+        state.family.add(id, replica);
         state.handles.insert(id, Handle { channel, signals, revision: 0 });
     }
 
@@ -184,9 +184,9 @@ impl State {
     /// Shows each change to the threads that it concerns.
     fn announce(&mut self, failed: &mut Failed) {
         while let Some(id) = self.family.take_changed() {
-            let knowledge = self.family.knowledge(id);
+            let replica = self.family.replica(id);
             let Some(handle) = self.handles.get_mut(&id) else { continue };
-            if std::mem::replace(&mut handle.revision, knowledge.revision()) == knowledge.revision() {
+            if std::mem::replace(&mut handle.revision, replica.revision()) == replica.revision() {
                 continue;
             }
             self.revision += 1;
@@ -194,15 +194,15 @@ impl State {
                 monitor();
             }
             let signals = &handle.signals;
-            if signals.alarms.load(Ordering::Relaxed) == knowledge.alarms() {
+            if signals.alarms.load(Ordering::Relaxed) == replica.alarms() {
                 continue;
             }
-            if let Some(failure) = knowledge.failure() {
+            if let Some(failure) = replica.failure() {
                 signals.latch.set(&failure.error, failure.spared, None);
                 failed.push(signals.clone());
             }
             // Release: whoever sees the count also sees all that a departed peer wrote to shared memory.
-            signals.alarms.store(knowledge.alarms(), Ordering::Release);
+            signals.alarms.store(replica.alarms(), Ordering::Release);
             signals.wakeup.wake();
         }
     }

@@ -10,12 +10,12 @@ use crate::config::Settings;
 use crate::engine::transport::Wakeup;
 use crate::operation::World;
 use crate::os::{Yielding, lock};
-use crate::protocol::{CommunicatorId, Knowledge, Lineage, Progress, Timers, UNNUMBERED, collectives};
+use crate::protocol::{CommunicatorId, Lineage, Progress, Replica, Timers, UNNUMBERED, collectives};
 use crate::{Error, ErrorKind, Result};
 
 pub struct Control {
-    pub world: World,
-    pub settings: Settings,
+    pub(in crate::engine) world: World,
+    pub(in crate::engine) settings: Settings,
     pub(in crate::engine) id: CommunicatorId,
     pub(in crate::engine) lineage: Lineage,
     pub(in crate::engine) timers: Timers,
@@ -42,10 +42,19 @@ impl Control {
         let progress = Arc::<Progress>::default();
         let signals = Arc::new(Signals::new(wakeup.clone()));
         let relays = matches!(channel, Channel::Sockets { .. });
-        let knowledge = Knowledge::new(world, lineage.clone(), timers, progress.clone(), relays);
-        relatives.add(id, knowledge, signals.clone(), channel);
+        let replica = Replica::new(world, lineage.clone(), timers, progress.clone(), relays);
+        relatives.add(id, replica, signals.clone(), channel);
         let yielding = Yielding::default();
         Arc::new(Self { world, settings, id, lineage, timers, wakeup, yielding, progress, relatives, signals })
+    }
+
+    #[inline]
+    pub fn world(&self) -> World {
+        self.world
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
     }
 
     /// Starts the next collective and returns its number. Only the thread that holds the endpoint calls this.
@@ -95,7 +104,7 @@ impl Control {
         self.lineage.members[rank]
     }
 
-    /// A copy of [`Knowledge::alarms`], so that a waiter can tell cheaply whether to look.
+    /// A copy of [`Replica::alarms`], so that a waiter can tell cheaply whether to look.
     #[inline]
     pub(in crate::engine) fn alarms(&self) -> u64 {
         // Acquire: whoever sees the count also sees all that a departed peer wrote to shared memory.
@@ -103,18 +112,18 @@ impl Control {
     }
 
     /// Reads what is known.
-    pub fn with_knowledge<T>(&self, read: impl FnOnce(&Knowledge) -> T) -> T {
-        self.relatives.locally(|family| read(family.knowledge(self.id)))
+    pub fn with_replica<T>(&self, read: impl FnOnce(&Replica) -> T) -> T {
+        self.relatives.locally(|family| read(family.replica(self.id)))
     }
 
     /// Changes what is known, and tells the peers.
-    pub(in crate::engine) fn update<T>(&self, change: impl FnOnce(&mut Knowledge) -> T) -> T {
-        self.relatives.update(|family| change(family.knowledge_mut(self.id)))
+    pub(in crate::engine) fn update<T>(&self, change: impl FnOnce(&mut Replica) -> T) -> T {
+        self.relatives.update(|family| change(family.replica_mut(self.id)))
     }
 
     /// Tells the peers that this rank is done.
     pub fn leave(&self) {
-        self.update(Knowledge::leave);
+        self.update(Replica::leave);
     }
 }
 
@@ -156,7 +165,7 @@ impl Control {
         self.relatives.update(|family| {
             latch.set(&error, 0, operation);
             // An earlier failure may have spared the call that ends here. Peers must learn that it cannot finish.
-            family.knowledge_mut(self.id).fail(&error);
+            family.replica_mut(self.id).fail(&error);
             if operation.is_some() {
                 family.note_failed_call(self.id);
             }
@@ -168,7 +177,7 @@ impl Control {
 
     /// Fails the communicator on every rank, but lets the collectives that this rank has finished finish elsewhere.
     pub fn fail_from_outside(&self, error: Error) {
-        self.update(|knowledge| knowledge.fail(&error));
+        self.update(|replica| replica.fail(&error));
     }
 
     /// What turned `operation` away before it began. If that is the failure, and it came between calls, this names it.

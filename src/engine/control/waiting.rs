@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::state::Control;
 use crate::config::Settings;
-use crate::protocol::{self, Deadline, Family, Inquiry, Knowledge, Probing, Stalled, Timers, UNNUMBERED, Wait};
+use crate::protocol::{self, Deadline, Family, Inquiry, Probing, Replica, Stalled, Timers, UNNUMBERED, Wait};
 use crate::{Error, Result, os};
 
 /// Shows a thread's wait to the ranks that ask where this one is. Dropping it ends that.
@@ -82,10 +82,10 @@ impl Control {
     }
 
     /// Waits for up to `limit` until `find` finds something in what is known.
-    pub fn await_knowledge<T>(&self, limit: Duration, find: impl Fn(&Knowledge) -> Option<T>) -> Option<T> {
+    pub fn await_replica<T>(&self, limit: Duration, find: impl Fn(&Replica) -> Option<T>) -> Option<T> {
         let mut deadline = Deadline::after(os::now(), limit);
         let poll = |now, family: &mut Family| {
-            let found = find(family.knowledge(self.id));
+            let found = find(family.replica(self.id));
             Ok((found.is_some() || deadline.has_passed(now)).then_some(found))
         };
         self.await_machine(Settings::INTERRUPT_PERIOD, poll, || Ok(())).ok()?

@@ -96,9 +96,9 @@ impl<'a> Exchange<'a> {
         self.push_send(peer, call, data, self.piece_of(peer, call, data.len()));
     }
 
-    /// Lists a send of at most one piece, as a single message that the peer can [`borrow`](Self::borrow).
+    /// Lists a send of at most one piece, as a single message that the peer can [`receive_in_link`](Self::receive_in_link).
     #[inline]
-    pub fn lend(&mut self, peer: usize, call: Call, data: Span<'a>) {
+    pub fn send_whole(&mut self, peer: usize, call: Call, data: Span<'a>) {
         self.push_send(peer, call, data, self.piece(peer));
     }
 
@@ -146,9 +146,9 @@ impl<'a> Exchange<'a> {
         self.incoming.push(Incoming { peer, call, rest: into, piece, landing, slack: 0, done: false });
     }
 
-    /// Lists a receive of the `len` bytes that the peer [lends](Self::lend).
+    /// Lists a receive of the `len` bytes that the peer [lends](Self::send_whole).
     #[inline]
-    pub fn borrow(&mut self, peer: usize, call: Call, len: usize) {
+    pub fn receive_in_link(&mut self, peer: usize, call: Call, len: usize) {
         let landing = Landing::Loan;
         self.incoming.push(Incoming { peer, call, rest: SpanMut::EMPTY, piece: len, landing, slack: 0, done: false });
     }
@@ -171,8 +171,8 @@ impl<'a> Exchange<'a> {
     }
 
     /// The same for a step's last receive from `peer`, which is left in the link if it can be. See
-    /// [`borrowed`](Self::borrowed).
-    pub fn start_borrow(&mut self, peer: usize, call: Call, into: SpanMut<'a>) {
+    /// [`message_left_in_link`](Self::message_left_in_link).
+    pub fn start_receive_in_link(&mut self, peer: usize, call: Call, into: SpanMut<'a>) {
         // A link that is not in shared memory would only copy it to a buffer of its own.
         let may_lend = into.len() <= self.piece(peer) && self.peers.trades_with(peer);
         let landing = if may_lend { Landing::LoanOrCopy } else { Landing::Copy };
@@ -186,12 +186,12 @@ impl<'a> Exchange<'a> {
         queue_last(&mut self.incoming, |receive| receive.peer == peer);
     }
 
-    /// The [loan](Self::loan_from) from `peer`, if this step has one.
-    pub fn borrowed(&self, peer: usize) -> Option<Span<'_>> {
+    /// The [loan](Self::message_from) from `peer`, if this step has one.
+    pub fn message_left_in_link(&self, peer: usize) -> Option<Span<'_>> {
         self.incoming
             .iter()
             .any(|each| each.peer == peer && each.landing == Landing::Loan)
-            .then(|| self.loan_from(peer))
+            .then(|| self.message_from(peer))
     }
 
     /// Whether any transfer is listed.
@@ -201,8 +201,8 @@ impl<'a> Exchange<'a> {
 
     /// What was borrowed from `peer`, once the step is [complete](Self::complete).
     #[inline]
-    pub fn loan_from(&self, peer: usize) -> Span<'_> {
-        *self.peers.links[peer].lent()
+    pub fn message_from(&self, peer: usize) -> Span<'_> {
+        *self.peers.links[peer].peeked()
     }
 
     /// Ends a step: returns the loans, wakes whom it must, and keeps only the transfers that go on.
@@ -366,7 +366,7 @@ impl<'a> Exchange<'a> {
             Some(Note::Sent { last, count }) if !self.pipes.has_received(peer, count) => {
                 notes.overtaken = Some((peer, last));
             }
-            Some(note) => notes.hear(peer, note, *links[peer].lent(), self.number),
+            Some(note) => notes.hear(peer, note, *links[peer].peeked(), self.number),
         }
         links[peer].release();
         Ok(())

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::memory::{Attachment, Gate, Pass, PeerSegment, Segment, Span, SpanMut};
+use crate::memory::{AccessGuard, AccessLock, Attachment, PeerSegment, Segment, Span, SpanMut};
 use crate::operation::Side;
 use crate::os::lock;
 use crate::{Error, ErrorKind, Result};
@@ -16,7 +16,7 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Default)]
 pub struct Sharing {
     /// Once the ranks have found out: their gate, if they are all threads of this process.
-    pub threads: OnceLock<Option<Arc<Gate>>>,
+    pub threads: OnceLock<Option<Arc<AccessLock>>>,
     /// How many windows have been registered. All ranks count alike, so it also numbers them.
     registered: AtomicU64,
     windows: Mutex<Vec<Arc<Window>>>,
@@ -137,7 +137,7 @@ impl Drop for Registration {
 /// [revokes](Self::revoke) them.
 pub struct Exposure<'a> {
     sharing: &'a Sharing,
-    gate: Option<&'a Gate>,
+    gate: Option<&'a AccessLock>,
     spans: [Span<'a>; 2],
     recv: SpanMut<'a>,
     windows: [Option<Arc<Window>>; 2],
@@ -157,7 +157,7 @@ impl Exposure<'_> {
     /// Opens the way to the peers' buffers. Among threads, it fails once any has revoked its own.
     #[inline]
     pub fn enter(&self) -> Result<Access<'_>> {
-        Ok(Access { pass: self.gate.map(Gate::enter).transpose()?, windows: &self.windows })
+        Ok(Access { pass: self.gate.map(AccessLock::enter).transpose()?, windows: &self.windows })
     }
 
     /// Fails if another communicator's failure has detached these buffers during the call.
@@ -180,7 +180,7 @@ impl Exposure<'_> {
 
 /// While it lasts, the peers' buffers stay mapped.
 pub struct Access<'a> {
-    pass: Option<Pass<'a>>,
+    pass: Option<AccessGuard<'a>>,
     windows: &'a [Option<Arc<Window>>; 2],
 }
 

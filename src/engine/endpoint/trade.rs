@@ -41,7 +41,7 @@ impl Endpoint {
             self.obtain(peer, call, data.part(offset, piece), has_sent, || ())?;
             let (next, link) = (data.part(offset + piece, piece), self.slots_of(peer));
             has_sent = link.can_send_back(next.len());
-            let theirs = link.lent();
+            let theirs = link.peeked();
             if has_sent {
                 for start in (0..theirs.len()).step_by(stride) {
                     take(offset + start, *theirs.part(start, stride))?;
@@ -76,7 +76,7 @@ impl Endpoint {
     ) -> Result<()> {
         let prepared = self.obtain(peer, call, data, false, prepare)?;
         let link = self.slots_of(peer);
-        take(prepared, *link.lent())?;
+        take(prepared, *link.peeked())?;
         link.release();
         self.peers.owes_wakes = true;
         Ok(())
@@ -128,9 +128,9 @@ impl Endpoint {
     fn obtain_slowly(&mut self, peer: usize, call: &Call, data: Span, has_sent: bool) -> Result<()> {
         let mut exchange = Exchange::new(self);
         if !has_sent {
-            exchange.lend(peer, *call, data);
+            exchange.send_whole(peer, *call, data);
         }
-        exchange.borrow(peer, *call, data.len());
+        exchange.receive_in_link(peer, *call, data.len());
         block_on(exchange.complete())?;
         // Our message may have left only just now, for a peer that is asleep.
         exchange.wake_peers();

@@ -118,7 +118,7 @@ pub async fn transfer<'a>(
         let peer = tasks[0].root;
         // A short send would fit in the pipe, and be lost without a word.
         if is_send(tasks[0]) && control.alarms() != 0 {
-            control.with_knowledge(|knowledge| knowledge.departure(peer)).map_or(Ok(()), Err)?;
+            control.with_replica(|replica| replica.departure(peer)).map_or(Ok(()), Err)?;
         }
         if pipes.requests.pipe(peer).is_none() {
             pipes.requests.request(peer, Lane::Transfers);

@@ -142,11 +142,11 @@ impl Link {
 
     /// The data of the message that [`peek`](Self::peek) found, unless that went to its landing.
     #[inline(always)]
-    pub fn lent(&self) -> SpanMut<'_> {
+    pub fn peeked(&self) -> SpanMut<'_> {
         match self {
             Self::None | Self::Pending(_) => SpanMut::EMPTY,
-            Self::Shm(link) => link.lent(),
-            Self::Tcp(link) => link.lent(),
+            Self::Shm(link) => link.peeked(),
+            Self::Tcp(link) => link.peeked(),
         }
     }
 

@@ -176,30 +176,30 @@ impl ShmLink {
             None => arrival.body.addr() + offset_of!(Body, inline) - self.region.span().address(),
         };
         self.lent_data = (offset, arrival.len.min(self.piece));
-        if self.lent().len() != arrival.len {
+        if self.peeked().len() != arrival.len {
             return Err(Fault::Oversized(arrival.len));
         }
         // SAFETY: the body is ours until it is popped.
         let call = unsafe { (*arrival.body).call };
         self.end.heed(arrival);
-        Ok(Message { call, data: *self.lent() })
+        Ok(Message { call, data: *self.peeked() })
     }
 
     #[inline(always)]
-    pub fn lent(&self) -> SpanMut<'_> {
+    pub fn peeked(&self) -> SpanMut<'_> {
         self.region.span().part(self.lent_data.0, self.lent_data.1)
     }
 
     #[inline(always)]
     pub fn release(&mut self) {
         if self.lent.is_some_and(|slot| !self.end.may_keep(slot)) {
-            cold::hand_back(self.lent());
+            cold::hand_back(self.peeked());
         }
         self.lent_data.1 = 0;
         self.end.pop(self.lent.take());
     }
 
-    /// Whether `len` bytes can be written over the [lent](Self::lent) message and [sent back](Self::send_back).
+    /// Whether `len` bytes can be written over the [lent](Self::peeked) message and [sent back](Self::send_back).
     #[inline(always)]
     pub fn can_send_back(&mut self, len: usize) -> bool {
         len > INLINE && self.lent.is_some_and(|slot| self.end.may_keep(slot)) && self.end.has_room()

@@ -122,7 +122,7 @@ impl TcpLink {
         }
     }
 
-    pub fn lent(&self) -> SpanMut<'_> {
+    pub fn peeked(&self) -> SpanMut<'_> {
         let holder = if self.unexpected { &self.aside } else { &self.buffer };
         holder.take(self.read.saturating_sub(HEADER))
     }

@@ -42,8 +42,8 @@ impl Loans {
 
     /// Copies what the peer has lent into the buffer of `recv`, wherever that is. Their calls have been compared.
     pub fn borrow(&self, recv: &Task<'_>, engine: &Engine) -> Result<()> {
-        let patience = |waited| await_stream(&engine.control, waited);
-        let withdrawn = || engine.check().and(Err(engine.control.aborted("a peer gave up its send")));
+        let patience = |waited| await_stream(engine, waited);
+        let withdrawn = || engine.check().and(Err(engine.aborted("a peer gave up its send")));
         let pair = (recv.root, recv.world.rank);
         let (address, ready) = match lock(&self.0).get(&pair) {
             Some(State::Offered { address, ready }) => (*address, ready.clone()),
@@ -72,7 +72,7 @@ impl Loans {
         // SAFETY: host memory is waited for below.
         unsafe { cuda::copy_with_host(recv.recv, lent, stream) }?;
         copied.record(stream)?;
-        let outcome = if is_native { Ok(()) } else { copied.wait(&|waited| await_host_copy(&engine.control, waited)) };
+        let outcome = if is_native { Ok(()) } else { copied.wait(&|waited| await_host_copy(engine, waited)) };
         *state = State::Returned(copied);
         outcome
     }

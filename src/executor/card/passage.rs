@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::scratch::Scratch;
 use crate::Result;
 use crate::cuda::{self, Context, Job, SideUse};
-use crate::engine::{Caller, Control, Engine};
+use crate::engine::{Caller, Engine};
 use crate::executor::chunks;
 use crate::executor::stream_wait::{await_host_copy, await_stream};
 use crate::memory::{Span, SpanMut, Stream};
@@ -118,14 +118,14 @@ impl<'a> Passage<'a> {
     pub async fn run(&self, engine: &Engine, caller: Caller<'_>) -> Result<()> {
         let Self { task, scratch, .. } = self;
         if !self.is_native && task.on_device() {
-            cuda::finish(task.stream, task.device_buffer(), &|waited| await_stream(&engine.control, waited))?;
+            cuda::finish(task.stream, task.device_buffer(), &|waited| await_stream(engine, waited))?;
         }
         let stream = if self.is_native { task.stream } else { Stream::PER_THREAD };
         // The context is entered for each step, since the thread may drive other ranks in between.
-        let complete = |work: &dyn Fn() -> Result<()>, may_wait: fn(&Control, Duration) -> Result<()>| {
+        let complete = |work: &dyn Fn() -> Result<()>, may_wait: fn(&Engine, Duration) -> Result<()>| {
             let _entered = scratch.context().enter()?;
             work().and(scratch.last_use().record(stream))?;
-            scratch.last_use().wait(&|waited| may_wait(&engine.control, waited))
+            scratch.last_use().wait(&|waited| may_wait(engine, waited))
         };
         let _turn = engine.await_turn(scratch.turn())?;
         // Those calls' last kernels may still be running, on other streams.

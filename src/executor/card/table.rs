@@ -95,7 +95,7 @@ impl Table {
         // The offers of the next call cannot be all there before this rank has made it.
         let receipt = state.leave(task);
         drop(state);
-        receipt.unwrap_or_else(|| engine.check().and(Err(engine.control.aborted("a peer gave up the call"))))
+        receipt.unwrap_or_else(|| engine.check().and(Err(engine.aborted("a peer gave up the call"))))
     }
 }
 

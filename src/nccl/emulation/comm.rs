@@ -104,7 +104,8 @@ impl Comm {
         let joined = Joined { device, executor, reason: CString::new(reason).unwrap_or_default() };
         let _stopping = lock(&self.stopping);
         if self.has(End::Aborted) {
-            return Err(joined.executor.engine.control.abort(ABORTED).into());
+            let engine = &joined.executor.engine;
+            return Err(engine.fail(engine.aborted(ABORTED)).into());
         }
         self.joined.get_or_init(|| joined);
         Ok(())
@@ -240,9 +241,9 @@ impl Comm {
 
     /// Who holds up the present call, after a wait of `timeout` for it. A stop that follows is put down to that rank.
     pub fn late_rank(&self, timeout: Duration) -> Option<Error> {
-        let control = &self.joined()?.control;
-        let headway = control.headway();
-        let error = control.late_rank(timeout)?;
+        let engine = self.joined()?;
+        let headway = engine.headway();
+        let error = engine.late_rank(timeout)?;
         *lock(&self.lateness) = Some(Lateness { error: error.clone(), headway });
         Some(error)
     }
@@ -276,10 +277,10 @@ impl Comm {
         let stopping = lock(&self.stopping);
         if let Some(engine) = self.joined() {
             match lock(&self.lateness).take() {
-                Some(late) if late.headway == engine.control.headway() && !engine.is_inherited() => {
-                    engine.control.fail(late.error);
+                Some(late) if late.headway == engine.headway() && !engine.is_inherited() => {
+                    engine.fail(late.error);
                 }
-                _ if self.has(End::Aborted) && self.has_finished_on_nccl() => engine.control.leave_at_once(reason),
+                _ if self.has(End::Aborted) && self.has_finished_on_nccl() => engine.leave_at_once(reason),
                 _ => engine.abort(reason),
             }
         }

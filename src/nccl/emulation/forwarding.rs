@@ -13,7 +13,7 @@ use crate::memory::Stream;
 use crate::nccl::abi::{CallConfig, OpCode, RawComm, RawStream, RedOp, Residence, ResultCode};
 use crate::nccl::config::Tuning;
 use crate::nccl::stub::Status;
-use crate::operation::{Call, Reduction, Shadow, Task};
+use crate::operation::{Call, DataFreeCall, Reduction, Task};
 use crate::{DataType, Result};
 
 /// How long a call on a non-blocking communicator waits for NCCL to put its work on the stream. Only a first call,
@@ -52,7 +52,7 @@ impl Transfers {
         let mut taken = Self::new(self.comm.clone());
         taken.unpaired = std::mem::take(&mut self.unpaired);
         for (task, first) in self.tasks.iter_mut().zip(&mut self.preparations).filter(|(_, first)| first.is_on_nccl) {
-            let shadow = Shadow::of(task).task();
+            let shadow = DataFreeCall::of(task).task();
             taken.tasks.push(std::mem::replace(task, shadow));
             taken.preparations.push(std::mem::take(first));
         }

@@ -41,7 +41,7 @@ impl Preparation {
 
     fn follow_stream(&self, engine: &Engine, task: &mut Task<'_>) -> Result<()> {
         let stream = task.stream;
-        let finish = |buffer| cuda::finish(stream, buffer, &|waited| await_stream(&engine.control, waited));
+        let finish = |buffer| cuda::finish(stream, buffer, &|waited| await_stream(engine, waited));
         self.pinned.map_or(Ok(()), finish)?;
         let Some(factor) = self.factor else { return Ok(()) };
         if Locator::new().place(factor.address()) != Place::Host {
@@ -190,7 +190,7 @@ pub(super) fn run(mut batch: Vec<Transfers>) -> Outcome {
         let executor = comm.executor()?;
         for (first, task) in preparations.iter().zip(&mut *tasks) {
             // The peers are waiting for this call, so they must be told.
-            first.follow_stream(&executor.engine, task).map_err(|error| executor.engine.control.fail(error))?;
+            first.follow_stream(&executor.engine, task).map_err(|error| executor.engine.fail(error))?;
         }
         groups.push((executor, &tasks[..]));
         Ok(())

@@ -12,7 +12,7 @@ use std::{fmt, mem};
 use super::entry::{Entries, Status};
 use super::group;
 use crate::cuda::{poll_until, within};
-use crate::memory::Patience;
+use crate::memory::WaitCheck;
 use crate::nccl::abi::{RawComm, ResultCode};
 use crate::nccl::emulation;
 use crate::os::{self, Birthplace, thread_token};
@@ -176,7 +176,7 @@ impl Gate {
     }
 
     #[cold]
-    fn await_admission(&self, patience: Patience<'_>) -> Result<Option<Admission<'_>>> {
+    fn await_admission(&self, patience: WaitCheck<'_>) -> Result<Option<Admission<'_>>> {
         let mut admission = None;
         poll_until(patience, || {
             admission = self.try_admit();

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::handle::Gate;
 use super::{CommHandle, NcclStub, RawStream, Status, group};
 use crate::cuda::{self, poll_until};
-use crate::memory::{Patience, Stream};
+use crate::memory::{Stream, WaitCheck};
 use crate::{Error, ErrorKind, Result};
 
 impl NcclStub {
@@ -22,7 +22,7 @@ impl NcclStub {
     }
 
     /// Like [`busy_wait`](Self::busy_wait), for as long as `patience` lasts.
-    pub(crate) fn busy_wait_with(&self, comm: &CommHandle, patience: Patience<'_>) -> Result<()> {
+    pub(crate) fn busy_wait_with(&self, comm: &CommHandle, patience: WaitCheck<'_>) -> Result<()> {
         let state = self.own(comm)?;
         poll_until(patience, || Ok(state.poll()? == Status::Success))
     }

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use crate::protocol::deadline::Deadline;
 use crate::protocol::family::{CommunicatorId, Family};
-use crate::protocol::knowledge::Knowledge;
 use crate::protocol::rank_set::RankSet;
+use crate::protocol::replica::Replica;
 use crate::protocol::timers::Timers;
 use crate::{Error, ErrorKind, Result};
 
@@ -22,18 +22,18 @@ impl Connecting {
 
     /// The neighbours that are not connected yet. Errors count in the new communicator's ranks.
     pub fn poll(&mut self, now: Instant, family: &Family) -> Result<RankSet> {
-        let knowledge = family.knowledge(self.id);
-        let missing = knowledge.unconnected();
-        if let Some(shortage) = knowledge.shortage() {
+        let replica = family.replica(self.id);
+        let missing = replica.unconnected();
+        if let Some(shortage) = replica.shortage() {
             return Err(shortage.clone());
         }
         if missing.is_empty() {
             return Ok(missing);
         }
-        if let Some(failure) = knowledge.failure() {
+        if let Some(failure) = replica.failure() {
             return Err(failure.error.clone());
         }
-        if let Some(error) = missing.iter().find_map(|peer| refusal(knowledge, peer))
+        if let Some(error) = missing.iter().find_map(|peer| refusal(replica, peer))
             && self.refused.get_or_insert(Deadline::after(now, Timers::REFUSAL_EXPLANATION)).has_passed(now)
         {
             return Err(error);
@@ -43,9 +43,9 @@ impl Connecting {
 }
 
 /// Why `peer` will never connect, if it has gone.
-fn refusal(knowledge: &Knowledge, peer: usize) -> Option<Error> {
-    let departure = knowledge.departure(peer)?;
-    Some(knowledge.cuts().find(|(path, _)| path.to == peer).map_or(departure, |(_, error)| error))
+fn refusal(replica: &Replica, peer: usize) -> Option<Error> {
+    let departure = replica.departure(peer)?;
+    Some(replica.cuts().find(|(path, _)| path.to == peer).map_or(departure, |(_, error)| error))
 }
 
 /// Connects the ranks of a join, which has no parent to ask at its deadline.
@@ -65,7 +65,7 @@ impl Joining {
         if !self.deadline.has_passed(now) {
             return Ok(false);
         }
-        let rank = family.knowledge(self.connecting.id).world.rank;
+        let rank = family.replica(self.connecting.id).world.rank;
         let timeout = self.deadline.limit();
         let predicate = format_args!(
             "did not connect to rank {rank}: it is stopped or cannot be reached (timed out after {timeout:?})"

@@ -7,9 +7,9 @@ use super::{Forming, Step, Tag};
 use crate::protocol::deadline::Deadline;
 use crate::protocol::family::{CommunicatorId, Family};
 use crate::protocol::inquiry::{Inquiry, Stalled};
-use crate::protocol::knowledge::Knowledge;
 use crate::protocol::message::{ControlMessage, SubgroupCalls};
 use crate::protocol::rank_set::RankSet;
+use crate::protocol::replica::Replica;
 use crate::{Error, ErrorKind, Result};
 
 pub struct Listed {
@@ -41,7 +41,7 @@ enum Stage {
 impl Listed {
     /// For ranks that have just agreed on `members` in the parent's split with this `number`.
     pub fn split(now: Instant, family: &Family, parent: CommunicatorId, members: Vec<usize>, number: u64) -> Self {
-        let inquiry = Inquiry::new(now, parent, &family.knowledge(parent).timers);
+        let inquiry = Inquiry::new(now, parent, &family.replica(parent).timers);
         Self { parent, members, is_strict: true, stage: Stage::Agreed(Tag::Split(number)), inquiry, awaited: None }
     }
 
@@ -54,15 +54,15 @@ impl Listed {
         number: u64,
         is_strict: bool,
     ) -> Self {
-        let knowledge = family.knowledge_mut(parent);
-        let calls = SubgroupCalls { number, callers: RankSet::of(knowledge.world.rank) };
-        knowledge.publish(ControlMessage::Subgroup { members: members.clone(), calls });
+        let replica = family.replica_mut(parent);
+        let calls = SubgroupCalls { number, callers: RankSet::of(replica.world.rank) };
+        replica.publish(ControlMessage::Subgroup { members: members.clone(), calls });
         Self { is_strict, stage: Stage::Gathering { number }, ..Self::split(now, family, parent, members, 0) }
     }
 
     /// Takes an `error` of the child's, after which polling ends in the error that the parent should have.
     pub fn child_failed(&mut self, now: Instant, family: &Family, error: Error) {
-        let parent = family.knowledge(self.parent);
+        let parent = family.replica(self.parent);
         let is_own = error.rank().is_none_or(|rank| self.members.get(rank) == Some(&parent.world.rank));
         let needs_no_explanation = is_own || error.kind() == ErrorKind::Timeout;
         let patience = if needs_no_explanation { Default::default() } else { parent.timers.answer };
@@ -70,7 +70,7 @@ impl Listed {
     }
 
     /// What the parent knows that ends the forming.
-    fn trouble(&self, parent: &Knowledge) -> Option<Error> {
+    fn trouble(&self, parent: &Replica) -> Option<Error> {
         if let (Some(failure), true) = (parent.failure(), self.is_strict) {
             return Some(failure.error.clone());
         }
@@ -79,7 +79,7 @@ impl Listed {
     }
 
     /// The members that have not listed themselves for the use with this `number`.
-    fn absent(&self, parent: &Knowledge, number: u64) -> RankSet {
+    fn absent(&self, parent: &Replica, number: u64) -> RankSet {
         let calls = parent.subgroups()[&self.members];
         let listed: RankSet = self.members.iter().copied().collect();
         // A member can go on to the next use only once all have made this one.
@@ -87,7 +87,7 @@ impl Listed {
     }
 
     /// A member that waits for this rank in a call with another list will never make this one.
-    fn mismatch(&self, parent: &Knowledge, absent: RankSet) -> Option<Error> {
+    fn mismatch(&self, parent: &Replica, absent: RankSet) -> Option<Error> {
         let rank = parent.world.rank;
         let mut unanswered =
             parent.subgroups().iter().filter(|(list, calls)| list.contains(&rank) && !calls.callers.contains(rank));
@@ -99,9 +99,9 @@ impl Listed {
     fn wait_for(&mut self, now: Instant, family: &mut Family, ranks: RankSet) -> Result<Step> {
         let call = Stalled::on_ranks(ranks);
         self.awaited = call.first_awaited;
-        self.trouble(family.knowledge(self.parent)).map_or(Ok(()), Err)?;
+        self.trouble(family.replica(self.parent)).map_or(Ok(()), Err)?;
         if self.is_strict {
-            self.inquiry.check_absences(now, family.knowledge(self.parent), &call)?;
+            self.inquiry.check_absences(now, family.replica(self.parent), &call)?;
         }
         self.inquiry.check_deadline(now, family, &call).map(|_| Step::Wait)
     }
@@ -109,7 +109,7 @@ impl Listed {
 
 impl Forming for Listed {
     fn poll(&mut self, now: Instant, family: &mut Family) -> Result<Step> {
-        let parent = family.knowledge(self.parent);
+        let parent = family.replica(self.parent);
         match &mut self.stage {
             &mut Stage::Gathering { number } => {
                 let absent = self.absent(parent, number);

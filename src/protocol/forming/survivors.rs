@@ -10,9 +10,9 @@ use crate::protocol::ballot::Stage;
 use crate::protocol::census::{Probed, Probing, Rounds};
 use crate::protocol::deadline::Deadline;
 use crate::protocol::family::{CommunicatorId, Family};
-use crate::protocol::knowledge::{Knowledge, collectives};
 use crate::protocol::message::PathFault;
 use crate::protocol::rank_set::RankSet;
+use crate::protocol::replica::{Replica, collectives};
 use crate::{Error, ErrorKind, Result};
 
 /// How many survivors may go on.
@@ -53,17 +53,17 @@ impl Survivors {
         proposal: Option<CommunicatorId>,
     ) -> Self {
         let overdue = family.overdue_member(old);
-        let knowledge = family.knowledge_mut(old);
-        let cause = cause_of_shrink(knowledge, overdue);
-        knowledge.fail(&cause);
-        let failure = knowledge.failure().map_or(&cause, |failure| &failure.error);
+        let replica = family.replica_mut(old);
+        let cause = cause_of_shrink(replica, overdue);
+        replica.fail(&cause);
+        let failure = replica.failure().map_or(&cause, |failure| &failure.error);
         let named = if failure.kind() == ErrorKind::Timeout { failure.rank() } else { None };
-        knowledge.change_ballot(|membership| {
+        replica.change_ballot(|membership| {
             membership.exclude(named.into_iter().chain(overdue).collect());
             membership.call();
         });
-        let probing = Probing::new(now, knowledge.timers.timeout);
-        let list = knowledge.excluded();
+        let probing = Probing::new(now, replica.timers.timeout);
+        let list = replica.excluded();
         family.be_absent_from_children(old);
         Self {
             old,
@@ -79,21 +79,21 @@ impl Survivors {
     }
 
     /// Says whether the current list may go on, and fails once it is clear that it may not.
-    fn has_quorum(&mut self, now: Instant, knowledge: &Knowledge) -> Result<bool> {
-        let members = knowledge.membership.members();
+    fn has_quorum(&mut self, now: Instant, replica: &Replica) -> Result<bool> {
+        let members = replica.membership.members();
         let left = members.len();
-        let ranks = knowledge.world.ranks;
-        let lost = (RankSet::below(ranks) - members).first().unwrap_or(knowledge.world.rank);
+        let ranks = replica.world.ranks;
+        let lost = (RankSet::below(ranks) - members).first().unwrap_or(replica.world.rank);
         let message = match self.quorum {
             Quorum::AtLeast(least) if left >= least => return Ok(true),
             Quorum::AtLeast(least) => format!("only {left} of {ranks} ranks are left, and min_survivors is {least}"),
-            Quorum::Majority if knowledge.membership.has_majority(knowledge.ended()) => return Ok(true),
+            Quorum::Majority if replica.membership.has_majority(replica.ended()) => return Ok(true),
             Quorum::Majority => {
-                let patience = Deadline::after(now, knowledge.timers.exclusion);
+                let patience = Deadline::after(now, replica.timers.exclusion);
                 if !self.outnumbered.get_or_insert(patience).has_passed(now) {
                     return Ok(false);
                 }
-                let contenders = knowledge.membership.contenders(knowledge.ended());
+                let contenders = replica.membership.contenders(replica.ended());
                 let silent = (contenders - members).first().unwrap_or(lost);
                 let message = format!(
                     "only {left} of the {} ranks that may still be alive are left, which is no majority: rank {silent} \
@@ -109,7 +109,7 @@ impl Survivors {
     /// Votes if the current list is connected, and otherwise returns the members that this rank is not connected to.
     fn connect(&mut self, family: &mut Family, id: CommunicatorId, members: &[usize]) -> Result<RankSet> {
         family.retry_unreached(id);
-        let new = family.knowledge(id);
+        let new = family.replica(id);
         if let Some(shortage) = new.shortage() {
             return Err(renumbered(shortage.clone(), members));
         }
@@ -122,23 +122,23 @@ impl Survivors {
         // Ranks that become neighbours may find only now that they cannot reach each other.
         let own_cuts = new.cuts().filter(|(path, _)| path.by == new.world.rank);
         for peer in Vec::from_iter(own_cuts.map(|(path, _)| members[path.to])) {
-            report_unreachable(family.knowledge_mut(self.old), peer);
+            report_unreachable(family.replica_mut(self.old), peer);
         }
         Ok(missing)
     }
 
     fn vote(&mut self, family: &mut Family, id: CommunicatorId) {
         self.voted.insert(self.list, id);
-        family.knowledge_mut(self.old).change_ballot(|membership| membership.vote());
+        family.replica_mut(self.old).change_ballot(|membership| membership.vote());
     }
 
     /// At the deadline: leaves out the members that hold the ballot up, or else one end of each `missing` connection.
     fn leave_out_stragglers(&self, family: &mut Family, rounds: Rounds, missing: RankSet) {
-        let knowledge = family.knowledge(self.old);
-        let whereabouts = |rank: usize| family.census.whereabouts(knowledge.lineage.members[rank]);
-        let peers = knowledge.membership.members() - RankSet::of(knowledge.world.rank);
+        let replica = family.replica(self.old);
+        let whereabouts = |rank: usize| family.census.whereabouts(replica.lineage.members[rank]);
+        let peers = replica.membership.members() - RankSet::of(replica.world.rank);
         let silent_since = |round| peers.iter().filter(|&rank| whereabouts(rank).round < round).collect::<RankSet>();
-        let late = match knowledge.membership.stage() {
+        let late = match replica.membership.stage() {
             // A rank that waits for another in a related communicator will come when that wait has ended.
             Stage::Gathering { absent } if !self.has_expired => {
                 let is_held_up = |rank| whereabouts(rank).round >= rounds.half_way && whereabouts(rank).wait.is_some();
@@ -149,20 +149,20 @@ impl Survivors {
             _ if !silent_since(rounds.half_way).is_empty() => silent_since(rounds.half_way),
             _ => silent_since(rounds.last),
         };
-        let knowledge = family.knowledge_mut(self.old);
-        knowledge.exclude(late);
+        let replica = family.replica_mut(self.old);
+        replica.exclude(late);
         if late.is_empty() {
-            missing.iter().for_each(|peer| report_unreachable(knowledge, peer));
+            missing.iter().for_each(|peer| report_unreachable(replica, peer));
         }
     }
 
     fn check_deadline(&mut self, now: Instant, family: &mut Family, missing: RankSet) -> Result<()> {
         let Probed::Answered(rounds) = self.probing.poll(now, family, self.old) else { return Ok(()) };
         self.leave_out_stragglers(family, rounds, missing);
-        let knowledge = family.knowledge(self.old);
-        if self.has_expired && knowledge.excluded() == self.list {
-            let predicate = format_args!("found no agreement (timed out after {:?})", knowledge.timers.timeout);
-            return Err(Error::of_rank(ErrorKind::Timeout, knowledge.world.rank, predicate));
+        let replica = family.replica(self.old);
+        if self.has_expired && replica.excluded() == self.list {
+            let predicate = format_args!("found no agreement (timed out after {:?})", replica.timers.timeout);
+            return Err(Error::of_rank(ErrorKind::Timeout, replica.world.rank, predicate));
         }
         self.has_expired = true;
         self.probing.restart(now);
@@ -172,18 +172,18 @@ impl Survivors {
 
 impl Forming for Survivors {
     fn poll(&mut self, now: Instant, family: &mut Family) -> Result<Step> {
-        let knowledge = family.knowledge(self.old);
-        let stage = knowledge.membership.stage();
+        let replica = family.replica(self.old);
+        let stage = replica.membership.stage();
         if let Stage::Decided { excluded } = stage {
             family.note_shrunk(self.old, excluded);
             let unknown = || Error::new(ErrorKind::Protocol, "a list was decided without this rank's vote");
             return self.voted.get(&excluded).map(|&id| Step::Keep(id)).ok_or_else(unknown);
         }
         if stage == Stage::Excluded {
-            return Err(why_excluded(knowledge));
+            return Err(why_excluded(replica));
         }
-        if self.list != knowledge.excluded() {
-            self.list = knowledge.excluded();
+        if self.list != replica.excluded() {
+            self.list = replica.excluded();
             self.probing.restart(now);
             self.has_expired = false;
             self.outnumbered = None;
@@ -193,8 +193,8 @@ impl Forming for Survivors {
             }
         }
         let mut missing = RankSet::default();
-        if self.has_quorum(now, knowledge)? && matches!(stage, Stage::Connecting { .. }) {
-            let members = Vec::from_iter(knowledge.membership.members().iter());
+        if self.has_quorum(now, replica)? && matches!(stage, Stage::Connecting { .. }) {
+            let members = Vec::from_iter(replica.membership.members().iter());
             match (self.proposal, self.connecting) {
                 (Some(proposal), _) if self.list.is_empty() => self.vote(family, proposal),
                 (_, Some(id)) => missing = self.connect(family, id, &members)?,
@@ -203,7 +203,7 @@ impl Forming for Survivors {
         }
         self.check_deadline(now, family, missing)?;
         // This rank's own vote or exclusion may have settled the matter.
-        if family.knowledge(self.old).membership.stage() == stage { Ok(Step::Wait) } else { self.poll(now, family) }
+        if family.replica(self.old).membership.stage() == stage { Ok(Step::Wait) } else { self.poll(now, family) }
     }
 
     fn opened(&mut self, id: CommunicatorId) {
@@ -217,30 +217,29 @@ impl Forming for Survivors {
 }
 
 /// What the peers' calls fail with, if the communicator has not failed before.
-fn cause_of_shrink(knowledge: &Knowledge, overdue: Option<usize>) -> Error {
-    if let Some(lost) = knowledge.lost() {
+fn cause_of_shrink(replica: &Replica, overdue: Option<usize>) -> Error {
+    if let Some(lost) = replica.lost() {
         return lost;
     }
     if let Some(rank) = overdue {
-        let timeout = knowledge.timers.timeout;
+        let timeout = replica.timers.timeout;
         let predicate = format_args!("held up a call in a related communicator (timed out after {timeout:?})");
         return Error::of_rank(ErrorKind::Timeout, rank, predicate);
     }
-    let completed = collectives(knowledge.progress.completed());
+    let completed = collectives(replica.progress.completed());
     let predicate = format_args!("aborted after {completed}: it is shrinking the communicator");
-    Error::of_rank(ErrorKind::Aborted, knowledge.world.rank, predicate)
+    Error::of_rank(ErrorKind::Aborted, replica.world.rank, predicate)
 }
 
-fn report_unreachable(old: &mut Knowledge, peer: usize) {
+fn report_unreachable(old: &mut Replica, peer: usize) {
     let error = Error::of_rank(ErrorKind::RankLost, peer, format_args!("cannot be reached by rank {}", old.world.rank));
     old.report_path_fault(peer, true, &error);
 }
 
-fn why_excluded(knowledge: &Knowledge) -> Error {
-    let rank = knowledge.world.rank;
+fn why_excluded(replica: &Replica) -> Error {
+    let rank = replica.world.rank;
     // The higher end of a cut is left out, unless the lower one does not speak up in time.
-    let own_cuts =
-        knowledge.cuts().map(|(path, _)| path).filter(|path| path.to == rank || path.by.max(path.to) == rank);
+    let own_cuts = replica.cuts().map(|(path, _)| path).filter(|path| path.to == rank || path.by.max(path.to) == rank);
     match own_cuts.min_by_key(|path| path.by.max(path.to) != rank) {
         Some(PathFault { by, to, .. }) => {
             let other = if by == rank { to } else { by };

@@ -393,6 +393,7 @@ mod tests {
             process: Some(0),
             is_for_id: false,
             requires_encryption: false,
+            is_readmission: false,
             rank_variable: None,
             room: 10,
         };

@@ -6,7 +6,7 @@ use super::task::Task;
 use super::world::World;
 
 /// It holds no span, and so may outlive the call and go to another thread.
-pub(crate) struct Shadow {
+pub(crate) struct DataFreeCall {
     operation: Operation,
     call: Call,
     world: World,
@@ -14,7 +14,7 @@ pub(crate) struct Shadow {
     pair_counts: Vec<[u64; 2]>,
 }
 
-impl Shadow {
+impl DataFreeCall {
     pub fn of(task: &Task<'_>) -> Self {
         use Primitive::*;
         let description = task.operation.describe();

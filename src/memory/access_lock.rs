@@ -8,35 +8,35 @@ use crate::os::{lock, process_token};
 use crate::{Error, Result};
 
 /// A random name, by which a gate can be found in its own process and in no other.
-pub type GateName = [u8; 16];
+pub type AccessLockName = [u8; 16];
 
-static GATES: Mutex<BTreeMap<(u64, GateName), Weak<Gate>>> = Mutex::new(BTreeMap::new());
+static GATES: Mutex<BTreeMap<(u64, AccessLockName), Weak<AccessLock>>> = Mutex::new(BTreeMap::new());
 
 /// Shared by all the ranks of a communicator. It holds why it was closed, once it is.
-pub struct Gate {
-    name: GateName,
+pub struct AccessLock {
+    name: AccessLockName,
     closure: RwLock<Option<Error>>,
 }
 
 /// Keeps a gate from closing. Its holder runs none of the caller's code, and does not wait.
-pub struct Pass<'a>(#[expect(dead_code, reason = "held for its destructor")] RwLockReadGuard<'a, Option<Error>>);
+pub struct AccessGuard<'a>(#[expect(dead_code, reason = "held for its destructor")] RwLockReadGuard<'a, Option<Error>>);
 
-impl Gate {
-    pub fn new(name: GateName) -> Arc<Self> {
+impl AccessLock {
+    pub fn new(name: AccessLockName) -> Arc<Self> {
         let gate = Arc::new(Self { name, closure: RwLock::new(None) });
         lock(&GATES).insert((process_token(), name), Arc::downgrade(&gate));
         gate
     }
 
-    pub fn find(name: GateName) -> Option<Arc<Self>> {
+    pub fn find(name: AccessLockName) -> Option<Arc<Self>> {
         let gate = lock(&GATES).get(&(process_token(), name)).cloned();
         gate?.upgrade()
     }
 
     #[inline]
-    pub fn enter(&self) -> Result<Pass<'_>> {
+    pub fn enter(&self) -> Result<AccessGuard<'_>> {
         let closure = self.closure.read().unwrap_or_else(PoisonError::into_inner);
-        closure.clone().map_or(Ok(Pass(closure)), Err)
+        closure.clone().map_or(Ok(AccessGuard(closure)), Err)
     }
 
     /// Returns once every pass has ended. No more are given.
@@ -45,13 +45,13 @@ impl Gate {
     }
 }
 
-impl Drop for Gate {
+impl Drop for AccessLock {
     fn drop(&mut self) {
         lock(&GATES).remove(&(process_token(), self.name));
     }
 }
 
-impl Pass<'_> {
+impl AccessGuard<'_> {
     /// # Safety
     /// Another thread has exposed these bytes, and closes this gate before it lets go of them early. They are written
     /// only if it allowed that, and not while any other thread uses them.
@@ -72,8 +72,8 @@ mod tests {
 
     #[test]
     fn closing_waits_for_a_pass_and_refuses_the_next() {
-        let (gate, has_closed) = (Gate::new([1; 16]), AtomicBool::new(false));
-        let same = Gate::find([1; 16]).unwrap();
+        let (gate, has_closed) = (AccessLock::new([1; 16]), AtomicBool::new(false));
+        let same = AccessLock::find([1; 16]).unwrap();
         thread::scope(|scope| {
             let _pass = same.enter().unwrap();
             scope.spawn(|| {
@@ -85,6 +85,6 @@ mod tests {
         });
         assert_eq!(same.enter().err().unwrap().to_string(), "why");
         drop((gate, same));
-        assert!(Gate::find([1; 16]).is_none());
+        assert!(AccessLock::find([1; 16]).is_none());
     }
 }

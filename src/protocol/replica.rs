@@ -61,7 +61,7 @@ impl Lineage {
     }
 }
 
-pub struct Knowledge {
+pub struct Replica {
     pub world: World,
     pub lineage: Lineage,
     pub timers: Timers,
@@ -107,7 +107,7 @@ pub struct Failure {
     pub spared: u64,
 }
 
-impl Knowledge {
+impl Replica {
     pub fn new(world: World, lineage: Lineage, timers: Timers, progress: Arc<Progress>, relays: bool) -> Self {
         let peers = RankSet::below(world.ranks) - RankSet::of(world.rank);
         Self {
@@ -136,7 +136,7 @@ impl Knowledge {
 }
 
 /// What this rank finds out or does.
-impl Knowledge {
+impl Replica {
     pub(super) fn publish(&mut self, message: ControlMessage) {
         if let Some(topic) = self.merge(self.world.rank, message) {
             self.unsent.insert(topic);
@@ -229,7 +229,7 @@ impl Knowledge {
 }
 
 /// Hearing and passing on.
-impl Knowledge {
+impl Replica {
     /// Records what rank `from` says.
     pub(super) fn hear(&mut self, from: usize, message: ControlMessage) {
         if let Some(topic) = self.merge(from, message)
@@ -372,7 +372,7 @@ impl Knowledge {
 }
 
 /// What is known.
-impl Knowledge {
+impl Replica {
     pub fn alarms(&self) -> u64 {
         self.alarms
     }
