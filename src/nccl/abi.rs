@@ -16,7 +16,7 @@ pub const INTERFACE_VERSION: Version = Version::new(2, 32, 7);
 pub const BITWISE: [(OpCode, Op); 3] =
     [(OpCode(0x100), Op::BitAnd), (OpCode(0x101), Op::BitOr), (OpCode(0x102), Op::BitXor)];
 
-/// NCCL has the first of [`DataType`]'s variants, in their order.
+/// How many data types NCCL has. They are the first of [`DataType`]'s variants, in the same order.
 const DATA_TYPES: usize = 12;
 
 impl TryFrom<DataType> for TypeCode {
@@ -60,6 +60,7 @@ impl RedOp {
     /// [`Op::Avg`].
     pub const AVG: Self = Self(OpCode::AVG.0);
 
+    /// How many operators NCCL has built in. They are the first of [`Op`]'s variants, in the same order.
     const BUILT_IN: usize = 5;
 
     /// The built-in operator that this is, if any.

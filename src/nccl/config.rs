@@ -9,17 +9,21 @@ use std::sync::Arc;
 use super::abi::{CallConfig, CommConfig, Version};
 use crate::{Error, Result};
 
-/// NCCL 2.32's larger config has 120 bytes.
+/// A config that claims to be longer than this is refused. The larger of NCCL 2.32's two configs has 120 bytes.
 const MOST_BYTES: usize = 1 << 16;
 
 /// A struct that starts with its size, with copies of the strings that it points to.
 #[derive(Clone)]
 struct Copied {
+    /// The struct's bytes, kept as words so that its pointers are aligned.
     words: Vec<usize>,
+    /// The strings that `words` points to. Clones share them, so the pointers stay valid in a clone.
     _strings: Arc<[CString]>,
 }
 
 impl Copied {
+    /// Copies `theirs`, and pads it with zeros to at least the size of `T`.
+    ///
     /// # Safety
     /// `theirs` is as long as it says. Those of the `string_offsets` that lie inside it hold C strings or null.
     unsafe fn of<T>(theirs: *const T, string_offsets: &[usize]) -> Result<Self> {
@@ -29,10 +33,12 @@ impl Copied {
             return Err(Error::argument(format_args!("the config has {size} bytes: expected at most {MOST_BYTES}")));
         }
         let mut words = vec![0_usize; size.max(size_of::<T>()).div_ceil(size_of::<usize>())];
-        // SAFETY: both hold `size` bytes.
+        debug_assert!(size <= size_of_val(&words[..]));
+        // SAFETY: the caller's struct and `words` both hold `size` bytes.
         unsafe { ptr::copy_nonoverlapping(theirs.cast::<u8>(), words.as_mut_ptr().cast(), size) };
         let mut strings = Vec::new();
         for offset in string_offsets.iter().filter(|&offset| offset + size_of::<usize>() <= size) {
+            debug_assert!(offset.is_multiple_of(size_of::<usize>()));
             let field = &mut words[offset / size_of::<usize>()];
             if *field != 0 {
                 // SAFETY: the caller's promise.
@@ -53,10 +59,11 @@ impl InitConfig {
     /// # Safety
     /// `theirs` is an `ncclConfig_t` of some release.
     pub unsafe fn copy_of(theirs: *const CommConfig) -> Result<Self> {
+        /// The offset of the string `commName`, which newer releases have past the end of [`CommConfig`].
         const COMM_NAME: usize = 48;
         // SAFETY: the caller's promise.
         let mut copy = Self(unsafe { Copied::of(theirs, &[offset_of!(CommConfig, net_name), COMM_NAME]) }?);
-        // SAFETY: the copy has room for a whole `CommConfig`, of which any bytes make one.
+        // SAFETY: the copy is at least as long as a `CommConfig`, of which any bytes make one.
         let config = unsafe { &mut *copy.as_mut_ptr() };
         config.blocking = 0;
         // NCCL ignores `blocking` in a config that is older than the field.
@@ -72,18 +79,19 @@ impl InitConfig {
 
 impl Default for InitConfig {
     fn default() -> Self {
-        // SAFETY: it is a config, and is far below the limit.
+        // SAFETY: the argument is a whole config, with no strings.
         unsafe { Self::copy_of(&CommConfig::new(false)) }.expect("the default config is short")
     }
 }
 
-/// An `ncclCollConfig_t`.
+/// A copy of an `ncclCollConfig_t`, with which a caller tunes one collective.
 pub(crate) struct Tuning(Copied);
 
 impl Tuning {
     /// # Safety
     /// `theirs` is an `ncclCollConfig_t` of some release.
     pub unsafe fn copy_of(theirs: *const CallConfig) -> Result<Self> {
+        /// The offset of the config's only string, which selects algorithms.
         const ALG_SELECTION: usize = 40;
         // SAFETY: the caller's promise.
         unsafe { Copied::of(theirs, &[ALG_SELECTION]) }.map(Self)
@@ -93,8 +101,9 @@ impl Tuning {
         self.0.words.as_ptr().cast()
     }
 
+    /// Whether the caller wants an event recorded when the collective has been launched.
     pub fn has_launch_event(&self) -> bool {
-        // SAFETY: the copy has room for a whole `CallConfig`, and what the caller's lacked is zero.
+        // SAFETY: the copy is at least as long as a `CallConfig`, and what the caller's lacked is zero.
         !unsafe { (*self.as_ptr()).launch_completion_event }.is_null()
     }
 }

@@ -1,4 +1,5 @@
-//! NCCL's C interface: a front with deadlines over the loader's table, and the same interface on the CPU engine.
+//! NCCL's C interface, from both sides. [`stub`] calls it, through a table of entry points, and adds deadlines.
+//! `emulation` implements it on this crate.
 
 #[doc(hidden)]
 pub mod abi;

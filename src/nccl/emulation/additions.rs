@@ -4,10 +4,10 @@ use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
 use std::sync::Arc;
 
-use super::arguments::{Options, answer};
-use super::joining::{self, HandleOut};
-use super::outcome::{DONE, Failure, Outcome};
-use super::owned::{Custom, Operator};
+use super::arguments::answer;
+use super::joining;
+use super::outcome::{Failure, Outcome};
+use super::owned::{CustomReducer, UserOperator};
 use super::{group, handles};
 use crate::comm::device::Lineage;
 use crate::engine::Engine;
@@ -22,7 +22,7 @@ pub(super) unsafe fn stub_local_rank(rank: *mut c_int) -> Outcome {
 
 pub(super) unsafe fn stub_comm_init_from_env(slot: *mut RawComm, config: *mut CommConfig) -> Outcome {
     // SAFETY: the caller vouches for the pointers, and the slot is used only during this call.
-    let (slot, options) = unsafe { (HandleOut::cleared(slot)?, Options::read(config, None)?) };
+    let (slot, options) = unsafe { joining::read_request(slot, config, None) }?;
     let settings = joining::settings()?;
     joining::init(slot, options, crate::cuda::current_device(), move || Ok(Engine::from_env(settings)?))
 }
@@ -49,7 +49,7 @@ pub(super) unsafe fn stub_comm_faulty_rank(comm: RawComm, rank: *mut c_int) -> O
 pub(super) unsafe fn stub_comm_shrink(parent: RawComm, slot: *mut RawComm, config: *mut CommConfig) -> Outcome {
     let parent = handles::find(parent)?;
     // SAFETY: the caller keeps the slot until the shrink has ended, and vouches for the config.
-    let (slot, options) = unsafe { (HandleOut::cleared(slot)?, Options::read(config, Some(&parent))?) };
+    let (slot, options) = unsafe { joining::read_request(slot, config, Some(&parent)) }?;
     let _ = parent.revoke(joining::SHRINKING)?;
     group::manage(parent, move |parent| {
         let survivors = parent.engine()?.shrink()?;
@@ -72,6 +72,7 @@ pub(super) unsafe fn stub_red_op_create(
     let context = context.expose_provenance();
     let combine = move |out: SpanMut<'_>, left: Span<'_>, right: Span<'_>| {
         let mut fold_bytes = |total: &mut [u8], next: &[u8]| {
+            debug_assert_eq!(total.len(), next.len());
             let count = total.len() / element_size;
             // SAFETY: the caller vouches for the function and its context, and both slices hold `count` elements.
             unsafe {
@@ -82,8 +83,7 @@ pub(super) unsafe fn stub_red_op_create(
         unsafe { apply::whole(&mut fold_bytes, out, left, right) };
         Ok(())
     };
-    let custom = Arc::new(Custom { element_size, combine: Box::new(combine) });
+    let custom = Arc::new(CustomReducer { element_size, combine: Box::new(combine) });
     // SAFETY: the caller vouches for the pointer.
-    let _ = unsafe { answer(op, || Ok(lock(&comm.resources).add_operator(Operator::Custom(custom)))) }?;
-    DONE
+    unsafe { answer(op, || Ok(lock(&comm.resources).add_operator(UserOperator::Custom(custom)))) }
 }

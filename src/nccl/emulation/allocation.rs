@@ -26,42 +26,53 @@ static ALLOCATIONS: Mutex<BTreeMap<usize, Allocation>> = Mutex::new(BTreeMap::ne
 enum Allocation {
     Host(Arc<Segment>),
     Device(DeviceMemory),
-    /// NVIDIA's library made it, and frees it with this.
+    /// NVIDIA's library made the buffer, and this is its function that frees it.
     Nccl(unsafe extern "C" fn(*mut c_void) -> ResultCode),
 }
 
 /// Memory from NVIDIA's library, which its windows need. `None` if there is no such library, or it gives none.
 fn from_nccl(bytes: usize) -> Option<(*mut c_void, Allocation)> {
     let table = &library::find().ok()?.table;
-    let (allocate, free) = table.mem_alloc.zip(table.mem_free)?;
+    let allocate = table.mem_alloc?;
+    let free = table.mem_free?;
     let mut start = ptr::null_mut();
     // SAFETY: the call writes a pointer to the local.
-    (unsafe { allocate(&mut start, bytes) } == ResultCode::SUCCESS).then_some((start, Allocation::Nccl(free)))
+    let code = unsafe { allocate(&mut start, bytes) };
+    if code == ResultCode::SUCCESS { Some((start, Allocation::Nccl(free))) } else { None }
 }
 
 fn on_device(device: usize, bytes: usize) -> Outcome<(*mut c_void, Allocation)> {
     let memory = DeviceMemory::new(&Context::primary(device)?, bytes)?;
     // SAFETY: only the address is taken.
-    Ok((ptr::with_exposed_provenance_mut(unsafe { memory.span() }.address()), Allocation::Device(memory)))
+    let address = unsafe { memory.span() }.address();
+    Ok((ptr::with_exposed_provenance_mut(address), Allocation::Device(memory)))
+}
+
+fn on_host(bytes: usize) -> Outcome<(*mut c_void, Allocation)> {
+    let segment = Segment::new(bytes).map_err(|cause| Error::system(format_args!("allocate {bytes} bytes"), cause))?;
+    Ok((segment.start().cast(), Allocation::Host(Arc::new(segment))))
 }
 
 /// Gives device memory to a thread that has a CUDA device, as NCCL does, and host memory to any other.
 pub(super) unsafe fn mem_alloc(buffer: *mut *mut c_void, bytes: usize) -> Outcome {
-    let allocate = || {
-        let (start, owner) = match cuda::current_device() {
-            _ if bytes == 0 => return Ok(ptr::null_mut()),
-            Some(device) => from_nccl(bytes).map_or_else(|| on_device(device, bytes), Ok)?,
-            None => {
-                let segment = Segment::new(bytes);
-                let segment = segment.map_err(|cause| Error::system(format_args!("allocate {bytes} bytes"), cause))?;
-                (segment.start().cast::<c_void>(), Allocation::Host(Arc::new(segment)))
-            }
-        };
-        lock(&ALLOCATIONS).insert(start.addr(), owner);
-        Ok(start)
-    };
     // SAFETY: the caller vouches for the pointer.
-    unsafe { answer(buffer, allocate) }
+    unsafe { answer(buffer, || allocate(bytes)) }
+}
+
+fn allocate(bytes: usize) -> Outcome<*mut c_void> {
+    let device = cuda::current_device();
+    if bytes == 0 {
+        return Ok(ptr::null_mut());
+    }
+    let (start, owner) = match device {
+        Some(device) => match from_nccl(bytes) {
+            Some(allocated) => allocated,
+            None => on_device(device, bytes)?,
+        },
+        None => on_host(bytes)?,
+    };
+    lock(&ALLOCATIONS).insert(start.addr(), owner);
+    Ok(start)
 }
 
 pub(super) fn mem_free(buffer: *mut c_void) -> Outcome {
@@ -85,8 +96,8 @@ fn segment_at(address: usize) -> Option<Arc<Segment>> {
     }
 }
 
-/// Every rank calls this. NCCL is given what it can make a window of. Otherwise the whole allocation is shared, if it
-/// can be, and no flag changes what the engine does.
+/// Every rank calls this. NCCL is given the device memory that it can make a window of. For any other buffer, the engine
+/// shares the whole allocation in which it lies, if it can, and ignores the flags.
 pub(super) unsafe fn comm_window_register(
     comm: RawComm,
     buffer: *mut c_void,
@@ -94,7 +105,9 @@ pub(super) unsafe fn comm_window_register(
     window: *mut RawWindow,
     flags: c_int,
 ) -> Outcome {
-    let (comm, number, segment) = (handles::find(comm)?, fresh_number(), segment_at(buffer.addr()));
+    let comm = handles::find(comm)?;
+    let number = fresh_number();
+    let segment = segment_at(buffer.addr());
     comm.working_executor()?;
     let has_windows = comm.nccl().is_some_and(|nccl| library::address_for(nccl, REGISTER).is_ok());
     if has_windows && cuda::is_mapped_device_memory(buffer.addr()) {
@@ -109,7 +122,10 @@ pub(super) unsafe fn comm_window_register(
     group::manage(comm, move |comm| {
         // SAFETY: the caller leaves the memory alone until it is registered.
         let registered = unsafe { comm.engine()?.register_window(segment, false) }?;
-        lock(&comm.resources).windows.entry(number).and_modify(|window| *window = registered);
+        // The caller may have deregistered the window meanwhile.
+        if let Some(window) = lock(&comm.resources).windows.get_mut(&number) {
+            *window = registered;
+        }
         Ok(())
     })
 }
@@ -135,14 +151,14 @@ unsafe fn register_with_nccl(comm: &Comm, buffer: usize, bytes: usize, slot: usi
 pub(super) fn comm_window_deregister(comm: RawComm, RawWindow(window): RawWindow) -> Outcome {
     const DEREGISTER: &str = "ncclCommWindowDeregister";
     let comm = handles::find(comm)?;
-    let is_nccls = lock(&comm.resources).nccl_windows.remove(&window.addr());
-    if is_nccls {
+    let is_nccl_window = lock(&comm.resources).nccl_windows.remove(&window.addr());
+    if is_nccl_window {
         let nccl = comm.forwarding()?;
         let address = library::address_for(nccl, DEREGISTER)?;
         // SAFETY: this is NCCL's signature, and NCCL made the window for this communicator.
-        let deregister =
-            |raw| unsafe { function!(address, fn(RawComm, RawWindow) -> ResultCode)(raw, RawWindow(window)) };
-        library::release(nccl, DEREGISTER, deregister)?;
+        library::release(nccl, DEREGISTER, |raw| unsafe {
+            function!(address, fn(RawComm, RawWindow) -> ResultCode)(raw, RawWindow(window))
+        })?;
         return DONE;
     }
     let was_there = lock(&comm.resources).windows.remove(&window.addr()).is_some();

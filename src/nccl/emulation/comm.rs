@@ -1,4 +1,5 @@
-//! What stands behind a handle: an engine, NCCL if the ranks have agreed on it, and the states that the C interface adds.
+//! The communicator behind a C handle: an engine, NCCL if the ranks have agreed on it, and the states that the C
+//! interface adds, which are in progress, finalized, revoked and aborted.
 
 use std::ffi::{CStr, CString};
 use std::sync::atomic::AtomicU8;
@@ -6,9 +7,9 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use super::arguments::Options;
+use super::arguments::CommOptions;
 use super::outcome::{DONE, Failure, Outcome, log};
-use super::owned::Resources;
+use super::owned::CommResources;
 use crate::comm::device::{Device, Lineage, OnNccl};
 use crate::cuda::{poll_until, within};
 use crate::engine::{Engine, UniqueId};
@@ -18,38 +19,41 @@ use crate::operation::World;
 use crate::os::lock;
 use crate::{Backend, Error, ErrorKind};
 
+/// The reason that the peers are given for this rank's abort.
 const ABORTED: &str = "it called ncclCommAbort";
 
 /// Ways in which a communicator stops taking work, as bits.
 #[derive(Clone, Copy)]
-pub(super) enum End {
+pub(super) enum CommEnd {
     Finalized = 1,
     Revoked = 2,
     Aborted = 4,
 }
 
+/// One rank's communicator. It exists before it has joined, so that its init can be polled and aborted.
 pub(super) struct Comm {
-    pub options: Options,
+    pub options: CommOptions,
     pub device: usize,
-    pub resources: Mutex<Resources>,
+    pub resources: Mutex<CommResources>,
     /// The id that this rank has made for the communicator's next grow.
     pub growth_id: Mutex<Option<UniqueId>>,
-    /// Absent until it has joined.
+    /// Empty until the communicator has joined.
     joined: OnceLock<Joined>,
+    /// The bits of each [`CommEnd`] that has happened.
     ends: AtomicU8,
-    /// The executor's queue, which also serves before there is one. While it has strict jobs, the communicator is
-    /// in progress.
+    /// The executor's queue, which also runs a non-blocking init, before there is an executor. While the queue has
+    /// strict jobs, the communicator is in progress.
     pub queue: Queue,
-    /// What ended one of this rank's calls for good.
+    /// The first failure of a call that has left the communicator unusable.
     failure: Mutex<Option<Failure>>,
-    /// Keeps a stop from missing an engine that arrives at the same time.
+    /// Held by [`start`](Self::start) and [`stop`](Self::stop), so that an abort cannot miss an engine that is joining.
     stopping: Mutex<()>,
     lateness: Mutex<Option<Lateness>>,
 }
 
-/// The fields are dropped in this order.
+/// The parts that a communicator has once it has joined. The fields are dropped in this order.
 struct Joined {
-    /// Only on NCCL. On the CPU backend the executor stages device buffers by itself.
+    /// Present only on NCCL. On the CPU backend the executor stages device buffers by itself.
     device: Option<Device>,
     executor: Executor,
     /// Why the backend is what it is.
@@ -60,22 +64,25 @@ impl Drop for Joined {
     fn drop(&mut self) {
         if self.executor.engine.is_inherited() {
             // The threads that teardown waits for do not exist in a forked child.
-            return std::mem::forget(self.device.take());
+            std::mem::forget(self.device.take());
+            return;
         }
-        let _ignoring = self.device.as_ref().map(|_| crate::cuda::ignore_captures());
-        self.device.iter().for_each(|device| device.close(&self.executor));
+        if let Some(device) = &self.device {
+            let _ignoring = crate::cuda::ignore_captures();
+            device.close(&self.executor);
+        }
     }
 }
 
-/// What a caller's wait that timed out has found.
+/// The error that names a late rank, kept from a caller's wait that timed out.
 struct Lateness {
     error: Error,
-    /// The engine's headway then. Once that has grown, the late rank has come.
-    headway: u64,
+    /// The engine's count of progress at the timeout. Once the count has grown, the late rank has arrived.
+    progress: u64,
 }
 
 impl Comm {
-    pub fn new(options: Options, device: usize) -> Arc<Self> {
+    pub fn new(options: CommOptions, device: usize) -> Arc<Self> {
         Arc::new(Self {
             options,
             device,
@@ -90,12 +97,13 @@ impl Comm {
         })
     }
 
-    /// Agrees on a backend with the other ranks, which all do this at once.
+    /// Completes the init with an engine that has joined. All ranks call this at once, to agree on a backend.
     pub fn start(&self, engine: Engine, lineage: Lineage<'_>) -> Outcome<()> {
         let executor = Executor::new(engine, self.queue.clone());
-        let (device, reason) = match executor.engine.wants_gpu {
-            true => Device::choose_backend(&executor, lineage, self.options.config.clone())?,
-            false => (None, "no rank had loaded CUDA when it joined".to_owned()),
+        let (device, reason) = if executor.engine.wants_gpu {
+            Device::choose_backend(&executor, lineage, self.options.config.clone())?
+        } else {
+            (None, "no rank had loaded CUDA when it joined".to_owned())
         };
         let device = device.filter(|device| device.backend() == Backend::Nccl);
         let backend = device.as_ref().map_or(Backend::Cpu, Device::backend);
@@ -103,7 +111,7 @@ impl Comm {
         log("INFO", format_args!("rank {rank} of {ranks} uses the {backend} backend: {reason}"));
         let joined = Joined { device, executor, reason: CString::new(reason).unwrap_or_default() };
         let _stopping = lock(&self.stopping);
-        if self.has(End::Aborted) {
+        if self.has(CommEnd::Aborted) {
             let engine = &joined.executor.engine;
             return Err(engine.fail(engine.aborted(ABORTED)).into());
         }
@@ -111,6 +119,7 @@ impl Comm {
         Ok(())
     }
 
+    /// Whether a non-blocking call is still running on the queue.
     #[inline]
     fn is_busy(&self) -> bool {
         !self.queue.is_overtakable()
@@ -118,19 +127,23 @@ impl Comm {
 
     /// Waits for the calls that are queued on streams. If one fails, that shows in the [state](Self::state).
     pub fn flush(&self) {
-        let _ = self.joined.get().map(|joined| joined.executor.catch_up());
-        self.nccl().into_iter().for_each(OnNccl::flush);
+        if let Some(joined) = self.joined.get() {
+            let _ = joined.executor.catch_up();
+        }
+        if let Some(nccl) = self.nccl() {
+            nccl.flush();
+        }
     }
 
-    pub fn has(&self, end: End) -> bool {
+    pub fn has(&self, end: CommEnd) -> bool {
         self.ends.load(Acquire) & end as u8 != 0
     }
 
-    pub fn mark(&self, end: End) {
+    pub fn mark(&self, end: CommEnd) {
         self.ends.fetch_or(end as u8, AcqRel);
     }
 
-    fn joined(&self) -> Option<&Engine> {
+    fn joined_engine(&self) -> Option<&Engine> {
         self.joined.get().map(|joined| &*joined.executor.engine)
     }
 
@@ -141,7 +154,7 @@ impl Comm {
         joined.device.as_ref()?.on_nccl(&joined.executor)
     }
 
-    /// NCCL, for a call that the CPU backend cannot serve.
+    /// NCCL, for a call that the CPU backend cannot serve. On the CPU backend, the error says why that is in use.
     pub fn forwarding(&self) -> Outcome<OnNccl<'_>> {
         let reason = self.reason()?;
         self.nccl().ok_or_else(|| Failure::needs_nccl(reason.to_string_lossy()))
@@ -152,7 +165,7 @@ impl Comm {
         Ok(&self.parts()?.reason)
     }
 
-    /// The device side, for a split.
+    /// The state of the NCCL backend, from which a split makes the child's.
     pub fn device_side(&self) -> Option<&Device> {
         self.joined.get()?.device.as_ref()
     }
@@ -168,10 +181,10 @@ impl Comm {
     }
 
     fn is_stopped(&self) -> bool {
-        self.has(End::Revoked) || self.has(End::Aborted)
+        self.has(CommEnd::Revoked) || self.has(CommEnd::Aborted)
     }
 
-    /// The engine, whatever it is doing.
+    /// The engine, even if the communicator is in progress or has ended. This fails only if it has not joined.
     #[inline]
     pub fn engine(&self) -> Outcome<&Engine> {
         Ok(&self.executor()?.engine)
@@ -182,7 +195,7 @@ impl Comm {
         Ok(&self.parts()?.executor)
     }
 
-    /// The executor, unless it has jobs.
+    /// The executor, unless the communicator is in progress.
     #[inline(always)]
     pub fn idle_executor(&self) -> Outcome<&Executor> {
         if self.is_busy() { Err(in_progress()) } else { self.executor() }
@@ -193,71 +206,90 @@ impl Comm {
     pub fn working_executor(&self) -> Outcome<&Executor> {
         match self.ends.load(Acquire) {
             0 => self.idle_executor(),
-            _ if self.has(End::Aborted) => Err(Failure::usage("the communicator was aborted")),
-            _ if self.has(End::Revoked) => Err(Failure::usage("the communicator was revoked")),
+            _ if self.has(CommEnd::Aborted) => Err(Failure::usage("the communicator was aborted")),
+            _ if self.has(CommEnd::Revoked) => Err(Failure::usage("the communicator was revoked")),
             _ => Err(Failure::argument("the communicator was finalized")),
         }
     }
 
-    /// What `ncclCommGetAsyncError` reports.
+    /// The state that `ncclCommGetAsyncError` reports: success, in progress, or the failure.
     pub fn state(&self) -> Outcome {
         let nccl = self.nccl();
-        // Graphs come first: by the time that a stream has ended, it has pushed all its jobs.
-        let has_graphs = || self.joined.get().is_some_and(|joined| joined.executor.has_unfinished_graphs());
-        let has_work = || has_graphs() || self.queue.pending() > 0 || nccl.is_some_and(OnNccl::is_working);
-        if self.is_busy() || self.has(End::Finalized) && has_work() {
+        if self.is_busy() || (self.has(CommEnd::Finalized) && self.has_unfinished_work(nccl)) {
             return Ok(ResultCode::IN_PROGRESS);
         }
-        nccl.into_iter().for_each(OnNccl::await_comparison);
-        let is_needed =
-            |executor: &Executor| executor.has_failed_in_background() || nccl.is_some_and(OnNccl::has_unconfirmed_work);
-        match (self.joined.get().map(|joined| &joined.executor), lock(&self.failure).clone()) {
-            (_, Some(failure)) => Err(failure),
-            (Some(_), None) if self.has(End::Revoked) => DONE,
-            (None, None) => Ok(ResultCode::IN_PROGRESS),
-            // Programs often end with an abort, so a peer's is no error until a call here needs that peer.
-            (Some(executor), None) => match executor.engine.check() {
-                Err(error) if error.kind() != ErrorKind::Aborted || is_needed(executor) => Err(error.into()),
-                _ => DONE,
-            },
+        if let Some(nccl) = nccl {
+            nccl.await_comparison();
         }
+        let joined = self.joined.get();
+        let failure = lock(&self.failure);
+        if let Some(failure) = &*failure {
+            return Err(failure.clone());
+        }
+        let Some(Joined { executor, .. }) = joined else { return Ok(ResultCode::IN_PROGRESS) };
+        if self.has(CommEnd::Revoked) {
+            return DONE;
+        }
+        let Err(error) = executor.engine.check() else { return DONE };
+        // Programs often end with an abort, so a peer's abort is no error until a call here needs that peer.
+        let affects_this_rank = error.kind() != ErrorKind::Aborted
+            || executor.has_failed_in_background()
+            || nccl.is_some_and(OnNccl::has_unconfirmed_work);
+        if affects_this_rank { Err(error.into()) } else { DONE }
     }
 
-    /// Keeps a call's failure as the communicator's state, unless the call was only refused.
+    /// Whether a graph, a queued job or one of NCCL's kernels has yet to end.
+    fn has_unfinished_work(&self, nccl: Option<OnNccl<'_>>) -> bool {
+        // Graphs are asked before the queue: by the time that a stream has ended, it has pushed all its jobs.
+        let has_graphs = self.joined.get().is_some_and(|joined| joined.executor.has_unfinished_graphs());
+        has_graphs || self.queue.pending() > 0 || nccl.is_some_and(OnNccl::is_working)
+    }
+
+    /// Keeps a call's failure as the communicator's state, unless the call was only refused. Returns the failure to
+    /// give to the caller.
     #[cold]
     pub fn note(&self, mut failure: Failure) -> Failure {
+        // After this rank's own revoke or abort, the fault is not a peer's.
         if self.is_stopped() && failure.code == ResultCode::REMOTE_ERROR {
             failure.code = ResultCode::INVALID_USAGE;
         }
-        if self.joined().is_none_or(|engine| engine.check().is_err() && !self.has(End::Revoked)) {
+        let is_fatal = match self.joined_engine() {
+            Some(engine) => engine.check().is_err() && !self.has(CommEnd::Revoked),
+            None => true,
+        };
+        if is_fatal {
             self.fail(&failure);
         }
         failure
     }
 
+    /// Makes `failure` the communicator's state, unless it has failed already.
     pub fn fail(&self, failure: &Failure) {
         lock(&self.failure).get_or_insert_with(|| failure.clone());
     }
 
-    /// Who holds up the present call, after a wait of `timeout` for it. A stop that follows is put down to that rank.
+    /// An error that names the rank that holds up the present call, after a wait of `timeout` for that call.
+    /// A revoke or an abort that follows is blamed on that rank.
     pub fn late_rank(&self, timeout: Duration) -> Option<Error> {
-        let engine = self.joined()?;
-        let headway = engine.headway();
+        let engine = self.joined_engine()?;
+        let progress = engine.headway();
         let error = engine.late_rank(timeout)?;
-        *lock(&self.lateness) = Some(Lateness { error: error.clone(), headway });
+        *lock(&self.lateness) = Some(Lateness { error: error.clone(), progress });
         Some(error)
     }
 
     /// Stops the work, and leaves a communicator that can only be split, shrunk or freed.
     pub fn revoke(&self, reason: &str) -> Outcome {
         self.engine()?;
-        self.mark(End::Revoked);
-        // Whatever failed before is no longer news, and would hide how a split or shrink ends.
-        self.stop(reason).inspect(|_| *lock(&self.failure) = None)
+        self.mark(CommEnd::Revoked);
+        let code = self.stop(reason)?;
+        // An earlier failure would hide how the split or shrink that follows ends.
+        *lock(&self.failure) = None;
+        Ok(code)
     }
 
     pub fn abort(&self) -> Outcome {
-        self.mark(End::Aborted);
+        self.mark(CommEnd::Aborted);
         self.stop(ABORTED)
     }
 
@@ -275,17 +307,19 @@ impl Comm {
         /// A job notices within the engine's period for interrupts, so this is only a backstop.
         const GRACE: Duration = Duration::from_secs(5);
         let stopping = lock(&self.stopping);
-        if let Some(engine) = self.joined() {
+        if let Some(engine) = self.joined_engine() {
             match lock(&self.lateness).take() {
-                Some(late) if late.headway == engine.headway() && !engine.is_inherited() => {
+                Some(late) if late.progress == engine.headway() && !engine.is_inherited() => {
                     engine.fail(late.error);
                 }
-                _ if self.has(End::Aborted) && self.has_finished_on_nccl() => engine.leave_at_once(reason),
+                _ if self.has(CommEnd::Aborted) && self.has_finished_on_nccl() => engine.leave_at_once(reason),
                 _ => engine.abort(reason),
             }
         }
         drop(stopping);
-        if let Some(nccl) = self.nccl().filter(|_| self.joined().is_some_and(|engine| !engine.is_inherited())) {
+        if let Some(nccl) = self.nccl()
+            && self.joined_engine().is_some_and(|engine| !engine.is_inherited())
+        {
             nccl.live().abort();
         }
         let overdue = || Error::new(ErrorKind::Timeout, format_args!("its background work still runs after {GRACE:?}"));

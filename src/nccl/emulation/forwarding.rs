@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 use std::time::Duration;
 
-use super::launch::{Preparation, Transfers};
+use super::launch::{CommTransfers, Preparation, note_on_all};
 use super::outcome::{DONE, Outcome, caught};
 use crate::comm::device::{Check, Live, Share, launch_together};
 use crate::cuda::{Locator, Place};
@@ -18,10 +18,10 @@ use crate::{DataType, Result};
 
 /// How long a call on a non-blocking communicator waits for NCCL to put its work on the stream. Only a first call,
 /// which connects to peers that may be late, takes longer, and so returns `ncclInProgress`.
-const PATIENCE: Duration = Duration::from_secs(1);
+const LAUNCH_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// A collective that goes to NCCL's entry point for it that takes a config.
-pub(super) struct Tuned {
+/// A collective that the caller gave a config, and that goes to NCCL's entry point that takes one.
+pub(super) struct TunedCollective {
     pub symbol: &'static str,
     pub function: NonNull<c_void>,
     pub tuning: Tuning,
@@ -32,72 +32,87 @@ pub(super) struct Tuned {
 type TunedCall = dyn Fn(NonNull<c_void>, Option<OpCode>, RawComm, RawStream, *const CallConfig) -> ResultCode;
 
 /// A one-sided call, which has no counterpart on its peer.
-pub(super) struct Unpaired {
+pub(super) struct OneSidedCall {
     pub symbol: &'static str,
-    /// What stands for it in errors.
+    /// The send or receive that stands for this call in errors.
     pub described: Call,
     pub stream: Stream,
     pub call: Box<dyn Fn(RawComm, RawStream) -> ResultCode>,
 }
 
-impl Transfers {
-    /// Whether all of these go to NCCL, and have a stream to go on.
+impl CommTransfers {
+    /// Whether all of these calls go to NCCL, and have a stream to go on.
     pub fn are_for_nccl(&self) -> bool {
-        let has_stream = !self.unpaired.is_empty() || self.tasks.iter().any(Task::on_device);
-        has_stream && self.preparations.iter().all(|first| first.is_on_nccl)
+        let has_stream = !self.one_sided.is_empty() || self.tasks.iter().any(Task::on_device);
+        has_stream && self.preparations.iter().all(|preparation| preparation.is_on_nccl)
     }
 
-    /// Takes out the calls that NCCL carries, and leaves their shadows in their places.
+    /// Takes out the calls that NCCL carries, if there are any. Each leaves a [`DataFreeCall`] in its place, with which
+    /// the engine checks that the ranks make the same call.
     pub fn take_for_nccl(&mut self) -> Option<Self> {
         let mut taken = Self::new(self.comm.clone());
-        taken.unpaired = std::mem::take(&mut self.unpaired);
-        for (task, first) in self.tasks.iter_mut().zip(&mut self.preparations).filter(|(_, first)| first.is_on_nccl) {
-            let shadow = DataFreeCall::of(task).task();
-            taken.tasks.push(std::mem::replace(task, shadow));
-            taken.preparations.push(std::mem::take(first));
+        taken.one_sided = std::mem::take(&mut self.one_sided);
+        for (task, preparation) in self.tasks.iter_mut().zip(&mut self.preparations) {
+            if preparation.is_on_nccl {
+                let data_free = DataFreeCall::of(task).task();
+                taken.push(std::mem::replace(task, data_free), std::mem::take(preparation));
+            }
         }
         taken.are_for_nccl().then_some(taken)
     }
 
+    /// Describes these calls as one communicator's part of an NCCL group.
     fn share(&self) -> Outcome<Share<'_>> {
         Ok(Share {
             nccl: self.comm.forwarding()?,
             tasks: &self.tasks,
-            unpaired: self.unpaired.iter().map(|each| (each.described, each.stream)).collect(),
+            unpaired: self.one_sided.iter().map(|each| (each.described, each.stream)).collect(),
             queue: Box::new(|live| self.queue(live)),
         })
     }
 
+    /// Gives these calls to NCCL, inside the group that is open.
     fn queue(&self, live: &Live) -> Result<()> {
-        Live::order_of(&self.tasks).try_for_each(|index| queue(live, &self.tasks[index], &self.preparations[index]))?;
-        self.unpaired.iter().try_for_each(|Unpaired { symbol, stream, call, .. }| {
-            live.stub.call(symbol, &live.comm, |comm| call(comm, Live::stream_for(*stream)))
-        })
+        debug_assert_eq!(self.tasks.len(), self.preparations.len());
+        for index in Live::order_of(&self.tasks) {
+            queue_task(live, &self.tasks[index], &self.preparations[index])?;
+        }
+        for OneSidedCall { symbol, stream, call, .. } in &self.one_sided {
+            live.stub.call(symbol, &live.comm, |comm| call(comm, Live::stream_for(*stream)))?;
+        }
+        Ok(())
     }
 
+    /// Waits for NCCL to finish a launch that was left in progress. A failure becomes the communicator's state.
     fn settle(&self) {
-        let _ = caught(|| Ok(self.share()?.settle()?)).map_err(|failure| self.comm.note(failure));
+        if let Err(failure) = caught(|| Ok(self.share()?.settle()?)) {
+            self.comm.note(failure);
+        }
     }
 }
 
-fn queue(live: &Live, task: &Task<'_>, first: &Preparation) -> Result<()> {
-    let scaled_sum = scaled_sum(live, task, first)?;
-    match first.tuned.as_deref() {
-        Some(Tuned { symbol, function, tuning, call }) => live.stub.call(symbol, &live.comm, |comm| {
+fn queue_task(live: &Live, task: &Task<'_>, preparation: &Preparation) -> Result<()> {
+    let scaled_sum = scaled_sum(live, task, preparation)?;
+    match preparation.tuned.as_deref() {
+        Some(TunedCollective { symbol, function, tuning, call }) => live.stub.call(symbol, &live.comm, |comm| {
             let op = scaled_sum.map(|op| OpCode(op.0));
             call(*function, op, comm, Live::stream_for(task.stream), tuning.as_ptr())
         })?,
         None => live.queue(task, scaled_sum)?,
     }
-    // NCCL has copied what it needs of the operator.
-    scaled_sum.map_or(Ok(()), |op| live.stub.red_op_destroy(op, &live.comm))
+    if let Some(op) = scaled_sum {
+        // NCCL has copied what it needs of the operator.
+        live.stub.red_op_destroy(op, &live.comm)?;
+    }
+    Ok(())
 }
 
-/// NCCL's operator for one call. The caller's own must serve host buffers too, and may be destroyed by now.
-fn scaled_sum(live: &Live, task: &Task<'_>, first: &Preparation) -> Result<Option<RedOp>> {
+/// Makes NCCL's operator for one call, if that is a pre-multiplied sum. The caller's operator is not one of NCCL's,
+/// because it must serve host buffers too, and the caller may have destroyed it by now.
+fn scaled_sum(live: &Live, task: &Task<'_>, preparation: &Preparation) -> Result<Option<RedOp>> {
     let Reduction::PreMulSum(factor) = &task.reduction else { return Ok(None) };
-    let scalar = first.factor.map_or(factor.as_ptr().cast(), |span| ptr::with_exposed_provenance(span.address()));
-    let residence = match first.factor.map(|span| Locator::new().place(span.address())) {
+    let scalar = preparation.factor.map_or(factor.as_ptr().cast(), |span| ptr::with_exposed_provenance(span.address()));
+    let residence = match preparation.factor.map(|span| Locator::new().place(span.address())) {
         Some(Place::Device | Place::Pinned) => Residence::DEVICE,
         Some(Place::Host) | None => Residence::HOST_IMMEDIATE,
     };
@@ -106,16 +121,28 @@ fn scaled_sum(live: &Live, task: &Task<'_>, first: &Preparation) -> Result<Optio
     unsafe { live.stub.red_op_create_pre_mul_sum(scalar, data_type, residence, &live.comm) }.map(Some)
 }
 
-/// Launches `batch` as one of NCCL's groups, each entry compared as its check says. It leaves the communicators in
-/// progress only if it `may_go_on`.
-pub(super) fn launch(batch: Vec<Transfers>, checks: Vec<Check>, may_go_on: bool) -> Outcome {
+/// Whether a launch may return before NCCL has put the work on the streams.
+#[derive(Clone, Copy)]
+pub(super) enum LaunchWait {
+    UntilQueued,
+    /// After [`LAUNCH_TIMEOUT`], the communicators are left in progress.
+    Briefly,
+}
+
+/// Launches `batch` as one of NCCL's groups. `checks` says for each entry when the ranks compare its calls.
+pub(super) fn launch(batch: Vec<CommTransfers>, checks: Vec<Check>, wait: LaunchWait) -> Outcome {
+    debug_assert_eq!(batch.len(), checks.len());
     if batch.is_empty() {
         return DONE;
     }
-    let shares = batch.iter().map(Transfers::share).collect::<Outcome<Vec<_>>>()?;
-    let outcome = launch_together(&shares, checks, may_go_on.then_some(PATIENCE));
+    let timeout = match wait {
+        LaunchWait::UntilQueued => None,
+        LaunchWait::Briefly => Some(LAUNCH_TIMEOUT),
+    };
+    let shares = batch.iter().map(CommTransfers::share).collect::<Outcome<Vec<_>>>()?;
+    let outcome = launch_together(&shares, checks, timeout);
     drop(shares);
-    let status = outcome.map_err(|error| batch.iter().fold(error.into(), |failure, each| each.comm.note(failure)))?;
+    let status = outcome.map_err(|error| note_on_all(&batch, error.into()))?;
     if status == Status::Success {
         return DONE;
     }

@@ -5,30 +5,31 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use super::comm::Comm;
-use super::launch::{self, Transfers};
-use super::management::{self, Management};
+use super::launch::{self, CommTransfers};
+use super::management::{self, ManagementCall};
 use super::outcome::{DONE, Failure, Outcome, caught};
 use crate::executor::Order;
 use crate::nccl::abi::{ResultCode, SimInfo};
 
 thread_local! {
+    /// How many groups are open on this thread, one inside the other.
     static DEPTH: Cell<usize> = const { Cell::new(0) };
     static OPEN: RefCell<OpenGroup> = RefCell::default();
 }
 
 #[derive(Default)]
 struct OpenGroup {
-    batch: Batch,
-    /// The first call that failed, which spoils the whole group.
+    calls: CallGroup,
+    /// The failure of the first call that failed. The group's end reports it, and launches nothing.
     failure: Option<Failure>,
 }
 
 /// Calls that are launched together.
 #[derive(Default)]
-pub(super) struct Batch {
-    pub management: Vec<Management>,
+pub(super) struct CallGroup {
+    pub management: Vec<ManagementCall>,
     /// One entry for each communicator.
-    pub transfers: Vec<Transfers>,
+    pub transfers: Vec<CommTransfers>,
 }
 
 #[inline]
@@ -36,26 +37,30 @@ pub(super) fn is_open() -> bool {
     DEPTH.get() > 0
 }
 
+/// Makes the thread's open group, if there is one, fail at its end.
 pub(super) fn spoil(failure: Failure) {
     if is_open() {
-        let _ = OPEN.try_with(|open| _ = open.borrow_mut().failure.get_or_insert(failure));
+        // A thread that is ending has no group left to fail.
+        let _ = OPEN.try_with(|open| {
+            open.borrow_mut().failure.get_or_insert(failure);
+        });
     }
 }
 
 /// Adds a call to the open group, or with none, launches it alone.
-pub(super) fn submit(add: impl FnOnce(&mut Batch)) -> Outcome {
+pub(super) fn submit(add: impl FnOnce(&mut CallGroup)) -> Outcome {
     if is_open() {
-        OPEN.with_borrow_mut(|open| add(&mut open.batch));
+        OPEN.with_borrow_mut(|open| add(&mut open.calls));
         return DONE;
     }
-    let mut batch = Batch::default();
-    add(&mut batch);
-    batch.launch()
+    let mut calls = CallGroup::default();
+    add(&mut calls);
+    calls.launch()
 }
 
 /// [Submits](submit) work that waits for other ranks, on behalf of `comm`.
 pub(super) fn manage(comm: Arc<Comm>, work: impl FnOnce(&Comm) -> Outcome<()> + Send + 'static) -> Outcome {
-    submit(|batch| batch.management.push(Management { comm, work: Box::new(work) }))
+    submit(|calls| calls.management.push(ManagementCall { comm, work: Box::new(work) }))
 }
 
 pub(super) fn group_start() -> Outcome {
@@ -64,13 +69,16 @@ pub(super) fn group_start() -> Outcome {
 }
 
 pub(super) fn group_end() -> Outcome {
-    DEPTH.set(DEPTH.get().checked_sub(1).ok_or_else(|| Failure::usage("no group is open on this thread"))?);
+    if !is_open() {
+        return Err(Failure::usage("no group is open on this thread"));
+    }
+    DEPTH.set(DEPTH.get() - 1);
     if is_open() {
         return DONE;
     }
     match OPEN.take() {
-        OpenGroup { batch, failure: None } => batch.launch(),
-        OpenGroup { batch, failure: Some(failure) } => Err(batch.discard(failure)),
+        OpenGroup { calls, failure: None } => calls.launch(),
+        OpenGroup { calls, failure: Some(failure) } => Err(calls.discard(failure)),
     }
 }
 
@@ -78,25 +86,35 @@ pub(super) fn group_simulate_end(_estimate: *mut SimInfo) -> Outcome {
     // NVIDIA's library is used in its non-blocking mode, in which it would run the group in earnest.
     let refusal = Failure::unsupported("simulating a group");
     spoil(refusal.clone());
-    group_end().and(Err(refusal))
+    let _ = group_end()?;
+    Err(refusal)
 }
 
-impl Batch {
-    pub fn transfers_of(&mut self, comm: Arc<Comm>) -> &mut Transfers {
-        let index = self.transfers.iter().position(|each| Arc::ptr_eq(&each.comm, &comm)).unwrap_or_else(|| {
-            self.transfers.push(Transfers::new(comm));
-            self.transfers.len() - 1
-        });
+impl CallGroup {
+    /// The transfers of `comm` in this group, to which a call can be added.
+    pub fn transfers_of(&mut self, comm: Arc<Comm>) -> &mut CommTransfers {
+        let index = match self.transfers.iter().position(|each| Arc::ptr_eq(&each.comm, &comm)) {
+            Some(index) => index,
+            None => {
+                self.transfers.push(CommTransfers::new(comm));
+                self.transfers.len() - 1
+            }
+        };
         &mut self.transfers[index]
     }
 
-    /// A communicator whose init never runs keeps the reason.
-    fn discard(self, failure: Failure) -> Failure {
-        self.management.iter().fold(failure, |failure, call| call.comm.note(failure))
+    /// Drops the calls because of `failure`. A communicator whose init now never runs keeps the failure as its state.
+    fn discard(self, mut failure: Failure) -> Failure {
+        for call in &self.management {
+            failure = call.comm.note(failure);
+        }
+        failure
     }
 
+    /// Puts the calls on their streams if that is possible. Otherwise a thread has to run them: the caller's if a
+    /// communicator is blocking, and a background thread if none is.
     fn launch(mut self) -> Outcome {
-        if let Err(failure) = self.transfers.iter().try_for_each(Transfers::check) {
+        if let Err(failure) = self.transfers.iter().try_for_each(CommTransfers::check) {
             return Err(self.discard(failure));
         }
         if self.management.is_empty()
@@ -107,19 +125,35 @@ impl Batch {
         let managed = self.management.iter().map(|call| &call.comm);
         let comms: Vec<_> = managed.chain(self.transfers.iter().map(|each| &each.comm)).cloned().collect();
         let is_blocking = comms.is_empty() || comms.iter().any(|comm| comm.options.is_blocking);
-        if is_blocking || self.transfers.iter().any(Transfers::need_their_thread) {
+        if is_blocking || self.transfers.iter().any(CommTransfers::uses_per_thread_stream) {
             return self.run();
         }
-        // A failure here is the communicator's, and the job will find it.
-        comms.iter().filter_map(|comm| comm.executor().ok()).for_each(|executor| _ = executor.await_graphs());
-        // The first communicator's thread does the work of all.
+        self.run_in_background(comms)
+    }
+
+    /// Has the first communicator's thread run all the calls. Each of `comms` is in progress until they have ended.
+    fn run_in_background(self, comms: Vec<Arc<Comm>>) -> Outcome {
+        debug_assert!(!comms.is_empty());
+        for comm in &comms {
+            if let Ok(executor) = comm.executor() {
+                // A failure here is the communicator's, and the job will find it.
+                let _ = executor.await_graphs();
+            }
+        }
         let queue = comms[0].queue.clone();
         let reservations: Vec<_> = comms[1..].iter().map(|comm| comm.queue.reserve()).collect();
-        queue.start().map_err(Failure::from).inspect_err(|failure| comms.iter().for_each(|comm| comm.fail(failure)))?;
+        if let Err(error) = queue.start() {
+            let failure = Failure::from(error);
+            fail_all(&comms, &failure);
+            return Err(failure);
+        }
         queue.push(Order::Strict, move || {
-            let _ = caught(|| self.run()).inspect_err(|failure| comms.iter().for_each(|comm| comm.fail(failure)));
-            // In this order, so that once a communicator is seen to be idle, destroying it frees it.
-            drop((comms, reservations));
+            if let Err(failure) = caught(|| self.run()) {
+                fail_all(&comms, &failure);
+            }
+            // The references go first, so that once a communicator is seen to be idle, destroying it frees it.
+            drop(comms);
+            drop(reservations);
             None
         });
         Ok(ResultCode::IN_PROGRESS)
@@ -128,5 +162,11 @@ impl Batch {
     fn run(self) -> Outcome {
         management::run(self.management)?;
         launch::run(self.transfers)
+    }
+}
+
+fn fail_all(comms: &[Arc<Comm>], failure: &Failure) {
+    for comm in comms {
+        comm.fail(failure);
     }
 }

@@ -3,12 +3,13 @@
 use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::{ptr, slice};
 
-use super::arguments::{Options, answer, list, natural, non_null};
-use super::comm::{Comm, End};
-use super::management::Management;
+use super::arguments::{CommOptions, answer, list, natural, non_null};
+use super::comm::{Comm, CommEnd};
+use super::management::ManagementCall;
 use super::outcome::{DONE, Failure, Outcome};
 use super::{group, handles, management};
 use crate::comm::device::{Device, Lineage, Parent};
@@ -20,13 +21,14 @@ use crate::operation::{Operation, World};
 use crate::os::lock;
 use crate::{Backend, Config, cuda};
 
+/// The reason that the peers are given when a shrink revokes its parent.
 pub(super) const SHRINKING: &str = "it is shrinking the communicator";
 
 /// Whether the program has asked NCCL to encrypt. Relaxed: it does so before it makes an id or a communicator.
 static REQUIRES_ENCRYPTION: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
-    /// The settings of the `NcclStub` that is calling, since NCCL's signatures have no room for them.
+    /// The settings of the `NcclStub` that is calling, since NCCL's signatures have no parameter for them.
     static SETTINGS: RefCell<Option<Settings>> = const { RefCell::new(None) };
 }
 
@@ -42,10 +44,11 @@ pub(super) fn require_encryption(is_required: bool) {
     REQUIRES_ENCRYPTION.store(is_required, Ordering::Relaxed);
 }
 
+/// The settings for a new id or communicator: those of the calling `NcclStub`, or else the environment's.
 pub(super) fn settings() -> Outcome<Settings> {
     let mut settings = match SETTINGS.with_borrow(Clone::clone) {
         Some(mut of_stub) => {
-            // The stub has already chosen.
+            // A stub calls these functions only after it has chosen the CPU backend.
             of_stub.backend = Backend::Cpu;
             of_stub
         }
@@ -61,11 +64,11 @@ pub(super) fn settings() -> Outcome<Settings> {
     if settings.device.is_none() && (settings.backend == Backend::Nccl || Locator::new().has_driver()) {
         settings.device = Some(cuda::current_device().unwrap_or(0));
     }
-    // Children inherit the check, which is why it asks the thread and holds no communicator of its own.
+    // Child communicators inherit this check, so it asks the thread which communicator it works for, and holds none.
     Ok(settings.also_interrupted_by(management::is_aborted))
 }
 
-/// Where the caller wants a handle. Another thread may be reading it.
+/// The place where the caller wants a new handle. Another thread may be reading that place.
 #[derive(Clone, Copy)]
 pub(super) struct HandleOut(NonNull<RawComm>);
 
@@ -73,9 +76,11 @@ pub(super) struct HandleOut(NonNull<RawComm>);
 unsafe impl Send for HandleOut {}
 
 impl HandleOut {
+    /// Refuses a null `slot`, and writes the null handle to any other.
+    ///
     /// # Safety
     /// `slot` is null, or stays writable for as long as this is used.
-    pub unsafe fn cleared(slot: *mut RawComm) -> Outcome<Self> {
+    unsafe fn cleared(slot: *mut RawComm) -> Outcome<Self> {
         let slot = Self(non_null("the pointer for the new communicator", slot)?);
         slot.write(RawComm::NULL);
         Ok(slot)
@@ -87,21 +92,40 @@ impl HandleOut {
     }
 }
 
+/// Reads the two arguments that every call for a new communicator has. The slot is cleared first, so that it holds null
+/// after any failure.
+///
+/// # Safety
+/// As for [`HandleOut::cleared`] and [`CommOptions::read`].
+pub(super) unsafe fn read_request(
+    slot: *mut RawComm,
+    config: *const CommConfig,
+    parent: Option<&Comm>,
+) -> Outcome<(HandleOut, CommOptions)> {
+    // SAFETY: the caller's promise.
+    let slot = unsafe { HandleOut::cleared(slot) }?;
+    // SAFETY: the caller's promise.
+    let options = unsafe { CommOptions::read(config, parent) }?;
+    Ok((slot, options))
+}
+
 /// Makes a communicator whose engine `join` gives. Its handle is out before the wait, so that it can be polled, and so
 /// that another thread can abort even a blocking init.
 pub(super) fn init(
     slot: HandleOut,
-    options: Options,
+    options: CommOptions,
     device: Option<usize>,
     join: impl FnOnce() -> Outcome<Engine> + Send + 'static,
 ) -> Outcome {
     let comm = Comm::new(options, device.unwrap_or(0));
     let handle = handles::issue(comm.clone())?;
     slot.write(handle);
-    group::manage(comm, move |comm| comm.start(join()?, Lineage::Joined)).inspect_err(|_| {
+    let outcome = group::manage(comm, move |comm| comm.start(join()?, Lineage::Joined));
+    if outcome.is_err() {
         slot.write(RawComm::NULL);
         drop(handles::take(handle));
-    })
+    }
+    outcome
 }
 
 /// Makes a communicator whose progress shows on its `parent`, and whose handle is out once it is ready.
@@ -109,17 +133,19 @@ pub(super) fn issue_child(
     parent: &Comm,
     engine: Engine,
     lineage: Lineage<'_>,
-    options: Options,
+    options: CommOptions,
     slot: HandleOut,
 ) -> Outcome<()> {
     let comm = Comm::new(options, parent.device);
     comm.start(engine, lineage)?;
-    handles::issue(comm).map(|handle| slot.write(handle))
+    slot.write(handles::issue(comm)?);
+    Ok(())
 }
 
-/// An engine of the same ranks, for one that may carry no more data, as after a revoke.
+/// Makes a fresh engine with the same ranks as `engine`, which may be unable to carry data, as after a revoke.
 fn twin_of(engine: &Engine) -> Outcome<Engine> {
-    Ok(engine.regroup(&Vec::from_iter(0..engine.world().ranks), false)?)
+    let all_ranks = Vec::from_iter(0..engine.world().ranks);
+    Ok(engine.regroup(&all_ranks, false)?)
 }
 
 pub(super) unsafe fn get_unique_id(id: *mut NcclId) -> Outcome {
@@ -152,15 +178,19 @@ pub(super) unsafe fn comm_init_rank_scalable(
     config: *mut CommConfig,
 ) -> Outcome {
     // SAFETY: the caller vouches for the pointers, and the slot is used only during this call.
-    let (slot, options) = unsafe { (HandleOut::cleared(slot)?, Options::read(config, None)?) };
+    let (slot, options) = unsafe { read_request(slot, config, None) }?;
     let world = World::new(natural("the rank", rank)?, natural("the world size", ranks)?)?;
-    // SAFETY: as above.
+    // SAFETY: the caller vouches for the list.
     let ids = unsafe { list("ids", ids, id_count, world.ranks) }?;
     let ids = ids.iter().map(read_id).collect::<Outcome<Vec<_>>>()?;
     let settings = settings()?;
     init(slot, options, cuda::current_device(), move || {
-        // One rendezvous serves any world. Each of the others is ended by a world of one.
-        if let Some(spare) = ids.get(world.rank).filter(|id| !ids[..world.rank].contains(id) && world.rank > 0) {
+        // The first id's rendezvous serves the whole world. Every other id has a rendezvous that would wait in vain, so
+        // rank `i` ends that of id `i` by joining it as a world of one, unless the id repeats an earlier one.
+        if world.rank > 0
+            && let Some(spare) = ids.get(world.rank)
+            && !ids[..world.rank].contains(spare)
+        {
             Engine::join(spare, World::new(0, 1)?, &settings)?;
         }
         Ok(Engine::join(&ids[0], world, &settings)?)
@@ -179,36 +209,64 @@ fn read_id(NcclId(bytes): &NcclId) -> Outcome<UniqueId> {
 
 pub(super) unsafe fn comm_init_all(slots: *mut RawComm, ranks: c_int, devices: *const c_int) -> Outcome {
     let count = World::new(0, natural("the world size", ranks)?)?.ranks;
-    // SAFETY: the caller vouches for both arrays, and there is no config.
-    let (slots, devices, options) = unsafe {
-        let slots = slice::from_raw_parts_mut(non_null("the array for the communicators", slots)?.as_ptr(), count);
-        let devices = if devices.is_null() { (0..ranks).collect() } else { list("devices", devices, ranks, count)? };
-        (slots, devices, Options::read(ptr::null(), None)?)
+    let slots = non_null("the array for the communicators", slots)?;
+    // SAFETY: the caller's array has a slot for each rank.
+    let slots = unsafe { slice::from_raw_parts_mut(slots.as_ptr(), count) };
+    let devices = if devices.is_null() {
+        (0..ranks).collect()
+    } else {
+        // SAFETY: the caller's array has a device for each rank.
+        unsafe { list("devices", devices, ranks, count) }?
     };
+    // SAFETY: there is no config.
+    let options = unsafe { CommOptions::read(ptr::null(), None) }?;
     slots.fill(RawComm::NULL);
     let devices = devices.into_iter().map(|device| natural("a device", device)).collect::<Outcome<Vec<_>>>()?;
+    issue_all(start_all(&devices, &options)?, slots)
+}
+
+/// Makes a world within this process, with one rank for each of `devices`.
+fn start_all(devices: &[usize], options: &CommOptions) -> Outcome<Vec<Arc<Comm>>> {
     let settings = settings()?;
-    let on_device = |&device: &usize| {
-        let mut own = settings.clone();
-        own.device = own.device.and(Some(device));
-        own
-    };
-    let engines = Engine::local(devices.iter().map(on_device).collect())?;
-    let must_talk = engines[0].wants_gpu;
+    let mut settings_of_ranks = vec![settings; devices.len()];
+    for (own, &device) in settings_of_ranks.iter_mut().zip(devices) {
+        // A process that does not use CUDA has no device in its settings, and its ranks get none.
+        if own.device.is_some() {
+            own.device = Some(device);
+        }
+    }
+    let engines = Engine::local(settings_of_ranks)?;
+    // Ranks that want a GPU wait for each other to agree on a backend, so each needs a thread.
+    let needs_threads = engines[0].wants_gpu;
     let comms = Vec::from_iter(devices.iter().map(|&device| Comm::new(options.clone(), device)));
-    let mut starts = comms.iter().zip(engines).map(|(comm, engine)| Management {
+    let starts = comms.iter().zip(engines).map(|(comm, engine)| ManagementCall {
         comm: comm.clone(),
         work: Box::new(move |comm| comm.start(engine, Lineage::Joined)),
     });
-    if must_talk {
+    if needs_threads {
         management::run(starts.collect())?;
     } else {
-        starts.try_for_each(|Management { comm, work }| work(&comm))?;
+        for ManagementCall { comm, work } in starts {
+            work(&comm)?;
+        }
     }
+    Ok(comms)
+}
+
+/// Writes a handle for each of `comms` to `slots`. After a failure, no handle is left.
+fn issue_all(comms: Vec<Arc<Comm>>, slots: &mut [RawComm]) -> Outcome {
+    debug_assert_eq!(comms.len(), slots.len());
     for (rank, comm) in comms.into_iter().enumerate() {
-        slots[rank] = handles::issue(comm).inspect_err(|_| {
-            slots.iter_mut().for_each(|slot| drop(handles::take(std::mem::replace(slot, RawComm::NULL))));
-        })?;
+        match handles::issue(comm) {
+            Ok(handle) => slots[rank] = handle,
+            Err(failure) => {
+                for slot in slots {
+                    let handle = std::mem::replace(slot, RawComm::NULL);
+                    drop(handles::take(handle));
+                }
+                return Err(failure);
+            }
+        }
     }
     DONE
 }
@@ -222,14 +280,17 @@ pub(super) unsafe fn comm_split(
 ) -> Outcome {
     let parent = handles::find(parent)?;
     // SAFETY: the caller keeps the slot until the split has ended, and vouches for the config.
-    let (slot, options) = unsafe { (HandleOut::cleared(slot)?, Options::read(config, Some(&parent))?) };
-    let color = (color != SPLIT_NO_COLOR).then_some(u64::from(color.cast_unsigned()));
+    let (slot, options) = unsafe { read_request(slot, config, Some(&parent)) }?;
+    let color = if color == SPLIT_NO_COLOR { None } else { Some(u64::from(color.cast_unsigned())) };
     parent.idle_executor()?;
     group::manage(parent, move |parent| {
         let executor = parent.executor()?;
-        if parent.has(End::Revoked) {
+        if parent.has(CommEnd::Revoked) {
             let child = twin_of(&executor.engine)?.split(color, key.into())?;
-            return child.map_or(Ok(()), |child| issue_child(parent, child, Lineage::Subgroup, options, slot));
+            return match child {
+                Some(child) => issue_child(parent, child, Lineage::Subgroup, options, slot),
+                None => Ok(()),
+            };
         }
         let whole = Parent { executor, device: parent.device_side() };
         match executor.engine.split(color, key.into())? {
@@ -249,11 +310,10 @@ pub(super) unsafe fn comm_shrink(
 ) -> Outcome {
     let parent = handles::find(parent)?;
     let world = parent.engine()?.world();
-    // SAFETY: the caller keeps the slot until the shrink has ended, and vouches for the config and the list.
-    let (slot, options, excluded) = unsafe {
-        let slot = HandleOut::cleared(slot)?;
-        (slot, Options::read(config, Some(&parent))?, list("excluded ranks", excluded, excluded_count, world.ranks)?)
-    };
+    // SAFETY: the caller keeps the slot until the shrink has ended, and vouches for the config.
+    let (slot, options) = unsafe { read_request(slot, config, Some(&parent)) }?;
+    // SAFETY: the caller vouches for the list.
+    let excluded = unsafe { list("excluded ranks", excluded, excluded_count, world.ranks) }?;
     for &rank in &excluded {
         world.check("excluded rank", natural("an excluded rank", rank)?)?;
     }
@@ -274,13 +334,15 @@ pub(super) unsafe fn comm_shrink(
 
 pub(super) unsafe fn comm_get_unique_id(comm: RawComm, id: *mut NcclId) -> Outcome {
     let comm = handles::find(comm)?;
-    let open = || {
-        let made = UniqueId::open(&settings()?)?;
-        *lock(&comm.growth_id) = Some(made);
-        Ok(NcclId(*made.as_bytes()))
-    };
     // SAFETY: the caller vouches for the pointer.
-    unsafe { answer(id, open) }
+    unsafe { answer(id, || open_growth_id(&comm)) }
+}
+
+/// Makes an id for the next grow of `comm`, which keeps a copy, since the caller need not pass the id back.
+fn open_growth_id(comm: &Comm) -> Outcome<NcclId> {
+    let id = UniqueId::open(&settings()?)?;
+    *lock(&comm.growth_id) = Some(id);
+    Ok(NcclId(*id.as_bytes()))
 }
 
 /// The ranks of `parent` keep their numbers, and one of them gives the id or has made it for `parent`. A new rank has
@@ -302,8 +364,9 @@ pub(super) unsafe fn comm_grow(
     }
     let parent = handles::find(parent)?;
     // SAFETY: the caller vouches for the pointers, and the slot is used only during this call.
-    let (slot, options) = unsafe { (HandleOut::cleared(slot)?, Options::read(config, Some(&parent))?) };
-    let (old, ranks) = (parent.engine()?.world(), natural("the world size", ranks)?);
+    let (slot, options) = unsafe { read_request(slot, config, Some(&parent)) }?;
+    let old = parent.engine()?.world();
+    let ranks = natural("the world size", ranks)?;
     if ranks <= old.ranks {
         return Err(Failure::argument(format_args!("the world size is {ranks}: expected more than {}", old.ranks)));
     } else if rank != -1 {
@@ -313,6 +376,8 @@ pub(super) unsafe fn comm_grow(
     let given = id.as_ref().map(read_id).transpose()?;
     parent.idle_executor()?;
     let made = lock(&parent.growth_id).take();
+    // The old ranks exchange the ids that they have, with zeros for none. An id that was given to the call comes before
+    // one that was only made, and among those of one kind, every rank takes the lowest rank's.
     let own = [given, made].map(|id| id.map_or([0; 128], |id| *id.as_bytes()));
     init(slot, options, Some(parent.device), move || {
         let engine = parent.engine()?;

@@ -1,4 +1,4 @@
-//! NVIDIA's library, for the entry points that this one passes on to it.
+//! Finds and calls functions of NVIDIA's library, for the entry points that are passed on to it.
 
 use std::ffi::{CStr, c_void};
 use std::ptr::NonNull;
@@ -23,7 +23,7 @@ pub(super) fn find() -> Outcome<&'static Nccl> {
     FOUND.get_or_try_init(|| stub::search(&settings).find()).map_err(Failure::needs_nccl)
 }
 
-/// The address of `symbol`, or its refusal by name.
+/// The address of `symbol` in `nccl`, or an error that names the symbol and the library.
 pub(super) fn address(nccl: &Nccl, symbol: &str) -> Outcome<NonNull<c_void>> {
     nccl.symbol(symbol).ok_or_else(|| {
         let message = format_args!("NCCL {} at {} has no {symbol}", nccl.version, nccl.path.display());
@@ -33,10 +33,11 @@ pub(super) fn address(nccl: &Nccl, symbol: &str) -> Outcome<NonNull<c_void>> {
 
 /// Like [`address`], in the library of a communicator.
 pub(super) fn address_for(nccl: OnNccl<'_>, symbol: &str) -> Outcome<NonNull<c_void>> {
-    address(nccl.live().stub.library().ok_or_else(|| Failure::needs_nccl("the communicator has none"))?, symbol)
+    let library = nccl.live().stub.library().ok_or_else(|| Failure::needs_nccl("the communicator has none"))?;
+    address(library, symbol)
 }
 
-/// The function at `$address`, as one with these arguments. It needs an `unsafe` block.
+/// Casts `$address` to a C function with the given signature. The macro must be used in an `unsafe` block.
 macro_rules! function {
     ($address:expr, fn($($type:ty),* $(,)?) -> $result:ty) => {
         std::mem::transmute::<std::ptr::NonNull<std::ffi::c_void>, unsafe extern "C" fn($($type),*) -> $result>($address)
@@ -44,7 +45,7 @@ macro_rules! function {
 }
 pub(super) use function;
 
-/// What the library has answered, or if that is an error, the library's words for it.
+/// Passes on the library's `answer`. An error code becomes a failure that quotes the library's last warning.
 pub(super) fn checked<T: Answer>(nccl: &Nccl, answer: T) -> Outcome<T> {
     let code = answer.code();
     if code == ResultCode::SUCCESS {
@@ -61,10 +62,13 @@ pub(super) fn call(nccl: OnNccl<'_>, symbol: &'static str, call: impl FnOnce(Raw
     nccl.call(symbol, |live| live.stub.call(symbol, &live.comm, call))
 }
 
-/// Like [`call`], to give something back. After a failure or a revoke, NCCL's abort has already freed it.
+/// Like [`call`], for a call that frees a resource. After a failure or a revoke, NCCL's abort has already freed it.
 pub(super) fn release(nccl: OnNccl<'_>, symbol: &'static str, free: impl FnOnce(RawComm) -> ResultCode) -> Result<()> {
     if nccl.has_ended() {
         return Ok(());
     }
-    call(nccl, symbol, free).or_else(|error| if nccl.has_ended() { Ok(()) } else { Err(error) })
+    match call(nccl, symbol, free) {
+        Err(_) if nccl.has_ended() => Ok(()),
+        outcome => outcome,
+    }
 }

@@ -4,13 +4,15 @@ use std::ffi::c_int;
 use std::time::Duration;
 
 use super::arguments::answer;
-use super::comm::{Comm, End, in_progress};
+use super::comm::{Comm, CommEnd, in_progress};
 use super::handles;
 use super::outcome::{DONE, Failure, Outcome};
 use crate::Error;
 use crate::nccl::abi::{RawComm, ResultCode};
 use crate::operation::World;
 
+/// Writes to `out` the number that `pick` takes from a communicator that is not in progress.
+///
 /// # Safety
 /// `out` is null or writable.
 unsafe fn query(comm: RawComm, out: *mut c_int, pick: impl FnOnce(&Comm, World) -> usize) -> Outcome {
@@ -35,12 +37,19 @@ pub(super) unsafe fn comm_cu_device(comm: RawComm, device: *mut c_int) -> Outcom
 }
 
 pub(super) unsafe fn comm_get_async_error(comm: RawComm, state: *mut ResultCode) -> Outcome {
-    let code = handles::find(comm)?.state().inspect_err(Failure::remember).unwrap_or_else(|failure| failure.code);
+    let code = match handles::find(comm)?.state() {
+        Ok(code) => code,
+        Err(failure) => {
+            failure.remember();
+            failure.code
+        }
+    };
     // SAFETY: the caller vouches for the pointer.
     unsafe { answer(state, || Ok(code)) }
 }
 
-/// Who holds up the work of `comm`, after a wait of `timeout` for it. NCCL's interface has no such call.
+/// An error that names the rank that holds up the work of `comm`, after a wait of `timeout` for that work.
+/// This serves `NcclStub`, since NCCL's interface has no such call.
 pub(crate) fn late_rank(comm: RawComm, timeout: Duration) -> Option<Error> {
     handles::find(comm).ok()?.late_rank(timeout)
 }
@@ -50,16 +59,17 @@ pub(super) fn comm_finalize(comm: RawComm) -> Outcome {
         return DONE;
     }
     let comm = handles::find(comm)?;
+    // The refusal takes the code of its error's kind, so a revoked communicator is an invalid argument here.
     comm.working_executor().map_err(|failure| Failure::from(failure.error))?;
     if comm.options.is_blocking {
         comm.flush();
     }
     let _ = comm.state()?;
-    comm.mark(End::Finalized);
+    comm.mark(CommEnd::Finalized);
     comm.state()
 }
 
-/// Unlike NCCL's, this also frees a communicator that has failed.
+/// Unlike NCCL's destroy, this also frees a communicator that has failed.
 pub(super) fn comm_destroy(comm: RawComm) -> Outcome {
     if comm == RawComm::NULL {
         return DONE;
@@ -69,7 +79,8 @@ pub(super) fn comm_destroy(comm: RawComm) -> Outcome {
     }
     // The peers may need the calls that are still queued. Until they are done, another thread can abort them.
     handles::find(comm)?.flush();
-    handles::take(comm).and(DONE)
+    drop(handles::take(comm)?);
+    DONE
 }
 
 pub(super) fn comm_abort(comm: RawComm) -> Outcome {

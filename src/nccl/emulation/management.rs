@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::sync::{Arc, mpsc};
 
-use super::comm::{Comm, End};
+use super::comm::{Comm, CommEnd};
 use super::outcome::{Outcome, caught};
 use crate::executor::Order;
 
@@ -14,44 +14,67 @@ thread_local! {
 
 /// Whether this thread works for a communicator that has been aborted.
 pub(super) fn is_aborted() -> bool {
-    WATCHED.try_with(|watched| watched.borrow().iter().any(|comm| comm.has(End::Aborted))).unwrap_or(false)
+    WATCHED.try_with(|watched| watched.borrow().iter().any(|comm| comm.has(CommEnd::Aborted))).unwrap_or(false)
 }
 
 /// Work that waits for other ranks, on behalf of a new communicator or of the parent of one.
-pub(super) struct Management {
+pub(super) struct ManagementCall {
     pub comm: Arc<Comm>,
-    pub work: Work,
+    pub work: ManagementWork,
 }
 
-pub(super) type Work = Box<dyn FnOnce(&Comm) -> Outcome<()> + Send>;
+pub(super) type ManagementWork = Box<dyn FnOnce(&Comm) -> Outcome<()> + Send>;
 
-/// Runs each communicator's work in order. They may be waiting for each other, so all but the first use their queues.
-pub(super) fn run(mut calls: Vec<Management>) -> Outcome<()> {
-    let run_all = |calls: Vec<Management>| {
-        calls.into_iter().try_for_each(|Management { comm, work }| {
-            comm.flush();
-            let outer = WATCHED.replace(Some(comm.clone()));
-            let outcome = caught(|| work(&comm));
-            WATCHED.set(outer);
-            outcome.map_err(|failure| comm.note(failure))
-        })
-    };
-    let mut next = || {
-        let comm = calls.first()?.comm.clone();
-        Some((Vec::from_iter(calls.extract_if(.., |each| Arc::ptr_eq(&each.comm, &comm))), comm))
-    };
-    let Some((first, _)) = next() else { return Ok(()) };
-    let ((sender, outcomes), mut outcome) = (mpsc::channel(), Ok(()));
-    while let Some((own, comm)) = next() {
+/// Runs each communicator's calls in their order, and returns the first failure.
+///
+/// The communicators may be ranks that wait for each other, so they must run at once. The first runs on this thread,
+/// and each of the others on its own queue.
+pub(super) fn run(mut calls: Vec<ManagementCall>) -> Outcome<()> {
+    let Some(first_call) = calls.first() else { return Ok(()) };
+    let first_comm = first_call.comm.clone();
+    let for_this_thread = take_calls_of(&first_comm, &mut calls);
+    drop(first_comm);
+
+    let (sender, queued_outcomes) = mpsc::channel();
+    let mut start_outcome = Ok(());
+    while let Some(next_call) = calls.first() {
+        let comm = next_call.comm.clone();
+        let for_queue = take_calls_of(&comm, &mut calls);
         let sender = sender.clone();
         match comm.queue.start() {
             Ok(()) => comm.queue.push(Order::Strict, move || {
-                let outcome = run_all(own);
+                let outcome = run_in_order(for_queue);
+                // The queue calls this once the job no longer counts as pending.
                 Some(Box::new(move || _ = sender.send(outcome)))
             }),
-            Err(error) => outcome = Err(comm.note(error.into())),
+            Err(error) => start_outcome = Err(comm.note(error.into())),
         }
     }
     drop(sender);
-    outcomes.iter().fold(outcome.and(run_all(first)), Outcome::and)
+
+    // Every communicator is waited for, even after a failure.
+    let own_outcome = run_in_order(for_this_thread);
+    let mut outcome = start_outcome.and(own_outcome);
+    for queued_outcome in queued_outcomes {
+        if outcome.is_ok() {
+            outcome = queued_outcome;
+        }
+    }
+    outcome
+}
+
+fn take_calls_of(comm: &Arc<Comm>, calls: &mut Vec<ManagementCall>) -> Vec<ManagementCall> {
+    calls.extract_if(.., |call| Arc::ptr_eq(&call.comm, comm)).collect()
+}
+
+/// Runs `calls` on this thread, up to the first that fails.
+fn run_in_order(calls: Vec<ManagementCall>) -> Outcome<()> {
+    for ManagementCall { comm, work } in calls {
+        comm.flush();
+        let outer = WATCHED.replace(Some(comm.clone()));
+        let outcome = caught(|| work(&comm));
+        WATCHED.set(outer);
+        outcome.map_err(|failure| comm.note(failure))?;
+    }
+    Ok(())
 }

@@ -1,8 +1,12 @@
-//! NCCL's C interface over this crate: what the drop-in exports, and with the backend held to the CPU, what `NcclStub`
-//! falls back to.
+//! NCCL's C interface, implemented on this crate. The drop-in library exports these functions. `NcclStub` also falls
+//! back to them, with the backend held to the CPU, where NVIDIA's library cannot be used.
 //!
-//! Each entry point is a plain function in one of these files, which returns an [`outcome::Outcome`].
+//! Each entry point is a plain function in one of these files, and returns an [`outcome::Outcome`].
 //! [`exports`] wraps them all in C's calling convention.
+//!
+//! A call that moves data starts in `transfer`, which finds the communicator through `handles` and builds a task. A
+//! blocking collective on host memory runs there and then. Any other call is added to a `group`, alone if none is open.
+//! `launch` then gives the group's tasks to the executor, or through `forwarding` to NVIDIA's library.
 #![allow(unsafe_code)]
 
 mod additions;
@@ -28,7 +32,8 @@ pub(crate) use joining::with_settings;
 pub(crate) use lifecycle::late_rank;
 pub(crate) use outcome::last_error;
 
-/// The functions, under the names that [`nccl_entry_points`](crate::nccl_entry_points) and its two kin give them.
+/// The entry points in C's calling convention, under the names that [`nccl_entry_points`](crate::nccl_entry_points)
+/// and the listings of forwarded and added entry points give them.
 pub mod exports {
     use std::ffi::{c_char, c_int, c_void};
 
@@ -48,7 +53,7 @@ pub mod exports {
             #[inline]
             #[allow(unused_unsafe, clippy::redundant_closure, clippy::unused_unit, reason = "only some calls need them")]
             pub unsafe extern "C" fn $name($($argument: $type),*) -> $result {
-                // SAFETY: passed on to the caller.
+                // SAFETY: this function's caller vouches for the pointers.
                 guarded(stringify!($symbol), || unsafe { calls::$name($($argument),*) })
             }
         )*)*};

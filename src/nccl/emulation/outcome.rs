@@ -11,7 +11,7 @@ use crate::nccl::abi::ResultCode;
 use crate::os::lock;
 use crate::{Error, ErrorKind};
 
-/// On success, by default, the code is `SUCCESS` or `IN_PROGRESS`.
+/// The result of an entry point. Where it holds a result code, that code is `SUCCESS` or `IN_PROGRESS`.
 pub(super) type Outcome<T = ResultCode> = Result<T, Failure>;
 
 pub(super) const DONE: Outcome = Ok(ResultCode::SUCCESS);
@@ -35,6 +35,7 @@ impl Failure {
         Self::as_usage(Error::argument(message))
     }
 
+    /// Reports `error` as `ncclInvalidUsage`, whatever its kind.
     #[cold]
     pub fn as_usage(error: Error) -> Self {
         Self { code: ResultCode::INVALID_USAGE, error }
@@ -52,12 +53,12 @@ impl Failure {
         Self::as_usage(Error::new(ErrorKind::Unavailable, message))
     }
 
-    /// Makes this the last error.
+    /// Makes this failure the last error, of the thread and of the process.
     #[cold]
     pub fn remember(&self) {
-        // A thread that is ending has no use for its own.
-        let _ = OWN_ERROR.try_with(|last| last.replace(Some(self.error.clone())));
-        *lock(&ANY_ERROR) = Some(self.error.clone());
+        // A thread that is ending has no use for a last error.
+        let _ = THREAD_ERROR.try_with(|last| last.replace(Some(self.error.clone())));
+        *lock(&PROCESS_ERROR) = Some(self.error.clone());
     }
 }
 
@@ -68,25 +69,33 @@ impl From<Error> for Failure {
     }
 }
 
-static ANY_ERROR: Mutex<Option<Error>> = Mutex::new(None);
+static PROCESS_ERROR: Mutex<Option<Error>> = Mutex::new(None);
 
 thread_local! {
-    static OWN_ERROR: RefCell<Option<Error>> = const { RefCell::new(None) };
+    static THREAD_ERROR: RefCell<Option<Error>> = const { RefCell::new(None) };
 }
 
 /// This thread's last error, or if it has had none, the process's.
 pub(crate) fn last_error() -> Option<Error> {
-    OWN_ERROR.try_with(|last| last.borrow().clone()).ok().flatten().or_else(|| lock(&ANY_ERROR).clone())
+    if let Ok(Some(error)) = THREAD_ERROR.try_with(|last| last.borrow().clone()) {
+        return Some(error);
+    }
+    lock(&PROCESS_ERROR).clone()
 }
 
 /// Prints `message` if `NCCL_DEBUG` asks for `level`. Many programs print only a code's few words, and their users
 /// know this variable as the way to more.
 pub(super) fn log(level: &str, message: impl Display) {
-    let position =
-        |name: &str| ["WARN", "INFO", "ABORT", "TRACE"].iter().position(|each| each.eq_ignore_ascii_case(name));
-    if text::variable("NCCL_DEBUG").ok().flatten().and_then(|wanted| position(&wanted)) >= position(level) {
+    let Ok(Some(wanted)) = text::variable("NCCL_DEBUG") else { return };
+    if verbosity(&wanted) >= verbosity(level) {
         let _ = writeln!(io::stderr(), "nccl-stub {level} {message}");
     }
+}
+
+/// The place of a level among those of `NCCL_DEBUG`, each of which includes the levels before it. Any other name gives
+/// `None`, which compares below them all.
+fn verbosity(level: &str) -> Option<usize> {
+    ["WARN", "INFO", "ABORT", "TRACE"].iter().position(|each| each.eq_ignore_ascii_case(level))
 }
 
 /// Runs `work`, and makes a panic a failure.

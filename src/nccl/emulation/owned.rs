@@ -1,4 +1,4 @@
-//! What a communicator keeps for its caller, under numbers: operators, registrations and windows.
+//! The operators, registrations and windows that a communicator keeps for its caller, who knows them by number.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::c_int;
@@ -13,40 +13,44 @@ use crate::nccl::abi::OpCode;
 use crate::reduce::Scalar;
 use crate::{DataType, Result};
 
-/// What belongs to one communicator.
+/// The operators, registrations and windows of one communicator, each under the number that its caller was given.
 #[derive(Default)]
-pub(super) struct Resources {
-    pub operators: BTreeMap<c_int, Operator>,
-    /// The address of NCCL's own handle, for those that it has made.
+pub(super) struct CommResources {
+    pub operators: BTreeMap<c_int, UserOperator>,
+    /// The value is the address of NCCL's own handle, if NCCL was told of the buffer too.
     pub registrations: BTreeMap<usize, Option<usize>>,
-    /// `None` for memory that is not shared.
-    pub windows: BTreeMap<usize, Option<Window>>,
+    /// The value is `None` for memory that could not be shared with the other ranks.
+    pub windows: BTreeMap<usize, Option<SharedWindow>>,
     /// The windows that NCCL has made, under its own handles.
     pub nccl_windows: BTreeSet<usize>,
 }
 
-type Window = (Registration, Arc<File>);
+/// A window's registration with the engine, and the memory file that lets other communicators share the memory too.
+type SharedWindow = (Registration, Arc<File>);
 
+/// A reduction operator that the caller has made.
 #[derive(Clone)]
-pub(super) enum Operator {
-    PreMulSum(DataType, Factor),
-    Custom(Arc<Custom>),
+pub(super) enum UserOperator {
+    PreMulSum { data_type: DataType, factor: Factor },
+    Custom(Arc<CustomReducer>),
 }
 
 /// A C program's reducer.
-pub(super) struct Custom {
+pub(super) struct CustomReducer {
     pub element_size: usize,
-    pub combine: Box<Combine>,
+    pub combine: Box<CombineFn>,
 }
 
-type Combine = dyn Fn(SpanMut, Span, Span) -> Result<()> + Send + Sync;
+/// Writes to its first span the reduction of the other two.
+type CombineFn = dyn Fn(SpanMut, Span, Span) -> Result<()> + Send + Sync;
 
 /// The scalar of a pre-multiplied sum.
 #[derive(Clone, Copy)]
 pub(super) enum Factor {
-    Now(Scalar),
-    /// The address from which it is read each time that the operator is used.
-    Later(usize),
+    /// The scalar was copied when the operator was made.
+    Value(Scalar),
+    /// The scalar is read from this address each time that the operator is used.
+    Address(usize),
 }
 
 /// A positive `int` that is no built-in operator, and that no other communicator has lately been given.
@@ -60,8 +64,8 @@ pub(super) fn unknown_operator(OpCode(op): OpCode) -> Failure {
     Failure::argument(format_args!("operator {op} is not a live operator of this communicator"))
 }
 
-impl Resources {
-    pub fn add_operator(&mut self, operator: Operator) -> OpCode {
+impl CommResources {
+    pub fn add_operator(&mut self, operator: UserOperator) -> OpCode {
         let number = fresh_number() as c_int;
         self.operators.insert(number, operator);
         OpCode(number)

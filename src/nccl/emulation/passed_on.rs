@@ -4,7 +4,7 @@
 use std::ffi::{c_char, c_int, c_void};
 
 use super::arguments::{list, non_null};
-use super::forwarding::Unpaired;
+use super::forwarding::OneSidedCall;
 use super::library::{self, function};
 use super::outcome::{DONE, Outcome};
 use super::{group, handles, joining};
@@ -12,6 +12,7 @@ use crate::memory::Stream;
 use crate::nccl::abi::*;
 use crate::operation::{Call, Operation};
 
+/// Declares the entry points that need nothing but passing on. The listing's `special` ones are written out below.
 macro_rules! plain {
     (
         of_library { $($name:ident $symbol:ident($($argument:ident: $type:ty),*) -> $result:ty;)* }
@@ -94,8 +95,9 @@ pub(super) unsafe fn dev_comm_destroy(comm: RawComm, made: *const c_void) -> Out
     let nccl = comm.forwarding()?;
     let address = library::address_for(nccl, SYMBOL)?;
     // SAFETY: this is NCCL's signature, and the caller vouches for the pointer.
-    let destroy = |raw| unsafe { function!(address, fn(RawComm, *const c_void) -> ResultCode)(raw, made) };
-    library::release(nccl, SYMBOL, destroy)?;
+    library::release(nccl, SYMBOL, |raw| unsafe {
+        function!(address, fn(RawComm, *const c_void) -> ResultCode)(raw, made)
+    })?;
     DONE
 }
 
@@ -110,13 +112,13 @@ fn one_sided(
     let comm = handles::find(handle)?;
     comm.working_executor()?;
     let address = library::address_for(comm.forwarding()?, symbol)?;
-    let unpaired = Unpaired {
+    let one_sided = OneSidedCall {
         symbol,
         described: Call::bare(operation),
         stream: Stream(stream.0.expose_provenance()),
         call: Box::new(move |raw, stream| call(address, raw, stream)),
     };
-    group::submit(|batch| batch.transfers_of(comm).unpaired.push(unpaired))
+    group::submit(|calls| calls.transfers_of(comm).one_sided.push(one_sided))
 }
 
 #[allow(clippy::too_many_arguments, reason = "NCCL's signature")]
@@ -200,7 +202,7 @@ pub(super) unsafe fn set_encryption(config: *const EncryptionConfig) -> Outcome 
     DONE
 }
 
-/// This library reads `NCCL_DEBUG` at every message, so only NVIDIA's needs telling.
+/// This library reads `NCCL_DEBUG` at every message, so only NVIDIA's library has to be told to read it again.
 fn read_debug_settings_again(symbol: &str) -> Outcome<()> {
     if let Some(address) = library::find().ok().and_then(|nccl| nccl.symbol(symbol)) {
         // SAFETY: this is NCCL's signature.

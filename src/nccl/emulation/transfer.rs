@@ -5,11 +5,11 @@ use std::ptr::{self, NonNull};
 
 use super::arguments::{locate, locate_mut, natural, read_tuning};
 use super::comm::Comm;
-use super::forwarding::Tuned;
+use super::forwarding::TunedCollective;
 use super::launch::Preparation;
 use super::library::{self, function};
 use super::outcome::{DONE, Failure, Outcome};
-use super::owned::{Factor, Operator, unknown_operator};
+use super::owned::{Factor, UserOperator, unknown_operator};
 use super::{group, handles};
 use crate::DataType;
 use crate::cuda::{self, Locator, Place};
@@ -20,7 +20,7 @@ use crate::operation::{Blocks, Extent, Operation, Reduction, Task, Unit, World};
 use crate::os::lock;
 use crate::reduce::Scalar;
 
-/// The arguments of any such call.
+/// The arguments of a collective, a send or a receive, in one shape for all of them.
 #[derive(Clone, Copy)]
 struct Arguments {
     operation: Operation,
@@ -29,6 +29,7 @@ struct Arguments {
     count: usize,
     data_type: TypeCode,
     op: Option<OpCode>,
+    /// The root or the peer, and 0 in a call that has neither.
     root: c_int,
     stream: RawStream,
 }
@@ -37,17 +38,28 @@ struct Arguments {
 struct Configured {
     symbol: &'static str,
     tuning: Tuning,
+    /// Calls NVIDIA's function `symbol`, at the given address, with the arguments that its signature takes.
     call: unsafe fn(&Arguments, NonNull<c_void>, RawComm, *const CallConfig) -> ResultCode,
 }
 
-/// A type, once for each argument that is there.
+/// Expands to `$type`. Naming the argument lets a macro repeat the type only where that argument is present.
 macro_rules! type_of {
     ($argument:ident: $type:ty) => {
         $type
     };
 }
 
-/// Declares each collective and its twin that takes a config.
+/// Expands to an optional argument if the entry point has it, and otherwise to the default.
+macro_rules! given_or {
+    ($given:expr, $default:expr) => {
+        $given
+    };
+    ($default:expr) => {
+        $default
+    };
+}
+
+/// Declares each collective and its twin that takes a config. `with op` and `at root` add those arguments.
 macro_rules! collectives {
     ($($name:ident $with_config:ident $symbol:literal $operation:ident $(with $op:ident)? $(at $root:ident)?;)*) => {$(
         #[allow(clippy::too_many_arguments, reason = "NCCL's signature")]
@@ -55,8 +67,8 @@ macro_rules! collectives {
             send: *const c_void, recv: *mut c_void, count: usize, data_type: TypeCode,
             $($op: OpCode,)? $($root: c_int,)? comm: RawComm, stream: RawStream,
         ) -> Outcome {
-            let op = None $(.or(Some($op)))?;
-            let root = 0 $(| $root)?;
+            let op = given_or!($(Some($op),)? None);
+            let root = given_or!($($root,)? 0);
             let arguments = Arguments { operation: Operation::$operation, send, recv, count, data_type, op, root, stream };
             // SAFETY: the caller vouches for the buffers.
             unsafe { arguments.submit(comm, None) }
@@ -81,8 +93,8 @@ macro_rules! collectives {
                     function(given.send, given.recv, given.count, given.data_type, $($op,)? $($root,)? comm, given.stream, config)
                 }
             }
-            let op = None $(.or(Some($op)))?;
-            let root = 0 $(| $root)?;
+            let op = given_or!($(Some($op),)? None);
+            let root = given_or!($($root,)? 0);
             let arguments = Arguments { operation: Operation::$operation, send, recv, count, data_type, op, root, stream };
             // SAFETY: the caller vouches for the config and the buffers.
             unsafe {
@@ -106,15 +118,17 @@ collectives! {
     scatter scatter_config "ncclScatterConfig" Scatter at root;
 }
 
-/// Declares the calls that have one buffer. The task ignores it in whichever role it does not have.
+/// Declares the calls that have one buffer. It is passed as both `send` and `recv`, and the task ignores the side that
+/// the operation does not use.
 macro_rules! with_one_buffer {
     ($($name:ident $operation:ident $pointer:ty;)*) => {$(
         pub(super) unsafe fn $name(
             buffer: $pointer, count: usize, data_type: TypeCode, root: c_int, comm: RawComm, stream: RawStream,
         ) -> Outcome {
-            let (operation, send, recv) = (Operation::$operation, buffer, buffer);
+            let operation = Operation::$operation;
+            let arguments = Arguments { operation, send: buffer, recv: buffer, count, data_type, op: None, root, stream };
             // SAFETY: the caller vouches for the buffer.
-            unsafe { Arguments { operation, send, recv, count, data_type, op: None, root, stream }.submit(comm, None) }
+            unsafe { arguments.submit(comm, None) }
         }
     )*};
 }
@@ -129,58 +143,68 @@ impl Arguments {
     /// One copy of [`submit`](Self::submit) serves all the calls that have a config.
     ///
     /// # Safety
-    /// As for that.
+    /// As for [`submit`](Self::submit).
     #[inline(never)]
     unsafe fn submit_configured(self, handle: RawComm, configured: Configured) -> Outcome {
         // SAFETY: the caller's promise.
         unsafe { self.submit(handle, Some(configured)) }
     }
 
+    /// Checks the call and builds its task. Then runs the task at once, or adds it to a group.
+    ///
     /// # Safety
     /// The buffers that this rank uses are null, or valid until the work is done.
     #[inline(always)]
     unsafe fn submit(self, handle: RawComm, configured: Option<Configured>) -> Outcome {
         let comm = handles::borrow(handle)?;
         let executor = comm.working_executor()?;
-        let (world, data_type) = (executor.engine.world(), DataType::try_from(self.data_type)?);
+        let world = executor.engine.world();
+        let data_type = DataType::try_from(self.data_type)?;
         let root = natural("the root or peer", self.root)?;
-        let mut first = Preparation::default();
+        let mut preparation = Preparation::default();
         // SAFETY: the caller's promise.
-        let buffers = unsafe { self.buffers(world, data_type, &mut first) }?;
+        let buffers = unsafe { self.buffers(world, data_type, &mut preparation) }?;
         let reduction = match self.op {
-            Some(op) => reduction(op, &comm, data_type, &mut first)?,
+            Some(op) => reduction(op, &comm, data_type, &mut preparation)?,
             None => Reduction::None,
         };
-        // A task is large, so it is made here and from then on only lent.
-        let mut task = Task::new(self.operation, world, self.unit(data_type, &first)?, buffers, root)?;
-        self.complete(&mut task, reduction, &first)?;
+        let unit = self.unit(data_type, &preparation)?;
+        // A task is large, so it is made here and from then on only borrowed.
+        let mut task = Task::new(self.operation, world, unit, buffers, root)?;
+        self.complete(&mut task, reduction, &preparation)?;
         if let Some(nccl) = comm.nccl() {
-            first.is_on_nccl = nccl.carries(&task)?;
+            preparation.is_on_nccl = nccl.carries(&task)?;
         }
         if let Some(configured) = configured {
-            first.tuned = self.tuned(configured, &comm, first.is_on_nccl)?;
+            preparation.tuned = self.tuned(configured, &comm, &preparation)?;
         }
         if self.count == 0 && !task.is_point_to_point() {
             return DONE;
         }
-        // The common case allocates nothing.
+        // The common case, a lone blocking collective on host memory, runs here and allocates nothing.
         if comm.options.is_blocking
             && !group::is_open()
             && !task.is_point_to_point()
             && !task.on_device()
-            && first.is_empty()
+            && preparation.is_empty()
         {
+            let may_race = true;
             let outcome = executor.call(
                 &task,
-                true,
+                may_race,
                 #[inline(always)]
                 || executor.run(&task),
             );
-            return outcome.map_or_else(|error| Err(comm.note(error.into())), |()| DONE);
+            return match outcome {
+                Ok(()) => DONE,
+                Err(error) => Err(comm.note(error.into())),
+            };
         }
-        enqueue(handle, task, first)
+        enqueue(handle, task, preparation)
     }
 
+    /// Makes spans of the two buffers, and notes in `preparation` if one of them is pinned.
+    ///
     /// # Safety
     /// As for [`submit`](Self::submit).
     #[inline(always)]
@@ -190,24 +214,36 @@ impl Arguments {
         data_type: DataType,
         preparation: &mut Preparation,
     ) -> Outcome<Blocks<'static>> {
-        let (description, locator) = (self.operation.describe(), Locator::new());
-        let len = |extent: Extent| {
-            let width = data_type.size() * if extent.is_per_rank() { world.ranks } else { 1 };
-            self.count.checked_mul(width).filter(|&len| len <= isize::MAX as usize)
-        };
-        let Some((sent, received)) = len(description.send).zip(len(description.recv)) else {
+        let description = self.operation.describe();
+        let locator = Locator::new();
+        let send_len = self.len_in_bytes(description.send, world, data_type);
+        let recv_len = self.len_in_bytes(description.recv, world, data_type);
+        let Some((send_len, recv_len)) = send_len.zip(recv_len) else {
             // The braces make a copy, so that the arguments can stay in registers.
             return Err(Failure::argument(format_args!("the count is {}: no buffer is that long", { self.count })));
         };
         // SAFETY: the caller vouches for a buffer that is used, and a null one is refused before use.
-        let ((send, send_place), (recv, recv_place)) =
-            unsafe { (locate(locator, self.send, sent), locate_mut(locator, self.recv.cast_mut(), received)) };
-        preparation.pinned =
-            (recv_place == Place::Pinned).then_some(*recv).or((send_place == Place::Pinned).then_some(send));
+        let (send, send_place) = unsafe { locate(locator, self.send, send_len) };
+        // SAFETY: as for the send buffer.
+        let (recv, recv_place) = unsafe { locate_mut(locator, self.recv.cast_mut(), recv_len) };
+        preparation.pinned = if recv_place == Place::Pinned {
+            Some(*recv)
+        } else if send_place == Place::Pinned {
+            Some(send)
+        } else {
+            None
+        };
         Ok(Blocks { send, recv })
     }
 
-    /// The type of the task's elements, which a custom reducer decides.
+    /// The length of a buffer that holds `count` elements, once or for each rank. `None` if no buffer can be that long.
+    #[inline(always)]
+    fn len_in_bytes(&self, extent: Extent, world: World, data_type: DataType) -> Option<usize> {
+        let blocks = if extent.is_per_rank() { world.ranks } else { 1 };
+        self.count.checked_mul(data_type.size() * blocks).filter(|&len| len <= isize::MAX as usize)
+    }
+
+    /// The type of the task's elements. A custom reducer has elements of its own size, whatever the data type.
     #[inline(always)]
     fn unit(&self, data_type: DataType, preparation: &Preparation) -> Outcome<Unit> {
         let Some(custom) = &preparation.custom else { return Ok(data_type.into()) };
@@ -236,13 +272,19 @@ impl Arguments {
         Ok(())
     }
 
-    /// How NCCL gets a call's config. A config only tunes kernels, and so is dropped where there are none to tune,
-    /// unless it asks for an event.
-    fn tuned(self, configured: Configured, comm: &Comm, is_on_nccl: bool) -> Outcome<Option<Box<Tuned>>> {
+    /// Prepares the call of NCCL's entry point that takes a config. A config only tunes kernels, so it is dropped where
+    /// there are none to tune. But a config that asks for an event cannot be dropped, and the call is then refused.
+    fn tuned(
+        self,
+        configured: Configured,
+        comm: &Comm,
+        preparation: &Preparation,
+    ) -> Outcome<Option<Box<TunedCollective>>> {
         let Configured { symbol, tuning, call } = configured;
-        let function = match is_on_nccl {
-            true => library::address_for(comm.forwarding()?, symbol),
-            false => Err(Failure::unsupported("an event for a call that the CPU engine runs")),
+        let function = if preparation.is_on_nccl {
+            library::address_for(comm.forwarding()?, symbol)
+        } else {
+            Err(Failure::unsupported("an event for a call that the CPU engine runs"))
         };
         let function = match function {
             Ok(function) => function,
@@ -255,11 +297,11 @@ impl Arguments {
             // SAFETY: the function has that symbol, and the caller has vouched for the buffers.
             unsafe { call(&Self { op: scaled_sum.or(self.op), stream, ..self }, function, comm, config) }
         };
-        Ok(Some(Box::new(Tuned { symbol, function, tuning, call: Box::new(call) })))
+        Ok(Some(Box::new(TunedCollective { symbol, function, tuning, call: Box::new(call) })))
     }
 }
 
-/// What `op` stands for. It is valid for as long as `preparation` is kept.
+/// The reduction that `op` stands for. A custom one is valid only for as long as `preparation` is kept.
 #[inline(always)]
 fn reduction(
     op: OpCode,
@@ -273,6 +315,7 @@ fn reduction(
     }
 }
 
+/// The reduction for an `op` that NCCL does not have built in: a bitwise operator, or one that the caller has made.
 fn other_reduction(
     op: OpCode,
     comm: &Comm,
@@ -284,30 +327,30 @@ fn other_reduction(
     }
     let operator = lock(&comm.resources).operators.get(&op.0).cloned();
     Ok(match operator.ok_or_else(|| unknown_operator(op))? {
-        Operator::PreMulSum(own_type, _) if own_type != data_type => {
+        UserOperator::PreMulSum { data_type: own_type, .. } if own_type != data_type => {
             return Err(Failure::argument(format_args!("the operator was made for {own_type}, not {data_type}")));
         }
-        Operator::PreMulSum(_, Factor::Now(scalar)) => Reduction::PreMulSum(scalar),
-        Operator::PreMulSum(_, Factor::Later(address)) => {
+        UserOperator::PreMulSum { factor: Factor::Value(scalar), .. } => Reduction::PreMulSum(scalar),
+        UserOperator::PreMulSum { factor: Factor::Address(address), .. } => {
             let scalar = ptr::with_exposed_provenance(address);
             // SAFETY: whoever made the operator vouched for its scalar.
-            preparation.factor = Some(unsafe { locate(Locator::new(), scalar, data_type.size()) }.0);
+            let (factor, _place) = unsafe { locate(Locator::new(), scalar, data_type.size()) };
+            preparation.factor = Some(factor);
+            // The factor is read when the task runs, and then replaces this placeholder.
             Reduction::PreMulSum(Scalar::default())
         }
-        Operator::Custom(custom) => {
-            let combine = &raw const *preparation.custom.insert(custom).combine;
+        UserOperator::Custom(custom) => {
+            let combine = &raw const *custom.combine;
+            preparation.custom = Some(custom);
             // SAFETY: the preparation owns the closure, and goes wherever the task goes.
             Reduction::Closure(unsafe { &*combine })
         }
     })
 }
 
+/// Adds the task to the thread's open group, or with none open, launches it as a group of one.
 #[inline(never)]
-fn enqueue(handle: RawComm, task: Task<'static>, first: Preparation) -> Outcome {
+fn enqueue(handle: RawComm, task: Task<'static>, preparation: Preparation) -> Outcome {
     let comm = handles::find(handle)?;
-    group::submit(|batch| {
-        let transfers = batch.transfers_of(comm);
-        transfers.tasks.push(task);
-        transfers.preparations.push(first);
-    })
+    group::submit(|calls| calls.transfers_of(comm).push(task, preparation))
 }

@@ -24,6 +24,7 @@ pub enum Status {
     InProgress,
 }
 
+/// The table of entry points that a stub has chosen, with the report and settings of that choice.
 #[derive(Debug)]
 pub(super) struct Entries {
     pub table: Table,
@@ -34,7 +35,7 @@ pub(super) struct Entries {
 }
 
 impl Entries {
-    /// The same for all tables of one library, and for no others.
+    /// A number that identifies the library: all tables of one library have the same, and no other table has it.
     #[inline]
     pub fn library(&self) -> usize {
         self.table.comm_abort as usize
@@ -47,6 +48,7 @@ impl Entries {
         self.report.backend == Backend::Cpu
     }
 
+    /// Turns the result code of the entry point `name` into a status or an error.
     #[inline]
     pub fn status(&self, name: &str, code: ResultCode) -> Result<Status> {
         match code {
@@ -56,7 +58,7 @@ impl Entries {
         }
     }
 
-    /// The caller holds the gate of `comm`, which is live.
+    /// The state of the background work of `comm`. The handle is live, and the caller holds its lock.
     pub fn async_status(&self, comm: RawComm) -> Result<Status> {
         let mut state = ResultCode::SUCCESS;
         // SAFETY: the handle is live, and no other thread is inside it.
@@ -67,7 +69,9 @@ impl Entries {
     #[cold]
     fn failure(&self, name: &str, code: ResultCode) -> Error {
         // The CPU table keeps the error itself, with its kind and the rank at fault.
-        if let Some(error) = emulation::last_error().filter(|_| self.report.backend == Backend::Cpu) {
+        if let Some(error) = emulation::last_error()
+            && self.report.backend == Backend::Cpu
+        {
             return error;
         }
         let kind = if code == ResultCode::TIMEOUT { ErrorKind::Timeout } else { ErrorKind::Nccl };
@@ -80,16 +84,16 @@ impl Entries {
 
     pub fn error_string(&self, code: ResultCode) -> String {
         // SAFETY: any code is allowed, and the result is a C string.
-        unsafe { copy((self.table.get_error_string)(code)) }
+        unsafe { copy_string((self.table.get_error_string)(code)) }
     }
 
     pub fn last_error(&self) -> String {
         // SAFETY: the handle is ignored, and the result is a C string.
-        unsafe { copy((self.table.get_last_error)(RawComm::NULL)) }
+        unsafe { copy_string((self.table.get_last_error)(RawComm::NULL)) }
     }
 
-    /// Lets a wait for `what` go on until `timeout`, or until the host program interrupts it.
-    pub fn patience(&self, timeout: Duration, what: &str) -> impl Fn(Duration) -> Result<()> {
+    /// A check that lets a wait for `what` go on until `timeout`, or until the host program interrupts it.
+    pub fn wait_check(&self, timeout: Duration, what: &str) -> impl Fn(Duration) -> Result<()> {
         let asked_at = Cell::new(Duration::ZERO);
         move |waited| {
             if waited >= timeout {
@@ -109,7 +113,7 @@ impl Entries {
 
 /// # Safety
 /// `text` is null or a C string.
-unsafe fn copy(text: *const c_char) -> String {
+unsafe fn copy_string(text: *const c_char) -> String {
     // SAFETY: the caller's promise.
     if text.is_null() { String::new() } else { unsafe { CStr::from_ptr(text) }.to_string_lossy().trim().to_owned() }
 }

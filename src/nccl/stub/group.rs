@@ -1,4 +1,6 @@
-//! The handles that the calling thread's open group has queued calls on.
+//! The calling thread's open group, and the handles that it keeps locked until it ends.
+//!
+//! NCCL only queues the calls of a group, and uses their communicators when the outermost group ends.
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
@@ -10,21 +12,21 @@ thread_local! {
     static DEPTH: Cell<usize> = const { Cell::new(0) };
     /// The library that has the open group.
     static LIBRARY: Cell<usize> = const { Cell::new(0) };
-    static HELD: RefCell<Vec<Held>> = const { RefCell::new(Vec::new()) };
+    static LOCKED: RefCell<Vec<LockedHandle>> = const { RefCell::new(Vec::new()) };
 }
 
 /// A handle that a group keeps from other threads.
-pub(super) trait Hold {
-    fn release(&self);
+pub(super) trait GroupMember {
+    fn unlock(&self);
     fn check_open(&self) -> Result<()>;
 }
 
-/// Opens the handle's gate when dropped, so a thread that ends inside a group blocks nobody.
-struct Held(Arc<dyn Hold>);
+/// Unlocks its handle when dropped, so that a thread that ends inside a group blocks nobody.
+struct LockedHandle(Arc<dyn GroupMember>);
 
-impl Drop for Held {
+impl Drop for LockedHandle {
     fn drop(&mut self) {
-        self.0.release();
+        self.0.unlock();
     }
 }
 
@@ -33,7 +35,8 @@ pub(crate) fn is_open() -> bool {
     DEPTH.get() > 0
 }
 
-/// Each library counts its own groups, so another's end would open the gates while the calls are still queued.
+/// Refuses to mix libraries in a group. Each library counts its own groups, so the end of another library's group would
+/// unlock the handles while their calls are still queued.
 pub(super) fn check_library(entries: &Entries) -> Result<()> {
     if is_open() && LIBRARY.get() != entries.library() {
         return Err(Error::argument("this thread has a group open in a stub with another backend or library"));
@@ -46,18 +49,23 @@ pub(super) fn enter(entries: &Entries) {
     DEPTH.set(DEPTH.get() + 1);
 }
 
-/// Takes over `gate`, which this thread holds, if a group is open.
+/// Has the open group, if there is one, take over the lock of `handle` from this thread. Returns whether it did.
 #[inline]
-pub(super) fn hold(gate: &Arc<impl Hold + 'static>) -> bool {
-    is_open() && HELD.try_with(|held| held.borrow_mut().push(Held(gate.clone()))).is_ok()
+pub(super) fn take_over_lock(handle: &Arc<impl GroupMember + 'static>) -> bool {
+    if !is_open() {
+        return false;
+    }
+    LOCKED.try_with(|locked| locked.borrow_mut().push(LockedHandle(handle.clone()))).is_ok()
 }
 
-/// Leaves one level. Leaving the outermost opens the gates, and fails if a handle was closed meanwhile.
+/// Leaves one level. Leaving the outermost unlocks the handles, and fails if a handle was closed meanwhile.
 pub(super) fn leave() -> Result<()> {
     DEPTH.set(DEPTH.get().saturating_sub(1));
     if is_open() {
         return Ok(());
     }
-    let release = |held: &RefCell<Vec<Held>>| held.borrow_mut().drain(..).try_for_each(|held| held.0.check_open());
-    HELD.try_with(release).unwrap_or(Ok(()))
+    // The drain unlocks every handle, even those after the first that fails.
+    let outcome = LOCKED.try_with(|locked| locked.borrow_mut().drain(..).try_for_each(|handle| handle.0.check_open()));
+    // A thread that is ending has dropped its handles already.
+    outcome.unwrap_or(Ok(()))
 }

@@ -1,21 +1,22 @@
 //! A communicator handle that knows whether it may still be used, and by whom.
 //!
-//! NCCL frees a handle on abort, and allows no other call on it meanwhile. So every call passes a gate that
-//! one thread holds at a time, and abort first shuts the gate to newcomers and then waits its turn.
+//! NCCL frees a handle on abort, and allows no other call on it meanwhile. So every call takes the handle's
+//! [`HandleLock`]. An abort first marks the handle as closed, which turns new calls away, and then waits for the lock.
 
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicUsize};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use std::{fmt, mem};
 
 use super::entry::{Entries, Status};
 use super::group;
+use super::lock::{HandleGuard, HandleLock};
 use crate::cuda::{poll_until, within};
 use crate::memory::WaitCheck;
 use crate::nccl::abi::{RawComm, ResultCode};
 use crate::nccl::emulation;
-use crate::os::{self, Birthplace, thread_token};
+use crate::os::{self, Birthplace};
 use crate::{Backend, Error, ErrorKind, Result};
 
 /// How long an abort is waited for before its thread is left behind. A healthy one takes about half a second.
@@ -29,18 +30,21 @@ pub(crate) const ABORT_GRACE: Duration = Duration::from_secs(5);
 #[must_use = "dropping the last clone aborts the communicator"]
 pub struct CommHandle(Arc<Owner>);
 
-/// Separate from the gate, so that a thread that is stuck in abort does not count as a user.
-struct Owner(Arc<Gate>);
+/// Aborts the communicator when the last [`CommHandle`] is dropped. It is apart from the state, so that a thread that is
+/// stuck in an abort can keep the state without counting as a user.
+struct Owner(Arc<HandleState>);
 
-pub(super) struct Gate {
-    pub entries: Arc<Entries>,
+/// What the clones of a [`CommHandle`] share.
+pub(super) struct HandleState {
+    entries: Arc<Entries>,
     /// The library writes the handle here, for a split or shrink at any later time and from its own thread.
     slot: Box<AtomicPtr<std::ffi::c_void>>,
+    /// [`OPEN`], until it becomes [`ABORTED`] or [`DESTROYED`] for good.
     life: AtomicU8,
-    /// The token of the thread that is inside a call, or whose open group holds a call; otherwise 0.
-    holder: AtomicUsize,
+    lock: HandleLock,
     /// For the child of a split or shrink, whose progress shows on its parent.
-    parent: Option<Arc<Gate>>,
+    parent: Option<Arc<HandleState>>,
+    /// Set once the split or shrink has ended, after which the parent's state says nothing of this communicator.
     left_parent: AtomicBool,
     birthplace: Birthplace,
 }
@@ -51,12 +55,12 @@ const DESTROYED: u8 = 2;
 
 impl CommHandle {
     pub(super) fn new(entries: &Arc<Entries>, raw: RawComm, parent: Option<&Self>) -> Self {
-        Self(Arc::new(Owner(Arc::new(Gate {
+        Self(Arc::new(Owner(Arc::new(HandleState {
             entries: entries.clone(),
             slot: Box::new(AtomicPtr::new(raw.0)),
             life: AtomicU8::new(OPEN),
-            holder: AtomicUsize::new(0),
-            parent: parent.map(|parent| parent.gate().clone()),
+            lock: HandleLock::new(),
+            parent: parent.map(|parent| parent.state().clone()),
             left_parent: AtomicBool::new(parent.is_none()),
             birthplace: Birthplace::here(),
         }))))
@@ -64,7 +68,7 @@ impl CommHandle {
 
     /// Whether an abort has begun. Work that was on a stream then ends with undefined data, so ask after waiting.
     pub fn is_aborted(&self) -> bool {
-        self.gate().life.load(Acquire) == ABORTED
+        self.state().life.load(Acquire) == ABORTED
     }
 
     /// The library's own `ncclComm_t`, for calls that [`NcclStub`](super::NcclStub) lacks. It fails if the communicator
@@ -73,23 +77,27 @@ impl CommHandle {
     /// Calls on it are not guarded: it is freed by an abort or a destroy on any thread, and when the last clone is
     /// dropped. On the CPU backend it is no handle of NVIDIA's, and must not be given to their library.
     pub fn as_raw(&self) -> Result<RawComm> {
-        self.gate().check_open()?;
-        match self.gate().raw() {
+        self.state().check_open()?;
+        match self.state().raw() {
             RawComm::NULL => Err(Error::argument("the communicator is not ready: busy_wait for it first")),
             raw => Ok(raw),
         }
     }
 
     #[inline]
-    pub(super) fn gate(&self) -> &Arc<Gate> {
+    pub(super) fn state(&self) -> &Arc<HandleState> {
         &self.0.0
     }
 }
 
 impl fmt::Debug for CommHandle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let life = ["open", "aborted", "destroyed"][usize::from(self.gate().life.load(Relaxed))];
-        write!(f, "CommHandle({:p}, {life})", self.gate().raw().0)
+        let life = match self.state().life.load(Relaxed) {
+            OPEN => "open",
+            ABORTED => "aborted",
+            _ => "destroyed",
+        };
+        write!(f, "CommHandle({:p}, {life})", self.state().raw().0)
     }
 }
 
@@ -101,7 +109,7 @@ impl Drop for Owner {
     }
 }
 
-impl Drop for Gate {
+impl Drop for HandleState {
     fn drop(&mut self) {
         if self.parent.is_some() && self.raw() == RawComm::NULL {
             // The library's thread may still write to the slot.
@@ -110,7 +118,13 @@ impl Drop for Gate {
     }
 }
 
-impl Gate {
+impl HandleState {
+    /// Identifies the library that made the handle, as [`Entries::library`] does.
+    #[inline]
+    pub fn library(&self) -> usize {
+        self.entries.library()
+    }
+
     /// Where the library is to write the handle.
     pub fn slot(&self) -> *mut RawComm {
         self.slot.as_ptr().cast()
@@ -133,66 +147,62 @@ impl Gate {
     /// Makes one call on the handle, unless it is closed.
     #[inline]
     pub fn call(self: &Arc<Self>, name: &'static str, call: impl FnOnce(RawComm) -> ResultCode) -> Result<Status> {
-        let admission = self.admit()?;
+        let guard = self.lock()?;
         self.check_open()?;
         let raw = self.raw();
         if raw == RawComm::NULL {
             return Err(Error::argument(format_args!("{name}: the communicator is not ready: busy_wait for it first")));
         }
         let status = self.entries.status(name, call(raw));
-        self.stay_for_group(admission);
-        self.check_open().and(status)
+        self.pass_lock_to_group(guard);
+        // An abort during the call is the better explanation of whatever the call returned.
+        self.check_open()?;
+        status
     }
 
-    /// Holds the gate to the end of the thread's open group, if there is one: only then does the library
-    /// use the handles of the calls that it has queued.
+    /// Keeps the lock to the end of the thread's open group, since only then does the library use the handles of the
+    /// calls that it has queued. With no group open, this releases the lock.
     #[inline]
-    pub fn stay_for_group(self: &Arc<Self>, admission: Option<Admission<'_>>) {
-        if admission.is_some() && group::hold(self) {
-            mem::forget(admission);
+    pub fn pass_lock_to_group(self: &Arc<Self>, guard: HandleGuard<'_>) {
+        if guard.owns_lock() && group::take_over_lock(self) {
+            mem::forget(guard);
         }
     }
 
-    /// Waits for the gate. `None` means that this thread holds it already, or that the library needs no gate.
+    /// Takes the lock. A wait for it ends at the timeout, or as soon as the handle is closed.
     #[inline]
-    pub fn admit(&self) -> Result<Option<Admission<'_>>> {
-        self.try_admit().map(Ok).unwrap_or_else(|| {
-            let patience = self.entries.patience(self.entries.settings.timeout, "another thread's call to end");
-            self.await_admission(&|waited| self.check_open().and_then(|()| patience(waited)))
+    pub fn lock(&self) -> Result<HandleGuard<'_>> {
+        if let Some(guard) = self.try_lock() {
+            return Ok(guard);
+        }
+        let check_wait = self.entries.wait_check(self.entries.settings.timeout, "another thread's call to end");
+        self.await_lock(&|waited| {
+            self.check_open()?;
+            check_wait(waited)
         })
     }
 
     #[inline]
-    fn try_admit(&self) -> Option<Option<Admission<'_>>> {
-        if self.entries.is_thread_safe() {
-            return Some(None);
-        }
-        let token = thread_token();
-        // Acquire and Release order one holder's calls into the library before the next holder's.
-        match self.holder.compare_exchange(0, token, Acquire, Relaxed) {
-            Ok(_) => Some(Some(Admission(self))),
-            Err(holder) => (holder == token).then_some(None),
-        }
+    fn try_lock(&self) -> Option<HandleGuard<'_>> {
+        if self.entries.is_thread_safe() { Some(HandleGuard::without_lock()) } else { self.lock.try_lock() }
     }
 
     #[cold]
-    fn await_admission(&self, patience: WaitCheck<'_>) -> Result<Option<Admission<'_>>> {
-        let mut admission = None;
-        poll_until(patience, || {
-            admission = self.try_admit();
-            Ok(admission.is_some())
+    fn await_lock(&self, check_wait: WaitCheck<'_>) -> Result<HandleGuard<'_>> {
+        let mut guard = None;
+        poll_until(check_wait, || {
+            guard = self.try_lock();
+            Ok(guard.is_some())
         })?;
-        Ok(admission.flatten())
-    }
-
-    pub fn release(&self) {
-        self.holder.store(0, Release);
+        Ok(guard.expect("the wait succeeds only once the lock is taken"))
     }
 
     /// The state of the communicator's background work. Never waits.
     pub fn poll(&self) -> Result<Status> {
         self.check_open()?;
-        if let Some(parent) = self.parent.as_ref().filter(|_| !self.left_parent.load(Relaxed)) {
+        if let Some(parent) = &self.parent
+            && !self.left_parent.load(Relaxed)
+        {
             let parent_status = parent.poll();
             if self.raw() == RawComm::NULL {
                 return parent_status.map(|_| Status::InProgress);
@@ -203,16 +213,18 @@ impl Gate {
             }
             self.left_parent.store(true, Relaxed);
         }
-        let Some(_admission) = self.try_admit() else { return Ok(Status::InProgress) };
+        let Some(_guard) = self.try_lock() else { return Ok(Status::InProgress) };
         self.check_open()?;
         let status = match self.raw() {
             RawComm::NULL => Ok(Status::InProgress),
             raw => self.entries.async_status(raw),
         };
-        self.check_open().and(status)
+        self.check_open()?;
+        status
     }
 
-    /// Who holds up the communicator's work, after a wait of `timeout` for it. Only the CPU backend can tell.
+    /// An error that names the rank that holds up the communicator's work, after a wait of `timeout` for that work.
+    /// Only the CPU backend can tell.
     pub fn late_rank(&self, timeout: Duration) -> Option<Error> {
         if self.entries.report.backend != Backend::Cpu {
             return None;
@@ -232,9 +244,11 @@ impl Gate {
     }
 
     /// Frees the handle, once, on a thread that can be left behind, because NCCL may never return from that.
-    fn close(self: &Arc<Self>, end: u8, patience: Duration) -> Result<()> {
+    fn close(self: &Arc<Self>, end: u8, timeout: Duration) -> Result<()> {
+        debug_assert!(end == ABORTED || end == DESTROYED);
+        let was_open = self.life.compare_exchange(OPEN, end, AcqRel, Acquire).is_ok();
         // A forked child shares the parent's sockets, so freeing its copy would break the parent's communicator.
-        if self.life.compare_exchange(OPEN, end, AcqRel, Acquire).is_err() || self.birthplace.is_inherited() {
+        if !was_open || self.birthplace.is_inherited() {
             return Ok(());
         }
         if self.entries.is_thread_safe() {
@@ -243,48 +257,42 @@ impl Gate {
         let (done, outcome) = mpsc::channel();
         let state = self.clone();
         os::spawn("nccl-stub-close", move || done.send(state.free(end)))?;
-        if self.holder.load(Relaxed) == thread_token() {
-            // This thread's own open group holds the gate, so the handle is freed when that group ends.
+        if self.lock.is_held_by_this_thread() {
+            // This thread's own open group holds the lock, so the handle is freed when that group ends.
             return Ok(());
         }
         let name = if end == ABORTED { "ncclCommAbort" } else { "ncclCommDestroy" };
         let overdue = || {
-            let message = format_args!("{name} did not finish within {patience:?}, and goes on in the background");
+            let message = format_args!("{name} did not finish within {timeout:?}, and goes on in the background");
             Error::new(ErrorKind::Timeout, message)
         };
-        poll_until(&within(patience, overdue), || outcome.try_recv().map_or(Ok(false), |freed| freed.map(|()| true)))
+        poll_until(&within(timeout, overdue), || match outcome.try_recv() {
+            Ok(freed) => freed.map(|()| true),
+            Err(_) => Ok(false),
+        })
     }
 
+    /// Waits for the lock, for however long that takes, and has the library free the closed handle.
     fn free(&self, end: u8) -> Result<()> {
-        let _admission = self.await_admission(&|_| Ok(()))?;
-        let (raw, entries) = (self.raw(), &self.entries);
+        debug_assert_eq!(self.life.load(Relaxed), end);
+        let _guard = self.await_lock(&|_| Ok(()))?;
+        let raw = self.raw();
+        let entries = &self.entries;
         if raw == RawComm::NULL {
             return Ok(());
         }
         // NCCL's destroy frees nothing while a communicator is busy or broken.
         let is_quiet = end == DESTROYED && matches!(entries.async_status(raw), Ok(Status::Success));
-        let (name, free) = match is_quiet {
-            true => ("ncclCommDestroy", entries.table.comm_destroy),
-            false => ("ncclCommAbort", entries.table.comm_abort),
-        };
+        let name = if is_quiet { "ncclCommDestroy" } else { "ncclCommAbort" };
+        let free = if is_quiet { entries.table.comm_destroy } else { entries.table.comm_abort };
         // SAFETY: the handle is live, only one thread gets here, and no call is inside it or will enter it.
         entries.status(name, unsafe { free(raw) }).map(drop)
     }
 }
 
-/// The right to be inside the library with one handle.
-pub(super) struct Admission<'a>(&'a Gate);
-
-impl Drop for Admission<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        self.0.release();
-    }
-}
-
-impl group::Hold for Gate {
-    fn release(&self) {
-        Self::release(self);
+impl group::GroupMember for HandleState {
+    fn unlock(&self) {
+        self.lock.unlock();
     }
 
     fn check_open(&self) -> Result<()> {

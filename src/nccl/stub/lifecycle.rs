@@ -15,9 +15,10 @@ use crate::{Backend, Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Mode {
-    /// They may not. A call that is blocked inside NCCL has no deadline, and no abort can free it.
+    /// A call returns only once its work is on the stream. While it is blocked inside NCCL it has no deadline, and no
+    /// abort can free it.
     Blocking,
-    /// They may, with [`Status::InProgress`]. Only in this mode can every wait on NCCL have a deadline.
+    /// A call may return early, with [`Status::InProgress`]. Only in this mode can every wait on NCCL have a deadline.
     NonBlocking,
 }
 
@@ -26,7 +27,9 @@ impl NcclStub {
     pub fn get_unique_id(&self) -> Result<NcclId> {
         let mut id = NcclId([0; 128]);
         // SAFETY: the call writes an id to the local.
-        let _ = self.0.status("ncclGetUniqueId", self.making(|| unsafe { (self.0.table.get_unique_id)(&mut id) }))?;
+        let _ = self
+            .0
+            .status("ncclGetUniqueId", self.with_own_settings(|| unsafe { (self.0.table.get_unique_id)(&mut id) }))?;
         Ok(id)
     }
 
@@ -40,10 +43,12 @@ impl NcclStub {
     /// Joins a communicator, on the thread's current CUDA device. [`busy_wait`](Self::busy_wait) for it before use,
     /// whatever the mode: `NCCL_COMM_BLOCKING` overrides it.
     pub fn comm_init_rank_config(&self, ranks: usize, id: &NcclId, rank: usize, mode: Mode) -> Result<CommHandle> {
-        // SAFETY: it is a config.
+        // SAFETY: the argument is a whole config, with no strings.
         unsafe { self.comm_init_rank_with(ranks, id, rank, &mut CommConfig::new(mode == Mode::Blocking)) }
     }
 
+    /// Like [`comm_init_rank_config`](Self::comm_init_rank_config), with a whole config.
+    ///
     /// # Safety
     /// `config` is an `ncclConfig_t` of some release, whose strings outlive the communicator.
     pub(crate) unsafe fn comm_init_rank_with(
@@ -79,11 +84,13 @@ impl NcclStub {
         }
         let mut raws = vec![RawComm::NULL; devices.len()];
         // SAFETY: both arrays hold `ranks` items, and outside a group the call is done with them when it returns.
-        let code = self.making(|| unsafe { (self.0.table.comm_init_all)(raws.as_mut_ptr(), ranks, devices.as_ptr()) });
+        let code = self
+            .with_own_settings(|| unsafe { (self.0.table.comm_init_all)(raws.as_mut_ptr(), ranks, devices.as_ptr()) });
         let _ = self.0.status("ncclCommInitAll", code)?;
         Ok(raws.into_iter().map(|raw| CommHandle::new(&self.0, raw, None)).collect())
     }
 
+    /// Checks the arguments of an init, and returns the number of ranks and the rank as C takes them.
     fn check_init(&self, ranks: usize, id: &NcclId, rank: usize) -> Result<(c_int, c_int)> {
         if rank >= ranks {
             return Err(Error::argument(format_args!("the rank is {rank}: expected less than the {ranks} ranks")));
@@ -92,14 +99,16 @@ impl NcclStub {
         Ok((integer("the number of ranks", ranks)?, integer("the rank", rank)?))
     }
 
-    /// A failed init may leave a live handle, which is aborted as it is dropped here.
+    /// Makes a handle, and has `init` fill its slot. A failed init may leave a live communicator there, which is aborted
+    /// as the handle is dropped.
     fn init(&self, name: &str, init: impl FnOnce(*mut RawComm) -> ResultCode) -> Result<CommHandle> {
         let comm = CommHandle::new(&self.0, RawComm::NULL, None);
-        let state = comm.gate();
-        let admission = state.admit()?;
-        let status = self.0.status(name, self.making(|| init(state.slot())));
-        state.stay_for_group(admission);
-        status.map(|_| comm)
+        let state = comm.state();
+        let guard = state.lock()?;
+        let status = self.0.status(name, self.with_own_settings(|| init(state.slot())));
+        state.pass_lock_to_group(guard);
+        let _ = status?;
+        Ok(comm)
     }
 
     /// Divides a communicator: ranks of one color form a new one, ordered by key and then by rank. Every rank
@@ -112,6 +121,8 @@ impl NcclStub {
         unsafe { self.comm_split_with(comm, color, key, ptr::null_mut()) }
     }
 
+    /// Like [`comm_split`](Self::comm_split), with a config for the new communicator.
+    ///
     /// # Safety
     /// `config` is null, or as for [`comm_init_rank_with`](Self::comm_init_rank_with).
     pub(crate) unsafe fn comm_split_with(
@@ -125,11 +136,17 @@ impl NcclStub {
         /// For a rank with no color, the library only ever writes null here.
         static UNUSED_SLOT: AtomicPtr<()> = AtomicPtr::new(ptr::null_mut());
         let split = present(self.0.table.comm_split, NAME)?;
-        let code = color.map_or(Ok(SPLIT_NO_COLOR), |color| integer("the color", color))?;
+        let code = match color {
+            Some(color) => integer("the color", color)?,
+            None => SPLIT_NO_COLOR,
+        };
         let child = color.map(|_| CommHandle::new(&self.0, RawComm::NULL, Some(comm)));
-        let slot = child.as_ref().map_or(UNUSED_SLOT.as_ptr().cast(), |child| child.gate().slot());
+        let slot = match &child {
+            Some(child) => child.state().slot(),
+            None => UNUSED_SLOT.as_ptr().cast(),
+        };
         // SAFETY: the slot stays allocated until the library has written it.
-        let _ = self.own(comm)?.call(NAME, |comm| unsafe { split(comm, code, key, slot, config) })?;
+        let _ = self.state_of(comm)?.call(NAME, |comm| unsafe { split(comm, code, key, slot, config) })?;
         Ok(child)
     }
 
@@ -142,17 +159,20 @@ impl NcclStub {
         let shrink = present(self.0.table.comm_shrink, NAME)?;
         // NCCL takes the list's length for the number of ranks that go, and indexes by what is left.
         let excluded = BTreeSet::from_iter(excluded.iter().copied());
-        if let (Backend::Nccl, Some(&highest)) = (self.backend(), excluded.last()) {
+        if self.backend() == Backend::Nccl
+            && let Some(&highest) = excluded.last()
+        {
             World { rank: 0, ranks: self.comm_count(comm)? }.check("excluded rank", highest)?;
         }
         let mut excluded = excluded.into_iter().map(|rank| integer("a rank", rank)).collect::<Result<Vec<_>>>()?;
         let count = integer("the number of excluded ranks", excluded.len())?;
         let flags = if abort_pending { SHRINK_ABORT } else { 0 };
         let child = CommHandle::new(&self.0, RawComm::NULL, Some(comm));
-        let slot = child.gate().slot();
+        let slot = child.state().slot();
         // SAFETY: the slot stays allocated until the library has written it, and the list is sorted and copied.
-        let call = |comm| unsafe { shrink(comm, excluded.as_mut_ptr(), count, slot, ptr::null_mut(), flags) };
-        let _ = self.own(comm)?.call(NAME, call)?;
+        let _ = self
+            .state_of(comm)?
+            .call(NAME, |comm| unsafe { shrink(comm, excluded.as_mut_ptr(), count, slot, ptr::null_mut(), flags) })?;
         Ok(child)
     }
 
@@ -179,21 +199,21 @@ impl NcclStub {
     ) -> Result<usize> {
         let mut value = 0;
         // SAFETY: the call writes an integer to the local.
-        let _ = self.own(comm)?.call(name, |comm| unsafe { query(comm, &mut value) })?;
+        let _ = self.state_of(comm)?.call(name, |comm| unsafe { query(comm, &mut value) })?;
         Ok(value as usize)
     }
 
     /// The state of the communicator's background work, or the error that ended it. This never waits: while
     /// another thread is inside a call on `comm`, the answer is [`Status::InProgress`].
     pub fn comm_get_async_error(&self, comm: &CommHandle) -> Result<Status> {
-        self.own(comm)?.poll()
+        self.state_of(comm)?.poll()
     }
 
     /// Flushes the communicator's work. Follow it with [`busy_wait`](Self::busy_wait) and
     /// [`comm_destroy`](Self::comm_destroy). After an abort it fails, and does not reach the library.
     pub fn comm_finalize(&self, comm: &CommHandle) -> Result<Status> {
-        // SAFETY: the gate vouches for the handle.
-        self.own(comm)?.call("ncclCommFinalize", |comm| unsafe { (self.0.table.comm_finalize)(comm) })
+        // SAFETY: the handle is open and locked.
+        self.state_of(comm)?.call("ncclCommFinalize", |comm| unsafe { (self.0.table.comm_finalize)(comm) })
     }
 
     /// Frees the communicator, within the [timeout](crate::Config::timeout). One that has failed or is still in
@@ -203,7 +223,7 @@ impl NcclStub {
     }
 
     pub(crate) fn comm_destroy_within(&self, comm: &CommHandle, timeout: Duration) -> Result<()> {
-        self.own(comm)?.destroy(timeout)
+        self.state_of(comm)?.destroy(timeout)
     }
 
     /// Stops the communicator's work and frees it. Any thread may call this, any number of times.
@@ -211,6 +231,6 @@ impl NcclStub {
     /// Calls on `comm` fail from now on. NCCL's own abort runs once no call is inside the handle, on a thread of
     /// its own. If it has not returned after 5 seconds it is left behind, and the result is a timeout.
     pub fn comm_abort(&self, comm: &CommHandle) -> Result<()> {
-        self.own(comm)?.abort()
+        self.state_of(comm)?.abort()
     }
 }

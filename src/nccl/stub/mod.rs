@@ -8,6 +8,7 @@ mod entry;
 mod group;
 mod handle;
 mod lifecycle;
+mod lock;
 mod operations;
 mod report;
 mod waits;
@@ -26,7 +27,7 @@ use self::entry::Entries;
 pub use self::entry::Status;
 pub(crate) use self::group::is_open as is_group_open;
 pub use self::handle::CommHandle;
-use self::handle::Gate;
+use self::handle::HandleState;
 pub use self::lifecycle::Mode;
 pub use self::report::Report;
 pub(crate) use self::report::search;
@@ -72,7 +73,7 @@ impl NcclStub {
         let settings = config.resolve()?;
         let (report, nccl) = report::survey(&settings);
         match nccl {
-            Some(_) => Ok(Self::with(nccl, report, settings)),
+            Some(_) => Ok(Self::from_survey(nccl, report, settings)),
             None if settings.backend == Backend::Nccl => {
                 Err(Error::new(ErrorKind::Unavailable, format_args!("NCCL is required, but {}", report.reason)))
             }
@@ -83,7 +84,7 @@ impl NcclStub {
                         report.reason
                     ));
                 }
-                Ok(Self::with(None, report, settings))
+                Ok(Self::from_survey(None, report, settings))
             }
         }
     }
@@ -93,12 +94,13 @@ impl NcclStub {
         let mut settings = settings.clone();
         settings.device = Some(device);
         match report::survey(&settings) {
-            (report, Some(nccl)) => Ok(Self::with(Some(nccl), report, settings)),
+            (report, Some(nccl)) => Ok(Self::from_survey(Some(nccl), report, settings)),
             (report, None) => Err(Error::new(ErrorKind::Unavailable, report.reason)),
         }
     }
 
-    fn with(nccl: Option<Nccl>, report: Report, settings: Settings) -> Self {
+    /// A stub over the table of `nccl`, or with none, over the CPU table.
+    fn from_survey(nccl: Option<Nccl>, report: Report, settings: Settings) -> Self {
         tracing::info!(backend = %report.backend, reason = report.reason, "chose the table of NCCL's entry points");
         let table = nccl.as_ref().map_or(emulation::exports::TABLE, |nccl| nccl.table);
         Self(Arc::new(Entries { table, nccl, report, settings }))
@@ -132,7 +134,7 @@ impl NcclStub {
         self.0.last_error()
     }
 
-    /// Which optional entry points there are.
+    /// The table itself, which shows the optional entry points that the library has.
     pub(crate) fn table(&self) -> &Table {
         &self.0.table
     }
@@ -149,21 +151,22 @@ impl NcclStub {
         comm: &CommHandle,
         call: impl FnOnce(RawComm) -> ResultCode,
     ) -> Result<()> {
-        self.own(comm)?.call(name, call).map(drop)
+        self.state_of(comm)?.call(name, call).map(drop)
     }
 
     /// The state of `comm`, if it is of this stub's library.
     #[inline]
-    fn own<'a>(&self, comm: &'a CommHandle) -> Result<&'a Arc<Gate>> {
-        let state = comm.gate();
-        if state.entries.library() == self.0.library() {
+    fn state_of<'a>(&self, comm: &'a CommHandle) -> Result<&'a Arc<HandleState>> {
+        let state = comm.state();
+        if state.library() == self.0.library() {
             Ok(state)
         } else {
             Err(Error::argument("the communicator was made by a stub with another backend or library"))
         }
     }
 
-    /// NCCL would take one of the CPU backend's ids for an address, and wait there. The CPU table checks for itself.
+    /// Refuses to give NVIDIA's library an id of the CPU backend, which it would take for an address, and wait there.
+    /// The CPU table checks ids for itself.
     fn check_id(&self, NcclId(bytes): &NcclId) -> Result<()> {
         if self.backend() == Backend::Nccl && UniqueId::is_marked(bytes) {
             return Err(Error::argument(
@@ -175,7 +178,7 @@ impl NcclStub {
     }
 
     /// Runs a call that makes an id, a communicator or a buffer, for which the CPU table needs this stub's settings.
-    fn making<T>(&self, call: impl FnOnce() -> T) -> T {
+    fn with_own_settings<T>(&self, call: impl FnOnce() -> T) -> T {
         emulation::with_settings(&self.0.settings, call)
     }
 }
@@ -186,11 +189,13 @@ impl fmt::Debug for NcclStub {
     }
 }
 
+/// The optional entry point `name`, or an error if the library lacks it.
 #[inline]
 fn present<F>(function: Option<F>, name: &str) -> Result<F> {
     function.ok_or_else(|| Error::new(ErrorKind::Unavailable, format_args!("this NCCL library has no {name}")))
 }
 
+/// Converts an argument to C's `int`. An error calls the argument `what`.
 #[inline]
 fn integer(what: &str, value: usize) -> Result<c_int> {
     c_int::try_from(value).map_err(|_| Error::argument(format_args!("{what} is {value}: NCCL takes at most 2^31 - 1")))

@@ -35,15 +35,15 @@ macro_rules! transfers {
                 present(self.0.table.$name.into(), $symbol)?;
             let data_type = TypeCode::try_from(data_type)?;
             $(let $rank = integer(stringify!($rank), $rank)?;)?
-            // SAFETY: the caller vouches for the buffers, and the gate for the handle.
-            self.own(comm)?.call($symbol, |comm| unsafe {
+            // SAFETY: the caller vouches for the buffers, and the handle is open and locked.
+            self.state_of(comm)?.call($symbol, |comm| unsafe {
                 function($($buffer,)* count, data_type, $(OpCode($op.0),)? $($rank,)? comm, stream)
             })
         }
     )*};
 }
 
-/// An inferred type, once for each argument that is there.
+/// Expands to an inferred type. Naming the argument lets a macro repeat the type only where that argument is present.
 macro_rules! ignore {
     ($argument:ident) => {
         _
@@ -85,9 +85,9 @@ impl NcclStub {
     /// [`group`](Self::group), for `calls` that fail with the caller's own error type.
     pub fn try_group<T, E: From<Error>>(&self, calls: impl FnOnce() -> Result<T, E>) -> Result<(T, Status), E> {
         self.group_start()?;
-        let ender = scopeguard::guard((), |()| _ = self.group_end());
+        let end_on_panic = scopeguard::guard((), |()| _ = self.group_end());
         let made = calls();
-        scopeguard::ScopeGuard::into_inner(ender);
+        scopeguard::ScopeGuard::into_inner(end_on_panic);
         let ended = self.group_end();
         Ok((made?, ended?))
     }
@@ -106,9 +106,10 @@ impl NcclStub {
     /// Ends a group. The outermost end starts all the queued calls together.
     pub fn group_end(&self) -> Result<Status> {
         group::check_library(&self.0)?;
-        // SAFETY: this thread holds the gates of the queued handles, and the queued calls vouched for their buffers.
+        // SAFETY: this thread holds the locks of the queued handles, and the queued calls vouched for their buffers.
         let status = self.0.status("ncclGroupEnd", unsafe { (self.0.table.group_end)() });
-        group::leave().and(status)
+        group::leave()?;
+        status
     }
 
     /// Makes an operator that sums the ranks' inputs, each multiplied by that rank's own scalar.
@@ -123,11 +124,12 @@ impl NcclStub {
         comm: &CommHandle,
     ) -> Result<RedOp> {
         const NAME: &str = "ncclRedOpCreatePreMulSum";
-        let (create, data_type) = (present(self.0.table.red_op_create_pre_mul_sum, NAME)?, data_type.try_into()?);
+        let create = present(self.0.table.red_op_create_pre_mul_sum, NAME)?;
+        let data_type = TypeCode::try_from(data_type)?;
         let mut op = OpCode::SUM;
         // SAFETY: the caller vouches for the scalar, which is only read.
         let _ = self
-            .own(comm)?
+            .state_of(comm)?
             .call(NAME, |comm| unsafe { create(&mut op, scalar.cast_mut(), data_type, residence, comm) })?;
         Ok(RedOp(op.0))
     }
@@ -137,16 +139,17 @@ impl NcclStub {
         const NAME: &str = "ncclRedOpDestroy";
         let destroy = present(self.0.table.red_op_destroy, NAME)?;
         // SAFETY: the library checks the operator.
-        self.own(comm)?.call(NAME, |comm| unsafe { destroy(OpCode(op.0), comm) }).map(drop)
+        self.state_of(comm)?.call(NAME, |comm| unsafe { destroy(OpCode(op.0), comm) }).map(drop)
     }
 
     /// Allocates a buffer on the thread's current CUDA device. With none, the CPU backend gives host memory.
     /// Needs NCCL 2.19.
     pub fn mem_alloc(&self, bytes: usize) -> Result<*mut c_void> {
         const NAME: &str = "ncclMemAlloc";
-        let (allocate, mut buffer) = (present(self.0.table.mem_alloc, NAME)?, ptr::null_mut());
+        let allocate = present(self.0.table.mem_alloc, NAME)?;
+        let mut buffer = ptr::null_mut();
         // SAFETY: the call writes a pointer to the local.
-        let _ = self.0.status(NAME, self.making(|| unsafe { allocate(&mut buffer, bytes) }))?;
+        let _ = self.0.status(NAME, self.with_own_settings(|| unsafe { allocate(&mut buffer, bytes) }))?;
         Ok(buffer)
     }
 
@@ -167,9 +170,10 @@ impl NcclStub {
     /// The `bytes` at `buffer` stay allocated until they are deregistered.
     pub unsafe fn comm_register(&self, comm: &CommHandle, buffer: *mut c_void, bytes: usize) -> Result<*mut c_void> {
         const NAME: &str = "ncclCommRegister";
-        let (register, mut registration) = (present(self.0.table.comm_register, NAME)?, ptr::null_mut());
+        let register = present(self.0.table.comm_register, NAME)?;
+        let mut registration = ptr::null_mut();
         // SAFETY: the caller vouches for the buffer, and the call writes a pointer to the local.
-        let _ = self.own(comm)?.call(NAME, |comm| unsafe { register(comm, buffer, bytes, &mut registration) })?;
+        let _ = self.state_of(comm)?.call(NAME, |comm| unsafe { register(comm, buffer, bytes, &mut registration) })?;
         Ok(registration)
     }
 
@@ -181,6 +185,6 @@ impl NcclStub {
         const NAME: &str = "ncclCommDeregister";
         let deregister = present(self.0.table.comm_deregister, NAME)?;
         // SAFETY: the caller's promise.
-        self.own(comm)?.call(NAME, |comm| unsafe { deregister(comm, registration) }).map(drop)
+        self.state_of(comm)?.call(NAME, |comm| unsafe { deregister(comm, registration) }).map(drop)
     }
 }

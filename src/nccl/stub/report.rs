@@ -32,7 +32,8 @@ impl Report {
     /// Searches for NCCL and probes the driver, as [`NcclStub::new`](super::NcclStub::new) does. It fails only for
     /// a bad setting, so it can also explain why NCCL is missing where it is required.
     pub fn new(config: &Config) -> Result<Self> {
-        Ok(survey(&config.resolve()?).0)
+        let (report, _nccl) = survey(&config.resolve()?);
+        Ok(report)
     }
 
     /// The NCCL library that loaded. The backend is still the CPU if there is no GPU for it.
@@ -43,11 +44,18 @@ impl Report {
 
 /// The search that `settings` ask for.
 pub(crate) fn search(settings: &Settings) -> Search {
-    let search = settings.search_paths.iter().fold(Search::new(), Search::search_path);
-    settings.library.iter().fold(search, Search::library).device(settings.device.unwrap_or(0))
+    let mut search = Search::new();
+    for folder in &settings.search_paths {
+        search = search.search_path(folder);
+    }
+    if let Some(library) = &settings.library {
+        search = search.library(library);
+    }
+    search.device(settings.device.unwrap_or(0))
 }
 
-/// The report, and NCCL if it is usable on the settings' device, or with none named, on the first.
+/// Searches for NCCL and probes the driver. Returns the report, and the library if it is usable on the device that the
+/// settings name, which by default is the first.
 pub(super) fn survey(settings: &Settings) -> (Report, Option<Nccl>) {
     let mut report = Report {
         backend: Backend::Cpu,
@@ -69,8 +77,7 @@ pub(super) fn survey(settings: &Settings) -> (Report, Option<Nccl>) {
     }
     if let Ok(first) = cuda::probe(0) {
         report.driver_version = Some(first.driver_version);
-        let name = |ordinal| cuda::probe(ordinal).map_or_else(|error| error.to_string(), |gpu| gpu.name);
-        report.devices = (0..first.device_count).map(name).collect();
+        report.devices = (0..first.device_count).map(device_name).collect();
     }
     let usable = match survey.usable() {
         Ok(nccl) => {
@@ -86,4 +93,12 @@ pub(super) fn survey(settings: &Settings) -> (Report, Option<Nccl>) {
     };
     report.attempts = survey.attempts;
     (report, usable)
+}
+
+/// The name of a CUDA device, or in its place, the reason why the device cannot be probed.
+fn device_name(ordinal: usize) -> String {
+    match cuda::probe(ordinal) {
+        Ok(gpu) => gpu.name,
+        Err(error) => error.to_string(),
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::handle::Gate;
+use super::handle::HandleState;
 use super::{CommHandle, NcclStub, RawStream, Status, group};
 use crate::cuda::{self, poll_until};
 use crate::memory::{Stream, WaitCheck};
@@ -17,14 +17,14 @@ impl NcclStub {
     /// On the CPU backend, a timeout after the init names the rank that is late, and so does an abort that follows it.
     pub fn busy_wait(&self, comm: &CommHandle, timeout: Duration) -> Result<()> {
         refuse_open_group("busy_wait")?;
-        let patience = self.0.patience(timeout, "a communicator that is still in progress");
-        self.busy_wait_with(comm, &naming_late_rank(self.own(comm)?, timeout, patience))
+        let check_wait = self.0.wait_check(timeout, "a communicator that is still in progress");
+        self.busy_wait_with(comm, &naming_late_rank(self.state_of(comm)?, timeout, check_wait))
     }
 
-    /// Like [`busy_wait`](Self::busy_wait), for as long as `patience` lasts.
-    pub(crate) fn busy_wait_with(&self, comm: &CommHandle, patience: WaitCheck<'_>) -> Result<()> {
-        let state = self.own(comm)?;
-        poll_until(patience, || Ok(state.poll()? == Status::Success))
+    /// Like [`busy_wait`](Self::busy_wait), but until `check_wait` fails, in place of a timeout.
+    pub(crate) fn busy_wait_with(&self, comm: &CommHandle, check_wait: WaitCheck<'_>) -> Result<()> {
+        let state = self.state_of(comm)?;
+        poll_until(check_wait, || Ok(state.poll()? == Status::Success))
     }
 
     /// Waits until `comm` has put its work on `stream`, and the stream has finished. Results can then be trusted.
@@ -37,10 +37,11 @@ impl NcclStub {
     /// `stream` is a default stream, or stays alive during the call.
     pub unsafe fn wait_for_stream(&self, comm: &CommHandle, stream: RawStream, timeout: Duration) -> Result<()> {
         refuse_open_group("wait_for_stream")?;
-        let state = self.own(comm)?;
-        let patience = naming_late_rank(state, timeout, self.0.patience(timeout, "a communicator's stream"));
+        let state = self.state_of(comm)?;
+        let check_wait = self.0.wait_check(timeout, "a communicator's stream");
+        let check_wait = naming_late_rank(state, timeout, check_wait);
         let mut watch = None;
-        poll_until(&patience, || {
+        poll_until(&check_wait, || {
             if state.poll()? == Status::InProgress {
                 return Ok(false);
             }
@@ -53,7 +54,7 @@ impl NcclStub {
         })
     }
 
-    /// [`wait_for_stream`](Self::wait_for_stream), for one of cudarc's.
+    /// [`wait_for_stream`](Self::wait_for_stream) for a stream of the `cudarc` crate, which makes the call safe.
     #[cfg(feature = "cuda")]
     pub fn synchronize(&self, comm: &CommHandle, stream: &cudarc::driver::CudaStream, timeout: Duration) -> Result<()> {
         // A default stream is that of the thread's context.
@@ -77,12 +78,13 @@ fn refuse_open_group(wait: &str) -> Result<()> {
     Ok(())
 }
 
+/// Wraps `check_wait` so that its timeout names the rank that is late, where the backend can tell.
 fn naming_late_rank(
-    state: &Gate,
+    state: &HandleState,
     timeout: Duration,
-    patience: impl Fn(Duration) -> Result<()>,
+    check_wait: impl Fn(Duration) -> Result<()>,
 ) -> impl Fn(Duration) -> Result<()> {
-    move |waited| match patience(waited) {
+    move |waited| match check_wait(waited) {
         Err(error) if error.kind() == ErrorKind::Timeout => Err(state.late_rank(timeout).unwrap_or(error)),
         outcome => outcome,
     }
