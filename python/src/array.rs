@@ -1,99 +1,24 @@
 //! Borrows a Python array's memory in place, or says why it cannot be used as it is.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::c_void;
 use std::fmt;
 use std::ptr;
 
 use nccl_stub::{DataType, RawBuffer, RawBufferMut};
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyException, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 
 use crate::dlpack;
 use crate::error::refusal;
+use crate::export::{Export, HeldBuffer, Item, OnDevice, Owner};
 
-/// What an array holds.
+/// What a call does with an array.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Item {
-    Number(DataType),
-    /// These two can be moved, but have no operators. Each has sizes of its own, so ranks cannot confuse them.
-    Bool,
-    Complex(usize),
-}
-
-impl fmt::Display for Item {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Number(data_type) => data_type.fmt(f),
-            Self::Bool => f.write_str("bool"),
-            Self::Complex(size) => write!(f, "complex{}", size * 8),
-        }
-    }
-}
-
-impl Item {
-    /// The number whose name is `prefix` and its width in bits, such as `i32`.
-    pub fn number(prefix: char, size: usize) -> Option<Self> {
-        use DataType::*;
-        let family: &[_] = match prefix {
-            'i' => &[I8, I16, I32, I64],
-            'u' => &[U8, U16, U32, U64],
-            _ => &[F16, F32, F64],
-        };
-        family.iter().copied().find(|data_type| data_type.size() == size).map(Self::Number)
-    }
-
-    /// Reads a format of the `struct` module, in this machine's byte order.
-    fn from_format(format: &[u8], size: usize) -> Option<Self> {
-        let native: &[u8] = if cfg!(target_endian = "little") { b"@=^<" } else { b"@=^>!" };
-        match format {
-            [order, rest @ ..] if native.contains(order) => Self::from_format(rest, size),
-            [b'b' | b'h' | b'i' | b'l' | b'q' | b'n'] => Self::number('i', size),
-            [b'B' | b'H' | b'I' | b'L' | b'Q' | b'N' | b'c'] => Self::number('u', size),
-            [b'e' | b'f' | b'd'] => Self::number('f', size),
-            b"?" => Some(Self::Bool),
-            b"Zf" | b"Zd" | b"F" | b"D" => Some(Self::Complex(size)),
-            _ => None,
-        }
-    }
-
-    pub fn size(self) -> usize {
-        match self {
-            Self::Number(data_type) => data_type.size(),
-            Self::Bool => 1,
-            Self::Complex(size) => size,
-        }
-    }
-}
-
-/// Where a device array is, and the stream that orders its use.
-#[derive(Clone, Copy)]
-pub struct OnDevice {
-    pub ordinal: usize,
-    pub stream: usize,
-    /// Whether the array's library goes on using this stream, so that its later work waits for ours.
-    pub is_own_stream: bool,
-}
-
-/// An array as its exporter describes it.
-pub struct Export {
-    /// The item, or the name of a type that is none of ours.
-    pub item: Result<Item, String>,
-    pub address: usize,
-    pub bytes: usize,
-    pub is_contiguous: bool,
-    pub is_read_only: bool,
-    pub device: Option<OnDevice>,
-    pub owner: Owner,
-}
-
-/// Keeps the memory where it is.
-#[expect(dead_code, reason = "kept for their destructors")]
-pub enum Owner {
-    Nobody,
-    Buffer(HeldBuffer),
-    Object(Py<PyAny>),
+pub enum Access {
+    Read,
+    Write,
 }
 
 /// Contiguous memory of a known type.
@@ -109,31 +34,12 @@ impl Array {
     /// Borrows `object` for a communicator on `device`. `role` opens any refusal.
     pub fn new(
         object: &Bound<'_, PyAny>,
-        writes: bool,
+        access: Access,
         device: Option<usize>,
         role: impl fmt::Display,
     ) -> PyResult<Self> {
-        let py = object.py();
-        let refuse = |why: fmt::Arguments<'_>| refusal(py, format_args!("{role} {why}{}", advice(object)));
-        // SAFETY: the object is alive.
-        let has_buffer = unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0;
-        let export = match has_buffer.then(|| HeldBuffer::export(object)) {
-            Some(Ok(export)) => Ok(export),
-            // Some device arrays offer a buffer, and then refuse to give it.
-            _ if object.hasattr(intern!(py, "__dlpack__"))? => dlpack::export(object),
-            Some(failure) => failure,
-            None => {
-                let (found, expected) = (object.get_type().name()?, "an array with the buffer protocol or DLPack");
-                return Err(PyTypeError::new_err(format!(
-                    "{role} is of type {found}: expected {expected}{}",
-                    advice(object)
-                )));
-            }
-        };
-        let export = export.map_err(|cause| match cause.is_instance_of::<pyo3::exceptions::PyException>(py) {
-            true => refuse(format_args!("cannot be used in place: {}", cause.value(py))),
-            false => cause,
-        })?;
+        let export = export_of(object, &role)?;
+        let refuse = |why: fmt::Arguments<'_>| refusal_of(object, &role, why);
         let item = export.item.map_err(|name| {
             refuse(format_args!(
                 "holds {name}: expected integers, floats, complex numbers or bools in native byte order"
@@ -142,10 +48,12 @@ impl Array {
         if !export.is_contiguous {
             return Err(refuse(format_args!("is not C-contiguous: pass a contiguous array, since none is copied")));
         }
-        if writes && export.is_read_only {
+        if access == Access::Write && export.is_read_only {
             return Err(refuse(format_args!("is read-only: pass a copy")));
         }
-        if let Some(OnDevice { ordinal, .. }) = export.device.filter(|place| Some(place.ordinal) != device) {
+        if let Some(OnDevice { ordinal, .. }) = export.device
+            && Some(ordinal) != device
+        {
             let named = device.map_or("no device".into(), |device| format!("device={device}"));
             return Err(refuse(format_args!("is on CUDA device {ordinal}, but the communicator joined with {named}")));
         }
@@ -160,6 +68,39 @@ impl Array {
     pub fn empty_like(&self) -> Self {
         Self { item: self.item, device: self.device, address: 0, bytes: 0, _owner: Owner::Nobody }
     }
+}
+
+/// Asks `object` to describe its memory, through the buffer protocol or else through DLPack.
+#[inline]
+fn export_of(object: &Bound<'_, PyAny>, role: &impl fmt::Display) -> PyResult<Export> {
+    let py = object.py();
+    // SAFETY: the object is alive.
+    let has_buffer = unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0;
+    let from_buffer = if has_buffer { Some(HeldBuffer::export(object)) } else { None };
+    let export = match from_buffer {
+        Some(Ok(export)) => Ok(export),
+        // Some device arrays offer a buffer, and then refuse to give it.
+        _ if object.hasattr(intern!(py, "__dlpack__"))? => dlpack::export(object),
+        Some(failure) => failure,
+        None => {
+            let found = object.get_type().name()?;
+            let expected = "an array with the buffer protocol or DLPack";
+            let message = format!("{role} is of type {found}: expected {expected}{}", advice(object));
+            return Err(PyTypeError::new_err(message));
+        }
+    };
+    export.map_err(|cause| {
+        // `KeyboardInterrupt` and its kin say nothing of the array, and pass as they are.
+        if cause.is_instance_of::<PyException>(py) {
+            refusal_of(object, role, format_args!("cannot be used in place: {}", cause.value(py)))
+        } else {
+            cause
+        }
+    })
+}
+
+fn refusal_of(object: &Bound<'_, PyAny>, role: &impl fmt::Display, why: fmt::Arguments<'_>) -> PyErr {
+    refusal(object.py(), format_args!("{role} {why}{}", advice(object)))
 }
 
 /// What to pass in place of a table library's column or table, as the end of a refusal.
@@ -182,7 +123,8 @@ fn advice(object: &Bound<'_, PyAny>) -> &'static str {
     }
 }
 
-macro_rules! lend {
+/// Declares a method that gives the array's memory to the crate, as a buffer of the type `$buffer`.
+macro_rules! as_buffer {
     ($name:ident, $buffer:ident) => {
         pub fn $name(&self) -> nccl_stub::Result<$buffer<'_>> {
             let data_type = if let Item::Number(data_type) = self.item { data_type } else { DataType::U8 };
@@ -201,47 +143,6 @@ macro_rules! lend {
 }
 
 impl Array {
-    lend!(source, RawBuffer);
-    lend!(target, RawBufferMut);
-}
-
-/// A hold on an object's buffer. pyo3's own refuses zero-dimensional arrays and those of `ctypes`.
-// The view is boxed because exporters may point its fields at each other.
-pub struct HeldBuffer(Box<ffi::Py_buffer>);
-
-// SAFETY: the view is not changed after it is filled, and is released with the GIL held.
-unsafe impl Send for HeldBuffer {}
-// SAFETY: a shared reference gives access to nothing.
-unsafe impl Sync for HeldBuffer {}
-
-impl HeldBuffer {
-    fn export(object: &Bound<'_, PyAny>) -> PyResult<Export> {
-        let mut view = Box::new(ffi::Py_buffer::new());
-        // SAFETY: the object is alive and the view is writable.
-        if unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut *view, ffi::PyBUF_RECORDS_RO) } != 0 {
-            return Err(PyErr::fetch(object.py()));
-        }
-        // SAFETY: the view is filled, and its format is null, which means bytes, or a C string.
-        let (format, is_contiguous) = unsafe {
-            let format = if view.format.is_null() { c"B" } else { CStr::from_ptr(view.format) };
-            (format, ffi::PyBuffer_IsContiguous(&*view, b'C' as c_char) != 0)
-        };
-        Ok(Export {
-            item: Item::from_format(format.to_bytes(), view.itemsize as usize)
-                .ok_or_else(|| object.getattr("dtype").map_or(format!("format {format:?}"), |dtype| dtype.to_string())),
-            address: view.buf.expose_provenance(),
-            bytes: view.len as usize,
-            is_contiguous,
-            is_read_only: view.readonly != 0,
-            device: None,
-            owner: Owner::Buffer(Self(view)),
-        })
-    }
-}
-
-impl Drop for HeldBuffer {
-    fn drop(&mut self) {
-        // SAFETY: the view was filled, and is released once. If Python has shut down, there is nothing to release.
-        Python::try_attach(|_| unsafe { ffi::PyBuffer_Release(&mut *self.0) });
-    }
+    as_buffer!(as_source, RawBuffer);
+    as_buffer!(as_target, RawBufferMut);
 }

@@ -8,6 +8,7 @@ use crate::error::{integer, refusal};
 use crate::operation::Operation;
 use crate::overlap::find_conflict;
 
+/// The all-reduces of one batch, each with the key by which the ranks match it.
 pub struct Entries(Vec<(Key, Py<Operation>)>);
 
 impl Entries {
@@ -24,22 +25,26 @@ impl Entries {
     }
 
     pub fn run(&self, comm: &Communicator) -> Result<()> {
-        let mut buffers = self.0.iter().map(|(_, each)| each.get().target.target()).collect::<Result<Vec<_>>>()?;
+        let mut buffers = self.0.iter().map(|(_, each)| each.get().target().as_target()).collect::<Result<Vec<_>>>()?;
         let batch = comm.batch();
         for ((key, operation), buffer) in self.0.iter().zip(&mut buffers) {
-            batch.all_reduce_in_place(key.clone(), buffer, operation.get().op)?;
+            batch.all_reduce_in_place(key.clone(), buffer, operation.get().op())?;
         }
         batch.finish()
     }
 }
 
+/// A key is a string, an integer, or a tuple of those.
 fn key_of(key: &Bound<'_, PyAny>) -> PyResult<Key> {
-    let single = |key: &Bound<'_, PyAny>| match key.cast::<PyString>() {
-        Ok(text) => text.to_str().map(Key::from),
-        Err(_) => integer::<i128>("the key", key).map(Key::from),
-    };
     match key.cast::<PyTuple>() {
-        Ok(parts) => parts.iter().map(|part| single(&part)).collect(),
-        Err(_) => single(key),
+        Ok(parts) => parts.iter().map(|part| key_part(&part)).collect(),
+        Err(_) => key_part(key),
+    }
+}
+
+fn key_part(part: &Bound<'_, PyAny>) -> PyResult<Key> {
+    match part.cast::<PyString>() {
+        Ok(text) => text.to_str().map(Key::from),
+        Err(_) => integer::<i128>("the key", part).map(Key::from),
     }
 }

@@ -26,8 +26,8 @@ impl<'py> IntoPyObject<'py> for Bytes {
     type Error = PyErr;
 
     fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
-        PyBytes::new_with(py, self.0.len(), |room| {
-            room.copy_from_slice(&self.0);
+        PyBytes::new_with(py, self.0.len(), |buffer| {
+            buffer.copy_from_slice(&self.0);
             Ok(())
         })
     }

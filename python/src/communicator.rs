@@ -1,10 +1,9 @@
 //! The crate's communicator, held for Python.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use nccl_stub::{ErrorKind, Result, UniqueId};
+use nccl_stub::{Result, UniqueId};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyTuple;
@@ -13,22 +12,27 @@ use crate::batch::Entries;
 use crate::bytes::Bytes;
 use crate::config::Config;
 use crate::error::{OrRaise, integer, integers, refusal};
+use crate::failure_seen::FailureSeen;
+use crate::lock::lock;
 use crate::operation::Operation;
 use crate::overlap::check_group;
 use crate::request::Request;
 use crate::stats;
 use crate::waiting::{defer, wait};
 
+/// An integer argument that is still a Python object, so that [`integer`] can refuse it by name.
 type Number<'a, 'py> = &'a Bound<'py, PyAny>;
 
-/// A call keeps its own reference, so one thread may close the communicator while another is inside it.
+/// A communicator, or a labelled view of one.
 #[pyclass(frozen, module = "nccl_stub._native")]
 pub struct Communicator {
+    /// `None` once closed. A call clones the inner reference, so one thread may close the communicator while another
+    /// is inside it.
     open: Arc<Mutex<Option<Arc<nccl_stub::Communicator>>>>,
     /// Set in a view, which shares the communicator and does not close it.
     #[pyo3(get)]
     label: Option<String>,
-    told: Told,
+    failure_seen: FailureSeen,
     #[pyo3(get)]
     rank: usize,
     #[pyo3(get)]
@@ -63,35 +67,13 @@ impl From<nccl_stub::Communicator> for Communicator {
             backend_reason: comm.backend_reason().to_owned(),
             open: Arc::new(Mutex::new(Some(Arc::new(comm)))),
             label: None,
-            told: Told::default(),
+            failure_seen: FailureSeen::default(),
         }
     }
 }
 
-/// Whether the user knows that the communicator has failed, so that leaving its `with` block need not say so again.
-#[derive(Clone, Default)]
-pub struct Told(Arc<AtomicBool>);
-
-impl Told {
-    pub fn set(&self) {
-        self.0.store(true, Ordering::Relaxed);
-    }
-
-    #[inline]
-    pub fn note<T>(&self, outcome: Result<T>) -> Result<T> {
-        outcome.inspect_err(|error| {
-            if error.kind() != ErrorKind::InvalidArgument {
-                self.set();
-            }
-        })
-    }
-}
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Communicator {
+    /// A reference that keeps the communicator alive, unless it is closed already.
     pub fn share(&self, py: Python<'_>) -> PyResult<Arc<nccl_stub::Communicator>> {
         let comm = lock(&self.open).clone();
         comm.ok_or_else(|| refusal(py, "the communicator is closed"))
@@ -107,7 +89,7 @@ impl Communicator {
         let comm = self.share(py)?;
         wait(py, move || {
             let view = self.label.as_ref().map(|label| comm.labelled(label));
-            self.told.note(call(view.as_deref().unwrap_or(&comm)))
+            self.failure_seen.note(call(view.as_deref().unwrap_or(&comm)))
         })
     }
 }
@@ -121,7 +103,8 @@ impl Communicator {
 
     #[staticmethod]
     fn join(py: Python<'_>, id: &[u8], rank: Number, ranks: Number, config: &Config) -> PyResult<Self> {
-        let (id, (rank, ranks)) = (UniqueId::from_bytes(id).or_raise(py)?, rank_and_size(rank, ranks)?);
+        let id = UniqueId::from_bytes(id).or_raise(py)?;
+        let (rank, ranks) = rank_and_size(rank, ranks)?;
         wait(py, || nccl_stub::Communicator::join(&id, rank, ranks, config.0.clone())).map(Self::from)
     }
 
@@ -139,7 +122,8 @@ impl Communicator {
     }
 
     fn split(&self, py: Python<'_>, color: Option<Number>, key: Number) -> PyResult<Option<Self>> {
-        let (color, key) = (color.map(|color| integer("color", color)).transpose()?, integer("key", key)?);
+        let color = color.map(|color| integer("color", color)).transpose()?;
+        let key = integer("key", key)?;
         Ok(self.call(py, |comm| comm.split(color, key))?.map(Self::from))
     }
 
@@ -149,7 +133,7 @@ impl Communicator {
     }
 
     fn shrink(&self, py: Python<'_>) -> PyResult<Self> {
-        self.told.set();
+        self.failure_seen.set();
         self.call(py, |comm| comm.shrink()).map(Self::from)
     }
 
@@ -157,10 +141,10 @@ impl Communicator {
         if wait.is_nan() || wait < 0.0 {
             return Err(refusal(py, format!("replace: the wait is {wait}: expected 0 or more seconds")));
         }
-        let (wait, id) = (Duration::try_from_secs_f64(wait).unwrap_or(Duration::MAX), id.map(UniqueId::from_bytes));
-        let id = id.transpose().or_raise(py)?;
+        let wait = Duration::try_from_secs_f64(wait).unwrap_or(Duration::MAX);
+        let id = id.map(UniqueId::from_bytes).transpose().or_raise(py)?;
         let new = self.call(py, |comm| comm.replace(wait, id.as_ref()))?;
-        self.told.set();
+        self.failure_seen.set();
         Ok(new.into())
     }
 
@@ -170,8 +154,9 @@ impl Communicator {
     }
 
     fn failure(&self, py: Python<'_>) -> PyResult<Option<PyErr>> {
-        let outcome = self.call(py, |comm| Ok(comm.failure().map_or(Ok(()), Err)))?;
-        Ok(self.told.note(outcome).or_raise(py).err())
+        let Some(failure) = self.call(py, |comm| Ok(comm.failure()))? else { return Ok(None) };
+        let outcome: Result<()> = self.failure_seen.note(Err(failure));
+        Ok(outcome.or_raise(py).err())
     }
 
     fn barrier(&self, py: Python<'_>) -> PyResult<()> {
@@ -183,14 +168,19 @@ impl Communicator {
     }
 
     fn abort(&self, py: Python<'_>, reason: &Bound<'_, pyo3::types::PyString>) {
-        let (comm, reason) = (lock(&self.open).clone(), reason.to_string_lossy());
-        self.told.set();
-        py.detach(|| comm.into_iter().for_each(|comm| comm.abort(&reason)));
+        let comm = lock(&self.open).clone();
+        let reason = reason.to_string_lossy();
+        self.failure_seen.set();
+        py.detach(|| {
+            if let Some(comm) = comm {
+                comm.abort(&reason);
+            }
+        });
     }
 
     /// Raises the failure of requests or device work that would otherwise go unseen.
     fn finish(&self, py: Python<'_>) -> PyResult<()> {
-        let is_over = self.told.0.load(Ordering::Relaxed) || lock(&self.open).is_none();
+        let is_over = self.failure_seen.get() || lock(&self.open).is_none();
         if is_over { Ok(()) } else { self.synchronize(py) }
     }
 
@@ -206,7 +196,10 @@ impl Communicator {
     #[pyo3(signature = (name, /, *arguments))]
     fn run(&self, py: Python<'_>, name: &str, arguments: &Bound<'_, PyTuple>) -> PyResult<()> {
         let operation = self.prepare(name, arguments)?;
-        self.call(py, |comm| operation.run(comm).and_then(|()| await_if(operation.must_be_awaited(), comm)))
+        self.call(py, |comm| {
+            operation.run(comm)?;
+            if operation.must_be_awaited() { comm.synchronize() } else { Ok(()) }
+        })
     }
 
     fn prepare(&self, name: &str, arguments: &Bound<'_, PyTuple>) -> PyResult<Operation> {
@@ -216,7 +209,10 @@ impl Communicator {
     fn run_group(&self, py: Python<'_>, operations: Vec<Py<Operation>>) -> PyResult<()> {
         check_group(py, &operations, self.share(py)?.backend())?;
         let must_wait = operations.iter().any(|operation| operation.get().must_be_awaited());
-        self.call(py, |comm| Operation::run_together(&operations, comm).and_then(|()| await_if(must_wait, comm)))
+        self.call(py, |comm| {
+            Operation::run_together(&operations, comm)?;
+            if must_wait { comm.synchronize() } else { Ok(()) }
+        })
     }
 
     fn start_group(&self, py: Python<'_>, operations: Vec<Py<Operation>>) -> PyResult<Request> {
@@ -227,7 +223,7 @@ impl Communicator {
             Ok(if is_transfer { comm.start_transfer(operations, run) } else { comm.start(operations, run) })
         })?;
         let comm = lock(&self.open).as_ref().map(Arc::downgrade).unwrap_or_default();
-        Ok(Request::new(started, comm, self.told.clone()))
+        Ok(Request::new(started, comm, self.failure_seen.clone()))
     }
 
     /// Notes that this rank will not make a call that its peers may, so that its next one cannot pair with theirs.
@@ -235,7 +231,7 @@ impl Communicator {
         if lock(&self.open).is_none() {
             return Ok(());
         }
-        // A batch that is dropped empty counts as just that.
+        // The crate counts a batch that is dropped unfinished as an abandoned call.
         self.call(py, |comm| {
             drop(comm.batch());
             Ok(())
@@ -244,18 +240,19 @@ impl Communicator {
 
     fn run_batch(&self, py: Python<'_>, entries: Vec<(Bound<'_, PyAny>, Py<Operation>)>) -> PyResult<()> {
         let entries = Entries::new(py, entries)?;
-        self.call(py, |comm| entries.run(comm).and_then(|()| await_if(entries.must_be_awaited(), comm)))
+        self.call(py, |comm| {
+            entries.run(comm)?;
+            if entries.must_be_awaited() { comm.synchronize() } else { Ok(()) }
+        })
     }
 
     fn labelled(&self, label: String) -> Self {
-        let (open, told) = (self.open.clone(), self.told.clone());
-        let (backend, backend_reason) = (self.backend.clone(), self.backend_reason.clone());
         Self {
-            open,
-            told,
+            open: self.open.clone(),
+            failure_seen: self.failure_seen.clone(),
             label: Some(label),
-            backend,
-            backend_reason,
+            backend: self.backend.clone(),
+            backend_reason: self.backend_reason.clone(),
             original_ranks: self.original_ranks.clone(),
             ..*self
         }
@@ -306,19 +303,7 @@ impl Communicator {
 
     fn all_reduce_bytes(&self, py: Python<'_>, data: &[u8], merge: Py<PyAny>) -> PyResult<Bytes> {
         self.call(py, |comm| {
-            let merge = |total, next| {
-                let merged = Python::attach(|py| {
-                    let merged = merge.bind(py).call1((Bytes(total), Bytes(next)));
-                    merged.and_then(|merged| Bytes::copy_of(merged.extract()?)).map_err(|error| {
-                        let reason = format!("its reducer raised {error}");
-                        defer(error);
-                        reason
-                    })
-                });
-                // The abort fails every later step, so no rank receives the empty result.
-                merged.map(|Bytes(merged)| merged).map_err(|reason| comm.abort(&reason)).unwrap_or_default()
-            };
-            comm.all_reduce_bytes(data, merge).map(Bytes)
+            comm.all_reduce_bytes(data, |total, next| merge_or_abort(comm, &merge, total, next)).map(Bytes)
         })
     }
 }
@@ -335,6 +320,22 @@ fn rank_and_size(rank: Number, ranks: Number) -> PyResult<(usize, usize)> {
     Ok((integer("rank", rank)?, integer("the world size", ranks)?))
 }
 
-fn await_if(must_wait: bool, comm: &nccl_stub::Communicator) -> Result<()> {
-    if must_wait { comm.synchronize() } else { Ok(()) }
+/// Calls the user's reducer. If that raises, the exception is kept for the caller, and the communicator is aborted.
+fn merge_or_abort(comm: &nccl_stub::Communicator, merge: &Py<PyAny>, total: Vec<u8>, next: Vec<u8>) -> Vec<u8> {
+    let merged = Python::attach(|py| {
+        let merged = merge.bind(py).call1((Bytes(total), Bytes(next)));
+        merged.and_then(|merged| Bytes::copy_of(merged.extract()?)).map_err(|error| {
+            let reason = format!("its reducer raised {error}");
+            defer(error);
+            reason
+        })
+    });
+    match merged {
+        Ok(Bytes(merged)) => merged,
+        Err(reason) => {
+            // The abort fails every later step, so no rank receives the empty result.
+            comm.abort(&reason);
+            Vec::new()
+        }
+    }
 }

@@ -22,7 +22,8 @@ impl Config {
     #[new]
     fn new(py: Python<'_>, options: &Bound<'_, PyDict>) -> PyResult<Self> {
         logging::start(py)?;
-        let (mut config, mut interrupt) = (nccl_stub::Config::new(), None);
+        let mut config = nccl_stub::Config::new();
+        let mut interrupt = None;
         for folder in py.import("sys")?.getattr("path")?.try_iter()? {
             // Import ignores entries that are not paths too.
             if let Ok(folder) = folder?.extract::<PathBuf>() {
@@ -35,14 +36,16 @@ impl Config {
                 interrupt = Some(value.unbind());
                 continue;
             }
-            config = apply(config, name, &value)
-                .map_err(|cause| {
+            config = match apply(config, name, &value) {
+                Ok(Some(config)) => config,
+                Ok(None) => {
+                    return Err(PyTypeError::new_err(format!("there is no setting {name:?}: expected one of {NAMES}")));
+                }
+                Err(cause) => {
                     let message = format_args!("{name}={value:?} is not valid: {}", cause.value(py));
-                    exception(py, ErrorKind::InvalidConfig, None, message)
-                })?
-                .ok_or_else(|| {
-                    PyTypeError::new_err(format!("there is no setting {name:?}: expected one of {NAMES}"))
-                })?;
+                    return Err(exception(py, ErrorKind::InvalidConfig, None, message));
+                }
+            };
         }
         Ok(Self(config.interrupt(interrupt_check(py, interrupt)?)))
     }
@@ -56,11 +59,6 @@ impl Config {
 /// `config` with one more setting, or `None` if there is no setting of that name.
 fn apply(config: nccl_stub::Config, name: &str, value: &Bound<'_, PyAny>) -> PyResult<Option<nccl_stub::Config>> {
     let py = value.py();
-    let seconds = || {
-        let seconds: f64 = value.extract()?;
-        let duration = if seconds > 0.0 { Duration::try_from_secs_f64(seconds).or(Ok(Duration::MAX)) } else { Err(()) };
-        duration.map_err(|()| PyTypeError::new_err("expected a positive number of seconds"))
-    };
     Ok(Some(match name {
         _ if value.is_none() && NAMES.split(", ").any(|known| known == name) => config,
         "device" => config.device(integer(name, value)?),
@@ -68,8 +66,8 @@ fn apply(config: nccl_stub::Config, name: &str, value: &Bound<'_, PyAny>) -> PyR
         "library" => config.library(value.extract::<PathBuf>()?),
         "transport" => config.transport(value.extract::<&str>()?.parse().or_raise(py)?),
         "order" => config.order(value.extract::<&str>()?.parse().or_raise(py)?),
-        "timeout" => config.timeout(seconds()?),
-        "host_timeout" => config.host_timeout(seconds()?),
+        "timeout" => config.timeout(duration(value)?),
+        "host_timeout" => config.host_timeout(duration(value)?),
         "token" => config.token(value.extract::<&str>()?),
         "encrypt" => config.encrypt(value.extract()?),
         "pack" => config.pack(value.extract()?),
@@ -80,6 +78,16 @@ fn apply(config: nccl_stub::Config, name: &str, value: &Bound<'_, PyAny>) -> PyR
         "interrupt" => return Err(PyTypeError::new_err("expected a function")),
         _ => return Ok(None),
     }))
+}
+
+/// A positive number of seconds. A number that is too large for a `Duration` means forever.
+fn duration(value: &Bound<'_, PyAny>) -> PyResult<Duration> {
+    let seconds: f64 = value.extract()?;
+    if seconds > 0.0 {
+        Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+    } else {
+        Err(PyTypeError::new_err("expected a positive number of seconds"))
+    }
 }
 
 #[pyfunction]

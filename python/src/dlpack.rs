@@ -10,10 +10,30 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyCapsule;
 
-use crate::array::{Export, Item, OnDevice, Owner};
+use crate::export::{Export, Item, OnDevice, Owner};
 
+// The flags of a versioned tensor.
 const READ_ONLY: u64 = 1;
 const IS_COPY: u64 = 2;
+
+// The values of `DLDeviceType`.
+pub const CPU: i32 = 1;
+const CUDA: i32 = 2;
+const CUDA_HOST: i32 = 3;
+const CUDA_MANAGED: i32 = 13;
+
+/// The values of `DLDataTypeCode`.
+pub mod code {
+    pub const INT: u8 = 0;
+    pub const UINT: u8 = 1;
+    pub const FLOAT: u8 = 2;
+    pub const BFLOAT: u8 = 4;
+    pub const COMPLEX: u8 = 5;
+    pub const BOOL: u8 = 6;
+    /// The e4m3 format with no infinities, which is the one that NCCL has.
+    pub const FLOAT8_E4M3FN: u8 = 10;
+    pub const FLOAT8_E5M2: u8 = 12;
+}
 
 /// `DLTensor`, which is also how the unversioned `DLManagedTensor` starts.
 #[repr(C)]
@@ -41,6 +61,7 @@ pub struct Versioned {
     pub tensor: Tensor,
 }
 
+/// Describes an object that has DLPack. The package's `_dlpack.export` gets the capsule and the stream.
 pub fn export(object: &Bound<'_, PyAny>) -> PyResult<Export> {
     static EXPORT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let exported = EXPORT.import(object.py(), "nccl_stub._dlpack", "export")?.call1((object,))?;
@@ -65,10 +86,8 @@ pub fn export(object: &Bound<'_, PyAny>) -> PyResult<Export> {
         return Err(PyBufferError::new_err("its library exported a copy"));
     }
     let device = match tensor.device_type {
-        // Plain and pinned host memory.
-        1 | 3 => None,
-        // CUDA's plain and managed memory.
-        2 | 13 => Some(OnDevice {
+        CPU | CUDA_HOST => None,
+        CUDA | CUDA_MANAGED => Some(OnDevice {
             ordinal: tensor.device_id as usize,
             stream: exported.getattr("stream")?.extract()?,
             is_own_stream: is_familiar,
@@ -101,26 +120,33 @@ impl Tensor {
         unsafe { slice::from_raw_parts(numbers, self.dimensions as usize) }
     }
 
-    /// No strides mean row-major. An axis of one element may have any stride.
+    /// Whether the elements lie end to end in C's order, as they do if there are no strides.
     fn is_row_major(&self) -> bool {
-        let axes = self.axes(self.shape).iter().zip(self.axes(self.strides));
-        axes.rev()
-            .try_fold(1, |step, (&length, &stride)| (length == 1 || stride == step).then(|| step * length))
-            .is_some()
+        let mut expected_stride = 1;
+        for (&length, &stride) in self.axes(self.shape).iter().zip(self.axes(self.strides)).rev() {
+            // An axis of one element may have any stride.
+            if length != 1 && stride != expected_stride {
+                return false;
+            }
+            expected_stride *= length;
+        }
+        true
     }
 
     fn item(&self) -> Option<Item> {
-        let size = (self.lanes == 1 && self.bits.is_multiple_of(8)).then_some(usize::from(self.bits / 8))?;
+        if self.lanes != 1 || !self.bits.is_multiple_of(8) {
+            return None;
+        }
+        let size = usize::from(self.bits / 8);
         match (self.code, size) {
-            (0, _) => Item::number('i', size),
-            (1, _) => Item::number('u', size),
-            (2, _) => Item::number('f', size),
-            (4, 2) => Some(Item::Number(DataType::Bf16)),
-            (5, 4 | 8 | 16) => Some(Item::Complex(size)),
-            (6, 1) => Some(Item::Bool),
-            // NCCL's e4m3 is the finite one, `e4m3fn`.
-            (10, 1) => Some(Item::Number(DataType::F8E4M3)),
-            (12, 1) => Some(Item::Number(DataType::F8E5M2)),
+            (code::INT, _) => Item::number('i', size),
+            (code::UINT, _) => Item::number('u', size),
+            (code::FLOAT, _) => Item::number('f', size),
+            (code::BFLOAT, 2) => Some(Item::Number(DataType::Bf16)),
+            (code::COMPLEX, 4 | 8 | 16) => Some(Item::Complex(size)),
+            (code::BOOL, 1) => Some(Item::Bool),
+            (code::FLOAT8_E4M3FN, 1) => Some(Item::Number(DataType::F8E4M3)),
+            (code::FLOAT8_E5M2, 1) => Some(Item::Number(DataType::F8E5M2)),
             _ => None,
         }
     }

@@ -17,7 +17,7 @@ impl<T> OrRaise<T> for nccl_stub::Result<T> {
     }
 }
 
-/// An argument that is refused before anything is sent.
+/// The exception for an argument that is refused before anything is sent.
 pub fn refusal(py: Python<'_>, message: impl Display) -> PyErr {
     exception(py, ErrorKind::InvalidArgument, None, message)
 }
@@ -36,13 +36,16 @@ pub fn integer<'py, T>(role: &str, value: &Bound<'py, PyAny>) -> PyResult<T>
 where
     T: for<'a> FromPyObject<'a, 'py, Error = PyErr>,
 {
-    value.extract().map_err(|error: PyErr| match error.is_instance_of::<PyOverflowError>(value.py()) {
-        true => refusal(value.py(), format_args!("{role} {value} is out of range")),
-        false => error,
+    value.extract().map_err(|error: PyErr| {
+        if error.is_instance_of::<PyOverflowError>(value.py()) {
+            refusal(value.py(), format_args!("{role} {value} is out of range"))
+        } else {
+            error
+        }
     })
 }
 
-/// A list with at most one integer for each rank. `values` may never end.
+/// A list with at most one integer for each rank. `values` may be an endless iterator, so only that many are read.
 pub fn integers(role: &str, values: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
     let list =
         values.try_iter()?.take(MAX_RANKS + 1).map(|value| integer(role, &value?)).collect::<PyResult<Vec<_>>>()?;

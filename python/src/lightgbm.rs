@@ -9,6 +9,7 @@
 
 mod binned;
 mod draws;
+mod failure;
 mod follower;
 mod partition;
 mod split;
@@ -17,13 +18,14 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::{fmt, fs, ptr, slice};
+use std::{fs, ptr, slice};
 
-use nccl_stub::{DataType, Error, ErrorKind, Op, RawBuffer, RawBufferMut, bytemuck};
+use nccl_stub::{DataType, ErrorKind, Op, RawBuffer, RawBufferMut, bytemuck};
 use pyo3::prelude::*;
 
 use self::binned::Binned;
 pub use self::draws::LightgbmDraws;
+use self::failure::Failure;
 use self::follower::{Follower, Limits, Message, Sample};
 use crate::communicator::Communicator;
 use crate::error::{exception, refusal};
@@ -34,46 +36,7 @@ type Reduce = unsafe extern "C-unwind" fn(next: *const u8, total: *mut u8, type_
 /// The C++ library's `std::__throw_runtime_error`.
 type Throw = unsafe extern "C-unwind" fn(message: *const c_char) -> !;
 
-/// Why a callback stopped LightGBM.
-enum Failure {
-    Call(Error),
-    Raised(PyErr),
-    /// What LightGBM gave that the follower does not know it to give.
-    Unexpected(&'static str),
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::Call(error)
-    }
-}
-
-impl From<PyErr> for Failure {
-    fn from(error: PyErr) -> Self {
-        Self::Raised(error)
-    }
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Call(error) => error.fmt(formatter),
-            Self::Raised(error) => error.fmt(formatter),
-            Self::Unexpected(what) => write!(formatter, "this version of LightGBM cannot be followed: it gave {what}"),
-        }
-    }
-}
-
-impl Failure {
-    fn raise<T>(self, py: Python<'_>) -> PyResult<T> {
-        match self {
-            Self::Call(error) => conclude(py, Err(error)),
-            Self::Raised(error) => Err(error),
-            Self::Unexpected(_) => Err(exception(py, ErrorKind::Unavailable, None, self)),
-        }
-    }
-}
-
+/// What the callbacks of one thread's LightGBM share.
 struct Network {
     comm: Arc<nccl_stub::Communicator>,
     throw: Throw,
@@ -85,10 +48,18 @@ struct Network {
     follower: Option<Follower>,
     /// The size of the records that the last call reduced, if it was the first half of a large all-reduce.
     reduced_size: Option<usize>,
-    /// Reused, so that a call does not allocate it.
+    /// The counts of one call's blocks. The vector is kept, so that a call does not allocate.
     counts: Vec<usize>,
-    /// For each reducer's address and type size, the type whose sum it is.
-    sums: Vec<((usize, usize), Option<DataType>)>,
+    /// The reducers that LightGBM has passed so far.
+    reducers: Vec<KnownReducer>,
+}
+
+/// One of LightGBM's reducers, with the type size that it was passed with.
+struct KnownReducer {
+    address: usize,
+    type_size: usize,
+    /// The type of which the reducer is the plain sum, if any.
+    sum: Option<DataType>,
 }
 
 thread_local! {
@@ -113,7 +84,7 @@ pub fn attach_lightgbm(py: Python<'_>, comm: &Communicator, throw: usize) -> PyR
         follower: None,
         reduced_size: None,
         counts: Vec::new(),
-        sums: Vec::new(),
+        reducers: Vec::new(),
     }));
     Ok(((reduce_scatter as *const ()).expose_provenance(), (all_gather as *const ()).expose_provenance()))
 }
@@ -123,7 +94,11 @@ pub fn attach_lightgbm(py: Python<'_>, comm: &Communicator, throw: usize) -> PyR
 /// LightGBM's average of those gives a shard of ten rows the same say as one of a million.
 #[pyfunction]
 pub fn set_lightgbm_starting_score(score: f64) {
-    NETWORK.with_borrow_mut(|network| network.as_mut().map(|network| network.starting_score = Some(score)));
+    NETWORK.with_borrow_mut(|network| {
+        if let Some(network) = network {
+            network.starting_score = Some(score);
+        }
+    });
 }
 
 /// Has the trees of this thread's network followed and corrected. `path` is the binary file of the training set.
@@ -212,19 +187,23 @@ unsafe extern "C-unwind" fn all_gather(
             own_bytes as usize == size_of::<f64>() && !follower.as_ref().is_some_and(Follower::expects_leaves);
         let score = if is_score { starting_score.map(f64::to_ne_bytes) } else { None };
         let input = score.as_ref().map_or(input, |score| score.as_ptr());
-        // SAFETY: LightGBM passes a length for each rank, and an output with room for them all. Its all-reduce
+        // SAFETY: LightGBM passes a length for each rank, and an output that can hold all the blocks. Its all-reduce
         // passes the start of the output as the input, which `copy` allows.
         let (lengths, whole) = unsafe {
             let lengths = slice::from_raw_parts(lengths, ranks as usize);
             ptr::copy(input, output.add(total(&lengths[..comm.rank()])), own_bytes as usize);
             (lengths, slice::from_raw_parts_mut(output, total(lengths)))
         };
-        match lengths.iter().all(|&length| length == own_bytes) {
-            true => comm.all_gather_in_place(whole)?,
-            false => comm.all_gather_v_in_place(whole, count(counts, lengths, 1))?,
+        if lengths.iter().all(|&length| length == own_bytes) {
+            comm.all_gather_in_place(whole)?;
+        } else {
+            comm.all_gather_v_in_place(whole, count(counts, lengths, 1))?;
         }
         let message = Message { bytes: whole, own_bytes: own_bytes as usize, reduced_size: reduced_size.take() };
-        follower.as_mut().map_or(Ok(()), |follower| follower.correct(comm, message))
+        if let Some(follower) = follower {
+            follower.correct(comm, message)?;
+        }
+        Ok(())
     })
 }
 
@@ -248,18 +227,25 @@ unsafe extern "C-unwind" fn reduce_scatter(
         let are_leaves = network.follower.as_ref().is_some_and(Follower::expects_leaves);
         network.reduced_size = (are_leaves || size > size_of::<f64>()).then_some(size);
         let fold = |total: &mut [u8], next: &[u8]| {
+            debug_assert_eq!(total.len(), next.len());
             // SAFETY: the slices are equally long, and hold whole elements.
             unsafe { reduce(next.as_ptr(), total.as_mut_ptr(), type_size, total.len() as i32) }
         };
         let sum = network.sum_of(*reduce as usize, size, fold);
         // The reducers of quantised histograms take a gradient and its hessian together, as one integer.
         let are_pairs = lengths.iter().all(|&length| (length as usize).is_multiple_of(2 * size));
-        let unit = sum.map_or(if are_pairs && size <= 4 { 2 * size } else { size }, DataType::size);
+        let unit = match sum {
+            Some(data_type) => data_type.size(),
+            None if are_pairs && size <= 4 => 2 * size,
+            None => size,
+        };
         let Network { comm, counts, .. } = network;
-        let (counts, data_type) = (count(counts, lengths, unit), sum.unwrap_or(DataType::U8));
-        let (bytes, own_bytes) = (total(lengths), lengths[comm.rank()] as usize);
+        let counts = count(counts, lengths, unit);
+        let data_type = sum.unwrap_or(DataType::U8);
+        let bytes = total(lengths);
+        let own_bytes = lengths[comm.rank()] as usize;
 
-        // SAFETY: the input holds every block, and the output has room for this rank's. They are separate
+        // SAFETY: the input holds every block, and the output can hold this rank's. They are separate
         // buffers or the same one, and then the result is reduced in its own block and moved afterwards.
         unsafe {
             let result = if input == output { input.add(total(&lengths[..comm.rank()])) } else { output };
@@ -281,6 +267,7 @@ fn total(lengths: &[i32]) -> usize {
     lengths.iter().map(|&length| length as usize).sum()
 }
 
+/// Fills `counts` with each block's length in elements of `unit` bytes.
 fn count<'a>(counts: &'a mut Vec<usize>, lengths: &[i32], unit: usize) -> &'a [usize] {
     counts.clear();
     counts.extend(lengths.iter().map(|&length| length as usize / unit));
@@ -291,8 +278,8 @@ impl Network {
     /// The type of which a reducer is the plain sum, if any. LightGBM's histogram reducers are such sums, but one
     /// is a scalar loop and the others start OpenMP, so our kernels give the same bits sooner.
     fn sum_of(&mut self, address: usize, size: usize, fold: impl Fn(&mut [u8], &[u8])) -> Option<DataType> {
-        if let Some(&(_, sum)) = self.sums.iter().find(|(reducer, _)| *reducer == (address, size)) {
-            return sum;
+        if let Some(known) = self.reducers.iter().find(|known| known.address == address && known.type_size == size) {
+            return known.sum;
         }
         // The reducers have no names, so they are known by what they do. The integers carry between their halves.
         let sum = match size {
@@ -301,11 +288,12 @@ impl Network {
             2 => adds(fold, [0x1_fff0i32, -7], [0x2_0123, 9]).then_some(DataType::I32),
             _ => None,
         };
-        self.sums.push(((address, size), sum));
+        self.reducers.push(KnownReducer { address, type_size: size, sum });
         sum
     }
 }
 
+/// Whether `fold` adds `next` to `total`, element by element.
 fn adds<T>(fold: impl Fn(&mut [u8], &[u8]), mut total: [T; 2], next: [T; 2]) -> bool
 where
     T: bytemuck::Pod + PartialEq + std::ops::Add<Output = T>,

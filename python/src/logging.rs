@@ -4,8 +4,8 @@
 //! interpreter exits.
 
 use std::fmt::{Debug, Write};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, PoisonError};
 
 use pyo3::prelude::*;
 use tracing::field::Field;
@@ -13,14 +13,16 @@ use tracing::level_filters::LevelFilter;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata, Subscriber};
 
+use crate::lock::lock;
+
 /// Events past this many are dropped, if no call returns to take them.
 const MOST_QUEUED: usize = 1024;
 
 static QUEUE: Mutex<Vec<(Level, String)>> = Mutex::new(Vec::new());
-/// Spares each call the lock. The lock orders the events themselves.
+/// Lets a call see that the queue is empty without taking its lock. Relaxed: the lock orders the events themselves.
 static HAS_EVENTS: AtomicBool = AtomicBool::new(false);
 
-/// The extension has its own copy of `tracing`, so this takes no other library's events.
+/// Starts to collect events. The extension has its own copy of `tracing`, so this takes no other library's events.
 pub fn start(py: Python<'_>) -> PyResult<()> {
     if tracing::subscriber::set_global_default(Queue).is_ok() {
         py.import("atexit")?.call_method1("register", (wrap_pyfunction!(flush_at_exit, py)?,))?;
@@ -46,7 +48,7 @@ pub fn flush(py: Python<'_>) -> PyResult<()> {
 #[cold]
 fn deliver(py: Python<'_>) -> PyResult<()> {
     HAS_EVENTS.store(false, Ordering::Relaxed);
-    let events = std::mem::take(&mut *QUEUE.lock().unwrap_or_else(PoisonError::into_inner));
+    let events = std::mem::take(&mut *lock(&QUEUE));
     let log = py.import("nccl_stub._logging")?.getattr("log")?;
     for (level, text) in events {
         // These are the numbers of Python's levels.
@@ -79,7 +81,7 @@ impl Subscriber for Queue {
                 name => write!(text, " {name}={value:?}"),
             };
         });
-        let mut queue = QUEUE.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut queue = lock(&QUEUE);
         if queue.len() < MOST_QUEUED {
             queue.push((*event.metadata().level(), text.trim_start().to_owned()));
         }

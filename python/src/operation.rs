@@ -4,8 +4,9 @@ use nccl_stub::{Communicator, Group, Op, Result};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::array::{Array, Item};
+use crate::array::{Access, Array};
 use crate::error::{OrRaise, integer, integers, refusal};
+use crate::export::Item;
 
 /// What a Python argument is for.
 #[derive(Clone, Copy, PartialEq)]
@@ -17,12 +18,13 @@ enum Role {
     Counts,
 }
 
+/// A call of one of the communicator's methods on arrays. It keeps the arrays alive.
 #[pyclass(frozen, module = "nccl_stub._native")]
 pub struct Operation {
     method: Method,
-    pub source: Array,
-    pub target: Array,
-    pub op: Op,
+    source: Array,
+    target: Array,
+    op: Op,
     /// The root or the peer.
     root: usize,
     /// The lists of counts and displacements, in the method's order.
@@ -66,6 +68,7 @@ macro_rules! methods {
     };
 }
 
+/// The value to pass for an argument of the given role.
 macro_rules! argument {
     ($this:ident, $source:expr, $target:expr, Source) => {
         $source
@@ -120,22 +123,29 @@ impl Operation {
     /// Reads the arguments of the method `name`, for a communicator on `device`.
     pub fn new(name: &str, arguments: &Bound<'_, PyTuple>, device: Option<usize>) -> PyResult<Self> {
         let py = arguments.py();
-        let refuse = |why: std::fmt::Arguments<'_>| refusal(py, format_args!("{name}: {why}"));
-        let (method, roles) = signature(name)
-            .filter(|(_, roles)| roles.len() == arguments.len())
-            .ok_or_else(|| refuse(format_args!("there is no such method with {} arguments", arguments.len())))?;
-        let has_two = roles.contains(&Role::Source) && roles.contains(&Role::Target);
-        let is_rooted = roles.contains(&Role::Root);
-        let array = |value: &Bound<'_, PyAny>, writes, side| match has_two {
-            true if is_rooted && value.is_none() => Ok(None),
-            true => Array::new(value, writes, device, format_args!("{name}: the {side} buffer")).map(Some),
-            false => Array::new(value, writes, device, format_args!("{name}: the buffer")).map(Some),
-        };
-        let (mut source, mut target, mut op, mut root, mut lists) = (None, None, None, 0, Vec::new());
+        let (method, roles) = signature(name).filter(|(_, roles)| roles.len() == arguments.len()).ok_or_else(|| {
+            refusal(py, format_args!("{name}: there is no such method with {} arguments", arguments.len()))
+        })?;
+        let has_two_arrays = roles.contains(&Role::Source) && roles.contains(&Role::Target);
+        // In a method with a root, a rank may pass `None` for the array that only the root uses.
+        let takes_none = has_two_arrays && roles.contains(&Role::Root);
+        let source_name = if has_two_arrays { "the send buffer" } else { "the buffer" };
+        let target_name = if has_two_arrays { "the receive buffer" } else { "the buffer" };
+
+        let mut source = None;
+        let mut target = None;
+        let mut op = None;
+        let mut root = 0;
+        let mut lists = Vec::new();
         for (role, value) in roles.iter().zip(arguments.iter_borrowed()) {
             match role {
-                Role::Source => source = array(&value, false, "send")?,
-                Role::Target => target = array(&value, true, "receive")?,
+                Role::Source | Role::Target if takes_none && value.is_none() => {}
+                Role::Source => {
+                    source = Some(Array::new(&value, Access::Read, device, format_args!("{name}: {source_name}"))?);
+                }
+                Role::Target => {
+                    target = Some(Array::new(&value, Access::Write, device, format_args!("{name}: {target_name}"))?);
+                }
                 Role::Operator => op = Some(operator(&value)?),
                 Role::Root => root = integer("rank", &value)?,
                 Role::Counts => lists.push(integers("the count or displacement", &value)?),
@@ -149,26 +159,30 @@ impl Operation {
                 let target = source.empty_like();
                 (source, target)
             }
-            (None, None) => return Err(refuse(format_args!("both buffers are None"))),
+            (None, None) => return Err(refusal(py, format_args!("{name}: both buffers are None"))),
         };
-        match (source.item, target.item, op) {
-            (sent, received, _) if sent != received => {
-                Err(refuse(format_args!("the send buffer holds {sent} but the receive buffer {received}")))
-            }
-            (item @ (Item::Bool | Item::Complex(_)), _, Some(op)) => {
-                Err(refuse(format_args!("{op} needs integers or floats, not {item}")))
-            }
-            (item @ Item::Number(data_type), _, Some(op @ (Op::BitAnd | Op::BitOr | Op::BitXor)))
-                if data_type.is_float() =>
-            {
-                Err(refuse(format_args!("{op} needs integers, not {item}")))
-            }
-            _ => Ok(Self { method, source, target, op: op.unwrap_or(Op::Sum), root, lists }),
+        if let Err(why) = check_items(source.item, target.item, op) {
+            return Err(refusal(py, format_args!("{name}: {why}")));
         }
+        Ok(Self { method, source, target, op: op.unwrap_or(Op::Sum), root, lists })
+    }
+
+    /// The array that is only read. It is empty if the operation has none.
+    pub fn source(&self) -> &Array {
+        &self.source
+    }
+
+    /// The array that is written. It is empty if the operation has none.
+    pub fn target(&self) -> &Array {
+        &self.target
+    }
+
+    pub fn op(&self) -> Op {
+        self.op
     }
 
     fn buffers(&self) -> Result<Buffers<'_>> {
-        Ok((self.source.source()?, self.target.target()?))
+        Ok((self.source.as_source()?, self.target.as_target()?))
     }
 
     pub fn is_transfer(&self) -> bool {
@@ -190,6 +204,20 @@ impl Operation {
         let mut each = operations.zip(&mut buffers);
         comm.group(|group| each.try_for_each(|(operation, buffers)| operation.add_to(group, buffers)))
     }
+}
+
+/// Checks that both arrays hold the same items, and that the operator can reduce those. The error says why not.
+#[inline]
+fn check_items(sent: Item, received: Item, op: Option<Op>) -> std::result::Result<(), String> {
+    if sent != received {
+        return Err(format!("the send buffer holds {sent} but the receive buffer {received}"));
+    }
+    let Some(op) = op else { return Ok(()) };
+    let Item::Number(data_type) = sent else { return Err(format!("{op} needs integers or floats, not {sent}")) };
+    if matches!(op, Op::BitAnd | Op::BitOr | Op::BitXor) && data_type.is_float() {
+        return Err(format!("{op} needs integers, not {sent}"));
+    }
+    Ok(())
 }
 
 fn operator(name: &Bound<'_, PyAny>) -> PyResult<Op> {

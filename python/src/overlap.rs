@@ -16,23 +16,30 @@ struct Use {
     writes: bool,
 }
 
+impl Use {
+    /// Whether this use overlaps one that starts no earlier.
+    fn reaches(&self, later: &Self) -> bool {
+        debug_assert!(self.addresses.start <= later.addresses.start);
+        self.addresses.end > later.addresses.start
+    }
+}
+
 /// The places of two of `operations`, the lower first, if one writes memory that the other uses.
 pub fn find_conflict<'a>(operations: impl Iterator<Item = (usize, &'a Operation)>) -> Option<[usize; 2]> {
     let mut uses = Vec::new();
     for (index, operation) in operations {
-        uses.push(Use { addresses: operation.source.addresses(), index, writes: false });
-        uses.push(Use { addresses: operation.target.addresses(), index, writes: true });
+        uses.push(Use { addresses: operation.source().addresses(), index, writes: false });
+        uses.push(Use { addresses: operation.target().addresses(), index, writes: true });
     }
     uses.retain(|each| !each.addresses.is_empty());
     uses.sort_unstable_by_key(|each| each.addresses.start);
-    // The uses so far that reach past the start of the next.
+    // A sweep in order of address. The lists hold the earlier uses that may reach past the start of the next.
     let mut open_reads: Vec<&Use> = Vec::new();
     let mut open_writes: Vec<&Use> = Vec::new();
     for next in &uses {
-        let is_open = |earlier: &&Use| earlier.addresses.end > next.addresses.start;
-        open_writes.retain(is_open);
+        open_writes.retain(|earlier| earlier.reaches(next));
         if next.writes {
-            open_reads.retain(is_open);
+            open_reads.retain(|earlier| earlier.reaches(next));
         }
         let reads: &[&Use] = if next.writes { &open_reads } else { &[] };
         if let Some(other) = open_writes.iter().chain(reads).find(|other| other.index != next.index) {
@@ -43,7 +50,8 @@ pub fn find_conflict<'a>(operations: impl Iterator<Item = (usize, &'a Operation)
     None
 }
 
-/// A group's sends and receives run at once. NCCL may run its collectives at the same time too.
+/// Refuses a group in which operations that run at the same time share memory. A group's sends and receives run at
+/// once, and NCCL may run its collectives at the same time too.
 pub fn check_group(py: Python<'_>, operations: &[Py<Operation>], backend: Backend) -> PyResult<()> {
     let runs_at_once =
         |operation: &Operation| operation.is_transfer() || backend == Backend::Nccl && operation.is_on_device();

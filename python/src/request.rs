@@ -9,7 +9,8 @@ use std::time::Duration;
 use nccl_stub::Result;
 use pyo3::prelude::*;
 
-use crate::communicator::{Told, lock};
+use crate::failure_seen::FailureSeen;
+use crate::lock::lock;
 use crate::operation::Operation;
 use crate::waiting::wait;
 
@@ -20,18 +21,18 @@ pub struct Request {
     state: Mutex<State>,
     callbacks: Arc<Callbacks>,
     comm: Weak<nccl_stub::Communicator>,
-    told: Told,
+    failure_seen: FailureSeen,
 }
 
 #[derive(Clone)]
 enum State {
-    /// It holds the arrays.
+    /// No wait has seen the request end. The crate's request holds the arrays.
     Started(Arc<Started>),
-    /// A wait has returned this, and let go of the arrays.
+    /// A wait has returned this outcome, and let go of the arrays.
     Awaited(Result<()>),
 }
 
-/// `None` once the request has ended.
+/// The Python functions to call when the request ends. `None` once it has ended.
 struct Callbacks(Mutex<Option<Vec<Py<PyAny>>>>);
 
 impl Wake for Callbacks {
@@ -44,10 +45,10 @@ impl Wake for Callbacks {
 }
 
 impl Request {
-    pub fn new(started: Started, comm: Weak<nccl_stub::Communicator>, told: Told) -> Self {
+    pub fn new(started: Started, comm: Weak<nccl_stub::Communicator>, failure_seen: FailureSeen) -> Self {
         let callbacks = Arc::new(Callbacks(Mutex::new(Some(Vec::new()))));
         started.wake_when_done(Waker::from(callbacks.clone()));
-        Self { state: Mutex::new(State::Started(Arc::new(started))), callbacks, comm, told }
+        Self { state: Mutex::new(State::Started(Arc::new(started))), callbacks, comm, failure_seen }
     }
 
     fn state(&self) -> State {
@@ -79,16 +80,18 @@ impl Request {
     }
 
     fn wait(&self, py: Python<'_>) -> PyResult<()> {
-        wait(py, || self.told.note(self.outcome()))
+        wait(py, || self.failure_seen.note(self.outcome()))
     }
 
-    /// Sleeps for up to `seconds`, which is a moment, and says whether the request has ended.
+    /// Sleeps for up to `seconds`, and says whether the request has ended. The caller keeps that time short, since
+    /// Ctrl-C does not end the sleep.
     fn ends_within(&self, py: Python<'_>, seconds: f64) -> bool {
         let State::Started(started) = self.state() else { return true };
         py.detach(|| started.wait_timeout(Duration::try_from_secs_f64(seconds).unwrap_or_default()))
     }
 
-    /// Has the background thread call `callback` at the end. `false` if that has come already.
+    /// Has the background thread call `callback` when the request ends. Returns `false`, and keeps nothing, if it has
+    /// ended already.
     fn notify(&self, callback: Py<PyAny>) -> bool {
         let mut callbacks = lock(&self.callbacks.0);
         let Some(callbacks) = callbacks.as_mut() else { return false };
@@ -98,9 +101,11 @@ impl Request {
 
     /// Aborts the communicator, if it is still open.
     fn abort(&self, py: Python<'_>, reason: &str) -> PyResult<()> {
-        self.told.set();
+        self.failure_seen.set();
         wait(py, || {
-            self.comm.upgrade().into_iter().for_each(|comm| comm.abort(reason));
+            if let Some(comm) = self.comm.upgrade() {
+                comm.abort(reason);
+            }
             Ok(())
         })
     }

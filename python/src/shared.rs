@@ -11,26 +11,26 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 
 use crate::communicator::Communicator;
-use crate::dlpack::{Tensor, Versioned};
+use crate::dlpack::{CPU, Tensor, Versioned, code};
 use crate::error::{OrRaise, integer};
 use crate::waiting::wait;
-
-const HOST: i32 = 1;
 
 /// A one-dimensional array in host memory that the other ranks can reach, from `Communicator.alloc_shared`.
 ///
 /// `numpy.asarray`, `torch.from_dlpack` and `memoryview` use it with no copy, and keep it alive.
 #[pyclass(frozen, module = "nccl_stub")]
-pub struct SharedBuffer(Arc<Array>);
+pub struct SharedBuffer(Arc<SharedArray>);
 
-struct Array {
+struct SharedArray {
     /// No reference to the bytes is made after `start` is taken.
     _memory: nccl_stub::SharedBuffer<u8>,
     start: usize,
     data_type: DataType,
-    /// The shape and the strides, as each protocol has them.
-    axis: [isize; 2],
-    dlpack_axis: [i64; 2],
+    /// The number of elements. The buffer protocol's views point to this field as their shape.
+    len: isize,
+    /// DLPack's tensors point to these two fields. Its strides count elements.
+    dlpack_len: i64,
+    dlpack_stride: i64,
 }
 
 #[pyfunction]
@@ -40,30 +40,47 @@ pub fn alloc_shared(
     count: &Bound<'_, PyAny>,
     dtype: &str,
 ) -> PyResult<SharedBuffer> {
-    let (count, data_type): (usize, DataType) = (integer("count", count)?, dtype.parse().or_raise(py)?);
+    let count: usize = integer("count", count)?;
+    let data_type: DataType = dtype.parse().or_raise(py)?;
     let comm = comm.share(py)?;
     let mut memory = wait(py, move || comm.alloc_shared::<u8>(count.saturating_mul(data_type.size())))?;
-    let (start, axis) = (memory.as_mut_ptr().expose_provenance(), [count as isize, data_type.size() as isize]);
-    Ok(SharedBuffer(Arc::new(Array { _memory: memory, start, data_type, axis, dlpack_axis: [count as i64, 1] })))
+    let start = memory.as_mut_ptr().expose_provenance();
+    Ok(SharedBuffer(Arc::new(SharedArray {
+        _memory: memory,
+        start,
+        data_type,
+        len: count as isize,
+        dlpack_len: count as i64,
+        dlpack_stride: 1,
+    })))
 }
 
-/// The `struct` module's format, if it has one, and DLPack's code.
-fn spellings(data_type: DataType) -> (Option<&'static CStr>, u8) {
+/// The format of the `struct` module for a type, if it has one.
+fn struct_format(data_type: DataType) -> Option<&'static CStr> {
+    Some(match data_type {
+        I8 => c"b",
+        I16 => c"h",
+        I32 => c"i",
+        I64 => c"q",
+        U8 => c"B",
+        U16 => c"H",
+        U32 => c"I",
+        U64 => c"Q",
+        F16 => c"e",
+        F32 => c"f",
+        F64 => c"d",
+        _ => return None,
+    })
+}
+
+fn dlpack_code(data_type: DataType) -> u8 {
     match data_type {
-        I8 => (Some(c"b"), 0),
-        I16 => (Some(c"h"), 0),
-        I32 => (Some(c"i"), 0),
-        I64 => (Some(c"q"), 0),
-        U8 => (Some(c"B"), 1),
-        U16 => (Some(c"H"), 1),
-        U32 => (Some(c"I"), 1),
-        U64 => (Some(c"Q"), 1),
-        F16 => (Some(c"e"), 2),
-        F32 => (Some(c"f"), 2),
-        F64 => (Some(c"d"), 2),
-        Bf16 => (None, 4),
-        F8E4M3 => (None, 10),
-        _ => (None, 12),
+        I8 | I16 | I32 | I64 => code::INT,
+        U8 | U16 | U32 | U64 => code::UINT,
+        F16 | F32 | F64 => code::FLOAT,
+        Bf16 => code::BFLOAT,
+        F8E4M3 => code::FLOAT8_E4M3FN,
+        _ => code::FLOAT8_E5M2,
     }
 }
 
@@ -76,7 +93,7 @@ impl SharedBuffer {
     }
 
     fn __len__(&self) -> usize {
-        self.0.axis[0] as usize
+        self.0.len as usize
     }
 
     fn __repr__(&self) -> String {
@@ -84,33 +101,31 @@ impl SharedBuffer {
     }
 
     unsafe fn __getbuffer__(this: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
-        let Array { start, data_type, axis: axis @ [count, size], .. } = &*this.get().0;
-        let refusal = || PyBufferError::new_err(format!("the buffer protocol has no {data_type}: use DLPack"));
-        let (format, wants) = (spellings(*data_type).0.ok_or_else(refusal)?, |flag| flags & flag == flag);
-        // SAFETY: Python gives a writable view. It holds this object, and so the memory and the axis.
+        const TYPED: c_int = ffi::PyBUF_FORMAT | ffi::PyBUF_ND;
+        let SharedArray { start, data_type, len, .. } = &*this.get().0;
+        let Some(format) = struct_format(*data_type) else {
+            return Err(PyBufferError::new_err(format!("the buffer protocol has no {data_type}: use DLPack")));
+        };
+        let start = ptr::with_exposed_provenance_mut(*start);
+        let item_size = data_type.size() as isize;
+        let is_read_only = 0;
+        // SAFETY: Python gives a writable view. The view holds this object, and so the memory and the length.
         unsafe {
-            if ffi::PyBuffer_FillInfo(
-                view,
-                this.as_ptr(),
-                ptr::with_exposed_provenance_mut(*start),
-                count * size,
-                0,
-                flags,
-            ) != 0
-            {
+            if ffi::PyBuffer_FillInfo(view, this.as_ptr(), start, len * item_size, is_read_only, flags) != 0 {
                 return Err(PyErr::fetch(this.py()));
             }
-            // Whoever asks for no format takes bytes, as the view now says.
-            if wants(ffi::PyBUF_FORMAT | ffi::PyBUF_ND) {
-                ((*view).format, (*view).itemsize) = (format.as_ptr().cast_mut(), *size);
-                (*view).shape = axis.as_ptr().cast_mut();
+            // The view now describes bytes, which is right for a consumer that asks for no format.
+            if flags & TYPED == TYPED {
+                (*view).format = format.as_ptr().cast_mut();
+                (*view).itemsize = item_size;
+                (*view).shape = ptr::from_ref(len).cast_mut();
             }
         }
         Ok(())
     }
 
     fn __dlpack_device__(&self) -> (i32, i32) {
-        (HOST, 0)
+        (CPU, 0)
     }
 
     #[pyo3(signature = (*, stream = None, max_version = None, dl_device = None, copy = None))]
@@ -123,7 +138,7 @@ impl SharedBuffer {
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyAny>> {
         if stream.is_some_and(|stream| stream != -1)
-            || dl_device.is_some_and(|device| device != (HOST, 0))
+            || dl_device.is_some_and(|device| device != (CPU, 0))
             || copy == Some(true)
         {
             return Err(PyBufferError::new_err("a shared buffer is exported only as it is: on the host, with no copy"));
@@ -131,14 +146,14 @@ impl SharedBuffer {
         let array = &self.0;
         let tensor = Tensor {
             data: ptr::with_exposed_provenance_mut(array.start),
-            device_type: HOST,
+            device_type: CPU,
             device_id: 0,
             dimensions: 1,
-            code: spellings(array.data_type).1,
+            code: dlpack_code(array.data_type),
             bits: 8 * array.data_type.size() as u8,
             lanes: 1,
-            shape: &array.dlpack_axis[0],
-            strides: &array.dlpack_axis[1],
+            shape: &array.dlpack_len,
+            strides: &array.dlpack_stride,
             byte_offset: 0,
         };
         let manager = ptr::null_mut();
@@ -176,9 +191,9 @@ impl Header for Versioned {
 
 /// A header, followed by what it points into.
 #[repr(C)]
-struct Exported<H>(H, Arc<Array>);
+struct Exported<H>(H, Arc<SharedArray>);
 
-fn export<'py, H: Header>(py: Python<'py>, array: &Arc<Array>, header: H) -> PyResult<Bound<'py, PyAny>> {
+fn export<'py, H: Header>(py: Python<'py>, array: &Arc<SharedArray>, header: H) -> PyResult<Bound<'py, PyAny>> {
     let exported = Box::into_raw(Box::new(Exported(header, array.clone())));
     // SAFETY: the name is static, and the capsule or its consumer frees the box.
     unsafe {

@@ -9,13 +9,14 @@ type Row = (&'static str, String, u64, u64, f64, f64);
 pub type Fields = (Vec<Row>, Vec<f64>, Option<(usize, f64)>, String);
 
 pub fn fields(stats: &nccl_stub::Stats) -> Fields {
-    let row = |row: &nccl_stub::CallStats| {
-        (row.operation, row.label.clone(), row.calls, row.bytes, row.waiting.as_secs_f64(), row.moving.as_secs_f64())
-    };
     (
         stats.rows.iter().map(row).collect(),
         stats.waited_for.iter().map(Duration::as_secs_f64).collect(),
         stats.slowest().map(|(rank, waited)| (rank, waited.as_secs_f64())),
         stats.to_string(),
     )
+}
+
+fn row(row: &nccl_stub::CallStats) -> Row {
+    (row.operation, row.label.clone(), row.calls, row.bytes, row.waiting.as_secs_f64(), row.moving.as_secs_f64())
 }

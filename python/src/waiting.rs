@@ -25,7 +25,10 @@ pub fn wait<T: Send>(py: Python<'_>, call: impl FnOnce() -> nccl_stub::Result<T>
 pub fn conclude<T>(py: Python<'_>, outcome: nccl_stub::Result<T>) -> PyResult<T> {
     let raised = RAISED.take();
     logging::flush(py)?;
-    raised.map_or_else(|| outcome.or_raise(py), Err)
+    match raised {
+        Some(exception) => Err(exception),
+        None => outcome.or_raise(py),
+    }
 }
 
 /// Keeps `error` for [`conclude`].
@@ -33,7 +36,8 @@ pub fn defer(error: PyErr) {
     RAISED.set(Some(error));
 }
 
-/// The check for `Config::interrupt`: runs Python's signal handlers, logs what is queued, and then runs the user's own check.
+/// The check for `Config::interrupt`. It runs Python's signal handlers, logs the queued events, and then runs the
+/// user's `own` check.
 pub fn interrupt_check(py: Python<'_>, own: Option<Py<PyAny>>) -> PyResult<impl Fn() -> bool + Send + Sync + use<>> {
     let main = main_thread_ident(py)?;
     Ok(move || {
@@ -41,12 +45,14 @@ pub fn interrupt_check(py: Python<'_>, own: Option<Py<PyAny>>) -> PyResult<impl 
         if own.is_none() && thread_ident() != main && !logging::has_events() {
             return false;
         }
-        let check = |py: Python<'_>| {
+        is_interrupted(|py| {
             py.check_signals()?;
             logging::flush(py)?;
-            own.as_ref().map_or(Ok(false), |own| own.bind(py).call0()?.is_truthy())
-        };
-        Python::try_attach(check).is_some_and(|answer| answer.map_err(defer).unwrap_or(true))
+            match &own {
+                Some(own) => own.bind(py).call0()?.is_truthy(),
+                None => Ok(false),
+            }
+        })
     })
 }
 
@@ -54,23 +60,35 @@ pub fn interrupt_check(py: Python<'_>, own: Option<Py<PyAny>>) -> PyResult<impl 
 /// It does the work of Python's default handler for Ctrl-C itself.
 pub fn ctrl_c_check(py: Python<'_>) -> PyResult<impl Fn() -> bool + Send + Sync + use<>> {
     let main = main_thread_ident(py)?;
-    let elsewhere = interrupt_check(py, None)?;
+    let check_other_thread = interrupt_check(py, None)?;
     // The functions of `signal` are wrappers in Python, and any Python code would run the pending handlers.
     let signal = py.import("_signal")?.unbind();
     Ok(move || {
         if thread_ident() != main {
-            return elsewhere();
+            return check_other_thread();
         }
-        let check = |py: Python<'_>| {
+        is_interrupted(|py| {
             let signal = signal.bind(py);
             let handler = signal.call_method1("getsignal", (signal.getattr("SIGINT")?,))?;
             if handler.is(signal.getattr("default_int_handler")?) && take_ctrl_c(py) {
                 return Err(PyKeyboardInterrupt::new_err(()));
             }
-            Ok(())
-        };
-        Python::try_attach(check).is_some_and(|answer| answer.map_err(defer).is_err())
+            Ok(false)
+        })
     })
+}
+
+/// Runs `check` with the GIL. An exception from it interrupts the wait too, and is kept for [`conclude`].
+/// Once Python has shut down, nothing interrupts.
+fn is_interrupted(check: impl FnOnce(Python<'_>) -> PyResult<bool>) -> bool {
+    match Python::try_attach(check) {
+        Some(Ok(answer)) => answer,
+        Some(Err(exception)) => {
+            defer(exception);
+            true
+        }
+        None => false,
+    }
 }
 
 /// Whether SIGINT has come. If so, its handler will not run.

@@ -13,7 +13,7 @@ const SPARSE_RATE: f64 = 0.7;
 
 pub struct Binned {
     file: Vec<u8>,
-    pub rows: usize,
+    rows: usize,
     /// In the table's order. LightGBM drops the features that no split could use.
     features: Vec<Option<Feature>>,
     columns: Vec<Column>,
@@ -53,7 +53,7 @@ enum Layout {
 pub struct Sides<'a> {
     file: &'a [u8],
     layout: &'a Layout,
-    /// For each value that the column stores.
+    /// Indexed by the value that the column stores for a row.
     goes_left: Vec<bool>,
 }
 
@@ -94,7 +94,11 @@ impl Binned {
         Some(Self { file, rows, features, columns })
     }
 
-    /// `None` if the split names a feature that has no bins.
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// Where `split` sends each row, or `None` if it names a feature that has no bins.
     pub fn sides(&self, split: &Split) -> Option<Sides<'_>> {
         let feature = self.features.get(usize::try_from(split.feature).ok()?)?.as_ref()?;
         let column = &self.columns[feature.column];
@@ -126,6 +130,7 @@ impl Sides<'_> {
     /// Moves the ascending `rows` that go left ahead of the others, each side still ascending, and counts them.
     /// `spare` is at least as long as `rows`.
     pub fn partition(&self, rows: &mut [u32], spare: &mut [u32]) -> usize {
+        debug_assert!(spare.len() >= rows.len());
         match self.layout {
             Layout::Nibbles(bytes) => {
                 let bytes = &self.file[bytes.clone()];

@@ -34,7 +34,7 @@ impl LightgbmDraws {
         let mut is_drawn = Vec::with_capacity(sizes.len());
         for sizes in sizes.chunks(rows_each) {
             let top_rows = ((sizes.len() as f64 * top_rate) as usize).clamp(1, sizes.len());
-            let threshold = *sizes.to_vec().select_nth_unstable_by(top_rows - 1, |a, b| b.total_cmp(a)).1;
+            let (_, &mut threshold, _) = sizes.to_vec().select_nth_unstable_by(top_rows - 1, |a, b| b.total_cmp(a));
             let mut wanted = (sizes.len() as f64 * other_rate).trunc();
             // Ties at the threshold leave this above the true number, as they do in LightGBM.
             let mut others_left = (sizes.len() - top_rows) as f64;

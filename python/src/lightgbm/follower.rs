@@ -16,8 +16,8 @@ use nccl_stub::{Communicator, Op, bytemuck};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use super::Failure;
 use super::binned::Binned;
+use super::failure::Failure;
 use super::partition::{Partition, Runs};
 use super::split::{self, Split};
 
@@ -37,21 +37,22 @@ pub struct Limits {
 
 /// The rows that this round's trees are grown on.
 pub struct Sample {
-    /// Not 0 for each of them.
+    /// A byte for each of the rank's rows, which is not 0 if the row is drawn.
     pub is_drawn: Vec<u8>,
     /// Whether LightGBM is sure to draw the very same rows.
     pub is_exact: bool,
 }
 
-/// The result of one of LightGBM's gathers, before it has read it.
+/// The result of one of LightGBM's gathers, before LightGBM has read it.
 pub struct Message<'a> {
     pub bytes: &'a mut [u8],
-    /// How many of them this rank sent.
+    /// How many of the bytes this rank sent.
     pub own_bytes: usize,
     /// The size of the records, if they were reduced before they were gathered. If not, each rank sent a full set.
     pub reduced_size: Option<usize>,
 }
 
+/// The message that LightGBM will gather next.
 enum Expected {
     /// Between rounds, callbacks may use the network for other things.
     Anything,
@@ -67,15 +68,21 @@ enum Expected {
 
 struct Side {
     runs: Runs,
-    /// Over all ranks.
+    /// The side's rows on all ranks together.
     rows: i32,
 }
 
 struct Leaf {
     runs: Runs,
     depth: i32,
-    /// Its best split, if that gains anything, with the left side and the right.
-    best: Option<(Split, [Side; 2])>,
+    /// The leaf's best split, if that gains anything.
+    best: Option<BestSplit>,
+}
+
+struct BestSplit {
+    split: Split,
+    left: Side,
+    right: Side,
 }
 
 pub struct Follower {
@@ -107,7 +114,7 @@ impl Follower {
     }
 
     pub fn rows(&self) -> usize {
-        self.binned.rows
+        self.binned.rows()
     }
 
     pub fn begin_round(&mut self, limits: Limits, sample: Option<Sample>) {
@@ -153,7 +160,7 @@ impl Follower {
 
     fn start_tree(&mut self, own_totals: &[u8]) -> Result<(), Failure> {
         let is_drawn = self.sample.as_ref().map(|sample| sample.is_drawn.as_slice());
-        let runs = self.partition.reset(self.binned.rows, is_drawn, self.limits.num_threads);
+        let runs = self.partition.reset(self.binned.rows(), is_drawn, self.limits.num_threads);
         let count = (runs.rows() as i32).to_ne_bytes();
         let is_exact = self.sample.as_ref().is_none_or(|sample| sample.is_exact);
         if is_exact && !COUNT_OFFSETS.iter().any(|&offset| own_totals[offset..].starts_with(&count)) {
@@ -164,8 +171,10 @@ impl Follower {
         Ok(())
     }
 
-    /// The message has pairs of records, for the smaller leaf and the larger. For the root, the second is blank.
+    /// Replaces the estimated counts in the best splits of `leaves` with the true ones. The message has pairs of
+    /// records, for the smaller leaf and the larger. For the root, the second record is blank.
     fn count_sides(&mut self, comm: &Communicator, message: Message<'_>, leaves: &[usize]) -> Result<(), Failure> {
+        debug_assert!(leaves.len() <= 2);
         let size = message.reduced_size.unwrap_or(message.own_bytes / 2);
         let mut divided = Vec::new();
         let mut counts = [0i32; 4];
@@ -189,7 +198,7 @@ impl Follower {
             for record in message.bytes.chunks_exact_mut(size).skip(place).step_by(2) {
                 split::set_counts(record, left.rows, right.rows);
             }
-            self.leaves[leaves[place]].best = Some((best, [left, right]));
+            self.leaves[leaves[place]].best = Some(BestSplit { split: best, left, right });
         }
         self.expected = self.grow();
         Ok(())
@@ -197,7 +206,7 @@ impl Follower {
 
     /// Makes the splits that LightGBM will make before its next message.
     fn grow(&mut self) -> Expected {
-        while let Some((index, [left, right])) = self.take_best_split() {
+        while let Some((index, BestSplit { left, right, .. })) = self.take_best_split() {
             let depth = self.leaves[index].depth + 1;
             let added = self.leaves.len();
             self.leaves[index] = Leaf { runs: left.runs, depth, best: None };
@@ -219,18 +228,24 @@ impl Follower {
         if self.percentiles.is_some() && self.leaves.len() > 1 { Expected::LeafValues } else { Expected::Tree }
     }
 
-    /// The leaf that gains most, and its sides. Of equals, it is the first.
-    fn take_best_split(&mut self) -> Option<(usize, [Side; 2])> {
-        let splits = self.leaves.iter().enumerate().filter_map(|(index, leaf)| Some((index, &leaf.best.as_ref()?.0)));
-        let (index, _) = splits.reduce(|best, next| if next.1.beats(best.1) { next } else { best })?;
-        let (_, sides) = self.leaves[index].best.take()?;
-        Some((index, sides))
+    /// Takes the split that gains most, and returns it with its leaf's number. Of equal splits, the first leaf's wins.
+    fn take_best_split(&mut self) -> Option<(usize, BestSplit)> {
+        let mut winner: Option<(usize, &Split)> = None;
+        for (index, leaf) in self.leaves.iter().enumerate() {
+            if let Some(BestSplit { split, .. }) = &leaf.best
+                && winner.is_none_or(|(_, best)| split.beats(best))
+            {
+                winner = Some((index, split));
+            }
+        }
+        let (index, _) = winner?;
+        Some((index, self.leaves[index].best.take()?))
     }
 
     fn leaf_values(&self) -> PyResult<Vec<f64>> {
         let percentiles = self.percentiles.as_ref().expect("only percentiles lead to the leaves' values");
         // Rows outside the sample are in no leaf.
-        let mut leaf_of_row = vec![-1i32; self.binned.rows];
+        let mut leaf_of_row = vec![-1i32; self.binned.rows()];
         for (index, leaf) in self.leaves.iter().enumerate() {
             for row in self.partition.rows_of(&leaf.runs) {
                 leaf_of_row[row] = index as i32;

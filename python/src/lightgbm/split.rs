@@ -11,7 +11,7 @@ const CATEGORY_COUNT: usize = 90;
 const CATEGORIES: usize = 94;
 
 pub struct Split {
-    /// Its position in the table, or -1 if the rank found no split.
+    /// The feature's position in the table, or -1 if the rank found no split.
     pub feature: i32,
     pub gain: f64,
     /// The highest bin that goes left.
