@@ -13,7 +13,7 @@ macro_rules! nccl_forwarded_entry_points {
         $derive! {
             of_library {
                 param_bind ncclParamBind(param: *mut c_void, key: *const c_char) -> ResultCode;
-                param_get ncclParamGet(param: *mut c_void, value: *mut c_void, room: c_int, len: *mut c_int)
+                param_get ncclParamGet(param: *mut c_void, value: *mut c_void, capacity: c_int, len: *mut c_int)
                     -> ResultCode;
                 param_get_str ncclParamGetStr(param: *mut c_void, value: *mut c_void) -> ResultCode;
                 param_get_i8 ncclParamGetI8(param: *mut c_void, value: *mut i8) -> ResultCode;

@@ -18,7 +18,8 @@ mod platform {
     /// value only costs another search.
     static ABSENT_AT: AtomicU64 = AtomicU64::new(u64::MAX);
 
-    /// Asking by name searches the disk, so it is done only after the process has loaded something new.
+    /// Whether the driver is loaded. Asking the system's loader by name searches the disk, so that is done only after
+    /// the process has loaded a new library.
     #[inline(always)]
     pub fn has_cuda_driver() -> bool {
         let loads = loads_so_far();

@@ -5,6 +5,7 @@ use std::ffi::{CStr, c_int, c_uint};
 use super::driver::{Code, Driver, SUCCESS};
 use crate::Unavailable;
 
+/// The driver's numbers for the attributes that give the major and the minor compute capability.
 const COMPUTE_CAPABILITY: [c_uint; 2] = [75, 76];
 
 /// A GPU that the driver answers for.
@@ -34,14 +35,16 @@ pub fn probe(ordinal: usize) -> Result<Gpu, Unavailable> {
     // SAFETY: each pointer is to a local of the type and size that the call writes.
     unsafe {
         driver.require("cuDriverGetVersion", (driver.cuDriverGetVersion)(&mut version))?;
-        let room = name.len() as c_int - 1;
-        driver.require("cuDeviceGetName", (driver.cuDeviceGetName)(name.as_mut_ptr().cast(), room, device))?;
+        // The last byte stays zero, so the name always ends.
+        let capacity = name.len() as c_int - 1;
+        driver.require("cuDeviceGetName", (driver.cuDeviceGetName)(name.as_mut_ptr().cast(), capacity, device))?;
         driver.require("cuDeviceGetUuid_v2", (driver.cuDeviceGetUuid_v2)(&mut uuid, device))?;
         for (value, attribute) in capability.iter_mut().zip(COMPUTE_CAPABILITY) {
             driver.require("cuDeviceGetAttribute", (driver.cuDeviceGetAttribute)(value, attribute, device))?;
         }
     }
     Ok(Gpu {
+        // The driver encodes its version as 1000 * major + 10 * minor.
         driver_version: (version as u32 / 1000, version as u32 % 1000 / 10),
         device_count,
         name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),

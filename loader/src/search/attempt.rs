@@ -7,13 +7,13 @@ use std::path::PathBuf;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Attempt {
-    /// Why it was a candidate.
+    /// Why the file was a candidate.
     pub origin: Origin,
-    /// Where it is, or would be.
+    /// Where the file is, or would be.
     pub path: PathBuf,
     /// Whether anything was there.
     pub exists: bool,
-    /// Why it was passed over. `None` for the library that was taken.
+    /// Why the file was passed over. `None` for the library that was taken.
     pub failure: Option<String>,
 }
 

@@ -20,7 +20,7 @@ struct Image {
     base: usize,
     /// The address of its dynamic section.
     dynamic: usize,
-    /// What the loader has made read-only after filling it in.
+    /// The addresses that the system's loader has made read-only after filling them in.
     sealed: Range<usize>,
 }
 
@@ -58,6 +58,7 @@ pub(super) unsafe fn bind_to_itself(address: usize) -> io::Result<()> {
 }
 
 impl Image {
+    /// The loaded library that has `address` in one of its segments.
     fn holding(address: usize) -> Option<Self> {
         struct Query {
             address: usize,
@@ -69,18 +70,15 @@ impl Image {
             // SAFETY: the record says how many headers there are.
             let headers = unsafe { slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
             let base = info.dlpi_addr as usize;
-            let segments = |kind| {
-                headers.iter().filter(move |header| header.p_type == kind).map(|header| {
-                    let start = base + header.p_vaddr as usize;
-                    start..start + header.p_memsz as usize
-                })
-            };
-            if !segments(libc::PT_LOAD).any(|segment| segment.contains(&query.address)) {
+            if !segments(headers, base, libc::PT_LOAD).any(|segment| segment.contains(&query.address)) {
                 return 0;
             }
-            let sealed = segments(libc::PT_GNU_RELRO).next().unwrap_or_default();
-            query.found =
-                segments(libc::PT_DYNAMIC).next().map(|dynamic| Image { base, dynamic: dynamic.start, sealed });
+            let sealed = segments(headers, base, libc::PT_GNU_RELRO).next().unwrap_or_default();
+            query.found = segments(headers, base, libc::PT_DYNAMIC).next().map(|dynamic| Image {
+                base,
+                dynamic: dynamic.start,
+                sealed,
+            });
             1
         }
         let mut query = Query { address, found: None };
@@ -109,10 +107,13 @@ impl Image {
         unsafe { slice::from_raw_parts(self.table(table), self.value(size) / size_of::<Rela64<ENDIAN>>()) }
     }
 
+    /// Writes `value` to `slot`, even if the slot's page is sealed.
+    ///
     /// # Safety
     /// `slot` is the address of a pointer in this library, for which `value` is right.
     unsafe fn store(&self, slot: usize, value: usize) -> io::Result<()> {
-        // SAFETY: the caller's promise. It is atomic because NCCL's threads may be calling through it.
+        debug_assert!(slot.is_multiple_of(align_of::<AtomicUsize>()));
+        // SAFETY: the caller's promise. The slot is written atomically because NCCL's threads may be calling through it.
         let word = unsafe { &*ptr::with_exposed_provenance::<AtomicUsize>(slot) };
         if word.load(Ordering::Relaxed) == value {
             return Ok(());
@@ -122,13 +123,39 @@ impl Image {
         let page = slot / page_size * page_size;
         // The loader leaves the last page writable if the sealed part ends inside it.
         let is_sealed = self.sealed.contains(&slot) && page + page_size <= self.sealed.end;
-        let protect = |access| {
+        if is_sealed {
             // SAFETY: the page holds only data, and stays readable.
-            let failed = is_sealed && unsafe { libc::mprotect(page as *mut c_void, page_size, access) } != 0;
-            if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
-        };
-        protect(libc::PROT_READ | libc::PROT_WRITE)?;
+            unsafe { protect(page, page_size, libc::PROT_READ | libc::PROT_WRITE) }?;
+        }
         word.store(value, Ordering::Relaxed);
-        protect(libc::PROT_READ)
+        if is_sealed {
+            // SAFETY: the page was read-only before.
+            unsafe { protect(page, page_size, libc::PROT_READ) }?;
+        }
+        Ok(())
     }
+}
+
+#[cfg(target_pointer_width = "64")]
+type ProgramHeader = libc::Elf64_Phdr;
+#[cfg(not(target_pointer_width = "64"))]
+type ProgramHeader = libc::Elf32_Phdr;
+
+/// The addresses of a library's segments of one `kind`. The library is mapped at `base`.
+fn segments(headers: &[ProgramHeader], base: usize, kind: u32) -> impl Iterator<Item = Range<usize>> {
+    headers.iter().filter(move |header| header.p_type == kind).map(move |header| {
+        let start = base + header.p_vaddr as usize;
+        start..start + header.p_memsz as usize
+    })
+}
+
+/// Changes what may be done with one page.
+///
+/// # Safety
+/// Nothing uses the page in a way that `access` forbids.
+unsafe fn protect(page: usize, page_size: usize, access: c_int) -> io::Result<()> {
+    debug_assert!(page.is_multiple_of(page_size));
+    // SAFETY: the caller's promise.
+    let code = unsafe { libc::mprotect(page as *mut c_void, page_size, access) };
+    if code == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }

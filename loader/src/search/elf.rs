@@ -1,6 +1,7 @@
-//! Reads a shared library's file before the system's loader does, because that one crashes on a damaged file.
+//! Reads a shared library's file before the system's loader does, because the loader crashes on a damaged file.
 
 use std::env::consts::ARCH;
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::path::Path;
 
@@ -31,8 +32,7 @@ pub(super) fn inspect(path: &Path, symbol: &str) -> Result<bool, String> {
         _ => return Err("it is not an ELF shared library".into()),
     }
 
-    let damaged = |detail: &dyn std::fmt::Display| format!("the file is truncated or damaged at {len} bytes: {detail}");
-    let file = object::read::elf::ElfFile::<Header, _>::parse(data).map_err(|error| damaged(&error))?;
+    let file = object::read::elf::ElfFile::<Header, _>::parse(data).map_err(|error| damaged(len, error))?;
     if native_architecture().is_some_and(|native| native != file.architecture()) {
         return Err(foreign(&format!("{:?}", file.architecture())));
     }
@@ -42,21 +42,25 @@ pub(super) fn inspect(path: &Path, symbol: &str) -> Result<bool, String> {
     let endian = file.endian();
     let mut segments = file.elf_program_headers().iter().map(|segment| segment.file_range(endian));
     if segments.any(|(start, size)| start.saturating_add(size) > len) {
-        return Err(damaged(&"a segment ends past the end"));
+        return Err(damaged(len, "a segment ends past the end"));
     }
     // A download into a file of full length leaves zeros where the section table, which comes last, should be.
     let sections = file.elf_section_table();
     if !sections.is_empty() && !sections.iter().any(|section| section.sh_type(endian) == elf::SHT_DYNSYM) {
-        return Err(damaged(&"it has no symbol table"));
+        return Err(damaged(len, "it has no symbol table"));
     }
     Ok(file.dynamic_symbols().any(|found| !found.is_undefined() && found.name() == Ok(symbol)))
+}
+
+fn damaged(len: u64, detail: impl Display) -> String {
+    format!("the file is truncated or damaged at {len} bytes: {detail}")
 }
 
 fn foreign(architecture: &str) -> String {
     format!("it was built for {architecture}, and this process is {ARCH}")
 }
 
-/// `None` where NVIDIA ships no NCCL, which leaves the check to the system's loader.
+/// This process's architecture. `None` where NVIDIA ships no NCCL, which leaves the check to the system's loader.
 fn native_architecture() -> Option<Architecture> {
     match ARCH {
         "x86_64" => Some(Architecture::X86_64),

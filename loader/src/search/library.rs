@@ -27,8 +27,9 @@ impl Library {
         unsafe { Self::open_with(path, 0) }
     }
 
-    /// If the process offers `own_symbol` from another library, keeps this one's inner calls inside it.
-    pub fn keep_from_rival(&self, own_symbol: &str) -> Result<(), String> {
+    /// Binds this library's calls of its own entry points to itself, if another library in the process offers
+    /// `own_symbol` and so would receive them.
+    pub fn bind_own_calls(&self, own_symbol: &str) -> Result<(), String> {
         let offered = Self(ManuallyDrop::new(unix::Library::this())).symbol(own_symbol);
         match self.symbol(own_symbol).zip(offered) {
             // SAFETY: the library is never unloaded.

@@ -46,7 +46,7 @@ fn load(origin: Origin, path: &Path) -> Result<Nccl, String> {
     if library.symbol(DROP_IN_MARKER).is_some() {
         return Err(IS_DROP_IN.into());
     }
-    library.keep_from_rival(GET_VERSION)?;
+    library.bind_own_calls(GET_VERSION)?;
     // The version comes first, since it explains missing entry points better than their names do.
     let version = version(&library)?;
     if version < OLDEST {

@@ -38,11 +38,11 @@ pub struct Search {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Nccl {
-    /// Its entry points.
+    /// The library's entry points.
     pub table: Table,
     /// What `ncclGetVersion` says.
     pub version: Version,
-    /// Its file.
+    /// The library's file.
     pub path: PathBuf,
     library: Arc<Library>,
 }
