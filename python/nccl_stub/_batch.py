@@ -57,7 +57,8 @@ class Batch:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._lock:
-            entries, self._entries = self._entries or {}, None
+            entries = self._entries or {}
+            self._entries = None
         if error is None:
             self._comm.run_batch(list(entries.items()))
         else:

@@ -1,4 +1,4 @@
-"""Writes values so that equal ones have the same text in every process, and others do not.
+"""Writes values as text, so that equal values have the same text in every process, and unequal values do not.
 
 `repr` leaves out the middle of an array and shows addresses. Pickle's bytes depend on the order of a set, and on
 which strings are one object.

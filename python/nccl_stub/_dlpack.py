@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 _CUDA_DEVICE_TYPES = (2, 13)
 # DLPack's names for two choices of stream.
-_NO_ORDERING, _LEGACY_STREAM = -1, 1
+_NO_ORDERING = -1
+_LEGACY_STREAM = 1
 _PER_THREAD_STREAM = 2
 
 
@@ -32,13 +33,15 @@ def export(tensor: Any) -> Exported:
     is_cupy = _is_instance(tensor, "cupy", "ndarray")
     device_type, ordinal = tensor.__dlpack_device__()
     on_device = device_type in _CUDA_DEVICE_TYPES
-    stream, owner = 0, None
+    stream = 0
+    owner = None
     if on_device and is_torch:
         owner = torch.cuda.current_stream(ordinal)
         stream = owner.cuda_stream
     elif on_device and is_cupy:
         owner = sys.modules["cupy"].cuda.get_current_stream(ordinal)
-        # On the background thread that number means another stream. The legacy one is ordered with them all.
+        # On the background thread that number means another stream. The legacy stream is ordered with all threads'
+        # streams.
         stream = 0 if owner.ptr == _PER_THREAD_STREAM else owner.ptr
     # Any other library is asked to make the array ready on the legacy stream.
     ordering = {"stream": _LEGACY_STREAM if owner is None else _NO_ORDERING} if on_device else {}

@@ -18,7 +18,8 @@ class FixedPoint:
     __module__ = "nccl_stub"
 
     def __init__(self, _largest: float, _fraction_bits: int) -> None:
-        self._largest, self._fraction_bits = _largest, _fraction_bits
+        self._largest = _largest
+        self._fraction_bits = _fraction_bits
 
     @property
     def largest(self) -> float:

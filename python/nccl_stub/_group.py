@@ -58,7 +58,8 @@ class Group(Collectives):
             raise
 
     def _take(self) -> list[object]:
-        operations, self._operations = self._operations, None
+        operations = self._operations
+        self._operations = None
         return operations or []
 
     def _submit(self, name: str, *arguments: object) -> None:
@@ -114,7 +115,8 @@ class Request:
         import asyncio
         import atexit
 
-        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        ended = asyncio.Event()
 
         def wake() -> None:
             try:

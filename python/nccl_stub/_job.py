@@ -57,12 +57,17 @@ class RankTask:
     """One rank's task. It is a plain object, since Dask searches tuples and dataclasses for keys and futures."""
 
     def __init__(self, function: Callable[..., Any], unique_id: UniqueId, rank: int, ranks: int, config: Config):
-        self.function, self.place, self.config = function, (unique_id, rank, ranks), config
+        self.function = function
+        self.unique_id = unique_id
+        self.rank = rank
+        self.ranks = ranks
+        self.config = config
 
     def run(self, *args: Any, is_cancelled: Callable[[], bool] = bool) -> Any:
         own_interrupt = self.config.get("interrupt") or bool
         config = self.config | {"interrupt": lambda: is_cancelled() or own_interrupt()}
-        with Communicator.join(*self.place, **config) as comm, _hand_off.running(comm):
+        comm = Communicator.join(self.unique_id, self.rank, self.ranks, **config)
+        with comm, _hand_off.running(comm):
             return self.function(comm, *args)
 
 
@@ -94,7 +99,7 @@ def noted(error: BaseException, rank: int, place: str) -> BaseException:
 
 
 def is_report(error: BaseException | None) -> bool:
-    """Whether `error` only tells of another rank's exception."""
+    """Whether `error` only reports another rank's exception."""
     return isinstance(error, Error) and error.kind == "aborted"
 
 

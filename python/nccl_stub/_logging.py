@@ -1,4 +1,7 @@
-"""Hands the library's events to the `nccl_stub` logger. It is imported with the first, since `logging` is slow to load."""
+"""Hands the library's events to the `nccl_stub` logger.
+
+This module is imported only with the first event, since `logging` is slow to load.
+"""
 
 import functools
 import logging

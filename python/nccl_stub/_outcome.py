@@ -10,7 +10,7 @@ from ._errors import describe
 
 
 def pack(call: Callable[[], Any], dumps: Callable[[Any], bytes]) -> tuple[bytes, Exception | None]:
-    """The outcome of `call` for `unpack`, and its exception if it had one.
+    """Runs `call`, and returns its outcome as bytes for `unpack`, and its exception if it raised one.
 
     `dumps` is the engine's own pickler, which knows the classes that the driver's script defines.
     """

@@ -11,16 +11,18 @@ MOST_OF_A_SHARE = 1.2
 
 
 def assign(lengths: Sequence[int], holders: Sequence[Sequence[int]], ranks: int, *, evenly: bool = False) -> list[int]:
-    """A rank for each partition: among those that are where it is, or failing that all, the one with fewest rows.
+    """Chooses a rank for each partition.
 
-    With `evenly`, a partition leaves the ranks that are where it is, if it would make their shards lopsided.
+    The rank with the fewest rows so far takes it: among the ranks that hold it and have capacity, or else among all.
+
+    With `evenly`, a partition leaves the ranks that hold it, if it would make their shards lopsided.
     """
     most = sum(lengths) / ranks * MOST_OF_A_SHARE if evenly else sum(lengths)
     loads = [0] * ranks
     owners = [0] * len(lengths)
     for index in sorted(range(len(lengths)), key=lambda index: (not holders[index], -lengths[index])):
-        with_room = [rank for rank in holders[index] if loads[rank] + lengths[index] <= most]
-        owners[index] = min(with_room or [*holders[index], *range(ranks)], key=loads.__getitem__)
+        with_capacity = [rank for rank in holders[index] if loads[rank] + lengths[index] <= most]
+        owners[index] = min(with_capacity or [*holders[index], *range(ranks)], key=loads.__getitem__)
         loads[owners[index]] += lengths[index]
     return owners
 
@@ -63,7 +65,7 @@ def _shard(comm: Communicator, parts: list[Any]) -> Any:
 
 
 def join(parts: list[Any]) -> Any:
-    """Frames, series, arrays or sparse matrices, end to end."""
+    """Joins frames, series, arrays or sparse matrices end to end."""
     if hasattr(parts[0], "tocsr"):
         import scipy.sparse
 

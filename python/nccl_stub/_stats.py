@@ -18,7 +18,7 @@ class CallStats:
     waiting: float
     """The seconds in which no data moved, because a peer was not ready."""
     moving: float
-    """The rest of the calls' seconds. That of many small calls is estimated from a sample."""
+    """The rest of the calls' seconds. The time of many small calls is estimated from a sample."""
 
     def __init__(self, _fields: tuple[str, str, int, int, float, float]) -> None:
         self.operation, self.label, self.calls, self.bytes, self.waiting, self.moving = _fields
@@ -44,7 +44,11 @@ class Stats:
     def __init__(
         self, rank: int, rows: list[CallStats], waited_for: list[float], _slowest: tuple[int, float] | None, _table: str
     ) -> None:
-        self.rank, self.rows, self.waited_for, self._slowest, self._table = rank, rows, waited_for, _slowest, _table
+        self.rank = rank
+        self.rows = rows
+        self.waited_for = waited_for
+        self._slowest = _slowest
+        self._table = _table
 
     def slowest(self) -> tuple[int, float] | None:
         """The rank that is waited for the longest, which may be this one, and for how many seconds."""

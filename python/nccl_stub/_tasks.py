@@ -8,7 +8,10 @@ from ._errors import Error
 
 
 def refuse_import_by_worker() -> None:
-    """For `from_env`. A worker that `multiprocessing` spawns imports the script again, with the rank's variables."""
+    """Refuses `from_env` in a worker that `multiprocessing` has spawned, while that worker imports the script.
+
+    Such a worker inherits the rank's variables, and would join in the rank's place.
+    """
     process = sys.modules.get("multiprocessing.process")
     # By this flag `multiprocessing` itself refuses to start a process from such an import.
     if process and getattr(process.current_process(), "_inheriting", False) and _native.launched_ranks() > 1:
@@ -21,7 +24,7 @@ def refuse_import_by_worker() -> None:
 
 
 def warn_if_in_task() -> None:
-    """For `from_env`, when it has found no launcher."""
+    """Warns if the caller runs in an engine's task. `from_env` calls this when it has found no launcher."""
     if engine := _engine():
         warnings.warn(
             f"Communicator.from_env() gives a world of one inside a {engine} task, which no launcher started: "
@@ -32,7 +35,7 @@ def warn_if_in_task() -> None:
 
 
 def is_dask_task() -> bool:
-    """Whether this very thread runs a task of Dask's. A worker runs unrelated ones side by side."""
+    """Whether this very thread runs a task of Dask's. A worker runs unrelated tasks side by side."""
     worker = sys.modules.get("distributed.worker")
     return worker is not None and getattr(worker.thread_state, "key", None) is not None
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def all_reduce_value(comm: _native.Communicator, value: Any, op: Op) -> Any:
-    """One collective, of the numbers that stand for `value`."""
+    """Reduces one Python number from each rank, in a single collective."""
     number = _as_number(value)
 
     def reduce(code: Any, *numbers: Any) -> list[Any]:

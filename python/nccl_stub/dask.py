@@ -205,7 +205,7 @@ class _Outbox:
 
 @contextmanager
 def _placing(client: distributed.Client, addresses: list[str]) -> Iterator[Placement]:
-    """A worker that goes before its rank has begun shows as one of several errors. Each becomes a lost rank."""
+    """Reports a worker that goes before its rank has begun as a lost rank. Dask shows that as one of several errors."""
     try:
         with Placement(client, addresses) as placement:
             yield placement

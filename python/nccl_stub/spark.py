@@ -30,7 +30,7 @@ __all__ = ["fit", "map_shards", "predict"]
 
 T = TypeVar("T")
 
-# By the kind of a NumPy type. Any other outcome is a class's name.
+# Spark's type for each kind of NumPy type. Any other outcome is a class's name.
 _OUTCOME_TYPES = {"b": "boolean", "i": "long", "u": "long", "f": "double"}
 
 
@@ -201,7 +201,7 @@ class _Unstack:
 
 
 def _executors_folder() -> Path:
-    """Where PySpark itself spills. The executor removes it when it ends."""
+    """The folder where PySpark itself spills. The executor removes it when it ends."""
     return Path(os.environ["SPARK_LOCAL_DIRS"].split(",")[0])
 
 

@@ -1,1 +1,1 @@
-"""What stands behind `nccl_stub.lightgbm`. `training.train` gives the order of the steps."""
+"""The implementation of `nccl_stub.lightgbm`. `training.train` gives the order of the steps."""

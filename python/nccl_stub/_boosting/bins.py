@@ -24,7 +24,7 @@ _SAMPLE_VALUES = 1 << 25
 
 
 def gather_sample(comm: Communicator, shard: Shard, rows: Sequence[int], params: Params) -> Matrix:
-    """The rows that LightGBM would sample from all the shards end to end, so each has a say by its size."""
+    """The rows that LightGBM would sample from all the shards end to end, so each shard counts by its size."""
     features: Matrix = shard.features
     values = features.nnz if scipy.sparse.issparse(features) else shard.rows * features.shape[1]
     seeds = {name: params[name] for name in ("seed", "data_random_seed") if name in params}
@@ -60,7 +60,8 @@ def _by_column(sample: Matrix) -> Any:
         # Blocks that fit in the cache are transposed several times faster than the whole.
         for start in range(0, rows, 1024):
             values[:, start : start + 1024] = sample[start : start + 1024].T
-        indices, starts = np.tile(np.arange(rows, dtype=np.int32), width), np.arange(width + 1) * rows
+        indices = np.tile(np.arange(rows, dtype=np.int32), width)
+        starts = np.arange(width + 1) * rows
         columns = scipy.sparse.csc_matrix((values.ravel(), indices, starts), sample.shape)
     columns.eliminate_zeros()
     return columns

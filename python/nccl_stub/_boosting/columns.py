@@ -60,7 +60,7 @@ def describe(shard: Shard, dataset: lightgbm.Dataset, params: Params) -> Schema:
 
 
 def of_constructed(dataset: lightgbm.Dataset, shard: Shard) -> Schema:
-    """The columns that the bins of `dataset` fix. Its categories have no names, so `shard` says whose they are."""
+    """The columns that the bins of `dataset` fix. The bins do not name their categories, so `shard` does."""
     names = dataset.get_feature_name()
     schema = Schema(len(names), None, feature_names=names)
     if shard.columns is not None and set(spelt := [name.replace(" ", "_") for name in shard.columns]) == set(names):
@@ -75,7 +75,7 @@ def of_constructed(dataset: lightgbm.Dataset, shard: Shard) -> Schema:
 
 
 def agree(comm: Communicator, own: Schema | None, earlier: Sequence[list[Any]]) -> Schema:
-    """The whole table's columns, in the order of the first rank that has rows. A rank with none has no say.
+    """The whole table's columns, in the order of the first rank that has rows. Ranks with no rows are ignored.
 
     `earlier` has the categories of a model that is being continued, whose codes must stay.
     """
@@ -137,8 +137,9 @@ def align(shard: Shard, table: Schema, what: str) -> None:
 
 
 def _difference(columns: list[str], expected: list[str]) -> str:
-    """How the names differ, other than in order."""
-    lacks, adds = sorted(set(expected) - set(columns)), sorted(set(columns) - set(expected))
+    """Describes how two lists of column names differ, other than in order."""
+    lacks = sorted(set(expected) - set(columns))
+    adds = sorted(set(columns) - set(expected))
     sides = {"lacks": lacks, "adds": adds}
     words = [
         f"{verb} the column{'s' * (len(each) > 1)} {listing(list(map(repr, each)))}"

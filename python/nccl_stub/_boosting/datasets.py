@@ -110,8 +110,9 @@ def prepare(
 
 
 def _users_bins(comm: Communicator, train: Part, params: Params, are_raw: bool, are_valids_raw: bool) -> Any:
-    """The constructed Dataset whose bins the user asked for, if they are the same on every rank. Otherwise None."""
-    dataset, source = train.dataset, None
+    """The constructed Dataset whose bins the user asked for, or None unless every rank has the same bins."""
+    dataset = train.dataset
+    source = None
     if not train.is_raw or reading.is_constructed(dataset) and not are_valids_raw:
         source = dataset
     elif dataset.used_indices is None:

@@ -17,7 +17,7 @@ from .shard import Shard, join
 
 # A rank that expects to sample this many units samples none once in 10^13 rounds.
 _EXPECTED_SAMPLE = 30
-# These refuse a shard whose labels add up to zero.
+# These objectives refuse a shard whose labels add up to zero.
 _COUNT_OBJECTIVES = ("poisson", "gamma", "tweedie")
 
 
@@ -29,9 +29,9 @@ class Route:
     order: NDArray[np.intp]
     """This rank's old rows, by their new ranks."""
     sent: list[int]
-    """How many went to each rank."""
+    """How many rows this rank sent to each rank."""
     received: list[int]
-    """How many of its new rows came from each rank. They lie in that order."""
+    """How many of this rank's new rows came from each rank. The rows lie in that order."""
 
     def send_on(self, values: NDArray[Any]) -> NDArray[Any]:
         """The values of this rank's new rows, given those of its old ones."""
@@ -59,8 +59,9 @@ def _blocks(rows: list[int], width: int) -> tuple[list[int], list[int]]:
 
 
 def _needs_like_shards(comm: Communicator, shard: Shard, params: Params) -> str | None:
-    """What, if anything, works only when each shard is like the whole table."""
-    objective, own = params.objective, None
+    """Names the setting, if any, that works only when each shard is like the whole table."""
+    objective = params.objective
+    own = None
     if params.uses_goss:
         # Each rank keeps the largest gradients among its own rows.
         own = "goss"
@@ -76,13 +77,13 @@ def _needs_like_shards(comm: Communicator, shard: Shard, params: Params) -> str 
 
 
 def _bags_by_label(params: Params) -> bool:
-    """If so, a rank with no positive row would not bag at all."""
+    """Whether bagging goes by label, in which case a rank with no positive row would not bag at all."""
     fraction = min(params.number("pos_bagging_fraction", 1), params.number("neg_bagging_fraction", 1))
     return params.objective == "binary" and fraction < 1 and params.number("bagging_freq", 0) > 0
 
 
 def _is_positive(shard: Shard) -> NDArray[np.bool_]:
-    """For each unit. A query counts as positive."""
+    """Whether each unit has a positive label. A query counts as positive."""
     return shard.fields["label"] > 0 if shard.rows and shard.group is None else np.ones(shard.units, bool)
 
 
@@ -124,12 +125,14 @@ def _in_turn(comm: Communicator, shard: Shard, counts: Sequence[int], positives:
 
 def _topping_up(rank: int, counts: Sequence[int], least: int) -> NDArray[np.intp]:
     """Each unit's new rank, when the largest shards bring the others up to `least`."""
-    owners, kept = np.full(counts[rank], rank), list(counts)
+    owners = np.full(counts[rank], rank)
+    kept = list(counts)
     for taker in range(len(kept)):
         while kept[taker] < least:
             giver = kept.index(max(kept))
             count = min(kept[giver] - least, least - kept[taker])
-            kept[giver], kept[taker] = kept[giver] - count, kept[taker] + count
+            kept[giver] -= count
+            kept[taker] += count
             if giver == rank:
                 owners[kept[giver] : kept[giver] + count] = taker
     return owners

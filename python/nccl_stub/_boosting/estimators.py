@@ -38,7 +38,7 @@ def fit(
     *,
     keeps_init_score: bool = False,
 ) -> None:
-    """For `keeps_init_score`, see `training.train`."""
+    """Fits `estimator` on all ranks' rows. For `keeps_init_score`, see `training.train`."""
     base = next(each for each in type(estimator).__mro__ if each.__module__ == lightgbm.sklearn.__name__)
     bound = inspect.signature(vars(base)["fit"]).bind(estimator, X, y, **fit_arguments)
     bound.apply_defaults()
@@ -65,7 +65,7 @@ def fit(
 
     options = {name: given.get(name) for name in ("group", "init_score", "feature_name", "categorical_feature")}
     train_set = dataset(X, y, estimator.class_weight, given["sample_weight"], **options)
-    # An empty shard's None is both its training rows and its validation rows, so the others decide.
+    # An empty shard's None is both its training rows and its validation rows, so the other ranks decide.
     are_training = np.all(gather(comm, [pair[0] is X and pair[1] is y for pair in pairs]), axis=0)
     valid_sets = []
     for index, pair in enumerate(pairs):
@@ -94,7 +94,9 @@ def fit(
 
 
 def _validation_pairs(given: Mapping[str, Any]) -> list[tuple[Any, Any]]:
-    pairs, features, labels = given["eval_set"], given.get("eval_X"), given.get("eval_y")
+    pairs = given["eval_set"]
+    features = given.get("eval_X")
+    labels = given.get("eval_y")
     if features is None and labels is None:
         return [pairs] if isinstance(pairs, tuple) else list(pairs or ())
     if pairs is not None or features is None or labels is None:

@@ -35,7 +35,8 @@ class Evaluation:
 
     def __call__(self, env: Any) -> None:
         names = [private.training_set_name(env.model), *env.model.name_valid_sets]
-        reported, results = env.evaluation_result_list, []
+        reported = env.evaluation_result_list
+        results = []
         count = len(reported) // len(self.sets)
         for place, (index, each) in enumerate(self.sets.items()):
             own = [tuple(result)[1:4] for result in reported[place * count : (place + 1) * count]]
@@ -46,13 +47,17 @@ class Evaluation:
 
 
 class _Set:
-    """One validation set, over all ranks."""
+    """One validation set, whose rows are spread over all ranks."""
 
     def __init__(self, comm: Communicator, params: Params, part: Part, functions: Sequence[Callable[..., Any]]) -> None:
-        self.comm, self.params, self.dataset, self.functions = comm, params, part.dataset, functions
+        self.comm = comm
+        self.params = params
+        self.dataset = part.dataset
+        self.functions = functions
         self.shard = shard = replace(part.shard, features=None)
         # All ranks' labels, weights and queries, with no features, once a metric has needed them.
-        self.whole, self.whole_dataset = Shard(None, 0), part.dataset
+        self.whole = Shard(None, 0)
+        self.whole_dataset = part.dataset
         self.index_of_copy: int | None = None
         """Under dart, the number by which LightGBM knows the training set as a validation set."""
         weights = shard.fields.get("weight", np.ones(shard.rows))[: shard.rows].astype(np.float64)
@@ -80,7 +85,7 @@ class _Set:
         predictions = np.empty(0)
         if needs_all_rows or "auc" in names or "gamma_deviance" in names:
             predictions = self._predict(booster, index)
-            # Ranks that all hold the same rows hold them once.
+            # If all ranks hold the same rows, those rows count once.
             is_copied = self.have_same_labels and len(set(gather(comm, digest(predictions)))) == 1
         results = list(own)
         if not is_copied:
@@ -106,14 +111,16 @@ class _Set:
 
     def _combine(self, name: str, values: Values, predictions: Values) -> float:
         if name in OVER_ALL_ROWS:
-            labels, weights = self.whole.fields["label"], self.whole.fields.get("weight", np.ones(self.whole.rows))
+            labels = self.whole.fields["label"]
+            weights = self.whole.fields.get("weight", np.ones(self.whole.rows))
             scores = self._raw(predictions) if name == "auc_mu" else predictions
             return OVER_ALL_ROWS[name](labels.astype(np.float64), scores, weights.astype(np.float64))
         by_query = name.startswith(("ndcg@", "map@"))
         shares = np.array(
             self.query_weights if by_query else self.rows if name == "cross_entropy_lambda" else self.weights
         )
-        values, shares = values[shares > 0], shares[shares > 0]
+        values = values[shares > 0]
+        shares = shares[shares > 0]
         if name == "gamma_deviance":
             return float(values.sum())
         return float(
@@ -128,7 +135,8 @@ class _Set:
         return np.asarray(np.log(clipped if self.params.objective == "multiclass" else clipped / (1 - clipped)))
 
     def _predict(self, booster: lightgbm.Booster, index: int) -> Values:
-        # Asked for the training set's, dart drops trees for a round that may never come. So it gets the set again.
+        # Asked for the training set's scores, dart drops trees for a round that may never come. So LightGBM is given
+        # the training set again, as a validation set.
         if index == 0 and self.params.boosting == "dart":
             if self.index_of_copy is None:
                 library.call("BoosterAddValidData", private.handle_of(booster), private.handle_of(self.dataset))

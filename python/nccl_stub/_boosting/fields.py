@@ -57,6 +57,6 @@ def mean_score(comm: Communicator, shard: Shard, params: Params) -> float | None
     weights = np.nan_to_num(shard.fields.get("weight", np.ones(shard.rows))).astype(np.float64)
     sums = np.array([np.sum(labels * weights), weights.sum()])
     comm.all_reduce_in_place(sums)
-    # LightGBM refuses the labels for which this is no number, and says why.
+    # LightGBM refuses the labels for which this score is no number, and says why.
     with np.errstate(all="ignore"):
         return float(link(sums[0] / sums[1]))

@@ -52,7 +52,7 @@ def _read(path: str, params: Params) -> Shard:
     fields: dict[str, Any] = {"label": _column(table, label), "group": None} | dict(_side_files(path))
     features = table[:, np.delete(np.arange(table.shape[1]), label)]
     names = None if names is None or is_libsvm else names[:label] + names[label + 1 :]
-    # These count without the label. They stay among the model's features, and no tree uses them.
+    # These positions count without the label. Their columns stay among the model's features, and no tree uses them.
     weight, group, ignored = (positions(params.get(f"{kind}_column"), names) for kind in ("weight", "group", "ignore"))
     if weight:
         fields["weight"] = _column(features, weight[0])
@@ -114,8 +114,9 @@ def _parse_delimited(chunks: Iterable[list[str]]) -> Matrix:
 
 
 def _parse_libsvm(chunks: Iterable[list[str]]) -> Matrix:
-    """The label becomes column 0, and the other columns move up by one."""
-    counts, pairs = [0], []
+    """Parses LibSVM's format. The label becomes column 0, and the other columns move up by one."""
+    counts = [0]
+    pairs = []
     for lines in chunks:
         counts += [line.count(":") + 1 for line in lines]
         words = _spell_nan("-1 " + " -1 ".join(lines)).replace(":", " ").split()

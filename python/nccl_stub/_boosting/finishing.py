@@ -33,7 +33,10 @@ class KeptBooster(lightgbm.Booster):
 
 
 def finish(comm: Communicator, booster: lightgbm.Booster, rows: int, earlier_trees: int, is_kept: bool) -> None:
-    """`rows` counts over all ranks. The first `earlier_trees` are those of the model that was continued."""
+    """Makes the trained Booster the same on every rank.
+
+    `rows` counts over all ranks. The first `earlier_trees` trees are those of the model that was continued.
+    """
     # Otherwise LightGBM drops the trees after the best round.
     model = booster.model_to_string(num_iteration=-1 if is_kept else None)
     model = _count_lone_leaves(model, rows, earlier_trees)

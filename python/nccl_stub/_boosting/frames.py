@@ -23,7 +23,7 @@ def is_pandas(data: Any) -> bool:
 
 
 def column_names(data: Any) -> list[str] | None:
-    """None if `data` is no frame."""
+    """The names of a frame's columns, or None if `data` is no frame."""
     names = data.columns if is_pandas(data) else getattr(data, "column_names", getattr(data, "columns", None))
     return None if names is None else list(map(str, names))
 
@@ -41,7 +41,10 @@ def from_arrow(table: Any) -> NDArray[Any]:
 
 
 def _require_readable(table: Any) -> None:
-    """Which frames and types LightGBM predicts on depends on its version, so a model with no trees tries."""
+    """Refuses a frame that LightGBM could not predict on.
+
+    Which frames and types it takes depends on its version, so a model with no trees tries this one.
+    """
     names = " ".join(f"Column_{index}" for index in range(table.shape[1]))
     header = {"version": "v4", "num_class": 1, "label_index": 0, "max_feature_idx": table.shape[1] - 1}
     header |= {"feature_names": names, "feature_infos": names, "tree_sizes": ""}
@@ -71,7 +74,10 @@ def categories_of(frame: Any) -> dict[int, Categories]:
 
 
 def to_numbers(frame: Any, order: Sequence[int], categories: Mapping[int, Categories]) -> NDArray[Any]:
-    """The columns at the positions in `order`, as a model with `categories` reads them. Those are keyed by new position."""
+    """The columns at the positions in `order`, as a model with `categories` reads them.
+
+    The keys of `categories` are the columns' new positions.
+    """
     if list(order) != sorted(order):
         frame = frame.iloc[:, list(order)]
     for index, (name, dtype) in enumerate(frame.dtypes.items()):

@@ -83,8 +83,9 @@ def sample_indices(rows: int, params: Mapping[str, Any]) -> NDArray[np.int32]:
 
 
 def create_from_sample(sample: Any, rows: int, all_rows: int, params: Mapping[str, Any]) -> ctypes.c_void_p:
-    """A dataset with room for `rows` of a table's `all_rows`, and the bins of a CSC `sample`, which is spoilt."""
-    values, indices = sample.data.astype(np.float64, copy=False), sample.indices.astype(np.int32, copy=False)
+    """An unfilled dataset for `rows` of a table's `all_rows`, with the bins of a CSC `sample`, which is spoilt."""
+    values = sample.data.astype(np.float64, copy=False)
+    indices = sample.indices.astype(np.int32, copy=False)
     starts = sample.indptr[:-1].astype(np.uintp)
     columns = [array.ctypes.data + starts * array.itemsize for array in (values, indices)]
     shape = sample.shape[1], np.diff(sample.indptr).astype(np.int32), sample.shape[0]
@@ -96,7 +97,7 @@ def create_from_sample(sample: Any, rows: int, all_rows: int, params: Mapping[st
 
 
 def create_by_reference(reference: lightgbm.Dataset, rows: int) -> ctypes.c_void_p:
-    """A dataset with room for `rows`, and the bins of `reference`."""
+    """An unfilled dataset for `rows` rows, with the bins of `reference`."""
     handle = ctypes.c_void_p()
     call("DatasetCreateByReference", private.handle_of(reference), ctypes.c_int64(rows), ctypes.byref(handle))
     return handle
@@ -106,7 +107,8 @@ def push_rows(handle: ctypes.c_void_p, matrix: Matrix) -> None:
     rows, width = matrix.shape
     if scipy.sparse.issparse(matrix):
         starts = matrix.indptr, _TYPE_CODES[matrix.indptr.dtype.name]
-        indices, values = np.ascontiguousarray(matrix.indices, np.int32), np.ascontiguousarray(matrix.data)
+        indices = np.ascontiguousarray(matrix.indices, np.int32)
+        values = np.ascontiguousarray(matrix.data)
         sizes = map(ctypes.c_int64, (rows + 1, matrix.nnz, width, 0))
         call("DatasetPushRowsByCSR", handle, *starts, indices, values, _TYPE_CODES[values.dtype.name], *sizes)
         return
@@ -121,7 +123,9 @@ def describe_bins(dataset: lightgbm.Dataset) -> list[bytes]:
     # A dataset made by reference has one feature in each group.
     probe = lightgbm.Dataset(np.empty(0))
     private.set_handle(probe, create_by_reference(dataset, 1))
-    buffer, size, byte = ctypes.c_void_p(), ctypes.c_int32(), ctypes.c_uint8()
+    buffer = ctypes.c_void_p()
+    size = ctypes.c_int32()
+    byte = ctypes.c_uint8()
     call("DatasetSerializeReferenceToBinary", private.handle_of(probe), ctypes.byref(buffer), ctypes.byref(size))
     data = bytearray(size.value)
     get_byte = private.library().LGBM_ByteBufferGetAt
@@ -130,7 +134,8 @@ def describe_bins(dataset: lightgbm.Dataset) -> list[bytes]:
         data[index] = byte.value
     call("ByteBufferFree", buffer)
     # A line of text and a version, each padded to 8 bytes. Then the header and the groups, each after its length.
-    offset, records = (data.index(b"\n") // 8 + 2) * 8, []
+    offset = (data.index(b"\n") // 8 + 2) * 8
+    records = []
     while offset < len(data):
         end = offset + 8 + struct.unpack_from("Q", data, offset)[0]
         records.append(bytes(data[offset:end]))

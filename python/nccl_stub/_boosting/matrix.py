@@ -9,7 +9,7 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 Matrix: TypeAlias = Any
-"""It has a `shape`, and gives the rows at a slice or at ascending indices."""
+"""A matrix has a `shape`, and gives the rows at a slice or at ascending indices."""
 
 
 class Sequences:
@@ -32,7 +32,7 @@ class Sequences:
 
 
 def as_matrix(data: Any) -> Matrix:
-    """Whatever `lightgbm.Dataset` takes, other than a frame or a path."""
+    """Makes a matrix of whatever `lightgbm.Dataset` takes, other than a frame or a path."""
     parts = data if isinstance(data, list) else [data]
     if parts and all(isinstance(part, lightgbm.Sequence) for part in parts):
         return Sequences(parts)

@@ -16,7 +16,9 @@ _ZERO = 1e-35
 def _steps(is_positive: Values, scores: Values, weights: Values) -> tuple[Values, Values]:
     """The weight of the positive rows and of the others at each distinct score, from the highest down."""
     order = np.argsort(-scores)
-    scores, positive, weights = scores[order], (weights * is_positive)[order], weights[order]
+    scores = scores[order]
+    positive = (weights * is_positive)[order]
+    weights = weights[order]
     starts = np.flatnonzero(np.append(True, scores[1:] != scores[:-1]))
     return np.add.reduceat(positive, starts), np.add.reduceat(weights - positive, starts)
 
@@ -36,7 +38,7 @@ def average_precision(labels: Values, scores: Values, weights: Values) -> float:
 
 
 def auc_mu(labels: Values, scores: Values, weights: Values) -> float:
-    """Only the differences between a row's raw `scores` matter."""
+    """LightGBM's `auc_mu` metric. Only the differences between a row's raw `scores` matter."""
     areas = []
     for first, second in combinations(range(scores.shape[1]), 2):
         rows = (labels == first) | (labels == second)
@@ -54,7 +56,7 @@ def r2(labels: Values, predictions: Values, weights: Values) -> float:
     return float(1 - residual / total if total >= _ZERO else residual < _ZERO)
 
 
-# Those that are a mean over rows, or can be had from one. `ndcg@k` and `map@k` are means over queries.
+# The metrics that are a mean over rows, or can be had from such a mean. `ndcg@k` and `map@k` are means over queries.
 MEANS = {
     *("l1", "l2", "rmse", "quantile", "mape", "huber", "fair", "poisson", "gamma", "gamma_deviance", "tweedie"),
     *("binary_logloss", "binary_error", "multi_logloss", "multi_error", "ndcg", "map"),

@@ -24,7 +24,10 @@ class Traffic:
 
 @contextmanager
 def attached(comm: Communicator, usual_causes: str, *notes: str) -> Iterator[Traffic]:
-    """LightGBM uses `comm` on this thread. An exception aborts it, and a mismatch also gives its `usual_causes`."""
+    """Has LightGBM use `comm` on this thread during the block.
+
+    An exception aborts the communicator, and the error for a mismatch also gives its `usual_causes`.
+    """
     traffic = Traffic()
     callbacks = _native.attach_lightgbm(comm._native, _find_throw())
     try:

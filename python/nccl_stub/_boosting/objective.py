@@ -16,7 +16,10 @@ Objective = Callable[[Values, lightgbm.Dataset], tuple[Values, Values]]
 
 
 def at_home(params: Params, train: Part, rounds: Rounds) -> Objective:
-    """The objective for LightGBM. The user's may index the caller's own arrays, so scores go back to their ranks."""
+    """Wraps the user's objective for LightGBM.
+
+    The objective may index the caller's own arrays, so scores go back to the ranks that were given their rows.
+    """
     function = params["objective"]
     origin = train.origin
     home = train.dataset
@@ -37,7 +40,7 @@ def at_home(params: Params, train: Part, rounds: Rounds) -> Objective:
 
 
 def _by_row(derivatives: Any, shape: tuple[int, ...]) -> Values:
-    """LightGBM also takes the classes end to end."""
+    """Gives derivatives one row for each row of data. LightGBM also takes them with the classes end to end."""
     values = np.asarray(derivatives, np.float32)
     if values.size != np.prod(shape):
         raise ValueError(f"the objective gave {values.size} gradients or hessians for scores of the shape {shape}")

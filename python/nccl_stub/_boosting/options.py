@@ -13,7 +13,8 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# These shape the model or its metrics, and the sweep compares each with one machine. All ranks must give the same.
+# These parameters shape the model or its metrics, and the sweep compares each with one machine. All ranks must give the
+# same values.
 SHARED = _names(
     """
     objective boosting data_sample_strategy num_iterations learning_rate num_leaves seed
@@ -31,7 +32,7 @@ SHARED = _names(
     metric eval_at multi_error_top_k auc_mu_weights early_stopping_round early_stopping_min_delta first_metric_only
     """
 )
-# How a rank computes, and the seeds of choices that it makes alone. The sweep has these too.
+# These set how a rank computes, and seed the choices that it makes alone. The sweep covers them too.
 # `categorical_feature` is compared once the names in it have become positions.
 OWN = _names(
     """
@@ -63,7 +64,7 @@ REPLACED = _names(
     use_quantized_grad num_grad_quant_bins quant_train_renew_leaf stochastic_rounding
     """
 )
-# Why each is refused, unless it is switched off.
+# The parameters that are refused unless they are switched off, each with the reason.
 REFUSED = {
     "linear_tree": "each rank would train alone",
     "extra_trees": "it would grow other trees than one machine, so use feature_fraction_bynode",
@@ -77,7 +78,7 @@ REFUSED = {
 CLASSIFIED = SHARED | OWN | READING | IDLE | REPLACED | set(REFUSED)
 
 PERCENTILE_OBJECTIVES = ("regression_l1", "quantile", "mape")
-# Their gradients cannot be worked out from one row's prediction, so nothing tells which rows GOSS keeps.
+# These objectives' gradients cannot be worked out from one row's prediction, so nothing tells which rows GOSS keeps.
 _OPAQUE_OBJECTIVES = ("lambdarank", "rank_xendcg", "cross_entropy_lambda")
 OBJECTIVES = (
     *("regression", "huber", "fair", "poisson", "gamma", "tweedie", *PERCENTILE_OBJECTIVES),
@@ -103,7 +104,7 @@ def check_learner(tree_learner: object) -> str:
 
 
 def refuse_other_networks(params: Params) -> None:
-    """What is refused even in a world of one."""
+    """Refuses the parameters that are wrong even in a world of one."""
     check_learner(params.learner)
     if "machines" in params:
         raise InvalidArgumentError(
@@ -118,7 +119,7 @@ def refuse_unproven(params: Params) -> None:
 
 
 def refuse_change(params: Params, changes: Params) -> None:
-    """For what a callback has reset while training. `params` has the `changes` already."""
+    """Checks the parameters that a callback has reset while training. `params` has the `changes` already."""
     for name in sorted(changes.keys() & {"objective", *REPLACED}):
         raise InvalidArgumentError(f"across ranks, a callback cannot reset {name}")
     refuse_unproven(params)
@@ -156,7 +157,7 @@ def _unproven_together(params: Params) -> Iterator[tuple[str, str]]:
 
 
 def refuse_long_category_lists(params: Params, category_bins: Mapping[str, int]) -> None:
-    """Before 4.6, the message that carries a split is too short by four categories."""
+    """Refuses features with too many categories. Before 4.6, a split's message is too short by four categories."""
     limit = int(params.number("max_cat_threshold", 32))
     # A split sends at most half of a feature's categories to the left.
     longest = {f"the column {name!r}": min(limit, (bins + 1) // 2) for name, bins in category_bins.items()}
@@ -184,10 +185,13 @@ def agree(comm: Communicator, params: Params, arguments: Mapping[str, object]) -
 
 
 def as_trained(params: Params) -> Params:
-    """The parameters with what is replaced left out."""
+    """The parameters that training uses, which leave out those that it replaces."""
     return Params({name: value for name, value in params.items() if name not in REPLACED})
 
 
 def layout_for(params: Params, is_weighted: bool) -> dict[str, bool]:
-    """By column, LightGBM takes every row of `mape` to have the weight of its rank's first. By row it is right."""
+    """Chooses the layout of histograms where it matters.
+
+    By column, LightGBM takes every row of `mape` to have the weight of its rank's first row. By row it is right.
+    """
     return {"force_row_wise": True, "force_col_wise": False} if params.objective == "mape" and is_weighted else {}

@@ -94,7 +94,7 @@ class Params(dict[str, Any]):
 
 
 def without_forced_bins(params: Mapping[str, Any]) -> dict[str, Any]:
-    """For a constructed Dataset, which takes even the same file of forced bins for a change."""
+    """The parameters for a constructed Dataset, which takes even the same file of forced bins for a change."""
     return {name: value for name, value in params.items() if name != "forcedbins_filename"}
 
 

@@ -19,7 +19,7 @@ class Percentiles:
 
     def __init__(self, comm: Communicator, shard: Shard, params: Params) -> None:
         self.comm = comm
-        # LightGBM holds these in 32 bits.
+        # LightGBM holds alpha, the labels and the weights in 32 bits.
         self.alpha = float(np.float32(params.number("alpha", 0.9))) if params.objective == "quantile" else 0.5
         self.labels = params.as_raw(np.nan_to_num(shard.fields["label"]))
         self.weights = shard.fields.get("weight")
@@ -66,7 +66,7 @@ class _Rows:
     count: int
 
     def interpolated(self, alpha: float) -> Values:
-        """Between the two nearest rows, counting from the highest so as to round as LightGBM does."""
+        """The percentile between the two nearest rows, counting from the highest so as to round as LightGBM does."""
         sizes = np.maximum(self._total(self.weights), 1)
         place = (sizes - 1) * (1 - alpha)
         upper_index = sizes - 1 - np.floor(place)
@@ -77,7 +77,7 @@ class _Rows:
         return np.asarray(upper - (upper - lower) * (place - np.floor(place)))
 
     def weighted(self, alpha: float) -> Values:
-        """Near the first row, in the order of values, whose running weight passes `alpha` of the total."""
+        """The percentile near the first row, in order of value, whose running weight passes `alpha` of the total."""
         threshold = self._total(self.weights) * alpha
         just_past = [float(np.nextafter(alpha, 1))]
         found = self.comm.group_quantiles(self.values, self.groups, self.count, just_past, self.weights)
@@ -111,7 +111,7 @@ class _Rows:
         return sums
 
     def _take_lowest(self, is_left: NDArray[np.bool_]) -> _Row:
-        """The lowest of the rows that are left, which is then struck off. Of equals, it is the table's first."""
+        """Removes and returns the lowest of the rows that are left. Of equal rows, it is the table's first."""
         lowest = np.full(self.count, np.inf, self.values.dtype)
         np.minimum.at(lowest, self.groups[is_left], self.values[is_left])
         candidates = np.flatnonzero(is_left & (self.values == lowest[self.groups]))

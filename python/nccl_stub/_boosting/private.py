@@ -87,12 +87,12 @@ def frame_as_numbers(frame: Any, categories: list[list[Any]]) -> NDArray[Any]:
 
 
 def handle_of(owner: lightgbm.Dataset | lightgbm.Booster) -> Any:
-    """None for a Dataset that is not constructed."""
+    """LightGBM's handle for a Dataset, or None if the Dataset is not constructed."""
     return owner._handle
 
 
 def set_handle(dataset: lightgbm.Dataset, handle: ctypes.c_void_p | None) -> None:
-    """The Dataset will free `handle`, and forgets its earlier one and any model that it continued."""
+    """Gives a Dataset `handle` to own and free. It forgets its earlier handle, and any model that it continued."""
     dataset._handle = handle
     dataset._predictor = None
 
@@ -106,7 +106,7 @@ def update_params(dataset: lightgbm.Dataset, params: dict[str, Any]) -> lightgbm
 
 
 def has_feature_names(dataset: lightgbm.Dataset) -> bool:
-    """Only the estimators of 4.7 and later ask."""
+    """Whether the features have names. Only the estimators of 4.7 and later ask."""
     return getattr(dataset, "_has_non_default_feature_names", True)
 
 
@@ -125,19 +125,22 @@ def metric_for_train(metric: Any) -> Any:
 
 
 def params_for_train(estimator: Any, eval_at: Any) -> dict[str, Any]:
-    """`eval_at` is None unless the estimator is a ranker. A classifier must have its classes."""
+    """An estimator's parameters, in the form that `lightgbm.train` takes.
+
+    `eval_at` is None unless the estimator is a ranker. A classifier must have its classes.
+    """
     if eval_at is not None:
         estimator._eval_at = eval_at
     return dict(estimator._process_params("fit"))
 
 
 def set_classes(classifier: Any, encoder: Any) -> None:
-    """`encoder` is a fitted `LabelEncoder`."""
+    """Gives a classifier the classes of `encoder`, which is a fitted `LabelEncoder`."""
     classifier._le = encoder
     classifier._classes = encoder.classes_
     classifier._n_classes = len(encoder.classes_)
     classifier._class_map = {label: code for code, label in enumerate(encoder.classes_)}
-    # An earlier fit may have chosen one for another number of classes.
+    # An earlier fit may have chosen an objective for another number of classes.
     if classifier.objective is None:
         classifier._objective = None
 

@@ -42,7 +42,7 @@ def read(dataset: lightgbm.Dataset, params: Params) -> Shard:
 
 
 def construct(dataset: lightgbm.Dataset, params: Params) -> lightgbm.Dataset:
-    """Leaves it to LightGBM, with the parameters that `lightgbm.train` would pass on."""
+    """Has LightGBM construct the Dataset, with the parameters that `lightgbm.train` would pass on."""
     given = without_forced_bins(params.plain()) if is_constructed(dataset) else params.plain()
     return private.update_params(dataset, given).construct()
 

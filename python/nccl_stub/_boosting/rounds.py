@@ -19,7 +19,7 @@ from .params import Params
 from .percentiles import Percentiles
 from .sampling import Bagging, Goss, GradientSizes
 
-# LightGBM derives or adjusts these, so they are read from its own account of its parameters.
+# LightGBM derives or adjusts these parameters, so they are read from its own account of them.
 _SETTLED = re.compile(
     r"^\[(num_leaves|max_depth|min_data_in_leaf|bagging_seed|bagging_by_query): (.+)\]$", re.MULTILINE
 )
@@ -51,7 +51,7 @@ class Rounds:
         self.dataset = train.dataset
         self.initial = params
         self.params = params
-        """With what callbacks have reset."""
+        """The parameters, with the changes that callbacks have made."""
         self.seen: dict[str, Any] | None = None
         """The Booster's parameters in the last round."""
         self.iteration = 0
@@ -72,11 +72,11 @@ class Rounds:
 
     @property
     def callbacks(self) -> list[Any]:
-        """They run next to the round itself, with all others outside them."""
+        """The callbacks that must run directly before and after the round itself, with all others outside them."""
         return [_Callback(self._before, True, 2**31), _Callback(self._after, False, -(2**31) - 1)]
 
     def follow(self) -> None:
-        """Call this once the network is attached."""
+        """Starts the native follower. Call this once the network is attached."""
         if self.starting_score is not None:
             _native.set_lightgbm_starting_score(self.starting_score)
         if not self.is_followed:
@@ -87,7 +87,7 @@ class Rounds:
             _native.follow_lightgbm(path, self.percentiles.of_leaves if self.percentiles else None)
 
     def begin(self, sizes: Callable[[], NDArray[Any]]) -> None:
-        """A custom objective calls this, once it has the gradients."""
+        """Tells the follower that a round begins. A custom objective calls this, once it has the gradients."""
         if self.is_followed:
             is_drawn = self.sampler.draw(self.iteration, sizes)
             _native.begin_lightgbm_round(self.limits, is_drawn, not self.initial.uses_goss)

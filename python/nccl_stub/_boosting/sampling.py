@@ -60,7 +60,7 @@ class Bagging:
 
 
 class Goss:
-    """Its rows can differ from LightGBM's where two gradients differ only in their last bit."""
+    """Draws rows as GOSS does. They can differ from LightGBM's where two gradients differ only in their last bit."""
 
     def __init__(self, shard: Shard) -> None:
         self.rows = shard.rows
@@ -70,7 +70,10 @@ class Goss:
         self.draws = _native.LightgbmDraws(int(params["bagging_seed"]), self.rows)
 
     def draw(self, iteration: int, sizes: Callable[[], Values]) -> bytes | None:
-        """`sizes` gives each row's gradient times its hessian, without sign, added up over the classes."""
+        """Draws a round's rows.
+
+        `sizes` gives each row's gradient times its hessian, without sign, added up over the classes.
+        """
         if iteration < int(1 / self.params.number("learning_rate", 0.1)):
             return None
         rates = self.params.number("top_rate", 0.2), self.params.number("other_rate", 0.1)
@@ -98,7 +101,7 @@ class GradientSizes:
         return np.where(self.labels > 0, positive * self.params.number("scale_pos_weight", 1), negative)
 
     def at(self, predictions: Values) -> Values:
-        """`predictions` are LightGBM's outputs, such as probabilities."""
+        """Each row's gradient size at `predictions`, which are LightGBM's outputs, such as probabilities."""
         sizes = self._unweighted(predictions.reshape(len(self.labels), -1)) * self.weights**2
         return np.asarray(np.abs(sizes).sum(axis=1))
 

@@ -18,7 +18,10 @@ FIELD_TYPES = {"label": np.float32, "weight": np.float32, "init_score": np.float
 @dataclass
 class Shard:
     features: Matrix | None
-    """None if the Dataset has only binned rows. A pandas frame stays one until its columns are aligned."""
+    """The rows' features, or None if the Dataset has only binned rows.
+
+    A pandas frame stays a frame until its columns are aligned.
+    """
     rows: int
     fields: dict[str, NDArray[Any]] = field(default_factory=dict)
     """What there is for each row, among `FIELD_TYPES`. `init_score` has a column for each class."""
@@ -60,7 +63,7 @@ class Shard:
 
     def set_on(self, dataset: lightgbm.Dataset) -> None:
         """Gives a constructed Dataset these fields and no others."""
-        # One made by reference starts with zeros in those that the reference has.
+        # A Dataset that was made by reference starts with zeros in the fields that the reference has.
         absent = dict.fromkeys(("weight", "init_score"))
         # `set_weight` would drop weights that are all 1, and that rank would then take percentiles by another rule.
         for name, values in (absent | self.fields | {"group": self.group}).items():
@@ -72,11 +75,11 @@ class Shard:
         return np.flatnonzero(is_chosen if self.group is None else np.repeat(is_chosen, self.group))
 
     def take(self, is_chosen: NDArray[np.bool_]) -> Self:
-        """The chosen units."""
+        """A shard of the chosen units."""
         return self.take_rows(self.rows_of(is_chosen))
 
     def take_rows(self, rows: NDArray[np.intp]) -> Self:
-        """The rows at ascending indices."""
+        """A shard of the rows at ascending indices."""
         group = None
         if self.group is not None:
             group = np.diff(np.searchsorted(rows, np.cumsum(self.group)), prepend=0).astype(np.int32)

@@ -29,7 +29,7 @@ def train(
     train_set = arguments.pop("train_set")
     if not isinstance(train_set, lightgbm.Dataset):
         raise TypeError(f"train_set is of type {type(train_set).__name__}: expected a lightgbm.Dataset")
-    # Before 4.6, LightGBM takes these here too.
+    # Before 4.6, LightGBM takes these arguments here too.
     train_set.set_feature_name(arguments.pop("feature_name", "auto"))
     if (categorical := arguments.pop("categorical_feature", "auto")) != "auto":
         train_set.set_categorical_feature(categorical)
@@ -76,7 +76,7 @@ def train(
         passed["objective"] = objective.at_home(params, part, rounds)
     parts = list({id(each): each for each in (part, *valids)}.values())
     with (
-        _lending_rows(parts, earlier is not None),
+        _releasing_rows(parts, earlier is not None),
         _with_settled_categories(parts),
         _adding_scores(parts if keeps_init_score and earlier is not None else ()),
         attached(comm, finishing.USUAL_CAUSES),
@@ -107,7 +107,7 @@ def _threads(comm: Communicator, params: Params) -> int:
 
 
 @contextmanager
-def _lending_rows(parts: Sequence[Part], is_continuing: bool) -> Iterator[None]:
+def _releasing_rows(parts: Sequence[Part], is_continuing: bool) -> Iterator[None]:
     """Lets go of the aligned rows, unless LightGBM needs them to predict with the model that it continues."""
     kept = [part.dataset.data for part in parts]
     for part in parts:
@@ -123,7 +123,10 @@ def _lending_rows(parts: Sequence[Part], is_continuing: bool) -> Iterator[None]:
 
 @contextmanager
 def _with_settled_categories(parts: Sequence[Part]) -> Iterator[None]:
-    """The bins know which features are categorical. Before 4.6, LightGBM would take a list of them for a change."""
+    """Hides the list of categorical features from LightGBM.
+
+    The bins know which features are categorical. Before 4.6, LightGBM would take a list of them for a change.
+    """
     kept = [part.dataset.categorical_feature for part in parts]
     for part in parts:
         part.dataset.categorical_feature = "auto"

@@ -29,7 +29,8 @@ def environment(model: Any, params: Any, iteration: int, rounds: range, results:
 class WriteRounds:
     def __init__(self, write: Callable[[Entry], None]) -> None:
         self.write = write
-        # That of `lightgbm.record_evaluation`, which still sees the round in which early stopping ends the training.
+        # The order of `lightgbm.record_evaluation`, which still sees the round in which early stopping ends the
+        # training.
         self.order = 20
 
     def __call__(self, env: Any) -> None:
@@ -37,7 +38,7 @@ class WriteRounds:
 
 
 class WriteCheckpoints:
-    """Runs between two rounds, when every other callback is done with the one and none has begun the next."""
+    """A callback that runs between two rounds, when every other callback has ended one and none has begun the next."""
 
     def __init__(
         self,

@@ -32,7 +32,10 @@ def with_whole_rows(collection: Any) -> Any:
 
 
 def require_one_shuffle(columns: Mapping[str, Any]) -> None:
-    """Making an array of a frame fixes its graph. Two arrays from one shuffled frame then each run their own shuffle."""
+    """Refuses arrays that would each shuffle the same frame.
+
+    Making an array of a frame fixes its graph. Two arrays from one shuffled frame then each run their own shuffle.
+    """
     collections = {name: column for name, column in columns.items() if is_collection(column)}
     if not any(hasattr(collection, "chunks") for collection in collections.values()):
         return

@@ -93,7 +93,7 @@ class OnColumns:
 
 
 def _require_same_order(comm: Communicator, rows: Rows) -> None:
-    """Rows pair by position. Two indexes that differ only in order show that the pairs have been torn apart."""
+    """Refuses columns whose indexes differ only in order. Rows pair by position, so those pairs are torn apart."""
     indexes = {name: column.index for name, column in rows.items() if hasattr(column, "iloc")}
     if "X" not in indexes:
         return

@@ -12,7 +12,7 @@ from .._boosting.params import Params
 from .._errors import Error, InvalidArgumentError
 from .._job import check_settings
 from .._types import Config
-from . import mail
+from . import delivery
 from .callbacks import environment
 from .journal import Entry, Journal, Round
 from .progress import Progress
@@ -21,7 +21,7 @@ from .training import Outcome, Plan, Training
 
 _LOG_EVALUATION = type(lightgbm.log_evaluation())
 _RECORD_EVALUATION = type(lightgbm.record_evaluation({}))
-# An adapter turns these into rows, or else does not take them.
+# An adapter turns these arguments into rows, or else does not take them.
 _ROW_ARGUMENTS = ("group", "eval_X", "eval_y", "eval_group", "eval_sample_weight", "eval_init_score")
 
 
@@ -35,7 +35,7 @@ class Cluster(Protocol):
     def dumps(value: Any) -> bytes:
         """The engine's own pickler, which knows the classes that the driver's script defines."""
 
-    def open_inbox(self) -> mail.Inbox: ...
+    def open_inbox(self) -> delivery.Inbox: ...
 
     def run(self, training: Training, config: Config) -> Sequence[Outcome | None]:
         """Calls `training` on each rank, with that rank's rows of every set."""
@@ -110,7 +110,7 @@ class Fitting:
     def _attempt(self, cluster: Cluster, plan: bytes) -> Outcome:
         inbox = cluster.open_inbox()
         training = Training(plan, self.journal.rewound(), inbox.outbox, cluster.spool)
-        with mail.receiving(inbox, self._note):
+        with delivery.receiving(inbox, self._note):
             outcome = cluster.run(training, self.config)[0]
         assert outcome is not None
         return outcome

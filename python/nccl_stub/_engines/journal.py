@@ -24,7 +24,7 @@ class Checkpoint:
     begin_iteration: int
     end_iteration: int
     model: str
-    """In LightGBM's text format. A job's first checkpoint has the whole model, and the others only their new trees."""
+    """The model, in LightGBM's text format. A job's first checkpoint has all of it, and the others only new trees."""
     callbacks: bytes
     """The user's callbacks, pickled with their state, such as early stopping's best round."""
     changed_params: dict[str, Any]

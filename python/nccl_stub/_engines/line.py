@@ -1,4 +1,4 @@
-"""A way from rank 0 to the driver for Spark, which has none while a task runs: a communicator of the two."""
+"""A channel from rank 0 to the driver for Spark, which has none while a task runs: a communicator of the two."""
 
 import contextlib
 import math
@@ -16,7 +16,7 @@ _DRIVER = 0
 _SENDER = 1
 _CLOSE_SECONDS = 5.0
 _GOODBYE = b""
-# The line waits for as long as the job reads its rows or trains a round, and ends when the job does.
+# The channel waits for as long as the job reads its rows or trains a round, and ends when the job does.
 _CONFIG: Config = {"timeout": 30 * 24 * 3600, "backend": "cpu", "transport": "tcp"}
 
 

@@ -110,7 +110,10 @@ class Predictor:
         return getattr(self.model, self.method)(rows, **self.arguments)
 
     def _categorical_columns(self, frame: Any) -> list[Any]:
-        """LightGBM keeps each categorical column's categories but not its name, so the frame must have just as many."""
+        """The columns of the frame that the model takes as categorical.
+
+        LightGBM keeps each categorical column's categories but not its name, so the frame must have just as many.
+        """
         expected = len(self.booster.pandas_categorical or ())
         blank = [name for name, column in frame.items() if column.isna().all()]
         typed = frames.categorical_columns(frame)

@@ -151,7 +151,7 @@ def _read(references: list[Any], columns: list[str]) -> list[pandas.DataFrame]:
 
 
 def _touch(block: Any) -> None:
-    """Ray runs this only once it has the block."""
+    """Does nothing. Ray runs this task only once it has the block, so its end shows that the block is there."""
 
 
 def _future(reference: Any, rank: int, places: list[str]) -> concurrent.futures.Future[Any]:

@@ -71,7 +71,7 @@ def _unite_queries(comm: Communicator, rows: Rows) -> None:
 
 
 def _stable_hash(query: Any) -> int:
-    """The same in every process, and for 7 as for 7.0. Python's own hash of text is not."""
+    """A hash that is the same in every process, and for 7 as for 7.0. Python's own hash of text is not."""
     return hash(query) if isinstance(query, int | float) else zlib.crc32(ascii(query).encode())
 
 
@@ -86,12 +86,12 @@ def _even_out(comm: Communicator, rows: Rows) -> None:
     share = -(-counts.sum() // comm.ranks)
     if counts.max() <= share * MOST_OF_A_SHARE:
         return
-    # All ranks' spare rows are numbered end to end, and the ranks with room take them in turn.
+    # All ranks' spare rows are numbered end to end, and the ranks below an even share take them in turn.
     spare = np.maximum(counts - share, 0)
-    room = np.maximum(share - counts, 0)
+    capacity = np.maximum(share - counts, 0)
     numbers = spare[: comm.rank].sum() + np.arange(spare[comm.rank])
     owners = np.full(counts[comm.rank], comm.rank)
-    owners[share:] = np.searchsorted(np.cumsum(room), numbers, side="right")
+    owners[share:] = np.searchsorted(np.cumsum(capacity), numbers, side="right")
     if "qid" in rows:
         _, first_rows, sizes = np.unique(rows["qid"], return_index=True, return_counts=True)
         owners = np.repeat(owners[first_rows], sizes)
@@ -113,7 +113,7 @@ def _take(rows: Rows, positions: NDArray[np.intp]) -> Rows:
 
 
 def _exchange(comm: Communicator, value_for: Callable[[int], T]) -> list[T]:
-    """What each rank has for this one. They come one at a time, and `max_bytes` does not limit them."""
+    """The rows that each rank has for this rank. They come one rank at a time, and `max_bytes` does not limit them."""
     received = {comm.rank: value_for(comm.rank)}
     for step in range(1, comm.ranks):
         to = (comm.rank + step) % comm.ranks

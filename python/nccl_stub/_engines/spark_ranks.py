@@ -40,7 +40,10 @@ def is_connect(value: Any) -> bool:
 
 
 class Slots:
-    """Spark itself would try for ten minutes if it has too few slots, and wait for ever if they are taken."""
+    """Waits, under a limit, for the slots of a barrier stage.
+
+    Spark itself would try for ten minutes if it has too few slots, and wait for ever if they are taken.
+    """
 
     def __init__(self, session: SparkSession, wait: float | None) -> None:
         self.session = session

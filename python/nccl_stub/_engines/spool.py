@@ -18,7 +18,7 @@ class Spool:
         self.prefix = f"nccl-stub-{uuid.uuid4().hex}"
 
     def furthest(self, comm: Communicator, drivers: Journal) -> Journal:
-        """Of the driver's journal and those that earlier attempts left where the ranks now are, the longest."""
+        """The longest among the driver's journal and those that earlier attempts left where the ranks now are."""
         journals = [drivers, *map(_read, self._files())]
         own = max(journals, key=lambda journal: journal.saved_rounds)
         saved = comm.all_gather_object(own.saved_rounds)

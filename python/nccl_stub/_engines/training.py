@@ -13,7 +13,7 @@ from .._boosting import estimators
 from .._boosting.params import Params
 from .._communicator import Communicator
 from . import callbacks as journal_callbacks
-from . import mail
+from . import delivery
 from . import rows as shard_rows
 from .journal import Entry, Journal, Round
 from .rows import Rows
@@ -39,9 +39,9 @@ class Outcome:
 
 
 class Training:
-    """It is a plain object, since Dask searches dataclasses for keys and futures."""
+    """One rank's task in one attempt. It is a plain object, since Dask searches dataclasses for keys and futures."""
 
-    def __init__(self, plan: bytes, journal: Journal, outbox: mail.Outbox, spool: Spool | None) -> None:
+    def __init__(self, plan: bytes, journal: Journal, outbox: delivery.Outbox, spool: Spool | None) -> None:
         self.plan = plan
         self.journal = journal
         self.outbox = outbox
@@ -55,7 +55,7 @@ class Training:
         with ExitStack() as stack:
             copies = []
             if comm.rank == 0:
-                copies.append(stack.enter_context(mail.sending(self.outbox)))
+                copies.append(stack.enter_context(delivery.sending(self.outbox)))
             if self.spool is not None:
                 copies.append(stack.enter_context(self.spool.writing()))
             for copy in copies:

@@ -18,13 +18,13 @@ from ._work import Work
 
 NAME = "nccl_stub"
 _CPU = torch.device("cpu")
-# These ask for PyTorch's flight recorder and its check for NaNs, which are hooks in the dispatcher.
+# These variables ask for PyTorch's flight recorder and its check for NaNs, which are hooks in the dispatcher.
 _HOOK_VARIABLES = ["TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_DIST_NAN_CHECK"]
 
 
 def create(options: Any, backend_options: object) -> "ProcessGroup | Backend":
     """Joins the group that PyTorch's `options` describe."""
-    # The default group has no list.
+    # The default group has no list of global ranks.
     global_ranks = options.global_ranks_in_group or range(options.group_size)
     membership = Membership(options.store, options.group_rank, global_ranks, options.timeout.total_seconds())
     return Backend(membership) if _needs_dispatcher(options) else ProcessGroup(membership)
@@ -56,7 +56,8 @@ def _with_short_form(name: str, short: Callable[..., Any] | None = None) -> Call
     return method
 
 
-# Before 2.14, PyTorch does not call back when it expands these three. The group's timeout holds for them.
+# Before 2.14, PyTorch does not call back when it expands the short forms of these three operations. The group's timeout
+# holds for them.
 
 
 def _reduce(group: Operations, tensor: Tensor, root: int, op: Any = dist.ReduceOp.SUM, timeout: object = None) -> Work:

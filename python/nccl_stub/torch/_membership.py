@@ -25,7 +25,7 @@ class Membership:
         self.global_ranks = global_ranks
         self.timeout = timeout
         self.collectives = 0
-        """How many have been called."""
+        """How many collectives have been called."""
         self._worker = Worker()
         # A signal handler runs just before or just after the engine's call, while its thread has the turn.
         self._turn = threading.RLock()

@@ -18,7 +18,7 @@ from ._dynamo import uncompiled
 from ._membership import Membership
 from ._profiling import is_profiling, profiled
 from ._sparse import all_reduce_sparse
-from ._tensors import check, is_plain, lengths, operator, read, read_all, read_apart, room_for, write, write_all
+from ._tensors import check, is_plain, lengths, operator, read, read_all, read_apart, write, write_all, write_target
 from ._work import Work
 from ._worker import Job
 
@@ -122,11 +122,12 @@ class Operations:
         self, output: Tensor, input: Tensor, output_splits: list[int], input_splits: list[int], opts: Any = _MOVING
     ) -> Work:
         check(output, input)
-        sent, received = self._split(input, input_splits), self._split(output, output_splits)
+        sent = self._split(input, input_splits)
+        received = self._split(output, output_splits)
         job = partial(_between, self._exchange, input, output, sent, received)
         return self._run("all_to_all", job, [input], [output], opts)
 
-    # Their names before PyTorch 2.13, and for the gather before 2.14.
+    # The names of these collectives before PyTorch 2.13, and for the gather before 2.14.
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     _reduce_scatter_base = reduce_scatter_single
@@ -157,17 +158,20 @@ class Operations:
         return job
 
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = _REDUCING) -> Work:
-        output, blocks = _only(outputs), _only(inputs)
-        counts, op = self._check_list(blocks, output), operator(opts.reduceOp, output.dtype)
+        output = _only(outputs)
+        blocks = _only(inputs)
+        counts = self._check_list(blocks, output)
+        op = operator(opts.reduceOp, output.dtype)
 
         def job() -> None:
-            self._comm.reduce_scatter_v(read_all(blocks), target := room_for(output), counts, op)
+            self._comm.reduce_scatter_v(read_all(blocks), target := write_target(output), counts, op)
             write(output, target)
 
         return self._run("reduce_scatter", job, blocks, outputs, opts)
 
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _MOVING) -> Work:
-        input, root = _only(inputs), opts.rootRank
+        input = _only(inputs)
+        root = opts.rootRank
         if self._comm.rank != root:
             check(input)
             return self._run("gather", lambda: self._comm.gather(read(input), None, root), inputs, [], opts)
@@ -182,12 +186,13 @@ class Operations:
 
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = _MOVING) -> Work:
         check(output := _only(outputs))
-        root, blocks = opts.rootRank, None
+        root = opts.rootRank
+        blocks = None
         if self._comm.rank == root:
             self._check_list(blocks := _only(inputs), output, must_be_even=True)
 
         def job() -> None:
-            self._comm.scatter(read_all(blocks) if blocks else None, target := room_for(output), root)
+            self._comm.scatter(read_all(blocks) if blocks else None, target := write_target(output), root)
             write(output, target)
 
         return self._run("scatter", job, blocks or [], outputs, opts)
@@ -207,7 +212,7 @@ class Operations:
     # Barriers, sends and receives.
 
     def barrier(self, opts: Any = _BARRIER) -> Work:
-        # No limit is a negative one.
+        # A negative timeout means that there is no limit.
         if opts.timeout <= timedelta(0) or opts.asyncOp:
             return self._run("barrier", self._comm.barrier, [], [], opts)
         start = partial(self._membership.timed_barrier, opts.timeout.total_seconds())
@@ -297,7 +302,8 @@ class Operations:
 
     def _split(self, tensor: Tensor, splits: list[int]) -> list[int]:
         """The length of each rank's block, where `splits` counts rows, or is empty for even blocks."""
-        rows, ranks = len(tensor), self._comm.ranks
+        rows = len(tensor)
+        ranks = self._comm.ranks
         splits = splits or [rows // ranks] * ranks
         self._check_count(splits, "split sizes")
         if sum(splits) != rows or min(splits) < 0:
@@ -322,6 +328,6 @@ def _in_place(collective: Callable[..., None], tensor: Tensor, *arguments: objec
 
 
 def _between(collective: Callable[..., None], input: Tensor, output: Tensor, *arguments: object) -> None:
-    target = room_for(output)
+    target = write_target(output)
     collective(read_apart(input, target), target, *arguments)
     write(output, target)

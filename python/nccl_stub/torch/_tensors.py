@@ -57,7 +57,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 def operator(reduce_op: ReduceOp, dtype: torch.dtype) -> Op:
     """The operator that has the effect of `reduce_op` on what `read` makes of a tensor of `dtype`."""
-    # Its hash is its number, and is much quicker to get than `reduce_op.op`.
+    # A `ReduceOp`'s hash is its number, and is much quicker to get than `reduce_op.op`.
     op = _BY_HASH.get(hash(reduce_op))
     if op is None:
         raise NotImplementedError(f"nccl_stub has no {reduce_op.op.name}: expected one of {', '.join(_OPERATORS)}")
@@ -77,14 +77,15 @@ def read(tensor: Tensor) -> Tensor:
 
 
 def read_apart(tensor: Tensor, target: Tensor) -> Tensor:
-    """`read`, in memory that does not overlap `target`'s. PyTorch lets an input be a view of the output."""
+    """Like `read`, but in memory apart from `target`'s. PyTorch lets an input be a view of the output."""
     source = read(tensor)
-    start, target_start = source.data_ptr(), target.data_ptr()
+    start = source.data_ptr()
+    target_start = target.data_ptr()
     return source.clone() if start < target_start + target.nbytes and target_start < start + source.nbytes else source
 
 
-def room_for(tensor: Tensor) -> Tensor:
-    """`read`, for a tensor whose elements will all be replaced."""
+def write_target(tensor: Tensor) -> Tensor:
+    """Like `read`, but with undefined values, for a tensor whose elements will all be replaced."""
     return _as_numbers(tensor if _is_usable(tensor) else _empty_like(tensor))
 
 

@@ -21,9 +21,9 @@ import torch
 import torch.distributed as dist
 
 from .. import Communicator, Error
-from . import _tensors
 from ._announcements import Announcements
 from ._rendezvous import translate
+from ._tensors import as_bytes, read, write, write_target
 from ._work import Transfer
 from ._worker import Job, Worker
 
@@ -46,7 +46,7 @@ class _Kind(enum.IntEnum):
 class _Frame(NamedTuple):
     kind: int
     serial: int
-    """Which of the sender's offers to this receiver it is about, from 1."""
+    """The number, from 1, of the sender's offer to this receiver that the frame is about."""
     tag: int = 0
     elements: int = 0
     dtype: bytes = b""
@@ -57,7 +57,7 @@ _FRAME = struct.Struct("<qqqq32p")
 
 @dataclass(eq=False)
 class _Call:
-    """A send to `peer`, or a receive from it. None stands for any."""
+    """A send to `peer`, or a receive from it. A `peer` of None stands for any rank."""
 
     tensor: torch.Tensor
     peer: int | None
@@ -86,7 +86,7 @@ class _Peer:
     writer: Worker = field(default_factory=Worker)
     reader: Worker = field(default_factory=Worker)
     offers_made: int = 0
-    """By this rank. The next two count the peer's."""
+    """How many offers this rank has made to the peer. The next two fields count the peer's offers."""
     offers_announced: int = 0
     offers_read: int = 0
     offered: dict[int, _Call] = field(default_factory=dict)
@@ -109,7 +109,7 @@ class Transfers:
         self._announcer = Worker()
         self._watcher = Worker()
         self._matching = threading.Lock()
-        """Guards the rest, and what each peer holds."""
+        """Guards the attributes below, and what each peer holds."""
         self._peers: dict[int, _Peer] = {}
         self._unmatched_receives: list[_Call] = []
         self._unmatched_offers: list[_Offer] = []
@@ -155,7 +155,7 @@ class Transfers:
             self._submit(peer.reader, partial(self._read_frames, peer))
 
     def _announce(self, peer: _Peer, serial: int, send: _Call) -> None:
-        """Announces an offer that is not soon accepted. Most are, which spares the store."""
+        """Announces an offer that is not soon accepted. Most offers are accepted in time, which spares the store."""
         time.sleep(max(0, send.called + _ANNOUNCE_AFTER - time.monotonic()))
         if serial in peer.offered:
             self._announcements.announce(peer.rank, serial)
@@ -188,11 +188,11 @@ class Transfers:
 
     def _accept(self, offer: _Offer, receive: _Call) -> None:
         peer, frame = offer
-        room = receive.tensor.numel()
+        capacity = receive.tensor.numel()
         dtype = _dtype_name(receive.tensor)
-        if frame.dtype != dtype or frame.elements > room:
+        if frame.dtype != dtype or frame.elements > capacity:
             sent = f"rank {peer.rank} sent {frame.elements} x {frame.dtype.decode()}"
-            raise Error(f"{sent} but rank {self._comm.rank} expected {room} x {dtype.decode()}", "mismatch")
+            raise Error(f"{sent} but rank {self._comm.rank} expected {capacity} x {dtype.decode()}", "mismatch")
         peer.accepted[frame.serial] = (receive, frame)
         self._submit(peer.writer, partial(self._write_frame, peer, _Frame(_Kind.ACCEPT, frame.serial)))
 
@@ -222,7 +222,7 @@ class Transfers:
         peer.outward.comm.send(_FRAME.pack(*frame), peer.outward.rank)
 
     def _write_data(self, peer: _Peer, serial: int, send: _Call) -> None:
-        data = _tensors.as_bytes(_tensors.read(send.tensor))
+        data = as_bytes(read(send.tensor))
         self._write_frame(peer, _Frame(_Kind.DATA, serial))
         peer.outward.comm.send(data, peer.outward.rank)
         self._end(send, self._comm.rank)
@@ -256,9 +256,9 @@ class Transfers:
 
     def _read_data(self, peer: _Peer, tensor: torch.Tensor, elements: int) -> None:
         """Replaces the first `elements` of `tensor`."""
-        numbers = _tensors.room_for(tensor) if elements == tensor.numel() else _tensors.read(tensor)
-        peer.inward.comm.recv(_tensors.as_bytes(numbers)[: elements * tensor.itemsize], peer.inward.rank)
-        _tensors.write(tensor, numbers)
+        numbers = write_target(tensor) if elements == tensor.numel() else read(tensor)
+        peer.inward.comm.recv(as_bytes(numbers)[: elements * tensor.itemsize], peer.inward.rank)
+        write(tensor, numbers)
 
     def _peer(self, rank: int) -> _Peer:
         if rank not in self._peers:

@@ -11,7 +11,7 @@ Job = Callable[[], object]
 
 
 class Worker:
-    """Runs jobs in order, on a thread that starts with the first."""
+    """Runs jobs in order, on a thread that starts with the first job."""
 
     def __init__(self) -> None:
         self._queue: SimpleQueue[tuple[Job, Future[Any]] | None] = SimpleQueue()
@@ -57,7 +57,7 @@ class Worker:
             pass
 
     def _run_next(self) -> bool:
-        # A call of its own, so that an idle thread holds no tensor.
+        # This is a method of its own, so that its locals are freed and an idle thread holds no tensor.
         if (entry := self._queue.get()) is None:
             return False
         job, outcome = entry

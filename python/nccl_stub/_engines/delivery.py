@@ -1,4 +1,4 @@
-"""Carries a journal's entries from rank 0 to the driver. Threads do it at both ends, so that training never waits."""
+"""Carries a journal's entries from rank 0 to the driver, on threads at both ends, so that training never waits."""
 
 import pickle
 import queue
@@ -17,7 +17,7 @@ _FLUSH_SECONDS = 5.0
 
 
 class Outbox(Protocol):
-    """The rank's end of an engine's way to the driver. It is pickled."""
+    """The rank's end of an engine's channel to the driver. It is pickled."""
 
     def open(self) -> Callable[[bytes], None]:
         """Runs in the rank's task without waiting, and gives the function by which another thread sends a message."""
@@ -26,7 +26,7 @@ class Outbox(Protocol):
 
 
 class Inbox(Protocol):
-    """The driver's end."""
+    """The driver's end of an engine's channel from rank 0."""
 
     @property
     def outbox(self) -> Outbox: ...
