@@ -22,7 +22,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 LISTING = ROOT / "docs" / "public-api.txt"
-RELEASED = [ROOT / "tests" / "release_0_1" / "public-api.txt"]
+RELEASES = [ROOT / "tests" / "release_0_1", ROOT / "tests" / "release_0_2"]
 # Private classes, whose methods are listed under the public ones that have them.
 MIXINS = ("Collectives", "WholeTable")
 
@@ -112,15 +112,20 @@ def variables() -> Iterator[str]:
     return (f"variable {name}" for name in re.findall(r'^    "(NCCL_STUB_\w+)",$', known, re.MULTILINE))
 
 
+def lost_since(release: Path, lines: list[str]) -> set[str]:
+    """The lines of a release's listing that are gone from `lines`, and that its superseded.txt does not explain."""
+    released = (release / "public-api.txt").read_text().splitlines()
+    superseded = (release / "superseded.txt").read_text().splitlines()
+    return set(released).difference(lines, superseded)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", help="the path of a built nccl-stub")
     parser.add_argument("--check", action="store_true", help="show how the listing differs, and do not rewrite it")
     arguments = parser.parse_args()
     lines = sorted({*rust(), *python(), *flags(arguments.command), *variables()})
-    released = {line for path in RELEASED for line in path.read_text().splitlines()}
-    superseded = {line for path in RELEASED for line in path.with_name("superseded.txt").read_text().splitlines()}
-    lost = sorted(released.difference(lines, superseded))
+    lost = sorted({line for release in RELEASES for line in lost_since(release, lines)})
     if not arguments.check:
         LISTING.write_text("\n".join(lines) + "\n")
     changes = list(difflib.unified_diff(LISTING.read_text().splitlines(), lines, str(LISTING), "now", n=0, lineterm=""))

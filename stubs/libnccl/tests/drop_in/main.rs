@@ -152,6 +152,11 @@ fn a_program_for_release_0_1_still_works() {
 }
 
 #[test]
+fn a_program_for_release_0_2_still_works() {
+    assert_eq!(Program::new("release_0_2").run(&[]), "ok\n");
+}
+
+#[test]
 fn windows_share_host_memory_where_they_can() {
     assert_eq!(Program::new("windows").run(&[]), "ok\n");
 }
