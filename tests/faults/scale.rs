@@ -8,7 +8,7 @@ use rustix::process::Signal;
 
 use crate::harness::*;
 
-/// Joins, all-reduces up to 512 KiB, loses a rank, names it and shrinks, with few descriptors.
+/// Joins, all-reduces up to 512 KiB, loses a rank, names it, shrinks and closes, with few descriptors.
 fn survives_with_few_descriptors(ranks: usize, most_descriptors: usize) {
     for &medium in PROCESSES {
         let mut job = Job::new(medium, ranks);
@@ -37,8 +37,7 @@ fn survives_with_few_descriptors(ranks: usize, most_descriptors: usize) {
             "{medium:?}, {ranks} ranks: joined in {joined:.1?}, held {held} descriptors, shrank in {:.1?}",
             began.elapsed()
         );
-        // If they ended one by one, all the rest would hear of each.
-        job.iter().for_each(|rank| _ = rank.signal(Signal::KILL));
+        job.ends_cleanly();
     }
 }
 

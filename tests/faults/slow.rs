@@ -38,32 +38,55 @@ fn all_name_the_same_rank_that_never_calls() {
     });
 }
 
+/// Where the other ranks wait for a late one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Wait {
+    Join,
+    Collective,
+    /// In a collective that is too long for the links' buffers.
+    FullBuffers,
+}
+
 #[test]
 fn a_late_rank_is_no_failure_and_waiting_for_it_is_cheap() {
     const LATE: Duration = Duration::from_secs(5);
-    let time = |rank: &mut Rank| Duration::from_micros(rank.ask(Order::ProcessorTime).parse().unwrap());
+    /// Time enough, on a loaded machine, to make the data and to fill the links' buffers with it.
+    const FILLING: Duration = Duration::from_secs(2);
+    // An emulator spends that much on translating the code.
+    let most = if std::env::var_os("NCCL_STUB_TEST_EMULATOR").is_some() { 0.1 } else { 0.02 };
     each(PROCESSES, |medium| {
-        each(&["join", "collective", "full buffers"], |wait| {
+        each(&[Wait::Join, Wait::Collective, Wait::FullBuffers], |wait| {
             let mut job = Job::new(medium, 3);
-            let meet = if wait == "join" { job.meet() } else { Meet::Launcher };
-            let order = |rank| match wait {
-                "join" => meet.join(rank, 3, PATIENT),
-                "collective" => SUM,
-                _ => Order::Sum { count: 1 << 20, times: 1 },
-            };
-            if wait != "join" {
+            let orders = if wait == Wait::Join {
+                let meet = job.meet();
+                [0, 1, 2].map(|rank| meet.join(rank, 3, PATIENT))
+            } else {
                 job.join(PATIENT);
+                let sum = if wait == Wait::FullBuffers { Order::Sum { count: 1 << 20, times: 1 } } else { SUM };
+                [sum.clone(), sum.clone(), sum]
+            };
+            let [first_order, second_order, late_order] = orders;
+
+            let at_start = job[0].processor_time();
+            job[0].tell(first_order);
+            job[1].tell(second_order);
+            if wait == Wait::FullBuffers {
+                sleep(FILLING);
             }
-            let before = time(&mut job[0]);
-            (0..2).for_each(|rank| job[rank].tell(order(rank)));
+            let before_waiting = job[0].processor_time();
             sleep(LATE);
-            job[2].tell(order(2));
+            let after_waiting = job[0].processor_time();
+            job[2].tell(late_order);
             job.succeeds();
-            let share = (time(&mut job[0]) - before).div_duration_f64(LATE);
-            println!("{medium:?}, {wait}: a waiter used {:.2}% of a core", 100.0 * share);
-            // An emulator spends that much on translating the code.
-            let most = if std::env::var_os("NCCL_STUB_TEST_EMULATOR").is_some() { 0.1 } else { 0.02 };
-            assert!(share < most || wait == "full buffers");
+
+            // Moving and summing megabytes is work, and is left out. The short calls are counted whole.
+            let used = match wait {
+                Wait::FullBuffers => after_waiting - before_waiting,
+                Wait::Join | Wait::Collective => job[0].processor_time() - at_start,
+            };
+            let share = used.div_duration_f64(LATE);
+            println!("{medium:?}, {wait:?}: a waiter used {:.2}% of a core", 100.0 * share);
+            assert!(share < most);
         });
     });
 }

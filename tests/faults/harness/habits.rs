@@ -24,13 +24,6 @@ pub fn holdings() -> BTreeSet<String> {
     threads.map(|it| format!("{it:?}")).chain(descriptors.map(|it| format!("{it:?}"))).chain(mappings).collect()
 }
 
-pub fn processor_time() -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the pointer is to a live value.
-    assert_eq!(unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) }, 0);
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
-}
-
 pub fn adopt(habit: Habit) {
     extern "C" fn handler(_: i32) {}
     let limit = |resource, limit| {

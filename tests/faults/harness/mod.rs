@@ -209,6 +209,18 @@ impl Rank {
         });
     }
 
+    /// The processor time that the rank's process has used so far. The rank may be busy with an order.
+    pub fn processor_time(&self) -> Duration {
+        let mut clock = 0;
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: both pointers are to live values.
+        unsafe {
+            assert_eq!(libc::clock_getcpuclockid(self.process_id().cast_signed(), &mut clock), 0);
+            assert_eq!(libc::clock_gettime(clock, &mut time), 0);
+        }
+        Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    }
+
     fn process_id(&self) -> u32 {
         let Self::Process(child) = self else { panic!("a thread takes no signals") };
         child.id()
@@ -296,6 +308,19 @@ impl Job {
         let seats: Vec<_> = (0..self.len()).map(|rank| format!("{rank} of {}", self.len())).collect();
         assert_eq!(self.succeeds(), seats);
         self.ask(SUM);
+    }
+
+    /// Has every rank close its communicator and end, and checks that none had failed and that each exits with success.
+    #[track_caller]
+    pub fn ends_cleanly(mut self) {
+        for failure in self.ask(Order::Check) {
+            assert_eq!(failure, "");
+        }
+        self.ask(Order::Drop);
+        for rank in self.0 {
+            let Rank::Process(child) = rank else { panic!("a thread has no exit status") };
+            child.succeed();
+        }
     }
 }
 

@@ -11,7 +11,7 @@ use super::recovery::Act;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Order {
     MakeId,
-    /// Replies with the rank's seat, such as "1 of 4". With no timeout, the environment's applies.
+    /// Replies with the rank's number and the world's size, such as "1 of 4". With no timeout, the environment's applies.
     Join {
         meet: Meet,
         rank: usize,
@@ -52,8 +52,6 @@ pub enum Order {
     Exit,
     /// Replies with a letter for each rank: `s` for shm, `t` for TCP and `-` for itself.
     Transports,
-    /// Replies with the microseconds of processor time that the process has used.
-    ProcessorTime,
     /// Replies with the threads, descriptors and mappings that the process did not start with.
     Leftovers,
     /// Replies with how many of descriptors 0 to 2 are open.

@@ -100,7 +100,6 @@ impl Puppet {
                 let letter = |peer| comm.transport(peer).map_or('-', |it| it.to_string().remove(0));
                 return Ok((0..comm.ranks()).map(letter).collect());
             }
-            Order::ProcessorTime => return Ok(habits::processor_time().as_micros().to_string()),
             Order::OpenStreams => return Ok(habits::open_streams().to_string()),
             Order::Adopt(habit) => habits::adopt(habit),
             Order::Fork(drops) => return Ok(habits::fork_beside(&mut self.comm.lock().unwrap(), drops).to_string()),
