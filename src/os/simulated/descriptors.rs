@@ -19,10 +19,11 @@ pub struct Descriptor {
     pub object: Object,
     pub owner: Process,
     pub is_open: bool,
-    /// The threads that are in a `poll` on it.
+    /// The threads that are in a `poll` on this descriptor.
     waiters: Vec<ThreadId>,
-    /// The directions for which `queue` waits.
+    /// The directions for which `queue` waits, as a set of `READ` and `WRITE`.
     armed: u8,
+    /// The event queue that last armed this descriptor.
     queue: usize,
 }
 
@@ -50,10 +51,17 @@ impl Kernel {
         table.len() - 1
     }
 
+    pub fn is_open(&self, fd: Fd) -> bool {
+        self.descriptors.table[fd].is_open
+    }
+
+    /// The open listeners and streams of `process`.
     pub fn sockets_of(&self, process: Process) -> impl Iterator<Item = Fd> {
-        let is_socket = |descriptor: &Descriptor| !matches!(descriptor.object, Object::Doorbell { .. });
-        let table = self.descriptors.table.iter().enumerate();
-        table.filter(move |(_, it)| it.owner == process && it.is_open && is_socket(it)).map(|(fd, _)| fd)
+        (0..self.descriptors.table.len()).filter(move |&fd| {
+            let descriptor = &self.descriptors.table[fd];
+            let is_socket = !matches!(descriptor.object, Object::Doorbell { .. });
+            is_socket && descriptor.is_open && descriptor.owner == process
+        })
     }
 
     pub fn close_all_of(&mut self, process: Process) {
@@ -69,11 +77,13 @@ impl Kernel {
 
     pub fn is_ready(&self, fd: Fd, is_writing: bool) -> bool {
         let descriptor = &self.descriptors.table[fd];
+        // Only a killed process that is being wound up still has closed descriptors, and it should not spin.
+        if !descriptor.is_open {
+            return false;
+        }
         match &descriptor.object {
-            // Only a killed process that is being wound up still has closed descriptors, and it should not spin.
-            _ if !descriptor.is_open => false,
             Object::Doorbell { is_rung } => *is_rung,
-            Object::Listener(listener) => !listener.backlog.is_empty(),
+            Object::Listener(listener) => listener.is_readable(),
             Object::Stream(_) if is_writing => self.is_writable(fd),
             Object::Stream(stream) => stream.is_readable(),
         }
@@ -85,7 +95,9 @@ impl Kernel {
             self.wake(waiter);
         }
         let Descriptor { armed, queue, .. } = self.descriptors.table[fd];
-        if armed & READ != 0 && self.is_ready(fd, false) || armed & WRITE != 0 && self.is_ready(fd, true) {
+        let has_read_event = armed & READ != 0 && self.is_ready(fd, false);
+        let has_write_event = armed & WRITE != 0 && self.is_ready(fd, true);
+        if has_read_event || has_write_event {
             let queue = &mut self.descriptors.queues[queue];
             queue.ready.push(fd);
             if let Some(waiter) = queue.waiter.take() {
@@ -107,6 +119,7 @@ impl Kernel {
         self.descriptors.queues.len() - 1
     }
 
+    /// Has `queue` report `fd` once, when `fd` is ready in this direction.
     pub fn arm(&mut self, queue: usize, fd: Fd, is_writing: bool) {
         let descriptor = &mut self.descriptors.table[fd];
         descriptor.armed |= direction(is_writing);
@@ -134,7 +147,9 @@ impl Kernel {
         let Descriptors { table, queues } = &mut self.descriptors;
         queues[queue].waiter = None;
         let ready = std::mem::take(&mut queues[queue].ready);
-        ready.iter().for_each(|&fd| table[fd].armed = 0);
+        for &fd in &ready {
+            table[fd].armed = 0;
+        }
         ready
     }
 }

@@ -50,7 +50,7 @@ pub type ThreadId = usize;
 enum ThreadState {
     Ready,
     Blocked,
-    /// It would be ready, if its process were running.
+    /// The thread would be ready, if its process were running.
     Held,
     Finished,
 }
@@ -58,7 +58,7 @@ enum ThreadState {
 struct Thread {
     process: Process,
     state: ThreadState,
-    /// Counts its waits, so that the timer of an earlier one does not end this one.
+    /// Counts the thread's waits, so that the timer of an earlier wait does not end a later wait.
     waits: u64,
     coroutine: Option<Coroutine<(), (), ()>>,
     yielder: *const Yielder<(), ()>,
@@ -71,10 +71,19 @@ pub enum Event {
     Packet(Packet),
 }
 
+/// An event to come. These sort by time, and then in the order in which they were set.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct TimedEvent {
+    due: Duration,
+    sequence: u64,
+    event: Event,
+}
+
+/// The whole state of a run.
 pub struct Kernel {
     pub now: Duration,
     pub random: fastrand::Rng,
-    /// For the library's nonces and keys. It is apart, so that drawing one does not change the schedule.
+    /// The source of the library's nonces and keys. It is apart from `random`, so that they do not change the schedule.
     pub entropy: fastrand::Rng,
     pub processes: Vec<ProcessRecord>,
     pub descriptors: Descriptors,
@@ -83,8 +92,8 @@ pub struct Kernel {
     schedule: Schedule,
     threads: Vec<Thread>,
     ready: Vec<ThreadId>,
-    /// By time, and then in the order in which they were set.
-    events: BinaryHeap<Reverse<(Duration, u64, Event)>>,
+    /// The events to come, with the soonest on top.
+    events: BinaryHeap<Reverse<TimedEvent>>,
     events_set: u64,
 }
 
@@ -94,6 +103,7 @@ thread_local! {
     static SPARE_STACKS: RefCell<Vec<DefaultStack>> = const { RefCell::new(Vec::new()) };
 }
 
+/// Runs `action` on the kernel of this run. Calls do not nest.
 pub fn with_kernel<T>(action: impl FnOnce(&mut Kernel) -> T) -> T {
     // What the kernel allocates is not the process's own.
     let process = CURRENT_PROCESS.take();
@@ -162,7 +172,7 @@ pub fn block(timeout: Duration) {
     unsafe { &*yielder }.suspend(());
 }
 
-/// Gives up the processor for up to `longest`. Short absences are the commonest.
+/// Gives up the processor for up to `longest`. The cube of a uniform draw makes short absences the commonest.
 pub fn give_way(longest: Duration) {
     block(with_kernel(|kernel| longest.mul_f32(kernel.random.f32().powi(3))));
 }
@@ -227,8 +237,9 @@ impl Kernel {
             yielder: std::ptr::null(),
             joiner: None,
         });
-        self.wake(self.threads.len() - 1);
-        self.threads.len() - 1
+        let id = self.threads.len() - 1;
+        self.wake(id);
+        id
     }
 
     /// Whether `thread` has ended. If not, its end wakes the caller.
@@ -246,7 +257,7 @@ impl Kernel {
 
     pub fn set_event(&mut self, delay: Duration, event: Event) {
         self.events_set += 1;
-        self.events.push(Reverse((self.now + delay, self.events_set, event)));
+        self.events.push(Reverse(TimedEvent { due: self.now + delay, sequence: self.events_set, event }));
     }
 
     pub fn change_state(&mut self, process: Process, from: ProcessState, to: ProcessState) {
@@ -267,11 +278,13 @@ impl Kernel {
 
     /// Picks the thread that runs next. The clock jumps to the next event when no thread is ready.
     fn next_turn(&mut self) -> Option<Coroutine<(), (), ()>> {
+        // Every turn takes a little time, so that a thread which spins still reaches its deadline.
         self.now += Duration::from_nanos(self.random.u64(..2000));
         loop {
             self.fire_events();
             if self.ready.is_empty() {
-                self.now = self.events.peek()?.0.0;
+                let Reverse(soonest) = self.events.peek()?;
+                self.now = soonest.due;
                 continue;
             }
             let id = self.ready.swap_remove(self.random.usize(..self.ready.len()));
@@ -285,7 +298,7 @@ impl Kernel {
     }
 
     fn fire_events(&mut self) {
-        while let Some(&Reverse((due, _, event))) = self.events.peek()
+        while let Some(&Reverse(TimedEvent { due, event, .. })) = self.events.peek()
             && due <= self.now
         {
             self.events.pop();

@@ -26,7 +26,7 @@ pub fn sleep(duration: Duration) {
     super::thread::sleep(duration);
 }
 
-/// Lets other threads take this many turns, so that what the caller does next lands between two of them.
+/// Lets other threads take this many turns, so that what the caller does next falls between two of them.
 pub fn skip_turns(turns: u32) {
     for _ in 0..turns {
         kernel::give_way(Duration::ZERO);
@@ -55,7 +55,11 @@ pub fn set_path(first: usize, second: usize, path: Path) {
 
 /// Takes the link between two hosts down, or brings it up again, whatever its path is set to.
 pub fn set_link(first: usize, second: usize, is_up: bool) {
-    with_kernel(|kernel| kernel.set_link(first, second, is_up));
+    if is_up {
+        with_kernel(|kernel| kernel.bring_link_up(first, second));
+    } else {
+        with_kernel(|kernel| kernel.take_link_down(first, second));
+    }
 }
 
 /// Resets each TCP connection between two processes, and returns how many there were.
@@ -73,7 +77,7 @@ pub fn revive_all() {
 }
 
 impl Process {
-    /// Its number, from 0.
+    /// The process's number, from 0.
     pub fn index(self) -> usize {
         self.0
     }
@@ -83,17 +87,18 @@ impl Process {
         super::thread::spawn_in(self, work)
     }
 
-    /// As SIGSTOP does. Its host still answers for it.
+    /// Stops the process, as SIGSTOP does. Its host still answers packets for it.
     pub fn stop(self) {
         with_kernel(|kernel| kernel.change_state(self, ProcessState::Running, ProcessState::Stopped));
     }
 
-    /// As SIGCONT does.
+    /// Lets a stopped process go on, as SIGCONT does.
     pub fn resume(self) {
         with_kernel(|kernel| kernel.change_state(self, ProcessState::Stopped, ProcessState::Running));
     }
 
-    /// As SIGKILL does: its threads stop where they are, and its sockets close. A thread may kill its own process.
+    /// Kills the process, as SIGKILL does: its threads stop where they are, and its sockets close. A thread may kill
+    /// its own process.
     pub fn kill(self) {
         with_kernel(|kernel| {
             kernel.set_state(self, ProcessState::Dead);
@@ -102,12 +107,12 @@ impl Process {
         kernel::give_way(Duration::ZERO);
     }
 
-    /// How many sockets it has open.
+    /// How many sockets the process has open.
     pub fn open_sockets(self) -> usize {
         with_kernel(|kernel| kernel.sockets_of(self).count())
     }
 
-    /// How many bytes of shared memory its links map.
+    /// How many bytes of shared memory the process's links map.
     pub fn mapped_bytes(self) -> usize {
         with_kernel(|kernel| kernel.processes[self.0].mapped_bytes)
     }

@@ -13,7 +13,7 @@ use super::pages::Pages;
 use super::poller::Interest;
 use super::simulated::descriptors::{Fd, Object};
 use super::simulated::kernel::{self, Process, with_kernel};
-use super::simulated::network::{Host, Name, Network};
+use super::simulated::network::{Host, Network};
 use super::socket::Socket;
 
 #[derive(Debug)]
@@ -64,7 +64,7 @@ impl Drop for Mapping {
 }
 
 pub(crate) fn listen_locally(name: &str) -> io::Result<Socket> {
-    with_kernel(|kernel| kernel.listen_as(Name::Local(name.to_owned()), None)).map(Socket::from_fd)
+    with_kernel(|kernel| kernel.listen_locally(name)).map(Socket::from_fd)
 }
 
 pub(crate) fn dial_locally(name: &str) -> io::Result<Socket> {
@@ -109,7 +109,7 @@ pub(super) fn receive_descriptors<const N: usize>(socket: &Socket) -> io::Result
 }
 
 fn own_host() -> Host {
-    with_kernel(|kernel| kernel.network.hosts[kernel.host()])
+    with_kernel(|kernel| kernel.network.host(kernel.host()))
 }
 
 pub(crate) fn kernel_identity() -> String {

@@ -56,6 +56,7 @@ impl PollList {
         Self(Vec::with_capacity(capacity))
     }
 
+    /// Waits for any of `interests`, and returns whether the first of them is ready.
     pub fn wait(&mut self, interests: impl Iterator<Item = Interest>, timeout: Duration) -> bool {
         self.0.clear();
         self.0.extend(interests);
@@ -63,7 +64,9 @@ impl PollList {
         if self.0.iter().any(Interest::is_ready) {
             kernel::block(Duration::ZERO);
         } else {
-            with_kernel(|kernel| self.0.iter().for_each(|interest| kernel.watch_descriptor(interest.fd)));
+            for interest in &self.0 {
+                with_kernel(|kernel| kernel.watch_descriptor(interest.fd));
+            }
             kernel::block(timeout);
         }
         self.0.first().is_some_and(Interest::is_ready)

@@ -1,16 +1,16 @@
 //! Sockets on the pretend network.
 
 use std::any::Any;
-use std::io::{self, ErrorKind, IoSlice};
+use std::io::{self, IoSlice};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use super::io_errors::closed;
 use super::poller::Interest;
 use super::records::{Records, Stream};
-use super::simulated::descriptors::{Fd, Object};
+use super::simulated::descriptors::Fd;
 use super::simulated::kernel::{self, Kernel, with_kernel};
-use super::simulated::network::{Addresses, KeepAlive};
+use super::simulated::network::KeepAlive;
 
 #[derive(Debug)]
 pub(crate) struct Socket {
@@ -18,6 +18,7 @@ pub(crate) struct Socket {
     pub records: Records,
 }
 
+/// Makes a call before which the thread may lose the processor.
 fn system_call<T>(call: impl FnOnce(&mut Kernel) -> T) -> T {
     kernel::preempt();
     with_kernel(call)
@@ -48,17 +49,11 @@ impl Socket {
     }
 
     pub fn local(&self) -> io::Result<SocketAddr> {
-        let address = with_kernel(|kernel| match &kernel.descriptors.table[self.fd].object {
-            Object::Listener(listener) => listener.address,
-            _ => kernel.stream(self.fd).addresses.map(|addresses| addresses.local),
-        });
-        address.ok_or(ErrorKind::Unsupported.into())
+        with_kernel(|kernel| kernel.local_address(self.fd))
     }
 
     pub fn peer(&self) -> io::Result<SocketAddr> {
-        let Addresses { peer, .. } =
-            with_kernel(|kernel| kernel.stream(self.fd).addresses).ok_or(ErrorKind::Unsupported)?;
-        Ok(peer)
+        with_kernel(|kernel| kernel.peer_address(self.fd))
     }
 
     pub fn set_tcp_nodelay(&self, _is_prompt: bool) -> io::Result<()> {
@@ -94,12 +89,12 @@ impl Socket {
 
     /// Passes `parcel` to the other end of a local socket, where a real one passes descriptors.
     pub(super) fn send_parcel(&self, parcel: impl Any) -> io::Result<()> {
-        system_call(|kernel| kernel.pass(self.fd, Box::new(parcel)))
+        system_call(|kernel| kernel.pass_parcel(self.fd, Box::new(parcel)))
     }
 
     pub(super) fn receive_parcel<T: Any>(&self) -> io::Result<T> {
         self.read(&mut [0], &mut [])?;
-        let parcel = with_kernel(|kernel| kernel.stream(self.fd).parcels.pop_front()).ok_or_else(closed)?;
+        let parcel = with_kernel(|kernel| kernel.take_parcel(self.fd)).ok_or_else(closed)?;
         parcel.downcast().map(|parcel| *parcel).map_err(|_| closed())
     }
 }

@@ -18,7 +18,7 @@ pub struct JoinHandle<T> {
 
 // SAFETY: all pretend threads are one real thread, and every use of a handle panics on any other.
 unsafe impl<T> Send for JoinHandle<T> {}
-// SAFETY: as above.
+// SAFETY: a handle is only ever used on the one real thread, as for `Send`.
 unsafe impl<T> Sync for JoinHandle<T> {}
 
 impl<T> std::fmt::Debug for JoinHandle<T> {
@@ -28,12 +28,12 @@ impl<T> std::fmt::Debug for JoinHandle<T> {
 }
 
 impl<T> JoinHandle<T> {
-    /// Whether it has ended.
+    /// Whether the thread has ended.
     pub fn is_finished(&self) -> bool {
         with_kernel(|kernel| kernel.watch_thread(self.thread))
     }
 
-    /// Waits for its end. A panic ends the whole run, so this never fails.
+    /// Waits for the thread's end. A panic ends the whole run, so this never fails.
     pub fn join(self) -> std::thread::Result<T> {
         while !self.is_finished() {
             kernel::block(Duration::MAX);
