@@ -11,12 +11,16 @@ const SAMPLES: usize = 501;
 type Histograms = [Vec<f64>];
 
 fn separately(comm: &Communicator, histograms: &mut Histograms) -> Result<()> {
-    histograms.iter_mut().try_for_each(|histogram| comm.all_reduce_in_place(histogram, Op::Sum))
+    for histogram in histograms {
+        comm.all_reduce_in_place(histogram, Op::Sum)?;
+    }
+    Ok(())
 }
 
 /// The keys come out of order, and differently on each rank, as they would from a thread pool.
 fn batched(comm: &Communicator, histograms: &mut Histograms) -> Result<()> {
-    let (batch, stride) = (comm.batch(), [77, 123][comm.rank()]);
+    let batch = comm.batch();
+    let stride = [77, 123][comm.rank()];
     for (index, histogram) in histograms.iter_mut().enumerate() {
         batch.all_reduce_in_place(index * stride % HISTOGRAMS, histogram, Op::Sum)?;
     }
@@ -25,10 +29,13 @@ fn batched(comm: &Communicator, histograms: &mut Histograms) -> Result<()> {
 
 /// The median time of each way on the slower rank. The two take turns.
 fn medians(comm: &Communicator) -> Result<[Duration; 2]> {
-    let (mut histograms, mut samples) = (vec![vec![0.0; 64]; HISTOGRAMS], [Vec::new(), Vec::new()]);
+    let mut histograms = vec![vec![0.0; 64]; HISTOGRAMS];
+    let mut samples = [Vec::new(), Vec::new()];
     for _ in 0..SAMPLES {
         for (way, samples) in [separately, batched].into_iter().zip(&mut samples) {
-            histograms.iter_mut().for_each(|histogram| histogram.fill(1.0));
+            for histogram in histograms.iter_mut() {
+                histogram.fill(1.0);
+            }
             comm.barrier()?;
             let began = Instant::now();
             way(comm, &mut histograms)?;

@@ -7,7 +7,8 @@ use nccl_stub::stub::RawStream;
 use nccl_stub::{Backend, Communicator, Config, DataType, NcclStub, Op};
 
 fn dispatch(criterion: &mut Criterion) {
-    let (send, mut recv) = ([1.0f32; 2], [0.0; 2]);
+    let send = [1.0f32; 2];
+    let mut recv = [0.0; 2];
     let comm = Communicator::local(1, Config::new()).unwrap().remove(0);
     criterion.bench_function("Communicator", |bencher| {
         bencher.iter(|| comm.all_reduce(black_box(&send), &mut recv, Op::Sum).unwrap());
@@ -15,7 +16,9 @@ fn dispatch(criterion: &mut Criterion) {
 
     let stub = NcclStub::new(&Config::new().backend(Backend::Cpu)).unwrap();
     let handle = stub.comm_init_rank(1, &stub.get_unique_id().unwrap(), 0).unwrap();
-    let (send, recv, sum) = (send.as_ptr().cast(), recv.as_mut_ptr().cast(), Op::Sum.try_into().unwrap());
+    let send = send.as_ptr().cast();
+    let recv = recv.as_mut_ptr().cast();
+    let sum = Op::Sum.try_into().unwrap();
     criterion.bench_function("NcclStub on the CPU table", |bencher| {
         bencher.iter(|| {
             // SAFETY: both buffers hold two floats, and the call is done when it returns.

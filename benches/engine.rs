@@ -50,11 +50,16 @@ fn world(case: &str, ranks: usize) -> Vec<f64> {
         (child, lines)
     };
     let mut children: Vec<_> = (0..ranks).map(start).collect();
-    let (began, id) = (Instant::now(), UniqueId::new().unwrap());
-    children.iter_mut().for_each(|(child, _)| writeln!(child.stdin.as_mut().unwrap(), "{id}").unwrap());
+    let began = Instant::now();
+    let id = UniqueId::new().unwrap();
+    for (child, _) in children.iter_mut() {
+        writeln!(child.stdin.as_mut().unwrap(), "{id}").unwrap();
+    }
     let lines: Vec<_> = children.iter_mut().map(|(_, lines)| lines.next().unwrap()).collect();
     let elapsed = began.elapsed().as_secs_f64() * 1e3;
-    children.into_iter().for_each(|(mut child, _)| assert!(child.wait().unwrap().success()));
+    for (mut child, _) in children {
+        assert!(child.wait().unwrap().success());
+    }
     let figures =
         lines.iter().map(|line| line.split_whitespace().map(|word| word.parse().unwrap()).collect::<Vec<f64>>());
     let largest = figures.reduce(|most, next| most.iter().zip(next).map(|(most, next)| most.max(next)).collect());
@@ -114,11 +119,13 @@ fn time(comm: &Communicator, work: impl FnOnce()) -> f64 {
     let began = Instant::now();
     work();
     let mut elapsed = [began.elapsed().as_secs_f64()];
-    comm.all_reduce_in_place(&mut elapsed, Op::Max).map(|()| elapsed[0]).unwrap()
+    comm.all_reduce_in_place(&mut elapsed, Op::Max).unwrap();
+    elapsed[0]
 }
 
 fn custom(comm: &Communicator, in_place: bool) -> Vec<f64> {
-    let (mut send, mut recv) = (vec![0.0f32; MIB / 4], vec![0.0; MIB / 4]);
+    let mut send = vec![0.0f32; MIB / 4];
+    let mut recv = vec![0.0; MIB / 4];
     let add = |total: &mut [f32], next: &[f32]| total.iter_mut().zip(next).for_each(|(total, next)| *total += next);
     let mut sample = |is_custom| {
         if in_place {
@@ -147,17 +154,20 @@ fn overlap(comm: &Communicator, sleeps: bool) -> Vec<f64> {
     let steps = (1e7 * 0.01 / time(comm, || _ = compute(10_000_000))) as u64;
     let work = || if sleeps { thread::sleep(Duration::from_millis(10)) } else { _ = compute(steps) };
     let mut data = vec![0.0f32; 4 * MIB];
-    let sample = |_| {
+    let mut hidden_percentages = Vec::new();
+    let mut milliseconds_alone = Vec::new();
+    for _ in 0..51 {
         let alone = time(comm, || comm.all_reduce_in_place(&mut data, Op::Sum).unwrap());
         let together = time(comm, || {
             let request = comm.start_all_reduce(std::mem::take(&mut data), Op::Sum);
             work();
             data = request.wait().unwrap();
         });
-        ((alone + time(comm, work) - together) / alone * 100.0, alone * 1e3)
-    };
-    let (hidden, alone) = (0..51).map(sample).unzip();
-    vec![median(hidden), median(alone)]
+        let hidden = alone + time(comm, work) - together;
+        hidden_percentages.push(hidden / alone * 100.0);
+        milliseconds_alone.push(alone * 1e3);
+    }
+    vec![median(hidden_percentages), median(milliseconds_alone)]
 }
 
 fn median(mut values: Vec<f64>) -> f64 {

@@ -1,6 +1,6 @@
 //! What `NcclStub` and `Communicator` add to raw NCCL, and what staging costs, on one real GPU.
 //!
-//! It runs with one rank and then with two processes. The contenders take turns, and each figure is a median.
+//! The benchmark runs with one rank and then with two processes. The contenders take turns, and each figure is a median.
 //!
 //! Given the paths of drop-in libraries, it compares those instead, with 2, 4 and 8 ranks in one process and then in
 //! one each: `cargo bench --features cuda --bench gpu -- A B`.
@@ -26,12 +26,16 @@ fn main() -> Result {
     let drop_ins = Vec::from_iter(env::args().skip(1).filter(|argument| argument != "--bench"));
     if let Ok(place) = env::var("GPU_BENCH_PLACE") {
         let [rank, ranks, id] = *place.split(' ').collect::<Vec<_>>() else { return Err(place.into()) };
-        let (id, rank, ranks) = (id.parse()?, rank.parse()?, ranks.parse()?);
+        let id = id.parse()?;
+        let rank = rank.parse()?;
+        let ranks = ranks.parse()?;
         return if drop_ins.is_empty() { measure(&id, rank, ranks) } else { compare(&id, rank, ranks, &drop_ins) };
     }
     let worlds: &[usize] = if drop_ins.is_empty() { &[1, 2] } else { &[2, 4, 8] };
     if !drop_ins.is_empty() {
-        worlds.iter().try_for_each(|&ranks| compare_in_one_process(ranks, &drop_ins))?;
+        for &ranks in worlds.iter() {
+            compare_in_one_process(ranks, &drop_ins)?;
+        }
     }
     for &ranks in worlds {
         let id = UniqueId::new()?;
@@ -68,11 +72,14 @@ struct Raw {
 impl Raw {
     /// Joins the ranks of `comm` through `library`.
     fn join(library: &Path, comm: &Communicator, is_blocking: bool) -> Result<Self> {
-        let (rank, ranks, mut id) = (comm.rank(), comm.ranks(), NcclId([0; 128]));
+        let rank = comm.rank();
+        let ranks = comm.ranks();
+        let mut id = NcclId([0; 128]);
         let table = load(library)?;
         // SAFETY: the pointers are to locals.
         unsafe {
-            let (mut raw, mut config) = (Self { table, comm: RawComm::NULL }, CommConfig::new(is_blocking));
+            let mut raw = Self { table, comm: RawComm::NULL };
+            let mut config = CommConfig::new(is_blocking);
             if rank == 0 {
                 raw.settle((table.get_unique_id)(&mut id));
             }
@@ -130,7 +137,9 @@ fn race<const N: usize>(
         for (contender, times) in contenders.iter_mut().zip(&mut times) {
             comm.barrier().unwrap();
             let began = Instant::now();
-            (0..repeats).for_each(|_| contender());
+            for _ in 0..repeats {
+                contender();
+            }
             times.push(began.elapsed() / repeats);
         }
     }
@@ -166,10 +175,14 @@ fn compare_in_one_process(ranks: usize, drop_ins: &[String]) -> Result {
             }
             // SAFETY: as above.
             world[0].settle(unsafe { (world[0].table.group_end)() });
-            streams.iter().try_for_each(|stream| stream.synchronize())?;
+            for stream in streams.iter() {
+                stream.synchronize()?;
+            }
             Ok(began.elapsed())
         };
-        contenders.iter().try_for_each(|world| sum(world).map(drop))?;
+        for world in contenders.iter() {
+            sum(world)?;
+        }
         assert!(streams[0].clone_dtoh(&data[0])?.iter().all(|&sum| sum == ranks.pow(contenders.len() as u32) as f32));
         let mut times = vec![Vec::new(); contenders.len()];
         for turn in 0..samples_for(bytes) * contenders.len() {
@@ -183,8 +196,8 @@ fn compare_in_one_process(ranks: usize, drop_ins: &[String]) -> Result {
 /// How soon each drop-in's call returns and how soon its result is there, on the slower rank: an all-reduce with calls
 /// close together and after a pause in which threads fall asleep, and then a send.
 fn compare(id: &UniqueId, rank: usize, ranks: usize, drop_ins: &[String]) -> Result {
-    let (stream, comm) =
-        (nccl_stub::cuda_context(0)?.new_stream()?, Communicator::join(id, rank, ranks, Config::new())?);
+    let stream = nccl_stub::cuda_context(0)?.new_stream()?;
+    let comm = Communicator::join(id, rank, ranks, Config::new())?;
     let contenders = drop_ins.iter().map(|path| Raw::join(path.as_ref(), &comm, true)).collect::<Result<Vec<_>>>()?;
     let say = |line: String| (rank == 0).then(|| println!("{line}"));
     let series: [(&str, u64, &[u32]); 3] = [
@@ -197,16 +210,20 @@ fn compare(id: &UniqueId, rank: usize, ranks: usize, drop_ins: &[String]) -> Res
             "\n{ranks} processes, {call} after {pause} ms: bytes, then us until the return and until the result, for {drop_ins:?}"
         ));
         for bytes in sizes.iter().map(|power| 1_usize << power) {
-            let (count, samples) = (bytes / size_of::<f32>(), samples_for(bytes));
+            let count = bytes / size_of::<f32>();
+            let samples = samples_for(bytes);
             let data = stream.clone_htod(&vec![1_f32; count])?;
             let address = ptr::without_provenance_mut(data.device_ptr(&stream).0 as usize);
-            contenders.iter().for_each(|raw| raw.sum(address, count, RawStream(stream.cu_stream().cast())));
+            for raw in contenders.iter() {
+                raw.sum(address, count, RawStream(stream.cu_stream().cast()));
+            }
             assert!(stream.clone_dtoh(&data)?.iter().all(|&sum| sum == ranks.pow(contenders.len() as u32) as f32));
             let mut times = vec![[Vec::new(), Vec::new()]; contenders.len()];
             for turn in 0..samples * contenders.len() {
                 thread::sleep(Duration::from_millis(pause));
                 comm.barrier()?;
-                let (contender, began) = (turn % contenders.len(), Instant::now());
+                let contender = turn % contenders.len();
+                let began = Instant::now();
                 match call {
                     "send" => contenders[contender].pass(rank, address, count, RawStream(stream.cu_stream().cast())),
                     _ => contenders[contender].sum(address, count, RawStream(stream.cu_stream().cast())),
@@ -215,7 +232,9 @@ fn compare(id: &UniqueId, rank: usize, ranks: usize, drop_ins: &[String]) -> Res
                 stream.synchronize()?;
                 let mut slower = [returned, began.elapsed()].map(|time| time.as_secs_f64());
                 comm.all_reduce_in_place(&mut slower, Op::Max)?;
-                (0..2).for_each(|each| times[contender][each].push(Duration::from_secs_f64(slower[each])));
+                for each in 0..2 {
+                    times[contender][each].push(Duration::from_secs_f64(slower[each]));
+                }
             }
             let figures: String = times.into_iter().flatten().map(|times| format!("{:>9.0}", median(times))).collect();
             say(format!("{bytes:>10}{figures}"));
@@ -225,13 +244,16 @@ fn compare(id: &UniqueId, rank: usize, ranks: usize, drop_ins: &[String]) -> Res
 }
 
 fn measure(id: &UniqueId, rank: usize, ranks: usize) -> Result {
-    let (stream, config) = (nccl_stub::cuda_context(0)?.new_stream()?, Config::new().device(0));
+    let stream = nccl_stub::cuda_context(0)?.new_stream()?;
+    let config = Config::new().device(0);
     let comm = Communicator::join(id, rank, ranks, config.clone().backend(Backend::Nccl))?;
     let second_id = String::from_utf8(comm.broadcast_bytes(UniqueId::new()?.to_string().as_bytes(), 0)?)?;
     let staged = Communicator::join(&second_id.parse()?, rank, ranks, config.clone().backend(Backend::Cpu))?;
-    let (stub, raw_stream) = (NcclStub::new(&config)?, RawStream(stream.cu_stream().cast()));
+    let stub = NcclStub::new(&config)?;
+    let raw_stream = RawStream(stream.cu_stream().cast());
     let library = stub.report().library().ok_or("no NCCL")?;
-    let (blocking, non_blocking) = (Raw::join(library, &comm, true)?, Raw::join(library, &comm, false)?);
+    let blocking = Raw::join(library, &comm, true)?;
+    let non_blocking = Raw::join(library, &comm, false)?;
     let say = |line: String| (rank == 0).then(|| println!("{line}"));
 
     say(format!("\n{ranks} rank(s): {}", stub.report().reason));

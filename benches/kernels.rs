@@ -76,7 +76,8 @@ fn conversions() -> Vec<Kernel> {
                     for at in [0, 1, 2, 3].map(|nth| (4 * block + nth) * $bytes) {
                         // SAFETY: `Buffers` gives three aligned buffers, and the assembly is empty.
                         unsafe {
-                            let (mut kept, other) = ($widen(*left.add(at).cast()), $widen(*right.add(at).cast()));
+                            let mut kept = $widen(*left.add(at).cast());
+                            let other = $widen(*right.add(at).cast());
                             asm!("/* {} {} */", inout($class) kept, in($class) other, options(pure, nomem, nostack));
                             // Converting straight to memory is slower.
                             let mut result = $narrow::<_MM_FROUND_TO_NEAREST_INT>(kept);
@@ -130,7 +131,8 @@ impl Buffers {
     fn run(&mut self, kernel: &Kernel, times: u64) -> Duration {
         let start = self.memory.as_mut_ptr();
         let [left, right, out] = [0, 1, 2].map(|nth| start.wrapping_add(start.align_offset(64) + nth * self.stride));
-        let (count, began) = (self.bytes / kernel.data_type.size(), Instant::now());
+        let count = self.bytes / kernel.data_type.size();
+        let began = Instant::now();
         for _ in 0..times {
             // SAFETY: the three buffers are apart, and each holds `bytes` bytes.
             unsafe { black_box(kernel.combine)(out, left, right, count) };
@@ -169,7 +171,8 @@ fn main() {
     });
     let kernels = kernels();
     for bytes in iter::once(8).chain(SIZES) {
-        let (mut group, mut buffers) = (criterion.benchmark_group(format!("{bytes} bytes")), Buffers::new(bytes));
+        let mut group = criterion.benchmark_group(format!("{bytes} bytes"));
+        let mut buffers = Buffers::new(bytes);
         group.throughput(Throughput::Bytes(bytes as u64));
         for kernel in &kernels {
             group.bench_function(&kernel.name, |bencher| bencher.iter_custom(|times| buffers.run(kernel, times)));

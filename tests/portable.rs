@@ -42,7 +42,9 @@ fn join(role: &str, config: Config) -> Communicator {
 }
 
 fn succeed(ranks: Vec<Child>) {
-    ranks.into_iter().for_each(|rank| drop(rank.succeed()));
+    for rank in ranks {
+        rank.succeed();
+    }
 }
 
 /// The calling test again, as a rank that finds rank 0 at `address`.
@@ -73,7 +75,9 @@ fn survivors_name_a_killed_rank_and_go_on_without_it() {
         return sum(&smaller).unwrap();
     }
     let mut ranks = spawn(4);
-    ranks.iter_mut().for_each(|rank| drop(rank.expect("training")));
+    for rank in ranks.iter_mut() {
+        rank.expect("training");
+    }
     drop(ranks.remove(0));
     succeed(ranks);
 }
@@ -112,7 +116,12 @@ fn a_rank_that_never_calls_is_named_at_the_deadline() {
 /// Windows resets a connection that is closed with unread data, and a reset discards what has yet to be read.
 #[test]
 fn exiting_straight_after_the_last_collective_is_no_error() {
-    let Some(role) = role() else { return (0..3).for_each(|_| succeed(spawn(3))) };
+    let Some(role) = role() else {
+        for _ in 0..3 {
+            succeed(spawn(3));
+        }
+        return;
+    };
     let comm = join(&role, config());
     sum(&comm).unwrap();
     std::process::exit(0);

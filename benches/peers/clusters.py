@@ -24,7 +24,9 @@ CASES = ALL_REDUCES + [(name, 9_600_000) for name in ("reduce-scatter", "all-gat
 COUNTED_FROM = 500_000
 #: The shapes that have targets: the slowest case, the geometric mean, and the traffic.
 SHAPES = ("2x4", "2x8", "4x1", "2x4:dealt:hosts")
-LEAST_SPEEDUP, MEAN_SPEEDUP, MOST_TRAFFIC = 0.95, 1.5, 1.15
+LEAST_SPEEDUP = 0.95
+MEAN_SPEEDUP = 1.5
+MOST_TRAFFIC = 1.15
 
 
 @dataclass(frozen=True)

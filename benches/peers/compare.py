@@ -20,7 +20,8 @@ from statistics import geometric_mean
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
-KIB, MIB = 1 << 10, 1 << 20
+KIB = 1 << 10
+MIB = 1 << 20
 
 SMALL_TO_LARGE = (8, 64, KIB, 3004, 12 * KIB, 64 * KIB, 200_004, MIB, 4 * MIB, 16 * MIB)
 ALL_SIZES = (*SMALL_TO_LARGE, 128 * MIB)

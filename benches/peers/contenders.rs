@@ -109,7 +109,8 @@ impl DropIn {
     pub fn start(path: &Path, world: &Communicator) -> Self {
         #[repr(C)]
         struct Id([u8; 128]);
-        let (mut id, mut comm) = (Id([0; 128]), null_mut());
+        let mut id = Id([0; 128]);
+        let mut comm = null_mut();
         // SAFETY: these are NCCL's signatures, with valid arguments.
         unsafe {
             if world.rank() == 0 {
@@ -134,8 +135,10 @@ impl DropIn {
 
 impl Contender for DropIn {
     fn allocate_shared(&self, len: usize) -> &'static mut [f32] {
-        let (mut start, mut window, bytes) = (null_mut(), null_mut(), len * size_of::<f32>());
-        // SAFETY: these are NCCL's signatures. The memory is zeroed before it is lent, and never freed.
+        let mut start = null_mut();
+        let mut window = null_mut();
+        let bytes = len * size_of::<f32>();
+        // SAFETY: these are NCCL's signatures. The memory is zeroed before it is handed out, and never freed.
         unsafe {
             assert_eq!((self.allocate)(&mut start, bytes), 0);
             start.write_bytes(0, len);
@@ -147,7 +150,10 @@ impl Contender for DropIn {
     fn run(&self, collective: Collective, send: &[f32], recv: &mut [f32], count: usize) {
         const FLOAT: c_int = 7;
         const SUM: c_int = 0;
-        let (send, recv, comm, stream) = (send.as_ptr(), recv.as_mut_ptr(), self.comm, null_mut());
+        let send = send.as_ptr();
+        let recv = recv.as_mut_ptr();
+        let comm = self.comm;
+        let stream = null_mut();
         // SAFETY: the buffers have the lengths that the collective needs.
         let code = unsafe {
             match collective {

@@ -84,12 +84,18 @@ impl Case<'_> {
         // Otherwise a contender would start with the output in whichever core's cache the last one left it.
         self.recv.fill(-1.0);
         let input = if in_place { &mut *self.recv } else { &mut *self.send };
-        input.chunks_mut(PERIOD).for_each(|part| part.copy_from_slice(&period[..part.len()]));
+        for part in input.chunks_mut(PERIOD) {
+            part.copy_from_slice(&period[..part.len()]);
+        }
         let before = sent_bytes(self.interface);
         // The second barrier finds every rank awake, so that they all leave it together.
-        (0..2).for_each(|_| self.comm.barrier().unwrap());
+        for _ in 0..2 {
+            self.comm.barrier().unwrap();
+        }
         let began = Instant::now();
-        (0..self.calls).for_each(|_| contender.run(self.collective, self.send, self.recv, self.count));
+        for _ in 0..self.calls {
+            contender.run(self.collective, self.send, self.recv, self.count);
+        }
         let elapsed = began.elapsed();
         // Checking must not take a core from a rank that is still being timed.
         self.comm.barrier().unwrap();
@@ -99,7 +105,9 @@ impl Case<'_> {
     }
 
     fn check(&self, sample: usize) {
-        let (rank, ranks, count) = (self.comm.rank(), self.comm.ranks(), self.count);
+        let rank = self.comm.rank();
+        let ranks = self.comm.ranks();
+        let count = self.count;
         let sum = |index| (0..ranks).map(|from| value(from, sample, index)).sum::<f32>();
         for (from, block) in self.recv.chunks(count).enumerate() {
             let (head, rest) = block.split_at(count.min(PERIOD));
@@ -143,9 +151,10 @@ fn main() {
     contenders.extend(drop_in.as_ref().map(|drop_in| ("drop-in", drop_in as _)));
 
     let most = arguments.cases.iter().map(|case| case.1).max().unwrap() / 4 + comm.ranks() + arguments.offset + 1024;
-    let mut buffers: Vec<_> = match arguments.shared {
-        true => contenders.iter().map(|(_, contender)| [(); 2].map(|()| contender.allocate_shared(most))).collect(),
-        false => vec![[(); 2].map(|()| vec![0.0; most].leak())],
+    let mut buffers: Vec<_> = if arguments.shared {
+        contenders.iter().map(|(_, contender)| [(); 2].map(|()| contender.allocate_shared(most))).collect()
+    } else {
+        vec![[(); 2].map(|()| vec![0.0; most].leak())]
     };
     for &(collective, bytes) in &arguments.cases {
         let blocks = match collective {
@@ -155,17 +164,20 @@ fn main() {
             _ => [1, 1],
         };
         let count = (bytes / 4).div_ceil(blocks[0].max(blocks[1]));
-        let (calls, interface) = (if bytes <= 4096 { 16 } else { 1 }, arguments.interface.as_deref());
+        let calls = if bytes <= 4096 { 16 } else { 1 };
+        let interface = arguments.interface.as_deref();
         let mut cases = Vec::from_iter(buffers.iter_mut().map(|pair| {
             let [send, recv] = pair.each_mut().map(|buffer| {
                 let start = buffer.as_ptr().align_offset(4096) + arguments.offset;
                 &mut buffer[start..]
             });
-            let (send, recv) = (&mut send[..count * blocks[0]], &mut recv[..count * blocks[1]]);
+            let send = &mut send[..count * blocks[0]];
+            let recv = &mut recv[..count * blocks[1]];
             Case { comm, interface, collective, count, calls, send, recv }
         }));
 
-        let [mut times, mut traffic] = [(); 2].map(|()| vec![Vec::new(); contenders.len()]);
+        let mut times = vec![Vec::new(); contenders.len()];
+        let mut traffic = vec![Vec::new(); contenders.len()];
         let began = Instant::now();
         for round in 0.. {
             for turn in 0..contenders.len() {
@@ -173,8 +185,10 @@ fn main() {
                 let case = &mut cases[if arguments.shared { index } else { 0 }];
                 let [time, sent] = case.sample(contenders[index].1, round * contenders.len() + turn);
                 // The first rounds warm up.
-                times[index].extend((round >= 2).then_some(time));
-                traffic[index].extend((round >= 2).then_some(sent));
+                if round >= 2 {
+                    times[index].push(time);
+                    traffic[index].push(sent);
+                }
             }
             let mut is_enough =
                 [u8::from(round > arguments.samples && began.elapsed().as_secs_f64() > arguments.seconds)];
@@ -184,8 +198,13 @@ fn main() {
             }
         }
         // A collective takes as long as its slowest rank.
-        times.iter_mut().chain(&mut traffic).for_each(|samples| comm.all_reduce_in_place(samples, Op::Max).unwrap());
-        for (((name, _), own), sent) in contenders.iter().zip(&times).zip(traffic).filter(|_| comm.rank() == 0) {
+        for samples in times.iter_mut().chain(&mut traffic) {
+            comm.all_reduce_in_place(samples, Op::Max).unwrap();
+        }
+        if comm.rank() != 0 {
+            continue;
+        }
+        for (((name, _), own), sent) in contenders.iter().zip(&times).zip(traffic) {
             let speedup = quantile(times[0].iter().zip(own).map(|(peer, own)| peer / own).collect(), 0.5);
             let [median, p99] = [0.5, 0.99].map(|fraction| quantile(own.clone(), fraction));
             println!("result {collective:?} {bytes} {name} {median:.3} {p99:.3} {speedup:.3} {}", quantile(sent, 0.5));

@@ -101,7 +101,8 @@ fn torchrun_variables_while_its_store_holds_the_port() {
     let stores = [0, 1].map(|_| TcpListener::bind("127.0.0.1:0").unwrap());
     // The first job is on one host, and the second says that it is not.
     two_jobs(|job| {
-        let (port, local) = (stores[job - 1].local_addr().unwrap().port(), RANKS + 1 - job);
+        let port = stores[job - 1].local_addr().unwrap().port();
+        let local = RANKS + 1 - job;
         by_hand(job, |rank| {
             format!(
                 "RANK={rank} WORLD_SIZE=3 LOCAL_RANK={rank} LOCAL_WORLD_SIZE={local} MASTER_ADDR=127.0.0.1 \
@@ -114,7 +115,8 @@ fn torchrun_variables_while_its_store_holds_the_port() {
 #[test]
 fn variables_of_two_steps_in_one_slurm_job() {
     two_jobs(|step| {
-        let (job, nodes) = (process::id(), ["gpu07", "127.0.0.[1-2]"][step - 1]);
+        let job = process::id();
+        let nodes = ["gpu07", "127.0.0.[1-2]"][step - 1];
         by_hand(step, |rank| {
             format!(
                 "SLURM_JOB_ID={job} SLURM_STEP_ID={step} SLURM_PROCID={rank} SLURM_LOCALID={rank} SLURM_NTASKS=3 \
@@ -230,7 +232,9 @@ fn a_ranks_descendant_is_refused_while_the_rank_has_a_communicator() {
             let by_id = by_hand(1, |rank| format!("NCCL_COMM_ID=127.0.0.1:{port} NCCL_STUB_TEST_BY_ID={rank}"));
             let commands = under(NCCL_STUB, "run", 1).into_iter().chain(by_id);
             let children: Vec<_> = commands.map(|mut command| Child::spawn(&mut command)).collect();
-            children.into_iter().for_each(|child| drop(child.succeed()));
+            for child in children {
+                child.succeed();
+            }
         }
     }
 }
@@ -239,7 +243,8 @@ fn a_ranks_descendant_is_refused_while_the_rank_has_a_communicator() {
 fn an_address_and_no_launcher() {
     let ports = [0, 1].map(|_| TcpListener::bind("127.0.0.1:0").unwrap()).map(|free| free.local_addr().unwrap().port());
     two_jobs(|job| {
-        let (name, port) = (["NCCL_STUB_RENDEZVOUS", "NCCL_COMM_ID"][job - 1], ports[job - 1]);
+        let name = ["NCCL_STUB_RENDEZVOUS", "NCCL_COMM_ID"][job - 1];
+        let port = ports[job - 1];
         by_hand(job, |rank| format!("NCCL_STUB_RANK={rank} NCCL_STUB_RANKS=3 {name}=LocalHost:{port}"))
     });
 }

@@ -101,9 +101,13 @@ fn a_rank_that_has_only_just_started_is_not_left_behind() {
 fn suspending_the_job_suspends_its_ranks() {
     let (child, ids) = family("wait");
     child.signal(Signal::TSTP);
-    ids.iter().chain([&child.id().to_string()]).for_each(|id| await_state(id, "T"));
+    for id in ids.iter().chain([&child.id().to_string()]) {
+        await_state(id, "T");
+    }
     child.signal(Signal::CONT);
-    ids.iter().for_each(|id| await_state(id, "S"));
+    for id in ids.iter() {
+        await_state(id, "S");
+    }
 }
 
 #[test]
@@ -144,9 +148,13 @@ fn the_grace_period_is_as_long_as_it_is_set() {
 fn nothing_outlives_the_job_however_it_ends() {
     for ending in [None, Some(Signal::TERM), Some(Signal::HUP), Some(Signal::KILL)] {
         let (child, ids) = family(if ending.is_some() { "wait" } else { "exit" });
-        ending.inspect(|&ending| child.signal(ending));
+        if let Some(ending) = ending {
+            child.signal(ending);
+        }
         assert_eq!(child.wait().0.success(), ending.is_none());
-        ids.iter().for_each(|id| await_state(id, "XZ"));
+        for id in ids.iter() {
+            await_state(id, "XZ");
+        }
     }
 }
 

@@ -130,7 +130,11 @@ impl Drop for Child {
 #[cfg(unix)]
 pub fn suspend(children: &[Child], time: Duration) {
     use rustix::process::Signal;
-    children.iter().for_each(|child| child.signal(Signal::STOP));
+    for child in children.iter() {
+        child.signal(Signal::STOP);
+    }
     thread::sleep(time);
-    children.iter().for_each(|child| child.signal(Signal::CONT));
+    for child in children.iter() {
+        child.signal(Signal::CONT);
+    }
 }

@@ -32,7 +32,9 @@ static ALLOCATOR: Counting = Counting;
 fn a_repeated_all_reduce_allocates_nothing() {
     for (world, ranks) in WORLDS.into_iter().flat_map(|world| [2, 3, 9].map(|ranks| (world, ranks))) {
         world.run(ranks, Config::new(), |comm| {
-            let (send, mut recv, mut calls) = (vec![1.0f32; 100_000], vec![0.0; 100_000], 0);
+            let send = vec![1.0f32; 100_000];
+            let mut recv = vec![0.0; 100_000];
+            let mut calls = 0;
             let mut pass = || {
                 for len in [2, 3000, send.len()] {
                     comm.all_reduce(&send[..len], &mut recv[..len], Op::Avg).unwrap();
@@ -41,7 +43,8 @@ fn a_repeated_all_reduce_allocates_nothing() {
                 }
                 ALLOCATIONS.get()
             };
-            let (warm, later) = (pass(), pass().max(pass()));
+            let warm = pass();
+            let later = pass().max(pass());
             // A peer that leaves early would be news, and reading the news may allocate.
             comm.barrier().unwrap();
             assert_eq!(later, warm, "{world:?}, {ranks} ranks");

@@ -18,7 +18,9 @@ struct Split {
 }
 
 fn keep_best(best: &mut [Split], next: &[Split]) {
-    best.iter_mut().zip(next).filter(|(best, next)| next.gain > best.gain).for_each(|(best, next)| *best = *next);
+    for (best, next) in best.iter_mut().zip(next).filter(|(best, next)| next.gain > best.gain) {
+        *best = *next;
+    }
 }
 
 #[test]

@@ -39,7 +39,8 @@ impl World {
 
     /// Runs `body` on a thread for each rank, and returns the results in rank order.
     pub fn run<T: Send>(self, ranks: usize, config: Config, body: impl Fn(&Communicator) -> T + Sync) -> Vec<T> {
-        let (id, config) = (UniqueId::new().unwrap(), &config.timeout(DEADLINE));
+        let id = UniqueId::new().unwrap();
+        let config = &config.timeout(DEADLINE);
         let rank = |rank| {
             let config = config.clone().transport(self.transport(rank));
             let comm = match self {
@@ -112,7 +113,9 @@ fn processes_conform() {
     }
     let id = UniqueId::new().unwrap();
     let ranks: Vec<_> = (0..4).map(|rank| Child::spawn(&mut again(format!("{rank} {id}")))).collect();
-    ranks.into_iter().for_each(|rank| drop(rank.succeed()));
+    for rank in ranks {
+        rank.succeed();
+    }
 }
 
 /// The documented order: neighbours pair off until a power of two is left, and then a balanced tree.
@@ -137,7 +140,9 @@ fn float_sums_have_the_same_bits_whatever_the_size_transport_or_collective() {
             for periods in [1, 10, 400] {
                 let input =
                     (0..PERIOD).map(|index| value(comm.rank(), index)).collect::<Vec<_>>().repeat(periods * ranks);
-                let (mut all, mut own, mut custom) = (input.clone(), vec![0.0; periods * PERIOD], input.clone());
+                let mut all = input.clone();
+                let mut own = vec![0.0; periods * PERIOD];
+                let mut custom = input.clone();
                 comm.all_reduce(&input, &mut all, Op::Sum).unwrap();
                 comm.reduce_scatter(&input, &mut own, Op::Sum).unwrap();
                 custom.truncate(4000);
@@ -190,15 +195,18 @@ fn a_pair_moves_long_unaligned_buffers_whichever_path_each_rank_takes() {
     let block =
         |from: usize, to: usize| (0..251).map(|at| (at + 3 * from + to) as u8).collect::<Vec<_>>().repeat(50_001);
     World::Shm.run(2, Config::new(), |comm| {
-        let (rank, len) = (comm.rank(), block(0, 0).len());
-        let (send, mut memory) = ([block(rank, 0), block(rank, 1)].concat(), vec![0; 2 * len + 5]);
+        let rank = comm.rank();
+        let len = block(0, 0).len();
+        let send = [block(rank, 0), block(rank, 1)].concat();
+        let mut memory = vec![0; 2 * len + 5];
         let recv = &mut memory[5..];
         for grouping_rank in [1, 2] {
             macro_rules! call {
                 ($method:ident($($argument:expr),*)) => {
-                    match rank == grouping_rank {
-                        true => comm.group(|group| group.$method($($argument),*)).unwrap(),
-                        false => comm.$method($($argument),*).unwrap(),
+                    if rank == grouping_rank {
+                        comm.group(|group| group.$method($($argument),*)).unwrap()
+                    } else {
+                        comm.$method($($argument),*).unwrap()
                     }
                 };
             }
@@ -221,14 +229,21 @@ fn a_pair_moves_long_unaligned_buffers_whichever_path_each_rank_takes() {
 fn a_short_send_may_be_received_after_a_collective() {
     for world in WORLDS {
         world.run(3, Config::new(), |comm| {
-            let (messages, mut total) = ([noise(1, 0, 5), noise(2, 0, 3000)], vec![1u32; 50_000]);
-            messages.iter().filter(|_| comm.rank() == 0).for_each(|message| comm.send(message, 1).unwrap());
+            let messages = [noise(1, 0, 5), noise(2, 0, 3000)];
+            let mut total = vec![1u32; 50_000];
+            if comm.rank() == 0 {
+                for message in &messages {
+                    comm.send(message, 1).unwrap();
+                }
+            }
             comm.all_reduce_in_place(&mut total, Op::Sum).unwrap();
             assert!(total.iter().all(|&sum| sum == 3));
-            for message in messages.iter().filter(|_| comm.rank() == 1) {
-                let mut inbox = vec![0; message.len()];
-                comm.recv(&mut inbox, 0).unwrap();
-                assert_eq!(&inbox, message);
+            if comm.rank() == 1 {
+                for message in &messages {
+                    let mut inbox = vec![0; message.len()];
+                    comm.recv(&mut inbox, 0).unwrap();
+                    assert_eq!(&inbox, message);
+                }
             }
         });
     }
@@ -243,9 +258,10 @@ fn a_panic_in_the_callers_code_fails_the_operation_on_every_rank() {
                 explode();
                 low
             };
-            match is_merge {
-                true => comm.all_reduce_bytes(b"sketch", merge).unwrap_err(),
-                false => comm.all_reduce_in_place(&mut [1u8], |_: &mut [u8], _: &[u8]| explode()).unwrap_err(),
+            if is_merge {
+                comm.all_reduce_bytes(b"sketch", merge).unwrap_err()
+            } else {
+                comm.all_reduce_in_place(&mut [1u8], |_: &mut [u8], _: &[u8]| explode()).unwrap_err()
             }
         });
         for error in errors {
@@ -294,7 +310,9 @@ fn one_thread_drives_every_rank_with_requests() {
         comms.iter().map(|comm| comm.start_all_reduce(vec![comm.rank() as i64; 9], Op::Sum)).collect();
     // The communicators may go first.
     drop(comms);
-    requests.into_iter().for_each(|request| assert_eq!(request.wait().unwrap(), [3; 9]));
+    for request in requests {
+        assert_eq!(request.wait().unwrap(), [3; 9]);
+    }
 }
 
 #[test]

@@ -75,7 +75,11 @@ fn run_threads(rig: Rig, worlds: &[usize], block_bytes: usize) {
         let effort = Effort { scenarios: 120 / ranks as u32, block_bytes };
         let rank = |comm: Communicator| suite::run(&comm, &Gpu(new_stream(0)), effort);
         let comms = Communicator::local(ranks, Config::new().device(0)).unwrap();
-        thread::scope(|scope| comms.into_iter().for_each(|comm| drop(scope.spawn(|| rank(comm)))));
+        thread::scope(|scope| {
+            for comm in comms {
+                scope.spawn(|| rank(comm));
+            }
+        });
     }
     if !rig.is_real {
         assert_kernels_ran();
@@ -90,7 +94,9 @@ fn run_mixed(rig: Rig) {
 #[test]
 fn fake_nccl_conforms() {
     if !is_rank(FAKE_NCCL, 50_000) {
-        [1, 2, 3, 5, 7].into_iter().for_each(|ranks| FAKE_NCCL.run(ranks, &[]));
+        for ranks in [1, 2, 3, 5, 7] {
+            FAKE_NCCL.run(ranks, &[]);
+        }
     }
 }
 
@@ -119,7 +125,9 @@ fn staged_buffers_conform() {
 #[test]
 fn processes_on_one_gpu_conform() {
     if !is_rank(FAKE_STAGED, 20_000) {
-        [2, 3].into_iter().for_each(|ranks| FAKE_STAGED.run(ranks, &[ON_GPU]));
+        for ranks in [2, 3] {
+            FAKE_STAGED.run(ranks, &[ON_GPU]);
+        }
     }
 }
 
@@ -132,7 +140,9 @@ fn threads_on_one_gpu_conform() {
 #[ignore = "needs a GPU"]
 fn real_processes_on_one_gpu_conform() {
     if !is_rank(REAL_STAGED, 600_000) {
-        [2, 3, 5].into_iter().for_each(|ranks| REAL_STAGED.run(ranks, &[ON_GPU]));
+        for ranks in [2, 3, 5] {
+            REAL_STAGED.run(ranks, &[ON_GPU]);
+        }
     }
 }
 
@@ -146,7 +156,9 @@ fn real_threads_on_one_gpu_conform() {
 #[ignore = "needs a GPU and NCCL"]
 fn real_nccl_conforms() {
     if !is_rank(REAL_NCCL, 600_000) {
-        [1, 2, 3].into_iter().for_each(|ranks| REAL_NCCL.run(ranks, &[]));
+        for ranks in [1, 2, 3] {
+            REAL_NCCL.run(ranks, &[]);
+        }
     }
 }
 
@@ -154,7 +166,9 @@ fn real_nccl_conforms() {
 #[ignore = "needs a GPU"]
 fn real_staged_buffers_conform() {
     if !is_rank(REAL_STAGED, 600_000) {
-        [2, 3].into_iter().for_each(|ranks| REAL_STAGED.run(ranks, &[]));
+        for ranks in [2, 3] {
+            REAL_STAGED.run(ranks, &[]);
+        }
         run_mixed(REAL_STAGED);
     }
 }

@@ -1,6 +1,6 @@
 //! One suite, run on every backend and transport, against a serial reference.
 
-// Its allocator counts in a thread-local variable, and with MinGW those allocate.
+// This binary's allocator counts in a thread-local variable, and with MinGW those allocate.
 #[cfg(not(all(windows, target_env = "gnu")))]
 mod allocation;
 #[path = "../common/mod.rs"]

@@ -51,8 +51,14 @@ fn two_threads_start_transfers_at_once() {
     in_each_world(2, |comm| {
         let peer = 1 - comm.rank();
         thread::scope(|scope| {
-            scope.spawn(|| (0..200u32).for_each(|number| _ = comm.start_send([number], peer).wait().unwrap()));
-            (0..200u32).for_each(|number| assert_eq!(comm.start_recv([0u32], peer).wait().unwrap(), [number]));
+            scope.spawn(|| {
+                for number in 0..200u32 {
+                    comm.start_send([number], peer).wait().unwrap();
+                }
+            });
+            for number in 0..200u32 {
+                assert_eq!(comm.start_recv([0u32], peer).wait().unwrap(), [number]);
+            }
         });
         assert_eq!(comm.start_all_reduce([1u32], Op::Sum).wait().unwrap(), [2]);
     });

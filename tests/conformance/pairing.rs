@@ -57,7 +57,9 @@ fn the_call_after_one_that_a_rank_alone_abandoned_is_a_mismatch() {
                 }
                 next(comm).unwrap_err()
             });
-            errors.iter().for_each(|error| assert_mismatch(error, "after abandoning 1 request, batch or group"));
+            for error in errors.iter() {
+                assert_mismatch(error, "after abandoning 1 request, batch or group");
+            }
         }
     }
 }
@@ -67,7 +69,9 @@ fn ranks_that_all_abandon_a_call_go_on() {
     on_ranks(3, |comm| {
         for abandon in WAYS_TO_ABANDON {
             abandon(comm);
-            NEXT_CALLS.into_iter().for_each(|next| next(comm).unwrap());
+            for next in NEXT_CALLS {
+                next(comm).unwrap();
+            }
         }
         assert_eq!(comm.split(Some(0), 0).unwrap().unwrap().all_reduce_value(1, Op::Sum).unwrap(), 3);
     });
@@ -114,9 +118,9 @@ const BIRTHDAY: usize = 1 << 18;
 #[test]
 fn labels_that_a_short_hash_confuses_are_a_mismatch() {
     let errors = on_ranks(2, |comm| comm.labelled(["round 65597", "round 121651"][comm.rank()]).barrier().unwrap_err());
-    errors.iter().for_each(|error| {
+    for error in errors.iter() {
         assert_mismatch(error, "\"round 65597\" but rank 1 called barrier labelled \"round 121651\"")
-    });
+    }
 }
 
 #[test]
@@ -134,7 +138,9 @@ fn counts_that_a_short_hash_confuses_are_a_mismatch() {
         let counts = [firsts[comm.rank()], BIRTHDAY - firsts[comm.rank()]];
         comm.all_gather_v(&vec![1u8; counts[comm.rank()]], &mut vec![0u8; BIRTHDAY], &counts).unwrap_err()
     });
-    errors.iter().for_each(|error| assert_mismatch(error, "all_gather_v(u8, counts with hash"));
+    for error in errors.iter() {
+        assert_mismatch(error, "all_gather_v(u8, counts with hash");
+    }
 }
 
 #[test]
@@ -168,5 +174,7 @@ fn batch_keys_that_were_made_to_hash_alike_are_a_mismatch() {
         batch.all_reduce_in_place(key(comm.rank() as u64), &mut histogram, Op::Sum).unwrap();
         batch.finish().unwrap_err()
     });
-    errors.iter().for_each(|error| assert_mismatch(error, "called nothing"));
+    for error in errors.iter() {
+        assert_mismatch(error, "called nothing");
+    }
 }

@@ -45,11 +45,13 @@ fn survive(nested: bool, work: impl FnOnce()) {
 /// Rank 1 then sends twice, and rank 0 receives into another buffer.
 fn check(interrupts: bool, culprit: impl Fn(&Communicator, &mut [u64; 4]), peer: impl Fn(&Communicator) + Sync) {
     for nested in [false, true] {
-        let (is_armed, here) = (Arc::new(AtomicBool::new(interrupts)), thread::current().id());
+        let is_armed = Arc::new(AtomicBool::new(interrupts));
+        let here = thread::current().id();
         let armed = is_armed.clone();
         let interrupt = move || armed.load(Ordering::Relaxed) && thread::current().id() == here && bug();
         let comms = Communicator::local(2, Config::new().timeout(DEADLINE).interrupt(interrupt)).unwrap();
-        let (mut first, mut second) = (UNTOUCHED, UNTOUCHED);
+        let mut first = UNTOUCHED;
+        let mut second = UNTOUCHED;
         thread::scope(|scope| {
             scope.spawn(|| peer(&comms[1]));
             survive(nested, || culprit(&comms[0], &mut first));

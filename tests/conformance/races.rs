@@ -35,8 +35,11 @@ fn overlap(first: Call, second: Call, peer: Call, waits: usize) -> [Result<()>; 
         let first = scope.spawn(|| first(&comms[0]));
         is_waiting.recv_timeout(DEADLINE).unwrap();
         let second = scope.spawn(|| second(&comms[0]));
-        (0..waits)
-            .for_each(|_| _ = second.is_finished() || is_waiting.recv_timeout(Duration::from_millis(100)).is_ok());
+        for _ in 0..waits {
+            if !second.is_finished() {
+                let _ = is_waiting.recv_timeout(Duration::from_millis(100));
+            }
+        }
         let peer = peer(&comms[1]);
         [first.join().unwrap(), second.join().unwrap(), peer]
     })
@@ -68,7 +71,9 @@ fn barriers_sends_and_receives_may_overlap_a_collective() {
         (|comm| comm.recv(&mut [0u8], 1), |comm| SUM(comm).and_then(|()| comm.send(&[1u8], 0))),
     ];
     for (second, peer) in cases {
-        overlap(SUM, second, peer, 3).into_iter().for_each(Result::unwrap);
+        for outcome in overlap(SUM, second, peer, 3) {
+            outcome.unwrap();
+        }
     }
 }
 
@@ -83,7 +88,8 @@ fn threads_that_the_program_orders_or_that_are_alone_in_their_world_keep_working
                         let (comm, order, start) = &*shared;
                         start.wait();
                         for _ in 0..200 {
-                            let (_turn, mut total) = (is_ordered.then(|| order.lock().unwrap()), [1]);
+                            let _turn = is_ordered.then(|| order.lock().unwrap());
+                            let mut total = [1];
                             comm.all_reduce_in_place(&mut total, Op::Sum).unwrap();
                             assert_eq!(total, [ranks as u64]);
                         }

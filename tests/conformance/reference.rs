@@ -35,9 +35,12 @@ pub struct Reduction {
 
 impl Reduction {
     pub fn input(self, rank: usize, count: usize) -> Vec<u8> {
-        repeated(count, self.data_type.size(), |index| match self.data_type.is_float() {
-            true => encode(self.data_type, self.float(rank, index)),
-            false => self.integer(rank, index).to_le_bytes()[..8].try_into().unwrap(),
+        repeated(count, self.data_type.size(), |index| {
+            if self.data_type.is_float() {
+                encode(self.data_type, self.float(rank, index))
+            } else {
+                self.integer(rank, index).to_le_bytes()[..8].try_into().unwrap()
+            }
         })
     }
 
@@ -51,7 +54,8 @@ impl Reduction {
             let tolerance = self.ranks as f64 * epsilon(self.data_type);
             let (head, rest) = found.split_at(found.len().min(PERIOD * size));
             for (index, (found, expected)) in head.chunks(size).zip(expected.chunks(size)).enumerate() {
-                let (found, expected) = (decode(self.data_type, found), decode(self.data_type, expected));
+                let found = decode(self.data_type, found);
+                let expected = decode(self.data_type, expected);
                 assert!((found - expected).abs() <= tolerance, "{what}: element {index} is {found}, not {expected}");
             }
             let close = |part: &[u8]| {

@@ -13,7 +13,9 @@ use crate::suite::{self, Effort};
 fn mixed_placements_conform() {
     if let Some(role) = role() {
         let [rank, ranks, id] = role.split(' ').collect::<Vec<_>>()[..] else { panic!("{role}") };
-        let (rank, ranks, config) = (rank.parse().unwrap(), ranks.parse().unwrap(), Config::new().timeout(DEADLINE));
+        let rank = rank.parse().unwrap();
+        let ranks = ranks.parse().unwrap();
+        let config = Config::new().timeout(DEADLINE);
         let comm = Communicator::join(&id.parse().unwrap(), rank, ranks, config).unwrap();
         let effort = || Effort { scenarios: 20, block_bytes: 100_000 };
         suite::run(&comm, &Host, effort());
@@ -27,6 +29,8 @@ fn mixed_placements_conform() {
             Child::spawn(&mut again_under(&on_host(&hosts[rank..=rank]), role))
         };
         let ranks: Vec<_> = (0..hosts.len()).map(start).collect();
-        ranks.into_iter().for_each(|rank| drop(rank.succeed()));
+        for rank in ranks {
+            rank.succeed();
+        }
     }
 }

@@ -97,7 +97,8 @@ fn ranks_may_mix_shared_and_ordinary_buffers_and_get_the_same_bits() {
     for world in WORLDS {
         let results = world.run(3, Config::new(), |comm| {
             let input: Vec<_> = (0..LEN).map(|index| mix(1, comm.rank(), index) as i32 as f32 / 7.0).collect();
-            let (mut first, mut second) = (comm.alloc_shared(LEN).unwrap(), comm.alloc_shared(LEN).unwrap());
+            let mut first = comm.alloc_shared(LEN).unwrap();
+            let mut second = comm.alloc_shared(LEN).unwrap();
             let mut own = input.clone();
             // Each rank's choice of buffer, in every combination.
             Vec::from_iter((0..27).map(|choices: usize| {
@@ -122,9 +123,10 @@ fn too_large_an_allocation_is_an_error_on_every_rank_and_spoils_nothing() {
         assert!(comm.alloc_shared::<u8>(0).unwrap().is_empty());
         let mut buffer = comm.alloc_shared(10_000).unwrap();
         buffer.fill(1u32);
-        comm.all_reduce_in_place(&mut buffer, Op::Sum).map(|()| buffer).unwrap()
+        comm.all_reduce_in_place(&mut buffer, Op::Sum).unwrap();
+        buffer
     });
-    // They outlive their communicators.
+    // The buffers outlive their communicators.
     assert!(buffers.iter().all(|buffer| buffer[..] == [3; 10_000]));
 }
 

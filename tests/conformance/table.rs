@@ -94,7 +94,9 @@ fn check_table(comm: &Communicator, seed: u64, is_weighted: bool) -> Result<()> 
     let auc = comm.roc_auc(values(&own), own.iter().map(|row| row.label), weights.as_deref())?;
     assert_same(auc, serial_auc(&whole, is_weighted), seed);
 
-    whole.iter_mut().skip(5).step_by(17).for_each(|row| row.value = f64::NAN);
+    for row in whole.iter_mut().skip(5).step_by(17) {
+        row.value = f64::NAN;
+    }
     let own = shard(&whole, comm);
     let expected = serial_quantiles(whole.iter().copied(), is_weighted);
     assert_same(comm.quantiles(values(&own), &FRACTIONS, weights.as_deref())?, &expected, seed);
@@ -125,7 +127,9 @@ fn statistics_are_those_of_one_machine() {
 fn weights_whose_float_sums_would_round_give_one_result_for_every_sharding() {
     let mut whole = table(1, 1000);
     let mut random = fastrand::Rng::with_seed(7);
-    whole.iter_mut().for_each(|row| row.weight = 0.1 * 10f64.powi(random.i32(-300..300) / 100 * 100));
+    for row in whole.iter_mut() {
+        row.weight = 0.1 * 10f64.powi(random.i32(-300..300) / 100 * 100);
+    }
     let fractions = Vec::from_iter((0..=200).map(|step| f64::from(step) / 200.0));
     let results = [1, 3, 4].map(|ranks| {
         World::Named.run(ranks, Config::new(), |comm| {

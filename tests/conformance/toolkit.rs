@@ -30,7 +30,8 @@ fn assert_all(errors: Vec<Error>, kind: ErrorKind, words: &[&str]) {
 #[test]
 fn a_batch_longer_than_one_fused_call_works_on_a_thread_pool() {
     World::Shm.run(2, Config::new(), |comm| {
-        let (mut histograms, batch) = (vec![vec![[0i64; 2]; 500]; 200], comm.batch());
+        let mut histograms = vec![vec![[0i64; 2]; 500]; 200];
+        let batch = comm.batch();
         histograms.par_iter_mut().enumerate().for_each(|(feature, histogram)| {
             histogram.fill([feature as i64, comm.rank() as i64]);
             batch.all_reduce_in_place(feature, histogram, Op::Sum).unwrap();
@@ -52,7 +53,8 @@ fn batches_that_differ_name_the_key_and_change_nothing() {
     ];
     for ((odd, words), (ranks, culprit)) in cases.into_iter().zip([(2, 1), (3, 0), (9, 5), (3, 2), (2, 0)]) {
         let errors = failures(World::Mixed, ranks, Config::new(), |comm| {
-            let (mut buffers, batch) = ([[1i32; 5]; 2], comm.batch());
+            let mut buffers = [[1i32; 5]; 2];
+            let batch = comm.batch();
             for (&(key, len, op), buffer) in if comm.rank() == culprit { odd } else { &usual }.iter().zip(&mut buffers)
             {
                 batch.all_reduce_in_place(key, &mut buffer[..len], op)?;
@@ -114,7 +116,9 @@ fn a_timeout_names_the_label() {
 #[test]
 fn a_label_for_each_round_keeps_the_statistics_bounded() {
     World::Shm.run(2, Config::new(), |comm| {
-        (0..5000).for_each(|round| comm.labelled(&format!("round {round}")).barrier().unwrap());
+        for round in 0..5000 {
+            comm.labelled(&format!("round {round}")).barrier().unwrap();
+        }
         let rows = comm.stats().rows;
         assert_eq!((rows.len(), rows.iter().map(|row| row.calls).sum::<u64>()), (1025, 5000));
     });
@@ -187,11 +191,14 @@ impl tracing::Subscriber for Spans {
 
 #[test]
 fn every_call_has_a_span() {
-    let (comm, spans) = (Communicator::local(1, Config::new()).unwrap().remove(0), Arc::default());
+    let comm = Communicator::local(1, Config::new()).unwrap().remove(0);
+    let spans = Arc::default();
     // With a lone subscriber, `tracing` would let another test's thread decide that nobody wants the span.
     let _second = tracing::Dispatch::new(Spans(Arc::default()));
     tracing::subscriber::with_default(Spans(Arc::clone(&spans)), || {
-        (0..300).for_each(|_| _ = comm.labelled("loss").all_reduce_value(1.0f64, Op::Sum).unwrap());
+        for _ in 0..300 {
+            comm.labelled("loss").all_reduce_value(1.0f64, Op::Sum).unwrap();
+        }
     });
     let spans = spans.lock().unwrap();
     assert_eq!(spans.len(), 300);

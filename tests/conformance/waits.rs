@@ -30,7 +30,8 @@ fn a_call_that_waited_its_turn_behind_a_failure_fails() {
         });
         is_inside.recv_timeout(DEADLINE).unwrap();
         // The peer's operand for the first call is still on the link, and looks just like one for this.
-        let (mut data, add) = ([5u8], |total: &mut [u8], next: &[u8]| total[0] += next[0]);
+        let mut data = [5u8];
+        let add = |total: &mut [u8], next: &[u8]| total[0] += next[0];
         assert_eq!(comms[0].all_reduce_in_place(&mut data, add).unwrap_err().kind(), ErrorKind::Aborted);
         assert_eq!(data, [5]);
     });
@@ -96,7 +97,8 @@ fn a_long_request_that_keeps_sending_is_not_stuck() {
     let requests: Vec<_> = (comms.iter())
         .map(|comm| {
             comm.start(0, |comm, total| {
-                let (peer, mut inbox) = (1 - comm.rank(), [0u32]);
+                let peer = 1 - comm.rank();
+                let mut inbox = [0u32];
                 for _ in 0..140 {
                     thread::sleep(Duration::from_millis(50));
                     comm.send(&[1u32], peer).and_then(|()| comm.recv(&mut inbox, peer))?;
@@ -106,7 +108,9 @@ fn a_long_request_that_keeps_sending_is_not_stuck() {
             })
         })
         .collect();
-    requests.into_iter().for_each(|request| assert_eq!(request.wait().unwrap(), 140));
+    for request in requests {
+        assert_eq!(request.wait().unwrap(), 140);
+    }
 }
 
 #[test]
@@ -164,7 +168,9 @@ fn the_wait_for_a_turn_has_a_deadline() {
     let gate = std::sync::Mutex::new(Some(gate));
     let hold_once = move || {
         let gate = gate.lock().unwrap().take();
-        gate.inspect(|_| entered.send(()).unwrap()).is_some_and(|gate| gate.recv_timeout(DEADLINE).is_ok())
+        let Some(gate) = gate else { return false };
+        entered.send(()).unwrap();
+        gate.recv_timeout(DEADLINE).is_ok()
     };
     let comms = Communicator::local(2, Config::new().timeout(Duration::from_secs(1)).interrupt(hold_once)).unwrap();
     thread::scope(|scope| {

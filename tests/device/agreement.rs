@@ -29,8 +29,8 @@ fn is_rank() -> bool {
 /// The outcome that all four ranks share, when those that `odd` lists have `variables` set.
 #[track_caller]
 fn outcome(rig: Rig, odd: &[usize], variables: &[(&str, &str)]) -> String {
-    let mut ranks =
-        rig.spawn(4, |rank, command| command.envs(variables.iter().copied().filter(|_| odd.contains(&rank))));
+    let mut ranks = rig
+        .spawn(4, |rank, command| if odd.contains(&rank) { command.envs(variables.iter().copied()) } else { command });
     let outcomes: Vec<_> = ranks.iter_mut().map(|rank| rank.expect("outcome")).collect();
     succeed(ranks);
     assert!(outcomes.iter().all(|outcome| *outcome == outcomes[0]), "{outcomes:#?}");
@@ -105,7 +105,11 @@ fn threads_with_a_device_each_use_nccl_and_leave_nothing_behind() {
         drop(comm);
         stream.synchronize().unwrap();
     };
-    thread::scope(|scope| (0..3).for_each(|each| drop(scope.spawn(move || rank(each)))));
+    thread::scope(|scope| {
+        for each in 0..3 {
+            scope.spawn(move || rank(each));
+        }
+    });
     assert_eq!(["ncclCommFinalize", "ncclCommDestroy", "ncclCommAbort"].map(fakes::nccl_count), [3, 3, 0]);
     // SAFETY: these are the functions' types.
     let (bytes, retained): (extern "C" fn(bool) -> usize, extern "C" fn() -> isize) = unsafe {
@@ -129,12 +133,11 @@ fn under_a_fixed_address_only_a_split_keeps_nccl(rig: Rig) {
         let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
         return Rig { backend: Backend::Auto, ..rig }.run(3, &[("NCCL_COMM_ID", &address)]);
     };
-    let (comm, stream) = (
-        Communicator::join(&nccl_stub::UniqueId::new().unwrap(), place.rank, 3, Config::new().device(0)).unwrap(),
-        new_stream(0),
-    );
-    let (half, all) =
-        (comm.split(Some(u32::MAX - place.rank as u32 % 2), 0).unwrap().unwrap(), comm.subgroup(&[2, 1, 0]).unwrap());
+    let comm =
+        Communicator::join(&nccl_stub::UniqueId::new().unwrap(), place.rank, 3, Config::new().device(0)).unwrap();
+    let stream = new_stream(0);
+    let half = comm.split(Some(u32::MAX - place.rank as u32 % 2), 0).unwrap().unwrap();
+    let all = comm.subgroup(&[2, 1, 0]).unwrap();
     assert_eq!(
         [&comm, &half, &all].map(Communicator::backend),
         [Backend::Nccl, Backend::Nccl, Backend::Cpu],
@@ -142,6 +145,8 @@ fn under_a_fixed_address_only_a_split_keeps_nccl(rig: Rig) {
         comm.backend_reason()
     );
     assert!(all.backend_reason().contains("NCCL_COMM_ID"));
-    [&comm, &half, &all].into_iter().for_each(|comm| assert_sums(comm, &stream));
+    for comm in [&comm, &half, &all] {
+        assert_sums(comm, &stream);
+    }
 }
 on_rigs!(under_a_fixed_address_only_a_split_keeps_nccl on NCCL);

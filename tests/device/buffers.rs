@@ -16,7 +16,8 @@ fn calls_follow_their_streams_from_any_thread(rig: Rig) {
     let (comm, stream) = place.join();
     let other = stream.context().new_stream().unwrap();
     for stream in [&stream, &stream.context().default_stream()] {
-        let (input, mut output) = (stream.clone_htod(&[1, 2, 3, 4]).unwrap(), stream.clone_htod(&[9; 4]).unwrap());
+        let input = stream.clone_htod(&[1, 2, 3, 4]).unwrap();
+        let mut output = stream.clone_htod(&[9; 4]).unwrap();
         let on_a_bare_thread = || {
             comm.all_reduce(&input.slice(1..3), &mut output.slice_mut(2..), Op::Sum).unwrap();
             comm.all_reduce_in_place(&mut output, Op::Sum).unwrap();
@@ -37,11 +38,16 @@ fn a_send_to_self_follows_the_streams_of_both_buffers(rig: Rig) {
     let Some(place) = place() else { return rig.run(1, &[("FAKE_CUDA_DELAY_US", "20000")]) };
     let (comm, stream) = place.join();
     let other = stream.context().new_stream().unwrap();
-    let (source, mut on_device) = (stream.clone_htod(&[7u8; 4]).unwrap(), other.alloc_zeros::<u8>(4).unwrap());
+    let source = stream.clone_htod(&[7u8; 4]).unwrap();
+    let mut on_device = other.alloc_zeros::<u8>(4).unwrap();
     let [mut first, mut second] = [(); 2].map(|()| stream.clone_htod(&[0u8; 4]).unwrap());
     let mut on_host = [0u8; 4];
     // Each outbox is filled only after other work on its stream.
-    let fill = |outbox: &mut _| (0..5).for_each(|_| stream.memcpy_dtod(&source, outbox).unwrap());
+    let fill = |outbox: &mut _| {
+        for _ in 0..5 {
+            stream.memcpy_dtod(&source, outbox).unwrap();
+        }
+    };
     let delay = || fill(&mut stream.alloc_zeros::<u8>(4).unwrap());
     delay();
     fill(&mut first);
@@ -56,7 +62,8 @@ on_rigs!(a_send_to_self_follows_the_streams_of_both_buffers: fake FAKE_STAGED);
 
 fn a_group_of_the_stub_cannot_hold_a_call_back(rig: Rig) {
     let Some(place) = place() else { return rig.run(2, &[]) };
-    let ((comm, stream), stub) = (place.join(), NcclStub::new(&Config::new()).unwrap());
+    let (comm, stream) = place.join();
+    let stub = NcclStub::new(&Config::new()).unwrap();
     stub.group_start().unwrap();
     assert_eq!(reduce_and_wait(&comm, &stream).unwrap_err().kind(), ErrorKind::InvalidArgument);
     let _ = stub.group_end().unwrap();
@@ -66,11 +73,14 @@ on_rigs!(a_group_of_the_stub_cannot_hold_a_call_back on NCCL);
 
 fn host_and_device_buffers_mix(rig: Rig) {
     let Some(place) = place() else { return rig.run(2, &[]) };
-    let ((comm, stream), peer) = (place.join(), 1 - place.rank);
-    let (mut total, mut inbox, mut note) =
-        (stream.alloc_zeros::<u32>(2).unwrap(), stream.alloc_zeros::<u32>(2).unwrap(), [0]);
-    let (outbox, own_note, mut flags) =
-        (stream.clone_htod(&[place.rank as u32; 2]).unwrap(), [place.rank], inbox.clone());
+    let (comm, stream) = place.join();
+    let peer = 1 - place.rank;
+    let mut total = stream.alloc_zeros::<u32>(2).unwrap();
+    let mut inbox = stream.alloc_zeros::<u32>(2).unwrap();
+    let mut note = [0];
+    let outbox = stream.clone_htod(&[place.rank as u32; 2]).unwrap();
+    let own_note = [place.rank];
+    let mut flags = inbox.clone();
     stream.memcpy_htod(&[1 << place.rank; 2], &mut flags).unwrap();
     comm.group(|group| {
         group.send(&outbox, peer)?;
@@ -92,7 +102,11 @@ on_rigs!(host_and_device_buffers_mix on both backends);
 
 #[test]
 fn buffers_of_another_device_are_refused() {
-    let Some(place) = place() else { return [FAKE_NCCL, FAKE_STAGED].into_iter().for_each(|rig| rig.run(1, &[])) };
+    let Some(place) = place() else {
+        FAKE_NCCL.run(1, &[]);
+        FAKE_STAGED.run(1, &[]);
+        return;
+    };
     let (comm, stream) = place.join();
     for foreign in [new_stream(1), CudaContext::new(1).unwrap().default_stream()] {
         let error = reduce_and_wait(&comm, &foreign).unwrap_err();
@@ -110,7 +124,10 @@ fn a_stream_that_is_stuck_for_good_blocks_neither_the_call_nor_the_drop() {
     }
     let Some(place) = place() else {
         let jobs = [FAKE_NCCL, FAKE_STAGED].map(|rig| rig.spawn(1, |_, command| command.env("NCCL_STUB_TIMEOUT", "1")));
-        return jobs.into_iter().for_each(crate::common::gpu::succeed);
+        for job in jobs {
+            crate::common::gpu::succeed(job);
+        }
+        return;
     };
     let (comm, stream) = place.join();
     // SAFETY: the function takes no data.

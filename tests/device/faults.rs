@@ -14,16 +14,21 @@ fn a_killed_rank_is_named_and_the_rest_go_on(rig: Rig) {
     let Some(place) = place() else {
         for victim in [0, 2] {
             let mut ranks = rig.spawn(3, |_, command| command.env("VICTIM", victim.to_string()));
-            ranks.iter_mut().for_each(|rank| drop(rank.expect("reducing")));
+            for rank in ranks.iter_mut() {
+                rank.expect("reducing");
+            }
             let killed = Instant::now();
             drop(ranks.remove(victim));
-            ranks.iter_mut().for_each(|rank| drop(rank.expect("failed")));
+            for rank in ranks.iter_mut() {
+                rank.expect("failed");
+            }
             println!("the survivors knew after {:?}", killed.elapsed());
             succeed(ranks);
         }
         return;
     };
-    let ((comm, stream), victim) = (place.join(), env::var("VICTIM").unwrap().parse().unwrap());
+    let (comm, stream) = place.join();
+    let victim = env::var("VICTIM").unwrap().parse().unwrap();
     let mut data = stream.alloc_zeros::<f32>(1 << 16).unwrap();
     let mut step = || comm.all_reduce_in_place(&mut data, Op::Sum).and_then(|()| comm.synchronize());
     step().unwrap();
@@ -127,13 +132,16 @@ fn ranks_that_disagree_see_both_calls(rig: Rig) {
         ("order", ["send(1000 x f32", "all_gather_v("]),
     ];
     let Some(place) = place() else {
-        return CASES.iter().for_each(|(case, _)| rig.run(2, &[("CASE", case)]));
+        for (case, _) in CASES.iter() {
+            rig.run(2, &[("CASE", case)]);
+        }
+        return;
     };
     let (comm, stream) = place.join();
     assert_sums(&comm, &stream);
     let (case, words) = CASES.into_iter().find(|(case, _)| *case == env::var("CASE").unwrap()).unwrap();
-    let (mut floats, mut integers) =
-        (stream.alloc_zeros::<f32>(1000).unwrap(), stream.alloc_zeros::<i32>(1000).unwrap());
+    let mut floats = stream.alloc_zeros::<f32>(1000).unwrap();
+    let mut integers = stream.alloc_zeros::<i32>(1000).unwrap();
     let called = match (case, place.rank) {
         ("count", 1) => comm.all_reduce_in_place(&mut floats.slice_mut(1..), Op::Sum),
         ("type", 1) => comm.all_reduce_in_place(&mut integers, Op::Sum),
@@ -205,6 +213,10 @@ fn threads_that_disagree_never_reach_nccl() {
         let error = comm.all_reduce_in_place(&mut new_stream(rank).alloc_zeros::<u8>(1 + rank).unwrap(), Op::Sum);
         assert_blames(&error.unwrap_err(), ErrorKind::Mismatch, 1, &["1 x u8", "2 x u8"]);
     };
-    thread::scope(|scope| (0..2).for_each(|each| drop(scope.spawn(move || rank(each)))));
+    thread::scope(|scope| {
+        for each in 0..2 {
+            scope.spawn(move || rank(each));
+        }
+    });
     assert_eq!(nccl_count("ncclAllReduce"), 0);
 }

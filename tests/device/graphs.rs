@@ -28,10 +28,13 @@ fn replays_take_their_place_among_other_calls(rig: Rig) {
     // Together the transfers are more than the pinned memory holds.
     const LONG: usize = 1_100_001;
     let Some(place) = place() else { return rig.run(2, &[("FAKE_CUDA_DELAY_US", "100")]) };
-    let ((comm, stream), peer) = (join(&place), 1 - place.rank);
+    let (comm, stream) = join(&place);
+    let peer = 1 - place.rank;
     let other = stream.context().new_stream().unwrap();
-    let (mut sums, mut halves) = (stream.clone_htod(&[1_u32; 9]).unwrap(), stream.clone_htod(&[1_i16; 9]).unwrap());
-    let (outbox, mut inbox) = (stream.clone_htod(&vec![peer as u32; LONG]).unwrap(), stream.alloc_zeros(LONG).unwrap());
+    let mut sums = stream.clone_htod(&[1_u32; 9]).unwrap();
+    let mut halves = stream.clone_htod(&[1_i16; 9]).unwrap();
+    let outbox = stream.clone_htod(&vec![peer as u32; LONG]).unwrap();
+    let mut inbox = stream.alloc_zeros(LONG).unwrap();
     let mut apart = other.clone_htod(&[1_u64; 3]).unwrap();
     let graph = capture(&stream, || {
         comm.all_reduce_in_place(&mut sums, Op::Sum).unwrap();
@@ -69,10 +72,13 @@ fn a_replay_is_checked_and_watched(rig: Rig) {
         ranks.pop();
         return succeed(ranks);
     };
-    let ((comm, stream), is_killed) = (join(&place), env::var("CASE").unwrap() == "killed");
+    let (comm, stream) = join(&place);
+    let is_killed = env::var("CASE").unwrap() == "killed";
     let mut data = stream.alloc_zeros::<f32>(10).unwrap();
     let graphs = [Op::Sum, Op::Max].map(|op| capture(&stream, || comm.all_reduce_in_place(&mut data, op).unwrap()));
-    graphs.iter().for_each(|graph| graph.launch().unwrap());
+    for graph in graphs.iter() {
+        graph.launch().unwrap();
+    }
     comm.synchronize().unwrap();
     if is_killed && place.rank == 1 {
         return idle();
@@ -126,7 +132,8 @@ on_rigs!(a_graph_may_outlive_its_communicator: fake FAKE_STAGED, #[ignore = "nee
 fn what_the_host_takes_part_in_is_refused(rig: Rig) {
     let Some(place) = place() else { return rig.run(1, &[]) };
     let (comm, stream) = join(&place);
-    let (mut data, mut errors) = (stream.alloc_zeros::<u8>(8).unwrap(), Vec::new());
+    let mut data = stream.alloc_zeros::<u8>(8).unwrap();
+    let mut errors = Vec::new();
     capture(&stream, || {
         errors.push(comm.all_gather_bytes(&data).unwrap_err());
         errors.push(comm.all_reduce(&[0_u8; 8], &mut data, Op::Sum).unwrap_err());

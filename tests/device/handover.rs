@@ -8,9 +8,9 @@ use nccl_stub::cudarc::driver::{CudaSlice, CudaStream};
 use nccl_stub::{Communicator, ErrorKind, Op};
 use rustix::process::Signal;
 
-use crate::card::{agree, assert_all, fake_count, has_newly_logged, join};
 use crate::common::gpu::{FAKE_STAGED, ON_GPU, Rig, place, succeed};
 use crate::graphs::capture;
+use crate::shared_gpu::{agree, assert_all, fake_count, has_newly_logged, join};
 use crate::stalls::{PER_THREAD, hold_up};
 use crate::{assert_blames, assert_sums, idle, on_rigs};
 
@@ -196,7 +196,9 @@ fn a_lost_end_is_named_and_frees_the_other(rig: Rig) {
             let timeout = ("NCCL_STUB_TIMEOUT", if case == "stopped" { "6" } else { "60" });
             let variables = [ON_GPU, timeout, ("CASE", case), ("VICTIM", ["0", "1"][victim])];
             let mut ranks = rig.spawn(2, |_, command| command.envs(variables));
-            ranks.iter_mut().for_each(|rank| drop(rank.expect("queued")));
+            for rank in ranks.iter_mut() {
+                rank.expect("queued");
+            }
             let victim = ranks.remove(victim);
             victim.signal(if case == "killed" { Signal::KILL } else { Signal::STOP });
             succeed(ranks);

@@ -32,8 +32,11 @@ unsafe extern "C" fn fake_kernel(operands: *mut c_void) {
     unsafe {
         let Operands { total, next, count, .. } = *Box::from_raw(operands.cast());
         let reach: extern "C" fn(u64, usize) -> *mut u32 = fakes::function("libcuda.so.1", "fakeCudaReach");
-        let (total, next) = (reach(total, 4 * count), reach(next, 4 * count));
-        (0..count).for_each(|index| *total.add(index) = fold(*total.add(index), *next.add(index)));
+        let total = reach(total, 4 * count);
+        let next = reach(next, 4 * count);
+        for index in 0..count {
+            *total.add(index) = fold(*total.add(index), *next.add(index));
+        }
     }
 }
 
@@ -43,7 +46,8 @@ fn launcher(rig: Rig) -> impl Fn(Operands) -> Result<(), DriverError> + Copy {
         || unsafe { result::module::get_function(result::module::load_data(FOLD.as_ptr().cast())?, c"fold".into()) };
     let function = rig.is_real.then(|| load().unwrap());
     move |mut pair: Operands| {
-        let (stream, mut count) = (pair.stream.cast(), pair.count as u32);
+        let stream = pair.stream.cast();
+        let mut count = pair.count as u32;
         let mut arguments = [(&raw mut pair.total).cast(), (&raw mut pair.next).cast(), (&raw mut count).cast()];
         // SAFETY: each kernel takes these arguments, and touches `count` elements of each operand.
         unsafe {
@@ -74,10 +78,15 @@ fn expected(ranks: usize, index: usize) -> u32 {
 
 fn a_kernel_folds_in_the_fixed_order(rig: Rig) {
     let Some(place) = place() else {
-        return [2, 3, 1, 5].into_iter().take(if rig.is_real { 2 } else { 4 }).for_each(|ranks| rig.run(ranks, &[]));
+        for ranks in [2, 3, 1, 5].into_iter().take(if rig.is_real { 2 } else { 4 }) {
+            rig.run(ranks, &[]);
+        }
+        return;
     };
     let (comm, stream) = place.join();
-    let (rank, ranks, kernel) = (place.rank, place.ranks, Kernel::new(launcher(rig)));
+    let rank = place.rank;
+    let ranks = place.ranks;
+    let kernel = Kernel::new(launcher(rig));
     // With two ranks, the last count takes more than one window of the scratch.
     for count in [1, ranks + 1, 1009, if ranks == 2 { 2_100_001 } else { 5000 }] {
         let input = stream.clone_htod(&Vec::from_iter((0..count).map(|index| value(rank, index)))).unwrap();
@@ -105,7 +114,8 @@ on_rigs!(a_kernel_folds_in_the_fixed_order on both backends);
 fn a_kernel_that_panics_fails_every_rank(rig: Rig) {
     let Some(place) = place() else { return rig.run(2, &[]) };
     let (comm, stream) = place.join();
-    let (mut data, mut other) = (stream.alloc_zeros::<u32>(2).unwrap(), stream.alloc_zeros::<u32>(2).unwrap());
+    let mut data = stream.alloc_zeros::<u32>(2).unwrap();
+    let mut other = stream.alloc_zeros::<u32>(2).unwrap();
     let kernel = Kernel::new(|_| {
         assert_eq!(comm.broadcast_in_place(&mut other, 0).unwrap_err().kind(), ErrorKind::InvalidArgument);
         assert!(place.rank != 1, "bad gradient");

@@ -5,7 +5,6 @@
 
 mod agreement;
 mod buffers;
-mod card;
 #[path = "../common/mod.rs"]
 mod common;
 mod faults;
@@ -13,6 +12,7 @@ mod graphs;
 mod handover;
 mod kernel;
 mod queued;
+mod shared_gpu;
 mod staging;
 mod stalls;
 mod unruly;

@@ -39,10 +39,13 @@ fn with_a_late_peer(rig: Rig) {
 
 fn calls_return_before_the_peer_has_made_them(rig: Rig) {
     let Some(place) = place() else { return with_a_late_peer(rig) };
-    let ((comm, stream), rank) = (place.join(), place.rank);
+    let (comm, stream) = place.join();
+    let rank = place.rank;
     let other = stream.context().new_stream().unwrap();
-    let (mut short, mut long) = (flags(&stream, rank, 3), flags(&other, rank, LONG));
-    let (outbox, mut inbox) = (flags(&stream, rank, 1000), flags(&other, rank, 1000));
+    let mut short = flags(&stream, rank, 3);
+    let mut long = flags(&other, rank, LONG);
+    let outbox = flags(&stream, rank, 1000);
+    let mut inbox = flags(&other, rank, 1000);
     let mut halves = stream.clone_htod(&[-7_i16; 5]).unwrap();
     // NCCL's first send waits for its peer.
     comm.group(|group| group.send(&outbox, 1 - rank).and_then(|()| group.recv(&mut inbox, 1 - rank))).unwrap();
@@ -73,7 +76,8 @@ on_rigs!(calls_return_before_the_peer_has_made_them on both backends);
 fn two_communicators_may_be_used_in_opposite_orders(rig: Rig) {
     let Some(place) = place() else { return rig.run(2, &[]) };
     let (first, stream) = place.join();
-    let (second, other) = (first.split(Some(0), 0).unwrap().unwrap(), stream.context().new_stream().unwrap());
+    let second = first.split(Some(0), 0).unwrap().unwrap();
+    let other = stream.context().new_stream().unwrap();
     if first.backend() == Backend::Nccl {
         connect(&first, &stream);
         connect(&second, &other);
@@ -81,7 +85,9 @@ fn two_communicators_may_be_used_in_opposite_orders(rig: Rig) {
     for len in [5, LONG] {
         let mut work = [(&first, flags(&stream, place.rank, len)), (&second, flags(&other, place.rank, len))];
         work.rotate_left(place.rank);
-        work.iter_mut().for_each(|(comm, data)| comm.all_reduce_in_place(data, Op::BitOr).unwrap());
+        for (comm, data) in work.iter_mut() {
+            comm.all_reduce_in_place(data, Op::BitOr).unwrap();
+        }
         for (comm, data) in &work {
             comm.synchronize().unwrap();
             assert_flags(&stream, data, 3);
@@ -126,7 +132,9 @@ fn a_failure_frees_a_stream_with_calls_queued(rig: Rig) {
         }
         return assert!(comm.synchronize().is_err());
     }
-    buffers.iter_mut().for_each(|data| comm.all_reduce_in_place(data, Op::BitOr).unwrap());
+    for data in buffers.iter_mut() {
+        comm.all_reduce_in_place(data, Op::BitOr).unwrap();
+    }
     println!("queued");
     if case == "abort" {
         comm.abort("enough");
@@ -141,7 +149,8 @@ on_rigs!(a_failure_frees_a_stream_with_calls_queued on both backends);
 fn long_transfers_may_be_grouped_on_one_side_only(rig: Rig) {
     let Some(place) = place() else { return rig.run(2, &[]) };
     let (comm, stream) = place.join();
-    let (outbox, mut inbox) = (flags(&stream, place.rank, LONG), stream.alloc_zeros(LONG).unwrap());
+    let outbox = flags(&stream, place.rank, LONG);
+    let mut inbox = stream.alloc_zeros(LONG).unwrap();
     match place.rank {
         0 => comm.group(|group| group.send(&outbox, 1).and_then(|()| group.recv(&mut inbox, 1))).unwrap(),
         _ => comm.recv(&mut inbox, 0).and_then(|()| comm.send(&outbox, 0)).unwrap(),
@@ -164,7 +173,8 @@ fn a_rank_with_host_buffers_matches_one_that_queues() {
         comm.synchronize().unwrap();
     }
     let Some(place) = place() else { return FAKE_STAGED.run(2, &[]) };
-    let (stream, rank) = (new_stream(0), place.rank);
+    let stream = new_stream(0);
+    let rank = place.rank;
     let mut on_device = [(); 4].map(|()| flags(&stream, rank, 2 * BLOCK));
     let read = |buffers: &[CudaSlice<u32>; 4]| buffers.each_ref().map(|buffer| stream.clone_dtoh(buffer).unwrap());
     let mut results = read(&on_device);
@@ -176,7 +186,8 @@ fn a_rank_with_host_buffers_matches_one_that_queues() {
     }
     let value = |index: usize, bits: u32| (index as u32) << 2 | bits;
     for index in 0..2 * BLOCK {
-        let (block, own) = (index / BLOCK, rank * BLOCK + index % BLOCK);
+        let block = index / BLOCK;
+        let own = rank * BLOCK + index % BLOCK;
         let scattered = value(index, if block == rank { 3 } else { 1 << rank });
         let expected = [value(index, 3), value(index, 1 << block), scattered, value(own, 1 << block)];
         assert_eq!(results.each_ref().map(|result| result[index]), expected, "at {index}");
@@ -190,12 +201,18 @@ fn ranks_of_one_process_use_no_gates(rig: Rig) {
     }
     let rank = |comm: Communicator| {
         let stream = new_stream(0);
-        (0..20).for_each(|_| assert_sums(&comm, &stream));
+        for _ in 0..20 {
+            assert_sums(&comm, &stream);
+        }
         let mut data = stream.alloc_zeros::<u8>(1 + comm.rank()).unwrap();
         assert_eq!(comm.all_reduce_in_place(&mut data, Op::Sum).unwrap_err().kind(), ErrorKind::Mismatch);
     };
     let comms = Communicator::local(2, Config::new().device(0)).unwrap();
-    thread::scope(|scope| comms.into_iter().for_each(|comm| drop(scope.spawn(move || rank(comm)))));
+    thread::scope(|scope| {
+        for comm in comms {
+            scope.spawn(move || rank(comm));
+        }
+    });
 }
 on_rigs!(ranks_of_one_process_use_no_gates: fake FAKE_STAGED, #[ignore = "needs a GPU"] real REAL_STAGED);
 
@@ -204,10 +221,13 @@ fn communicators_that_share_a_hardware_queue_work_in_one_order(rig: Rig) {
         return rig.run(2, &[("FAKE_CUDA_ONE_QUEUE", "1"), ("CUDA_DEVICE_MAX_CONNECTIONS", "1")]);
     };
     let (first, stream) = place.join();
-    let (second, other) = (first.split(Some(0), 0).unwrap().unwrap(), stream.context().new_stream().unwrap());
+    let second = first.split(Some(0), 0).unwrap().unwrap();
+    let other = stream.context().new_stream().unwrap();
     let mut work = [(&first, flags(&stream, place.rank, 300_000)), (&second, flags(&other, place.rank, 7))];
     for _ in 0..5 {
-        work.iter_mut().for_each(|(comm, data)| comm.all_reduce_in_place(data, Op::BitOr).unwrap());
+        for (comm, data) in work.iter_mut() {
+            comm.all_reduce_in_place(data, Op::BitOr).unwrap();
+        }
     }
     for (comm, data) in &work {
         comm.synchronize().unwrap();
@@ -242,7 +262,9 @@ fn pinned_memory_is_bounded_and_given_back() {
     // SAFETY: this is the function's type.
     let bytes: extern "C" fn(bool) -> usize = unsafe { fakes::function("libcuda.so.1", "fakeCudaBytes") };
     let mut data = flags(&stream, place.rank, LONG);
-    (0..3).for_each(|_| comm.broadcast_in_place(&mut data, 0).unwrap());
+    for _ in 0..3 {
+        comm.broadcast_in_place(&mut data, 0).unwrap();
+    }
     assert_eq!(bytes(true), 8 << 20);
     drop(comm);
     assert_flags(&stream, &data, 1);

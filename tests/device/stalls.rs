@@ -9,13 +9,13 @@ use nccl_stub::cudarc::driver::sys::CUstream;
 use nccl_stub::cudarc::driver::{CudaStream, result};
 use nccl_stub::{Communicator, ErrorKind, Op, Result};
 
-use crate::card::{agree, assert_all, join, threads};
 use crate::common::fakes;
 use crate::common::gpu::{FAKE_STAGED, ON_GPU, Rig, place};
 use crate::graphs::capture;
+use crate::shared_gpu::{agree, assert_all, join, threads};
 use crate::{assert_sums, on_rigs};
 
-/// In elements of four bytes, enough for a send to lend its buffer.
+/// In elements of four bytes, enough for a direct send, whose receiver copies from the sender's buffer.
 const LEN: usize = 100_000;
 pub const PER_THREAD: CUstream = ptr::without_provenance_mut(2);
 /// Long enough for a wait to look for failures several times.
@@ -71,13 +71,13 @@ fn a_host_buffer_that_waits_for_the_scratch_heeds_an_abort(rig: Rig) {
 }
 on_rigs!(a_host_buffer_that_waits_for_the_scratch_heeds_an_abort on one GPU);
 
-fn a_host_buffer_that_waits_for_a_loan_heeds_an_abort(rig: Rig) {
+fn a_host_buffer_that_waits_for_a_direct_send_heeds_an_abort(rig: Rig) {
     threads(rig, 2, |comm, stream| match comm.rank() {
         0 => assert_heeds_an_abort(&comm, &stream, || comm.recv(&mut vec![0_u32; LEN], 1)),
         _ => assert!(comm.send(&stream.alloc_zeros::<u32>(LEN).unwrap(), 0).is_err()),
     });
 }
-on_rigs!(a_host_buffer_that_waits_for_a_loan_heeds_an_abort on one GPU);
+on_rigs!(a_host_buffer_that_waits_for_a_direct_send_heeds_an_abort on one GPU);
 
 fn reduce_on_device(comm: &Communicator, stream: &Arc<CudaStream>) -> Result<()> {
     comm.all_reduce_in_place(&mut stream.clone_htod(&vec![1_u32; LEN]).unwrap(), Op::Sum)?;
@@ -134,7 +134,7 @@ fn a_call_outlasts_its_copy_from_the_scratch() {
 }
 
 #[test]
-fn a_receive_outlasts_its_copy_from_a_loan_or_from_its_own_send() {
+fn a_receive_outlasts_its_copy_from_a_direct_send_or_from_its_own_send() {
     for ranks in [1, 2] {
         threads(FAKE_STAGED, ranks, |comm, stream| {
             let data = stream.clone_htod(&vec![7_u32; LEN]).unwrap();

@@ -13,9 +13,13 @@ use crate::{assert_blames, reduce_and_wait};
 fn eight_aborts_free_a_blocked_call_and_reach_nccl_once() {
     let Some(place) = place() else {
         // The call is blocked on its stream, and then while it is still in progress.
-        return ["", "ncclAllReduce"].into_iter().for_each(|stalled| FAKE_NCCL.run(2, &[("FAKE_NCCL_STALL", stalled)]));
+        for stalled in ["", "ncclAllReduce"] {
+            FAKE_NCCL.run(2, &[("FAKE_NCCL_STALL", stalled)]);
+        }
+        return;
     };
-    let ((comm, stream), together) = (place.join(), Barrier::new(8));
+    let (comm, stream) = place.join();
+    let together = Barrier::new(8);
     let abort = || {
         while nccl_count("ncclAllReduce") == 0 {
             thread::yield_now();
@@ -25,10 +29,18 @@ fn eight_aborts_free_a_blocked_call_and_reach_nccl_once() {
     };
     let error = thread::scope(|scope| match place.rank {
         0 => {
-            (0..8).for_each(|_| drop(scope.spawn(abort)));
+            for _ in 0..8 {
+                scope.spawn(abort);
+            }
             reduce_and_wait(&comm, &stream).unwrap_err()
         }
-        _ => std::iter::repeat_with(|| comm.failure()).inspect(|_| thread::yield_now()).flatten().next().unwrap(),
+        _ => loop {
+            let failure = comm.failure();
+            thread::yield_now();
+            if let Some(failure) = failure {
+                break failure;
+            }
+        },
     });
     assert_blames(&error, ErrorKind::Aborted, 0, &["out of memory"]);
     stream.synchronize().unwrap();
@@ -41,9 +53,13 @@ fn an_abort_or_a_teardown_that_never_returns_is_left_behind() {
     let Some(place) = place() else {
         let jobs = ["ncclCommAbort", "ncclCommFinalize", "ncclCommDestroy"]
             .map(|stalled| FAKE_NCCL.spawn(1, |_, command| command.env("FAKE_NCCL_STALL", stalled)));
-        return jobs.into_iter().for_each(succeed);
+        for job in jobs {
+            succeed(job);
+        }
+        return;
     };
-    let ((comm, stream), stalled) = (place.join(), env::var("FAKE_NCCL_STALL").unwrap());
+    let (comm, stream) = place.join();
+    let stalled = env::var("FAKE_NCCL_STALL").unwrap();
     reduce_and_wait(&comm, &stream).unwrap();
     if stalled == "ncclCommAbort" {
         comm.abort("enough");

@@ -11,7 +11,9 @@ fn every_rank_is_shown_both_calls() {
             let mut job = Job::new(medium, ranks);
             for difference in Difference::ALL {
                 job.join(PATIENT);
-                job.iter_mut().enumerate().for_each(|(rank, each)| each.tell(Order::Differ(difference, rank == odd)));
+                for (rank, each) in job.iter_mut().enumerate() {
+                    each.tell(Order::Differ(difference, rank == odd));
+                }
                 let (usual, theirs) = match difference {
                     Difference::Count => ("(100 x u32", "all_reduce(99 x u32, sum)"),
                     Difference::Size => ("(100 x u32", "all_reduce(300000 x u32, sum)"),
@@ -34,7 +36,9 @@ fn a_rank_number_given_twice_fails_the_join() {
     each(MEDIA, |medium| {
         let mut job = Job::new(medium, 3);
         let meet = job.meet();
-        job[1..].iter_mut().for_each(|rank| rank.tell(meet.join(1, 3, PATIENT)));
+        for rank in &mut job[1..] {
+            rank.tell(meet.join(1, 3, PATIENT));
+        }
         let_them_block();
         job[0].tell(meet.join(0, 3, PATIENT));
         job.blames(Mismatch, 1, "joined twice");

@@ -20,10 +20,13 @@ type Meddling = fn(usize, &mut Vec<u8>);
 
 /// Passes connections on to `port`. Returns its own address, and all the bytes that it has seen.
 pub fn forwarder(port: u16, meddle: Meddling) -> (String, Arc<Mutex<Vec<u8>>>) {
-    let (listener, capture) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Mutex<Vec<u8>>>::default());
-    let (address, seen) = (listener.local_addr().unwrap().to_string(), capture.clone());
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let capture = Arc::<Mutex<Vec<u8>>>::default();
+    let address = listener.local_addr().unwrap().to_string();
+    let seen = capture.clone();
     let copy = move |mut from: TcpStream, mut to: TcpStream| {
-        let (mut buffer, mut offset) = (vec![0; 1 << 16], 0);
+        let mut buffer = vec![0; 1 << 16];
+        let mut offset = 0;
         while let Ok(len @ 1..) = from.read(&mut buffer) {
             let mut bytes = buffer[..len].to_vec();
             seen.lock().unwrap().extend(&bytes);
@@ -37,7 +40,8 @@ pub fn forwarder(port: u16, meddle: Meddling) -> (String, Arc<Mutex<Vec<u8>>>) {
         for outer in listener.incoming().flatten() {
             let Ok(inner) = TcpStream::connect(("127.0.0.1", port)) else { continue };
             for ends in [[&outer, &inner], [&inner, &outer]] {
-                let ([from, to], copy) = (ends.map(|end| end.try_clone().unwrap()), copy.clone());
+                let [from, to] = ends.map(|end| end.try_clone().unwrap());
+                let copy = copy.clone();
                 thread::spawn(move || copy(from, to));
             }
         }
@@ -47,7 +51,8 @@ pub fn forwarder(port: u16, meddle: Meddling) -> (String, Arc<Mutex<Vec<u8>>>) {
 
 /// Has two ranks swap the payload and then abort with it. Returns how the swap went, and what was on the wire.
 fn swap(encrypt: bool, meddle: Meddling) -> (Vec<Result<()>>, Vec<u8>) {
-    let (id, port) = (UniqueId::new().unwrap(), fixed_port());
+    let id = UniqueId::new().unwrap();
+    let port = fixed_port();
     let (address, capture) = forwarder(port, meddle);
     let config = Config::new().transport(Transport::Tcp).encrypt(encrypt).timeout(15 * BRIEF);
     let rank = |rank, config| {
@@ -74,7 +79,9 @@ fn swap(encrypt: bool, meddle: Meddling) -> (Vec<Result<()>>, Vec<u8>) {
 fn a_capture_shows_the_payload_of_a_plain_job_and_none_of_an_encrypted_one() {
     for encrypt in [false, true] {
         let (outcomes, capture) = swap(encrypt, |_, _| ());
-        outcomes.into_iter().for_each(Result::unwrap);
+        for outcome in outcomes {
+            outcome.unwrap();
+        }
         assert!(capture.len() > 2 * 20_000 * PAYLOAD.len());
         for words in [&PAYLOAD[..], b"a private reason"] {
             assert_eq!(capture.windows(words.len()).any(|window| window == words), !encrypt);
@@ -88,9 +95,21 @@ fn altered_replayed_and_dropped_bytes_are_failures() {
         100_000usize.checked_sub(offset).filter(|&index| index < bytes.len())
     }
     let meddlings: [Meddling; 3] = [
-        |offset, bytes| at(offset, bytes).into_iter().for_each(|index| bytes[index] ^= 1),
-        |offset, bytes| at(offset, bytes).into_iter().for_each(|_| bytes.extend_from_within(..)),
-        |offset, bytes| at(offset, bytes).into_iter().for_each(|index| _ = bytes.remove(index)),
+        |offset, bytes| {
+            if let Some(index) = at(offset, bytes) {
+                bytes[index] ^= 1;
+            }
+        },
+        |offset, bytes| {
+            if at(offset, bytes).is_some() {
+                bytes.extend_from_within(..);
+            }
+        },
+        |offset, bytes| {
+            if let Some(index) = at(offset, bytes) {
+                bytes.remove(index);
+            }
+        },
     ];
     each(&meddlings, |meddle| {
         for outcome in swap(true, meddle).0 {
@@ -157,7 +176,10 @@ fn sparse_traffic(configs: [Config; 2]) -> Result<f64> {
     let (second, second_capture) = behind_forwarder(second, "localhost");
     thread::scope(|scope| {
         let other = scope.spawn(|| rank(1, second));
-        rank(0, first).and(other.join().unwrap())
+        let own_outcome = rank(0, first);
+        let other_outcome = other.join().unwrap();
+        own_outcome?;
+        other_outcome
     })?;
     let bytes = first_capture.lock().unwrap().len() + second_capture.lock().unwrap().len();
     Ok(bytes as f64 / (2 * size_of_val(&*histogram)) as f64)

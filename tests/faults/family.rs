@@ -25,7 +25,9 @@ fn a_rank_that_shares_no_child_with_a_dead_one_learns_of_it_too() {
         let outsider = job[0].fails().is(RankLost, "rank 3 of the parent communicator is lost");
         assert_eq!(outsider.rank, None);
         report(format_args!("{medium:?}, a death in another child"), killed, outsider.at);
-        job[1..].iter_mut().for_each(|rank| _ = rank.fails().is(RankLost, "is lost").of(1));
+        for rank in &mut job[1..] {
+            rank.fails().is(RankLost, "is lost").of(1);
+        }
         for failure in job.ask(Order::Check) {
             assert!(failure.contains("rank 3 is lost"), "{failure}");
         }
@@ -40,8 +42,12 @@ fn a_child_whose_members_are_alive_finishes_its_work() {
         drop(job.remove(3));
         job.tell(SUM);
         job.blames(RankLost, 3, "is lost");
-        job[..2].iter_mut().for_each(|rank| rank.tell(Order::Act(Act::SumInRow)));
-        job[..2].iter_mut().for_each(|rank| _ = rank.succeeds());
+        for rank in &mut job[..2] {
+            rank.tell(Order::Act(Act::SumInRow));
+        }
+        for rank in &mut job[..2] {
+            rank.succeeds();
+        }
         // Rank 1 has carried on, so it may take its time again. The same goes after a shrink.
         for shrinks in [true, false] {
             job[0].tell(Order::Act(Act::SumInRow));
@@ -60,7 +66,9 @@ fn a_wait_ends_for_a_rank_that_has_left_to_shrink_the_parent() {
     each(MEDIA, |medium| {
         let mut job = grid(medium);
         job[0].tell(Order::Act(Act::SumInRow));
-        job[1..].iter_mut().for_each(|rank| rank.tell(Order::Shrink));
+        for rank in &mut job[1..] {
+            rank.tell(Order::Shrink);
+        }
         job[0].fails().is(Aborted, "has left to shrink the parent").of(1);
         job[0].tell(Order::Shrink);
         job.has_shrunk();
@@ -72,8 +80,12 @@ fn subgroups_of_a_large_world_meet_and_differing_lists_are_shown() {
     each(MEDIA, |medium| {
         let mut job = Job::joined(medium, 12, PATIENT);
         for members in [vec![9, 0, 3], (1..12).rev().collect(), vec![9, 0, 3]] {
-            members.iter().for_each(|&rank| job[rank].tell(Order::Act(Act::Subgroup(members.clone()))));
-            members.iter().for_each(|&rank| _ = job[rank].succeeds());
+            for &rank in members.iter() {
+                job[rank].tell(Order::Act(Act::Subgroup(members.clone())));
+            }
+            for &rank in members.iter() {
+                job[rank].succeeds();
+            }
         }
         job[0].tell(Order::Act(Act::Subgroup(vec![0, 3])));
         job[3].tell(Order::Act(Act::Subgroup(vec![3, 0])));

@@ -22,7 +22,9 @@ fn no_thread_descriptor_or_mapping_outlives_the_communicator() {
         let held = job[1].ask(Order::Leftovers);
         assert!(held.contains("nccl-stub-watch") && held.contains("socket:"), "{held}");
         assert_eq!(held.contains("memfd:nccl-stub"), medium == Medium::Shm, "{held}");
-        job.iter_mut().for_each(Rank::leaves_nothing);
+        for rank in job.iter_mut() {
+            rank.leaves_nothing();
+        }
     });
 }
 
@@ -54,7 +56,9 @@ fn a_forked_child_neither_disturbs_its_parent_nor_hides_its_death() {
 fn ranks_may_be_forked_from_the_maker_of_the_id() {
     each(PROCESSES, |medium| {
         let mut job = Job::joined(medium, 2, PATIENT);
-        (0..5).for_each(|_| drop(job[0].ask(Order::ForkRanks(7))));
+        for _ in 0..5 {
+            job[0].ask(Order::ForkRanks(7));
+        }
         job.ask(SUM);
     });
 }
@@ -65,7 +69,9 @@ fn signal_handlers_may_interrupt_any_call() {
         let mut job = joined_with(medium, Habit::Signals);
         job.ask(Order::Wander { seed: 1, until: 100 });
         job.ask(Order::Split);
-        job[..2].iter_mut().for_each(|rank| rank.tell(SUM));
+        for rank in &mut job[..2] {
+            rank.tell(SUM);
+        }
         let_them_block();
         drop(job.remove(2));
         job.blames(RankLost, 2, "is lost");
@@ -88,7 +94,9 @@ fn writing_to_a_dead_peer_raises_no_sigpipe() {
 fn ranks_need_no_privileges_and_may_belong_to_different_users() {
     each(PROCESSES, |medium| {
         let mut job = Job::new(medium, 3);
-        job[..2].iter_mut().for_each(|rank| drop(rank.ask(Order::Adopt(Habit::Unprivileged))));
+        for rank in &mut job[..2] {
+            rank.ask(Order::Adopt(Habit::Unprivileged));
+        }
         job.join(PATIENT);
         job.ask(SUM);
     });
@@ -119,7 +127,9 @@ fn running_out_of_descriptors_fails_the_join_everywhere_and_says_why() {
             job[short].ask(Order::Adopt(Habit::DescriptorLimit(18)));
             let meet = job.meet();
             job.start_joining(&meet, 8, PATIENT);
-            job.iter_mut().for_each(|rank| _ = rank.fails().is(System, "ulimit -n"));
+            for rank in job.iter_mut() {
+                rank.fails().is(System, "ulimit -n");
+            }
         }
     });
     let mut rank = Rank::new(Medium::Tcp, 0);

@@ -17,7 +17,9 @@ fn all_name_the_rank_that_never_joins() {
     each(MEDIA, |medium| {
         let mut job = Job::new(medium, 3);
         let meet = job.meet();
-        job.iter_mut().zip([0, 1, 3]).for_each(|(each, rank)| each.tell(meet.join(rank, 4, BRIEF)));
+        for (each, rank) in job.iter_mut().zip([0, 1, 3]) {
+            each.tell(meet.join(rank, 4, BRIEF));
+        }
         job.blames(Timeout, 2, "did not join");
     });
 }
@@ -25,7 +27,9 @@ fn all_name_the_rank_that_never_joins() {
 #[test]
 fn all_name_rank_0_if_it_never_opens_the_rendezvous() {
     let mut job = at_address(&format!("127.0.0.1:{}", fixed_port()), 2);
-    job.iter_mut().zip(1..).for_each(|(each, rank)| each.tell(Meet::Address.join(rank, 3, Duration::from_millis(300))));
+    for (each, rank) in job.iter_mut().zip(1..) {
+        each.tell(Meet::Address.join(rank, 3, Duration::from_millis(300)));
+    }
     job.blames(Timeout, 0, "opened no rendezvous");
 }
 
@@ -89,7 +93,8 @@ fn an_id_that_is_used_up_or_orphaned_is_refused_at_once() {
 
 #[test]
 fn the_maker_of_the_id_need_not_be_a_rank_or_outlive_the_join() {
-    let (mut maker, mut job) = (Rank::with(&[]), Job::new(Medium::Mixed, 3));
+    let mut maker = Rank::with(&[]);
+    let mut job = Job::new(Medium::Mixed, 3);
     job.start_joining(&Meet::Id(maker.ask(Order::MakeId)), 3, PATIENT);
     job.succeeds();
     drop(maker);
@@ -111,7 +116,9 @@ fn a_hundred_jobs_in_a_row_share_one_port() {
         job.start_joining(&Meet::Address, 3, PATIENT);
         job.tell(SUM);
     }
-    (0..200).for_each(|_| drop(job.succeeds()));
+    for _ in 0..200 {
+        job.succeeds();
+    }
 }
 
 #[test]

@@ -20,7 +20,9 @@ fn every_survivor_names_a_rank_killed_in_mid_collective() {
             report(format_args!("{medium:?}, rank {victim} of {ranks} killed"), killed, noticed);
             // Alone, a call can only end by failing at once.
             job[0].refuses(SUM).is(RankLost, "is lost").of(victim);
-            job.iter_mut().for_each(Rank::leaves_nothing);
+            for rank in job.iter_mut() {
+                rank.leaves_nothing();
+            }
         }
     }
 }

@@ -40,13 +40,21 @@ fn replacements_take_the_lost_numbers_again_and_again() {
         assert_eq!(job.ask(Order::Act(Act::IsReplacement)), ["false"; 4]);
         for victims in [&[2][..], &[0], &[0, 3]] {
             job.tell(TRAIN);
-            victims.iter().rev().for_each(|&victim| drop(job.remove(victim)));
-            job.iter_mut().for_each(|rank| _ = rank.fails().is(RankLost, "is lost"));
+            for &victim in victims.iter().rev() {
+                job.remove(victim);
+            }
+            for rank in job.iter_mut() {
+                rank.fails().is(RankLost, "is lost");
+            }
             job.tell(REPLACE);
-            victims.iter().for_each(|&victim| job.insert(victim, start(victim)));
+            for &victim in victims.iter() {
+                job.insert(victim, start(victim));
+            }
             is_whole(&mut job, victims);
         }
-        job.iter_mut().for_each(Rank::leaves_nothing);
+        for rank in job.iter_mut() {
+            rank.leaves_nothing();
+        }
     });
 }
 
@@ -74,7 +82,7 @@ fn a_replacement_that_dies_while_it_joins_leaves_the_survivors_able_to_go_on() {
         let (mut job, start) = launch(medium);
         drop([job.remove(3), job.remove(1)]);
         job.tell(Order::Replace(2 * BRIEF, None));
-        // It waits at the rendezvous for the other replacement.
+        // This replacement waits at the rendezvous for the other one.
         let doomed = start(1);
         std::thread::sleep(BRIEF / 2);
         doomed.signal(Signal::KILL);
@@ -103,7 +111,9 @@ fn a_job_that_joined_by_an_id_needs_a_new_one() {
     replacement.ask(Order::Drop);
     let id = job[2].ask(Order::MakeId);
     job[2].tell(Meet::Id(id.clone()).join(2, 4, PATIENT));
-    [0, 1, 3].into_iter().for_each(|rank| job[rank].tell(Order::Replace(PATIENT, Some(id.clone()))));
+    for rank in [0, 1, 3] {
+        job[rank].tell(Order::Replace(PATIENT, Some(id.clone())));
+    }
     is_whole(&mut job, &[2]);
     job.ask(Order::Split);
     job[0].refuses(Order::Replace(PATIENT, Some(id))).is(InvalidArgument, "sub-communicator");

@@ -68,7 +68,8 @@ fn two_hundred_and_fifty_six_threads_need_no_descriptors() {
 #[test]
 fn a_world_that_is_too_large_is_refused_at_once() {
     let mut job = Job::new(Medium::Tcp, 1);
-    let (by_id, by_name) = (job.meet(), Meet::Name(unique_name()));
+    let by_id = job.meet();
+    let by_name = Meet::Name(unique_name());
     for ranks in [0, MAX_RANKS + 1, usize::MAX] {
         for order in [by_id.join(0, ranks, PATIENT), by_name.join(0, ranks, PATIENT), Order::Local(ranks)] {
             job[0].refuses(order).is(InvalidArgument, &format!("expected 1 to {MAX_RANKS}"));

@@ -36,7 +36,9 @@ fn a_job_on_one_host_needs_no_home_and_leaves_nothing_in_one() {
     job.ask(Meet::Launcher.join(0, 0, PATIENT));
     job.ask(SUM);
     assert_eq!(std::fs::read_dir(home.path()).unwrap().count(), 0);
-    job.iter_mut().for_each(Rank::leaves_nothing);
+    for rank in job.iter_mut() {
+        rank.leaves_nothing();
+    }
 }
 
 #[test]

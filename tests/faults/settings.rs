@@ -11,7 +11,8 @@ use crate::harness::*;
 
 #[test]
 fn careless_typing_means_the_same_as_clean_text() {
-    let (address, port) = (format!(" LocalHost : {} ", fixed_port()), fixed_port());
+    let address = format!(" LocalHost : {} ", fixed_port());
+    let port = fixed_port();
     let variables = [
         ("NCCL_COMM_ID", &*address),
         ("NCCL_SOCKET_FAMILY", " af_inet"),
@@ -105,5 +106,7 @@ fn a_port_range_that_is_used_up_says_so_on_every_rank() {
     // The rendezvous takes one port, and each rank another.
     let meet = job.meet();
     job.start_joining(&meet, 2, PATIENT);
-    job.iter_mut().for_each(|rank| _ = rank.fails().is(System, &format!("{range}: the range is used up")));
+    for rank in job.iter_mut() {
+        rank.fails().is(System, &format!("{range}: the range is used up"));
+    }
 }

@@ -39,9 +39,12 @@ fn run(signal: Signal, expected: ErrorKind) {
     let mut buffer = comm.alloc_shared::<u64>(LEN).unwrap();
     buffer.fill(1);
     comm.all_reduce_in_place(&mut buffer, Op::Sum).unwrap();
-    let (part, mut folded) = (3..LEN - 5, 0);
+    let part = 3..LEN - 5;
+    let mut folded = 0;
     let outcome = comm.all_reduce_in_place(&mut buffer[part.clone()], |total: &mut [u64], next: &[u64]| {
-        total.iter_mut().zip(next).for_each(|(total, next)| *total += next);
+        for (total, next) in total.iter_mut().zip(next) {
+            *total += next;
+        }
         if comm.rank() == 1 && (folded..folded + total.len()).contains(&(LEN / 4)) {
             // SAFETY: it takes only a number. Unlike `kill`, it acts before this thread goes on.
             unsafe { libc::raise(signal.as_raw()) };
@@ -49,7 +52,7 @@ fn run(signal: Signal, expected: ErrorKind) {
         folded += total.len();
     });
     if comm.rank() == 1 {
-        // It may yet finish, but not with what rank 0 has written since.
+        // This rank's call may yet finish, but not with what rank 0 has written since.
         return assert!(outcome.is_err() || buffer[part].iter().all(|&value| value == 4));
     }
     let error = outcome.unwrap_err();

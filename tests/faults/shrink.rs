@@ -69,7 +69,9 @@ fn a_rank_that_never_calls_is_left_out() {
 fn all_carry_on_after_a_mismatch_or_an_abort() {
     each(MEDIA, |medium| {
         let mut job = Job::joined(medium, 3, PATIENT);
-        job.iter_mut().enumerate().for_each(|(rank, each)| each.tell(Order::Differ(Difference::Type, rank == 2)));
+        for (rank, each) in job.iter_mut().enumerate() {
+            each.tell(Order::Differ(Difference::Type, rank == 2));
+        }
         job.blames(Mismatch, 2, "f32");
         job.shrinks();
         job[1].ask(Order::AbortSoon(Duration::ZERO, 1));
@@ -83,7 +85,9 @@ fn all_carry_on_after_a_mismatch_or_an_abort() {
 fn ranks_that_timed_out_on_each_other_do_not_part_ways() {
     each(MEDIA, |medium| {
         let mut job = Job::joined(medium, 2, BRIEF);
-        (0..2).for_each(|rank| job[rank].tell(Order::Receive(1 - rank)));
+        for rank in 0..2 {
+            job[rank].tell(Order::Receive(1 - rank));
+        }
         job.blames(Timeout, 0, "deadlock: ranks [0, 1]");
         job.remove(0).refuses(Order::Shrink).is(Timeout, "go on without it");
         job.shrinks();
@@ -124,7 +128,9 @@ fn fewer_than_the_least_number_of_survivors_do_not_go_on() {
     job.shrinks();
     drop(job.remove(2));
     job.tell(Order::Shrink);
-    job.iter_mut().for_each(|rank| _ = rank.fails().is(RankLost, "of 3 ranks are left, and min_survivors is 3"));
+    for rank in job.iter_mut() {
+        rank.fails().is(RankLost, "of 3 ranks are left, and min_survivors is 3");
+    }
 }
 
 #[test]
@@ -132,7 +138,9 @@ fn two_survivors_that_were_not_neighbours_find_each_other() {
     each(PROCESSES, |medium| {
         let mut job = Job::joined(medium, 20, PATIENT);
         let mut survivors = Job(vec![job.remove(3), job.remove(9)]);
-        job.iter().for_each(Rank::stop);
+        for rank in job.iter() {
+            rank.stop();
+        }
         drop(job);
         survivors.shrinks();
     });

@@ -14,7 +14,8 @@ fn all_name_the_same_stopped_rank_at_the_deadline() {
         each(&[(4, 0), (4, 2), (9, 5)], |(ranks, victim)| {
             let mut job = Job::joined(medium, ranks, BRIEF);
             job.tell(TRAIN);
-            let (mut stopped, began) = (job.remove(victim), SystemTime::now());
+            let mut stopped = job.remove(victim);
+            let began = SystemTime::now();
             stopped.stop();
             let noticed = job.blames(Timeout, victim, "it is stopped");
             assert!(report(format_args!("{medium:?}, stopped, timeout {BRIEF:?}"), began, noticed) >= BRIEF);
@@ -102,11 +103,17 @@ fn a_job_that_is_suspended_past_its_timeout_carries_on() {
                 job.succeeds();
             }
             let order = |rank| order.cloned().unwrap_or_else(|| meet.join(rank, 3, BRIEF));
-            (0..2).for_each(|rank| job[rank].tell(order(rank)));
+            for rank in 0..2 {
+                job[rank].tell(order(rank));
+            }
             let_them_block();
-            job.iter().for_each(Rank::stop);
+            for rank in job.iter() {
+                rank.stop();
+            }
             sleep(2 * BRIEF);
-            job.iter().for_each(|rank| _ = rank.signal(Signal::CONT));
+            for rank in job.iter() {
+                rank.signal(Signal::CONT);
+            }
             let_them_block();
             job[2].tell(order(2));
             job.succeeds();
@@ -120,7 +127,9 @@ fn a_job_that_is_suspended_past_its_timeout_carries_on() {
 fn a_wait_lasts_while_the_rank_that_it_waits_for_moves_data() {
     each(MEDIA, |medium| {
         let mut job = Job::joined(medium, 4, BRIEF);
-        (0..2).for_each(|rank| job[rank].tell(Order::Act(Act::PingPong(1 - rank))));
+        for rank in 0..2 {
+            job[rank].tell(Order::Act(Act::PingPong(1 - rank)));
+        }
         job[2].tell(Order::Receive(0));
         sleep(BRIEF + BRIEF / 2);
         job[3].ask(Order::AbortSoon(Duration::ZERO, 1));
@@ -132,7 +141,9 @@ fn a_wait_lasts_while_the_rank_that_it_waits_for_moves_data() {
 fn data_that_moves_elsewhere_does_not_hide_an_idle_rank() {
     each(MEDIA, |medium| {
         let mut job = Job::joined(medium, 4, BRIEF);
-        (0..2).for_each(|rank| job[rank].tell(Order::Act(Act::PingPong(1 - rank))));
+        for rank in 0..2 {
+            job[rank].tell(Order::Act(Act::PingPong(1 - rank)));
+        }
         job[2].refuses(Order::Receive(3)).is(Timeout, "has not made the matching call").of(3);
     });
 }

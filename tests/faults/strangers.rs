@@ -17,7 +17,8 @@ fn call(port: u16) -> TcpStream {
 
 #[test]
 fn strangers_neither_stall_the_join_nor_get_in() {
-    let (rendezvous, listener) = (fixed_port(), fixed_port());
+    let rendezvous = fixed_port();
+    let listener = fixed_port();
     let address = format!("127.0.0.1:{rendezvous}");
     let rank = |token, ports: &str| {
         let place = [("NCCL_COMM_ID", &*address), ("NCCL_STUB_TRANSPORT", "tcp")];
@@ -44,7 +45,9 @@ fn strangers_neither_stall_the_join_nor_get_in() {
     job[1].tell(Meet::Address.join(1, 2, PATIENT));
     job.succeeds();
     job.ask(SUM);
-    job.iter_mut().for_each(Rank::leaves_nothing);
+    for rank in job.iter_mut() {
+        rank.leaves_nothing();
+    }
 }
 
 #[test]

@@ -74,7 +74,8 @@ fn the_copy_that_the_process_holds_comes_first() {
 #[test]
 fn a_named_library_is_the_only_one_tried() {
     let Some(root) = folder() else { return };
-    let (named, system) = (root.path().join("mine/libcustom.so"), root.path().join("system"));
+    let named = root.path().join("mine/libcustom.so");
+    let system = root.path().join("system");
     library(&system.join("libnccl.so.2"), 22809);
     let with = |name: &Path| search(&[("NCCL_STUB_LIBRARY", name), ("LD_LIBRARY_PATH", &system)]);
 
@@ -105,7 +106,8 @@ fn an_unusable_library_does_not_hide_a_later_one() {
 #[cfg(target_env = "gnu")]
 fn a_second_copy_keeps_its_inner_calls_to_itself() {
     let Some(root) = folder() else { return };
-    let (held, named) = (root.path().join("held/libnccl.so.2"), root.path().join("named/libnccl.so.2"));
+    let held = root.path().join("held/libnccl.so.2");
+    let named = root.path().join("named/libnccl.so.2");
     library_with(&held, 22105, &[], "int ncclInner(void) { return 22105; }", &[]);
     let calls_itself = "int ncclInner(void) { return 22809; }
                         int ncclGetVersion(int *code) { *code = ncclInner(); return 0; }";

@@ -13,7 +13,8 @@ fn nvidias_wheels_are_found_and_read() {
         let header = fs::read_to_string(wheel.join("nvidia/nccl/include/nccl.h")).unwrap();
         let number =
             |part| header.lines().find_map(|line| line.strip_prefix(&format!("#define NCCL_{part} "))).unwrap();
-        let (version, path) = (["MAJOR", "MINOR", "PATCH"].map(number), wheel.join("nvidia/nccl/lib/libnccl.so.2"));
+        let version = ["MAJOR", "MINOR", "PATCH"].map(number);
+        let path = wheel.join("nvidia/nccl/lib/libnccl.so.2");
         let output = search(&[("PYTHONPATH", &wheel)]);
         println!("{output}");
         assert_took(&output, &version.join("."), &path);

@@ -41,7 +41,8 @@ fn a_damaged_file_is_named_and_never_loaded() {
     refuse(&patched(16, &1_u16.to_ne_bytes()), "not a shared library");
 
     assert_has(&failure_of(root.path()).unwrap(), "it is a folder");
-    let (pipe, link) = (root.path().join("pipe"), root.path().join("link"));
+    let pipe = root.path().join("pipe");
+    let link = root.path().join("link");
     assert!(Command::new("mkfifo").arg(&pipe).status().unwrap().success());
     assert_has(&failure_of(&pipe).unwrap(), "not a regular file");
     std::os::unix::fs::symlink("nowhere", &link).unwrap();

@@ -202,7 +202,8 @@ fn a_group_of_nccls_own_calls(config: &Config) -> Result<()> {
         for (comm, value) in comms.iter().zip(&mut values) {
             let buffer = ptr::from_mut(value).cast();
             // SAFETY: the communicators are blocking, so the group is done with the values when it returns.
-            unsafe { stub.all_reduce(buffer, buffer, 1, DataType::I32, RedOp::SUM, comm, RawStream::DEFAULT) }?;
+            let _queued =
+                unsafe { stub.all_reduce(buffer, buffer, 1, DataType::I32, RedOp::SUM, comm, RawStream::DEFAULT) }?;
         }
         Ok(())
     })?;

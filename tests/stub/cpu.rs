@@ -33,7 +33,8 @@ fn with_no_usable_nccl_the_same_calls_really_communicate() {
 #[test]
 fn abort_frees_a_blocked_call_and_spares_other_communicators() {
     let stub = stub(Config::new().timeout(DEADLINE));
-    let (comms, other) = (stub.comm_init_all(&[0, 0]).unwrap(), stub.comm_init_all(&[0]).unwrap());
+    let comms = stub.comm_init_all(&[0, 0]).unwrap();
+    let other = stub.comm_init_all(&[0]).unwrap();
     thread::scope(|scope| {
         let blocked = scope.spawn(|| reduce(&stub, &comms[0]));
         thread::sleep(Duration::from_millis(50));
@@ -83,7 +84,9 @@ fn a_wait_that_timed_out_can_be_repeated() {
 fn non_blocking(stub: &NcclStub) -> [CommHandle; 3] {
     let id = stub.get_unique_id().unwrap();
     let comms = [0, 1, 2].map(|rank| stub.comm_init_rank_config(3, &id, rank, Mode::NonBlocking).unwrap());
-    comms.iter().for_each(|comm| stub.busy_wait(comm, DEADLINE).unwrap());
+    for comm in comms.iter() {
+        stub.busy_wait(comm, DEADLINE).unwrap();
+    }
     comms
 }
 

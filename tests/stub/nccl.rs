@@ -86,7 +86,9 @@ fn the_cpu_table_stages_device_buffers() {
 #[test]
 fn eight_aborts_free_a_waiter_and_reach_the_library_once() {
     let Some(stub) = with_fakes(&[("FAKE_NCCL_STALL", "ncclCommFinalize")]) else { return };
-    let (comm, other, together) = (ready(&stub), ready(&stub), Barrier::new(8));
+    let comm = ready(&stub);
+    let other = ready(&stub);
+    let together = Barrier::new(8);
     assert_eq!(stub.comm_finalize(&comm).unwrap(), Status::InProgress);
     assert_eq!(stub.busy_wait(&comm, Duration::from_millis(20)).unwrap_err().kind(), ErrorKind::Timeout);
     thread::scope(|scope| {

@@ -79,13 +79,15 @@ pub fn tour(stub: &NcclStub, id: &NcclId, rank: usize, mode: Mode, transfer: Tra
     stub.busy_wait(comm, DEADLINE).unwrap();
     stub.comm_destroy(comm).unwrap();
     assert_eq!(stub.comm_count(comm).unwrap_err().to_string(), "the communicator was destroyed");
-    stub.comm_destroy(comm).and(stub.comm_abort(comm)).unwrap();
+    stub.comm_destroy(comm).unwrap();
+    stub.comm_abort(comm).unwrap();
 }
 
 /// Runs the tour in both modes, with a thread for each rank, on which `prepare` runs first.
 pub fn on_threads(stub: &NcclStub, prepare: impl Fn(usize) + Sync, transfer: Transfer) {
     for mode in [Mode::Blocking, Mode::NonBlocking] {
-        let (id, prepare) = (&stub.get_unique_id().unwrap(), &prepare);
+        let id = &stub.get_unique_id().unwrap();
+        let prepare = &prepare;
         std::thread::scope(|scope| {
             for rank in 0..RANKS {
                 scope.spawn(move || {

@@ -9,7 +9,7 @@ use std::thread;
 use crate::queue::Work;
 use crate::{CAPTURE_INVALIDATED, CAPTURE_UNSUPPORTED, INVALID_VALUE, Status, require};
 
-/// Events are named by their handles, and looked up at each launch.
+/// One step of a stream or a graph. Events are named by their handles, and looked up at each launch.
 pub enum Node {
     Work(Work),
     Wait(usize),
@@ -19,7 +19,9 @@ pub enum Node {
 /// A graph that is being captured.
 pub struct Graph {
     pub handle: usize,
+    /// Whether the capture is in the global mode, which forbids some calls on every thread.
     is_strict: bool,
+    /// Whether a forbidden call was made, so that the capture ends with an error.
     is_spoiled: AtomicBool,
     contents: Mutex<Contents>,
 }
@@ -30,17 +32,23 @@ pub struct Contents {
     objects: Vec<UserObject>,
 }
 
-struct UserObject(extern "C" fn(usize), usize);
+/// Something that a graph owns. As with the driver, its destructor runs on a thread of its own.
+struct UserObject {
+    destroy: extern "C" fn(usize),
+    data: usize,
+}
 
 impl Drop for UserObject {
     fn drop(&mut self) {
-        let Self(destroy, data) = *self;
+        let Self { destroy, data } = *self;
         thread::spawn(move || destroy(data));
     }
 }
 
+/// `CU_STREAM_CAPTURE_MODE_GLOBAL`.
 const GLOBAL: u32 = 0;
 
+/// The graphs that are being captured, by handle.
 static OPEN: Mutex<BTreeMap<usize, Arc<Graph>>> = Mutex::new(BTreeMap::new());
 /// Each graph under its handle, and each of its instances under the next number that is free.
 static MADE: Mutex<BTreeMap<usize, Arc<Contents>>> = Mutex::new(BTreeMap::new());
@@ -51,8 +59,12 @@ thread_local! {
 
 impl Graph {
     pub fn begin(handle: usize, mode: u32) -> Arc<Self> {
-        let (is_spoiled, contents) = Default::default();
-        let graph = Arc::new(Self { handle, is_strict: mode == GLOBAL, is_spoiled, contents });
+        let graph = Arc::new(Self {
+            handle,
+            is_strict: mode == GLOBAL,
+            is_spoiled: AtomicBool::new(false),
+            contents: Mutex::default(),
+        });
         OPEN.lock().unwrap().insert(handle, graph.clone());
         graph
     }
@@ -74,11 +86,17 @@ impl Graph {
     }
 }
 
-/// Fails, and spoils the captures, if one forbids this thread to allocate or to wait for the device.
+/// Fails, and spoils the captures, if a capture forbids this thread to allocate or to wait for the device.
 pub fn permit_unsafe_call() -> Status {
     let open = OPEN.lock().unwrap();
-    let forbidding = open.values().filter(|graph| graph.is_strict && MODE.get() == GLOBAL);
-    require(forbidding.inspect(|graph| graph.is_spoiled.store(true, SeqCst)).count() == 0, CAPTURE_UNSUPPORTED)
+    let mut status = Ok(());
+    for graph in open.values() {
+        if graph.is_strict && MODE.get() == GLOBAL {
+            graph.is_spoiled.store(true, SeqCst);
+            status = Err(CAPTURE_UNSUPPORTED);
+        }
+    }
+    status
 }
 
 pub fn contents(handle: usize) -> Status<Arc<Contents>> {
@@ -92,7 +110,7 @@ fn destroy(handle: usize) -> Status {
 exports! {
     fn cuThreadExchangeStreamCaptureMode(mode: *mut u32) { *mode = MODE.replace(*mode) }
     fn cuUserObjectCreate(object: *mut usize, data: usize, destroy: extern "C" fn(usize), _count: u32, _flags: u32) {
-        *object = Box::into_raw(Box::new(UserObject(destroy, data))).expose_provenance()
+        *object = Box::into_raw(Box::new(UserObject { destroy, data })).expose_provenance()
     }
     fn cuGraphRetainUserObject(graph: usize, object: *mut u8, _count: u32, flags: u32) {
         const MOVE: u32 = 1;
@@ -101,7 +119,8 @@ exports! {
         graph.contents.lock().unwrap().objects.push(*Box::from_raw(object.cast()))
     }
     fn cuGraphInstantiateWithFlags(instance: *mut usize, graph: usize, _flags: u64) {
-        let (contents, mut made) = (contents(graph)?, MADE.lock().unwrap());
+        let contents = contents(graph)?;
+        let mut made = MADE.lock().unwrap();
         *instance = (graph..graph + 8).find(|handle| !made.contains_key(handle)).ok_or(INVALID_VALUE)?;
         made.insert(*instance, contents)
     }

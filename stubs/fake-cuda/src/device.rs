@@ -18,7 +18,9 @@ thread_local! {
 }
 
 pub fn devices() -> Status<u32> {
-    Some(DEVICES.load(SeqCst)).filter(|&count| count > 0).ok_or(NOT_INITIALIZED)
+    let count = DEVICES.load(SeqCst);
+    require(count > 0, NOT_INITIALIZED)?;
+    Ok(count)
 }
 
 pub fn current() -> Status<Context> {
@@ -31,7 +33,8 @@ pub fn device_of(context: Context) -> u32 {
 }
 
 fn checked(device: u32) -> Status<u32> {
-    require(device < devices()?, INVALID_DEVICE).map(|()| device)
+    require(device < devices()?, INVALID_DEVICE)?;
+    Ok(device)
 }
 
 /// How many retains of primary contexts have not been released.
@@ -81,7 +84,9 @@ exports! {
     fn cuCtxSetCurrent(context: Context) {
         STACK.with_borrow_mut(|stack| {
             stack.pop();
-            stack.extend((context != 0).then_some(context));
+            if context != 0 {
+                stack.push(context);
+            }
         })
     }
     fn cuCtxPushCurrent_v2(context: Context) {

@@ -11,6 +11,7 @@ use crate::{INVALID_VALUE, NOT_SUPPORTED, require, setting};
 const WRITE_32: u32 = 2;
 const WAIT_64: u32 = 4;
 
+/// One entry of a batch, laid out as `CUstreamBatchMemOpParams` is.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Operation {
@@ -22,6 +23,15 @@ pub struct Operation {
 }
 
 impl Operation {
+    fn is_valid(&self) -> bool {
+        let alignment = match self.kind {
+            WRITE_32 => 4,
+            WAIT_64 => 8,
+            _ => return false,
+        };
+        self.flags == 0 && self.address.is_multiple_of(alignment)
+    }
+
     fn word(self, index: usize) -> &'static AtomicU32 {
         assert!(is_pinned(self.address + 4 * index, 4), "a stream used a flag that was released too early");
         // SAFETY: the memory is pinned, and the address was checked to be aligned.
@@ -45,13 +55,11 @@ exports! {
     fn cuStreamBatchMemOp_v2(stream: Handle, count: u32, operations: *const Operation, _flags: u32) {
         require(setting("FAKE_CUDA_MEM_OPS", 1) == 1, NOT_SUPPORTED)?;
         let operations = std::slice::from_raw_parts(operations, count as usize).to_vec();
-        let is_valid = |each: &Operation| match each.kind {
-            _ if each.flags != 0 => false,
-            WRITE_32 => each.address.is_multiple_of(4),
-            WAIT_64 => each.address.is_multiple_of(8),
-            _ => false,
-        };
-        require((1..256).contains(&count) && operations.iter().all(is_valid), INVALID_VALUE)?;
-        Stream::find(stream)?.push(move || operations.iter().for_each(|operation| operation.run()))
+        require((1..256).contains(&count) && operations.iter().all(Operation::is_valid), INVALID_VALUE)?;
+        Stream::find(stream)?.push(move || {
+            for operation in &operations {
+                operation.run();
+            }
+        })
     }
 }

@@ -24,7 +24,8 @@ pub extern "C" fn fakeCudaLaunches() -> usize {
 exports! {
     // A module's handle, and its function's, is its context's. Loading waits for the whole device, as the driver's may.
     fn cuModuleLoadData(module: *mut Context, text: *const c_char) {
-        require(setting("FAKE_CUDA_KERNELS", 1) == 1, NOT_SUPPORTED).and_then(|()| permit_unsafe_call())?;
+        require(setting("FAKE_CUDA_KERNELS", 1) == 1, NOT_SUPPORTED)?;
+        permit_unsafe_call()?;
         require(CStr::from_ptr(text).to_string_lossy().contains(".entry fold("), INVALID_VALUE)?;
         *module = current()?;
         finish_all(*module)

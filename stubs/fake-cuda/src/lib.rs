@@ -63,6 +63,7 @@ fn setting(name: &str, default: u32) -> u32 {
     std::env::var(name).map_or(default, |value| value.parse().expect(name))
 }
 
+/// The name of an error, and its description.
 fn describe(code: u32) -> Status<[&'static CStr; 2]> {
     Ok(match code {
         INVALID_VALUE => [c"CUDA_ERROR_INVALID_VALUE", c"invalid argument"],

@@ -19,11 +19,12 @@ struct Block {
 }
 
 static BLOCKS: RwLock<BTreeMap<usize, Block>> = RwLock::new(BTreeMap::new());
-/// By the address that a copy is to reach.
+/// What tests want called before a copy, by the address that the copy reads or writes.
 static HOOKS: Mutex<BTreeMap<usize, extern "C" fn()>> = Mutex::new(BTreeMap::new());
 
 fn allocate(len: usize, tag: usize) -> Status<usize> {
-    let mut memory = vec![u128::MAX / 255 * 0xa5; len / 16 + 1];
+    // Every byte is junk, and the wide elements give the block the alignment of any type.
+    let mut memory = vec![u128::from_ne_bytes([0xa5; 16]); len / 16 + 1];
     let address = memory.as_mut_ptr().expose_provenance() | tag;
     let block = Block { len, device: device_of(current()?), _memory: memory };
     BLOCKS.write().unwrap().insert(address, block);
@@ -88,15 +89,26 @@ unsafe fn copy(to: usize, from: usize, len: usize, stream: Handle) -> Status {
         return Ok(());
     }
     let [to_pageable, from_pageable] = [to, from].map(|address| owner(address, len).is_none());
-    require(!(to_pageable && to & ON_DEVICE != 0 || from_pageable && from & ON_DEVICE != 0), INVALID_VALUE)?;
-    // SAFETY: the caller vouches for pageable memory.
-    let early = from_pageable.then(|| unsafe { std::slice::from_raw_parts(fakeCudaReach(from, len), len).to_vec() });
+    // A device address that lies in no block is an error, and not pageable memory.
+    require(!to_pageable || to & ON_DEVICE == 0, INVALID_VALUE)?;
+    require(!from_pageable || from & ON_DEVICE == 0, INVALID_VALUE)?;
+    let early = if from_pageable {
+        // SAFETY: the caller vouches for pageable memory.
+        Some(unsafe { std::slice::from_raw_parts(fakeCudaReach(from, len), len).to_vec() })
+    } else {
+        None
+    };
     let done = stream.push(move || {
         let hooks = [to, from].map(|address| HOOKS.lock().unwrap().remove(&address));
-        hooks.into_iter().flatten().for_each(|hook| hook());
+        for hook in hooks.into_iter().flatten() {
+            hook();
+        }
         assert!(from_pageable || owner(from, len).is_some(), "the source of a copy was released too early");
         assert!(to_pageable || owner(to, len).is_some(), "the target of a copy was released too early");
-        let from = early.as_ref().map_or_else(|| fakeCudaReach(from, len).cast_const(), |early| early.as_ptr());
+        let from = match &early {
+            Some(bytes) => bytes.as_ptr(),
+            None => fakeCudaReach(from, len).cast_const(),
+        };
         // SAFETY: both ends have just been checked, or are the caller's, who is waiting.
         unsafe { fakeCudaReach(to, len).copy_from(from, len) }
     });
@@ -108,7 +120,8 @@ unsafe fn copy(to: usize, from: usize, len: usize, stream: Handle) -> Status {
 
 exports! {
     fn cuMemAlloc_v2(address: *mut usize, len: usize) {
-        require(len > 0, INVALID_VALUE).and_then(|()| permit_unsafe_call())?;
+        require(len > 0, INVALID_VALUE)?;
+        permit_unsafe_call()?;
         *address = allocate(len, ON_DEVICE)?
     }
     fn cuMemFree_v2(address: usize) { free(address)? }
@@ -147,11 +160,15 @@ exports! {
     fn cuPointerGetAttributes(count: u32, attributes: *const u32, values: *const *mut i32, address: usize) {
         const MEMORY_TYPE: u32 = 2;
         const DEVICE_ORDINAL: u32 = 9;
+        const HOST_MEMORY: i32 = 1;
+        const DEVICE_MEMORY: i32 = 2;
         devices()?;
         let device = owner(address, 1);
         for index in 0..count as usize {
             **values.add(index) = match *attributes.add(index) {
-                MEMORY_TYPE => device.map_or(0, |_| if address & ON_DEVICE == 0 { 1 } else { 2 }),
+                MEMORY_TYPE if device.is_none() => 0,
+                MEMORY_TYPE if address & ON_DEVICE == 0 => HOST_MEMORY,
+                MEMORY_TYPE => DEVICE_MEMORY,
                 DEVICE_ORDINAL => device.map_or(-2, |device| device as i32),
                 _ => return Err(INVALID_VALUE),
             }

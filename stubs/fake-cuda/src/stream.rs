@@ -15,7 +15,9 @@ pub type Handle = usize;
 pub struct Stream {
     pub context: Context,
     queue: Arc<Queue>,
+    /// The mark of the latest work on the stream.
     last: Mutex<Mark>,
+    /// The graph into which the stream is being captured.
     graph: Mutex<Option<Arc<Graph>>>,
 }
 
@@ -31,7 +33,7 @@ enum Name {
 struct Event {
     context: Context,
     mark: Mark,
-    /// The capture in which it was last recorded, if it was.
+    /// The capture in which the event was last recorded, if that was in a capture.
     graph: Option<Arc<Graph>>,
 }
 
@@ -50,6 +52,7 @@ impl Stream {
     }
 
     pub fn find(handle: Handle) -> Status<Arc<Self>> {
+        // The driver gives handles 0 and 1 to the legacy stream, and 2 to the per-thread one.
         let name = match handle {
             0 | 1 => Name::Legacy(current()?),
             2 => Name::PerThread(current()?, thread::current().id()),
@@ -123,18 +126,22 @@ fn event(handle: Handle) -> Status<Event> {
 
 fn mark_of(handle: Handle) -> Status<Mark> {
     capture::permit_unsafe_call()?;
-    event(handle).and_then(|event| require(event.graph.is_none(), CAPTURED_EVENT).map(|()| event.mark))
+    let event = event(handle)?;
+    require(event.graph.is_none(), CAPTURED_EVENT)?;
+    Ok(event.mark)
 }
 
+/// The flag by which a record or a wait in a capture refers to an event outside the graph.
 const EXTERNAL: u32 = 1;
 
 fn record(handle: Handle, stream: Handle, flags: u32) -> Status {
-    let (stream, old) = (Stream::find(stream)?, event(handle)?);
+    let stream = Stream::find(stream)?;
+    let old = event(handle)?;
     require(old.context == stream.context, INVALID_HANDLE)?;
     match stream.graph() {
         None if flags == EXTERNAL => return Err(INVALID_VALUE),
         Some(graph) if flags != EXTERNAL => {
-            _ = EVENTS.lock().unwrap().insert(handle, Event { graph: Some(graph), ..old })
+            EVENTS.lock().unwrap().insert(handle, Event { graph: Some(graph), ..old });
         }
         _ => stream.add(Node::Record(handle)),
     }
@@ -194,12 +201,17 @@ exports! {
     ) {
         *status = 0;
         if let Some(open) = Stream::find(handle)?.graph() {
-            (*status, *id, *graph) = (1, open.handle as u64, open.handle)
+            *status = 1;
+            *id = open.handle as u64;
+            *graph = open.handle;
         }
     }
     fn cuGraphLaunch(graph: Handle, stream: Handle) {
-        let (stream, contents) = (Stream::find(stream)?, capture::contents(graph)?);
-        contents.nodes.iter().for_each(|node| stream.run(node));
+        let stream = Stream::find(stream)?;
+        let contents = capture::contents(graph)?;
+        for node in &contents.nodes {
+            stream.run(node);
+        }
         // What the graph owns lasts until its launches have ended.
         stream.push(move || _ = &contents)
     }

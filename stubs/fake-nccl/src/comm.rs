@@ -16,6 +16,7 @@ pub type Handle = usize;
 static LIVE: Mutex<BTreeMap<Handle, Arc<Comm>>> = Mutex::new(BTreeMap::new());
 static NEXT_HANDLE: AtomicUsize = AtomicUsize::new(0x1000);
 
+/// The channel of the collectives' messages.
 pub const COLLECTIVES: u64 = 0;
 
 pub struct Comm {
@@ -31,15 +32,25 @@ pub struct Comm {
     pub idle: Mutex<Arc<OnceLock<()>>>,
     /// The scalars of pre-multiplied sums, by operator.
     pub scalars: Mutex<HashMap<i32, Scalar>>,
+    /// How many tags have been issued, by channel and peer.
     issued: Mutex<HashMap<(u64, usize), u64>>,
 }
 
 impl Comm {
     pub fn create(job: u64, rank: usize, ranks: usize, device: usize, blocking: bool) -> (Handle, Arc<Self>) {
         let blocking = env::var("NCCL_COMM_BLOCKING").map_or(blocking, |forced| forced == "1");
-        let (mesh, state, scalars, issued) = Default::default();
-        let idle = Mutex::new(Arc::new(().into()));
-        let comm = Arc::new(Self { job, rank, ranks, device, blocking, mesh, state, idle, scalars, issued });
+        let comm = Arc::new(Self {
+            job,
+            rank,
+            ranks,
+            device,
+            blocking,
+            mesh: Arc::default(),
+            state: AtomicI32::new(0),
+            idle: Mutex::new(Arc::new(OnceLock::from(()))),
+            scalars: Mutex::default(),
+            issued: Mutex::default(),
+        });
         let handle = NEXT_HANDLE.fetch_add(8, SeqCst);
         LIVE.lock().unwrap().insert(handle, comm.clone());
         (handle, comm)
@@ -82,23 +93,26 @@ impl Comm {
         let mut issued = self.issued.lock().unwrap();
         let number = issued.entry((channel, peer)).or_default();
         *number += 1;
-        (channel, *number)
+        Tag { channel, number: *number }
     }
 
     /// Tells `words` to `members`, and gives what each of them told.
     pub fn exchange(&self, members: &[usize], words: [u64; 2]) -> Status<Vec<[u64; 2]>> {
         // Each set of members has a channel, so that a shrink leaves the others' count of collectives alone.
         let tag = self.tag(hash(members), 0);
-        members.iter().for_each(|&peer| self.mesh.post(peer, tag, words.map(u64::to_ne_bytes).as_flattened()));
+        for &peer in members.iter() {
+            self.mesh.post(peer, tag, words.map(u64::to_ne_bytes).as_flattened());
+        }
         let decode = |bytes: Vec<u8>| [0, 1].map(|word| u64::from_ne_bytes(bytes.as_chunks().0[word]));
         members.iter().map(|&peer| self.mesh.take(peer, tag).map(decode).ok_or(INTERNAL_ERROR)).collect()
     }
 
     pub fn join(&self) -> Status {
         self.mesh.connect(self.job, self.rank, self.ranks).or_else(|error| refuse(SYSTEM_ERROR, &error.to_string()))?;
-        let mine = [hash((env::var("NCCL_HOSTID").ok(), self.device)), control::version() as u64];
-        let all = self.exchange(&Vec::from_iter(0..self.ranks), mine)?;
-        if all.iter().any(|theirs| theirs[1] != mine[1]) {
+        let version = control::version() as u64;
+        let gpu = hash((env::var("NCCL_HOSTID").ok(), self.device));
+        let all = self.exchange(&Vec::from_iter(0..self.ranks), [gpu, version])?;
+        if all.iter().any(|&[_, theirs]| theirs != version) {
             return refuse(INVALID_USAGE, "ranks run different versions");
         }
         if (1..all.len()).any(|rank| all[..rank].contains(&all[rank])) {
@@ -118,7 +132,8 @@ impl Comm {
         let order: Vec<_> = alike.map(|(&rank, [_, key])| (key as i32, rank)).collect();
         let rank = order.iter().filter(|&&place| place < (key, self.rank)).count();
         let (handle, child) = Self::create(job, rank, order.len(), self.device, blocking);
-        child.join().map(|()| handle)
+        child.join()?;
+        Ok(handle)
     }
 
     /// Does `work` now or, on a non-blocking communicator, in the background.
@@ -128,7 +143,9 @@ impl Comm {
         work: impl FnOnce(&Self) -> Status + Send + 'static,
     ) -> Status {
         let run = move |comm: &Self| {
-            calls.iter().try_for_each(|call| control::dawdle(call, || comm.mesh.is_closed()))?;
+            for call in calls {
+                control::dawdle(call, || comm.mesh.is_closed())?;
+            }
             if comm.mesh.is_closed() { Err(INTERNAL_ERROR) } else { work(comm) }
         };
         if self.blocking {

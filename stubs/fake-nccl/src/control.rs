@@ -49,8 +49,10 @@ fn listed(variable: &str, function: &str) -> Option<String> {
 }
 
 fn fail_if_listed(variable: &str, function: &str) -> Status {
-    listed(variable, function)
-        .map_or(Ok(()), |code| refuse(code.parse().unwrap(), &format!("{function} was told to fail")))
+    match listed(variable, function) {
+        Some(code) => refuse(code.parse().unwrap(), &format!("{function} was told to fail")),
+        None => Ok(()),
+    }
 }
 
 /// The start of every entry point.

@@ -103,7 +103,8 @@ exports! {
         init("ncclCommInitRank", comm, u64::from_ne_bytes(id.0[0]), [rank, ranks], cuda::current_device()?, true)?
     }
     fn ncclCommInitRankConfig(comm: &mut Handle, ranks: i32, id: Id, rank: i32, config: Option<&Config>) {
-        let (job, blocking) = (u64::from_ne_bytes(id.0[0]), is_blocking(config, true)?);
+        let job = u64::from_ne_bytes(id.0[0]);
+        let blocking = is_blocking(config, true)?;
         init("ncclCommInitRankConfig", comm, job, [rank, ranks], cuda::current_device()?, blocking)?
     }
     fn ncclCommInitAll(comms: *mut Handle, ranks: i32, devices: *const i32) {
@@ -114,7 +115,7 @@ exports! {
             let device = if devices.is_null() { rank } else { *devices.add(rank as usize) };
             let _ = init("ncclCommInitAll", &mut *comms.add(rank as usize), job, [rank, ranks], device as usize, true);
         }
-        group::end(None)?
+        group::end_implicit()?
     }
     fn ncclCommFinalize(comm: Handle) {
         let flush = |comm: &Comm| {
@@ -171,7 +172,7 @@ exports! {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ncclGroupEnd() -> i32 {
-    group::end(Some(("ncclGroupEnd", control::enter("ncclGroupEnd")))).err().unwrap_or(0)
+    group::end("ncclGroupEnd", control::enter("ncclGroupEnd")).err().unwrap_or(0)
 }
 
 macro_rules! operations {
@@ -180,7 +181,10 @@ macro_rules! operations {
         pub extern "C" fn $name(
             $($buffer: usize,)* count: usize, data_type: i32, $($op: i32,)? $($root: i32,)? comm: Handle, stream: usize,
         ) -> i32 {
-            let (kind, op, root) = (Kind::$kind, 0 $(+ $op)?, 0 $(+ $root)?);
+            let kind = Kind::$kind;
+            // A function that has no such argument gets 0.
+            let op = 0 $(+ $op)?;
+            let root = 0 $(+ $root)?;
             let operation = Operation { kind, buffers: $buffers, count, data_type, op, root, stream, scalar: None };
             submit(stringify!($name), comm, operation).err().unwrap_or(0)
         }

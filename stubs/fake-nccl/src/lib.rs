@@ -1,7 +1,7 @@
 //! A libnccl for tests. It really communicates, on the streams of `fake-cuda`, and shares no code with
 //! nccl-stub, so that each checks the other.
 //!
-//! It has NCCL's bad habits. A peer that is absent or dead, or that passes another count, leaves the stream
+//! The fake has NCCL's bad habits. A peer that is absent or dead, or that passes another count, leaves the stream
 //! busy with no error until the communicator is aborted. Types and operators are not compared. Two ranks on
 //! one device are refused unless their `NCCL_HOSTID` differs. A non-blocking communicator answers InProgress,
 //! and puts its work on the stream later. It calls some of its own entry points through the dynamic linker.

@@ -10,8 +10,13 @@ use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::thread;
 use std::time::Duration;
 
-/// A channel, and a number within it.
-pub type Tag = (u64, u64);
+/// What pairs a message with the call that waits for it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Tag {
+    pub channel: u64,
+    /// Counts the channel's messages.
+    pub number: u64,
+}
 
 #[derive(Default)]
 pub struct Mesh {
@@ -37,7 +42,8 @@ impl Mesh {
             peers.push((socket, Mutex::new(())));
         }
         for _ in 0..ranks {
-            let (mesh, (socket, _)) = (self.clone(), self.retry(|| listener.accept())?);
+            let (socket, _) = self.retry(|| listener.accept())?;
+            let mesh = self.clone();
             thread::spawn(move || mesh.receive(socket));
         }
         self.peers.get_or_init(|| peers);
@@ -53,24 +59,23 @@ impl Mesh {
         }
     }
 
-    /// A peer's death ends this in silence.
+    /// Moves one peer's messages to the inbox. The peer's death ends the loop, and nobody is told.
     fn receive(&self, socket: UnixStream) -> io::Result<()> {
-        let word = || {
-            let mut bytes = [0; 8];
-            (&socket).read_exact(&mut bytes).map(|()| u64::from_ne_bytes(bytes))
-        };
-        let sender = word()? as usize;
+        let sender = read_word(&socket)? as usize;
         loop {
-            let (tag, mut message) = ((word()?, word()?), vec![0; word()? as usize]);
+            let channel = read_word(&socket)?;
+            let number = read_word(&socket)?;
+            let len = read_word(&socket)?;
+            let mut message = vec![0; len as usize];
             (&socket).read_exact(&mut message)?;
-            self.inbox.lock().unwrap().insert((sender, tag), message);
+            self.inbox.lock().unwrap().insert((sender, Tag { channel, number }), message);
             self.arrival.notify_all();
         }
     }
 
     pub fn post(&self, peer: usize, tag: Tag, message: &[u8]) {
         let Some((socket, writing)) = self.peers.get().map(|peers| &peers[peer]) else { return };
-        let header = [tag.0, tag.1, message.len() as u64].map(u64::to_ne_bytes);
+        let header = [tag.channel, tag.number, message.len() as u64].map(u64::to_ne_bytes);
         let _writing = writing.lock().unwrap();
         let _ = (&*socket).write_all(&[header.as_flattened(), message].concat());
     }
@@ -89,9 +94,12 @@ impl Mesh {
 
     pub fn close(&self) {
         self.closed.store(true, SeqCst);
-        for (socket, _) in self.peers.get().into_iter().flatten() {
-            let _ = socket.shutdown(Shutdown::Both);
+        if let Some(peers) = self.peers.get() {
+            for (socket, _) in peers {
+                let _ = socket.shutdown(Shutdown::Both);
+            }
         }
+        // Taking the lock ensures that a waiter either sees the flag or is already asleep for the notification.
         drop(self.inbox.lock());
         self.arrival.notify_all();
     }
@@ -99,4 +107,10 @@ impl Mesh {
     pub fn is_closed(&self) -> bool {
         self.closed.load(SeqCst)
     }
+}
+
+fn read_word(mut socket: &UnixStream) -> io::Result<u64> {
+    let mut bytes = [0; 8];
+    socket.read_exact(&mut bytes)?;
+    Ok(u64::from_ne_bytes(bytes))
 }

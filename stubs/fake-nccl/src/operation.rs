@@ -10,7 +10,9 @@ use crate::control::refuse;
 use crate::mesh::Tag;
 use crate::{INVALID_ARGUMENT, INVALID_USAGE, Status, arithmetic, cuda};
 
+/// The channel of a send's data.
 const DATA: u64 = 1;
+/// The channel on which a receive tells its sender that it has begun.
 const READY: u64 = 2;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -32,13 +34,14 @@ use Kind::*;
 #[derive(Clone)]
 pub enum Scalar {
     Copied(Vec<u8>),
-    /// It is read when the operation runs.
+    /// The address of a factor that is read when the operation runs.
     At(usize),
 }
 
 /// A call's arguments. `root` is the peer of a send or receive.
 pub struct Operation {
     pub kind: Kind,
+    /// The addresses of the input and the output.
     pub buffers: [usize; 2],
     pub count: usize,
     pub data_type: i32,
@@ -77,7 +80,8 @@ impl Operation {
 
     /// What this rank gives to `peer`.
     fn block_for(&self, comm: &Comm, peer: usize) -> Vec<u8> {
-        let (root, len) = (self.root as usize, self.len());
+        let root = self.root as usize;
+        let len = self.len();
         let block = match self.kind {
             Reduce | Gather if peer != root => return Vec::new(),
             Broadcast | Scatter if comm.rank != root => return Vec::new(),
@@ -96,20 +100,36 @@ impl Operation {
         match self.kind {
             Send => comm.mesh.post(peer, tag, &self.block_for(comm, peer)),
             Recv => comm.mesh.post(peer, tag, &[]),
-            _ => (0..comm.ranks)
-                .for_each(|peer| comm.mesh.post(peer, tag, &[self.header(), self.block_for(comm, peer)].concat())),
+            _ => {
+                for peer in 0..comm.ranks {
+                    comm.mesh.post(peer, tag, &[self.header(), self.block_for(comm, peer)].concat());
+                }
+            }
         }
     }
 
-    /// `None` if the communicator was aborted first.
+    /// Waits for the peers' messages, and writes the result. Like NCCL, it hangs if the peers' calls differ.
+    /// Returns `None` if the communicator was aborted first.
     fn end(&self, comm: &Comm, tag: Tag) -> Option<()> {
-        let (mesh, peer, header) = (&comm.mesh, self.root as usize, self.header());
+        let mesh = &comm.mesh;
+        let peer = self.root as usize;
+        let header = self.header();
         let result = match self.kind {
-            Send => mesh.take(peer, (READY, tag.1))?,
-            Recv => mesh.take(peer, (DATA, tag.1)).filter(|block| block.len() == self.len()).or_else(|| mesh.hang())?,
+            Send => mesh.take(peer, Tag { channel: READY, ..tag })?,
+            Recv => {
+                let block = mesh.take(peer, Tag { channel: DATA, ..tag })?;
+                if block.len() != self.len() {
+                    return mesh.hang();
+                }
+                block
+            }
             _ => {
-                let block = |peer| Some(mesh.take(peer, tag)?.strip_prefix(&*header).or_else(|| mesh.hang())?.to_vec());
-                let blocks = (0..comm.ranks).map(block).collect::<Option<Vec<_>>>()?;
+                let mut blocks = Vec::new();
+                for peer in 0..comm.ranks {
+                    let message = mesh.take(peer, tag)?;
+                    let Some(block) = message.strip_prefix(&*header) else { return mesh.hang() };
+                    blocks.push(block.to_vec());
+                }
                 if self.reduces() { arithmetic::reduce(&blocks, self.data_type, self.op) } else { blocks.concat() }
             }
         };
@@ -138,7 +158,8 @@ pub fn launch(comm: Arc<Comm>, mut operations: Vec<Operation>) -> Status {
     other_streams.sort_unstable();
     other_streams.dedup();
     for other in other_streams {
-        let (reached, ended) = (Arc::new(OnceLock::new()), ended.clone());
+        let reached = Arc::new(OnceLock::new());
+        let ended = ended.clone();
         awaited.push(reached.clone());
         let meet = move || {
             reached.get_or_init(|| ());
@@ -148,7 +169,9 @@ pub fn launch(comm: Arc<Comm>, mut operations: Vec<Operation>) -> Status {
     }
     let device = comm.device;
     let work = move || {
-        awaited.iter().for_each(|mark| *mark.wait());
+        for mark in &awaited {
+            mark.wait();
+        }
         run(&comm, &operations);
         ended.get_or_init(|| ());
     };
@@ -163,8 +186,16 @@ fn run(comm: &Comm, operations: &[Operation]) {
         _ => comm.tag(COLLECTIVES, 0),
     };
     let tagged: Vec<_> = operations.iter().map(|operation| (tag(operation), operation)).collect();
-    if !comm.mesh.is_closed() {
-        tagged.iter().for_each(|(tag, operation)| operation.begin(comm, *tag));
-        tagged.iter().try_for_each(|(tag, operation)| operation.end(comm, *tag));
+    if comm.mesh.is_closed() {
+        return;
+    }
+    for &(tag, operation) in &tagged {
+        operation.begin(comm, tag);
+    }
+    for &(tag, operation) in &tagged {
+        let ended = operation.end(comm, tag);
+        if ended.is_none() {
+            return;
+        }
     }
 }

@@ -14,7 +14,8 @@ import torch.distributed as dist
 from ranks import drop_in, is_rank, join, launch
 
 SIZES = [8, 1 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20]
-WARM_UP, SAMPLES = 10, 60
+WARM_UP = 10
+SAMPLES = 60
 
 
 def measure(size: int, rank: int, group: dist.ProcessGroup) -> float:

@@ -12,18 +12,22 @@ use crate::memory::Memory;
 use crate::reference::{Reduction, assert_same, noise};
 
 pub fn requests(comm: &Communicator, memory: &impl Memory) {
-    let (rank, ranks) = (comm.rank(), comm.ranks());
+    let rank = comm.rank();
+    let ranks = comm.ranks();
     let sum = |seed| Reduction { seed, data_type: DataType::U8, op: Op::Sum, ranks };
     let start = |seed| comm.start_all_reduce(memory.upload(&sum(seed).input(rank, 5000)), Op::Sum);
 
-    // This one is held up on every rank, and the rest queue behind it.
+    // The first request is held up on every rank, and the rest queue behind it.
     let (release, gate) = mpsc::channel();
     let buffers = (memory.upload(&noise(9, rank, 10)), memory.upload(&vec![0; 10 * ranks]));
     let held = comm.start(buffers, move |comm, (own, all)| {
         gate.recv_timeout(DEADLINE).unwrap();
         comm.all_gather(own, all)
     });
-    let (waited, awaited, called_back, dropped) = (start(1), start(2), start(3), start(4));
+    let waited = start(1);
+    let awaited = start(2);
+    let called_back = start(3);
+    let dropped = start(4);
     assert!(!held.is_done() && !waited.wait_timeout(Duration::from_millis(1)) && !waited.wait_timeout(Duration::ZERO));
     let (sender, outcome) = mpsc::channel();
     called_back.on_done(move |buffer| sender.send(buffer.unwrap()).unwrap());
@@ -50,7 +54,8 @@ fn block_on<T>(future: impl Future<Output = T>) -> T {
             let _ = self.0.send(());
         }
     }
-    let ((sender, woken), mut future) = (mpsc::channel(), pin!(future));
+    let (sender, woken) = mpsc::channel();
+    let mut future = pin!(future);
     let waker = Waker::from(Arc::new(Signal(sender)));
     loop {
         match future.as_mut().poll(&mut Context::from_waker(&waker)) {

@@ -30,7 +30,8 @@ pub fn from_many_threads(comm: &Communicator, memory: &impl Memory, effort: Effo
     });
     batch.finish().unwrap();
     for (index, buffer) in buffers.iter().enumerate() {
-        let ((data_type, op), mut alone) = (kinds[index % 3], memory.upload(&input(index)));
+        let (data_type, op) = kinds[index % 3];
+        let mut alone = memory.upload(&input(index));
         comm.all_reduce_in_place(&mut memory.raw_mut(&mut alone, data_type), op).unwrap();
         // NCCL's own order of additions may change with the size of a group.
         if !data_type.is_float() || comm.backend() == nccl_stub::Backend::Cpu {
@@ -39,8 +40,11 @@ pub fn from_many_threads(comm: &Communicator, memory: &impl Memory, effort: Effo
     }
 
     comm.batch().finish().unwrap();
-    let (batch, mut twins) = (comm.batch(), [[0u8]; 2]);
-    twins.iter_mut().for_each(|twin| batch.all_reduce_in_place("twin", twin, Op::Sum).unwrap());
+    let batch = comm.batch();
+    let mut twins = [[0u8]; 2];
+    for twin in twins.iter_mut() {
+        batch.all_reduce_in_place("twin", twin, Op::Sum).unwrap();
+    }
     let error = batch.finish().unwrap_err();
     assert_eq!((error.kind(), &*error.to_string()), (ErrorKind::InvalidArgument, "batch: key \"twin\" is used twice"));
 }

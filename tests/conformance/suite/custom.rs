@@ -22,7 +22,8 @@ pub fn fold(total: &mut [u8], next: &[u8]) {
 }
 
 pub fn operands_come_in_rank_order(comm: &Communicator, memory: &impl Memory, effort: Effort) {
-    let (rank, ranks) = (comm.rank(), comm.ranks());
+    let rank = comm.rank();
+    let ranks = comm.ranks();
     let map = |rank, index| [mix(1, rank, index) as u32 | 1, mix(2, rank, index) as u32, 1];
     for count in [1, 2000, effort.block_bytes / size_of::<Map>()] {
         let input: Vec<Map> = (0..count).map(|index| map(rank, index)).collect();
@@ -40,7 +41,8 @@ pub fn operands_come_in_rank_order(comm: &Communicator, memory: &impl Memory, ef
         counts[ranks - 1] += count - counts.iter().sum::<usize>();
         let expected =
             &expected[counts[..rank].iter().sum::<usize>() * size_of::<Map>()..][..counts[rank] * size_of::<Map>()];
-        let (source, mut target) = (memory.upload(cast_slice(&input)), memory.upload(&vec![0; expected.len()]));
+        let source = memory.upload(cast_slice(&input));
+        let mut target = memory.upload(&vec![0; expected.len()]);
         let send = &memory.raw(&source, DataType::U8).records(size_of::<Map>()).unwrap();
         let recv = &mut memory.raw_mut(&mut target, DataType::U8).records(size_of::<Map>()).unwrap();
         comm.reduce_scatter_v(send, recv, &counts, fold).unwrap();

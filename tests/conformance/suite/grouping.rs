@@ -9,13 +9,17 @@ use crate::reference::{Reduction, assert_same, noise};
 
 /// Two messages round the ring, one to itself and two collectives, all in one group.
 pub fn ring_and_collectives(comm: &Communicator, memory: &impl Memory, effort: Effort) {
-    let (rank, ranks, long) = (comm.rank(), comm.ranks(), 8 * effort.block_bytes);
-    let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
+    let rank = comm.rank();
+    let ranks = comm.ranks();
+    let long = 8 * effort.block_bytes;
+    let next = (rank + 1) % ranks;
+    let previous = (rank + ranks - 1) % ranks;
     let lengths = [long, 3, 100];
     let outgoing = lengths.map(|len| memory.upload(&noise(len as u64, rank, len)));
     let mut incoming = lengths.map(|len| memory.upload(&vec![0; len]));
     let sum = Reduction { seed: 5, data_type: DataType::U8, op: Op::Sum, ranks };
-    let (mut total, mut shared) = (memory.upload(&sum.input(rank, 40)), memory.upload(&noise(6, rank, 40)));
+    let mut total = memory.upload(&sum.input(rank, 40));
+    let mut shared = memory.upload(&noise(6, rank, 40));
     let [first, second, third] = &mut incoming;
     comm.group(|group| {
         group.recv(first, previous)?;
@@ -47,7 +51,8 @@ pub fn ring_and_collectives(comm: &Communicator, memory: &impl Memory, effort: E
 }
 
 pub fn split_and_subgroup(comm: &Communicator, memory: &impl Memory) {
-    let (rank, ranks) = (comm.rank(), comm.ranks());
+    let rank = comm.rank();
+    let ranks = comm.ranks();
     let check = |child: Communicator, members: Vec<usize>| {
         assert_eq!((members[child.rank()], child.ranks(), child.backend()), (rank, members.len(), comm.backend()));
         let mut old_ranks = vec![0; child.ranks()];

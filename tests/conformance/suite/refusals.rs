@@ -5,8 +5,10 @@ use nccl_stub::{Communicator, DataType, ErrorKind, Op, Result};
 use crate::memory::Memory;
 
 pub fn leave_the_communicator_usable(comm: &Communicator, memory: &impl Memory) {
-    let (rank, ranks) = (comm.rank(), comm.ranks());
-    let (four, long) = (memory.upload(&[1; 4]), memory.upload(&vec![1; 4 * ranks]));
+    let rank = comm.rank();
+    let ranks = comm.ranks();
+    let four = memory.upload(&[1; 4]);
+    let long = memory.upload(&vec![1; 4 * ranks]);
     let mut five = memory.upload(&[9; 5]);
     let refused = |outcome: Result<()>, expected: String| {
         let error = outcome.unwrap_err();
@@ -15,7 +17,9 @@ pub fn leave_the_communicator_usable(comm: &Communicator, memory: &impl Memory) 
     };
     // Only one rank errs, so anything that it sent would put the ranks out of step.
     if rank == ranks - 1 {
-        let (ones, zeros, last) = (vec![1; ranks], vec![0; ranks], ranks - 1);
+        let ones = vec![1; ranks];
+        let zeros = vec![0; ranks];
+        let last = ranks - 1;
         refused(
             comm.all_reduce(&four, &mut five, Op::Sum),
             "all_reduce: the receive buffer has 5 elements: expected 4".into(),
@@ -36,7 +40,8 @@ pub fn leave_the_communicator_usable(comm: &Communicator, memory: &impl Memory) 
         refused(comm.all_to_all_bytes(&[&four; 0]).map(drop), "there are 0 blocks".into());
         refused(comm.subgroup(&[rank, rank]).map(drop), format!("rank {rank} is listed twice"));
         refused(comm.subgroup(&[]).map(drop), format!("rank {rank} is not listed"));
-        let (send, recv) = (&memory.raw(&four, DataType::F32), &mut memory.raw_mut(&mut five, DataType::I8));
+        let send = &memory.raw(&four, DataType::F32);
+        let recv = &mut memory.raw_mut(&mut five, DataType::I8);
         refused(comm.all_reduce(send, recv, Op::Sum), "holds f32 but the receive buffer i8".into());
         let spoiled = comm.group(|group| {
             group.all_reduce_in_place(&mut five, Op::Sum)?;

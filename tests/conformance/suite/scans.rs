@@ -17,11 +17,13 @@ pub fn every_type_and_operator(comm: &Communicator, memory: &impl Memory) {
         }
         // The exponent's two top bits are never both set, so no float is infinite or NaN.
         let input: Vec<u8> = (0..5 * data_type.size()).map(|index| mix(4, rank, index) as u8 & 0xb7).collect();
-        let (source, mut inclusive, mut exclusive) =
-            (memory.upload(&input), memory.upload(&input), memory.upload(&input));
+        let source = memory.upload(&input);
+        let mut inclusive = memory.upload(&input);
+        let mut exclusive = memory.upload(&input);
         comm.scan(&memory.raw(&source, data_type), &mut memory.raw_mut(&mut inclusive, data_type), op).unwrap();
         comm.exclusive_scan_in_place(&mut memory.raw_mut(&mut exclusive, data_type), op).unwrap();
-        let (inclusive, mut exclusive) = (memory.result(comm, &inclusive), memory.result(comm, &exclusive));
+        let inclusive = memory.result(comm, &inclusive);
+        let mut exclusive = memory.result(comm, &exclusive);
         let all = comm.all_gather_bytes(&inclusive).unwrap();
         if rank > 0 {
             assert_same(&exclusive, &all[rank - 1], &format!("exclusive_scan of {data_type} by {op}"));
@@ -54,8 +56,10 @@ pub fn operands_come_in_rank_order(comm: &Communicator, memory: &impl Memory, ef
 
         let rows =
             |rank| (0..count as u64).flat_map(move |index| (index * rank as u64).to_ne_bytes()).collect::<Vec<_>>();
-        let (source, mut offsets) = (memory.upload(&rows(comm.rank() + 1)), memory.upload(&rows(77)));
-        let (send, mut recv) = (memory.raw(&source, DataType::U64), memory.raw_mut(&mut offsets, DataType::U64));
+        let source = memory.upload(&rows(comm.rank() + 1));
+        let mut offsets = memory.upload(&rows(77));
+        let send = memory.raw(&source, DataType::U64);
+        let mut recv = memory.raw_mut(&mut offsets, DataType::U64);
         comm.group(|group| group.exclusive_scan(&send, &mut recv, Op::Sum)).unwrap();
         assert_same(&memory.result(comm, &offsets), &rows((0..=comm.rank()).sum()), "exclusive_scan in a group");
     }

@@ -71,8 +71,8 @@ pub fn random(comm: &Communicator, memory: &impl Memory, effort: Effort) {
         (select(COLLECTIVES), select(DataType::ALL), select(Op::ALL), bytes, 0..comm.ranks(), any::<(bool, u64)>());
     let mut runner = TestRunner::deterministic();
     for _ in 0..effort.scenarios {
-        let (collective, data_type, op, bytes, root, (in_place, seed)) =
-            strategy.new_tree(&mut runner).unwrap().current();
+        let drawn = strategy.new_tree(&mut runner).unwrap().current();
+        let (collective, data_type, op, bytes, root, (in_place, seed)) = drawn;
         let op = if data_type.is_float() && is_bitwise(op) { Op::Sum } else { op };
         // These two have one block, which the algorithms share out among the ranks.
         let bytes =
@@ -113,7 +113,9 @@ impl Scenario {
 
     fn reduce(self, comm: &Communicator, memory: &impl Memory, what: &str) {
         let Self { collective, data_type, op, count, root, in_place, seed } = self;
-        let (rank, counts, size) = (comm.rank(), &self.counts(comm.ranks()), data_type.size());
+        let rank = comm.rank();
+        let counts = &self.counts(comm.ranks());
+        let size = data_type.size();
         let reference = Reduction { seed, data_type, op, ranks: comm.ranks() };
         let (total, first, received) = match collective {
             Reduce if rank != root => (count, 0, 0),
@@ -121,7 +123,8 @@ impl Scenario {
             _ => (counts.iter().sum(), counts[..rank].iter().sum(), counts[rank]),
         };
         let input = reference.input(rank, total);
-        let (mut send, mut recv) = (memory.upload(&input), memory.upload(&vec![UNTOUCHED; received * size]));
+        let mut send = memory.upload(&input);
+        let mut recv = memory.upload(&vec![UNTOUCHED; received * size]);
         if in_place {
             let buffer = &mut memory.raw_mut(&mut send, data_type);
             match collective {
@@ -131,7 +134,8 @@ impl Scenario {
                 _ => comm.reduce_scatter_v_in_place(buffer, counts, op),
             }
         } else {
-            let (send, recv) = (&memory.raw(&send, data_type), &mut memory.raw_mut(&mut recv, data_type));
+            let send = &memory.raw(&send, data_type);
+            let recv = &mut memory.raw_mut(&mut recv, data_type);
             match collective {
                 AllReduce => comm.all_reduce(send, recv, op),
                 Reduce => comm.reduce(send, recv, op, root),
@@ -140,7 +144,8 @@ impl Scenario {
             }
         }
         .expect(what);
-        let (mut rest, own) = (memory.result(comm, &send), first * size..(first + received) * size);
+        let mut rest = memory.result(comm, &send);
+        let own = first * size..(first + received) * size;
         reference.check(&if in_place { rest[own.clone()].to_vec() } else { memory.download(&recv) }, first, what);
         if in_place {
             rest[own.clone()].copy_from_slice(&input[own]);
@@ -154,7 +159,8 @@ impl Scenario {
 
     fn shift(self, comm: &Communicator, memory: &impl Memory, what: &str) {
         let Self { collective, data_type, count, root, in_place, .. } = self;
-        let (rank, counts) = (comm.rank(), &self.counts(comm.ranks()));
+        let rank = comm.rank();
+        let counts = &self.counts(comm.ranks());
         let all = |block: &dyn Fn(usize) -> Vec<u8>| (0..comm.ranks()).map(block).collect::<Vec<_>>().concat();
         let at_root = |bytes: Vec<u8>| if rank == root { bytes } else { Vec::new() };
         let gathered = || all(&|from| self.block(from, 0, counts[from]));
@@ -187,8 +193,10 @@ impl Scenario {
             .expect(what);
             return assert_same(&memory.result(comm, &whole), &place(before, &expected), what);
         }
-        let (source, mut target) = (memory.upload(&input), memory.upload(&vec![UNTOUCHED; expected.len()]));
-        let (send, recv) = (&memory.raw(&source, data_type), &mut memory.raw_mut(&mut target, data_type));
+        let source = memory.upload(&input);
+        let mut target = memory.upload(&vec![UNTOUCHED; expected.len()]);
+        let send = &memory.raw(&source, data_type);
+        let recv = &mut memory.raw_mut(&mut target, data_type);
         match collective {
             Broadcast => comm.broadcast(send, recv, root),
             AllGather => comm.all_gather(send, recv),
@@ -203,9 +211,12 @@ impl Scenario {
 
     /// Blocks lie in falling rank order, each after a gap that must stay as it was.
     fn all_to_all_v(self, comm: &Communicator, memory: &impl Memory, what: &str) {
-        let (rank, size) = (comm.rank(), self.data_type.size());
+        let rank = comm.rank();
+        let size = self.data_type.size();
         let lay_out = |pair: &dyn Fn(usize) -> (usize, usize)| {
-            let (mut bytes, mut counts, mut displacements) = (Vec::new(), Vec::new(), Vec::new());
+            let mut bytes = Vec::new();
+            let mut counts = Vec::new();
+            let mut displacements = Vec::new();
             for (from, to) in (0..comm.ranks()).rev().map(pair) {
                 bytes.extend(vec![UNTOUCHED; size]);
                 displacements.insert(0, bytes.len() / size);
@@ -216,8 +227,10 @@ impl Scenario {
         };
         let (input, send_counts, send_displacements) = lay_out(&|to| (rank, to));
         let (expected, recv_counts, recv_displacements) = lay_out(&|from| (from, rank));
-        let (source, mut target) = (memory.upload(&input), memory.upload(&vec![UNTOUCHED; expected.len()]));
-        let (send, recv) = (&memory.raw(&source, self.data_type), &mut memory.raw_mut(&mut target, self.data_type));
+        let source = memory.upload(&input);
+        let mut target = memory.upload(&vec![UNTOUCHED; expected.len()]);
+        let send = &memory.raw(&source, self.data_type);
+        let recv = &mut memory.raw_mut(&mut target, self.data_type);
         comm.all_to_all_v(send, &send_counts, &send_displacements, recv, &recv_counts, &recv_displacements)
             .expect(what);
         assert_same(&memory.result(comm, &target), &expected, what);

@@ -13,14 +13,16 @@ fn block(from: usize, to: usize, most: usize) -> Vec<u8> {
 }
 
 pub fn byte_strings(comm: &Communicator, memory: &impl Memory, effort: Effort) {
-    let (rank, ranks) = (comm.rank(), comm.ranks());
+    let rank = comm.rank();
+    let ranks = comm.ranks();
     for most in [0, 50, effort.block_bytes] {
         let own = memory.upload(&block(rank, 0, most));
         let model = comm.broadcast_bytes(&own, ranks - 1).unwrap();
         assert_same(&memory.result(comm, &model), &block(ranks - 1, 0, most), "broadcast_bytes");
 
         let blocks: Vec<_> = (0..ranks).map(|to| memory.upload(&block(rank, to, most))).collect();
-        let (gathered, swapped) = (comm.all_gather_bytes(&own).unwrap(), comm.all_to_all_bytes(&blocks).unwrap());
+        let gathered = comm.all_gather_bytes(&own).unwrap();
+        let swapped = comm.all_to_all_bytes(&blocks).unwrap();
         assert_eq!((gathered.len(), swapped.len()), (ranks, ranks));
         for from in 0..ranks {
             assert_same(&memory.result(comm, &gathered[from]), &block(from, 0, most), "all_gather_bytes");
@@ -40,7 +42,8 @@ pub fn byte_strings(comm: &Communicator, memory: &impl Memory, effort: Effort) {
 }
 
 pub fn pipelined(comm: &Communicator, memory: &impl Memory, effort: Effort) {
-    let (rank, ranks) = (comm.rank(), comm.ranks());
+    let rank = comm.rank();
+    let ranks = comm.ranks();
     for most in [9, 4 * effort.block_bytes] {
         let blocks: Vec<_> = (0..ranks).map(|to| memory.upload(&block(rank, to, most))).collect();
         let mut senders = Vec::new();

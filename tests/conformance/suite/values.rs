@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use crate::reference::mix;
 
 pub fn numbers(comm: &Communicator) {
-    let (rank, ranks) = (comm.rank(), comm.ranks());
+    let rank = comm.rank();
+    let ranks = comm.ranks();
     assert_eq!(comm.all_reduce_value(rank + 1, Op::Sum).unwrap(), ranks * (ranks + 1) / 2);
     assert_eq!(comm.all_reduce_value(-(rank as isize), Op::Min).unwrap(), 1 - ranks as isize);
     assert_eq!(comm.all_reduce_value([0.5, rank as f64], Op::Max).unwrap(), [0.5, (ranks - 1) as f64]);
@@ -19,7 +20,8 @@ pub fn numbers(comm: &Communicator) {
     assert_eq!(comm.all_reduce_value(true, Op::BitXor).unwrap(), ranks % 2 == 1);
     assert_eq!(comm.all_reduce_value(true, Op::Sum).unwrap_err().kind(), ErrorKind::InvalidArgument);
 
-    let (pairs, mut own) = (vec![[1.0f64, 2.0]; 3 * ranks], [[0.0; 2]; 3]);
+    let pairs = vec![[1.0f64, 2.0]; 3 * ranks];
+    let mut own = [[0.0; 2]; 3];
     comm.reduce_scatter(&pairs, &mut own, Op::Sum).unwrap();
     assert_eq!(own, [[ranks as f64, 2.0 * ranks as f64]; 3]);
     let mut offsets = [[2usize, 3]];
@@ -27,7 +29,7 @@ pub fn numbers(comm: &Communicator) {
     assert_eq!(offsets, [[2 * rank, 3 * rank]]);
 }
 
-/// It uses what a format without field names could not carry.
+/// An object that uses what a format without field names could not carry.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Model {
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -44,12 +46,15 @@ enum Setting {
 }
 
 pub fn objects(comm: &Communicator) {
-    let (rank, ranks, root) = (comm.rank(), comm.ranks(), comm.ranks() - 1);
+    let rank = comm.rank();
+    let ranks = comm.ranks();
+    let root = comm.ranks() - 1;
     let model = |rank: usize| Model {
         parent: (rank % 2 == 1).then_some(NcclId([rank as u8; 128])),
         settings: [("rate".into(), Setting::Rate(0.1)), ("name".into(), Setting::Name("x".repeat(1000 * rank)))].into(),
     };
-    let (own, all): (_, Vec<_>) = (model(rank), (0..ranks).map(model).collect());
+    let own = model(rank);
+    let all: Vec<_> = (0..ranks).map(model).collect();
     assert_eq!(comm.broadcast_object((rank == root).then_some(&own), root).unwrap(), all[root]);
     assert_eq!(comm.all_gather_object(&own).unwrap(), all);
     assert_eq!(comm.gather_object(&own, root).unwrap().as_ref(), (rank == root).then_some(&all));

@@ -46,7 +46,11 @@ pub fn adopt(habit: Habit) {
             Habit::Unprivileged => assert!(libc::geteuid() != 0 || libc::setuid(65534) == 0),
             Habit::DescriptorLimit(count) => limit(Resource::Nofile, count),
             Habit::FileSizeLimit(bytes) => limit(Resource::Fsize, bytes),
-            Habit::ClosedStreams => (0..3).for_each(|stream| assert_eq!(libc::close(stream), 0)),
+            Habit::ClosedStreams => {
+                for stream in 0..3 {
+                    assert_eq!(libc::close(stream), 0);
+                }
+            }
         }
     }
 }
@@ -78,7 +82,9 @@ pub fn fork_beside(slot: &mut Option<Arc<Communicator>>, drops: bool) -> i32 {
         for outcome in calls.into_iter().chain(regroupings.map(|it| it.map(drop))) {
             assert!(outcome.unwrap_err().to_string().contains("inherited through fork"));
         }
-        drop(slot.take_if(|_| drops));
+        if drops {
+            *slot = None;
+        }
         writer.write_all(&[1]).unwrap();
         thread::sleep(2 * DEADLINE);
     });

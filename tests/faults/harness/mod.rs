@@ -110,7 +110,8 @@ impl Rank {
             Medium::Mixed if rank.is_multiple_of(2) => "auto",
             Medium::Tcp | Medium::Mixed => "tcp",
             Medium::Threads => {
-                let ((order, orders), (reply, replies)) = (mpsc::channel(), mpsc::channel());
+                let (order, orders) = mpsc::channel();
+                let (reply, replies) = mpsc::channel();
                 thread::spawn(move || puppet::obey(orders.into_iter(), |each| drop(reply.send(each))));
                 return Self::Thread(order, replies);
             }
@@ -132,7 +133,8 @@ impl Rank {
     pub fn launched(medium: Medium, job: &str, rank: usize, ranks: usize, settings: &[(&str, &str)]) -> Self {
         let transport =
             if medium == Medium::Shm || medium == Medium::Mixed && rank.is_multiple_of(2) { "auto" } else { "tcp" };
-        let (own, ranks) = (&*rank.to_string(), &*ranks.to_string());
+        let own = &*rank.to_string();
+        let ranks = &*ranks.to_string();
         let place = [("NCCL_STUB_JOB", job), ("NCCL_STUB_RANK", own), ("NCCL_STUB_RANKS", ranks)];
         Self::placed(rank, transport, &[&place, settings].concat())
     }
@@ -258,7 +260,8 @@ impl Job {
 
     #[track_caller]
     pub fn join(&mut self, timeout: Duration) {
-        let (meet, ranks) = (self.meet(), self.len());
+        let meet = self.meet();
+        let ranks = self.len();
         self.start_joining(&meet, ranks, timeout);
         self.succeeds();
     }
@@ -271,7 +274,9 @@ impl Job {
     }
 
     pub fn tell(&mut self, order: Order) {
-        self.iter_mut().for_each(|rank| rank.tell(order.clone()));
+        for rank in self.iter_mut() {
+            rank.tell(order.clone());
+        }
     }
 
     #[track_caller]
@@ -305,8 +310,8 @@ impl Job {
 
     #[track_caller]
     pub fn has_shrunk(&mut self) {
-        let seats: Vec<_> = (0..self.len()).map(|rank| format!("{rank} of {}", self.len())).collect();
-        assert_eq!(self.succeeds(), seats);
+        let positions: Vec<_> = (0..self.len()).map(|rank| format!("{rank} of {}", self.len())).collect();
+        assert_eq!(self.succeeds(), positions);
         self.ask(SUM);
     }
 

@@ -82,7 +82,7 @@ impl Meet {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Difference {
     Count,
-    /// So much longer that another algorithm is chosen.
+    /// A count so much larger that another algorithm is chosen.
     Size,
     Type,
     Operator,

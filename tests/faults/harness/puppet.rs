@@ -11,7 +11,7 @@ use std::{panic, thread};
 use nccl_stub::{Communicator, Config, Op, Result, UniqueId};
 
 use super::orders::{self, Meet, Order, Reply};
-use super::recovery::Props;
+use super::recovery::RecoveryState;
 use super::{Rank, SUM, habits, work};
 use crate::common::process;
 
@@ -34,7 +34,8 @@ fn a_process_with_no_launcher_is_a_world_of_one() {
 }
 
 pub fn obey(orders: impl Iterator<Item = Order>, mut reply: impl FnMut(Reply)) {
-    let (puppet, at_start) = (Arc::new(Puppet::default()), habits::holdings());
+    let puppet = Arc::new(Puppet::default());
+    let at_start = habits::holdings();
     for order in orders {
         reply(match order {
             Order::Leftovers => Ok(habits::holdings().difference(&at_start).cloned().collect::<Vec<_>>().join(", ")),
@@ -47,7 +48,7 @@ pub fn obey(orders: impl Iterator<Item = Order>, mut reply: impl FnMut(Reply)) {
 struct Puppet {
     comm: Mutex<Option<Arc<Communicator>>>,
     is_interrupted: Arc<AtomicBool>,
-    props: Mutex<Props>,
+    recovery: Mutex<RecoveryState>,
 }
 
 impl Puppet {
@@ -58,12 +59,16 @@ impl Puppet {
             Order::Local(ranks) => {
                 let world = Communicator::local(ranks, Config::new())?;
                 thread::scope(|scope| {
-                    world.into_iter().for_each(|comm| drop(scope.spawn(move || work::sum(&comm, 1000, 0).unwrap())));
+                    for comm in world {
+                        scope.spawn(move || work::sum(&comm, 1000, 0).unwrap());
+                    }
                 });
             }
             Order::Sum { count, times } => {
                 let comm = self.comm();
-                (0..times).try_for_each(|step| work::sum(&comm, count, step as u64))?;
+                for step in 0..times {
+                    work::sum(&comm, count, step as u64)?;
+                }
             }
             Order::Wander { seed, until } => work::wander(&self.comm(), seed, until)?,
             Order::Request => {
@@ -82,7 +87,7 @@ impl Puppet {
                 let id = id.map(|id| id.parse()).transpose()?;
                 return Ok(self.keep(self.comm().replace(wait, id.as_ref())?));
             }
-            Order::Act(act) => return self.props.lock().unwrap().act(act, &mut self.comm.lock().unwrap()),
+            Order::Act(act) => return self.recovery.lock().unwrap().act(act, &mut self.comm.lock().unwrap()),
             Order::AbortSoon(delay, threads) => self.abort_soon(delay, threads),
             Order::Panic => {
                 let comm = self.take();
@@ -92,7 +97,7 @@ impl Puppet {
                 }));
                 assert!(unwound.is_err());
             }
-            Order::Drop => drop((self.take(), std::mem::take(&mut *self.props.lock().unwrap()))),
+            Order::Drop => drop((self.take(), std::mem::take(&mut *self.recovery.lock().unwrap()))),
             Order::Check => return Ok(self.comm().failure().map(|it| it.to_string()).unwrap_or_default()),
             Order::Exit => std::process::exit(0),
             Order::Transports => {
@@ -112,9 +117,11 @@ impl Puppet {
     fn join(&self, meet: Meet, rank: usize, ranks: usize, timeout: Option<Duration>) -> Result<String> {
         drop(self.take());
         let flag = self.is_interrupted.clone();
-        let config = Config::new().interrupt(move || flag.load(Ordering::SeqCst));
-        let config = timeout.into_iter().fold(config, Config::timeout);
-        let seat = self.keep(match meet {
+        let mut config = Config::new().interrupt(move || flag.load(Ordering::SeqCst));
+        if let Some(timeout) = timeout {
+            config = config.timeout(timeout);
+        }
+        let position = self.keep(match meet {
             Meet::Id(id) => Communicator::join(&id.parse()?, rank, ranks, config),
             Meet::Name(name) => Communicator::join_named(&name, rank, ranks, config),
             Meet::Address => Communicator::join(&UniqueId::new()?, rank, ranks, config),
@@ -123,13 +130,14 @@ impl Puppet {
         if self.is_interrupted.load(Ordering::SeqCst) {
             self.comm().abort("interrupted");
         }
-        Ok(seat)
+        Ok(position)
     }
 
     fn abort_soon(self: &Arc<Self>, delay: Duration, threads: usize) {
         let together = Arc::new(Barrier::new(threads));
         for index in 0..threads {
-            let (puppet, together) = (self.clone(), together.clone());
+            let puppet = self.clone();
+            let together = together.clone();
             thread::spawn(move || {
                 thread::sleep(delay);
                 let slot = puppet.comm.lock().unwrap();
@@ -137,7 +145,9 @@ impl Puppet {
                 let comm = slot.clone();
                 drop(slot);
                 together.wait();
-                comm.inspect(|comm| comm.abort(&format!("thread {index} is out of memory")));
+                if let Some(comm) = comm {
+                    comm.abort(&format!("thread {index} is out of memory"));
+                }
             });
         }
     }
@@ -150,9 +160,10 @@ impl Puppet {
         self.comm.lock().unwrap().take()
     }
 
+    /// Makes `comm` the rank's communicator, and returns the rank's position in it, such as "1 of 4".
     fn keep(&self, comm: Communicator) -> String {
-        let seat = format!("{} of {}", comm.rank(), comm.ranks());
+        let position = format!("{} of {}", comm.rank(), comm.ranks());
         *self.comm.lock().unwrap() = Some(Arc::new(comm));
-        seat
+        position
     }
 }

@@ -48,30 +48,41 @@ pub struct Training {
     pub uses_shared_buffer: bool,
     /// How long to wait for replacements, if at all.
     pub replaces: Option<Duration>,
-    /// It goes on until there are at least this many ranks.
+    /// The training goes on until there are at least this many ranks.
     pub least_ranks: usize,
-    /// With no communicator it joins one with this timeout, as often as it takes.
+    /// A rank that has no communicator joins one with this timeout, as often as it takes.
     pub timeout: Duration,
 }
 
+/// What a rank keeps from one [`Act`] to the next.
 #[derive(Default)]
-pub struct Props {
+pub struct RecoveryState {
     grid: Vec<Communicator>,
-    training: Option<(Arc<AtomicBool>, JoinHandle<Result<String>>)>,
+    training: Option<TrainingThread>,
 }
 
-impl Props {
+struct TrainingThread {
+    may_end: Arc<AtomicBool>,
+    thread: JoinHandle<Result<String>>,
+}
+
+impl RecoveryState {
     pub fn act(&mut self, act: Act, slot: &mut Option<Arc<Communicator>>) -> Result<String> {
         let comm = || slot.as_deref().expect("the rank has joined");
         match act {
             Act::MakeGrid => self.grid = grid(comm())?,
             Act::LoopOverGrid => {
-                (0..).try_for_each(|step| self.grid.iter().try_for_each(|each| work::sum(each, 100, step)))?
+                for step in 0.. {
+                    for child in &self.grid {
+                        work::sum(child, 100, step)?;
+                    }
+                }
             }
             Act::SumInRow => work::sum(&self.grid[0], 100, 0)?,
             Act::Subgroup(ranks) => work::sum(&comm().subgroup(&ranks)?, 100, 0)?,
             Act::MeetEveryone => {
-                let (own, mut all) = (vec![comm().rank() as u64; comm().ranks()], vec![0; comm().ranks()]);
+                let own = vec![comm().rank() as u64; comm().ranks()];
+                let mut all = vec![0; comm().ranks()];
                 comm().all_to_all(&own, &mut all)?;
                 assert!(all.into_iter().eq(0..comm().ranks() as u64));
             }
@@ -89,25 +100,30 @@ impl Props {
                 thread::sleep(Duration::from_millis(5));
             },
             Act::IsReplacement => return Ok(comm().is_replacement().to_string()),
-            // One of them reads the list.
+            // One of the descriptors reads the list.
             Act::Descriptors => return Ok((fs::read_dir("/proc/self/fd").unwrap().count() - 1).to_string()),
-            Act::Connections => return Ok(connections().iter().map(|(_, own, far)| format!("{own}>{far};")).collect()),
+            Act::Connections => {
+                return Ok(connections().iter().map(|Connection { own, far, .. }| format!("{own}>{far};")).collect());
+            }
             Act::Reset(theirs) => {
-                let is_theirs = |(_, own, far): &(_, SocketAddr, SocketAddr)| theirs.contains(&format!("{far}>{own};"));
-                return Ok(connections()
-                    .into_iter()
-                    .filter(is_theirs)
-                    .map(|(socket, ..)| reset(&socket))
-                    .count()
-                    .to_string());
+                let mut count = 0;
+                for Connection { socket, own, far } in connections() {
+                    if theirs.contains(&format!("{far}>{own};")) {
+                        reset(&socket);
+                        count += 1;
+                    }
+                }
+                return Ok(count.to_string());
             }
             Act::StartTraining(training) => {
-                let (comm, may_end) =
-                    (slot.take().map(|comm| Arc::into_inner(comm).unwrap()), Arc::<AtomicBool>::default());
-                self.training = Some((may_end.clone(), thread::spawn(move || training.run(comm, &may_end))));
+                let comm = slot.take().map(|comm| Arc::into_inner(comm).unwrap());
+                let may_end = Arc::<AtomicBool>::default();
+                let flag = may_end.clone();
+                let thread = thread::spawn(move || training.run(comm, &flag));
+                self.training = Some(TrainingThread { may_end, thread });
             }
             Act::FinishTraining => {
-                let (may_end, thread) = self.training.take().unwrap();
+                let TrainingThread { may_end, thread } = self.training.take().unwrap();
                 may_end.store(true, Ordering::Relaxed);
                 return thread.join().unwrap();
             }
@@ -121,18 +137,39 @@ fn grid(comm: &Communicator) -> Result<Vec<Communicator>> {
     [rank / 2, rank % 2].into_iter().map(|color| comm.split(Some(color), 0).map(Option::unwrap)).collect()
 }
 
-/// A copy of each connected TCP socket, with its own address and its peer's.
-fn connections() -> Vec<(TcpStream, SocketAddr, SocketAddr)> {
-    let numbers =
-        fs::read_dir("/proc/self/fd").unwrap().flatten().filter_map(|it| it.file_name().to_str()?.parse().ok());
-    let plain = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
-    let describe = |number: i32| {
-        // SAFETY: the copy is this function's own, and a number that has been closed gives none.
-        let socket = unsafe { TcpStream::from_raw_fd(Some(libc::dup(number)).filter(|&copy| copy >= 0)?) };
-        let (own, far) = (socket.local_addr().ok()?, socket.peer_addr().ok()?);
-        Some((socket, plain(own), plain(far)))
-    };
-    numbers.collect::<Vec<_>>().into_iter().filter_map(describe).collect()
+/// A copy of a connected TCP socket, with its own address and its peer's.
+struct Connection {
+    socket: TcpStream,
+    own: SocketAddr,
+    far: SocketAddr,
+}
+
+impl Connection {
+    /// Returns `None` if `descriptor` is closed, or is no connected TCP socket.
+    fn copy_of(descriptor: i32) -> Option<Self> {
+        // SAFETY: the call takes a plain number, and fails if that has been closed.
+        let copy = unsafe { libc::dup(descriptor) };
+        if copy < 0 {
+            return None;
+        }
+        // SAFETY: the copy is open, and is this function's own.
+        let socket = unsafe { TcpStream::from_raw_fd(copy) };
+        let own = canonical(socket.local_addr().ok()?);
+        let far = canonical(socket.peer_addr().ok()?);
+        Some(Self { socket, own, far })
+    }
+}
+
+/// Gives an IPv4 address one spelling, whichever family the socket has.
+fn canonical(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip().to_canonical(), address.port())
+}
+
+fn connections() -> Vec<Connection> {
+    let entries = fs::read_dir("/proc/self/fd").unwrap().flatten();
+    // The list is read to its end first, so that it has none of the copies.
+    let descriptors: Vec<_> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    descriptors.into_iter().filter_map(Connection::copy_of).collect()
 }
 
 /// Connecting a TCP socket to no address makes both its ends see a reset.
@@ -150,22 +187,32 @@ impl Training {
         let mut comm = comm.or_else(|| (0..100).find_map(|_| join())).expect("the replacement is never let in");
         let first_number = comm.rank() as u64;
         loop {
-            if let Ok(Some(members)) = self.train(&comm, first_number, may_end) {
+            // A failure calls for a recovery, and so does a run that ended with too few ranks.
+            if let Ok(members) = self.train(&comm, first_number, may_end)
+                && members.len() >= self.least_ranks
+            {
                 return Ok(format!("{members:?}"));
             }
-            comm = self.replaces.map_or_else(|| comm.shrink(), |wait| comm.replace(wait, None))?;
+            comm = match self.replaces {
+                Some(wait) => comm.replace(wait, None)?,
+                None => comm.shrink()?,
+            };
         }
     }
 
-    /// Returns `None` if it is time to end, but there are too few ranks.
-    fn train(self, comm: &Communicator, first_number: u64, may_end: &AtomicBool) -> Result<Option<Vec<u64>>> {
-        let (grid, mut members) = (if self.uses_grid { grid(comm)? } else { Vec::new() }, vec![0; comm.ranks()]);
-        let mut shared = self.uses_shared_buffer.then(|| comm.alloc_shared::<u64>(40_000)).transpose()?;
+    /// Makes calls until every rank has been told to end, and returns the members' first numbers.
+    fn train(self, comm: &Communicator, first_number: u64, may_end: &AtomicBool) -> Result<Vec<u64>> {
+        let grid = if self.uses_grid { grid(comm)? } else { Vec::new() };
+        let mut members = vec![0; comm.ranks()];
+        let mut shared = if self.uses_shared_buffer { Some(comm.alloc_shared::<u64>(40_000)?) } else { None };
         // The last fault must have shown by the last round, or only some ranks would finish that.
-        let (mut round, mut calm_rounds) = (0, 0);
+        let mut round = 0;
+        let mut calm_rounds = 0;
         while calm_rounds < 3 {
             work::wander(comm, self.seed + round, 2)?;
-            grid.iter().try_for_each(|child| work::wander(child, round, 1))?;
+            for child in &grid {
+                work::wander(child, round, 1)?;
+            }
             if let Some(buffer) = &mut shared {
                 buffer.fill(round);
                 comm.all_reduce_in_place(&mut buffer[..], Op::Sum)?;
@@ -174,9 +221,10 @@ impl Training {
             comm.all_gather(&[first_number], &mut members)?;
             let mut all_may_end = [u8::from(may_end.load(Ordering::Relaxed))];
             comm.all_reduce_in_place(&mut all_may_end, Op::Min)?;
-            (round, calm_rounds) = (round + 1, calm_rounds + all_may_end[0]);
+            round += 1;
+            calm_rounds += all_may_end[0];
             thread::sleep(Duration::from_millis(if round > 10 || calm_rounds > 0 { 20 } else { 0 }));
         }
-        Ok((members.len() >= self.least_ranks).then_some(members))
+        Ok(members)
     }
 }

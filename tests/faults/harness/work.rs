@@ -5,7 +5,7 @@ use nccl_stub::{Communicator, Op, Result};
 
 use super::Difference;
 
-/// A prime, so that data which lands a power of two away from its place is noticed.
+/// A prime, so that data which arrives a power of two away from its place is noticed.
 const PERIOD: usize = 251;
 
 fn data(count: usize, step: u64, weight: usize) -> Vec<u64> {
@@ -29,20 +29,32 @@ pub fn sum(comm: &Communicator, count: usize, step: u64) -> Result<()> {
 }
 
 pub fn wander(comm: &Communicator, seed: u64, until: u64) -> Result<()> {
-    let (rank, ranks, mut random) = (comm.rank(), comm.ranks(), Rng::with_seed(seed));
+    let rank = comm.rank();
+    let ranks = comm.ranks();
+    let mut random = Rng::with_seed(seed);
     for step in 0..until {
-        let (count, root) = (random.choice([1, 7, 1000, 40_000]).unwrap(), random.usize(..ranks));
+        let count = random.choice([1, 7, 1000, 40_000]).unwrap();
+        let root = random.usize(..ranks);
         let mut own = data(count, step, rank + 1);
         match random.u8(..6) {
-            0 => comm.broadcast_in_place(&mut own, root).map(|()| check(&own, step, root + 1))?,
+            0 => {
+                comm.broadcast_in_place(&mut own, root)?;
+                check(&own, step, root + 1);
+            }
             1 => {
                 let mut all = vec![0; count * ranks];
                 comm.all_gather(&own, &mut all)?;
-                all.chunks(count).enumerate().for_each(|(from, block)| check(block, step, from + 1));
+                for (from, block) in all.chunks(count).enumerate() {
+                    check(block, step, from + 1);
+                }
             }
             2 => {
-                let (mut inbox, previous) = (vec![0u64; count], (rank + ranks - 1) % ranks);
-                comm.group(|group| group.send(&own, (rank + 1) % ranks).and(group.recv(&mut inbox, previous)))?;
+                let mut inbox = vec![0u64; count];
+                let previous = (rank + ranks - 1) % ranks;
+                comm.group(|group| {
+                    group.send(&own, (rank + 1) % ranks)?;
+                    group.recv(&mut inbox, previous)
+                })?;
                 check(&inbox, step, previous + 1);
             }
             3 => comm.barrier()?,

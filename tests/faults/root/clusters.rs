@@ -80,13 +80,15 @@ fn triangle() -> [Host; 3] {
 #[test]
 #[ignore = "needs root"]
 fn each_pair_finds_its_own_cable() {
-    let (hosts, switch) = (triangle(), Host::new());
+    let hosts = triangle();
+    let switch = Host::new();
     // With no switch, the ranks reach the rendezvous by different cables.
     works(job_on(hosts.each_ref(), &[]), None);
 
     switch.run("ip link add name switch type bridge; ip link set switch up");
     for (index, host) in hosts.iter().enumerate() {
-        let (port, address) = (format!("eth{index}"), format!("10.9.0.{}/24", index + 1));
+        let port = format!("eth{index}");
+        let address = format!("10.9.0.{}/24", index + 1);
         host.link(&switch, &port, [&address, "10.8.0.1/32"]);
         switch.run(&format!("ip link set {port} master switch"));
         host.run("ip route add default via 10.9.0.254");
@@ -108,7 +110,8 @@ fn doctor_tells_a_good_link_from_a_blocked_one_and_one_that_loses_large_packets(
     hosts[0].firewall("filter hook input", "iifname cable02 meta length > 1000 drop");
     hosts[1].firewall("filter hook input", "iifname cable12 tcp flags syn drop");
     let doctor = |rank: usize| {
-        let (program, address) = (env!("CARGO_BIN_EXE_nccl-stub"), format!("10.0.{}.1:5000", rank.max(1)));
+        let program = env!("CARGO_BIN_EXE_nccl-stub");
+        let address = format!("10.0.{}.1:5000", rank.max(1));
         let variables = format!("NCCL_STUB_RANK={rank} NCCL_STUB_RANKS=3 NCCL_STUB_RENDEZVOUS={address}");
         hosts[rank].start(&format!("{variables} NCCL_SOCKET_IFNAME=cable '{program}' doctor --network"))
     };

@@ -28,7 +28,8 @@ fn the_state_of_dev_shm_does_not_matter() {
 #[test]
 #[ignore = "needs root"]
 fn ranks_killed_at_any_moment_leave_nothing() {
-    let (host, folder) = (Host::new(), tempfile::tempdir().unwrap());
+    let host = Host::new();
+    let folder = tempfile::tempdir().unwrap();
     let folder = folder.path().to_str().unwrap();
     host.run("mount -t tmpfs none /dev/shm");
     for moment in 0..20 {
@@ -39,7 +40,10 @@ fn ranks_killed_at_any_moment_leave_nothing() {
         std::thread::sleep(Duration::from_micros(100 * moment * moment));
     }
     let list = format!("find /dev/shm '{folder}' -mindepth 1; ss -Htl; tail -n +2 /proc/net/unix");
-    eventually(|| Some(host.run(&list)).filter(|left| !left.is_empty()).map_or(Ok(()), Err));
+    eventually(|| {
+        let left = host.run(&list);
+        if left.is_empty() { Ok(()) } else { Err(left) }
+    });
 }
 
 #[test]

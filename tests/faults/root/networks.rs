@@ -12,7 +12,8 @@ const TCP: (&str, &str) = ("NCCL_STUB_TRANSPORT", "tcp");
 
 #[track_caller]
 pub fn works(mut job: Job, meet: Option<Meet>) {
-    let (meet, ranks) = (meet.unwrap_or_else(|| job.meet()), job.len());
+    let meet = meet.unwrap_or_else(|| job.meet());
+    let ranks = job.len();
     job.start_joining(&meet, ranks, PATIENT);
     job.succeeds();
     job.ask(Order::Split);
@@ -22,7 +23,8 @@ pub fn works(mut job: Job, meet: Option<Meet>) {
 #[test]
 #[ignore = "needs root"]
 fn decoy_interfaces_and_wrong_host_names_need_no_settings() {
-    let ([first, second], elsewhere) = (Host::pair(), Host::new());
+    let [first, second] = Host::pair();
+    let elsewhere = Host::new();
     // Both decoys rank above the real interface. One has the same address on both hosts, and one loses packets.
     for (host, decoy) in [(&first, "10.8.0.1"), (&second, "10.9.0.1")] {
         host.run("ip link add ib0 type veth peer name ib1; ip address add 172.17.0.1/16 dev ib0; ip link set ib0 up");
@@ -54,7 +56,8 @@ fn the_interface_that_is_named_is_the_one_used() {
 #[test]
 #[ignore = "needs root"]
 fn ipv6_alone_is_enough() {
-    let (first, second) = (Host::new(), Host::new());
+    let first = Host::new();
+    let second = Host::new();
     first.link(&second, "eth0", ["fd00::1/64", "fd00::2/64"]);
     for host in [&first, &second] {
         host.run("ip address del 127.0.0.1/8 dev lo");
@@ -115,7 +118,7 @@ fn behind_a_forwarder_ranks_tell_each_other_that_they_run() {
     job.join(PATIENT);
     std::thread::sleep(Duration::from_secs(7));
     job.ask(SUM);
-    // Its kernel still answers, as a proxy would for a host that has gone.
+    // A stopped rank's kernel still answers, as a proxy would for a host that has gone.
     let stopped = job.remove(1);
     stopped.stop();
     job.tell(SUM);
@@ -178,7 +181,9 @@ fn a_host_that_vanishes_is_noticed_within_the_host_timeout() {
             } else {
                 job.succeeds();
                 let busy = if state == "sending" { 3 } else { 2 };
-                job[..busy].iter_mut().for_each(|rank| rank.tell(TRAIN));
+                for rank in &mut job[..busy] {
+                    rank.tell(TRAIN);
+                }
                 let_them_block();
             }
             vanishing.firewall("filter hook output", "drop");

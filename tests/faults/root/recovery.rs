@@ -20,7 +20,9 @@ fn a_path_that_is_cut_during_a_shrink_costs_one_of_its_ends() {
         let mut job = network.job(&[QUICK]);
         job.join(PATIENT);
         drop(job.remove(4));
-        job[..3].iter_mut().for_each(|rank| rank.tell(Order::Shrink));
+        for rank in &mut job[..3] {
+            rank.tell(Order::Shrink);
+        }
         let_them_block();
         network.obstruct(1, 2, verdict);
         sleep(Duration::from_secs(delay));
@@ -39,7 +41,9 @@ fn a_cut_between_live_ranks_names_the_pair() {
     job.join(PATIENT);
     job.tell(TRAIN);
     network.cut(1, 3);
-    job.iter_mut().for_each(|rank| _ = rank.fails().is(RankLost, "between rank 1 and rank 3 went silent"));
+    for rank in job.iter_mut() {
+        rank.fails().is(RankLost, "between rank 1 and rank 3 went silent");
+    }
     job.tell(Order::Shrink);
     job.remove(3).fails().is(RankLost, "go on without it");
     job.has_shrunk();
@@ -57,9 +61,17 @@ fn only_the_larger_side_of_a_split_network_goes_on_unless_fewer_may() {
         let mut minority = Job(vec![job.remove(0), job.remove(2)]);
         job.has_shrunk();
         match least {
-            "" => minority.iter_mut().for_each(|rank| _ = rank.fails().is(RankLost, "no majority")),
+            "" => {
+                for rank in minority.iter_mut() {
+                    rank.fails().is(RankLost, "no majority");
+                }
+            }
             "2" => minority.has_shrunk(),
-            _ => minority.iter_mut().for_each(|rank| _ = rank.fails().is(RankLost, "min_survivors is 3")),
+            _ => {
+                for rank in minority.iter_mut() {
+                    rank.fails().is(RankLost, "min_survivors is 3");
+                }
+            }
         }
     });
 }
@@ -111,7 +123,9 @@ fn a_link_that_is_down_for_eight_seconds_is_no_failure() {
 #[ignore = "needs root"]
 fn a_switch_that_loses_large_packets_is_pointed_to() {
     let network = Switch::new(3);
-    network.iter().for_each(|host| host.run("ip link set eth0 mtu 9000").clear());
+    for host in network.iter() {
+        host.run("ip link set eth0 mtu 9000");
+    }
     network.itself.run("ip link set port0 mtu 9000; ip link set port1 mtu 9000");
     let mut job = network.job(&[]);
     job.join(2 * BRIEF);
@@ -128,7 +142,9 @@ fn late_links_pass_a_firewall_and_a_forwarder() {
     let [outside, inside] = Host::pair();
     let only_replies =
         "iifname lo accept; ct status dnat accept; tcp dport 5000-5011 accept; tcp flags & (syn|ack) == syn drop";
-    [&outside, &inside].into_iter().for_each(|host| host.firewall("filter hook input", only_replies));
+    for host in [&outside, &inside] {
+        host.firewall("filter hook input", only_replies);
+    }
     inside.firewall("nat hook prerouting", "tcp dport 7000 redirect to :6000");
     let rank = |rank| match rank {
         4 => inside.rank(&[("NCCL_STUB_PORTS", "6000"), ("NCCL_STUB_ADVERTISE", "10.0.0.2:7000")]),

@@ -33,7 +33,8 @@ fn run<P: Debug + Sync, T: Send>(plan: &P, run: fn(&P) -> T) -> T {
 }
 
 fn soak(first_seed: u64, jobs: u64, at_once: usize, may_cut: bool) {
-    let (next, delays) = (AtomicU64::new(0), Mutex::new(BTreeMap::<_, Vec<_>>::new()));
+    let next = AtomicU64::new(0);
+    let delays = Mutex::new(BTreeMap::<_, Vec<_>>::new());
     let record = |what: String, delay| delays.lock().unwrap().entry(what).or_default().push(delay);
     each(&vec![(); at_once], |()| {
         let numbers = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|&job| job < jobs);
@@ -44,7 +45,9 @@ fn soak(first_seed: u64, jobs: u64, at_once: usize, may_cut: bool) {
             } else {
                 let plan = several::Plan::new(seed, may_cut);
                 run(&plan, several::Plan::run);
-                plan.faults.iter().for_each(|(_, fault, _)| record(format!("{fault:?} in training"), None));
+                for fault in plan.faults.iter() {
+                    record(format!("{:?} in training", fault.kind), None);
+                }
             }
         }
     });

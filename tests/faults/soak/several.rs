@@ -17,8 +17,17 @@ pub struct Plan {
     ranks: usize,
     uses_grid: bool,
     replaces: bool,
-    /// Each comes this long after the last, and strikes the first rank or the path between the two.
-    pub faults: Vec<(Duration, Fault, [usize; 2])>,
+    pub faults: Vec<PlannedFault>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct PlannedFault {
+    /// How long after the previous fault this one comes.
+    delay: Duration,
+    pub kind: Fault,
+    victim: usize,
+    /// The rank at the far end, for a fault that strikes a path.
+    other: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,16 +38,17 @@ pub enum Fault {
     Cut,
     /// A kill, after which a replacement is started.
     Restart,
-    /// The same, but the first replacement is killed too.
+    /// A kill, after which the first replacement is killed too, and a second is started.
     RestartTwice,
 }
 
 impl Plan {
     pub fn new(seed: u64, may_cut: bool) -> Self {
         let mut random = Rng::with_seed(seed);
-        let (mut medium, mut ranks) =
-            (random.choice([PROCESSES, &[Medium::Mixed]].concat()).unwrap(), random.choice([4, 5, 6, 9, 12]).unwrap());
-        let (uses_grid, style) = (random.bool(), random.usize(..5));
+        let mut medium = random.choice([PROCESSES, &[Medium::Mixed]].concat()).unwrap();
+        let mut ranks = random.choice([4, 5, 6, 9, 12]).unwrap();
+        let uses_grid = random.bool();
+        let style = random.usize(..5);
         let kinds = match style {
             0 => vec![Fault::Restart, Fault::Restart, Fault::RestartTwice, Fault::Reset],
             1 => vec![Fault::Kill],
@@ -49,24 +59,28 @@ impl Plan {
         };
         if kinds.contains(&Fault::Cut) {
             // Enough ranks that three faults leave the network in one piece.
-            (medium, ranks) = (Medium::Tcp, random.usize(5..=6));
+            medium = Medium::Tcp;
+            ranks = random.usize(5..=6);
         }
         let mut victims: Vec<_> = (0..ranks).collect();
         random.shuffle(&mut victims);
         let fault = |index| {
             let delay = Duration::from_millis(10 * ranks as u64).mul_f64(random.f64().powi(2));
-            (delay, kinds[random.usize(..kinds.len())], [victims[index], victims[3 + index % (ranks - 3)]])
+            let kind = kinds[random.usize(..kinds.len())];
+            // There are at most three faults, so the far ends, which are taken from the fourth rank on, are no victims.
+            PlannedFault { delay, kind, victim: victims[index], other: victims[3 + index % (ranks - 3)] }
         };
         let count = 1 + seed as usize / 2 % 3;
         Self { seed, medium, ranks, uses_grid, replaces: style < 2, faults: (0..count).map(fault).collect() }
     }
 
     fn has(&self, kind: Fault) -> bool {
-        self.faults.iter().any(|&(_, fault, _)| fault == kind)
+        self.faults.iter().any(|fault| fault.kind == kind)
     }
 
     pub fn run(&self) {
-        let (name, network) = (unique_name(), self.has(Fault::Cut).then(|| Switch::new(self.ranks)));
+        let name = unique_name();
+        let network = if self.has(Fault::Cut) { Some(Switch::new(self.ranks)) } else { None };
         let timeout = if self.has(Fault::Stop) { 2 * BRIEF } else { PATIENT };
         // Between hosts, a stop or a reset proves no death, so the survivors of so many faults may be no majority.
         let may_lose_half = 2 * self.faults.len() >= self.ranks;
@@ -91,8 +105,9 @@ impl Plan {
         }));
         job.ask(train.clone());
 
-        let (mut gone, mut cuts) = (Vec::new(), Vec::new());
-        for &(delay, fault, [victim, other]) in &self.faults {
+        let mut gone = Vec::new();
+        let mut cuts = Vec::new();
+        for &PlannedFault { delay, kind: fault, victim, other } in &self.faults {
             thread::sleep(delay);
             let mut restart = || {
                 job[victim].signal(Signal::KILL);
@@ -102,7 +117,10 @@ impl Plan {
             };
             match fault {
                 Fault::Restart => restart(),
-                Fault::RestartTwice => (0..2).for_each(|_| restart()),
+                Fault::RestartTwice => {
+                    restart();
+                    restart();
+                }
                 Fault::Kill | Fault::Stop => {
                     job[victim].signal(if fault == Fault::Kill { Signal::KILL } else { Signal::STOP });
                     gone.push(victim);
@@ -119,7 +137,9 @@ impl Plan {
         }
 
         let running: Vec<_> = (0..self.ranks).filter(|rank| !gone.contains(rank)).collect();
-        running.iter().for_each(|&rank| job[rank].tell(Order::Act(Act::FinishTraining)));
+        for &rank in running.iter() {
+            job[rank].tell(Order::Act(Act::FinishTraining));
+        }
         let outcomes: Vec<_> = running.iter().map(|&rank| (rank, job[rank].reply())).collect();
         let members: Vec<_> = outcomes.iter().filter(|(_, outcome)| outcome.is_ok()).map(|&(rank, _)| rank).collect();
         for (rank, outcome) in &outcomes {
@@ -128,6 +148,8 @@ impl Plan {
                 Err(_) => assert!(cuts.iter().any(|ends| ends.iter().max() == Some(rank)), "{outcomes:?}"),
             }
         }
-        running.iter().for_each(|&rank| job[rank].leaves_nothing());
+        for &rank in running.iter() {
+            job[rank].leaves_nothing();
+        }
     }
 }

@@ -47,7 +47,8 @@ impl Plan {
             Fault::Abort => 2,
             Fault::Kill | Fault::Stop => 3,
         };
-        let (ranks, phase) = (random.choice([2, 3, 4, 5, 9]).unwrap(), random.usize(..phases));
+        let ranks = random.choice([2, 3, 4, 5, 9]).unwrap();
+        let phase = random.usize(..phases);
         let delay = Duration::from_millis(5 * ranks as u64).mul_f64(random.f64().powi(2));
         let phase = [Phase::Work, Phase::Join, Phase::Shrink][phase];
         Self { seed, medium, ranks, victim: random.usize(..ranks), fault, phase, delay }
@@ -79,7 +80,9 @@ impl Plan {
             Phase::Join => self.finish_joining(&mut job),
             Phase::Shrink => Vec::new(),
         };
-        failures.iter().for_each(|failure| self.check(failure));
+        for failure in failures.iter() {
+            self.check(failure);
+        }
         match self.phase {
             Phase::Work => job.shrinks(),
             Phase::Join => {}
@@ -89,7 +92,9 @@ impl Plan {
             job.ask(self.wander(5));
         }
         if self.medium != Medium::Threads {
-            job.iter_mut().for_each(Rank::leaves_nothing);
+            for rank in job.iter_mut() {
+                rank.leaves_nothing();
+            }
         }
         failures.iter().map(|failure| failure.at).max()?.duration_since(struck?).ok()
     }
@@ -107,7 +112,9 @@ impl Plan {
     fn disagree(&self, job: &mut Job) {
         let difference = Difference::ALL[self.seed as usize % Difference::ALL.len()];
         job.ask(self.wander(self.seed % 10));
-        job.iter_mut().enumerate().for_each(|(rank, each)| each.tell(Order::Differ(difference, rank == self.victim)));
+        for (rank, each) in job.iter_mut().enumerate() {
+            each.tell(Order::Differ(difference, rank == self.victim));
+        }
     }
 
     /// Sends the signal if the fault is one, and takes the victim out of the job.
@@ -137,7 +144,9 @@ impl Plan {
         assert!(sizes == vec![job.len(); job.len()] || sizes == vec![self.ranks; job.len()], "{seats:?}");
         if sizes[0] == self.ranks {
             job.tell(self.wander(u64::MAX));
-            job.iter_mut().for_each(|rank| self.check(&rank.fails()));
+            for rank in job.iter_mut() {
+                self.check(&rank.fails());
+            }
             job.shrinks();
         }
     }

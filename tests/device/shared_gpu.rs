@@ -172,7 +172,9 @@ fn ranks_that_cannot_share_agree_to_stage_and_say_why() {
     let device = usize::from(env::var("APART").is_ok());
     let comm = place.join_with(Config::new().device(device)).unwrap();
     let stream = new_stream(device);
-    (0..20).for_each(|_| assert_sums(&comm, &stream));
+    for _ in 0..20 {
+        assert_sums(&comm, &stream);
+    }
     let (_, reason) = CASES.into_iter().find(|(case, _)| *case == env::var("CASE").unwrap()).unwrap();
     assert!(has_logged("long calls are staged") && !has_logged(AGREED));
     assert!(comm.all_reduce_value(u8::from(has_logged(reason)), Op::Max).unwrap() == 1);
@@ -191,10 +193,14 @@ fn a_rank_that_is_out_of_descriptors_has_all_stage() {
         let mut held = Vec::from_iter(iter::from_fn(|| File::open("/dev/null").ok()));
         // The fake driver needs these.
         held.truncate(held.len() - 3);
-        (0..20).for_each(|_| assert_sums(&comm, &stream));
+        for _ in 0..20 {
+            assert_sums(&comm, &stream);
+        }
         assert!(has_logged("Too many open files"));
     } else {
-        (0..20).for_each(|_| assert_sums(&comm, &stream));
+        for _ in 0..20 {
+            assert_sums(&comm, &stream);
+        }
     }
     assert!(has_logged("long calls are staged") && !has_logged(AGREED));
     assert_scratch_goes();
@@ -210,9 +216,10 @@ fn graphs_replay_on_either_side(rig: Rig) {
     let mut data = stream.clone_htod(&vec![1_u32; 100_000]).unwrap();
     let graph = capture(&stream, || comm.all_reduce_in_place(&mut data, Op::Sum).unwrap());
     for turn in 0..12 {
-        match turn % 3 == place.rank {
-            true => comm.all_reduce_in_place(&mut data, Op::Sum).unwrap(),
-            false => graph.launch().unwrap(),
+        if turn % 3 == place.rank {
+            comm.all_reduce_in_place(&mut data, Op::Sum).unwrap();
+        } else {
+            graph.launch().unwrap();
         }
     }
     drop(comm);
@@ -228,14 +235,20 @@ fn a_lost_peer_harms_no_survivor(rig: Rig) {
         for case in ["killed", "stopped"] {
             let timeout = ("NCCL_STUB_TIMEOUT", if case == "stopped" { "6" } else { "60" });
             let mut ranks = rig.spawn(3, |_, command| command.envs([ON_GPU, timeout, ("CASE", case)]));
-            ranks.iter_mut().for_each(|rank| drop(rank.expect("reducing")));
+            for rank in ranks.iter_mut() {
+                rank.expect("reducing");
+            }
             thread::sleep(Duration::from_millis(50));
             let victim = ranks.pop().unwrap();
             victim.signal(if case == "killed" { Signal::KILL } else { Signal::STOP });
-            ranks.iter_mut().for_each(|rank| drop(rank.expect("failed")));
+            for rank in ranks.iter_mut() {
+                rank.expect("failed");
+            }
             victim.signal(Signal::CONT);
             victim.wait();
-            ranks.iter_mut().for_each(|rank| rank.tell("go on"));
+            for rank in ranks.iter_mut() {
+                rank.tell("go on");
+            }
             succeed(ranks);
         }
         return;
@@ -272,7 +285,11 @@ pub fn threads(rig: Rig, ranks: usize, rank: impl Fn(Communicator, Arc<CudaStrea
         return rig.run(1, &[]);
     }
     let comms = Communicator::local(ranks, Config::new().device(0)).unwrap();
-    thread::scope(|scope| comms.into_iter().for_each(|comm| drop(scope.spawn(|| rank(comm, new_stream(0))))));
+    thread::scope(|scope| {
+        for comm in comms {
+            scope.spawn(|| rank(comm, new_stream(0)));
+        }
+    });
 }
 
 /// Until both calls have returned, the first rank's stream is held up.
@@ -350,7 +367,9 @@ fn the_kernel_gives_the_bits_of_the_cpu(rig: Rig) {
             let mut input = vec![0; len];
             fastrand::Rng::with_seed(comm.rank() as u64).fill(&mut input);
             if ranks == 2 {
-                (0..=u16::MAX).for_each(|pair| input[usize::from(pair)] = pair.to_le_bytes()[comm.rank()]);
+                for pair in 0..=u16::MAX {
+                    input[usize::from(pair)] = pair.to_le_bytes()[comm.rank()];
+                }
             }
             for &data_type in DataType::ALL {
                 let ops = if ranks == 2 { Op::ALL } else { &[Op::Sum] };
