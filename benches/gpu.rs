@@ -1,6 +1,7 @@
 //! What `NcclStub` and `Communicator` add to raw NCCL, and what staging costs, on one real GPU.
 //!
-//! The benchmark runs with one rank and then with two processes. The contenders take turns, and each figure is a median.
+//! The benchmark runs with one rank and then with two processes.
+//! The contenders take turns, and each figure is a median.
 //!
 //! Given the paths of drop-in libraries, it compares those instead, with 2, 4 and 8 ranks in one process and then in
 //! one each: `cargo bench --features cuda --bench gpu -- A B`.

@@ -11,7 +11,8 @@ use super::recovery::Act;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Order {
     MakeId,
-    /// Replies with the rank's number and the world's size, such as "1 of 4". With no timeout, the environment's applies.
+    /// Replies with the rank's number and the world's size, such as "1 of 4".
+    /// With no timeout, the environment's applies.
     Join {
         meet: Meet,
         rank: usize,
