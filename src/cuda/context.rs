@@ -17,18 +17,23 @@ pub(crate) struct Context {
     retained: Option<Arc<Retained>>,
 }
 
-struct Retained(&'static Driver, c_int);
+/// One count on a device's primary context, which the driver keeps alive while it has any.
+struct Retained {
+    driver: &'static Driver,
+    device: c_int,
+}
 
 impl Drop for Retained {
     fn drop(&mut self) {
         // SAFETY: this undoes the one retain that made the value.
-        unsafe { (self.0.cuDevicePrimaryCtxRelease_v2)(self.1) };
+        unsafe { (self.driver.cuDevicePrimaryCtxRelease_v2)(self.device) };
     }
 }
 
 /// Keeps a context current on this thread.
 #[must_use]
 pub(crate) struct Entered {
+    /// `None` if the context was current already, so that there is nothing to undo.
     pushed: Option<&'static Driver>,
     not_send: PhantomData<*const ()>,
 }
@@ -51,7 +56,7 @@ impl Context {
         let mut handle = 0;
         // SAFETY: the call writes a handle to the local.
         unsafe { call!(driver, cuDevicePrimaryCtxRetain(&mut handle, device))? };
-        Ok(Self { driver, handle, retained: Some(Arc::new(Retained(driver, device))) })
+        Ok(Self { driver, handle, retained: Some(Arc::new(Retained { driver, device })) })
     }
 
     /// The context in which `stream` works on `buffer`. `known` is reused if it is the one.
@@ -60,13 +65,13 @@ impl Context {
     /// of another device, it is taken to be that of the buffer's device.
     pub fn of_stream(stream: Stream, buffer: Span, known: Option<&Self>) -> Result<Self> {
         let driver = Driver::get()?;
-        let mut handle = 0;
-        if stream.is_default() {
-            match place::device_of(driver, buffer) {
-                Some(device) if Some(device) != current_device() => return Self::primary(device),
-                _ => {}
-            }
+        if stream.is_default()
+            && let Some(device) = place::device_of(driver, buffer)
+            && Some(device) != current_device()
+        {
+            return Self::primary(device);
         }
+        let mut handle = 0;
         // SAFETY: the stream is the caller's to vouch for, and the call writes a handle to the local.
         unsafe { call!(driver, cuStreamGetCtx(stream.0, &mut handle))? };
         if let Some(known) = known.filter(|known| known.handle == handle) {
@@ -99,15 +104,16 @@ impl Context {
     /// Makes this the thread's context until the guard is dropped.
     #[inline]
     pub fn enter(&self) -> Result<Entered> {
-        let (driver, mut current) = (self.driver, 0);
-        // SAFETY: the first call writes a handle to the local, and the second takes a live context.
-        unsafe {
-            call!(driver, cuCtxGetCurrent(&mut current))?;
-            if current != self.handle {
-                call!(driver, cuCtxPushCurrent_v2(self.handle))?;
-            }
+        let driver = self.driver;
+        let mut current = 0;
+        // SAFETY: the call writes a handle to the local.
+        unsafe { call!(driver, cuCtxGetCurrent(&mut current))? };
+        if current == self.handle {
+            return Ok(Entered { pushed: None, not_send: PhantomData });
         }
-        Ok(Entered { pushed: (current != self.handle).then_some(driver), not_send: PhantomData })
+        // SAFETY: the context is live.
+        unsafe { call!(driver, cuCtxPushCurrent_v2(self.handle))? };
+        Ok(Entered { pushed: Some(driver), not_send: PhantomData })
     }
 }
 
@@ -119,7 +125,9 @@ impl PartialEq for Context {
 
 /// The device of this thread's context, if it has one. This never loads the driver.
 pub(crate) fn current_device() -> Option<usize> {
-    let (driver, mut device) = (Driver::if_loaded()?, 0);
+    let driver = Driver::if_loaded()?;
+    let mut device = 0;
     // SAFETY: the call writes a device, which is its ordinal, to the local.
-    (unsafe { (driver.cuCtxGetDevice)(&mut device) } == SUCCESS).then_some(device as usize)
+    let code = unsafe { (driver.cuCtxGetDevice)(&mut device) };
+    if code == SUCCESS { Some(device as usize) } else { None }
 }

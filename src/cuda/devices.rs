@@ -5,7 +5,8 @@ pub fn device_count() -> usize {
     super::probe(0).map_or(0, |gpu| gpu.device_count)
 }
 
-/// A device's primary context, or as [`Unavailable`](crate::ErrorKind::Unavailable) the reason why there is none.
+/// A device's primary context. If there is none, the error is [`Unavailable`](crate::ErrorKind::Unavailable), and says
+/// why.
 ///
 /// cudarc's own `CudaContext::new` panics on a machine with no driver.
 ///

@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use nccl_stub_loader::cuda::driver::Driver as Table;
+use nccl_stub_loader::cuda::driver::Driver as EntryPoints;
 pub(super) use nccl_stub_loader::cuda::driver::{BatchMemOp, Code, Handle, SUCCESS};
 use nccl_stub_loader::{Unavailable, cuda::Gpu};
 use once_cell::sync::OnceCell;
@@ -21,7 +21,8 @@ macro_rules! call {
 }
 pub(super) use call;
 
-pub(super) struct Driver(Table);
+/// The loaded CUDA driver.
+pub(super) struct Driver(EntryPoints);
 
 static DRIVER: OnceCell<Driver> = OnceCell::new();
 
@@ -29,18 +30,19 @@ impl Driver {
     /// Loads the driver if need be. This does not initialise it.
     #[inline]
     pub fn get() -> Result<&'static Self> {
-        DRIVER.get_or_try_init(|| Table::get().map(|table| Self(*table)).map_err(unavailable))
+        DRIVER.get_or_try_init(|| EntryPoints::get().map(|table| Self(*table)).map_err(unavailable))
     }
 
     /// The driver, if something has loaded it into this process.
     #[inline(always)]
     pub fn if_loaded() -> Option<&'static Self> {
-        if DRIVER.get().is_none() && !Table::is_loaded() {
+        if DRIVER.get().is_none() && !EntryPoints::is_loaded() {
             return None;
         }
         Self::get().ok()
     }
 
+    /// Makes an error of the `code` that `function` returned, unless that is success.
     #[inline]
     pub fn check(&self, function: &str, code: Code) -> Result<()> {
         if code == SUCCESS { Ok(()) } else { Err(Error::new(ErrorKind::Cuda, self.describe_failure(function, code))) }
@@ -49,15 +51,19 @@ impl Driver {
     /// Whether the answer to a query means that the work has finished.
     #[inline]
     pub fn is_ready(&self, function: &str, code: Code) -> Result<bool> {
-        if code == NOT_READY { Ok(false) } else { self.check(function, code).map(|()| true) }
+        if code == NOT_READY {
+            return Ok(false);
+        }
+        self.check(function, code)?;
+        Ok(true)
     }
 }
 
 impl Deref for Driver {
-    type Target = Table;
+    type Target = EntryPoints;
 
     #[inline]
-    fn deref(&self) -> &Table {
+    fn deref(&self) -> &EntryPoints {
         &self.0
     }
 }

@@ -17,19 +17,28 @@ use crate::{Error, ErrorKind, Result};
 
 #[repr(C, align(128))]
 struct Gate {
-    /// The stream waits until these two, read as one word, are not 0. It lowers only the first.
+    /// The stream waits until this and `open_for_good`, read as one 64-bit word, are not 0. It lowers only this.
     open: AtomicU32,
+    /// Raised when the host will serve no more calls, and never lowered.
     open_for_good: AtomicU32,
+    /// Raised by the stream, and lowered by the host.
     reached: AtomicU32,
 }
 
 /// What a stream does at the gates with these numbers, in this order.
 #[derive(Clone, Copy)]
-pub(crate) struct Signals {
-    /// It tells the host that the work so far is done.
+pub(crate) struct GateSignals {
+    /// The stream tells the host that the work so far is done.
     pub reached: Option<usize>,
-    /// It waits until the host opens the gate, and shuts it again.
+    /// The stream waits until the host opens the gate, and shuts it again.
     pub pass: Option<usize>,
+}
+
+impl GateSignals {
+    /// The stream tells the host that it has come to a gate, and waits there.
+    pub fn stop_at(number: usize) -> Self {
+        Self { reached: Some(number), pass: Some(number) }
+    }
 }
 
 /// A `CUstreamBatchMemOpParams`, as a wait or a write has it.
@@ -43,43 +52,52 @@ struct MemoryOperation {
     unused: [u64; 2],
 }
 
+/// A ring of gates, and the staging memory that they guard.
 /// Unpinning waits for the device, so drop this through [`release`](super::release).
 pub(crate) struct Gates {
     context: Context,
     batch: BatchMemOp,
-    room: Pinned,
+    staging_memory: Pinned,
     flags: Pinned,
-    first_on_device: u64,
+    /// The address at which the device sees `flags`.
+    flags_on_device: u64,
 }
 
 // SAFETY: the memory is pinned before the value is shared, and is then reached only through the atomic
-// flags and the unsafe `room`.
+// flags and the unsafe `staging_memory`.
 unsafe impl Sync for Gates {}
 
 impl Gates {
+    /// How many gates there are, and so how many chunks can be under way.
     pub const COUNT: usize = 4;
-    /// With the flags, 8 MiB.
-    pub const ROOM_BYTES: usize = (8 << 20) - Self::FLAG_BYTES;
-    /// The largest page of any system.
+    /// The length of the staging memory, which makes 8 MiB with the flags.
+    pub const STAGING_BYTES: usize = (8 << 20) - Self::FLAG_BYTES;
+    /// The flags have a page to themselves, and this is the largest page of any system.
     const FLAG_BYTES: usize = 64 << 10;
 
-    /// `room` has [`ROOM_BYTES`](Self::ROOM_BYTES). The error is `Unavailable` if the driver or the device cannot wait
-    /// for a flag.
-    pub fn new(context: &Context, room: Pinned) -> Result<Self> {
+    /// `staging_memory` has [`STAGING_BYTES`](Self::STAGING_BYTES). The error is `Unavailable` if the driver or the
+    /// device cannot wait for a flag.
+    pub fn new(context: &Context, staging_memory: Pinned) -> Result<Self> {
         const CAN_USE_64_BIT_STREAM_MEM_OPS: c_uint = 122;
-        let (driver, _entered, mut device, mut is_able) = (context.driver, context.enter()?, 0, 0);
+        const { assert!(Self::COUNT * size_of::<Gate>() <= Self::FLAG_BYTES) };
+        debug_assert!(staging_memory.span().len() >= Self::STAGING_BYTES);
+        let driver = context.driver;
+        let _entered = context.enter()?;
+        let mut device = 0;
+        let mut is_able = 0;
         // SAFETY: each call writes an integer to a local.
         let is_known = unsafe {
             call!(driver, cuCtxGetDevice(&mut device))?;
             (driver.cuDeviceGetAttribute)(&mut is_able, CAN_USE_64_BIT_STREAM_MEM_OPS, device) == SUCCESS
         };
-        let Some(batch) = driver.cuStreamBatchMemOp_v2.filter(|_| is_known && is_able != 0) else {
-            return Err(Error::new(ErrorKind::Unavailable, "the driver has no 64-bit stream memory operations"));
+        let batch = match driver.cuStreamBatchMemOp_v2 {
+            Some(batch) if is_known && is_able != 0 => batch,
+            _ => return Err(Error::new(ErrorKind::Unavailable, "the driver has no 64-bit stream memory operations")),
         };
-        room.pin(context)?;
+        staging_memory.pin(context)?;
         let flags = Pinned::new(Self::FLAG_BYTES)?;
-        let first_on_device = flags.map(context)?;
-        Ok(Self { context: context.clone(), batch, room, flags, first_on_device })
+        let flags_on_device = flags.map(context)?;
+        Ok(Self { context: context.clone(), batch, staging_memory, flags, flags_on_device })
     }
 
     pub fn context(&self) -> &Context {
@@ -88,34 +106,33 @@ impl Gates {
 
     /// # Safety
     /// The host uses a part only while a gate keeps the stream from it.
-    pub unsafe fn room(&self) -> SpanMut<'_> {
-        self.room.span()
+    pub unsafe fn staging_memory(&self) -> SpanMut<'_> {
+        self.staging_memory.span()
     }
 
     fn gate(&self, number: usize) -> &Gate {
         let first = self.flags.span().as_mut_ptr().cast::<Gate>();
+        debug_assert!(first.is_aligned());
         // SAFETY: the memory is aligned, starts as zeros, and is used only as gates.
         unsafe { &*first.add(number % Self::COUNT) }
     }
 
-    /// Puts the signals on `stream`, whose context is current. Numbers that are [`COUNT`](Self::COUNT) apart share a gate.
-    pub fn enqueue(&self, stream: Stream, Signals { reached, pass }: Signals) -> Result<()> {
+    /// Puts the signals on `stream`, whose context is current. Numbers that are [`COUNT`](Self::COUNT) apart share a
+    /// gate.
+    pub fn enqueue(&self, stream: Stream, GateSignals { reached, pass }: GateSignals) -> Result<()> {
         const WRITE_32: c_uint = 2;
         const WAIT_64: c_uint = 4;
         // With no flags, a wait is until the word is at least the value, and a write follows those of earlier work.
         let mut operations = [MemoryOperation::default(); 3];
         let mut count = 0;
-        let mut add = |kind, number: usize, field: usize, value| {
-            let address = self.first_on_device + (number % Self::COUNT * size_of::<Gate>() + field) as u64;
-            operations[count] = MemoryOperation { kind, address, value, flags: 0, unused: [0; 2] };
-            count += 1;
-        };
         if let Some(number) = reached {
-            add(WRITE_32, number, offset_of!(Gate, reached), 1);
+            operations[count] = self.operation(WRITE_32, number, offset_of!(Gate, reached), 1);
+            count += 1;
         }
         if let Some(number) = pass {
-            add(WAIT_64, number, offset_of!(Gate, open), 1);
-            add(WRITE_32, number, offset_of!(Gate, open), 0);
+            operations[count] = self.operation(WAIT_64, number, offset_of!(Gate, open), 1);
+            operations[count + 1] = self.operation(WRITE_32, number, offset_of!(Gate, open), 0);
+            count += 2;
         }
         if count == 0 {
             return Ok(());
@@ -123,6 +140,13 @@ impl Gates {
         // SAFETY: the stream is the caller's to vouch for, and the flags are freed only after the device's work.
         let code = unsafe { (self.batch)(stream.0, count as c_uint, operations.as_ptr().cast(), 0) };
         self.context.driver.check("cuStreamBatchMemOp_v2", code)
+    }
+
+    /// A wait or a write on the flag that is `flag_offset` bytes into the gate with this `number`.
+    fn operation(&self, kind: c_uint, number: usize, flag_offset: usize, value: u64) -> MemoryOperation {
+        let gate_offset = number % Self::COUNT * size_of::<Gate>();
+        let address = self.flags_on_device + (gate_offset + flag_offset) as u64;
+        MemoryOperation { kind, address, value, flags: 0, unused: [0; 2] }
     }
 
     pub fn is_reached(&self, number: usize) -> bool {
@@ -144,6 +168,8 @@ impl Gates {
 
     /// From now on no stream waits here.
     pub fn open_for_good(&self) {
-        (0..Self::COUNT).for_each(|number| self.gate(number).open_for_good.store(1, Release));
+        for number in 0..Self::COUNT {
+            self.gate(number).open_for_good.store(1, Release);
+        }
     }
 }

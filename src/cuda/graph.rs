@@ -11,7 +11,7 @@ use crate::{Error, Result};
 /// A capture that is under way.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Capture {
-    /// No other capture of this process has had it.
+    /// No other capture of this process has had this id.
     id: u64,
     graph: Handle,
 }
@@ -21,11 +21,25 @@ impl Capture {
     pub fn of(stream: Stream) -> Result<Option<Self>> {
         const NONE: u32 = 0;
         const ACTIVE: u32 = 1;
-        let (driver, mut status, mut id, mut graph) = (Driver::get()?, NONE, 0, 0);
-        let (nodes, count) = (ptr::null_mut(), ptr::null_mut());
-        // SAFETY: the stream is the caller's to vouch for, and the call writes only to the locals.
-        match unsafe { (driver.cuStreamGetCaptureInfo_v2)(stream.0, &mut status, &mut id, &mut graph, nodes, count) } {
+        let driver = Driver::get()?;
+        let mut status = NONE;
+        let mut id = 0;
+        let mut graph = 0;
+        // SAFETY: the stream is the caller's to vouch for, and the call writes only to the locals. The null pointers
+        // decline the list of the stream's dependencies.
+        let code = unsafe {
+            (driver.cuStreamGetCaptureInfo_v2)(
+                stream.0,
+                &mut status,
+                &mut id,
+                &mut graph,
+                ptr::null_mut(),
+                ptr::null_mut(),
+            )
+        };
+        match code {
             CAPTURE_IMPLICIT => return Err(Self::refusal("it is on the legacy default stream")),
+            // A thread with no context has no default stream, and so no capture on it.
             INVALID_CONTEXT if stream.is_default() => {}
             code => driver.check("cuStreamGetCaptureInfo_v2", code)?,
         }
@@ -36,6 +50,7 @@ impl Capture {
         }
     }
 
+    /// The error of a call that cannot be captured, for `reason`.
     #[cold]
     pub fn refusal(reason: impl Display) -> Error {
         Error::argument(format_args!("this call cannot be captured into a CUDA graph, because {reason}"))
@@ -44,20 +59,28 @@ impl Capture {
 
 /// Fails if `stream` is being captured, which this call cannot be for `reason`.
 pub(crate) fn refuse_capture(stream: Stream, reason: &str) -> Result<()> {
-    Capture::of(stream)?.map_or(Ok(()), |_| Err(Capture::refusal(reason)))
+    match Capture::of(stream)? {
+        Some(_) => Err(Capture::refusal(reason)),
+        None => Ok(()),
+    }
 }
 
 /// Until the guard is dropped, lets this thread allocate and ask about events without spoiling a capture.
 pub(crate) fn ignore_captures() -> impl Sized {
     const RELAXED: u32 = 2;
-    let exchange = |mut mode| {
-        if let Ok(driver) = Driver::get() {
-            // SAFETY: the call swaps the thread's mode with the local.
-            unsafe { (driver.cuThreadExchangeStreamCaptureMode)(&mut mode) };
-        }
-        mode
-    };
-    scopeguard::guard(exchange(RELAXED), move |earlier| _ = exchange(earlier))
+    let earlier_mode = exchange_capture_mode(RELAXED);
+    scopeguard::guard(earlier_mode, |mode| {
+        exchange_capture_mode(mode);
+    })
+}
+
+/// Sets this thread's capture mode, and returns the one that it had. With no driver this does nothing.
+fn exchange_capture_mode(mut mode: u32) -> u32 {
+    if let Ok(driver) = Driver::get() {
+        // SAFETY: the call swaps the thread's mode with the local.
+        unsafe { (driver.cuThreadExchangeStreamCaptureMode)(&mut mode) };
+    }
+    mode
 }
 
 /// Has the driver call `function` when `stream` gets here: once, or under `capture`, at every launch of the graph.
@@ -80,12 +103,16 @@ where
         // SAFETY: the driver calls this once, when no graph that could run the function is left.
         drop(unsafe { Box::from_raw(function.cast::<F>()) });
     }
-    let (driver, function, mut owner) = (Driver::get()?, Box::into_raw(Box::new(function)).cast(), 0);
+    let driver = Driver::get()?;
+    let function = Box::into_raw(Box::new(function)).cast();
+    let Some(Capture { graph, .. }) = capture else {
+        // SAFETY: the stream is the caller's to vouch for. An error leaks the box.
+        return unsafe { call!(driver, cuLaunchHostFunc(stream.0, run_once::<F>, function)) };
+    };
+    // The graph owns the box through a user object, which frees it when the last copy of the graph is destroyed.
+    let mut owner = 0;
     // SAFETY: the stream is the caller's to vouch for, and its capture keeps the graph alive. An error leaks the box.
     unsafe {
-        let Some(Capture { graph, .. }) = capture else {
-            return call!(driver, cuLaunchHostFunc(stream.0, run_once::<F>, function));
-        };
         call!(driver, cuUserObjectCreate(&mut owner, function, free::<F>, 1, NO_DESTRUCTOR_SYNC))?;
         call!(driver, cuGraphRetainUserObject(graph, owner, 1, MOVE))?;
         call!(driver, cuLaunchHostFunc(stream.0, run::<F>, function))

@@ -5,8 +5,8 @@ use crate::reduce::{self, Pairing, Scalar};
 use crate::types::identity;
 use crate::{DataType, Op};
 
-/// The kernel's argument, laid out as in `fold.cu`. Its operands and outputs are equally long device spans, which are
-/// the same bytes or none in common.
+/// The kernel's argument, laid out as in `fold.cu`. Its operands and outputs are equally long device spans. Any two
+/// of them are the same bytes, or have none in common.
 #[derive(Clone)]
 #[repr(C)]
 pub(crate) struct Job {
@@ -21,7 +21,9 @@ pub(crate) struct Job {
     constant: u64,
     /// The address of the word that [`SideUse`] speaks of.
     side: u64,
+    /// How far side 1 is from side 0.
     side_bytes: u64,
+    /// A [`SideUse`], or 0 for a job that follows no word.
     side_use: u32,
     operand_count: u32,
     output_count: u32,
@@ -42,8 +44,8 @@ pub(crate) enum SideUse {
     Fills = 1,
     /// The operands are on the other side. After a failure they are not read, and the result is all-ones bytes.
     ReadsOther = 2,
-    /// The word itself is copied to the output. Reading host memory takes microseconds, and blocks do it one at a time,
-    /// so the other jobs follow such a copy.
+    /// The word itself is copied to the output. Reading host memory takes microseconds, and the kernel's thread blocks
+    /// do it one at a time, so the other jobs follow such a copy.
     Copies = 3,
 }
 
@@ -77,6 +79,7 @@ impl Job {
         }
     }
 
+    /// Copies `from` to each of `outputs`.
     pub fn copy(from: Span<'_>, outputs: &[SpanMut<'_>]) -> Self {
         Self::new(&[from], outputs)
     }
@@ -95,15 +98,19 @@ impl Job {
     pub fn reduce(data_type: DataType, op: Op, operands: &[Span<'_>], outputs: &[SpanMut<'_>]) -> Self {
         let ranks = operands.len();
         let mut job = Self::combining(data_type, op, operands, outputs);
-        let mut waiting = Vec::new();
+        // The depths, in the tree of the fixed order, of the partial results on the kernel's stack. Two at the same
+        // depth are siblings, and combine into their parent.
+        let mut stack = Vec::new();
         for rank in 0..ranks {
             let mut depth = Pairing::new(ranks).depth(rank);
-            while waiting.pop_if(|left| *left == depth).is_some() {
+            while stack.last() == Some(&depth) {
+                stack.pop();
                 job.merges[rank] += 1;
                 depth -= 1;
             }
-            waiting.push(depth);
+            stack.push(depth);
         }
+        debug_assert!(stack.len() <= 1);
         match op {
             Op::Avg if ranks == 1 => {}
             Op::Avg if data_type.is_float() => job.factor = repeated(data_type, reduce::reciprocal(data_type, ranks)),
@@ -113,10 +120,12 @@ impl Job {
         job
     }
 
-    /// Reduces the operands of the first ranks as a scan does: in whole blocks of 2^k ranks, the last of them first.
+    /// Reduces the operands of the first ranks as a scan does: in whole groups of 2^k ranks, the last of them first.
     pub fn prefix(data_type: DataType, op: Op, operands: &[Span<'_>], output: SpanMut<'_>) -> Self {
         let mut job = Self::combining(data_type, op, operands, &[output]);
         for rank in 0..operands.len() {
+            // The stack holds a partial result for each set bit of `rank`. Adding an operand carries as in a binary
+            // counter, and the last operand is combined with all that is left.
             let is_last = rank + 1 == operands.len();
             job.merges[rank] = if is_last { rank.count_ones() } else { rank.trailing_ones() } as u8;
         }
@@ -135,6 +144,7 @@ impl Job {
     }
 }
 
+/// A word that is filled with copies of `element`.
 fn repeated(data_type: DataType, element: Scalar) -> u64 {
     u64::from_ne_bytes(std::array::from_fn(|index| element[index % data_type.size()]))
 }

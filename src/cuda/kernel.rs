@@ -14,23 +14,26 @@ use crate::{Error, ErrorKind, Result};
 
 const PTX: &str = concat!(include_str!("fold.ptx"), "\0");
 
-/// One for each context that has a user.
+/// The kernel of each context in which it has a user, by the context's handle.
 static KNOWN: Mutex<Vec<(Handle, Weak<FoldKernel>)>> = Mutex::new(Vec::new());
 
+/// The kernel, in one context.
 /// Unloading waits for the device, so drop this through [`release`](super::release), once its launches have ended.
 pub(crate) struct FoldKernel {
     context: Context,
-    loaded: OnceLock<Result<Loaded>>,
+    loaded: OnceLock<Result<LoadedModule>>,
 }
 
-struct Loaded {
+struct LoadedModule {
     module: Handle,
     function: Handle,
 }
 
 impl FoldKernel {
-    /// Loading may wait for the whole device. So whatever makes a stream wait for a peer takes this first, and keeps it.
-    /// It is loaded on a thread of its own, which is left to go on if the device stays busy.
+    /// The kernel of `context`, which is loaded at first need.
+    ///
+    /// Loading may wait for the whole device. So whatever makes a stream wait for a peer takes this first, and keeps
+    /// it. The load runs on a thread of its own, which is left to go on if the device stays busy.
     pub fn of(context: &Context) -> Arc<Self> {
         const GRACE: Duration = Duration::from_secs(2);
         let mut known = lock(&KNOWN);
@@ -45,7 +48,8 @@ impl FoldKernel {
         let loading = kernel.clone();
         let spawned = os::spawn("nccl-stub-load", move || {
             loading.loaded.get_or_init(|| Self::load(&loading.context));
-            drop((loading, has_ended));
+            drop(loading);
+            drop(has_ended);
         });
         match spawned {
             Ok(_) => _ = wait.recv_timeout(GRACE),
@@ -54,22 +58,27 @@ impl FoldKernel {
         kernel
     }
 
-    fn load(context: &Context) -> Result<Loaded> {
+    fn load(context: &Context) -> Result<LoadedModule> {
         let _entered = context.enter()?;
         let _ignoring = ignore_captures();
         let mut module = 0;
         let mut function = 0;
-        // SAFETY: the text ends with a zero, and each call writes a handle to a local. The second ends any lazy loading.
+        // SAFETY: the text ends with a zero, and each call writes a handle to a local. The second ends any lazy
+        // loading.
         unsafe {
             call!(context.driver, cuModuleLoadData(&mut module, PTX.as_ptr().cast()))?;
             call!(context.driver, cuModuleGetFunction(&mut function, module, c"fold".as_ptr()))?;
         }
-        Ok(Loaded { module, function })
+        Ok(LoadedModule { module, function })
     }
 
-    /// Whether it can be launched yet. The error says why it never can.
+    /// Whether the kernel can be launched yet. The error says why it never can.
     pub fn is_loaded(&self) -> Result<bool> {
-        self.loaded.get().map_or(Ok(false), |loaded| loaded.as_ref().map(|_| true).map_err(Error::clone))
+        match self.loaded.get() {
+            None => Ok(false),
+            Some(Ok(_)) => Ok(true),
+            Some(Err(error)) => Err(error.clone()),
+        }
     }
 
     pub fn context(&self) -> &Context {
@@ -86,10 +95,11 @@ impl FoldKernel {
         if blocks == 0 {
             return Ok(());
         }
-        let Some(Ok(Loaded { function, .. })) = self.loaded.get() else {
+        let Some(Ok(LoadedModule { function, .. })) = self.loaded.get() else {
             return Err(Error::new(ErrorKind::Cuda, "the kernel is not loaded"));
         };
         let mut arguments = [ptr::from_ref(job).cast_mut().cast()];
+        // The grid and its thread blocks have one dimension each, and the kernel takes no dynamic shared memory.
         // SAFETY: the driver copies the job, whose device spans last until their stream has run its work.
         unsafe {
             call!(
@@ -114,7 +124,7 @@ impl FoldKernel {
 
 impl Drop for FoldKernel {
     fn drop(&mut self) {
-        if let Some(Ok(Loaded { module, .. })) = self.loaded.get()
+        if let Some(Ok(LoadedModule { module, .. })) = self.loaded.get()
             && let Ok(_entered) = self.context.enter()
         {
             // SAFETY: the module is ours, and its users have waited for their launches.

@@ -17,17 +17,18 @@ pub(crate) fn copy(to: SpanMut, from: Span, stream: Stream) -> Result<()> {
 /// # Safety
 /// Host memory stays allocated until the stream has run the copy.
 pub(crate) unsafe fn copy_with_host(to: SpanMut, from: Span, stream: Stream) -> Result<()> {
-    let (driver, len) = (Driver::get()?, to.len().min(from.len()));
+    let driver = Driver::get()?;
+    let len = to.len().min(from.len());
     if len == 0 || *to == from {
         return Ok(());
     }
-    let [to, from] = [*to, from].map(|span| span.address() as u64);
     // SAFETY: spans are valid in the order of their operation's stream.
-    unsafe { call!(driver, cuMemcpyAsync(to, from, len, stream.0)) }
+    unsafe { call!(driver, cuMemcpyAsync(to.address() as u64, from.address() as u64, len, stream.0)) }
 }
 
 /// Starts to set every byte of a device span to `value`, in the current context.
 pub(crate) fn fill(span: SpanMut, value: u8, stream: Stream) -> Result<()> {
+    debug_assert!(span.on_device());
     let driver = Driver::get()?;
     // SAFETY: device spans last until their stream has run its work.
     unsafe { call!(driver, cuMemsetD8Async(span.address() as u64, value, span.len(), stream.0)) }
@@ -42,7 +43,8 @@ pub(crate) struct DeviceMemory {
 
 impl DeviceMemory {
     pub fn new(context: &Context, len: usize) -> Result<Self> {
-        let (_entered, mut address) = (context.enter()?, 0);
+        let _entered = context.enter()?;
+        let mut address = 0;
         // SAFETY: the call writes an address to the local.
         unsafe { call!(context.driver, cuMemAlloc_v2(&mut address, len.max(1)))? };
         Ok(Self { context: context.clone(), address, len })

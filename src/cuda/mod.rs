@@ -23,7 +23,7 @@ pub(crate) use context::{Context, current_device};
 pub use devices::cuda_context;
 pub use devices::device_count;
 pub(crate) use driver::{has_driver, probe};
-pub(crate) use gates::{Gates, Signals};
+pub(crate) use gates::{GateSignals, Gates};
 pub(crate) use graph::{Capture, call_from_stream, ignore_captures, refuse_capture};
 pub(crate) use job::{Job, SideUse};
 pub(crate) use kernel::FoldKernel;

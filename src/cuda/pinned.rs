@@ -13,7 +13,7 @@ use crate::{Error, Result};
 /// Host memory that is page-locked at its first use. It is ours and not the driver's, so that it
 /// stays valid whatever becomes of the context that locked it.
 pub(crate) struct Pinned {
-    /// It shares no page with other memory, which its owner might also lock.
+    /// The memory shares no page with other memory, which its owner might also lock.
     pages: Pages,
     locked_by: OnceCell<Context>,
 }
@@ -41,11 +41,12 @@ impl Pinned {
         unsafe { SpanMut::host(self.pages.start(), self.pages.len()) }
     }
 
-    /// `context` is current.
+    /// Page-locks the memory, unless that has been done. `context` is current.
     pub fn pin(&self, context: &Context) -> Result<()> {
         const FOR_ALL_CONTEXTS_AND_MAPPED: u32 = 1 | 2;
         if self.locked_by.get().is_none() {
-            let (start, len) = (self.span().as_mut_ptr().cast(), self.span().len());
+            let start = self.span().as_mut_ptr().cast();
+            let len = self.span().len();
             // SAFETY: the memory stays allocated until `drop` has unlocked it.
             unsafe { call!(context.driver, cuMemHostRegister_v2(start, len, FOR_ALL_CONTEXTS_AND_MAPPED))? };
             self.locked_by.get_or_init(|| context.clone());

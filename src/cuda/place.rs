@@ -34,7 +34,10 @@ impl Locator {
 
     #[inline]
     pub fn place(self, address: usize) -> Place {
-        self.0.map_or(Place::Host, |driver| locate(driver, address).0)
+        match self.0 {
+            Some(driver) => locate(driver, address).place,
+            None => Place::Host,
+        }
     }
 }
 
@@ -45,20 +48,32 @@ pub(crate) fn is_mapped_device_memory(address: usize) -> bool {
     let Some(driver) = Driver::if_loaded() else { return false };
     let mut is_legacy: c_uint = 0;
     let mut value = (&raw mut is_legacy).cast::<c_void>();
-    // SAFETY: the value has room for the attribute, which stays 0 if the call fails. The address is only looked up.
+    // SAFETY: the value is large enough for the attribute, which stays 0 if the call fails. The address is only looked
+    // up.
     unsafe { (driver.cuPointerGetAttributes)(1, &IS_LEGACY_IPC_CAPABLE, &mut value, address as u64) };
-    is_legacy == 0 && locate(driver, address).0 == Place::Device
+    is_legacy == 0 && locate(driver, address).place == Place::Device
 }
 
 /// The device that holds `buffer`, if one does.
 pub(super) fn device_of(driver: &Driver, buffer: Span) -> Option<usize> {
-    let (place, device) = locate(driver, buffer.address());
-    usize::try_from(device).ok().filter(|_| place != Place::Host)
+    let PointerFacts { place, device } = locate(driver, buffer.address());
+    if place == Place::Host { None } else { usize::try_from(device).ok() }
 }
 
-fn locate(driver: &Driver, address: usize) -> (Place, c_int) {
+/// What the driver knows of an address.
+struct PointerFacts {
+    place: Place,
+    /// The ordinal of the device that the memory was allocated or registered for, or a negative number.
+    device: c_int,
+}
+
+fn locate(driver: &Driver, address: usize) -> PointerFacts {
     const MEMORY_TYPE_AND_DEVICE: [c_uint; 2] = [2, 9];
-    let (mut memory_type, mut device): (c_uint, c_int) = (0, -1);
+    const HOST_MEMORY: c_uint = 1;
+    /// The types above this one are also of memory on a device.
+    const DEVICE_MEMORY: c_uint = 2;
+    let mut memory_type: c_uint = 0;
+    let mut device: c_int = -1;
     let mut values: [*mut c_void; 2] = [(&raw mut memory_type).cast(), (&raw mut device).cast()];
     // SAFETY: each value has its attribute's type. The address is only looked up.
     let code = unsafe {
@@ -66,9 +81,9 @@ fn locate(driver: &Driver, address: usize) -> (Place, c_int) {
     };
     // A driver that nobody has initialised fails, and it has handed out no memory.
     let place = match (code, memory_type) {
-        (SUCCESS, 1) => Place::Pinned,
-        (SUCCESS, 2..) => Place::Device,
+        (SUCCESS, HOST_MEMORY) => Place::Pinned,
+        (SUCCESS, DEVICE_MEMORY..) => Place::Device,
         _ => Place::Host,
     };
-    (place, device)
+    PointerFacts { place, device }
 }

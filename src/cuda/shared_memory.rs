@@ -20,10 +20,11 @@ const READ: u32 = 1;
 const READ_WRITE: u32 = 3;
 
 /// Memory that this process made. Drop it through [`release`](super::release), once the work that uses it has ended.
-pub(crate) struct ExportedMemory(Mapping);
+pub(crate) struct ExportedMemory(DeviceMapping);
 
 impl ExportedMemory {
-    /// Also gives the file by which other processes [map](PeerMemory::open) it. `len` is a whole number of the GPU's pages.
+    /// Allocates memory, and gives with it the file by which other processes [map](PeerMemory::open) it. `len` is a
+    /// whole number of the GPU's pages.
     pub fn new(context: &Context, len: usize) -> Result<(Self, File)> {
         const PINNED: u32 = 1;
         let driver = context.driver;
@@ -37,7 +38,7 @@ impl ExportedMemory {
         let mut handle = 0;
         // SAFETY: the call writes a handle to the local.
         unsafe { call!(driver, cuMemCreate(&mut handle, len, &properties, 0))? };
-        let allocation = Allocation { driver, handle };
+        let allocation = PhysicalMemory { driver, handle };
         let mut descriptor: c_int = -1;
         // SAFETY: the call writes to the local a new descriptor, which nothing else owns.
         let file = unsafe {
@@ -47,7 +48,7 @@ impl ExportedMemory {
             )?;
             os::file_of(descriptor).map_err(|cause| Error::system("export device memory", cause))?
         };
-        Ok((Self(Mapping::new(context, &allocation, len, READ_WRITE)?), file))
+        Ok((Self(DeviceMapping::new(context, &allocation, len, READ_WRITE)?), file))
     }
 
     /// # Safety
@@ -58,11 +59,12 @@ impl ExportedMemory {
     }
 }
 
-/// Another process's [`ExportedMemory`], which the GPU lets this one only read. It is dropped in the same way.
-pub(crate) struct PeerMemory(Mapping);
+/// Another process's [`ExportedMemory`], which the GPU lets this one only read.
+/// Drop it through [`release`](super::release), once the work that uses it has ended.
+pub(crate) struct PeerMemory(DeviceMapping);
 
 impl PeerMemory {
-    /// `len` is what its maker allocated.
+    /// Maps the memory of `file`. `len` is what its maker allocated.
     pub fn open(context: &Context, file: &File, len: usize) -> Result<Self> {
         let driver = context.driver;
         let _entered = context.enter()?;
@@ -71,7 +73,7 @@ impl PeerMemory {
         let mut handle = 0;
         // SAFETY: the driver checks the descriptor, and writes a handle to the local.
         unsafe { call!(driver, cuMemImportFromShareableHandle(&mut handle, descriptor, POSIX_FILE_DESCRIPTOR))? };
-        Mapping::new(context, &Allocation { driver, handle }, len, READ).map(Self)
+        DeviceMapping::new(context, &PhysicalMemory { driver, handle }, len, READ).map(Self)
     }
 
     /// # Safety
@@ -92,19 +94,20 @@ fn location_of(context: &Context) -> Result<MemoryLocation> {
 }
 
 /// A handle to physical memory. A mapping does not need it to last.
-struct Allocation {
+struct PhysicalMemory {
     driver: &'static Driver,
     handle: u64,
 }
 
-impl Drop for Allocation {
+impl Drop for PhysicalMemory {
     fn drop(&mut self) {
         // SAFETY: the handle is ours.
         unsafe { (self.driver.cuMemRelease)(self.handle) };
     }
 }
 
-struct Mapping {
+/// Device addresses of this process, at which physical memory is mapped.
+struct DeviceMapping {
     context: Context,
     address: u64,
     len: usize,
@@ -112,9 +115,9 @@ struct Mapping {
     is_mapped: bool,
 }
 
-impl Mapping {
-    /// `context` is current.
-    fn new(context: &Context, allocation: &Allocation, len: usize, protection: u32) -> Result<Self> {
+impl DeviceMapping {
+    /// Maps `allocation` at new addresses. `context` is current.
+    fn new(context: &Context, allocation: &PhysicalMemory, len: usize, protection: u32) -> Result<Self> {
         let driver = context.driver;
         let access = MemoryAccess { location: location_of(context)?, protection };
         let mut address = 0;
@@ -130,7 +133,7 @@ impl Mapping {
     }
 }
 
-impl Drop for Mapping {
+impl Drop for DeviceMapping {
     fn drop(&mut self) {
         let Ok(_entered) = self.context.enter() else { return };
         let _ignoring = ignore_captures();

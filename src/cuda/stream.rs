@@ -22,9 +22,9 @@ impl Stream {
 }
 
 /// Waits for all the work that is on `stream`. `buffer` says which device a default stream is of.
-pub(crate) fn finish(stream: Stream, buffer: Span, patience: WaitCheck<'_>) -> Result<()> {
+pub(crate) fn finish(stream: Stream, buffer: Span, check_wait: WaitCheck<'_>) -> Result<()> {
     let watch = Watch { stream, context: Some(Context::of_stream(stream, buffer, None)?) };
-    poll_until(patience, || watch.is_idle())
+    poll_until(check_wait, || watch.is_idle())
 }
 
 /// Asks a stream whether it has finished.
@@ -61,7 +61,8 @@ pub(crate) struct Event {
 impl Event {
     pub fn new(context: &Context) -> Result<Self> {
         const WITHOUT_TIMING: u32 = 2;
-        let (_entered, mut handle) = (context.enter()?, 0);
+        let _entered = context.enter()?;
+        let mut handle = 0;
         // SAFETY: the call writes a handle to the local.
         unsafe { call!(context.driver, cuEventCreate(&mut handle, WITHOUT_TIMING))? };
         Ok(Self { context: context.clone(), handle })
@@ -74,7 +75,8 @@ impl Event {
     /// A new event that is reached when `stream`, which is of `context`, has done its work so far.
     pub fn at_end_of(stream: Stream, context: &Context) -> Result<Self> {
         let event = Self::new(context)?;
-        event.record(stream).map(|()| event)
+        event.record(stream)?;
+        Ok(event)
     }
 
     /// Moves the event to the end of `stream`, which is of the event's context.
@@ -105,7 +107,7 @@ impl Event {
 
     fn hold_back_with(&self, stream: Stream, flags: u32) -> Result<()> {
         let _entered = self.context.enter()?;
-        // SAFETY: as for `record_with`.
+        // SAFETY: the event is live, and the stream is the caller's to vouch for.
         unsafe { call!(self.context.driver, cuStreamWaitEvent(stream.0, self.handle, flags)) }
     }
 
@@ -115,8 +117,9 @@ impl Event {
         driver.is_ready("cuEventQuery", unsafe { (driver.cuEventQuery)(self.handle) })
     }
 
-    pub fn wait(&self, patience: WaitCheck<'_>) -> Result<()> {
-        poll_until(patience, || self.is_reached())
+    /// Waits on the host until the event is reached, or `check_wait` fails.
+    pub fn wait(&self, check_wait: WaitCheck<'_>) -> Result<()> {
+        poll_until(check_wait, || self.is_reached())
     }
 }
 

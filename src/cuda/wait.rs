@@ -9,14 +9,15 @@ use crate::os;
 use crate::protocol::Deadline;
 use crate::{Error, Result};
 
-/// WaitCheck that lasts for `limit`, and then ends with the error that `overdue` makes.
+/// A [`WaitCheck`] that lets a wait last for `limit`, and then ends it with the error that `overdue` makes.
 pub(crate) fn within(limit: Duration, overdue: impl Fn() -> Error) -> impl Fn(Duration) -> Result<()> {
     move |waited| if waited < limit { Ok(()) } else { Err(overdue()) }
 }
 
-/// Asks `is_done` until it says yes: without a pause at first, then with naps that are a small share of
+/// Asks `is_done` until it says yes: without a pause at first, then with naps that are a small fraction of
 /// the time waited, so that they neither slow a short wait nor keep a core busy in a long one.
-pub(crate) fn poll_until(patience: WaitCheck<'_>, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+/// `check_wait` is asked before each nap, and its error ends the wait.
+pub(crate) fn poll_until(check_wait: WaitCheck<'_>, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
     const SPIN: Duration = Duration::from_micros(30);
     const YIELD: Duration = Duration::from_millis(2);
     const LONGEST_NAP: Duration = Duration::from_millis(4);
@@ -25,13 +26,14 @@ pub(crate) fn poll_until(patience: WaitCheck<'_>, mut is_done: impl FnMut() -> R
     }
     let mut clock = Deadline::never(os::now());
     loop {
-        match clock.waited(os::now()) {
-            waited if waited < SPIN => hint::spin_loop(),
-            waited if waited < YIELD => os::yield_or_nap(),
-            waited => {
-                patience(waited)?;
-                os::sleep((waited / 64).min(LONGEST_NAP));
-            }
+        let waited = clock.waited(os::now());
+        if waited < SPIN {
+            hint::spin_loop();
+        } else if waited < YIELD {
+            os::yield_or_nap();
+        } else {
+            check_wait(waited)?;
+            os::sleep((waited / 64).min(LONGEST_NAP));
         }
         if is_done()? {
             return Ok(());
@@ -46,7 +48,7 @@ pub(crate) fn release(resource: impl Send + 'static) {
     let (released, wait) = mpsc::channel::<()>();
     // If no thread can be started, the resource leaks with the closure.
     let resource = mem::ManuallyDrop::new(resource);
-    let _ = crate::os::spawn("nccl-stub-free", move || {
+    let _ = os::spawn("nccl-stub-free", move || {
         drop(mem::ManuallyDrop::into_inner(resource));
         drop(released);
     });
