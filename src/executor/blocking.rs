@@ -1,9 +1,9 @@
 //! Runs a group on the caller's thread, in a world that has a GPU or on buffers that are on one.
 
 use super::Executor;
-use super::card::Outcome;
 use super::chunks::{self, Chunk};
-use super::conveyor::{Cargo, Conveyor, Room};
+use super::pipeline::{StagedTask, StagingBuffer, StagingPipeline};
+use super::shared_gpu::GpuOutcome;
 use crate::cuda::{self, Context};
 use crate::engine::Caller;
 use crate::operation::Task;
@@ -18,14 +18,19 @@ impl Executor {
             return engine.advance(tasks, caller, None).await;
         }
         engine.admit_group(tasks)?;
-        engine
-            .check()
-            .map_err(|error| tasks.iter().take(1).fold(error, |error, first| engine.turned_away(error, first)))?;
+        if let Err(error) = engine.check() {
+            return Err(match tasks.first() {
+                Some(first) => engine.turned_away(error, first),
+                None => error,
+            });
+        }
         engine.refuse_reentry()?;
         let (transfers, collectives): (Vec<_>, Vec<_>) = tasks.iter().partition(|task| task.is_point_to_point());
         for (index, task) in collectives.iter().enumerate() {
-            let outcome = self.run_collective(task, caller).await;
-            outcome.map_err(|error| self.give_up(error, &[&collectives[index..], &transfers].concat()))?;
+            if let Err(error) = self.run_collective(task, caller).await {
+                let unfinished = [&collectives[index..], &transfers].concat();
+                return Err(self.give_up(error, &unfinished));
+            }
         }
         if transfers.is_empty() {
             return Ok(());
@@ -46,24 +51,25 @@ impl Executor {
         self.engine.fail_in(error, Some(unfinished[0]))
     }
 
+    /// The chunks in which every rank runs `task`.
     pub(super) fn chunks<'a>(&self, task: &Task<'a>) -> Vec<Chunk<'a>> {
         if self.has_gpu() { chunks::cut(task) } else { vec![Chunk::whole(task)] }
     }
 
-    /// A room with at least `len` bytes.
-    pub(super) fn take_room(&self, len: usize) -> Result<Turn<'_, Option<Room>>> {
-        let room = if len > Room::BYTES { &self.oversized_room } else { &self.room };
-        let mut turn = self.engine.await_turn(room)?;
-        if turn.as_ref().is_none_or(|room| room.bytes() < len) {
+    /// Waits for this thread's turn with a staging buffer of at least `len` bytes. The turn never holds `None`.
+    pub(super) fn take_staging_buffer(&self, len: usize) -> Result<Turn<'_, Option<StagingBuffer>>> {
+        let buffer = if len > StagingBuffer::BYTES { &self.oversized_staging_buffer } else { &self.staging_buffer };
+        let mut turn = self.engine.await_turn(buffer)?;
+        if turn.as_ref().is_none_or(|buffer| buffer.bytes() < len) {
             let _ignoring = cuda::ignore_captures();
-            *turn = Some(Room::new(len.max(Room::BYTES).next_power_of_two())?);
+            *turn = Some(StagingBuffer::new(len.max(StagingBuffer::BYTES).next_power_of_two())?);
         }
         Ok(turn)
     }
 
     async fn run_collective(&self, task: &Task<'_>, caller: Caller<'_>) -> Result<()> {
         let engine = &*self.engine;
-        if self.try_on_card(task, caller).await? == Outcome::Enqueued {
+        if self.try_on_shared_gpu(task, caller).await? == GpuOutcome::Enqueued {
             return Ok(());
         }
         let chunks = self.chunks(task);
@@ -73,37 +79,53 @@ impl Executor {
             }
             return Ok(());
         }
-        let cargo = Cargo::new(task, chunks)?;
-        let turn = self.take_room(cargo.bytes())?;
-        let Some(room) = &*turn else { return Ok(()) };
-        let mut conveyor = Conveyor::new(cargo, room, 0, room.bytes(), engine);
-        while !conveyor.rounds().is_empty() {
-            conveyor.fetch()?;
-            conveyor.rounds()[0].run(engine, conveyor.pinned(), caller).await?;
-            conveyor.deliver()?;
+        let staged = StagedTask::new(task, chunks)?;
+        let turn = self.take_staging_buffer(staged.bytes())?;
+        let Some(buffer) = &*turn else { return Ok(()) };
+        let mut pipeline = StagingPipeline::new(staged, buffer, 0, buffer.bytes(), engine);
+        while !pipeline.remaining().is_empty() {
+            pipeline.load()?;
+            pipeline.remaining()[0].run(engine, pipeline.pinned(), caller).await?;
+            pipeline.store()?;
         }
         Ok(())
     }
 
-    async fn try_on_card(&self, task: &Task<'_>, caller: Caller<'_>) -> Result<Outcome> {
+    /// Runs a collective with its data kept on the GPU, if the ranks share one and all find that they can.
+    async fn try_on_shared_gpu(&self, task: &Task<'_>, caller: Caller<'_>) -> Result<GpuOutcome> {
         let engine = &*self.engine;
-        let Some(card) = self.card.get().filter(|card| card.takes(task)) else { return Ok(Outcome::MustBeStaged) };
-        if let Some(table) = card.table(task) {
-            return table.run(task, engine, caller).await;
+        let Some(shared_gpu) = self.shared_gpu.get().filter(|gpu| gpu.takes(task)) else {
+            return Ok(GpuOutcome::MustBeStaged);
+        };
+        if let Some(threads) = shared_gpu.threads() {
+            return threads.run(task, engine, caller).await;
         }
-        let context = task.is_wholly_on_device().then(|| Context::of_stream(task.stream, task.device_buffer(), None));
-        let context = context.transpose()?.filter(Context::is_primary);
-        match card.passage(task, context.as_ref(), false) {
-            Some(passage) if passage.is_taken(engine, caller).await? => {
-                passage.run(engine, caller).await.map(|()| Outcome::Enqueued)
-            }
-            _ => Ok(Outcome::MustBeStaged),
+        let context = primary_context_of(task)?;
+        let Some(collective) = shared_gpu.scratch_collective(task, context.as_ref(), None) else {
+            return Ok(GpuOutcome::MustBeStaged);
+        };
+        if !collective.is_any_rank_on_gpu(engine, caller).await? {
+            return Ok(GpuOutcome::MustBeStaged);
         }
+        collective.run(engine, caller).await?;
+        Ok(GpuOutcome::Enqueued)
     }
+}
+
+/// The primary context that holds all the buffers of `task`, if one does.
+fn primary_context_of(task: &Task<'_>) -> Result<Option<Context>> {
+    if !task.is_wholly_on_device() {
+        return Ok(None);
+    }
+    let context = Context::of_stream(task.stream, task.device_buffer(), None)?;
+    Ok(if context.is_primary() { Some(context) } else { None })
 }
 
 /// Has the task's stream fill the results that are on its device with all-ones bytes.
 fn spoil(task: &Task<'_>) -> Result<()> {
     let _entered = Context::of_stream(task.stream, task.device_buffer(), None)?.enter()?;
-    task.results().filter(|result| result.on_device()).try_for_each(|result| cuda::fill(result, u8::MAX, task.stream))
+    for result in task.results().filter(|result| result.on_device()) {
+        cuda::fill(result, u8::MAX, task.stream)?;
+    }
+    Ok(())
 }

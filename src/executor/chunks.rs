@@ -10,45 +10,50 @@ use crate::{Op, Result};
 /// About how much pinned memory a chunk takes.
 const CHUNK_BYTES: usize = 1 << 20;
 /// Chunks start on whole cache lines, where that is on whole elements.
-const GRAIN: usize = 128;
+const CHUNK_ALIGNMENT: usize = 128;
 
 /// A part of a task. It keeps the whole call's fingerprint.
 #[derive(Clone)]
 pub(super) struct Chunk<'a> {
     pub task: Task<'a>,
-    pub sequel: Sequel,
+    pub next_chunk: NextChunk,
 }
 
 /// Whether another chunk of the call follows.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Sequel {
-    /// Every rank can tell.
-    Known,
-    /// One does on this rank, which the others have to be told.
-    More,
-    /// None does on this rank, but others may have longer blocks.
-    Last,
+pub(super) enum NextChunk {
+    /// Every rank can tell by itself, from the call.
+    KnownToAll,
+    /// Another chunk follows on this rank, which the other ranks have to be told.
+    Follows,
+    /// No chunk follows on this rank, but other ranks may have longer blocks.
+    NoneHere,
 }
 
 impl<'a> Chunk<'a> {
     pub fn whole(task: &Task<'a>) -> Self {
-        Self { task: task.clone(), sequel: Sequel::Known }
+        Self { task: task.clone(), next_chunk: NextChunk::KnownToAll }
     }
 
     /// Runs a chunk whose spans are in host memory.
     pub async fn run(&self, engine: &Engine, caller: Caller<'_>) -> Result<()> {
         step(engine, &self.task, caller).await?;
-        if self.sequel == Sequel::Known {
+        if self.next_chunk == NextChunk::KnownToAll {
             return Ok(());
         }
-        while self.goes_on_anywhere(engine, caller).await? && self.sequel == Sequel::Last {
+        loop {
+            let goes_on = self.goes_on_anywhere(engine, caller).await?;
+            if !goes_on || self.next_chunk == NextChunk::Follows {
+                return Ok(());
+            }
+            // This rank has no data left, and takes part in the other ranks' chunks with empty blocks.
             step(engine, &part(&self.task, 0, 0), caller).await?;
         }
-        Ok(())
     }
 
+    /// Asks all the ranks whether any has another chunk.
     async fn goes_on_anywhere(&self, engine: &Engine, caller: Caller<'_>) -> Result<bool> {
-        let mut goes_on = [u8::from(self.sequel == Sequel::More)];
+        let mut goes_on = [u8::from(self.next_chunk == NextChunk::Follows)];
         let mut vote =
             Task::in_place(Operation::AllReduce, self.task.world, Unit::of::<u8>(), SpanMut::of(&mut goes_on), 0)?;
         vote.reduce_with(Reduction::BuiltIn(Op::Max))?;
@@ -70,7 +75,7 @@ pub(super) async fn step(engine: &Engine, task: &Task<'_>, caller: Caller<'_>) -
 /// Whether `task` is its own only chunk on every rank.
 #[inline]
 pub(super) fn is_whole(task: &Task<'_>) -> bool {
-    task.call.is_on_nccl() || !is_uneven(task) && longest_block(task) <= most_per_block(task)
+    task.call.is_on_nccl() || (!is_uneven(task) && longest_block(task) <= max_chunk_len(task))
 }
 
 /// The chunks of `task`, in order.
@@ -79,17 +84,23 @@ pub(super) fn cut<'a>(task: &Task<'a>) -> Vec<Chunk<'a>> {
         return vec![Chunk::whole(task)];
     }
     let longest = longest_block(task);
-    let most = most_per_block(task);
+    let max_len = max_chunk_len(task);
     if is_uneven(task) {
-        let chunk = |offset| {
-            let sequel = if offset + most < longest { Sequel::More } else { Sequel::Last };
-            Chunk { task: part(task, offset, most), sequel }
-        };
-        return (0..longest.max(1)).step_by(most).map(chunk).collect();
+        // A rank whose blocks are all empty still has one chunk, since its peers may have data for each other.
+        let offsets = (0..longest.max(1)).step_by(max_len);
+        return offsets
+            .map(|offset| {
+                let next_chunk = if offset + max_len < longest { NextChunk::Follows } else { NextChunk::NoneHere };
+                Chunk { task: part(task, offset, max_len), next_chunk }
+            })
+            .collect();
     }
-    let even = longest.div_ceil(longest.div_ceil(most)).next_multiple_of(GRAIN);
-    let len = whole_elements(task, even);
-    (0..longest).step_by(len).map(|offset| Chunk { task: part(task, offset, len), sequel: Sequel::Known }).collect()
+    // There are as few chunks as will fit, and they are about equally long.
+    let chunk_count = longest.div_ceil(max_len);
+    let even_len = longest.div_ceil(chunk_count).next_multiple_of(CHUNK_ALIGNMENT);
+    let len = whole_elements(task, even_len);
+    let offsets = (0..longest).step_by(len);
+    offsets.map(|offset| Chunk { task: part(task, offset, len), next_chunk: NextChunk::KnownToAll }).collect()
 }
 
 /// Whether each rank knows only the lengths of its own blocks.
@@ -98,6 +109,7 @@ pub(super) fn is_uneven(task: &Task<'_>) -> bool {
     description.send == Extent::Listed && description.recv == Extent::Listed
 }
 
+/// The length of the longest block that this rank sends or receives, or of the buffer if it has no blocks.
 pub(super) fn longest_block(task: &Task<'_>) -> usize {
     if !has_blocks(task) {
         return task.bytes();
@@ -106,23 +118,26 @@ pub(super) fn longest_block(task: &Task<'_>) -> usize {
     lengths.max().unwrap_or(0)
 }
 
+/// Whether a buffer of `task` has a block for each rank.
 pub(super) fn has_blocks(task: &Task<'_>) -> bool {
     let description = task.operation.describe();
     description.send.is_per_rank() || description.recv.is_per_rank()
 }
 
-fn most_per_block(task: &Task<'_>) -> usize {
+/// How many bytes of each block one chunk may hold.
+fn max_chunk_len(task: &Task<'_>) -> usize {
     let ranks = task.world.ranks;
     // A chunk from every rank and one to every rank must fit the pinned memory together.
-    let most = match task.operation.describe().pattern {
+    let limit = match task.operation.describe().pattern {
         Pattern::PointToPoint => 2 * CHUNK_BYTES / ranks,
         _ if has_blocks(task) => CHUNK_BYTES / ranks,
         _ => CHUNK_BYTES,
     };
-    whole_elements(task, most / GRAIN * GRAIN)
+    whole_elements(task, limit / CHUNK_ALIGNMENT * CHUNK_ALIGNMENT)
 }
 
-/// About `len` bytes. The caller's closure takes elements of any size, and never a part of one.
+/// Rounds `len` down to whole elements, but to one at least, if the task runs the caller's closure.
+/// That closure takes elements of any size, and never a part of one.
 fn whole_elements(task: &Task<'_>, len: usize) -> usize {
     let size = if matches!(task.reduction, Reduction::Closure(_)) { task.call.unit().size.max(1) } else { 1 };
     (len / size).max(1) * size
@@ -133,8 +148,13 @@ pub(super) fn part<'a>(task: &Task<'a>, offset: usize, len: usize) -> Task<'a> {
     if !has_blocks(task) || is_uneven(task) {
         return task.relocated(|send| send.part(offset, len), |recv| recv.part(offset, len));
     }
-    let part = |Blocks { send, recv }| Blocks { send: send.part(offset, len), recv: recv.part(offset, len) };
-    let blocks = (0..task.world.ranks).map(|rank| part(task.blocks(rank))).collect();
+    // The parts of the blocks are not adjacent, so the chunk lists them, and runs as the operation's listed form.
+    let blocks = (0..task.world.ranks)
+        .map(|rank| {
+            let Blocks { send, recv } = task.blocks(rank);
+            Blocks { send: send.part(offset, len), recv: recv.part(offset, len) }
+        })
+        .collect();
     let mut chunk = Task::listed(task.world, task.call, blocks);
     chunk.stream = task.stream;
     chunk.reduction = task.reduction;

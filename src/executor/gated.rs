@@ -1,22 +1,31 @@
 //! Staged calls that are queued in stream order, and return at once.
 //!
-//! The caller puts a call's copies and [gates](Gates) on its stream. A job on the queue's thread waits for the stream
-//! to reach each gate, runs that round on the engine, and opens the gate. After a failure the rounds give all-ones bytes.
+//! The caller puts a call's copies and [gates](cuda::Gates) on its stream, and a job on the queue's thread does the
+//! host's part. For each chunk of the call:
+//!
+//! ```text
+//! stream:  copy the inputs to the host -> reach the gate . . . . . . . . . . . -> copy the results to the device
+//! job:                                    wait for that -> run the engine -> open the gate
+//! ```
+//!
+//! After a failure the gates still open, and the results are all-ones bytes.
 //!
 //! An event keeps a communicator's calls in order across streams. Until a call is captured into a graph, that is the
-//! order in which they were made, so the caller pushes the job. From then on the stream pushes it, by a host function.
+//! order in which they were made, so the caller pushes the job. From then on only the stream knows when a graph is
+//! replayed, so the stream pushes the job, by a host function.
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use once_cell::sync::OnceCell;
 
-use super::card::{Card, Passage};
 use super::queue::{Order, Queue};
-use super::schedule::{Draft, Obstacle, Schedule};
-use super::staging_area::{SharedRoom, StagingArea};
+use super::schedule::{BlockingReason, GatedSchedule, ScheduleDraft};
+use super::shared_gpu::SharedGpu;
+use super::staging_area::{CaptureState, StagingArea, StagingWindow};
 use super::stream_wait::await_stream;
 use crate::cuda::{self, Capture, Context, Event};
 use crate::engine::Engine;
@@ -26,44 +35,83 @@ use crate::os::{self, lock};
 use crate::protocol::Deadline;
 use crate::{ErrorKind, Result};
 
-pub(super) struct Gated {
+/// Plans, queues and serves one communicator's gated calls.
+pub(super) struct GatedStaging {
     queue: Queue,
     engine: Arc<Engine>,
-    shared_room: OnceCell<Option<SharedRoom>>,
-    /// Made at the first call that could use it. `None` if the driver has no gates.
+    /// Allocated at the join. It holds `None` if the ranks cannot share memory.
+    window: OnceCell<Option<StagingWindow>>,
+    /// Made at the first call that could use it. It holds `None` if the driver has no gates.
     area: OnceCell<Option<Arc<StagingArea>>>,
-    /// Held while a call goes on its stream.
+    /// The capture of the last call that was captured. The lock is held while any call goes on its stream.
     last_capture: Mutex<Option<Capture>>,
     has_graphs: AtomicBool,
     has_failed: AtomicBool,
 }
 
-/// A group that can be queued.
+/// A group of tasks that has been found fit to be queued behind gates.
 pub(crate) struct Plan {
     call: Call,
-    draft: Draft,
+    draft: ScheduleDraft,
     area: Arc<StagingArea>,
-    /// The first carries the work, and the others wait for it.
+    /// The group's distinct streams. The first carries the work, and the others wait for it.
     streams: Vec<Stream>,
     capture: Option<Capture>,
 }
 
 impl Plan {
-    /// Whether one of the two would wait for the other, though a thread could advance them together.
+    /// Whether one of the two plans would wait for the other on a stream, though a thread could advance them together.
     pub fn shares_a_stream_with(&self, other: &Self) -> bool {
         self.capture.is_none() && self.streams.iter().any(|stream| other.streams.contains(stream))
     }
 }
 
-impl Gated {
+/// How a group is to be staged.
+pub(super) enum StagingMethod {
+    Gated(Plan),
+    /// By a thread that waits for the streams and the peers.
+    Blocking(BlockingReason),
+}
+
+/// What all the streams of a gated group must have in common.
+#[derive(Clone, PartialEq)]
+struct StreamScope {
+    context: Context,
+    capture: Option<Capture>,
+}
+
+/// A call that is on a stream, with all that its job needs.
+#[derive(Clone)]
+struct QueuedCall {
+    call: Call,
+    schedule: Arc<GatedSchedule>,
+    area: Arc<StagingArea>,
+}
+
+/// Times how long the engine has made no progress and the queue has had no job.
+#[derive(Clone, Copy)]
+struct IdleTimer {
+    progress: u64,
+    clock: Deadline,
+}
+
+impl GatedStaging {
     pub fn new(queue: Queue, engine: Arc<Engine>) -> Arc<Self> {
-        let (shared_room, area, last_capture, has_graphs, has_failed) = Default::default();
-        Arc::new(Self { queue, engine, shared_room, area, last_capture, has_graphs, has_failed })
+        Arc::new(Self {
+            queue,
+            engine,
+            window: OnceCell::new(),
+            area: OnceCell::new(),
+            last_capture: Mutex::new(None),
+            has_graphs: AtomicBool::new(false),
+            has_failed: AtomicBool::new(false),
+        })
     }
 
-    /// Every rank calls this, before any call is planned.
-    pub fn share_room(&self) -> Result<()> {
-        self.shared_room.get_or_try_init(|| SharedRoom::allocate(&self.engine)).map(drop)
+    /// Allocates staging memory that the other ranks can reach. Every rank calls this, before any call is planned.
+    pub fn allocate_window(&self) -> Result<()> {
+        self.window.get_or_try_init(|| StagingWindow::allocate(&self.engine))?;
+        Ok(())
     }
 
     /// Whether a call has been captured, so that calls may come that no thread is seen to make.
@@ -72,155 +120,222 @@ impl Gated {
         self.has_graphs.load(Ordering::Relaxed)
     }
 
+    /// Whether the job of a queued call has failed.
     pub fn has_failed(&self) -> bool {
         self.has_failed.load(Ordering::Acquire)
     }
 
-    /// Marks the end of the last call that was queued or replayed, once there has been one.
-    pub fn last_call(&self) -> Option<&Arc<Event>> {
-        Some(self.area.get()?.as_ref()?.last_call())
+    fn area(&self) -> Option<&Arc<StagingArea>> {
+        self.area.get()?.as_ref()
     }
 
+    /// The event at the end of the last call that was queued or replayed, once a call has been captured into a graph.
+    pub fn last_call_if_captured(&self) -> Option<&Arc<Event>> {
+        let area = self.area()?;
+        if self.has_graphs() { Some(area.last_call()) } else { None }
+    }
+
+    /// Decides whether a group can be queued. `factors` is empty, or says where each task's pre-multiplier is.
     pub fn plan(
         &self,
         tasks: &[Task<'_>],
         factors: &[Span<'_>],
-        card: Option<&Card>,
-    ) -> Result<Result<Plan, Obstacle>> {
+        shared_gpu: Option<&SharedGpu>,
+    ) -> Result<StagingMethod> {
+        use StagingMethod::Blocking;
+
+        // This refuses a send to self that has no matching receive.
         operation::sends_to_self(tasks)?;
-        let has_buffers = tasks.iter().any(Task::on_device);
-        let (mut streams, mut place) = (Vec::new(), None);
-        for task in tasks.iter().filter(|task| task.on_device() || !has_buffers) {
+
+        // Tasks on host buffers have no stream to speak of, unless the whole group is free of data.
+        let has_device_buffers = tasks.iter().any(Task::on_device);
+        let mut streams = Vec::new();
+        let mut common_scope = None;
+        for task in tasks.iter().filter(|task| task.on_device() || !has_device_buffers) {
             if streams.contains(&task.stream) {
                 continue;
             }
-            let known = self.area.get().and_then(Option::as_ref).map(|area| area.context());
+            let known = self.area().map(|area| area.context());
             let context = Context::of_stream(task.stream, task.device_buffer(), known)?;
             let _entered = context.enter()?;
-            let here = (context, Capture::of(task.stream)?);
-            if *place.get_or_insert_with(|| here.clone()) != here {
-                return Ok(Err("its streams are of different contexts or captures"));
+            let scope = StreamScope { context, capture: Capture::of(task.stream)? };
+            let first_scope = common_scope.get_or_insert_with(|| scope.clone());
+            if *first_scope != scope {
+                return Ok(Blocking("its streams are of different contexts or captures"));
             }
             streams.push(task.stream);
         }
-        let Some((context, capture)) = place.filter(|(context, _)| context.is_primary()) else {
-            return Ok(Err("its stream is not of a primary context"));
+        let Some(StreamScope { context, capture }) = common_scope.filter(|scope| scope.context.is_primary()) else {
+            return Ok(Blocking("its stream is not of a primary context"));
         };
-        if card.is_some_and(|card| card.is_elsewhere_than(&context)) {
-            return Ok(Err("its stream is of another device than the one that the ranks share"));
+        if shared_gpu.is_some_and(|gpu| gpu.has_agreed_on_another_context(&context)) {
+            return Ok(Blocking("its stream is of another device than the one that the ranks share"));
         }
-        let draft = match Draft::new(tasks, factors, capture.is_some()) {
+
+        let draft = match ScheduleDraft::new(tasks, factors, capture) {
             Ok(draft) => draft,
-            Err(obstacle) => return Ok(Err(obstacle)),
+            Err(reason) => return Ok(Blocking(reason)),
         };
-        Ok(match self.area.get_or_try_init(|| self.make_area(&context))? {
-            Some(area) if *area.context() == context => {
-                Ok(Plan { call: tasks[0].call, draft, area: area.clone(), streams, capture })
-            }
-            Some(_) => Err("its stream is of another device than that of the communicator's first call"),
-            None => Err("the CUDA driver cannot make a stream wait for the host"),
-        })
+        let Some(area) = self.area.get_or_try_init(|| self.make_area(&context))? else {
+            return Ok(Blocking("the CUDA driver cannot make a stream wait for the host"));
+        };
+        if *area.context() != context {
+            return Ok(Blocking("its stream is of another device than that of the communicator's first call"));
+        }
+        Ok(StagingMethod::Gated(Plan { call: tasks[0].call, draft, area: area.clone(), streams, capture }))
     }
 
+    /// Gives `None` if the driver has no gates.
     fn make_area(&self, context: &Context) -> Result<Option<Arc<StagingArea>>> {
         self.queue.start()?;
-        match StagingArea::new(context, self.shared_room.get().and_then(Option::as_ref)) {
+        let window = self.window.get().and_then(Option::as_ref);
+        match StagingArea::new(context, window) {
+            Ok(area) => Ok(Some(Arc::new(area))),
             Err(error) if error.kind() == ErrorKind::Unavailable => Ok(None),
-            area => area.map(|area| Some(Arc::new(area))),
+            Err(error) => Err(error),
         }
     }
 
     /// Queues a call. What `then` puts on its streams counts as a part of it. An error fails the communicator.
-    pub fn enqueue(self: &Arc<Self>, plan: Plan, card: Option<&Card>, then: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub fn enqueue(
+        self: &Arc<Self>,
+        plan: Plan,
+        shared_gpu: Option<&SharedGpu>,
+        then: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
         let Plan { call, draft, area, streams, capture } = plan;
-        let on_card = |task: &Task<'static>| -> Option<Passage<'static>> {
-            card?.passage(task, Some(area.context()), capture.is_some())
-        };
-        // Sends choose their ways in the order in which they are queued.
+        debug_assert!(!streams.is_empty());
+        // The lock comes first, since sends must choose between scratch and staging in the order of their queuing.
         let mut last_capture = lock(&self.last_capture);
-        let (handover, _turn) =
-            card.and_then(|card| card.handover(&draft.transfers, &self.engine, capture.is_some())).unzip();
-        let schedule = Arc::new(draft.schedule(on_card, handover));
-        let attempt = || {
-            let _entered = area.context().enter()?;
-            let is_same_capture = capture.is_some() && *last_capture == capture;
-            *last_capture = capture.or(*last_capture);
-            self.has_graphs.store(last_capture.is_some(), Ordering::Relaxed);
-            area.begin(&streams, capture.is_some(), is_same_capture)?;
-            // The job comes first, because a stream with much work queued makes its caller wait.
-            self.announce(call, &schedule, &area, streams[0], capture)?;
-            let enqueued = area.enqueue(&schedule, &streams, capture.is_some());
-            let enqueued = enqueued.inspect_err(|_| self.abandon(&schedule, &area)).and_then(|()| then());
-            enqueued.and(area.end(streams[0], capture.is_some()))
+        let chosen = shared_gpu.and_then(|gpu| gpu.scratch_transfer(draft.transfers(), &self.engine, capture));
+        let (scratch_transfer, _scratch_turn) = chosen.unzip();
+        let schedule = draft.into_schedule(
+            |task| shared_gpu?.scratch_collective(task, Some(area.context()), capture),
+            scratch_transfer,
+        );
+        let queued = QueuedCall { call, schedule: Arc::new(schedule), area };
+        self.put_on_streams(&queued, &streams, capture, &mut last_capture, then)
+            .map_err(|error| self.engine.fail_in(error, Some(&call)))
+    }
+
+    fn put_on_streams(
+        self: &Arc<Self>,
+        queued: &QueuedCall,
+        streams: &[Stream],
+        capture: Option<Capture>,
+        last_capture: &mut Option<Capture>,
+        then: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let area = &queued.area;
+        let _entered = area.context().enter()?;
+        let capture_state = match capture {
+            None => CaptureState::NotCaptured,
+            Some(_) if capture == *last_capture => CaptureState::LaterInCapture,
+            Some(_) => CaptureState::FirstInCapture,
         };
-        attempt().map_err(|error| self.engine.fail_in(error, Some(&call)))
+        if capture.is_some() {
+            *last_capture = capture;
+        }
+        self.has_graphs.store(last_capture.is_some(), Ordering::Relaxed);
+
+        area.begin_call(streams, capture_state)?;
+        // The job comes first, because a stream with much work queued makes its caller wait.
+        self.arrange_job(queued, streams[0], capture)?;
+        let enqueued = match area.enqueue(&queued.schedule, streams, capture_state) {
+            Ok(()) => then(),
+            Err(error) => {
+                self.abandon(queued);
+                Err(error)
+            }
+        };
+        // The end is marked even after an error, since the staging memory is freed only once that mark is reached.
+        let ended = area.end_call(streams[0], capture_state);
+        enqueued?;
+        ended
     }
 
     /// Frees a stream that has only a part of a call's work, once the earlier jobs have ended.
-    fn abandon(&self, schedule: &Arc<Schedule>, area: &Arc<StagingArea>) {
-        let schedule = schedule.clone();
-        let area = area.clone();
+    fn abandon(&self, queued: &QueuedCall) {
+        let schedule = queued.schedule.clone();
+        let area = queued.area.clone();
         self.queue.push(Order::Overtakable, move || {
             area.open_for_good(&schedule);
             None
         });
     }
 
-    fn announce(
-        self: &Arc<Self>,
-        call: Call,
-        schedule: &Arc<Schedule>,
-        area: &Arc<StagingArea>,
-        stream: Stream,
-        capture: Option<Capture>,
-    ) -> Result<()> {
+    /// Has the job that serves `queued` pushed: at once, or where there are graphs, whenever `stream` gets here.
+    fn arrange_job(self: &Arc<Self>, queued: &QueuedCall, stream: Stream, capture: Option<Capture>) -> Result<()> {
         // A graph may outlive the communicator, and must then neither keep it open nor wait for it.
-        let (gated, schedule, area) = (Arc::downgrade(self), schedule.clone(), area.clone());
-        let push = move || {
-            let Some(gated) = gated.upgrade() else { return area.spoil(schedule.clone(), 0) };
-            let (queue, schedule, area) = (gated.queue.clone(), schedule.clone(), area.clone());
-            queue.push(Order::Overtakable, move || {
-                gated.serve(call, &schedule, &area);
-                None
-            });
+        let staging = Arc::downgrade(self);
+        let queued = queued.clone();
+        let push_job = move || match staging.upgrade() {
+            Some(staging) => staging.push_job(queued.clone()),
+            None => queued.area.spoil(queued.schedule.clone(), 0),
         };
         if self.has_graphs() {
-            return cuda::call_from_stream(stream, capture, push);
+            return cuda::call_from_stream(stream, capture, push_job);
         }
-        push();
+        push_job();
         Ok(())
     }
 
-    fn serve(&self, call: Call, schedule: &Arc<Schedule>, area: &Arc<StagingArea>) {
+    fn push_job(self: Arc<Self>, queued: QueuedCall) {
+        let queue = self.queue.clone();
+        queue.push(Order::Overtakable, move || {
+            self.serve(&queued);
+            None
+        });
+    }
+
+    /// Does the host's part of a call, on the queue's thread.
+    fn serve(&self, queued: &QueuedCall) {
+        let QueuedCall { call, schedule, area } = queued;
         let engine = &*self.engine;
-        let mut served = 0;
-        let attempt = || engine.check().and_then(|()| area.serve(schedule, engine, &mut served));
-        let outcome = catch_unwind(AssertUnwindSafe(attempt));
-        if let Err(error) = outcome.unwrap_or_else(|_| Err(engine.aborted("it panicked inside a call"))) {
-            // Whoever sees the stream go on must find the failure.
-            engine.fail_in(error, Some(&call));
+        let mut gates_opened = 0;
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            engine.check()?;
+            area.serve(schedule, engine, &mut gates_opened)
+        }));
+        let outcome = outcome.unwrap_or_else(|_| Err(engine.aborted("it panicked inside a call")));
+        if let Err(error) = outcome {
+            // The failure is recorded before any gate opens, so that whoever sees the stream go on finds it.
+            engine.fail_in(error, Some(call));
             self.has_failed.store(true, Ordering::Release);
-            area.spoil(schedule.clone(), served);
+            area.spoil(schedule.clone(), gates_opened);
         }
     }
 
     /// Waits for the calls whose jobs their streams have yet to push.
     pub fn await_graphs(&self) -> Result<()> {
-        let Some(last_call) = self.last_call().filter(|_| self.has_graphs() && !self.queue.is_current()) else {
+        let Some(last_call) = self.last_call_if_captured() else { return Ok(()) };
+        if self.queue.is_current() {
+            // The later jobs cannot run until this one has ended.
             return Ok(());
-        };
-        self.engine.check_so_far()?;
+        }
         let engine = &*self.engine;
+        engine.check_so_far()?;
         let _ignoring = cuda::ignore_captures();
-        let quiet = Cell::new((engine.headway(), Deadline::never(os::now())));
-        // A job has a deadline of its own, and can name the rank that holds it up.
-        let patience = |_| {
-            let (headway, mut clock) = quiet.get();
-            let waited = clock.waited(os::now());
-            let is_quiet = headway == engine.headway() && self.queue.pending() == 0;
-            quiet.set((engine.headway(), if is_quiet { clock } else { Deadline::never(os::now()) }));
-            engine.check_interrupt().and_then(|()| await_stream(engine, waited))
+        let timer = Cell::new(IdleTimer { progress: engine.headway(), clock: Deadline::never(os::now()) });
+        // Only idle time counts, since a job has a deadline of its own, and can name the rank that holds it up.
+        let check_wait = |_| {
+            let idle_time = self.read_idle_timer(&timer);
+            engine.check_interrupt()?;
+            await_stream(engine, idle_time)
         };
-        self.engine.fail_on_panic(|| last_call.wait(&patience)).map_err(|error| engine.fail(error))
+        engine.fail_on_panic(|| last_call.wait(&check_wait)).map_err(|error| engine.fail(error))
+    }
+
+    /// Reads `timer`, and then restarts it if there has been any activity since the last reading.
+    fn read_idle_timer(&self, timer: &Cell<IdleTimer>) -> Duration {
+        let IdleTimer { progress, mut clock } = timer.get();
+        let idle_time = clock.waited(os::now());
+        let is_idle = progress == self.engine.headway() && self.queue.pending() == 0;
+        let progress = self.engine.headway();
+        if !is_idle {
+            clock = Deadline::never(os::now());
+        }
+        timer.set(IdleTimer { progress, clock });
+        idle_time
     }
 }

@@ -7,52 +7,55 @@ use std::time::Duration;
 
 use crate::Result;
 use crate::config::LONGEST_WAIT;
-use crate::os::Condvar;
-use crate::os::JoinHandle;
-use crate::os::{self, Birthplace, Yielding, lock, wait_until};
+use crate::os::{self, Birthplace, Condvar, JoinHandle, Yielding, lock, wait_until};
 
-/// How long a thread yields before it sleeps, where overtakable jobs are about. They come and end within
+/// How long a thread yields before it sleeps, while overtakable jobs are being pushed. Those come and end within
 /// microseconds, and waking a sleeper takes tens.
-const YIELDING: Duration = Duration::from_micros(500);
+const YIELD_LIMIT: Duration = Duration::from_micros(500);
 
 /// What a job leaves to be run once it no longer counts as pending: telling whoever waits for it.
 pub(crate) type Completion = Box<dyn FnOnce()>;
 
-type Job = Box<dyn FnOnce() -> Option<Completion> + Send>;
+type QueuedJob = Box<dyn FnOnce() -> Option<Completion> + Send>;
 
 /// Which later calls must wait for a job.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Order {
-    /// All of them.
+    /// Every later call waits for the job.
     Strict,
-    /// Only those that run on the engine at once. Others may put their work on a stream meanwhile.
+    /// Only the calls that run on the engine at once wait. Others may put their work on a stream meanwhile.
     Overtakable,
 }
 
-/// The thread starts with the first job, and ends when the last clone is dropped.
+/// A handle to the background thread. The thread starts with the first job, and ends when the last clone is dropped.
 #[derive(Clone)]
 pub(crate) struct Queue {
-    jobs: Arc<Jobs>,
-    _closer: Arc<Closer>,
+    jobs: Arc<QueueState>,
+    _closer: Arc<QueueCloser>,
 }
 
-struct Closer(Arc<Jobs>, Birthplace);
+/// Ends the thread when it is dropped. The queue's handles share it, and the thread does not.
+struct QueueCloser {
+    jobs: Arc<QueueState>,
+    birthplace: Birthplace,
+}
 
 /// Counts as a pending job, for work that another communicator's thread does on this one.
-pub(crate) struct Reservation(Arc<Jobs>);
+pub(crate) struct Reservation(Arc<QueueState>);
 
 #[derive(Default)]
-struct Jobs {
-    /// Jobs that are waiting or running, and reservations.
+struct QueueState {
+    /// QueueState that are waiting or running, and reservations.
     pending: AtomicUsize,
-    /// How many of those are [strict](Order::Strict).
+    /// How many of the pending jobs are [strict](Order::Strict).
     strict: AtomicUsize,
-    /// Jobs that have [stepped aside](Queue::step_aside) and not ended.
-    aside: AtomicUsize,
+    /// QueueState that have been [detached](Queue::detach_job) and have not ended.
+    detached: AtomicUsize,
     /// Whether a caller has waited for the job that is running.
     is_awaited: AtomicBool,
+    /// The token of the queue's thread, or 0 if it has none yet.
     thread_token: AtomicUsize,
-    /// The same token during a job, and 0 during a completion.
+    /// The thread's token while it is in a job, and otherwise 0, as during a completion.
     job_thread: AtomicUsize,
     backlog: Mutex<Backlog>,
     has_work: Condvar,
@@ -62,7 +65,7 @@ struct Jobs {
 
 #[derive(Default)]
 struct Backlog {
-    waiting: VecDeque<(Order, Job)>,
+    waiting: VecDeque<(Order, QueuedJob)>,
     thread: Option<JoinHandle<()>>,
     is_closed: bool,
     /// Whether the thread is waiting for a job, and so in none of the caller's code.
@@ -71,8 +74,8 @@ struct Backlog {
 
 impl Queue {
     pub fn new() -> Self {
-        let jobs = Arc::<Jobs>::default();
-        Self { _closer: Arc::new(Closer(jobs.clone(), Birthplace::here())), jobs }
+        let jobs = Arc::<QueueState>::default();
+        Self { _closer: Arc::new(QueueCloser { jobs: jobs.clone(), birthplace: Birthplace::here() }), jobs }
     }
 
     /// Starts the thread if need be. After this, [`push`](Self::push) cannot fail.
@@ -87,17 +90,18 @@ impl Queue {
 
     /// Adds a job, which lets no panic out. What it has captured is dropped before it is seen to end.
     pub fn push(&self, order: Order, job: impl FnOnce() -> Option<Completion> + Send + 'static) {
-        let (job, mut backlog) = (Box::new(job), lock(&self.jobs.backlog));
+        let job = Box::new(job);
+        let mut backlog = lock(&self.jobs.backlog);
         backlog.waiting.push_back((order, job));
-        // Only now, or a thread that is yielding would find no job yet, and go to sleep.
+        // The job is counted only now, or a thread that is yielding would find no job yet, and go to sleep.
         self.jobs.begin(order);
         drop(backlog);
         self.jobs.has_work.notify_one();
     }
 
-    /// Has the calling job, which is strict, keep this thread to itself and count as pending no more. A new thread runs
-    /// the later jobs, after `prepare`. `false` if none can be started.
-    pub fn step_aside(&self, prepare: impl FnOnce()) -> bool {
+    /// Detaches the calling job, which is strict: it keeps this thread to itself and counts as pending no more. A new
+    /// thread runs the later jobs, after `prepare`. Returns `false`, with nothing changed, if no thread can be started.
+    pub fn detach_job(&self, prepare: impl FnOnce()) -> bool {
         let jobs = self.jobs.clone();
         // The new thread takes this lock first of all.
         let mut backlog = lock(&self.jobs.backlog);
@@ -106,18 +110,18 @@ impl Queue {
         prepare();
         self.jobs.thread_token.store(0, Ordering::Relaxed);
         self.jobs.job_thread.store(0, Ordering::Relaxed);
-        self.jobs.aside.fetch_add(1, Ordering::Relaxed);
+        self.jobs.detached.fetch_add(1, Ordering::Relaxed);
         self.jobs.uncount(Order::Strict);
         drop(backlog);
         self.jobs.is_drained.notify_all();
         true
     }
 
-    /// How many jobs have stepped aside and not ended. A job is counted here before it ceases to be pending.
+    /// How many jobs have been detached and have not ended. A job is counted here before it ceases to be pending.
     #[inline]
-    pub fn aside(&self) -> usize {
-        // Acquire: as for `pending`.
-        self.jobs.aside.load(Ordering::Acquire)
+    pub fn detached(&self) -> usize {
+        // Acquire: whoever sees a job end also sees its results.
+        self.jobs.detached.load(Ordering::Acquire)
     }
 
     /// Whether a later job or a caller waits for the job that is running.
@@ -125,6 +129,7 @@ impl Queue {
         self.pending() > 1 || self.jobs.is_awaited.load(Ordering::Relaxed)
     }
 
+    /// Holds up later calls as a strict job would, until the reservation is dropped.
     pub fn reserve(&self) -> Reservation {
         self.jobs.begin(Order::Strict);
         Reservation(self.jobs.clone())
@@ -139,7 +144,7 @@ impl Queue {
 
     /// Whether no pending job is [strict](Order::Strict).
     pub fn is_overtakable(&self) -> bool {
-        // Acquire: as for `pending`.
+        // Acquire: whoever sees a job end also sees its results.
         self.jobs.strict.load(Ordering::Acquire) == 0
     }
 
@@ -162,15 +167,15 @@ impl Queue {
         self.pending() == 0 || self.is_current()
     }
 
-    /// Waits for up to `timeout` until it [is drained](Self::is_drained).
+    /// Waits for up to `timeout` until the queue [is drained](Self::is_drained).
     pub fn drain_within(&self, timeout: Duration) -> bool {
         self.jobs.is_awaited.store(true, Ordering::Relaxed);
         self.wait_for(timeout, || self.is_drained())
     }
 
-    /// Like [`drain_within`](Self::drain_within), and the jobs that have stepped aside must end too.
+    /// Like [`drain_within`](Self::drain_within), and the jobs that have been detached must end too.
     pub fn finish_within(&self, timeout: Duration) -> bool {
-        self.wait_for(timeout, || self.is_drained() && self.aside() == 0)
+        self.wait_for(timeout, || self.is_drained() && self.detached() == 0)
     }
 
     /// Like [`drain_within`](Self::drain_within), for the overtakable jobs alone.
@@ -178,6 +183,7 @@ impl Queue {
         self.wait_for(timeout, || self.pending() <= self.jobs.strict.load(Ordering::Acquire) || self.is_current())
     }
 
+    /// Waits for up to `timeout`, and says whether `is_done`.
     fn wait_for(&self, timeout: Duration, is_done: impl Fn() -> bool) -> bool {
         self.jobs.yield_until(|| is_done() || !self.is_overtakable());
         drop(wait_until(&self.jobs.is_drained, &self.jobs.backlog, timeout, |_| is_done()));
@@ -185,11 +191,11 @@ impl Queue {
     }
 }
 
-impl Jobs {
-    /// Yields until `is_done`, for at most [`YIELDING`], and not at all on a busy host.
+impl QueueState {
+    /// Yields until `is_done`, for at most [`YIELD_LIMIT`], and not at all on a busy host.
     fn yield_until(&self, is_done: impl Fn() -> bool) {
         let began = os::now();
-        while !is_done() && os::now() - began < YIELDING {
+        while !is_done() && os::now() - began < YIELD_LIMIT {
             if !self.yielding.try_yield() {
                 return;
             }
@@ -211,7 +217,8 @@ impl Jobs {
         self.pending.fetch_sub(1, Ordering::Release);
     }
 
-    /// The lock keeps a waiter from missing this, and lets it see `change` together with the counts.
+    /// Counts a job as ended. The lock keeps a waiter from missing that, and lets it see `change` together with the
+    /// counts.
     fn end(&self, order: Order, change: impl FnOnce(&mut Backlog)) {
         let mut backlog = lock(&self.backlog);
         self.uncount(order);
@@ -220,14 +227,17 @@ impl Jobs {
         self.is_drained.notify_all();
     }
 
+    /// The body of the queue's thread.
     fn serve(&self) {
+        // `detach_job` holds the lock until it has cleared the token of the thread before this.
         let backlog = lock(&self.backlog);
         self.thread_token.store(os::thread_token(), Ordering::Relaxed);
         drop(backlog);
         loop {
             lock(&self.backlog).is_idle = true;
-            let has_news = |backlog: &mut Backlog| backlog.is_closed || !backlog.waiting.is_empty();
-            let mut backlog = wait_until(&self.has_work, &self.backlog, LONGEST_WAIT, has_news);
+            let mut backlog = wait_until(&self.has_work, &self.backlog, LONGEST_WAIT, |backlog| {
+                backlog.is_closed || !backlog.waiting.is_empty()
+            });
             let Some((order, job)) = backlog.waiting.pop_front() else { return };
             backlog.is_idle = false;
             drop(backlog);
@@ -235,21 +245,26 @@ impl Jobs {
             self.is_awaited.store(false, Ordering::Relaxed);
             let completion = job();
             if !self.is_current() {
-                return self.end_aside(completion);
+                // The job was detached, and another thread serves the queue now.
+                return self.end_detached(completion);
             }
             self.job_thread.store(0, Ordering::Relaxed);
             self.end(order, |backlog| backlog.is_idle = completion.is_none());
-            completion.into_iter().for_each(|completion| completion());
+            if let Some(completion) = completion {
+                completion();
+            }
             self.yield_until(|| order == Order::Strict || self.pending.load(Ordering::Relaxed) > 0);
         }
     }
 
-    fn end_aside(&self, completion: Option<Completion>) {
+    fn end_detached(&self, completion: Option<Completion>) {
         let backlog = lock(&self.backlog);
-        self.aside.fetch_sub(1, Ordering::Release);
+        self.detached.fetch_sub(1, Ordering::Release);
         drop(backlog);
         self.is_drained.notify_all();
-        completion.into_iter().for_each(|completion| completion());
+        if let Some(completion) = completion {
+            completion();
+        }
     }
 }
 
@@ -259,9 +274,9 @@ impl Drop for Reservation {
     }
 }
 
-impl Drop for Closer {
+impl Drop for QueueCloser {
     fn drop(&mut self) {
-        let Self(jobs, birthplace) = self;
+        let Self { jobs, birthplace } = self;
         if birthplace.is_inherited() {
             // The thread does not exist in a forked child, and may have held the lock.
             return std::mem::forget(jobs.clone());
@@ -269,11 +284,16 @@ impl Drop for Closer {
         let mut backlog = lock(&jobs.backlog);
         backlog.is_closed = true;
         // A thread that is in a callback may be waiting for the one that drops us, so it is left to end by itself.
-        let thread =
-            backlog.thread.take().filter(|_| backlog.is_idle && backlog.waiting.is_empty() && !jobs.is_current());
+        let mut thread = backlog.thread.take();
+        let may_join = backlog.is_idle && backlog.waiting.is_empty() && !jobs.is_current();
+        if !may_join {
+            thread = None;
+        }
         drop(backlog);
         jobs.has_work.notify_one();
-        let _ = thread.map(JoinHandle::join);
+        if let Some(thread) = thread {
+            let _ = thread.join();
+        }
     }
 }
 
@@ -287,17 +307,22 @@ mod tests {
 
     #[test]
     fn jobs_run_in_order_and_complete_only_once_they_are_no_longer_pending() {
-        let (queue, (sender, events)) = (Queue::new(), mpsc::channel());
-        let (open, gate) = mpsc::channel::<()>();
+        let queue = Queue::new();
+        let (sender, events) = mpsc::channel();
+        let (resume, paused) = mpsc::channel::<()>();
         queue.start().unwrap();
-        queue.push(Order::Overtakable, move || gate.recv().ok().and(None));
+        queue.push(Order::Overtakable, move || {
+            let _ = paused.recv();
+            None
+        });
         assert!(queue.is_overtakable() && !queue.is_drained());
         for number in 0..3 {
-            let (sender, same) = (sender.clone(), queue.clone());
+            let sender = sender.clone();
+            let same = queue.clone();
             queue.push(Order::Strict, move || Some(Box::new(move || sender.send((number, same.pending())).unwrap())));
         }
         assert!(!queue.is_overtakable());
-        open.send(()).unwrap();
+        resume.send(()).unwrap();
         assert_eq!([(); 3].map(|()| events.recv_timeout(DEADLINE).unwrap()), [(0, 2), (1, 1), (2, 0)]);
     }
 

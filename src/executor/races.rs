@@ -18,26 +18,33 @@ use super::{Executor, Passing};
 use crate::os::{self, lock};
 use crate::{Error, ErrorKind, Result, cuda};
 
+/// Stands in place of a thread's token while no thread is in a blocking collective.
+const NO_CALLER: usize = 0;
 /// Stands in place of a thread's token once two threads have raced.
 const RACED: usize = 1;
+/// How long the loser of a race waits for the winner's call to end, before it fails the communicator.
 const RACE_GRACE: Duration = Duration::from_millis(400);
 
+/// Which threads are making collectives on a communicator.
+///
 /// A blocking call writes `caller` and then reads `request_count`, and a request does the reverse. Those four
 /// accesses are `SeqCst`, so that one of the two sees the other. Nothing here guards data.
 #[derive(Default)]
 pub(super) struct Claims {
-    /// The thread that is in a blocking collective with data, or 0.
+    /// The thread that is in a blocking collective with data, or [`NO_CALLER`], or [`RACED`].
     caller: AtomicUsize,
-    /// The requests that have not ended or stepped aside.
+    /// The requests that have neither ended nor been detached.
     requests: Mutex<VecDeque<Arc<RequestClaim>>>,
+    /// The length of `requests`, which can be read without the lock.
     request_count: AtomicUsize,
-    /// The one that the queue's thread is in.
+    /// The request that the queue's thread is in.
     running: Mutex<Option<Arc<RequestClaim>>>,
 }
 
-/// Whose a request is.
+/// Which thread a request belongs to, and what is known of its overlap with other threads.
 #[derive(Default)]
 pub(crate) struct RequestClaim {
+    /// The token of the thread that started the request, or started its parent.
     starter: usize,
     pub(super) passing: Passing,
     /// Whether the starter has begun to wait for the request.
@@ -48,7 +55,21 @@ pub(crate) struct RequestClaim {
     is_collective: AtomicBool,
 }
 
+/// Whether a blocking call has marked its thread as the one that is in a collective.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum CallClaim {
+    /// The call cannot race, the world has one rank, or the call is inside a job, whose request has the claim.
+    NotNeeded,
+    /// The claim must be [released](Executor::release).
+    Held,
+}
+
 impl RequestClaim {
+    /// A thread's own requests come before its later calls, and a request of transfers has no collective to race with.
+    fn allows_collective_on_this_thread(&self) -> bool {
+        self.starter == os::thread_token() || self.passing == Passing::AtOnce
+    }
+
     /// Notes that this thread waits for the request.
     pub fn note_wait(&self) {
         if self.starter == os::thread_token() {
@@ -58,19 +79,20 @@ impl RequestClaim {
 }
 
 impl Executor {
-    /// Marks this thread as the one in the collective `call`. `false` if there is no claim to [release](Self::release).
+    /// Marks this thread as the one in the collective `call`. Fails if another thread is in one.
     #[inline(always)]
-    pub(super) fn claim(&self, call: &dyn Display) -> Result<bool> {
+    pub(super) fn claim(&self, call: &dyn Display) -> Result<CallClaim> {
         if self.engine.world().ranks == 1 {
-            return Ok(false);
+            return Ok(CallClaim::NotNeeded);
         }
         if self.queue.is_in_job() {
-            return self.claim_in_request(call).map(|()| false);
+            self.claim_in_request(call)?;
+            return Ok(CallClaim::NotNeeded);
         }
         let thread = os::thread_token();
-        match self.claims.caller.compare_exchange(0, thread, SeqCst, Relaxed) {
-            Ok(_) if self.claims.request_count.load(SeqCst) == 0 => Ok(true),
-            Ok(_) => self.check_requests(call).map(|()| true),
+        match self.claims.caller.compare_exchange(NO_CALLER, thread, SeqCst, Relaxed) {
+            Ok(_) if self.claims.request_count.load(SeqCst) == 0 => Ok(CallClaim::Held),
+            Ok(_) => self.check_requests(call).map(|()| CallClaim::Held),
             // A callback, an interrupt check or a signal handler has come back in.
             Err(caller) if caller == thread => Err(os::reentry()),
             Err(_) => Err(self.lose_race(call)),
@@ -84,7 +106,7 @@ impl Executor {
         if self.claims.caller.load(Relaxed) == RACED {
             return Err(self.raced(call));
         }
-        self.claims.caller.store(0, Relaxed);
+        self.claims.caller.store(NO_CALLER, Relaxed);
         Ok(())
     }
 
@@ -93,9 +115,7 @@ impl Executor {
     fn check_requests(&self, call: &dyn Display) -> Result<()> {
         // A forked child may have inherited the lock.
         let is_alone = !self.engine.is_inherited()
-            && lock(&self.claims.requests)
-                .iter()
-                .all(|request| request.starter == os::thread_token() || request.passing == Passing::AtOnce);
+            && lock(&self.claims.requests).iter().all(|request| request.allows_collective_on_this_thread());
         if is_alone {
             return Ok(());
         }
@@ -103,6 +123,7 @@ impl Executor {
         Err(self.raced(call))
     }
 
+    /// Notes that the running request makes a collective. Fails if another thread has overlapped the request.
     #[inline(never)]
     fn claim_in_request(&self, call: &dyn Display) -> Result<()> {
         // The jobs of the C interface are no requests.
@@ -119,7 +140,7 @@ impl Executor {
 
     /// Counts a request as this thread's, until it is [released](Self::release_request).
     pub fn claim_request(&self, passing: Passing) -> Result<Arc<RequestClaim>> {
-        self.refuse_aside()?;
+        self.refuse_if_detached()?;
         // What a request starts is in its starter's order.
         let parent = self.running_request();
         let mut requests = lock(&self.claims.requests);
@@ -137,26 +158,31 @@ impl Executor {
         self.claims.request_count.store(requests.len(), SeqCst);
         drop(requests);
 
-        let error = match self.claims.caller.load(SeqCst) {
-            _ if overlaps_collective => self.raced(&"start"),
-            caller if caller == 0 || is_exempt => return Ok(claim),
-            caller if caller == starter => os::reentry(),
-            _ => self.lose_race(&"start"),
+        let caller = self.claims.caller.load(SeqCst);
+        let error = if overlaps_collective {
+            self.raced(&"start")
+        } else if caller == NO_CALLER || is_exempt {
+            return Ok(claim);
+        } else if caller == starter {
+            os::reentry()
+        } else {
+            self.lose_race(&"start")
         };
         self.release_request(&claim);
         Err(error)
     }
 
-    /// Called by the request's job, before its operation.
+    /// Notes which request the queue's thread is in. The request's job calls this before its operation.
     pub fn begin_request(&self, claim: &Arc<RequestClaim>) {
         *lock(&self.claims.running) = Some(claim.clone());
     }
 
-    /// The request that this thread runs, unless that has stepped aside.
+    /// The request that this thread runs, unless that request is detached.
     pub(super) fn running_request(&self) -> Option<Arc<RequestClaim>> {
-        self.queue.is_in_job().then(|| lock(&self.claims.running).clone())?
+        if self.queue.is_in_job() { lock(&self.claims.running).clone() } else { None }
     }
 
+    /// Stops counting a request, which has ended or been detached.
     pub(super) fn release_request(&self, claim: &Arc<RequestClaim>) {
         lock(&self.claims.running).take_if(|running| Arc::ptr_eq(running, claim));
         let mut requests = lock(&self.claims.requests);
@@ -166,15 +192,19 @@ impl Executor {
         self.claims.request_count.store(requests.len(), SeqCst);
     }
 
-    /// Spoils the other thread's call. That has a moment to end first, since it may be failing for a cause of its own.
+    /// Makes the other thread's call fail too. That call has a moment to end first, since it may be failing for a cause
+    /// of its own.
     #[cold]
     fn lose_race(&self, call: &dyn Display) -> Error {
         self.claims.caller.store(RACED, Relaxed);
-        let has_ended = || Ok(self.claims.caller.load(Relaxed) != RACED || self.engine.check().is_err());
-        let _ = cuda::poll_until(&cuda::within(RACE_GRACE, || self.raced(call)), has_ended);
+        let check_wait = cuda::within(RACE_GRACE, || self.raced(call));
+        let _ = cuda::poll_until(&check_wait, || {
+            Ok(self.claims.caller.load(Relaxed) != RACED || self.engine.check().is_err())
+        });
         self.raced(call)
     }
 
+    /// Fails the communicator for a race in `call`, unless it has failed already.
     #[cold]
     fn raced(&self, call: &dyn Display) -> Error {
         if let Err(earlier) = self.engine.check() {

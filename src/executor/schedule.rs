@@ -1,157 +1,193 @@
-//! Divides a group that is to be queued into rounds. The stream's work is fixed when the call is made, so they are too.
+//! Divides a group that is to be [queued](super::gated) into the steps at which its stream waits for the host.
+//! The stream's work is fixed when the call is made, so the steps are too.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
 
-use super::card::{Handover, Passage, Scratch};
 use super::chunks;
-use super::round::Round;
-use crate::cuda::Gates;
+use super::shared_gpu::{ScratchCollective, ScratchTransfer, SharedScratch};
+use super::staged_chunk::StagedChunk;
+use super::transfers::PeerDirection;
+use crate::cuda::{Capture, Gates};
 use crate::memory::{Span, SpanMut};
-use crate::operation::{Blocks, Operation, Task};
+use crate::operation::{Blocks, Task};
 
 /// Why a call is staged the blocking way, as the end of a sentence.
-pub(crate) type Obstacle = &'static str;
+pub(crate) type BlockingReason = &'static str;
 
-const ON_HOST: Obstacle = "it uses host memory";
+const USES_HOST_MEMORY: BlockingReason = "it uses host memory";
 
-/// A group that can be queued. Its collectives have yet to be given their ways.
-pub(super) struct Draft {
-    /// Each with the place on the device of its pre-multiplier, if it has one there.
-    collectives: Vec<(Task<'static>, Span<'static>)>,
-    pub transfers: Vec<Task<'static>>,
-    /// The transfers as they are staged.
-    transfer_rounds: Vec<Round<'static>>,
+/// A group that can be queued, before it is decided which of its tasks stay on the GPU.
+pub(super) struct ScheduleDraft {
+    collectives: Vec<DraftCollective>,
+    transfers: Vec<Task<'static>>,
+    /// The chunks in which `transfers` run if they are staged.
+    staged_transfers: Vec<StagedChunk<'static>>,
+}
+
+struct DraftCollective {
+    task: Task<'static>,
+    /// Where the task's pre-multiplier is, if it has one on the device. Otherwise it is empty.
+    factor: Span<'static>,
 }
 
 /// A group's collectives in order, and then its sends and receives.
-pub(super) struct Schedule {
-    pub legs: Vec<Leg>,
+pub(super) struct GatedSchedule {
+    phases: Vec<GatedPhase>,
 }
 
-/// A run of gates, numbered from 0.
-pub(super) enum Leg {
-    Staged(Vec<Round<'static>>),
-    OnCard(Box<Passage<'static>>),
-    HandedOver(Box<Handover>),
-}
-
-impl Leg {
-    /// The scratch that it goes through, if it does.
-    pub fn scratch(&self) -> Option<&Scratch> {
-        match self {
-            Self::Staged(_) => None,
-            Self::OnCard(passage) => Some(passage.scratch()),
-            Self::HandedOver(handover) => Some(handover.scratch()),
-        }
-    }
+/// Work of one kind, whose gates are numbered from 0.
+pub(super) enum GatedPhase {
+    /// Chunks that go through host memory, with a gate for each.
+    Staged(Vec<StagedChunk<'static>>),
+    Collective(Box<ScratchCollective<'static>>),
+    Transfer(Box<ScratchTransfer>),
 }
 
 // SAFETY: the tasks hold no closure, and only device spans, which the host never follows.
-unsafe impl Send for Draft {}
-// SAFETY: as above.
-unsafe impl Send for Schedule {}
-// SAFETY: as above.
-unsafe impl Sync for Schedule {}
+unsafe impl Send for ScheduleDraft {}
+// SAFETY: a schedule holds only the tasks of a draft.
+unsafe impl Send for GatedSchedule {}
+// SAFETY: a schedule holds only the tasks of a draft.
+unsafe impl Sync for GatedSchedule {}
 
-impl Draft {
-    /// `factors` is empty, or has one span for each task.
-    ///
-    /// Long transfers in several directions advance in step, a chunk of each in a round, which deadlocks with a peer
-    /// that takes one of them at a time. So that is done only if `may_go_in_step`.
-    pub fn new(tasks: &[Task<'_>], factors: &[Span<'_>], may_go_in_step: bool) -> Result<Self, Obstacle> {
-        let mut collectives = Vec::with_capacity(tasks.iter().filter(|task| !task.is_point_to_point()).count());
+impl ScheduleDraft {
+    /// `factors` is empty, or has one span for each task. `capture` is the capture that the group is part of, if any.
+    pub fn new(tasks: &[Task<'_>], factors: &[Span<'_>], capture: Option<Capture>) -> Result<Self, BlockingReason> {
+        let collective_count = tasks.iter().filter(|task| !task.is_point_to_point()).count();
+        let mut collectives = Vec::with_capacity(collective_count);
         let mut transfers = Vec::new();
-        let mut chunks = Vec::new();
+        let mut transfer_chunks = Vec::new();
         for (index, task) in tasks.iter().enumerate() {
             let factor = factors.get(index).copied().unwrap_or(Span::EMPTY);
             if is_on_host(factor) {
-                return Err(ON_HOST);
+                return Err(USES_HOST_MEMORY);
             }
-            let task = detached(task)?;
+            let task = without_borrows(task)?;
             if task.is_point_to_point() {
-                chunks.extend(chunks::cut(&task).into_iter().map(|chunk| chunk.task));
+                transfer_chunks.extend(chunks::cut(&task).into_iter().map(|chunk| chunk.task));
                 transfers.push(task);
             } else {
-                collectives.push((task, *unborrowed(factor)));
+                collectives.push(DraftCollective { task, factor: *unborrowed(factor) });
             }
         }
-        let transfer_rounds = if chunks.is_empty() { Vec::new() } else { transfer_rounds(chunks, may_go_in_step)? };
-        Ok(Self { collectives, transfers, transfer_rounds })
+        let staged_transfers = stage_transfers(transfer_chunks, capture)?;
+        Ok(Self { collectives, transfers, staged_transfers })
     }
 
-    /// Stages each collective for which `on_card` gives no passage, and the transfers unless they have a `handover`.
-    pub fn schedule(
+    /// The group's sends and receives.
+    pub fn transfers(&self) -> &[Task<'static>] {
+        &self.transfers
+    }
+
+    /// Stages each collective for which `through_scratch` gives `None`, and the sends and receives unless a
+    /// `scratch_transfer` stands for them.
+    pub fn into_schedule(
         self,
-        on_card: impl Fn(&Task<'static>) -> Option<Passage<'static>>,
-        handover: Option<Handover>,
-    ) -> Schedule {
-        let staged = |mut rounds: Vec<Round<'static>>| {
-            Round::place(&mut rounds, Gates::ROOM_BYTES);
-            Leg::Staged(rounds)
-        };
-        let mut legs = Vec::with_capacity(1);
-        let mut rounds = Vec::with_capacity(self.collectives.len());
-        for (task, factor) in self.collectives {
-            match on_card(&task) {
-                Some(passage) => legs.extend([staged(std::mem::take(&mut rounds)), Leg::OnCard(Box::new(passage))]),
-                None if chunks::is_whole(&task) => rounds.push(Round::whole(task, factor)),
-                None => rounds.extend(chunks::cut(&task).into_iter().map(|chunk| Round::of_chunk(chunk, factor))),
+        through_scratch: impl Fn(&Task<'static>) -> Option<ScratchCollective<'static>>,
+        scratch_transfer: Option<ScratchTransfer>,
+    ) -> GatedSchedule {
+        let mut phases = Vec::with_capacity(1);
+        let mut staged = Vec::with_capacity(self.collectives.len());
+        for DraftCollective { task, factor } in self.collectives {
+            if let Some(collective) = through_scratch(&task) {
+                phases.push(GatedPhase::staged(std::mem::take(&mut staged)));
+                phases.push(GatedPhase::Collective(Box::new(collective)));
+            } else if chunks::is_whole(&task) {
+                staged.push(StagedChunk::whole(task, factor));
+            } else {
+                staged.extend(chunks::cut(&task).into_iter().map(|chunk| StagedChunk::of_chunk(chunk, factor)));
             }
         }
-        match handover {
-            Some(handover) => legs.extend([staged(rounds), Leg::HandedOver(Box::new(handover))]),
-            None => {
-                rounds.extend(self.transfer_rounds);
-                legs.push(staged(rounds));
-            }
+        if let Some(transfer) = scratch_transfer {
+            debug_assert_eq!(self.transfers.len(), 1);
+            phases.push(GatedPhase::staged(staged));
+            phases.push(GatedPhase::Transfer(Box::new(transfer)));
+        } else {
+            staged.extend(self.staged_transfers);
+            phases.push(GatedPhase::staged(staged));
         }
-        Schedule { legs }
+        GatedSchedule { phases }
     }
 }
 
-impl Schedule {
-    /// Each gate's leg and number, in the order in which the stream comes to them.
-    pub fn gates(&self) -> impl Iterator<Item = (&Leg, usize)> {
-        let count = |leg: &Leg| match leg {
-            Leg::Staged(rounds) => rounds.len(),
-            Leg::OnCard(passage) => passage.pieces(),
-            Leg::HandedOver(handover) => handover.meetings(),
-        };
-        self.legs.iter().flat_map(move |leg| (0..count(leg)).map(move |number| (leg, number)))
+impl GatedSchedule {
+    pub fn phases(&self) -> &[GatedPhase] {
+        &self.phases
+    }
+
+    /// Each gate's phase and its number in that phase, in the order in which the stream comes to them.
+    pub fn gates(&self) -> impl Iterator<Item = (&GatedPhase, usize)> {
+        self.phases.iter().flat_map(|phase| (0..phase.gate_count()).map(move |number| (phase, number)))
     }
 }
 
-fn transfer_rounds(chunks: Vec<Task<'static>>, may_go_in_step: bool) -> Result<Vec<Round<'static>>, Obstacle> {
+impl GatedPhase {
+    fn staged(mut chunks: Vec<StagedChunk<'static>>) -> Self {
+        StagedChunk::place(&mut chunks, Gates::STAGING_BYTES);
+        Self::Staged(chunks)
+    }
+
+    fn gate_count(&self) -> usize {
+        match self {
+            Self::Staged(chunks) => chunks.len(),
+            Self::Collective(collective) => collective.chunk_count(),
+            Self::Transfer(transfer) => transfer.barrier_count(),
+        }
+    }
+
+    /// The device scratch that the phase goes through, unless it is staged.
+    pub fn scratch(&self) -> Option<&SharedScratch> {
+        match self {
+            Self::Staged(_) => None,
+            Self::Collective(collective) => Some(collective.scratch()),
+            Self::Transfer(transfer) => Some(transfer.scratch()),
+        }
+    }
+}
+
+/// Decides which chunks of a group's sends and receives are staged together.
+///
+/// Transfers in several directions that do not fit the pinned memory at once would have to advance in step, a chunk of
+/// each at a time. That deadlocks with a peer that takes one transfer at a time, so it is done only under a `capture`,
+/// which cannot fall back on blocking.
+fn stage_transfers(
+    chunks: Vec<Task<'static>>,
+    capture: Option<Capture>,
+) -> Result<Vec<StagedChunk<'static>>, BlockingReason> {
+    if chunks.is_empty() {
+        return Ok(Vec::new());
+    }
     if chunks.len() == 1 {
-        return Ok(vec![Round::of_transfers(chunks)]);
+        return Ok(vec![StagedChunk::of_transfers(chunks)]);
     }
-    let mut counts = BTreeMap::new();
+    // Step n has the nth chunk of each peer and direction.
     let mut steps = Vec::<Vec<_>>::new();
+    let mut next_steps = BTreeMap::new();
     for chunk in &chunks {
-        let count = counts.entry((chunk.root, chunk.operation == Operation::Send)).or_insert(0);
-        if *count == steps.len() {
+        let next_step = next_steps.entry(PeerDirection::of(chunk)).or_insert(0);
+        if *next_step == steps.len() {
             steps.push(Vec::new());
         }
-        steps[*count].push(chunk.clone());
-        *count += 1;
+        steps[*next_step].push(chunk.clone());
+        *next_step += 1;
     }
-    // A single stream of chunks is quicker in rounds, whose copies overlap.
-    let is_one_way = counts.len() == 1;
-    let whole = Round::of_transfers(chunks);
-    if !is_one_way && whole.bytes() <= Gates::ROOM_BYTES {
-        return Ok(vec![whole]);
+    // Chunks that all go one way are quicker in steps, whose copies overlap with the engine's work.
+    let is_one_way = next_steps.len() == 1;
+    let all_at_once = StagedChunk::of_transfers(chunks);
+    if !is_one_way && all_at_once.bytes() <= Gates::STAGING_BYTES {
+        return Ok(vec![all_at_once]);
     }
-    if is_one_way || may_go_in_step {
-        return Ok(steps.into_iter().map(Round::of_transfers).collect());
+    if is_one_way || capture.is_some() {
+        return Ok(steps.into_iter().map(StagedChunk::of_transfers).collect());
     }
     Err("its sends and receives are together longer than the pinned memory")
 }
 
-/// The same task, without the borrow that would keep it from outliving its call.
-pub(super) fn detached(task: &Task<'_>) -> Result<Task<'static>, Obstacle> {
+/// A copy of `task` that can outlive its call. Only a task on device memory, with none of the caller's code, has one.
+pub(super) fn without_borrows(task: &Task<'_>) -> Result<Task<'static>, BlockingReason> {
     if task.buffers().any(|Blocks { send, recv }| is_on_host(send) || is_on_host(*recv)) {
-        return Err(ON_HOST);
+        return Err(USES_HOST_MEMORY);
     }
     task.with_spans(|span| *unborrowed(span), |span| unborrowed(*span)).ok_or("it has a custom reducer")
 }
@@ -161,6 +197,9 @@ fn is_on_host(span: Span<'_>) -> bool {
 }
 
 fn unborrowed(span: Span<'_>) -> SpanMut<'static> {
+    if !span.on_device() {
+        return SpanMut::EMPTY;
+    }
     // SAFETY: a device span's copies go on the stream during the call, in the direction that the original allows.
-    if span.on_device() { unsafe { SpanMut::device(span.address() as u64, span.len()) } } else { SpanMut::EMPTY }
+    unsafe { SpanMut::device(span.address() as u64, span.len()) }
 }

@@ -1,4 +1,4 @@
-//! The deadline of a wait for a rank's own stream.
+//! The checks that end a wait for a rank's own stream. Each is given how long the wait has lasted.
 
 use std::time::Duration;
 
@@ -6,8 +6,8 @@ use crate::config::Settings;
 use crate::engine::Engine;
 use crate::{Error, ErrorKind, Result};
 
-/// Whether a wait for a copy with the caller's host memory may go on. No failure ends it, since the copy would outlast
-/// the call.
+/// Fails if a wait for a copy with the caller's host memory has timed out. The communicator's failure does not end such
+/// a wait, since the copy would then outlast the call.
 pub(super) fn await_host_copy(engine: &Engine, waited: Duration) -> Result<()> {
     let timeout = engine.settings().timeout;
     if waited > timeout {
@@ -17,10 +17,11 @@ pub(super) fn await_host_copy(engine: &Engine, waited: Duration) -> Result<()> {
     Ok(())
 }
 
-/// Whether a wait for this rank's own stream may go on.
+/// Fails if a wait for this rank's own stream has timed out or been interrupted, or the communicator has failed.
 pub(crate) fn await_stream(engine: &Engine, waited: Duration) -> Result<()> {
     await_host_copy(engine, waited)?;
-    // A copy takes less than this, so a call that others have finished is not failed for their later news.
+    // A copy takes less than this period, so a call that the peers have finished is not failed by what befalls them
+    // later.
     if waited > Settings::INTERRUPT_PERIOD {
         engine.check()?;
         engine.check_interrupt()?;
