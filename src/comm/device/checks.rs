@@ -1,16 +1,19 @@
 //! Has the ranks compare the calls that NCCL carries, which NCCL does not do.
+//!
+//! The engine runs a [data-free copy](DataFreeCall) of each call, and finds a mismatch as it does in its own calls.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::session::Session;
 use crate::Result;
 use crate::cuda::Capture;
+use crate::engine::Engine;
 use crate::executor::{Executor, Order, Plan};
 use crate::operation::{DataFreeCall, Task};
 
 /// When the ranks compare a group.
 pub(crate) enum Check {
-    /// There is no other rank, or the caller has compared it.
+    /// There is no other rank, or the caller has compared the group.
     Needless,
     /// On the background thread, while NCCL works.
     Beside,
@@ -21,11 +24,15 @@ pub(crate) enum Check {
 }
 
 impl Check {
+    /// Chooses when `tasks` are compared. It refuses a capture that cannot be made.
     pub(super) fn of(executor: &Executor, session: &Session, tasks: &[Task<'_>]) -> Result<Self> {
         if executor.graphs().is_some() || Capture::of(tasks[0].stream)?.is_some() {
-            let mut shadows = Vec::from_iter(tasks.iter().map(|task| DataFreeCall::of(task).task()));
-            shadows.iter_mut().zip(tasks).for_each(|(shadow, task)| shadow.stream = task.stream);
-            return Ok(executor.plan(&shadows, &[])?.map_or(Self::First, Self::InStream));
+            let data_free = Vec::from_iter(tasks.iter().map(|task| {
+                let mut copy = DataFreeCall::of(task).task();
+                copy.stream = task.stream;
+                copy
+            }));
+            return Ok(executor.plan(&data_free, &[])?.map_or(Self::First, Self::InStream));
         }
         if executor.engine.world().ranks == 1 {
             return Ok(Self::Needless);
@@ -42,22 +49,29 @@ impl Check {
         tasks: &[Task<'_>],
         launch: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let comparison = || {
-            let engine = executor.engine.clone();
-            let shadows = Vec::from_iter(tasks.iter().map(DataFreeCall::of));
-            move || engine.run_group(&Vec::from_iter(shadows.iter().map(DataFreeCall::task)), None)
-        };
         match self {
             Self::Needless => {}
             Self::InStream(plan) => return executor.enqueue(plan, launch),
-            Self::First => executor.catch_up().and_then(|()| comparison()())?,
+            Self::First => {
+                executor.catch_up()?;
+                compare(&executor.engine, &Vec::from_iter(tasks.iter().map(DataFreeCall::of)))?;
+            }
             Self::Beside => {
-                let compare = AssertUnwindSafe(comparison());
+                let engine = executor.engine.clone();
+                let calls = Vec::from_iter(tasks.iter().map(DataFreeCall::of));
                 executor.queue.start()?;
-                // An error or a panic has failed the communicator, which is where it is read.
-                executor.queue.push(Order::Overtakable, move || catch_unwind(compare).ok().and(None));
+                executor.queue.push(Order::Overtakable, move || {
+                    // An error or a panic has failed the communicator, which is where it is read.
+                    let _ = catch_unwind(AssertUnwindSafe(move || compare(&engine, &calls)));
+                    None
+                });
             }
         }
         launch()
     }
+}
+
+/// Runs `calls` on the engine as one group, which fails if a peer has made other calls.
+fn compare(engine: &Engine, calls: &[DataFreeCall]) -> Result<()> {
+    engine.run_group(&Vec::from_iter(calls.iter().map(DataFreeCall::task)), None)
 }

@@ -1,8 +1,9 @@
-//! The built-in reductions that NCCL lacks: bitwise operators, 16-bit integers and scans. NCCL moves, and our kernel folds.
+//! The built-in reductions that NCCL lacks: bitwise operators, 16-bit integers and scans. NCCL moves, and our kernel
+//! folds.
 
 use std::sync::Arc;
 
-use super::windows::{self, Step};
+use super::chunked::{self, ExchangeFn, ReductionShares, scratch_for};
 use crate::cuda::{self, Context, FoldKernel, Job};
 use crate::engine::Engine;
 use crate::executor::await_stream;
@@ -10,13 +11,16 @@ use crate::memory::SpanMut;
 use crate::operation::{Blocks, Operation, Pattern, Task};
 use crate::{DataType, Result};
 
-/// Shares start on whole packets of the kernel's.
-const GRAIN: usize = 16;
+/// Shares start at multiples of what one of the kernel's threads loads at once.
+const SHARE_ALIGNMENT: usize = 16;
 
-pub(super) struct Folds(Option<Arc<FoldKernel>>);
+/// Runs those reductions, if every rank has the kernel.
+pub(super) struct Folds {
+    kernel: Option<Arc<FoldKernel>>,
+}
 
 impl Folds {
-    pub const NONE: Self = Self(None);
+    pub const NONE: Self = Self { kernel: None };
 
     /// Every rank calls this, before NCCL has any work, behind which loading the kernel could wait.
     pub fn agree(engine: &Engine, ordinal: usize) -> Result<Self> {
@@ -24,7 +28,8 @@ impl Folds {
             return Ok(Self::NONE);
         }
         let kernel = FoldKernel::of(&Context::primary(ordinal)?);
-        let folds = Self(Some(kernel.clone()));
+        // However this function ends, the last reference to the kernel is then dropped through `cuda::release`.
+        let folds = Self { kernel: Some(kernel.clone()) };
         let loaded = cuda::poll_until(&|waited| await_stream(engine, waited), || kernel.is_loaded());
         drop(kernel);
         if let Err(reason) = &loaded {
@@ -34,52 +39,54 @@ impl Folds {
         Ok(if are_loaded.contains(&0) { Self::NONE } else { folds })
     }
 
+    /// Whether `task` is one of the reductions that NCCL lacks, and can be [run](Self::run) here.
     pub fn cover(&self, task: &Task<'_>) -> bool {
         let Some((data_type, op)) = task.arithmetic() else { return false };
         let is_scan = task.operation.describe().pattern == Pattern::Prefix;
         let is_lacking = is_scan || op.is_bitwise() || matches!(data_type, DataType::I16 | DataType::U16);
-        is_lacking && self.0.is_some() && task.is_wholly_on_device()
+        is_lacking && self.kernel.is_some() && task.is_wholly_on_device()
     }
 
     /// Each rank collects every rank's operand for its own share, folds them, and hands out the results.
-    pub fn run(&self, task: &Task<'_>, scratch: SpanMut, exchange: Step<'_>) -> Result<()> {
-        let (Some(kernel), Some((data_type, op))) = (&self.0, task.arithmetic()) else { return Ok(()) };
+    pub fn run(&self, task: &Task<'_>, scratch: SpanMut, exchange: ExchangeFn<'_>) -> Result<()> {
+        debug_assert!(self.cover(task));
+        let Some(kernel) = &self.kernel else { return Ok(()) };
+        let Some((data_type, op)) = task.arithmetic() else { return Ok(()) };
         let world = task.world;
         let description = task.operation.describe();
-        let piece = windows::stride(task);
-        let share = task.send.len().div_ceil(world.ranks).next_multiple_of(GRAIN);
-        let input = |rank| match description.pattern {
-            Pattern::ScatteredReduction => task.blocks(rank).send,
-            _ => task.send.part(rank * share, share),
-        };
-        let longest = (0..world.ranks).map(|rank| input(rank).len()).max().unwrap_or(0);
-        for offset in (0..longest).step_by(piece) {
-            let len = input(world.rank).part(offset, piece).len();
-            let slot = |rank: usize| scratch.part(rank * piece, len);
-            let collected = |rank| Blocks { send: input(rank).part(offset, piece), recv: slot(rank) };
-            exchange((0..world.ranks).map(collected).collect())?;
-
-            let operands = Vec::from_iter((0..world.ranks).map(|rank| *slot(rank)));
-            let reduce = |output| kernel.launch(&Job::reduce(data_type, op, &operands, &[output]), task.stream);
+        let share_len = task.send.len().div_ceil(world.ranks).next_multiple_of(SHARE_ALIGNMENT);
+        let shares = ReductionShares::new(task, share_len, chunked::stride(task));
+        for offset in shares.offsets() {
+            let len = shares.collect(offset, scratch, exchange)?;
+            let operand_of = |rank| scratch_for(task, scratch, rank, len);
+            let operands = Vec::from_iter((0..world.ranks).map(|rank| *operand_of(rank)));
             match description.pattern {
                 Pattern::ScatteredReduction => {
-                    reduce(task.recv.part(offset, len))?;
+                    // This rank's share is its whole result, so there is nothing to hand out.
+                    let output = task.recv.part(offset, len);
+                    kernel.launch(&Job::reduce(data_type, op, &operands, &[output]), task.stream)?;
                     continue;
                 }
-                // From the last rank down, since each result replaces an operand that only the later ranks need.
-                Pattern::Prefix => (0..world.ranks).rev().try_for_each(|rank| {
-                    let before = &operands[..rank + task.prefix_len() - world.rank];
-                    kernel.launch(&Job::prefix(data_type, op, before, slot(rank)), task.stream)
-                })?,
-                _ => reduce(slot(0))?,
+                Pattern::Prefix => {
+                    // This is 1 if a rank's result takes in its own operand, and 0 in an exclusive scan.
+                    let own_operands = task.prefix_len() - world.rank;
+                    // From the last rank down, since each result replaces an operand that only the later ranks need.
+                    for rank in (0..world.ranks).rev() {
+                        let prefix = &operands[..rank + own_operands];
+                        kernel.launch(&Job::prefix(data_type, op, prefix, operand_of(rank)), task.stream)?;
+                    }
+                }
+                _ => kernel.launch(&Job::reduce(data_type, op, &operands, &[operand_of(0)]), task.stream)?,
             }
-            let result = |rank| match description.pattern {
-                Pattern::Prefix => slot(rank),
-                _ if description.has_root() && rank != task.root => SpanMut::EMPTY,
-                _ => slot(0),
-            };
-            let output = |rank: usize| task.recv.part(rank * share, share).part(offset, piece);
-            exchange((0..world.ranks).map(|rank| Blocks { send: *result(rank), recv: output(rank) }).collect())?;
+            let blocks = (0..world.ranks).map(|rank| {
+                let result = match description.pattern {
+                    Pattern::Prefix => operand_of(rank),
+                    _ if description.has_root() && rank != task.root => SpanMut::EMPTY,
+                    _ => operand_of(0),
+                };
+                Blocks { send: *result, recv: shares.output(rank, offset) }
+            });
+            exchange(blocks.collect())?;
         }
         Ok(())
     }
@@ -87,6 +94,8 @@ impl Folds {
 
 impl Drop for Folds {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(cuda::release);
+        if let Some(kernel) = self.kernel.take() {
+            cuda::release(kernel);
+        }
     }
 }

@@ -4,9 +4,9 @@
 use std::time::Duration;
 
 use super::checks::Check;
+use super::chunked;
 use super::route::Device;
 use super::session::{Live, Session};
-use super::windows;
 use crate::cuda::{self, Capture, Context, poll_until, within};
 use crate::executor::Executor;
 use crate::memory::Stream;
@@ -22,22 +22,23 @@ pub(crate) struct OnNccl<'a> {
     executor: &'a Executor,
 }
 
-/// One communicator's share of a group.
+/// One communicator's part of a group.
 pub(crate) struct Share<'a> {
     pub nccl: OnNccl<'a>,
     /// The calls that the ranks compare.
     pub tasks: &'a [Task<'static>],
     /// The one-sided calls, which have no counterpart on the peers.
     pub unpaired: Vec<(Call, Stream)>,
-    /// Gives NCCL all of those, in the group that is open.
-    pub queue: Box<Queue<'a>>,
+    /// Gives NCCL all of both kinds of call, in the group that is open.
+    pub queue: Box<QueueCalls<'a>>,
 }
 
-type Queue<'a> = dyn Fn(&Live) -> Result<()> + 'a;
+type QueueCalls<'a> = dyn Fn(&Live) -> Result<()> + 'a;
 
 impl Device {
+    /// Gives `None` on the CPU backend.
     pub(crate) fn on_nccl<'a>(&'a self, executor: &'a Executor) -> Option<OnNccl<'a>> {
-        Some(OnNccl { device: self, session: self.session.as_ref()?, executor })
+        Some(OnNccl { device: self, session: self.session()?, executor })
     }
 }
 
@@ -52,7 +53,7 @@ impl<'a> OnNccl<'a> {
         if task.is_point_to_point() && task.bytes() == 0 {
             return Ok(true);
         }
-        if !task.is_wholly_on_device() || !self.session.abilities.cover(task) || windows::is_swap(task) {
+        if !task.is_wholly_on_device() || !self.session.abilities.cover(task) || chunked::is_swap(task) {
             return Ok(false);
         }
         let context = self.device.context()?;
@@ -75,7 +76,8 @@ impl<'a> OnNccl<'a> {
     /// Makes a call that puts nothing on a stream, and waits for what it leaves NCCL to do in the background.
     pub fn call<T>(self, name: &str, call: impl FnOnce(&Live) -> Result<T>) -> Result<T> {
         let made = self.begin(name, call)?;
-        self.finish(name).map(|()| made)
+        self.finish(name)?;
+        Ok(made)
     }
 
     /// The first half of [`call`](Self::call). An error that has not broken NCCL's communicator is only a refusal.
@@ -124,19 +126,26 @@ impl<'a> OnNccl<'a> {
     pub fn await_comparison(self) {
         /// The comparison takes microseconds, so this is only a backstop.
         const LIMIT: Duration = Duration::from_secs(1);
-        let is_due = || self.executor.queue.pending() > 0 && self.device.in_flight.last_needs_every_rank();
         // Asking also confirms the work that has finished, which a later failure can then not have spoilt.
-        if !self.is_working() && is_due() {
-            let overdue = || Error::new(ErrorKind::Timeout, "the comparison is late");
-            let _ = poll_until(&within(LIMIT, overdue), || Ok(!is_due()));
+        let is_working = self.is_working();
+        if !is_working && self.is_comparison_due() {
+            let check_wait = within(LIMIT, || Error::new(ErrorKind::Timeout, "the comparison is late"));
+            let _ = poll_until(&check_wait, || Ok(!self.is_comparison_due()));
         }
+    }
+
+    fn is_comparison_due(self) -> bool {
+        self.executor.queue.pending() > 0 && self.device.in_flight.last_needs_every_rank()
     }
 }
 
 impl Share<'_> {
+    /// The call that stands for the whole part in errors.
     fn call(&self) -> Call {
-        let calls = self.tasks.iter().map(|task| task.call).chain(self.unpaired.iter().map(|&(call, _)| call));
-        { calls }.next().unwrap_or(Call::bare(Operation::Barrier))
+        if let Some(task) = self.tasks.first() {
+            return task.call;
+        }
+        self.unpaired.first().map_or(Call::bare(Operation::Barrier), |&(call, _)| call)
     }
 
     fn give_up(&self, error: Error) -> Error {
@@ -146,28 +155,31 @@ impl Share<'_> {
         }
     }
 
-    /// Whether its work may wait for anything on the GPU. For one rank's collective NCCL only copies or scales, with
-    /// nothing of the communicator's, so there is nothing for the watchdog to end.
+    /// Whether the part's work may wait for anything on the GPU. For one rank's collective NCCL only copies or scales,
+    /// with nothing of the communicator's, so there is nothing for the watchdog to end.
     fn can_wait(&self) -> bool {
         !self.unpaired.is_empty() || self.tasks.iter().any(|task| task.world.ranks > 1 || task.is_point_to_point())
     }
 
-    /// Waits until NCCL has put the share on its streams, and has the watchdog follow it from there.
+    /// Waits until NCCL has put the part on its streams, and has the watchdog follow it from there.
     pub fn settle(&self) -> Result<()> {
+        self.try_settle().map_err(|error| self.give_up(error))
+    }
+
+    fn try_settle(&self) -> Result<()> {
         let OnNccl { device, session, .. } = self.nccl;
-        let attempt = || {
-            session.await_ready(&session.comm)?;
-            if !self.can_wait() {
-                return Ok(());
-            }
-            let context = device.context()?;
-            let _entered = context.enter()?;
-            device.in_flight.record(context, self.tasks)?;
-            self.unpaired.iter().try_for_each(|&(call, stream)| device.in_flight.record_call(context, call, stream))?;
-            device.in_flight.note_whether_last_needs_every_rank(self.tasks.iter().any(needs_every_rank));
-            Ok(())
-        };
-        attempt().map_err(|error| self.give_up(error))
+        session.await_ready(&session.comm)?;
+        if !self.can_wait() {
+            return Ok(());
+        }
+        let context = device.context()?;
+        let _entered = context.enter()?;
+        device.in_flight.record(context, self.tasks)?;
+        for &(call, stream) in &self.unpaired {
+            device.in_flight.record_call(context, call, stream)?;
+        }
+        device.in_flight.set_last_needs_every_rank(self.tasks.iter().any(needs_every_rank));
+        Ok(())
     }
 }
 
@@ -177,66 +189,81 @@ fn needs_every_rank(task: &Task<'_>) -> bool {
     description.pattern != Pattern::PointToPoint && !description.has_root()
 }
 
-/// Gives NCCL all the `shares` as one group, each compared as its entry in `checks` says. An error fails them all.
+/// Gives NCCL all the `parts` as one group, each compared as its entry in `checks` says. An error fails them all.
 ///
-/// A launch that has to connect waits for the peers. If that outlasts `patience`, the result is `InProgress`, and
-/// each share is left to be [settled](Share::settle).
-pub(crate) fn launch_together(shares: &[Share<'_>], checks: Vec<Check>, patience: Option<Duration>) -> Result<Status> {
+/// A launch that has to connect waits for the peers. If that outlasts `timeout`, the result is `InProgress`, and
+/// each part is left to be [settled](Share::settle).
+pub(crate) fn launch_together(parts: &[Share<'_>], checks: Vec<Check>, timeout: Option<Duration>) -> Result<Status> {
+    debug_assert_eq!(parts.len(), checks.len());
     // Threads take turns in one order, so that two groups cannot each hold what the other needs.
-    let mut in_order = Vec::from_iter(shares.iter().map(|share| share.nccl));
+    let mut in_order = Vec::from_iter(parts.iter().map(|part| part.nccl));
     in_order.sort_by_key(|nccl| std::ptr::from_ref(nccl.device));
-    let mut turns = Vec::with_capacity(shares.len());
+    let mut turns = Vec::with_capacity(parts.len());
     for OnNccl { device, executor, .. } in in_order {
         executor.catch_up_with_strict()?;
         turns.push(device.take_turn(&executor.engine)?);
-        device.in_flight.note_whether_last_needs_every_rank(false);
+        device.in_flight.set_last_needs_every_rank(false);
     }
     // A check in the stream marks the end of the call there, which must come after NCCL's work.
     let is_in_stream = checks.iter().any(|check| matches!(check, Check::InStream(_)));
-    let patience = if is_in_stream { None } else { patience };
+    let timeout = if is_in_stream { None } else { timeout };
     let mut status = Status::Success;
-    let mut launch = || enqueue(shares, patience).map(|ended| status = ended);
-    if let Err(error) = checked(shares, &mut checks.into_iter(), &mut launch) {
-        // The peers of each may have compared a call that will never be made.
-        shares.iter().for_each(|share| _ = share.give_up(error.clone()));
+    let mut launch = || {
+        status = enqueue(parts, timeout)?;
+        Ok(())
+    };
+    if let Err(error) = launch_checked(parts, &mut checks.into_iter(), &mut launch) {
+        // The peers of each part may have compared a call that will never be made.
+        for part in parts {
+            part.give_up(error.clone());
+        }
         return Err(error);
     }
-    for share in shares {
-        if let Some(last_call) = share.nccl.executor.graphs() {
-            share.nccl.device.in_flight.watch_graphs(last_call, share.call());
-        }
+    for part in parts {
+        part.nccl.device.watch_graphs(part.nccl.executor, part.call());
     }
     Ok(status)
 }
 
-fn checked(
-    shares: &[Share<'_>],
+/// Calls `launch` inside the checks of all the `parts`. Each check surrounds the launch, so they nest, by recursion.
+fn launch_checked(
+    parts: &[Share<'_>],
     checks: &mut dyn Iterator<Item = Check>,
     launch: &mut dyn FnMut() -> Result<()>,
 ) -> Result<()> {
-    let Some(((share, later), check)) = shares.split_first().zip(checks.next()) else { return launch() };
-    let executor = share.nccl.executor;
-    let may_race = share.tasks.iter().any(|task| task.operation.is_collective_with_data());
-    executor.call(&share.call(), may_race, || check.around(executor, share.tasks, || checked(later, checks, launch)))
+    let Some((part, later)) = parts.split_first() else { return launch() };
+    let Some(check) = checks.next() else { return launch() };
+    let executor = part.nccl.executor;
+    let may_race = part.tasks.iter().any(|task| task.operation.is_collective_with_data());
+    executor
+        .call(&part.call(), may_race, || check.around(executor, part.tasks, || launch_checked(later, checks, launch)))
 }
 
-fn enqueue(shares: &[Share<'_>], patience: Option<Duration>) -> Result<Status> {
-    let first = &shares[0];
+/// Gives NCCL the `parts` as one group, and settles them unless that would take longer than `timeout`.
+fn enqueue(parts: &[Share<'_>], timeout: Option<Duration>) -> Result<Status> {
+    let first = &parts[0];
     let stub = &first.nccl.session.stub;
     stub.group_start()?;
-    let queued = shares.iter().try_for_each(|share| {
-        let _entered = share.nccl.device.context()?.enter()?;
-        (share.queue)(share.nccl.session)
+    let queued = parts.iter().try_for_each(|part| {
+        let _entered = part.nccl.device.context()?.enter()?;
+        (part.queue)(part.nccl.session)
     });
-    let status = queued.and(stub.group_end()).map_err(|error| first.give_up(error))?;
-    if let (Status::InProgress, Some(patience)) = (status, patience) {
-        let is_late = |share: &Share<'_>| {
-            let outcome = stub.busy_wait(&share.nccl.session.comm, patience);
-            outcome.is_err_and(|error| error.kind() == ErrorKind::Timeout)
-        };
-        if shares.iter().any(is_late) {
-            return Ok(Status::InProgress);
+    // The group is ended even after an error, or it would stay open on this thread.
+    let ended = stub.group_end();
+    let status = queued.and(ended).map_err(|error| first.give_up(error))?;
+    if let Some(timeout) = timeout
+        && matches!(status, Status::InProgress)
+    {
+        for part in parts {
+            // Any other error is found again when the part is settled.
+            let outcome = stub.busy_wait(&part.nccl.session.comm, timeout);
+            if outcome.is_err_and(|error| error.kind() == ErrorKind::Timeout) {
+                return Ok(Status::InProgress);
+            }
         }
     }
-    shares.iter().try_for_each(Share::settle).map(|()| Status::Success)
+    for part in parts {
+        part.settle()?;
+    }
+    Ok(Status::Success)
 }

@@ -1,80 +1,112 @@
 //! Keeps track of the work that calls have put on streams, until it has run.
+//!
+//! A call on device buffers returns before its work has run, so its deadline has to be kept by whoever looks later:
+//! a caller that synchronizes, or the [watchdog](super::session). Each call leaves an event behind its work, and the
+//! oldest event that has not been reached says which call is being waited for, and since when.
 
 use std::collections::VecDeque;
+use std::fmt::Display;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::cuda::{self, Capture, Context, Event, poll_until};
 use crate::engine::Control;
 use crate::memory::Stream;
-use crate::operation::Call;
-use crate::operation::Task;
-use crate::os::lock;
+use crate::operation::{Call, Task};
+use crate::os::{self, lock};
 use crate::protocol::Deadline;
 use crate::{Error, ErrorKind, Result};
 
 /// Calls on one stream within this time share an event, so that a fast loop needs few.
-const BATCH: Duration = Duration::from_millis(10);
-/// With more batches than this, finished ones are looked for even if nobody waits.
-const TIDY_AT: usize = 16;
+const MARK_PERIOD: Duration = Duration::from_millis(10);
+/// With more marks than this, finished ones are looked for even if nobody waits.
+const MAX_UNCHECKED_MARKS: usize = 16;
 /// Added to the timeout, so that a check on the call, which can name the absent rank, reaches its own first.
-const DIAGNOSIS: Duration = Duration::from_secs(1);
+const DIAGNOSIS_GRACE: Duration = Duration::from_secs(1);
+
+/// Fails if the communicator has. Work counts as finished only if this passes afterwards, since an aborted kernel also
+/// ends.
+type FailureCheck<'a> = &'a dyn Fn() -> Result<()>;
+
+/// One communicator's unfinished work on streams.
+#[derive(Default)]
+pub(super) struct InFlight {
+    state: Mutex<InFlightState>,
+}
 
 #[derive(Default)]
-pub(super) struct InFlight(Mutex<Ledger>);
-
-#[derive(Default)]
-struct Ledger {
-    /// The times here are its readings. Whoever waits for the work, or watches it, reads it often enough.
+struct InFlightState {
+    /// Every time in this file is a reading of this clock, which leaves out long gaps between readings. Whoever waits
+    /// for the work, or watches it, reads the clock often enough.
     clock: Option<Deadline>,
-    batches: VecDeque<Batch>,
+    /// Oldest first.
+    marks: VecDeque<StreamMark>,
+    /// The events of finished marks, for reuse.
     spare_events: Vec<Event>,
-    /// When a batch last finished, which is when the next one's wait began at the earliest.
-    advanced: Duration,
-    graphs: Option<Graphs>,
+    /// When a mark was last seen to finish, which is when the next one's wait began at the earliest.
+    last_finished_at: Duration,
+    /// Set once a call has been captured.
+    graphs: Option<GraphWork>,
     last_needs_every_rank: bool,
 }
 
-/// Work that graphs put on streams, with no call here.
-struct Graphs {
-    end: Arc<Event>,
-    /// The last call that was made, which stands for them.
-    call: Call,
-    /// The engine's headway, and since when it has been that with a graph running.
-    stalled: Option<(u64, Duration)>,
-}
-
-struct Batch {
+/// The end of the work of one or more calls on a stream.
+struct StreamMark {
     end: Event,
     stream: Stream,
+    /// When the first of the calls was made.
     began: Duration,
+    /// The first of the calls.
     call: Call,
     /// For sends and receives, the ranks at their other ends.
     peers: Vec<usize>,
 }
 
+/// The work that replays of graphs put on streams, for which no call is made.
+struct GraphWork {
+    /// Every replay records this event.
+    end: Arc<Event>,
+    /// The last call that was made, which stands for the replays in errors.
+    call: Call,
+    /// `None` if no graph was running at the last look.
+    stall: Option<GraphStall>,
+}
+
+/// A graph has been running since `since`, and all that time the engine's count of progress has been `progress`.
+#[derive(Clone, Copy)]
+struct GraphStall {
+    progress: u64,
+    since: Duration,
+}
+
 /// The oldest work that has not finished.
-pub(super) struct Oldest {
+pub(super) struct OldestWork {
+    /// When its wait began. This tells one wait from the next.
     pub since: Duration,
     pub waited: Duration,
     pub call: Call,
+    /// For sends and receives, the ranks at their other ends.
     pub peers: Vec<usize>,
 }
 
 impl InFlight {
-    /// Notes that the work of `tasks` is on their streams.
+    /// Notes that the work of `tasks` is on their streams. Work that is being captured does not run yet, and is left
+    /// out.
     pub fn record(&self, context: &Context, tasks: &[Task<'_>]) -> Result<()> {
-        let on_device = || tasks.iter().filter(|task| task.on_device());
-        if on_device().next().map_or(Ok(None), |task| Capture::of(task.stream))?.is_some() {
+        let on_device = tasks.iter().filter(|task| task.on_device());
+        if let Some(first) = on_device.clone().next()
+            && Capture::of(first.stream)?.is_some()
+        {
             return Ok(());
         }
-        let mut ledger = lock(&self.0);
-        let peers: Vec<_> = on_device().filter(|task| task.is_point_to_point()).map(|task| task.root).collect();
-        let mut recorded = None;
-        for Task { stream, call, .. } in on_device() {
-            if recorded.replace(*stream) != Some(*stream) {
-                ledger.record(context, *call, *stream, &peers)?;
+        let mut state = lock(&self.state);
+        let peers: Vec<_> = on_device.clone().filter(|task| task.is_point_to_point()).map(|task| task.root).collect();
+        let mut previous_stream = None;
+        for task in on_device {
+            if previous_stream != Some(task.stream) {
+                state.mark(context, task.call, task.stream, &peers)?;
             }
+            previous_stream = Some(task.stream);
         }
         Ok(())
     }
@@ -84,110 +116,152 @@ impl InFlight {
         if Capture::of(stream)?.is_some() {
             return Ok(());
         }
-        lock(&self.0).record(context, call, stream, &[])
+        lock(&self.state).mark(context, call, stream, &[])
     }
 
     /// Whether all the work was seen to finish before any failure, and no graph can add to it.
     pub fn is_empty(&self) -> bool {
-        let ledger = lock(&self.0);
-        ledger.batches.is_empty() && ledger.graphs.is_none()
+        let state = lock(&self.state);
+        state.marks.is_empty() && state.graphs.is_none()
     }
 
-    pub fn note_whether_last_needs_every_rank(&self, needs_every_rank: bool) {
-        lock(&self.0).last_needs_every_rank = needs_every_rank;
+    /// Sets what [`last_needs_every_rank`](Self::last_needs_every_rank) answers.
+    pub fn set_last_needs_every_rank(&self, needs_every_rank: bool) {
+        lock(&self.state).last_needs_every_rank = needs_every_rank;
     }
 
     /// Whether the end of the last call shows that every rank has made it.
     pub fn last_needs_every_rank(&self) -> bool {
-        lock(&self.0).last_needs_every_rank
+        lock(&self.state).last_needs_every_rank
     }
 
-    /// Notes that graphs may be launched at any time, each of which records `end`.
+    /// Notes that graphs may be launched at any time, each of which records `end`. `call` has just been made.
     pub fn watch_graphs(&self, end: &Arc<Event>, call: Call) {
-        lock(&self.0).graphs.get_or_insert_with(|| Graphs { end: end.clone(), call, stalled: None }).call = call;
-    }
-
-    /// Forgets the work that has finished, provided that `check` still passes afterwards, and gives what is left.
-    pub fn oldest(&self, control: &Control, check: &dyn Fn() -> Result<()>) -> Result<Option<Oldest>> {
-        let mut ledger = lock(&self.0);
-        ledger.advance(check)?;
-        let now = ledger.now();
-        let oldest = |since, call, peers| Oldest { since, waited: now - since, call, peers };
-        if let Some(batch) = ledger.batches.front() {
-            return Ok(Some(oldest(ledger.advanced.max(batch.began), batch.call, batch.peers.clone())));
+        let mut state = lock(&self.state);
+        match &mut state.graphs {
+            Some(graphs) => graphs.call = call,
+            None => state.graphs = Some(GraphWork { end: end.clone(), call, stall: None }),
         }
-        let Some(Graphs { end, call, stalled }) = &mut ledger.graphs else { return Ok(None) };
-        let (is_running, headway) = (!end.is_reached()?, control.headway());
-        *stalled = is_running.then(|| stalled.filter(|&(earlier, _)| earlier == headway).unwrap_or((headway, now)));
-        Ok(stalled.map(|(_, since)| oldest(since, *call, Vec::new())))
     }
 
-    /// Waits for the work so far. Any error fails the communicator.
-    pub fn finish(&self, control: &Control, check: &dyn Fn() -> Result<()>) -> Result<()> {
-        let Some(last) = lock(&self.0).batches.back().map(|batch| batch.began) else { return Ok(()) };
-        let is_done = || {
-            let mut ledger = lock(&self.0);
-            ledger.advance(check)?;
-            Ok(ledger.batches.front().is_none_or(|batch| batch.began > last))
-        };
-        let patience = |_| {
-            check().and_then(|()| control.check_interrupt())?;
-            self.oldest(control, check)?.map_or(Ok(()), |oldest| check_deadline(control, oldest.waited, &oldest.peers))
-        };
-        poll_until(&patience, is_done).map_err(|error| {
-            let call = lock(&self.0).batches.front().map(|batch| batch.call);
-            control.fail_in(error, call.as_ref().map(|call| call as _))
+    /// Forgets the work that has finished, and gives the oldest that is left.
+    pub fn oldest(&self, control: &Control, check: FailureCheck<'_>) -> Result<Option<OldestWork>> {
+        let mut state = lock(&self.state);
+        state.forget_finished(check)?;
+        let now = state.now();
+        if let Some(mark) = state.marks.front() {
+            let since = state.last_finished_at.max(mark.began);
+            return Ok(Some(OldestWork { since, waited: now - since, call: mark.call, peers: mark.peers.clone() }));
+        }
+        match &mut state.graphs {
+            Some(graphs) => graphs.look(control, now),
+            None => Ok(None),
+        }
+    }
+
+    /// Waits for the work so far, and not for what other threads add meanwhile. Any error fails the communicator.
+    pub fn finish(&self, control: &Control, check: FailureCheck<'_>) -> Result<()> {
+        let Some(last_began) = lock(&self.state).marks.back().map(|mark| mark.began) else { return Ok(()) };
+        let outcome = poll_until(&|_| self.check_wait(control, check), || {
+            let mut state = lock(&self.state);
+            state.forget_finished(check)?;
+            Ok(state.marks.front().is_none_or(|mark| mark.began > last_began))
+        });
+        outcome.map_err(|error| {
+            let call = lock(&self.state).marks.front().map(|mark| mark.call);
+            control.fail_in(error, call.as_ref().map(|call| call as &dyn Display))
         })
+    }
+
+    /// Fails if a wait for the work must end: on a failure, on an interrupt, or when the oldest work is overdue.
+    fn check_wait(&self, control: &Control, check: FailureCheck<'_>) -> Result<()> {
+        check()?;
+        control.check_interrupt()?;
+        match self.oldest(control, check)? {
+            Some(oldest) => check_deadline(control, oldest.waited, &oldest.peers),
+            None => Ok(()),
+        }
     }
 }
 
-impl Ledger {
+impl InFlightState {
     fn now(&mut self) -> Duration {
-        let now = crate::os::now();
+        let now = os::now();
         self.clock.get_or_insert(Deadline::never(now)).waited(now)
     }
 
-    fn record(&mut self, context: &Context, call: Call, stream: Stream, peers: &[usize]) -> Result<()> {
+    /// Marks the end of the work of `call` on `stream`, by moving a recent mark there or else with a new one.
+    fn mark(&mut self, context: &Context, call: Call, stream: Stream, peers: &[usize]) -> Result<()> {
         let now = self.now();
-        if self.batches.len() > TIDY_AT {
+        debug_assert!(self.marks.back().is_none_or(|last| last.began <= now));
+        if self.marks.len() > MAX_UNCHECKED_MARKS {
             // Another of the program's streams may be in a capture.
             let _ignoring = cuda::ignore_captures();
-            self.advance(&|| Ok(()))?;
+            self.forget_finished(&|| Ok(()))?;
         }
-        let mut young = self.batches.iter().rev().take_while(|batch| now - batch.began < BATCH);
-        match young.find(|batch| batch.stream == stream && batch.peers == peers) {
-            Some(batch) if stream != Stream::PER_THREAD => batch.end.record(stream),
-            _ => {
-                let end = self.spare_events.pop().map_or_else(|| Event::new(context), Ok)?;
-                end.record(stream)?;
-                self.batches.push_back(Batch { end, stream, began: now, call, peers: peers.to_vec() });
-                Ok(())
-            }
+        let mut recent = self.marks.iter().rev().take_while(|mark| now - mark.began < MARK_PERIOD);
+        let alike = recent.find(|mark| mark.stream == stream && mark.peers == peers);
+        // The per-thread stream's handle may have meant another thread's stream in the earlier call.
+        if let Some(mark) = alike
+            && stream != Stream::PER_THREAD
+        {
+            return mark.end.record(stream);
         }
+        let end = match self.spare_events.pop() {
+            Some(event) => event,
+            None => Event::new(context)?,
+        };
+        end.record(stream)?;
+        self.marks.push_back(StreamMark { end, stream, began: now, call, peers: peers.to_vec() });
+        Ok(())
     }
 
-    fn advance(&mut self, check: &dyn Fn() -> Result<()>) -> Result<()> {
-        while self.batches.front().map_or(Ok(false), |batch| batch.end.is_reached())? {
+    /// Removes the oldest marks for as long as they have been reached.
+    fn forget_finished(&mut self, check: FailureCheck<'_>) -> Result<()> {
+        while let Some(oldest) = self.marks.front()
+            && oldest.end.is_reached()?
+        {
             check()?;
-            self.spare_events.extend(self.batches.pop_front().map(|batch| batch.end));
-            self.advanced = self.now();
+            if let Some(finished) = self.marks.pop_front() {
+                self.spare_events.push(finished.end);
+            }
+            self.last_finished_at = self.now();
         }
         Ok(())
     }
 }
 
+impl GraphWork {
+    /// The replay that is running, if one is. Replays may follow each other without a pause, so the wait counts only
+    /// from the engine's last progress.
+    fn look(&mut self, control: &Control, now: Duration) -> Result<Option<OldestWork>> {
+        let is_running = !self.end.is_reached()?;
+        let progress = control.headway();
+        if !is_running {
+            self.stall = None;
+            return Ok(None);
+        }
+        let since = match self.stall {
+            Some(stall) if stall.progress == progress => stall.since,
+            _ => now,
+        };
+        self.stall = Some(GraphStall { progress, since });
+        Ok(Some(OldestWork { since, waited: now - since, call: self.call, peers: Vec::new() }))
+    }
+}
+
 /// Fails if device work that has `waited` this long is overdue, and names the rank that holds it up if one does.
 pub(super) fn check_deadline(control: &Control, waited: Duration, peers: &[usize]) -> Result<()> {
-    let (timeout, rank) = (control.settings().timeout, control.world().rank);
-    if waited < timeout + DIAGNOSIS {
+    let timeout = control.settings().timeout;
+    let rank = control.world().rank;
+    if waited < timeout + DIAGNOSIS_GRACE {
         return Ok(());
     }
-    match control.timed_out(peers.iter().copied().find(|&peer| peer != rank)) {
-        Some(error) if error.rank() != Some(rank) => Err(error),
-        _ => Err(Error::of_rank(
-            ErrorKind::Timeout,
-            rank,
-            format_args!("waited {timeout:?} for NCCL or its CUDA stream"),
-        )),
+    let awaited_peer = peers.iter().copied().find(|&peer| peer != rank);
+    if let Some(error) = control.timed_out(awaited_peer)
+        && error.rank() != Some(rank)
+    {
+        return Err(error);
     }
+    Err(Error::of_rank(ErrorKind::Timeout, rank, format_args!("waited {timeout:?} for NCCL or its CUDA stream")))
 }

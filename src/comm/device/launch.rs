@@ -1,6 +1,7 @@
 //! Turns tasks into NCCL's calls.
 #![allow(unsafe_code)]
 
+use std::ffi::c_void;
 use std::ptr;
 
 use super::session::Live;
@@ -15,7 +16,10 @@ impl Live {
     pub fn launch(&self, tasks: &[Task<'_>]) -> Result<()> {
         self.stub.group_start()?;
         let queued = Self::order_of(tasks).try_for_each(|index| self.queue(&tasks[index], None));
-        match queued.and(self.stub.group_end())? {
+        // The group is ended even after an error, or it would stay open on this thread.
+        let ended = self.stub.group_end();
+        queued?;
+        match ended? {
             Status::Success => Ok(()),
             Status::InProgress => self.await_ready(&self.comm),
         }
@@ -24,11 +28,13 @@ impl Live {
     /// The indices of `tasks`, in the order in which to queue them. Some collectives are made of sends, which must come
     /// before the caller's own on every rank.
     pub fn order_of(tasks: &[Task<'_>]) -> impl Iterator<Item = usize> {
-        let kind = |is_transfer| (0..tasks.len()).filter(move |&at| tasks[at].is_point_to_point() == is_transfer);
-        kind(false).chain(kind(true))
+        let collectives = (0..tasks.len()).filter(|&index| !tasks[index].is_point_to_point());
+        let transfers = (0..tasks.len()).filter(|&index| tasks[index].is_point_to_point());
+        collectives.chain(transfers)
     }
 
-    /// NCCL launches from a thread of its own. The legacy stream waits for, and holds back, the per-thread one.
+    /// The stream that NCCL is given for `stream`. NCCL launches from a thread of its own, and so cannot use the
+    /// caller's per-thread stream. The legacy stream stands in, since it waits for, and holds back, the per-thread one.
     pub fn stream_for(stream: Stream) -> RawStream {
         let stream = if stream == Stream::PER_THREAD { Stream::default() } else { stream };
         RawStream(ptr::with_exposed_provenance_mut(stream.0))
@@ -36,36 +42,24 @@ impl Live {
 
     /// Adds `task` to the group that is open. A pre-multiplied sum comes with NCCL's operator for it.
     pub fn queue(&self, task: &Task<'_>, scaled_sum: Option<RedOp>) -> Result<()> {
-        let (stub, comm, root, unit) = (&self.stub, &self.comm, task.root, task.call.unit());
+        let Self { stub, comm, .. } = self;
+        let root = task.root;
+        let unit = task.call.unit();
         let stream = Self::stream_for(task.stream);
-        let (data_type, op) = match (&task.reduction, unit.data_type) {
-            // One rank's reduction is a copy, and NCCL refuses one rank's average of fp8.
-            (&Reduction::BuiltIn(_), Some(data_type)) if task.world.ranks == 1 => (data_type, RedOp::SUM),
-            (&Reduction::BuiltIn(op), Some(data_type)) => (data_type, RedOp::try_from(op)?),
-            (_, data_type) => data_type.zip(scaled_sum).unwrap_or((DataType::U8, RedOp::SUM)),
-        };
+        let (data_type, op) = type_and_operator(task, scaled_sum)?;
+        // A call with a count for each rank has no single one, and goes by the lengths of its blocks.
         let elements = if task.call.has_hashed_counts() { 0 } else { task.call.count as usize };
         let count = elements * unit.size / data_type.size();
-        let address = |span: Span| ptr::with_exposed_provenance_mut(if span.is_empty() { 0 } else { span.address() });
-        let (send, recv) = (address(task.send), address(*task.recv));
-        // SAFETY: a task's spans have the lengths that its operation needs, and are valid in its stream's order.
-        let transfer = |peer, Blocks { send, recv }| unsafe {
-            if !send.is_empty() {
-                let _ = stub.send(address(send), send.len(), DataType::U8, peer, comm, stream)?;
-            }
-            if !recv.is_empty() {
-                let _ = stub.recv(address(*recv), recv.len(), DataType::U8, peer, comm, stream)?;
-            }
-            Ok(())
-        };
+        let send = address(task.send);
+        let recv = address(*task.recv);
         let primitive = task.operation.describe().on_nccl;
         let primitive = primitive.ok_or_else(|| Error::argument(format_args!("NCCL has no {}", task.operation)))?;
         let has_exchanges = self.abilities.has_exchanges;
-        // SAFETY: as above.
+        // SAFETY: a task's spans have the lengths that its operation needs, and are valid in its stream's order.
         let status = unsafe {
             use Primitive::*;
             match primitive {
-                Transfer => return transfer(root, Blocks { send: task.send, recv: task.recv }),
+                Transfer => return self.queue_transfer(root, Blocks { send: task.send, recv: task.recv }, stream),
                 AllReduce | Reduce | Broadcast | AllGather | ReduceScatter | AllToAll | Gather | Scatter
                     if count == 0 =>
                 {
@@ -80,19 +74,57 @@ impl Live {
                 Gather if has_exchanges => stub.gather(send, recv, count, data_type, root, comm, stream),
                 Scatter if has_exchanges => stub.scatter(send, recv, count, data_type, root, comm, stream),
                 Reduces => {
-                    let blocks = (0..task.world.ranks).map(|root| (root, task.blocks(root).send));
-                    return blocks.filter(|(_, block)| !block.is_empty()).try_for_each(|(root, block)| {
-                        let count = block.len() / unit.size;
-                        stub.reduce(address(block), recv, count, data_type, op, root, comm, stream).map(drop)
-                    });
+                    for root in 0..task.world.ranks {
+                        let block = task.blocks(root).send;
+                        if !block.is_empty() {
+                            let count = block.len() / unit.size;
+                            let _ = stub.reduce(address(block), recv, count, data_type, op, root, comm, stream)?;
+                        }
+                    }
+                    return Ok(());
                 }
                 AllToAll | Gather | Scatter | Transfers => {
                     let own = task.blocks(task.world.rank);
                     cuda::copy(own.recv, own.send, task.stream)?;
-                    return task.world.peers().try_for_each(|peer| transfer(peer, task.blocks(peer)));
+                    for peer in task.world.peers() {
+                        self.queue_transfer(peer, task.blocks(peer), stream)?;
+                    }
+                    return Ok(());
                 }
             }
         };
         status.map(drop)
     }
+
+    /// Adds a send to `peer` and a receive from it to the open group, each unless it is empty. `blocks` are a task's.
+    fn queue_transfer(&self, peer: usize, blocks: Blocks<'_>, stream: RawStream) -> Result<()> {
+        let Blocks { send, recv } = blocks;
+        // SAFETY: a task's spans are valid in its stream's order.
+        unsafe {
+            if !send.is_empty() {
+                let _ = self.stub.send(address(send), send.len(), DataType::U8, peer, &self.comm, stream)?;
+            }
+            if !recv.is_empty() {
+                let _ = self.stub.recv(address(*recv), recv.len(), DataType::U8, peer, &self.comm, stream)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The type and the operator that NCCL is given for `task`.
+fn type_and_operator(task: &Task<'_>, scaled_sum: Option<RedOp>) -> Result<(DataType, RedOp)> {
+    Ok(match (&task.reduction, task.call.unit().data_type, scaled_sum) {
+        // One rank's reduction is a copy, and NCCL refuses one rank's average of fp8.
+        (&Reduction::BuiltIn(_), Some(data_type), _) if task.world.ranks == 1 => (data_type, RedOp::SUM),
+        (&Reduction::BuiltIn(op), Some(data_type), _) => (data_type, RedOp::try_from(op)?),
+        (_, Some(data_type), Some(scaled_sum)) => (data_type, scaled_sum),
+        // Data that is only moved goes as bytes, and the operator is not used.
+        _ => (DataType::U8, RedOp::SUM),
+    })
+}
+
+/// The pointer that NCCL is given for `span`, which is null if the span is empty.
+fn address(span: Span<'_>) -> *mut c_void {
+    ptr::with_exposed_provenance_mut(if span.is_empty() { 0 } else { span.address() })
 }

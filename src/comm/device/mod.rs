@@ -3,13 +3,14 @@
 mod abilities;
 mod backend;
 mod checks;
+mod chunked;
 mod folds;
 mod forward;
 mod in_flight;
 mod launch;
+mod poll;
 mod route;
 mod session;
-mod windows;
 
 pub(crate) use backend::{Lineage, Parent};
 pub(crate) use checks::Check;

@@ -1,44 +1,45 @@
-//! Sends each call on device buffers to NCCL, to the CPU engine, or through device scratch.
+//! Routes each call on device buffers to NCCL, to the CPU engine, or through device scratch.
 
 use std::sync::Arc;
 
 use once_cell::sync::OnceCell;
 
 use super::checks::Check;
+use super::chunked::{self, DeviceScratch};
 use super::folds::Folds;
 use super::in_flight::InFlight;
-use super::session::Session;
-use super::windows::{self, Scratch};
+use super::session::{NcclTeardown, Session};
 use crate::cuda::{self, Context};
 use crate::engine::Engine;
 use crate::executor::Executor;
 use crate::memory::Stream;
-use crate::operation::{self, Blocks, DataFreeCall, Reduction, Task};
+use crate::operation::{self, Blocks, Call, DataFreeCall, Reduction, Task};
 use crate::os::{Exclusive, Turn};
 use crate::{Backend, Error, Result, stub};
 
+/// A communicator's device, and its NCCL communicator if the ranks have agreed on one.
 pub(crate) struct Device {
     pub(super) ordinal: usize,
     /// Made at first use, so that naming a device costs nothing where there is none.
     context: OnceCell<Context>,
     /// `None` on the CPU backend.
-    pub(super) session: Option<Session>,
+    session: Option<Session>,
     pub(super) in_flight: Arc<InFlight>,
     /// Held while a call puts work on its stream, so that calls from several threads take turns.
-    scratch: Exclusive<Scratch>,
+    scratch: Exclusive<DeviceScratch>,
     /// Dropped after the scratch, which waits for its launches.
     folds: Folds,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Route {
+enum DeviceRoute {
     /// Host buffers, and device buffers that are staged.
     Engine,
     /// One launch of NCCL.
     Nccl,
-    /// A series of exchanges through device scratch.
-    Windows,
-    /// The same on NCCL, for a built-in reduction that it lacks.
+    /// A series of exchanges through device scratch, for the caller's kernel or an all-to-all in place.
+    Chunked,
+    /// Exchanges on NCCL and folds by our kernel, for a built-in reduction that NCCL lacks.
     Folds,
 }
 
@@ -58,6 +59,10 @@ impl Device {
         if self.session.is_some() { Backend::Nccl } else { Backend::Cpu }
     }
 
+    pub(super) fn session(&self) -> Option<&Session> {
+        self.session.as_ref()
+    }
+
     pub(super) fn context(&self) -> Result<&Context> {
         self.context.get_or_try_init(|| Context::primary(self.ordinal))
     }
@@ -66,21 +71,22 @@ impl Device {
     pub fn run(&self, executor: &Executor, tasks: &[Task<'_>]) -> Result<()> {
         let context = self.context()?;
         let _entered = context.enter()?;
+        // This refuses a send to self that has no matching receive.
         operation::sends_to_self(tasks)?;
         executor.catch_up_with_strict()?;
 
-        if tasks.iter().all(|task| self.route(task) == Route::Nccl) {
+        if tasks.iter().all(|task| self.route(task) == DeviceRoute::Nccl) {
             return self.launch(executor, context, tasks);
         }
-        if self.session.is_none() && tasks.iter().all(|task| self.route(task) == Route::Engine) {
+        if self.session.is_none() && tasks.iter().all(|task| self.route(task) == DeviceRoute::Engine) {
             return self.stage(executor, context, tasks);
         }
         for task in tasks.iter().filter(|task| !task.is_point_to_point()) {
             match self.route(task) {
-                Route::Engine => self.stage(executor, context, std::slice::from_ref(task))?,
-                Route::Nccl => self.launch(executor, context, std::slice::from_ref(task))?,
-                Route::Folds => self.fold(executor, context, task)?,
-                Route::Windows => self.run_in_windows(executor, context, task)?,
+                DeviceRoute::Engine => self.stage(executor, context, std::slice::from_ref(task))?,
+                DeviceRoute::Nccl => self.launch(executor, context, std::slice::from_ref(task))?,
+                DeviceRoute::Folds => self.fold(executor, context, task)?,
+                DeviceRoute::Chunked => self.run_chunked(executor, context, task)?,
             }
         }
         self.run_transfers(executor, context, tasks)
@@ -88,14 +94,17 @@ impl Device {
 
     /// Runs a group's sends and receives at once, whichever routes they take.
     fn run_transfers(&self, executor: &Executor, context: &Context, tasks: &[Task<'_>]) -> Result<()> {
-        let transfers = || tasks.iter().filter(|task| task.is_point_to_point());
-        let is_on_nccl = |task: &Task<'_>| self.route(task) == Route::Nccl;
-        let on_nccl: Vec<_> = transfers().filter(|task| is_on_nccl(task)).cloned().collect();
-        if !on_nccl.is_empty() && on_nccl.len() == transfers().count() {
+        let transfers = tasks.iter().filter(|task| task.is_point_to_point());
+        let on_nccl: Vec<_> = transfers.clone().filter(|task| self.route(task) == DeviceRoute::Nccl).cloned().collect();
+        if !on_nccl.is_empty() && on_nccl.len() == transfers.clone().count() {
             return self.launch(executor, context, &on_nccl);
         }
-        let on_engine: Vec<_> = transfers()
-            .map(|task| if is_on_nccl(task) { DataFreeCall::of(task).task() } else { task.clone() })
+        // The engine runs the other transfers, and in the same group it checks those that NCCL carries.
+        let on_engine: Vec<_> = transfers
+            .map(|task| match self.route(task) {
+                DeviceRoute::Nccl => DataFreeCall::of(task).task(),
+                _ => task.clone(),
+            })
             .collect();
         operation::sends_to_self(&on_engine)?;
         // The engine goes first: a launch may wait for a peer, and only the engine can say why that never ends.
@@ -111,19 +120,15 @@ impl Device {
         }
     }
 
-    fn route(&self, task: &Task<'_>) -> Route {
-        match &self.session {
-            _ if matches!(task.reduction, Reduction::Kernel(_)) => Route::Windows,
-            Some(session) if task.is_wholly_on_device() && session.abilities.cover(task) => {
-                if windows::is_swap(task) {
-                    Route::Windows
-                } else {
-                    Route::Nccl
-                }
-            }
-            Some(_) if self.folds.cover(task) => Route::Folds,
-            _ => Route::Engine,
+    fn route(&self, task: &Task<'_>) -> DeviceRoute {
+        if matches!(task.reduction, Reduction::Kernel(_)) {
+            return DeviceRoute::Chunked;
         }
+        let Some(session) = &self.session else { return DeviceRoute::Engine };
+        if task.is_wholly_on_device() && session.abilities.cover(task) {
+            return if chunked::is_swap(task) { DeviceRoute::Chunked } else { DeviceRoute::Nccl };
+        }
+        if self.folds.cover(task) { DeviceRoute::Folds } else { DeviceRoute::Engine }
     }
 
     /// Refuses, before anything is sent, a task whose device buffers cannot be used.
@@ -143,104 +148,147 @@ impl Device {
             )));
         }
         if matches!(task.reduction, Reduction::Kernel(_)) {
-            windows::admit_kernel(task)?;
+            chunked::admit_kernel(task)?;
         }
         match self.route(task) {
-            Route::Windows => cuda::refuse_capture(task.stream, "it is a kernel's reduction or an all-to-all in place"),
+            DeviceRoute::Chunked => {
+                cuda::refuse_capture(task.stream, "it is a kernel's reduction or an all-to-all in place")
+            }
             // NCCL launches from a thread of its own.
-            Route::Nccl | Route::Folds if task.stream == Stream::PER_THREAD => {
+            DeviceRoute::Nccl | DeviceRoute::Folds if task.stream == Stream::PER_THREAD => {
                 cuda::refuse_capture(task.stream, "it is on the per-thread stream")
             }
-            Route::Nccl | Route::Folds | Route::Engine => Ok(()),
+            DeviceRoute::Nccl | DeviceRoute::Folds | DeviceRoute::Engine => Ok(()),
         }
     }
 
+    /// Runs or queues `tasks` on the engine.
     fn stage(&self, executor: &Executor, context: &Context, tasks: &[Task<'_>]) -> Result<()> {
         executor.stage(tasks)?;
         self.in_flight.record(context, tasks).map_err(|error| executor.engine.fail(error))
     }
 
+    /// Gives `tasks` to NCCL as one group, and has the ranks compare them.
     fn launch(&self, executor: &Executor, context: &Context, tasks: &[Task<'_>]) -> Result<()> {
         let Some(session) = &self.session else { return Ok(()) };
         let _turn = self.take_turn(&executor.engine)?;
-        Check::of(executor, session, tasks)?.around(executor, tasks, || self.enqueue(session, context, tasks))?;
-        executor.graphs().into_iter().for_each(|last_call| self.in_flight.watch_graphs(last_call, tasks[0].call));
+        let check = Check::of(executor, session, tasks)?;
+        check.around(executor, tasks, || self.enqueue(session, context, tasks))?;
+        self.watch_graphs(executor, tasks[0].call);
         Ok(())
     }
 
-    /// The caller has the turn.
+    /// Gives `tasks` to NCCL, with no comparison. The caller has the turn.
     fn enqueue(&self, session: &Session, context: &Context, tasks: &[Task<'_>]) -> Result<()> {
         let enqueued = session.launch(tasks).and_then(|()| self.in_flight.record(context, tasks));
         enqueued.map_err(|error| session.give_up(error, &tasks[0]))
     }
 
+    /// Has the watchdog follow replays, if `call` or an earlier one has been captured.
+    pub(super) fn watch_graphs(&self, executor: &Executor, call: Call) {
+        if let Some(last_call) = executor.graphs() {
+            self.in_flight.watch_graphs(last_call, call);
+        }
+    }
+
+    /// Runs a task whose route is [`DeviceRoute::Folds`].
     fn fold(&self, executor: &Executor, context: &Context, task: &Task<'_>) -> Result<()> {
         let Some(session) = &self.session else { return Ok(()) };
-        let mut turn = self.take_turn(&executor.engine)?;
-        let exchange = |blocks: Vec<Blocks<'_>>| session.launch(&[exchange_in(task, blocks)]);
-        let launch = || {
-            let lent = turn.lend(context, task.stream, |scratch| self.folds.run(task, scratch, &exchange));
-            let enqueued = lent.and_then(|()| self.in_flight.record(context, std::slice::from_ref(task)));
-            enqueued.map_err(|error| session.give_up(error, task))
-        };
-        // It is checked as what it is to NCCL, which is sends and receives between all the ranks.
+        let mut scratch = self.take_turn(&executor.engine)?;
+        // The task is checked as what it is to NCCL, which is sends and receives between all the ranks.
         let checked = [exchange_in(task, vec![Blocks::EMPTY; task.world.ranks])];
-        Check::of(executor, session, &checked)?.around(executor, &checked, launch)?;
-        executor.graphs().into_iter().for_each(|last_call| self.in_flight.watch_graphs(last_call, task.call));
+        let check = Check::of(executor, session, &checked)?;
+        check.around(executor, &checked, || {
+            self.enqueue_fold(executor, context, &mut scratch, task).map_err(|error| session.give_up(error, task))
+        })?;
+        self.watch_graphs(executor, task.call);
         Ok(())
     }
 
-    fn run_in_windows(&self, executor: &Executor, context: &Context, task: &Task<'_>) -> Result<()> {
+    fn enqueue_fold(
+        &self,
+        executor: &Executor,
+        context: &Context,
+        scratch: &mut DeviceScratch,
+        task: &Task<'_>,
+    ) -> Result<()> {
+        scratch.use_on(context, task.stream, |memory| {
+            self.folds.run(task, memory, &|blocks| self.exchange(executor, task, blocks))
+        })?;
+        self.in_flight.record(context, std::slice::from_ref(task))
+    }
+
+    /// Runs a task whose route is [`DeviceRoute::Chunked`].
+    fn run_chunked(&self, executor: &Executor, context: &Context, task: &Task<'_>) -> Result<()> {
         let engine = &executor.engine;
-        let mut turn = self.take_turn(engine)?;
-        let (call, world, stream) = (task.call, task.world, task.stream);
-        let agree = |task: &Task<'_>| match &self.session {
+        let mut scratch = self.take_turn(engine)?;
+        self.enqueue_chunked(executor, context, &mut scratch, task).map_err(|error| match &self.session {
+            Some(session) => session.give_up(error, &task.call),
+            None => engine.fail_in(error, Some(&task.call)),
+        })
+    }
+
+    fn enqueue_chunked(
+        &self,
+        executor: &Executor,
+        context: &Context,
+        scratch: &mut DeviceScratch,
+        task: &Task<'_>,
+    ) -> Result<()> {
+        self.compare(executor, task)?;
+        scratch.use_on(context, task.stream, |memory| {
+            chunked::run(task, memory, &|blocks| self.exchange(executor, task, blocks))
+        })?;
+        // The caller's code may have failed on one rank after the others had all that they needed.
+        self.compare(executor, task)?;
+        self.in_flight.record(context, std::slice::from_ref(task))
+    }
+
+    /// Has the ranks check that all have come to `task`, and moves no data.
+    fn compare(&self, executor: &Executor, task: &Task<'_>) -> Result<()> {
+        match &self.session {
             Some(session) => {
                 let tasks = std::slice::from_ref(task);
                 Check::of(executor, session, tasks)?.around(executor, tasks, || Ok(()))
             }
-            None => executor.stage(&[on_stream(Task::barrier(world, call), stream)]),
-        };
-        let exchange = |blocks: Vec<Blocks<'_>>| {
-            let step = [exchange_in(task, blocks)];
-            match &self.session {
-                Some(session) => session.launch(&step),
-                None => executor.stage(&step),
-            }
-        };
-        let mut steps = || {
-            agree(task)?;
-            turn.lend(context, stream, |scratch| windows::run(task, scratch, &exchange))?;
-            // The caller's code may have failed on one rank after the others had all that they needed.
-            agree(task)?;
-            self.in_flight.record(context, std::slice::from_ref(task))
-        };
-        steps().map_err(|error| match &self.session {
-            Some(session) => session.give_up(error, &call),
-            None => engine.fail_in(error, Some(&call)),
-        })
+            None => executor.stage(&[on_stream(Task::barrier(task.world, task.call), task.stream)]),
+        }
     }
 
-    pub(super) fn take_turn(&self, engine: &Engine) -> Result<Turn<'_, Scratch>> {
+    /// Exchanges `blocks` with all the ranks as a step of `task`, on whichever backend there is.
+    fn exchange(&self, executor: &Executor, task: &Task<'_>, blocks: Vec<Blocks<'_>>) -> Result<()> {
+        let step = [exchange_in(task, blocks)];
+        match &self.session {
+            Some(session) => session.launch(&step),
+            None => executor.stage(&step),
+        }
+    }
+
+    /// Waits until no other thread is putting this communicator's work on a stream.
+    pub(super) fn take_turn(&self, engine: &Engine) -> Result<Turn<'_, DeviceScratch>> {
         engine.await_turn(&self.scratch)
     }
 
     /// Waits for all the work that has been put on streams.
     pub fn synchronize(&self, engine: &Engine) -> Result<()> {
         self.scratch.refuse_reentry()?;
+        if engine.is_inherited() {
+            return engine.check();
+        }
         // After any failure NCCL is aborted, and its kernels then end early with undefined data.
         let check = || if self.session.is_some() { engine.check() } else { engine.check_so_far() };
-        if engine.is_inherited() { engine.check() } else { self.in_flight.finish(&engine.share_control(), &check) }
+        self.in_flight.finish(&engine.share_control(), &check)
     }
 
     /// Finishes what the peers may still need from this rank.
     pub fn close(&self, executor: &Executor) {
         let caught_up = executor.catch_up();
         if let Some(session) = &self.session {
-            let is_sound = caught_up.and_then(|()| self.synchronize(&executor.engine)).is_ok();
+            let finished = caught_up.and_then(|()| self.synchronize(&executor.engine));
+            let teardown = if finished.is_ok() { NcclTeardown::Orderly } else { NcclTeardown::Abort };
             // NCCL's teardown may wait for peers, which must not be left waiting for this rank meanwhile.
             executor.engine.leave();
-            session.close(is_sound);
+            session.close(teardown);
         }
     }
 }
