@@ -7,7 +7,7 @@ use super::bootstrap::Network;
 use super::rank::Engine;
 use crate::Result;
 use crate::config::Settings;
-use crate::protocol::forming::{Forming, Step};
+use crate::protocol::forming::{Forming, FormingStep};
 use crate::protocol::{CommunicatorId, Family, Replica, UNNUMBERED};
 
 impl Engine {
@@ -26,23 +26,23 @@ impl Engine {
             let poll = |now, family: &mut Family| {
                 let step = forming.poll(now, family)?;
                 awaited.set(forming.awaited());
-                Ok(Some(step).filter(|step| !matches!(step, Step::Wait)))
+                Ok(Some(step).filter(|step| !matches!(step, FormingStep::Wait)))
             };
             let show_wait = || {
                 wait.set_awaited(awaited.get());
                 control.check_interrupt()
             };
             match control.await_machine(Settings::INTERRUPT_PERIOD, poll, show_wait)? {
-                Step::Wait => {}
-                Step::Open { tag, members } => {
+                FormingStep::Wait => {}
+                FormingStep::Open { tag, members } => {
                     // A rank that is cut off may keep one of these, and must not take this one's leaving for its end.
                     open.values().for_each(|earlier| earlier.control.update(Replica::consider_another));
                     let network = self.network.child(&tag, &members, settings)?;
                     forming.opened(network.control.id);
                     open.insert(network.control.id, network);
                 }
-                Step::Close(id) => drop(open.remove(&id)),
-                Step::Keep(id) => return Ok(open.remove(&id).expect("a machine keeps only what is open")),
+                FormingStep::Close(id) => drop(open.remove(&id)),
+                FormingStep::Keep(id) => return Ok(open.remove(&id).expect("a machine keeps only what is open")),
             }
         }
     }

@@ -7,7 +7,7 @@ use super::rank::Engine;
 use crate::operation::{Call, Operation};
 use crate::os::{self, lock};
 use crate::protocol::RankSet;
-use crate::protocol::forming::Listed;
+use crate::protocol::forming::{Listed, ParentFailure};
 use crate::{Error, Result};
 
 impl Engine {
@@ -50,8 +50,9 @@ impl Engine {
         }
         let number = *lock(&self.subgroup_calls).entry(members.to_vec()).and_modify(|calls| *calls += 1).or_insert(1);
         let control = &self.control;
+        let parent_failure = if strict { ParentFailure::IsFatal } else { ParentFailure::IsIgnored };
         let listed = (control.relatives)
-            .update(|family| Listed::subgroup(os::now(), family, control.id, members.to_vec(), number, strict));
+            .update(|family| Listed::subgroup(os::now(), family, control.id, members.to_vec(), number, parent_failure));
         self.make_child(listed, strict)
     }
 

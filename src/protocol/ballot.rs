@@ -1,5 +1,6 @@
 //! How the survivors of a failure agree on who they are, with no leader. `docs/membership.md` gives the protocol
-//! and why it is safe. A list of members is named by the ranks that it excludes.
+//! and why it is safe. A list of members is named by the ranks that it excludes, and a rank *holds* a list once it has
+//! decided on that list.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +16,7 @@ pub struct Ballot {
     callers: RankSet,
     /// The ranks that are left out.
     excluded: RankSet,
-    /// Those of them that know it, and so will hold no list.
+    /// The excluded ranks that know that they are excluded, and so will hold no list.
     conceded: RankSet,
     /// The ranks that may have kept another communicator in the place of this one.
     elsewhere: RankSet,
@@ -27,7 +28,7 @@ pub struct Ballot {
 
 /// What a rank inside `shrink` should do next.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Stage {
+pub enum BallotState {
     /// Wait for these ranks to call.
     Gathering { absent: RankSet },
     /// Connect to the ranks that are not `excluded`, and then [vote](Membership::vote).
@@ -40,12 +41,15 @@ pub enum Stage {
     Excluded,
 }
 
+/// One rank's part in the ballot.
 pub struct Membership {
     world: World,
     ballot: Ballot,
+    /// The latest list that this rank has voted for.
     last_vote: Option<RankSet>,
+    /// The list that this rank holds.
     decision: Option<RankSet>,
-    /// Whether this rank has added something to the ballot since that was last asked.
+    /// Whether this rank has added something to the ballot since [`take_contribution`](Self::take_contribution).
     has_contributed: bool,
 }
 
@@ -67,35 +71,49 @@ impl Membership {
         RankSet::below(self.world.ranks) - self.ballot.excluded
     }
 
+    /// Whether this rank has called `shrink`.
     pub fn has_called(&self) -> bool {
         self.ballot.callers.contains(self.world.rank)
     }
 
-    pub fn stage(&self) -> Stage {
+    pub fn state(&self) -> BallotState {
+        if let Some(excluded) = self.decision {
+            return BallotState::Decided { excluded };
+        }
         let excluded = self.ballot.excluded;
         let absent = self.members() - self.ballot.callers;
-        match self.decision {
-            Some(excluded) => Stage::Decided { excluded },
-            None if excluded.contains(self.world.rank) => Stage::Excluded,
-            None if !absent.is_empty() => Stage::Gathering { absent },
-            None if self.last_vote != Some(excluded) => Stage::Connecting { excluded },
-            None => Stage::Voting,
+        if excluded.contains(self.world.rank) {
+            BallotState::Excluded
+        } else if !absent.is_empty() {
+            BallotState::Gathering { absent }
+        } else if self.last_vote != Some(excluded) {
+            BallotState::Connecting { excluded }
+        } else {
+            BallotState::Voting
         }
     }
 
-    /// The ranks that may be in some successor: the members, and each other rank that is not proven to be in none.
+    /// The ranks that may be in some communicator that succeeds this one:
+    /// the members, and each other rank that is not proven to be in none.
     ///
     /// A rank that has `ended` or conceded proves that, unless it had voted for a list without this rank, held a
     /// list, or may be elsewhere. Others may have gone on with that list, counting on its vote.
     pub fn contenders(&self, ended: RankSet) -> RankSet {
-        let Ballot { votes, decisions, conceded, elsewhere, .. } = &self.ballot;
-        let rival_votes = votes.iter().filter(|(excluded, _)| excluded.contains(self.world.rank));
-        let committed = rival_votes.chain(decisions).fold(*elsewhere, |all, (_, &ranks)| all | ranks);
-        self.members() | (RankSet::below(self.world.ranks) - ((ended | *conceded) - committed))
+        let mut committed = self.ballot.elsewhere;
+        for (excluded, &voters) in &self.ballot.votes {
+            if excluded.contains(self.world.rank) {
+                committed |= voters;
+            }
+        }
+        for &holders in self.ballot.decisions.values() {
+            committed |= holders;
+        }
+        let proven_out = (ended | self.ballot.conceded) - committed;
+        self.members() | (RankSet::below(self.world.ranks) - proven_out)
     }
 
     /// Whether the members are more than half of the [contenders](Self::contenders), or half with the lowest of them.
-    /// Two lists with no rank in common cannot both be that.
+    /// Two lists with no rank in common cannot both have such a majority.
     pub fn has_majority(&self, ended: RankSet) -> bool {
         let members = self.members();
         let contenders = self.contenders(ended);
@@ -109,6 +127,7 @@ impl Membership {
         self.has_contributed = true;
     }
 
+    /// Notes that this rank may keep another communicator in the place of this one.
     pub fn consider_another(&mut self) {
         self.ballot.elsewhere.insert(self.world.rank);
         self.has_contributed = true;
@@ -131,7 +150,7 @@ impl Membership {
     /// Votes for the current list, which this rank has connected.
     pub fn vote(&mut self) {
         let excluded = self.ballot.excluded;
-        debug_assert_eq!(self.stage(), Stage::Connecting { excluded });
+        debug_assert_eq!(self.state(), BallotState::Connecting { excluded });
         self.ballot.votes.entry(excluded).or_default().insert(self.world.rank);
         self.last_vote = Some(excluded);
         self.has_contributed = true;
@@ -179,16 +198,23 @@ impl Membership {
         }
     }
 
+    /// The list that this rank can decide on: its last vote if every member has voted for that, or else a list that it
+    /// can adopt from a holder.
     fn decidable(&self) -> Option<RankSet> {
         let last_vote = self.last_vote?;
-        if last_vote == self.ballot.excluded && self.ballot.votes[&last_vote].includes(&self.members()) {
+        let is_current = last_vote == self.ballot.excluded;
+        if is_current && self.ballot.votes[&last_vote].includes(&self.members()) {
             return Some(last_vote);
         }
-        // A holder votes no more, so no later list that needs its vote can be decided: this rank's own included.
-        let may_adopt = |&(&excluded, holders): &(&RankSet, &RankSet)| {
-            !excluded.contains(self.world.rank) && (excluded == last_vote || !last_vote.includes(holders))
-        };
-        self.ballot.decisions.iter().find(may_adopt).map(|(&excluded, _)| excluded)
+        for (&excluded, holders) in &self.ballot.decisions {
+            let is_member = !excluded.contains(self.world.rank);
+            // A holder votes no more, so this rank's last list can never be decided if a holder is a member of it.
+            let blocks_last_vote = !last_vote.includes(holders);
+            if is_member && (excluded == last_vote || blocks_last_vote) {
+                return Some(excluded);
+            }
+        }
+        None
     }
 }
 
@@ -196,7 +222,7 @@ impl Membership {
 mod tests {
     use super::*;
 
-    /// Rank 0 of three, after the other two have gone, of which it has heard their ballots.
+    /// Whether rank 0 of three has a majority after the other two have done `act`, sent it their ballots, and gone.
     fn has_majority_alone(act: impl Fn(&mut Membership)) -> bool {
         let [mut own, others @ ..] = [0, 1, 2].map(|rank| Membership::new(World { rank, ranks: 3 }));
         for mut other in others {

@@ -7,7 +7,8 @@ use super::timers::Timers;
 /// The end of a wait, by a clock that leaves out the time for which this process was suspended. A scheduler or Ctrl-Z
 /// suspends a whole job at once, and its ranks must not wake up to blame each other.
 ///
-/// A gap between two readings counts for no more than [`Timers::LONGEST_GAP`], so its owner reads it more often.
+/// A gap between two readings counts for no more than [`Timers::LONGEST_GAP`], so a deadline's owner must read it
+/// more often than that. Each method that takes `now` is a reading.
 #[derive(Clone, Copy, Debug)]
 pub struct Deadline {
     limit: Duration,
@@ -20,7 +21,7 @@ impl Deadline {
         Self { limit, waited: Duration::ZERO, last_read: now }
     }
 
-    /// One that only tells how long has been waited.
+    /// A deadline that never passes, and serves only to tell how long the wait has lasted.
     pub fn never(now: Instant) -> Self {
         Self::after(now, Duration::MAX)
     }
@@ -29,6 +30,7 @@ impl Deadline {
         self.limit
     }
 
+    /// How long the wait has lasted, without the time for which the process was suspended.
     pub fn waited(&mut self, now: Instant) -> Duration {
         self.waited += now.saturating_duration_since(self.last_read).min(Timers::LONGEST_GAP);
         self.last_read = self.last_read.max(now);
@@ -47,7 +49,7 @@ impl Deadline {
         *self = Self::after(now, self.limit);
     }
 
-    /// When to read it next.
+    /// The latest time at which the owner should read the deadline again.
     pub fn next_reading(&self) -> Instant {
         self.last_read + self.limit.saturating_sub(self.waited).min(Timers::LONGEST_SLEEP)
     }

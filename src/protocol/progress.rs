@@ -1,25 +1,28 @@
-//! How far a rank's calls have come in one communicator. The calls write it and the machines read it, so a call that
-//! meets no trouble never enters a machine.
+//! How far a rank's calls have come in one communicator. The calls write these counters and the machines read them,
+//! so a call that meets no trouble never enters a machine.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-/// Collectives are numbered from 1, in the order that all ranks make them. Anything else has this number.
+/// Collectives are numbered from 1, in the order that all ranks make them. Any other call has this number.
 pub const UNNUMBERED: u64 = u64::MAX;
 
-/// It is written on every call and seldom read elsewhere, so it shares its cache lines with nothing. It guards no
-/// data, so every access is relaxed.
+/// The counters are written on every call and seldom read elsewhere, so they share their cache lines with nothing. They
+/// guard no data, so every access is relaxed.
 #[derive(Default)]
 #[repr(align(128))]
-pub struct Progress {
+pub struct CallProgress {
+    /// The number of the last collective that this rank has started.
     entered: AtomicU64,
+    /// The number of the last collective that this rank has finished.
     completed: AtomicU64,
+    /// Collectives count their steps apart, because with only one writer a step needs no atomic addition.
     collective_steps: AtomicU64,
     other_steps: AtomicU64,
     is_absent: AtomicBool,
 }
 
-impl Progress {
+impl CallProgress {
     /// Starts the next collective and returns its number. Only the thread that holds the endpoint calls this.
     #[inline]
     pub fn enter(&self) -> u64 {
@@ -33,6 +36,7 @@ impl Progress {
         self.entered.load(Relaxed)
     }
 
+    /// Notes that the collective with this `number` has finished on this rank.
     #[inline]
     pub fn complete(&self, number: u64) {
         self.completed.store(number, Relaxed);
@@ -55,7 +59,7 @@ impl Progress {
         self.other_steps.fetch_add(1, Relaxed);
     }
 
-    /// A number that grows whenever a call gets anywhere.
+    /// A number that grows whenever a call makes progress.
     pub fn steps(&self) -> u64 {
         self.completed() + self.collective_steps.load(Relaxed) + self.other_steps.load(Relaxed)
     }

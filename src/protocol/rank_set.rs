@@ -6,25 +6,39 @@ use std::ops::{BitAnd, BitOr, BitOrAssign, Sub};
 use serde::{Deserialize, Serialize};
 
 use crate::MAX_RANKS;
+use crate::operation::World;
 
-/// Holds the numbers up to and including [`MAX_RANKS`].
+const WORD_BITS: usize = u64::BITS as usize;
+
+/// A bitmap that holds the numbers up to and including [`MAX_RANKS`]. That is one more than a world has ranks, because
+/// `replace` uses the number after the last rank to stand for the replacements.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct RankSet([u64; MAX_RANKS / 64 + 1]);
+pub struct RankSet([u64; MAX_RANKS / WORD_BITS + 1]);
 
 impl RankSet {
-    /// The ranks of a world of `ranks`.
+    /// All the ranks of a world of `ranks`.
     pub fn below(ranks: usize) -> Self {
-        Self(std::array::from_fn(|word| u64::MAX.unbounded_shr(64 - ranks.saturating_sub(64 * word).min(64) as u32)))
+        Self(std::array::from_fn(|index| {
+            let ranks_in_word = ranks.saturating_sub(WORD_BITS * index).min(WORD_BITS);
+            u64::MAX.unbounded_shr(u64::BITS - ranks_in_word as u32)
+        }))
     }
 
+    /// All the ranks of `world` but its own.
+    pub fn peers_in(world: World) -> Self {
+        Self::below(world.ranks) - Self::of(world.rank)
+    }
+
+    /// The set that holds only `rank`.
     pub fn of(rank: usize) -> Self {
         Self::from_iter([rank])
     }
 
     pub fn contains(&self, rank: usize) -> bool {
-        self.0.get(rank / 64).is_some_and(|word| word >> (rank % 64) & 1 == 1)
+        self.0.get(rank / WORD_BITS).is_some_and(|word| word & bit_of(rank) != 0)
     }
 
+    /// Whether every rank of `other` is in this set.
     pub fn includes(&self, other: &Self) -> bool {
         *self | *other == *self
     }
@@ -37,39 +51,63 @@ impl RankSet {
         self.0.iter().map(|word| word.count_ones() as usize).sum()
     }
 
+    /// Adds `rank`, unless the number is too large for any world.
     pub fn insert(&mut self, rank: usize) {
-        *self |= Self::of(rank);
+        if rank <= MAX_RANKS {
+            self.0[rank / WORD_BITS] |= bit_of(rank);
+        }
     }
 
     pub fn remove(&mut self, rank: usize) {
         *self = *self - Self::of(rank);
     }
 
-    /// In rising order.
+    /// The ranks in rising order. The iterator has a copy of the set, so the set may change meanwhile.
     pub fn iter(&self) -> impl Iterator<Item = usize> + use<> {
-        self.0.into_iter().enumerate().flat_map(|(index, word)| {
-            let rests = std::iter::successors(Some(word), |rest| Some(rest & rest.wrapping_sub(1)));
-            rests.take_while(|&rest| rest != 0).map(move |rest| 64 * index + rest.trailing_zeros() as usize)
-        })
+        let words = self.0.into_iter().enumerate();
+        words.flat_map(|(index, word)| set_bits(word).map(move |bit| WORD_BITS * index + bit))
     }
 
+    /// The lowest rank.
     pub fn first(&self) -> Option<usize> {
         self.iter().next()
     }
+}
+
+/// The bit that stands for `rank` within its word.
+fn bit_of(rank: usize) -> u64 {
+    1 << (rank % WORD_BITS)
+}
+
+/// The positions of the bits that are set in `word`, lowest first.
+fn set_bits(mut word: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        if word == 0 {
+            return None;
+        }
+        let lowest = word.trailing_zeros() as usize;
+        // This clears the lowest bit that is set.
+        word &= word - 1;
+        Some(lowest)
+    })
 }
 
 /// A number that is too large for any world is left out.
 impl FromIterator<usize> for RankSet {
     fn from_iter<I: IntoIterator<Item = usize>>(ranks: I) -> Self {
         let mut set = Self::default();
-        ranks.into_iter().filter(|&rank| rank <= MAX_RANKS).for_each(|rank| set.0[rank / 64] |= 1 << (rank % 64));
+        for rank in ranks {
+            set.insert(rank);
+        }
         set
     }
 }
 
 impl BitOrAssign for RankSet {
     fn bitor_assign(&mut self, other: Self) {
-        self.0.iter_mut().zip(other.0).for_each(|(word, other)| *word |= other);
+        for (word, other) in self.0.iter_mut().zip(other.0) {
+            *word |= other;
+        }
     }
 }
 
@@ -86,7 +124,9 @@ impl BitAnd for RankSet {
     type Output = Self;
 
     fn bitand(mut self, other: Self) -> Self {
-        self.0.iter_mut().zip(other.0).for_each(|(word, other)| *word &= other);
+        for (word, other) in self.0.iter_mut().zip(other.0) {
+            *word &= other;
+        }
         self
     }
 }
@@ -95,7 +135,9 @@ impl Sub for RankSet {
     type Output = Self;
 
     fn sub(mut self, other: Self) -> Self {
-        self.0.iter_mut().zip(other.0).for_each(|(word, other)| *word &= !other);
+        for (word, other) in self.0.iter_mut().zip(other.0) {
+            *word &= !other;
+        }
         self
     }
 }

@@ -1,9 +1,14 @@
-//! Every time that the protocol waits for, in one table.
+//! Every time that the protocol waits for, in one place so that their order can be checked.
 
 use std::time::Duration;
 
 const fn milliseconds(count: u64) -> Duration {
     Duration::from_millis(count)
+}
+
+/// The longest outage of the network that is promised to pass without a failure.
+fn longest_outage(host_timeout: Duration) -> Duration {
+    host_timeout / 3
 }
 
 /// The times that follow from a communicator's settings and size. The fixed ones are its constants.
@@ -18,7 +23,7 @@ pub struct Timers {
     /// A suspect that has not spoken up by then is excluded. Being wrong about a member costs more than naming it in
     /// an error, so this is longer than [`CONFIRMATION`](Self::CONFIRMATION).
     pub exclusion: Duration,
-    /// The least time between two rounds of relaying, so that changes travel together.
+    /// The least time between two sendings to the neighbours, so that changes travel together.
     pub relay: Duration,
     /// How often the kernel probes an idle connection to another host. That also keeps a firewall from forgetting it.
     pub keep_alive: Duration,
@@ -29,9 +34,9 @@ pub struct Timers {
     pub heartbeat: Duration,
     /// How long a peer is dialled before it counts as unreachable. It outlasts any outage that is promised to pass.
     pub dial: Duration,
-    /// The same after a connection has gone quiet, when a part of the outage is over.
+    /// How long a peer is dialled after its connection has gone quiet, when a part of the outage is over already.
     pub redial: Duration,
-    /// How often a dial starts another attempt, in place of waiting for the kernel's.
+    /// How often a dial starts another attempt, in place of waiting for the kernel to try again.
     pub dial_attempt: Duration,
     /// How long a connection that cannot be made again may be silent: a data link, or one to the rendezvous. The
     /// kernel's next try can come twice as late as the end of an outage.
@@ -74,23 +79,26 @@ impl Timers {
     pub const REPLY: Duration = milliseconds(1000);
     /// How long a join that has found a mismatch stays open, so that the ranks just behind are shown it too.
     pub const MISMATCH_LINGER: Duration = milliseconds(1000);
-    /// The same where two jobs have one identity. Their ranks were not started together, so they may be further behind.
+    /// How long a join stays open after finding that two jobs have one identity. Their ranks were not started together,
+    /// so they may be far behind.
     pub const DUPLICATE_LINGER: Duration = milliseconds(5000);
-    /// The same for an id, whose maker does not wait for it.
+    /// How long a failed join with an id stays open. It can be long, because the id's maker does not wait for it.
     pub const ID_LINGER: Duration = milliseconds(10_000);
     /// How long the ranks that call again are waited for, after the last one came, to be told how the join ended.
     pub const CALL_LINGER: Duration = milliseconds(5000);
-    /// A join that has waited this long says for whom.
+    /// A join that has waited this long warns, and names the ranks that it waits for.
     pub const SLOW_JOIN: Duration = milliseconds(30_000);
 
     pub fn new(timeout: Duration, host_timeout: Duration, ranks: usize) -> Self {
-        // The kernel counts these in whole seconds, and takes no very long ones.
+        // The kernel counts the times of its keep-alive probes in whole seconds, and takes no very long times.
         let second = Duration::from_secs(1);
         let host_timeout = host_timeout.min(24 * 3600 * second);
         let keep_alive = Duration::from_secs(host_timeout.as_secs() / 30).max(second);
         let quiet = (host_timeout / 6).max(second);
-        let outage = host_timeout / 3;
+        let outage = longest_outage(host_timeout);
+        // A dial goes on for this long after such an outage has ended, which is time for four attempts.
         let margin = (host_timeout / 8).max(second / 2);
+        // Every rank answers a probe at once, so a larger world takes longer.
         let answer = milliseconds(500 + 4 * ranks as u64);
         let timers = Self {
             timeout,
@@ -112,8 +120,9 @@ impl Timers {
         timers
     }
 
+    /// Asserts the relations between the times on which the protocol relies.
     fn assert_order(&self) {
-        let outage = self.host_timeout / 3;
+        let outage = longest_outage(self.host_timeout);
         debug_assert!(Self::LONGEST_SLEEP < Self::LONGEST_GAP);
         // A death is named before its data link's end is put down to the path.
         debug_assert!(Self::CONFIRMATION < Self::LINK_EXPLANATION + self.answer);

@@ -7,7 +7,7 @@ use super::relatives::{Channel, Failed, Relatives, State};
 use super::state::Control;
 use crate::engine::transport::LinkRequests;
 use crate::os::{self, lock};
-use crate::protocol::{CommunicatorId, ControlMessage, Family};
+use crate::protocol::{CommunicatorId, ControlMessage, Family, UnsentMessages};
 
 /// The ranks of one join, by their numbers in it. Holding the lock makes one rank's message reach all before the next
 /// is sent, so all hear of the same first failure. It is taken before any rank's own lock.
@@ -95,12 +95,12 @@ fn speak(directory: &Directory, speaker: &Relatives, failed: &mut Failed, speake
         }
     };
     let take = |family: &mut Family| {
-        let (id, messages) = family.take_unsent()?;
+        let UnsentMessages { id, messages } = family.take_unsent()?;
         let replica = family.replica(id);
-        Some((id, replica.world.rank, replica.lineage.members.clone(), messages))
+        Some((id, replica.rank(), replica.lineage().clone(), messages))
     };
-    while let Some((id, from, members, messages)) = speaker.locally(take) {
-        for hearer in members.iter().filter_map(|member| directory.get(member)) {
+    while let Some((id, from, lineage, messages)) = speaker.locally(take) {
+        for hearer in lineage.members().iter().filter_map(|member| directory.get(member)) {
             tell(hearer, &|state| hear(state, id, from, messages.clone()));
         }
     }

@@ -10,7 +10,7 @@ use super::post::PostOffice;
 use crate::engine::transport::{LinkRequests, Nudge, Wakeup};
 use crate::engine::wire::{self, Framed};
 use crate::os::{Condvar, lock, wait_until};
-use crate::protocol::{CommunicatorId, ConnectionId, ControlMessage, Family, Replica};
+use crate::protocol::{CommunicatorId, ConnectionId, ControlDelivery, ControlMessage, Family, Replica, UnsentMessages};
 use crate::{Error, warning};
 
 pub type Watcher = Arc<dyn Fn(&Error) + Send + Sync>;
@@ -91,7 +91,8 @@ pub(super) type Failed = Vec<Arc<Signals>>;
 impl Relatives {
     /// For the rank that joined as `rank`.
     pub fn new(rank: usize, post: Option<Arc<PostOffice>>) -> Arc<Self> {
-        let state = State { family: Family::new(rank, post.is_none()), handles: BTreeMap::new(), revision: 0 };
+        let delivery = if post.is_some() { ControlDelivery::Direct } else { ControlDelivery::Relayed };
+        let state = State { family: Family::new(rank, delivery), handles: BTreeMap::new(), revision: 0 };
         let relatives = Arc::new(Self { state: Mutex::new(state), changed: Condvar::new(), post });
         relatives.post.iter().for_each(|post| post.register(rank, &relatives));
         relatives
@@ -171,7 +172,7 @@ impl State {
 
     /// Sends every neighbour what has changed. The lock keeps the messages in the order in which they were made.
     pub fn transmit(&mut self) {
-        while let Some((id, messages)) = self.family.take_unsent() {
+        while let Some(UnsentMessages { id, messages }) = self.family.take_unsent() {
             self.handles.get_mut(&id).into_iter().for_each(|handle| handle.send(&wire::encode(&messages)));
         }
         let census: Vec<_> = self.family.take_unsent_census().into_iter().map(ControlMessage::Census).collect();

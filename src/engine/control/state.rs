@@ -10,7 +10,9 @@ use crate::config::Settings;
 use crate::engine::transport::Wakeup;
 use crate::operation::World;
 use crate::os::{Yielding, lock};
-use crate::protocol::{CommunicatorId, Lineage, Progress, Replica, Timers, UNNUMBERED, collectives};
+use crate::protocol::{
+    CallProgress, CommunicatorId, ControlDelivery, Lineage, Replica, Timers, UNNUMBERED, collectives,
+};
 use crate::{Error, ErrorKind, Result};
 
 pub struct Control {
@@ -22,7 +24,7 @@ pub struct Control {
     /// What this rank's calls sleep on.
     pub(in crate::engine) wakeup: Arc<Wakeup>,
     pub(in crate::engine) yielding: Yielding,
-    pub(in crate::engine) progress: Arc<Progress>,
+    pub(in crate::engine) progress: Arc<CallProgress>,
     pub(in crate::engine) relatives: Arc<Relatives>,
     pub(super) signals: Arc<Signals>,
 }
@@ -39,10 +41,13 @@ impl Control {
         channel: Channel,
     ) -> Arc<Self> {
         let timers = Timers::new(settings.timeout, settings.host_timeout, world.ranks);
-        let progress = Arc::<Progress>::default();
+        let progress = Arc::<CallProgress>::default();
         let signals = Arc::new(Signals::new(wakeup.clone()));
-        let relays = matches!(channel, Channel::Sockets { .. });
-        let replica = Replica::new(world, lineage.clone(), timers, progress.clone(), relays);
+        let delivery = match channel {
+            Channel::Sockets { .. } => ControlDelivery::Relayed,
+            Channel::Threads(_) => ControlDelivery::Direct,
+        };
+        let replica = Replica::new(world, lineage.clone(), timers, progress.clone(), delivery);
         relatives.add(id, replica, signals.clone(), channel);
         let yielding = Yielding::default();
         Arc::new(Self { world, settings, id, lineage, timers, wakeup, yielding, progress, relatives, signals })
@@ -101,7 +106,7 @@ impl Control {
 
     /// The number that `rank` had in the join that this communicator comes from.
     pub fn original_rank(&self, rank: usize) -> usize {
-        self.lineage.members[rank]
+        self.lineage.original_of(rank)
     }
 
     /// A copy of [`Replica::alarms`], so that a waiter can tell cheaply whether to look.

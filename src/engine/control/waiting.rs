@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 
 use super::state::Control;
 use crate::config::Settings;
-use crate::protocol::{self, Deadline, Family, Inquiry, Probing, Replica, Stalled, Timers, UNNUMBERED, Wait};
+use crate::protocol::{
+    Deadline, Family, Inquiry, LateRank, LateRankSearch, Replica, Stalled, Timers, UNNUMBERED, Wait,
+};
 use crate::{Error, Result, os};
 
 /// Shows a thread's wait to the ranks that ask where this one is. Dropping it ends that.
@@ -22,7 +24,7 @@ impl LongWait<'_> {
             return;
         }
         let Control { id, lineage, relatives, .. } = self.control;
-        let wait = peer.map(|peer| Wait { communicator: *id, number: self.number, awaited: lineage.members[peer] });
+        let wait = peer.map(|peer| Wait { communicator: *id, number: self.number, awaited: lineage.original_of(peer) });
         relatives.locally(|family| family.set_wait(os::thread_token(), *id, wait));
         self.control.be_present();
     }
@@ -107,9 +109,11 @@ impl Control {
     }
 
     fn name_late_rank(&self, awaited: Option<usize>, timeout: Duration) -> Option<Error> {
-        let mut probing = Probing::new(os::now(), Duration::ZERO);
-        let poll = |now, family: &mut Family| {
-            Ok(protocol::name_late_rank(now, family, self.id, &mut probing, awaited, timeout))
+        let mut search = LateRankSearch::new(os::now(), awaited, timeout);
+        let poll = |now, family: &mut Family| match search.poll(now, family, self.id) {
+            LateRank::Pending => Ok(None),
+            LateRank::Nobody => Ok(Some(None)),
+            LateRank::Named(error) => Ok(Some(Some(error))),
         };
         self.await_machine(Timers::ANSWER_POLL, poll, || Ok(())).ok()?
     }

@@ -9,8 +9,9 @@ use crate::protocol::replica::Replica;
 use crate::protocol::timers::Timers;
 use crate::{Error, ErrorKind, Result};
 
+/// The wait for the connections that a communicator needs before it can be used. It has no deadline of its own.
 pub struct Connecting {
-    pub id: CommunicatorId,
+    id: CommunicatorId,
     /// Runs from when a neighbour was first known never to connect.
     refused: Option<Deadline>,
 }
@@ -20,7 +21,11 @@ impl Connecting {
         Self { id, refused: None }
     }
 
-    /// The neighbours that are not connected yet. Errors count in the new communicator's ranks.
+    pub fn id(&self) -> CommunicatorId {
+        self.id
+    }
+
+    /// Returns the neighbours that are not connected yet. Those, and errors, count in the new communicator's ranks.
     pub fn poll(&mut self, now: Instant, family: &Family) -> Result<RankSet> {
         let replica = family.replica(self.id);
         let missing = replica.unconnected();
@@ -33,10 +38,11 @@ impl Connecting {
         if let Some(failure) = replica.failure() {
             return Err(failure.error.clone());
         }
-        if let Some(error) = missing.iter().find_map(|peer| refusal(replica, peer))
-            && self.refused.get_or_insert(Deadline::after(now, Timers::REFUSAL_EXPLANATION)).has_passed(now)
-        {
-            return Err(error);
+        if let Some(error) = missing.iter().find_map(|peer| refusal(replica, peer)) {
+            let explanation_due = self.refused.get_or_insert(Deadline::after(now, Timers::REFUSAL_EXPLANATION));
+            if explanation_due.has_passed(now) {
+                return Err(error);
+            }
         }
         Ok(missing)
     }
@@ -45,7 +51,11 @@ impl Connecting {
 /// Why `peer` will never connect, if it has gone.
 fn refusal(replica: &Replica, peer: usize) -> Option<Error> {
     let departure = replica.departure(peer)?;
-    Some(replica.cuts().find(|(path, _)| path.to == peer).map_or(departure, |(_, error)| error))
+    // The report of a dial that failed says more than the departure that was concluded from it.
+    match replica.cuts().find(|(path, _)| path.to == peer) {
+        Some((_, error)) => Some(error),
+        None => Some(departure),
+    }
 }
 
 /// Connects the ranks of a join, which has no parent to ask at its deadline.
@@ -59,9 +69,10 @@ impl Joining {
         Self { connecting: Connecting::new(id), deadline: Deadline::after(now, timeout) }
     }
 
-    /// Whether all the neighbours are connected.
+    /// Returns whether all the neighbours are connected. Fails if one never will be, or at the deadline.
     pub fn poll(&mut self, now: Instant, family: &Family) -> Result<bool> {
-        let Some(first) = self.connecting.poll(now, family)?.first() else { return Ok(true) };
+        let missing = self.connecting.poll(now, family)?;
+        let Some(first) = missing.first() else { return Ok(true) };
         if !self.deadline.has_passed(now) {
             return Ok(false);
         }

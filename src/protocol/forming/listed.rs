@@ -1,9 +1,9 @@
 //! Forms a communicator whose members are given: by `subgroup`, or by the exchange that opens a `split`.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::connecting::Connecting;
-use super::{Forming, Step, Tag};
+use super::{Forming, FormingStep, Tag, renumbered};
 use crate::protocol::deadline::Deadline;
 use crate::protocol::family::{CommunicatorId, Family};
 use crate::protocol::inquiry::{Inquiry, Stalled};
@@ -12,145 +12,176 @@ use crate::protocol::rank_set::RankSet;
 use crate::protocol::replica::Replica;
 use crate::{Error, ErrorKind, Result};
 
+/// What a failure of the parent means for a communicator that is being formed from it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ParentFailure {
+    /// The forming fails too.
+    IsFatal,
+    /// The forming goes on, because the caller knows which ranks to leave out.
+    IsIgnored,
+}
+
+/// The machine that forms a *child* communicator from a list of its parent's ranks.
 pub struct Listed {
     parent: CommunicatorId,
+    /// The parent's number for each rank of the child.
     members: Vec<usize>,
-    /// Whether a failure of the parent ends the forming. If not, the caller knows whom to leave out.
-    is_strict: bool,
-    stage: Stage,
-    /// The wait is one on the parent, which can tell who is stopped or held up elsewhere.
+    parent_failure: ParentFailure,
+    state: ListedState,
+    /// The wait counts as a wait on the parent, which can tell which rank is stopped or held up elsewhere.
     inquiry: Inquiry,
+    /// The member of the parent that the last poll waited for.
     awaited: Option<usize>,
 }
 
-enum Stage {
-    /// The members have yet to say that they make this call.
-    Gathering {
-        number: u64,
-    },
+enum ListedState {
+    /// Some members have yet to say that they make the use of the list that has this `number`.
+    Gathering { number: u64 },
+    /// All the members make this call, and the child is to be opened.
     Agreed(Tag),
+    /// The child is open, and makes its first connections.
     Connecting(Connecting),
     /// The child has failed. Its errors count in its own ranks, and a member that gives up looks lost to it, so the
-    /// parent is given time to say better.
-    Explaining {
-        error: Error,
-        deadline: Deadline,
-    },
+    /// parent is given time to find a better explanation.
+    Explaining { error: Error, deadline: Deadline },
 }
 
 impl Listed {
-    /// For ranks that have just agreed on `members` in the parent's split with this `number`.
+    /// Starts forming for ranks that have just agreed on `members` in the parent's split with this `number`.
     pub fn split(now: Instant, family: &Family, parent: CommunicatorId, members: Vec<usize>, number: u64) -> Self {
-        let inquiry = Inquiry::new(now, parent, &family.replica(parent).timers);
-        Self { parent, members, is_strict: true, stage: Stage::Agreed(Tag::Split(number)), inquiry, awaited: None }
+        Self::new(now, family, parent, members, ParentFailure::IsFatal, ListedState::Agreed(Tag::Split(number)))
     }
 
-    /// For this rank's use with this `number` of the list `members`.
+    /// Starts forming for a call of `subgroup`, and tells the peers. `number` counts this rank's uses of the list.
     pub fn subgroup(
         now: Instant,
         family: &mut Family,
         parent: CommunicatorId,
         members: Vec<usize>,
         number: u64,
-        is_strict: bool,
+        parent_failure: ParentFailure,
     ) -> Self {
         let replica = family.replica_mut(parent);
-        let calls = SubgroupCalls { number, callers: RankSet::of(replica.world.rank) };
+        let calls = SubgroupCalls { number, callers: RankSet::of(replica.rank()) };
         replica.publish(ControlMessage::Subgroup { members: members.clone(), calls });
-        Self { is_strict, stage: Stage::Gathering { number }, ..Self::split(now, family, parent, members, 0) }
+        Self::new(now, family, parent, members, parent_failure, ListedState::Gathering { number })
     }
 
-    /// Takes an `error` of the child's, after which polling ends in the error that the parent should have.
+    fn new(
+        now: Instant,
+        family: &Family,
+        parent: CommunicatorId,
+        members: Vec<usize>,
+        parent_failure: ParentFailure,
+        state: ListedState,
+    ) -> Self {
+        let replica = family.replica(parent);
+        debug_assert!(members.contains(&replica.rank()));
+        let inquiry = Inquiry::new(now, parent, &replica.timers);
+        Self { parent, members, parent_failure, state, inquiry, awaited: None }
+    }
+
+    /// Takes an `error` of the child's. Polling then ends in the error that the parent should have.
     pub fn child_failed(&mut self, now: Instant, family: &Family, error: Error) {
         let parent = family.replica(self.parent);
-        let is_own = error.rank().is_none_or(|rank| self.members.get(rank) == Some(&parent.world.rank));
+        let is_own = error.rank().is_none_or(|rank| self.members.get(rank) == Some(&parent.rank()));
         let needs_no_explanation = is_own || error.kind() == ErrorKind::Timeout;
-        let patience = if needs_no_explanation { Default::default() } else { parent.timers.answer };
-        self.stage = Stage::Explaining { error, deadline: Deadline::after(now, patience) };
+        let limit = if needs_no_explanation { Duration::ZERO } else { parent.timers.answer };
+        self.state = ListedState::Explaining { error, deadline: Deadline::after(now, limit) };
     }
 
-    /// What the parent knows that ends the forming.
-    fn trouble(&self, parent: &Replica) -> Option<Error> {
-        if let (Some(failure), true) = (parent.failure(), self.is_strict) {
-            return Some(failure.error.clone());
+    /// Fails if the parent knows of something that ends the forming. A lost member is named before a member that left.
+    fn check_parent(&self, parent: &Replica) -> Result<()> {
+        if self.parent_failure == ParentFailure::IsFatal
+            && let Some(failure) = parent.failure()
+        {
+            return Err(failure.error.clone());
         }
-        let peers = self.members.iter().filter(|&&member| member != parent.world.rank);
-        peers.filter_map(|&member| parent.departure(member)).min_by_key(|error| error.kind() != ErrorKind::RankLost)
+        let peers = self.members.iter().filter(|&&member| member != parent.rank());
+        let departures = peers.filter_map(|&member| parent.departure(member));
+        match departures.min_by_key(|error| error.kind() != ErrorKind::RankLost) {
+            Some(error) => Err(error),
+            None => Ok(()),
+        }
     }
 
-    /// The members that have not listed themselves for the use with this `number`.
+    /// The members that have not said that they make the use of the list that has this `number`.
     fn absent(&self, parent: &Replica, number: u64) -> RankSet {
         let calls = parent.subgroups()[&self.members];
+        debug_assert!(calls.number >= number);
         let listed: RankSet = self.members.iter().copied().collect();
         // A member can go on to the next use only once all have made this one.
         if calls.number == number { listed - calls.callers } else { RankSet::default() }
     }
 
-    /// A member that waits for this rank in a call with another list will never make this one.
-    fn mismatch(&self, parent: &Replica, absent: RankSet) -> Option<Error> {
-        let rank = parent.world.rank;
-        let mut unanswered =
-            parent.subgroups().iter().filter(|(list, calls)| list.contains(&rank) && !calls.callers.contains(rank));
-        let (peer, theirs) = unanswered.find_map(|(list, calls)| Some(((calls.callers & absent).first()?, list)))?;
-        let call = |members: &[usize]| format!("subgroup({members:?})");
-        Some(Error::mismatch((rank, call(&self.members)), (peer, call(theirs))))
+    /// Fails if an `absent` member waits for this rank in a call with another list, and so will never make this call.
+    fn check_other_lists(&self, parent: &Replica, absent: RankSet) -> Result<()> {
+        let rank = parent.rank();
+        for (list, calls) in parent.subgroups() {
+            let waits_for_this_rank = list.contains(&rank) && !calls.callers.contains(rank);
+            if waits_for_this_rank && let Some(peer) = (calls.callers & absent).first() {
+                let ours = format!("subgroup({:?})", self.members);
+                let theirs = format!("subgroup({list:?})");
+                return Err(Error::mismatch((rank, ours), (peer, theirs)));
+            }
+        }
+        Ok(())
     }
 
-    fn wait_for(&mut self, now: Instant, family: &mut Family, ranks: RankSet) -> Result<Step> {
+    /// Goes on waiting for these `ranks` of the parent, unless the wait cannot end well or is overdue.
+    fn wait_for(&mut self, now: Instant, family: &mut Family, ranks: RankSet) -> Result<FormingStep> {
         let call = Stalled::on_ranks(ranks);
         self.awaited = call.first_awaited;
-        self.trouble(family.replica(self.parent)).map_or(Ok(()), Err)?;
-        if self.is_strict {
-            self.inquiry.check_absences(now, family.replica(self.parent), &call)?;
+        let parent = family.replica(self.parent);
+        self.check_parent(parent)?;
+        if self.parent_failure == ParentFailure::IsFatal {
+            self.inquiry.check_absences(now, parent, &call)?;
         }
-        self.inquiry.check_deadline(now, family, &call).map(|_| Step::Wait)
+        self.inquiry.check_deadline(now, family, &call)?;
+        Ok(FormingStep::Wait)
     }
 }
 
 impl Forming for Listed {
-    fn poll(&mut self, now: Instant, family: &mut Family) -> Result<Step> {
+    fn poll(&mut self, now: Instant, family: &mut Family) -> Result<FormingStep> {
         let parent = family.replica(self.parent);
-        match &mut self.stage {
-            &mut Stage::Gathering { number } => {
+        match &mut self.state {
+            &mut ListedState::Gathering { number } => {
                 let absent = self.absent(parent, number);
                 if absent.is_empty() {
-                    self.stage = Stage::Agreed(Tag::Subgroup(number));
+                    self.state = ListedState::Agreed(Tag::Subgroup(number));
                     return self.poll(now, family);
                 }
-                self.mismatch(parent, absent).map_or(Ok(()), Err)?;
+                self.check_other_lists(parent, absent)?;
                 self.wait_for(now, family, absent)
             }
-            Stage::Agreed(tag) => Ok(Step::Open { tag: tag.clone(), members: self.members.clone() }),
-            Stage::Connecting(connecting) => match connecting.poll(now, family) {
-                Ok(missing) if missing.is_empty() => Ok(Step::Keep(connecting.id)),
-                Ok(missing) => self.wait_for(now, family, missing.iter().map(|peer| self.members[peer]).collect()),
+            ListedState::Agreed(tag) => Ok(FormingStep::Open { tag: tag.clone(), members: self.members.clone() }),
+            ListedState::Connecting(connecting) => match connecting.poll(now, family) {
+                Ok(missing) if missing.is_empty() => Ok(FormingStep::Keep(connecting.id())),
+                Ok(missing) => {
+                    let missing_in_parent = missing.iter().map(|peer| self.members[peer]).collect();
+                    self.wait_for(now, family, missing_in_parent)
+                }
                 Err(error) => {
                     self.child_failed(now, family, error);
                     self.poll(now, family)
                 }
             },
-            Stage::Explaining { error, deadline } => {
-                let unexplained = deadline.has_passed(now).then(|| renumbered(error.clone(), &self.members));
-                self.trouble(parent).or(unexplained).map_or(Ok(Step::Wait), Err)
+            ListedState::Explaining { error, deadline } => {
+                let is_overdue = deadline.has_passed(now);
+                let error = error.clone();
+                self.check_parent(parent)?;
+                if is_overdue { Err(renumbered(error, &self.members)) } else { Ok(FormingStep::Wait) }
             }
         }
     }
 
     fn opened(&mut self, id: CommunicatorId) {
-        self.stage = Stage::Connecting(Connecting::new(id));
+        debug_assert!(matches!(self.state, ListedState::Agreed(_)));
+        self.state = ListedState::Connecting(Connecting::new(id));
     }
 
     fn awaited(&self) -> Option<usize> {
         self.awaited
-    }
-}
-
-/// Makes an error of a new communicator of `members` name the rank as its parent counts.
-pub fn renumbered(error: Error, members: &[usize]) -> Error {
-    match error.rank().and_then(|new| Some((new, *members.get(new)?))) {
-        Some((new, old)) if new != old => error
-            .context(format_args!("rank {old} could not become number {new} of the new communicator, which says"))
-            .blaming(old),
-        _ => error,
     }
 }

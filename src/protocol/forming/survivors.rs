@@ -4,47 +4,57 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use super::listed::renumbered;
-use super::{Forming, Step, Tag};
-use crate::protocol::ballot::Stage;
-use crate::protocol::census::{Probed, Probing, Rounds};
+use super::{Forming, FormingStep, Tag, renumbered};
+use crate::protocol::ballot::BallotState;
 use crate::protocol::deadline::Deadline;
 use crate::protocol::family::{CommunicatorId, Family};
-use crate::protocol::message::PathFault;
+use crate::protocol::message::collectives;
+use crate::protocol::probing::{ProbeNumbers, Probed, Probing};
 use crate::protocol::rank_set::RankSet;
-use crate::protocol::replica::{Replica, collectives};
+use crate::protocol::replica::Replica;
 use crate::{Error, ErrorKind, Result};
 
 /// How many survivors may go on.
 #[derive(Clone, Copy)]
 pub enum Quorum {
+    /// This many or more.
     AtLeast(usize),
     /// A majority of the ranks that may still be alive, so that the two sides of a split network cannot both go on.
     Majority,
 }
 
+/// Whether the current list has enough members.
+#[derive(PartialEq)]
+enum QuorumCheck {
+    Met,
+    /// The list has no majority, but word that a rank is dead or has conceded may be on its way.
+    MayYetBeMet,
+}
+
+/// The machine that forms a communicator from the ranks that survive a failure.
 pub struct Survivors {
+    /// The communicator that is being shrunk, whose replica holds the ballot.
     old: CommunicatorId,
     quorum: Quorum,
-    /// The list that is current, by the ranks that it excludes. The deadline restarts with each new one, of which there
+    /// The list that is current, by the ranks that it excludes. The deadline restarts with each new list, of which there
     /// can be no more than there are ranks.
     list: RankSet,
     probing: Probing,
     /// Whether this list's deadline has come once already.
     has_expired: bool,
-    /// Runs while this list has no majority. Word that a rank is dead or has conceded may be on its way.
+    /// Runs while this list has no majority.
     outnumbered: Option<Deadline>,
     /// The communicator that is open for this list, and has not been voted for.
     connecting: Option<CommunicatorId>,
     /// The communicators that this rank has voted for, by their lists. Any may turn out decided.
     voted: BTreeMap<RankSet, CommunicatorId>,
-    /// What to vote for if nobody is excluded.
+    /// The communicator to vote for if nobody is excluded.
     proposal: Option<CommunicatorId>,
 }
 
 impl Survivors {
     /// Fails the communicator `old` if it has not failed, and says that this rank has called `shrink`. With a
-    /// `proposal`, which each rank has connected already, the ranks keep that unless one of them is excluded.
+    /// `proposal`, which each rank has connected already, the ranks keep that communicator unless one of them is excluded.
     pub fn new(
         now: Instant,
         family: &mut Family,
@@ -56,10 +66,19 @@ impl Survivors {
         let replica = family.replica_mut(old);
         let cause = cause_of_shrink(replica, overdue);
         replica.fail(&cause);
+        // The ranks that a timeout has named, here or in a related communicator, are not waited for again.
+        let mut timed_out = RankSet::default();
         let failure = replica.failure().map_or(&cause, |failure| &failure.error);
-        let named = if failure.kind() == ErrorKind::Timeout { failure.rank() } else { None };
+        if failure.kind() == ErrorKind::Timeout
+            && let Some(rank) = failure.rank()
+        {
+            timed_out.insert(rank);
+        }
+        if let Some(rank) = overdue {
+            timed_out.insert(rank);
+        }
         replica.change_ballot(|membership| {
-            membership.exclude(named.into_iter().chain(overdue).collect());
+            membership.exclude(timed_out);
             membership.call();
         });
         let probing = Probing::new(now, replica.timers.timeout);
@@ -78,36 +97,31 @@ impl Survivors {
         }
     }
 
-    /// Says whether the current list may go on, and fails once it is clear that it may not.
-    fn has_quorum(&mut self, now: Instant, replica: &Replica) -> Result<bool> {
-        let members = replica.membership.members();
-        let left = members.len();
-        let ranks = replica.world.ranks;
-        let lost = (RankSet::below(ranks) - members).first().unwrap_or(replica.world.rank);
-        let message = match self.quorum {
-            Quorum::AtLeast(least) if left >= least => return Ok(true),
-            Quorum::AtLeast(least) => format!("only {left} of {ranks} ranks are left, and min_survivors is {least}"),
-            Quorum::Majority if replica.membership.has_majority(replica.ended()) => return Ok(true),
-            Quorum::Majority => {
-                let patience = Deadline::after(now, replica.timers.exclusion);
-                if !self.outnumbered.get_or_insert(patience).has_passed(now) {
-                    return Ok(false);
-                }
-                let contenders = replica.membership.contenders(replica.ended());
-                let silent = (contenders - members).first().unwrap_or(lost);
-                let message = format!(
-                    "only {left} of the {} ranks that may still be alive are left, which is no majority: rank {silent} \
-                     was not seen to end, and may go on elsewhere. To go on with fewer, set NCCL_STUB_MIN_SURVIVORS",
-                    contenders.len()
-                );
-                return Err(Error::new(ErrorKind::RankLost, message).blaming(silent));
-            }
-        };
-        Err(Error::new(ErrorKind::RankLost, message).blaming(lost))
+    /// Starts afresh with a `list` that excludes more ranks than the last.
+    fn start_list(&mut self, now: Instant, list: RankSet) {
+        debug_assert!(list.includes(&self.list));
+        self.list = list;
+        self.probing.restart(now);
+        self.has_expired = false;
+        self.outnumbered = None;
     }
 
-    /// Votes if the current list is connected, and otherwise returns the members that this rank is not connected to.
-    fn connect(&mut self, family: &mut Family, id: CommunicatorId, members: &[usize]) -> Result<RankSet> {
+    /// Fails once it is clear that the current list has too few members to go on.
+    fn check_quorum(&mut self, now: Instant, replica: &Replica) -> Result<QuorumCheck> {
+        match self.quorum {
+            Quorum::AtLeast(least) if replica.membership().members().len() >= least => Ok(QuorumCheck::Met),
+            Quorum::AtLeast(least) => Err(too_few_survivors(replica, least)),
+            Quorum::Majority if replica.membership().has_majority(replica.ended()) => Ok(QuorumCheck::Met),
+            Quorum::Majority => {
+                let outnumbered = self.outnumbered.get_or_insert(Deadline::after(now, replica.timers.exclusion));
+                if outnumbered.has_passed(now) { Err(no_majority(replica)) } else { Ok(QuorumCheck::MayYetBeMet) }
+            }
+        }
+    }
+
+    /// Votes if the communicator `id`, which is open for the current list of `members`, is connected. Returns the members
+    /// that this rank is not connected to yet, by their old numbers.
+    fn vote_if_connected(&mut self, family: &mut Family, id: CommunicatorId, members: &[usize]) -> Result<RankSet> {
         family.retry_unreached(id);
         let new = family.replica(id);
         if let Some(shortage) = new.shortage() {
@@ -120,8 +134,9 @@ impl Survivors {
             return Ok(missing);
         }
         // Ranks that become neighbours may find only now that they cannot reach each other.
-        let own_cuts = new.cuts().filter(|(path, _)| path.by == new.world.rank);
-        for peer in Vec::from_iter(own_cuts.map(|(path, _)| members[path.to])) {
+        let own_cuts = new.cuts().filter(|(path, _)| path.by == new.rank());
+        let unreachable: Vec<_> = own_cuts.map(|(path, _)| members[path.to]).collect();
+        for peer in unreachable {
             report_unreachable(family.replica_mut(self.old), peer);
         }
         Ok(missing)
@@ -132,37 +147,55 @@ impl Survivors {
         family.replica_mut(self.old).change_ballot(|membership| membership.vote());
     }
 
-    /// At the deadline: leaves out the members that hold the ballot up, or else one end of each `missing` connection.
-    fn leave_out_stragglers(&self, family: &mut Family, rounds: Rounds, missing: RankSet) {
+    /// The members that hold the ballot up at its deadline, as the answers to `probes` show.
+    fn stragglers(&self, family: &Family, probes: ProbeNumbers) -> RankSet {
         let replica = family.replica(self.old);
-        let whereabouts = |rank: usize| family.census.whereabouts(replica.lineage.members[rank]);
-        let peers = replica.membership.members() - RankSet::of(replica.world.rank);
-        let silent_since = |round| peers.iter().filter(|&rank| whereabouts(rank).round < round).collect::<RankSet>();
-        let late = match replica.membership.stage() {
-            // A rank that waits for another in a related communicator will come when that wait has ended.
-            Stage::Gathering { absent } if !self.has_expired => {
-                let is_held_up = |rank| whereabouts(rank).round >= rounds.half_way && whereabouts(rank).wait.is_some();
-                absent.iter().filter(|&rank| !is_held_up(rank)).collect()
-            }
-            Stage::Gathering { absent } => absent,
-            // One that answered half-way may only be pausing.
-            _ if !silent_since(rounds.half_way).is_empty() => silent_since(rounds.half_way),
-            _ => silent_since(rounds.last),
+        let BallotState::Gathering { absent } = replica.membership().state() else {
+            // A member that answered half-way may only be pausing, so the members that did not go first.
+            let long_silent = self.silent_members(family, probes.half_way);
+            return if long_silent.is_empty() { self.silent_members(family, probes.last) } else { long_silent };
         };
-        let replica = family.replica_mut(self.old);
-        replica.exclude(late);
-        if late.is_empty() {
-            missing.iter().for_each(|peer| report_unreachable(replica, peer));
+        if self.has_expired {
+            return absent;
         }
+        // A rank that waits for another in a related communicator will come when that wait has ended, so it is given a
+        // second timeout.
+        let mut stragglers = absent;
+        for rank in absent.iter() {
+            let whereabouts = family.census().whereabouts(replica.lineage.original_of(rank));
+            if whereabouts.has_answered(probes.half_way) && whereabouts.wait.is_some() {
+                stragglers.remove(rank);
+            }
+        }
+        stragglers
     }
 
-    fn check_deadline(&mut self, now: Instant, family: &mut Family, missing: RankSet) -> Result<()> {
-        let Probed::Answered(rounds) = self.probing.poll(now, family, self.old) else { return Ok(()) };
-        self.leave_out_stragglers(family, rounds, missing);
+    /// The other members that have not answered the probe with this number.
+    fn silent_members(&self, family: &Family, probe: u64) -> RankSet {
         let replica = family.replica(self.old);
+        let census = family.census();
+        let peers = replica.membership().members() - RankSet::of(replica.rank());
+        peers
+            .iter()
+            .filter(|&rank| !census.whereabouts(replica.lineage.original_of(rank)).has_answered(probe))
+            .collect()
+    }
+
+    /// At the deadline, leaves out the members that hold the ballot up, or else one end of each `missing` connection.
+    /// Fails if the deadline has come twice, and that has left nobody out.
+    fn check_deadline(&mut self, now: Instant, family: &mut Family, missing: RankSet) -> Result<()> {
+        let Probed::Answered(probes) = self.probing.poll(now, family, self.old) else { return Ok(()) };
+        let stragglers = self.stragglers(family, probes);
+        let replica = family.replica_mut(self.old);
+        replica.exclude(stragglers);
+        if stragglers.is_empty() {
+            for peer in missing.iter() {
+                report_unreachable(replica, peer);
+            }
+        }
         if self.has_expired && replica.excluded() == self.list {
             let predicate = format_args!("found no agreement (timed out after {:?})", replica.timers.timeout);
-            return Err(Error::of_rank(ErrorKind::Timeout, replica.world.rank, predicate));
+            return Err(Error::of_rank(ErrorKind::Timeout, replica.rank(), predicate));
         }
         self.has_expired = true;
         self.probing.restart(now);
@@ -171,42 +204,49 @@ impl Survivors {
 }
 
 impl Forming for Survivors {
-    fn poll(&mut self, now: Instant, family: &mut Family) -> Result<Step> {
+    fn poll(&mut self, now: Instant, family: &mut Family) -> Result<FormingStep> {
         let replica = family.replica(self.old);
-        let stage = replica.membership.stage();
-        if let Stage::Decided { excluded } = stage {
+        let state = replica.membership().state();
+        if let BallotState::Decided { excluded } = state {
             family.note_shrunk(self.old, excluded);
-            let unknown = || Error::new(ErrorKind::Protocol, "a list was decided without this rank's vote");
-            return self.voted.get(&excluded).map(|&id| Step::Keep(id)).ok_or_else(unknown);
+            return match self.voted.get(&excluded) {
+                Some(&id) => Ok(FormingStep::Keep(id)),
+                None => Err(Error::new(ErrorKind::Protocol, "a list was decided without this rank's vote")),
+            };
         }
-        if stage == Stage::Excluded {
+        if state == BallotState::Excluded {
             return Err(why_excluded(replica));
         }
         if self.list != replica.excluded() {
-            self.list = replica.excluded();
-            self.probing.restart(now);
-            self.has_expired = false;
-            self.outnumbered = None;
-            // Nobody can decide on a list that this rank has not voted for, so an unfinished one is of no more use.
+            self.start_list(now, replica.excluded());
+            // Nobody can decide on a list that this rank has not voted for, so an unfinished communicator is of no use.
             if let Some(unfinished) = self.connecting.take() {
-                return Ok(Step::Close(unfinished));
+                return Ok(FormingStep::Close(unfinished));
             }
         }
+        let quorum = self.check_quorum(now, replica)?;
         let mut missing = RankSet::default();
-        if self.has_quorum(now, replica)? && matches!(stage, Stage::Connecting { .. }) {
-            let members = Vec::from_iter(replica.membership.members().iter());
-            match (self.proposal, self.connecting) {
-                (Some(proposal), _) if self.list.is_empty() => self.vote(family, proposal),
-                (_, Some(id)) => missing = self.connect(family, id, &members)?,
-                (_, None) => return Ok(Step::Open { tag: Tag::Shrink { excluded: Box::new(self.list) }, members }),
+        if quorum == QuorumCheck::Met && matches!(state, BallotState::Connecting { .. }) {
+            let members: Vec<_> = replica.membership().members().iter().collect();
+            if self.list.is_empty()
+                && let Some(proposal) = self.proposal
+            {
+                self.vote(family, proposal);
+            } else if let Some(id) = self.connecting {
+                missing = self.vote_if_connected(family, id, &members)?;
+            } else {
+                let tag = Tag::Shrink { excluded: Box::new(self.list) };
+                return Ok(FormingStep::Open { tag, members });
             }
         }
         self.check_deadline(now, family, missing)?;
         // This rank's own vote or exclusion may have settled the matter.
-        if family.replica(self.old).membership.stage() == stage { Ok(Step::Wait) } else { self.poll(now, family) }
+        let has_moved_on = family.replica(self.old).membership().state() != state;
+        if has_moved_on { self.poll(now, family) } else { Ok(FormingStep::Wait) }
     }
 
     fn opened(&mut self, id: CommunicatorId) {
+        debug_assert!(self.connecting.is_none());
         self.connecting = Some(id);
     }
 
@@ -228,21 +268,49 @@ fn cause_of_shrink(replica: &Replica, overdue: Option<usize>) -> Error {
     }
     let completed = collectives(replica.progress.completed());
     let predicate = format_args!("aborted after {completed}: it is shrinking the communicator");
-    Error::of_rank(ErrorKind::Aborted, replica.world.rank, predicate)
+    Error::of_rank(ErrorKind::Aborted, replica.rank(), predicate)
+}
+
+fn too_few_survivors(replica: &Replica, least: usize) -> Error {
+    let left = replica.membership().members().len();
+    let ranks = replica.world.ranks;
+    let message = format!("only {left} of {ranks} ranks are left, and min_survivors is {least}");
+    Error::new(ErrorKind::RankLost, message).blaming(first_excluded(replica))
+}
+
+fn no_majority(replica: &Replica) -> Error {
+    let members = replica.membership().members();
+    let contenders = replica.membership().contenders(replica.ended());
+    let silent = (contenders - members).first().unwrap_or(first_excluded(replica));
+    let message = format!(
+        "only {} of the {} ranks that may still be alive are left, which is no majority: rank {silent} \
+         was not seen to end, and may go on elsewhere. To go on with fewer, set NCCL_STUB_MIN_SURVIVORS",
+        members.len(),
+        contenders.len()
+    );
+    Error::new(ErrorKind::RankLost, message).blaming(silent)
+}
+
+/// The lowest rank that is left out, or this rank if none is.
+fn first_excluded(replica: &Replica) -> usize {
+    let excluded = RankSet::below(replica.world.ranks) & replica.excluded();
+    excluded.first().unwrap_or(replica.rank())
 }
 
 fn report_unreachable(old: &mut Replica, peer: usize) {
-    let error = Error::of_rank(ErrorKind::RankLost, peer, format_args!("cannot be reached by rank {}", old.world.rank));
-    old.report_path_fault(peer, true, &error);
+    let error = Error::of_rank(ErrorKind::RankLost, peer, format_args!("cannot be reached by rank {}", old.rank()));
+    old.report_cut(peer, &error);
 }
 
+/// The error of a rank that the others go on without.
 fn why_excluded(replica: &Replica) -> Error {
-    let rank = replica.world.rank;
-    // The higher end of a cut is left out, unless the lower one does not speak up in time.
-    let own_cuts = replica.cuts().map(|(path, _)| path).filter(|path| path.to == rank || path.by.max(path.to) == rank);
-    match own_cuts.min_by_key(|path| path.by.max(path.to) != rank) {
-        Some(PathFault { by, to, .. }) => {
-            let other = if by == rank { to } else { by };
+    let rank = replica.rank();
+    // The higher end of a cut is left out, unless the lower end does not speak up in time. So a cut whose higher end is
+    // this rank is the likelier cause.
+    let own_cuts = replica.cuts().map(|(path, _)| path).filter(|path| path.to == rank || path.higher_end() == rank);
+    match own_cuts.min_by_key(|path| path.higher_end() != rank) {
+        Some(path) => {
+            let other = if path.by == rank { path.to } else { path.by };
             let predicate = format_args!("and rank {other} cannot reach each other, and the others go on without it");
             Error::of_rank(ErrorKind::RankLost, rank, predicate)
         }

@@ -11,49 +11,53 @@ use crate::{Error, ErrorKind, Result};
 
 /// What a rank waits to hear.
 pub enum Answer<I> {
+    /// What each rank has said of itself.
     Roster(Vec<I>),
     /// What each rank had to tell the others when it finished.
     AllFinished(Vec<Vec<u8>>),
 }
 
-enum Stage {
-    /// It is busy with work that has a deadline of its own.
+enum ApplicationState {
+    /// The rank is busy with work that has a deadline of its own.
     Working,
-    /// It waits for an answer.
+    /// The rank waits for an answer.
     Waiting(Deadline),
-    /// That is overdue, and it has asked the rendezvous whom to name.
+    /// The answer is overdue, and the rank has asked the rendezvous whom to name.
     Overdue(Deadline),
-    /// It has told the rendezvous of its own `error`, and waits for the first that the rendezvous heard of, so that all
-    /// ranks agree.
+    /// The rank has told the rendezvous of its own `error`. It waits for the first error that the rendezvous heard of, so
+    /// that all ranks agree.
     Sharing { error: Error, deadline: Deadline },
     /// The rendezvous has reported a failure, or is past reporting any.
     Ended,
 }
 
-/// How far a rank is with saying whom it is waiting for.
-enum Slowness {
-    /// It asks when the join has lasted this long.
+/// How far a rank has come with its one warning that the join is slow, which names the ranks that it waits for.
+enum SlowJoinWarning {
+    /// The rank will ask the rendezvous which ranks are awaited when the join has lasted this long.
     AsksAt(Duration),
+    /// The rank has asked. If no answer comes by the deadline, it names the rendezvous itself.
     Asked(Deadline),
-    HasSaid,
+    /// The rank has warned, or leaves that to other ranks.
+    Done,
 }
 
 pub struct Application<I> {
     world: World,
     /// Runs from the start of the join.
     deadline: Deadline,
-    stage: Stage,
-    slowness: Slowness,
+    state: ApplicationState,
+    warning: SlowJoinWarning,
+    /// The rank in whose process the rendezvous runs, if that is known.
     hosted_by: Option<usize>,
     is_registered: bool,
     is_readmission: bool,
     outbox: VecDeque<ClientMessage<I>>,
-    /// Whom this rank should now say that it has long been waiting for.
+    /// The words for whom this rank has long been waiting, until the driver takes them for its warning.
     awaited: Option<String>,
 }
 
 impl<I> Application<I> {
-    /// `deadline` is the join's, of which finding the rendezvous has taken a part.
+    /// `deadline` is for the whole join, and finding the rendezvous has used up a part of it.
     pub fn new(now: Instant, world: World, mut deadline: Deadline, hosted_by: Option<usize>) -> Self {
         // If the rendezvous itself came late, the other ranks are only now finding it.
         let waited = deadline.waited(now);
@@ -61,8 +65,8 @@ impl<I> Application<I> {
         Self {
             world,
             deadline,
-            stage: Stage::Working,
-            slowness: Slowness::AsksAt(asks_at),
+            state: ApplicationState::Working,
+            warning: SlowJoinWarning::AsksAt(asks_at),
             hosted_by,
             is_registered: false,
             is_readmission: false,
@@ -71,10 +75,12 @@ impl<I> Application<I> {
         }
     }
 
+    /// The next message for the driver to send to the rendezvous.
     pub fn poll_transmit(&mut self) -> Option<ClientMessage<I>> {
         self.outbox.pop_front()
     }
 
+    /// Whom the driver should now warn that this rank is waiting for. This gives a value at most once.
     pub fn take_awaited(&mut self) -> Option<String> {
         self.awaited.take()
     }
@@ -102,19 +108,20 @@ impl<I> Application<I> {
     /// Asks for the roster.
     pub fn apply(&mut self, applicant: Applicant<I>) {
         self.outbox.push_back(ClientMessage::Join(applicant));
-        self.stage = Stage::Waiting(self.deadline);
+        self.state = ApplicationState::Waiting(self.deadline);
     }
 
     /// Says that this rank is done with the roster, and asks to hear that all are. Their work may take `limit`.
     pub fn finish(&mut self, now: Instant, findings: Vec<u8>, limit: Duration) {
         self.outbox.push_back(ClientMessage::Finished(findings));
         // The ranks that miss a connection reach their deadline first, and know whom to name.
-        self.stage = Stage::Waiting(Deadline::after(now, limit + Timers::REPLY));
+        self.state = ApplicationState::Waiting(Deadline::after(now, limit + Timers::REPLY));
     }
 
-    /// Takes an error of this rank's. Gives it back if it is final. Otherwise the application goes on until it fails.
+    /// Tells the rendezvous of this rank's own `error`. Gives the error back if there is no answer to wait for. Otherwise
+    /// the driver goes on, until a later call fails with the error that all the ranks agree on.
     pub fn fail(&mut self, now: Instant, error: Error) -> Result<()> {
-        if let Stage::Ended = self.stage {
+        if let ApplicationState::Ended = self.state {
             return Err(error);
         }
         let error = error.or_of_rank(self.world.rank);
@@ -123,10 +130,11 @@ impl<I> Application<I> {
         if error.kind() == ErrorKind::Aborted {
             return self.end(error);
         }
-        self.stage = Stage::Sharing { error, deadline: Deadline::after(now, Timers::REPLY) };
+        self.state = ApplicationState::Sharing { error, deadline: Deadline::after(now, Timers::REPLY) };
         Ok(())
     }
 
+    /// Takes a message from the rendezvous, and returns the answer that it holds, if any. Fails if the join has failed.
     pub fn handle_message(&mut self, message: ServerMessage<I>) -> Result<Option<Answer<I>>> {
         let answer = match message {
             ServerMessage::Registered { hosted_by, is_readmission } => {
@@ -136,25 +144,26 @@ impl<I> Application<I> {
                 return Ok(None);
             }
             ServerMessage::Awaited(ranks) => {
-                self.say_awaited(name_ranks(&ranks));
+                self.finish_warning(name_ranks(&ranks));
                 return Ok(None);
             }
             ServerMessage::CallAgain => {
                 // The ranks that keep their connections say who is awaited.
-                self.slowness = Slowness::HasSaid;
+                self.warning = SlowJoinWarning::Done;
                 return Ok(None);
             }
             ServerMessage::Failed(error) => return self.end(error.into()),
-            _ if matches!(self.stage, Stage::Sharing { .. }) => return Ok(None),
+            // A rank that has failed has no use for an answer.
+            _ if matches!(self.state, ApplicationState::Sharing { .. }) => return Ok(None),
             ServerMessage::Roster(roster) if roster.len() == self.world.ranks => Answer::Roster(roster),
             ServerMessage::Roster(_) => return self.blame_host(ErrorKind::Protocol, "sent no proper roster"),
             ServerMessage::AllFinished(findings) => Answer::AllFinished(findings),
         };
-        self.stage = Stage::Working;
+        self.state = ApplicationState::Working;
         Ok(Some(answer))
     }
 
-    /// The connection to the rendezvous has ended, for the `cause` that the system gives.
+    /// Fails because the connection to the rendezvous has ended, for the `cause` that the system gives.
     pub fn handle_hang_up<T>(&mut self, cause: impl std::fmt::Display) -> Result<T> {
         let rank = self.world.rank;
         let predicate =
@@ -162,66 +171,72 @@ impl<I> Application<I> {
         self.blame_host(ErrorKind::RankLost, &predicate)
     }
 
+    /// Does what is due by `now`, and fails if the rendezvous has not answered in time.
     pub fn handle_timeout(&mut self, now: Instant) -> Result<()> {
-        self.watch_slowness(now);
-        match &mut self.stage {
-            Stage::Waiting(deadline) => {
+        self.advance_warning(now);
+        match &mut self.state {
+            ApplicationState::Waiting(deadline) => {
                 if deadline.has_passed(now) {
                     self.outbox.push_back(ClientMessage::Overdue(self.deadline.limit()));
-                    self.stage = Stage::Overdue(Deadline::after(now, Timers::REPLY));
+                    self.state = ApplicationState::Overdue(Deadline::after(now, Timers::REPLY));
                 }
             }
-            Stage::Overdue(deadline) => {
+            ApplicationState::Overdue(deadline) => {
                 if deadline.has_passed(now) {
                     return self.blame_host(ErrorKind::Timeout, "does not answer: it is stopped or cannot be reached");
                 }
             }
-            Stage::Sharing { error, deadline } => {
+            ApplicationState::Sharing { error, deadline } => {
                 if deadline.has_passed(now) {
                     let error = error.clone();
                     return self.end(error);
                 }
             }
-            Stage::Working | Stage::Ended => {}
+            ApplicationState::Working | ApplicationState::Ended => {}
         }
         Ok(())
     }
 
     fn end<T>(&mut self, error: Error) -> Result<T> {
-        self.stage = Stage::Ended;
+        self.state = ApplicationState::Ended;
         Err(error)
     }
 
+    /// Ends the application with an error about the process that runs the rendezvous.
     fn blame_host<T>(&mut self, kind: ErrorKind, predicate: &str) -> Result<T> {
-        self.end(match self.hosted_by {
+        let error = match self.hosted_by {
             Some(rank) => Error::of_rank(kind, rank, predicate),
             None => Error::new(kind, format_args!("the process that holds the rendezvous {predicate}")),
-        })
+        };
+        self.end(error)
     }
 
     /// Asks who is awaited once the join has become slow.
-    fn watch_slowness(&mut self, now: Instant) {
+    fn advance_warning(&mut self, now: Instant) {
         let waited = self.deadline.waited(now);
-        match &mut self.slowness {
-            Slowness::AsksAt(due) if waited >= *due && waited < self.deadline.limit() => {
-                self.outbox.push_back(ClientMessage::WhoIsAwaited);
-                self.slowness = Slowness::Asked(Deadline::after(now, 2 * Timers::REPLY));
-            }
-            &mut Slowness::Asked(mut answer_due) => match answer_due.has_passed(now) {
-                false => self.slowness = Slowness::Asked(answer_due),
-                true => {
-                    let holder = self.hosted_by.map_or("the rendezvous".to_owned(), |rank| format!("rank {rank}"));
-                    self.say_awaited(Some(format!("{holder}, which does not answer")));
+        match &mut self.warning {
+            SlowJoinWarning::AsksAt(due) => {
+                if waited >= *due && waited < self.deadline.limit() {
+                    self.outbox.push_back(ClientMessage::WhoIsAwaited);
+                    self.warning = SlowJoinWarning::Asked(Deadline::after(now, 2 * Timers::REPLY));
                 }
-            },
-            _ => {}
+            }
+            SlowJoinWarning::Asked(answer_due) => {
+                if answer_due.has_passed(now) {
+                    let host = self.hosted_by.map_or("the rendezvous".to_owned(), |rank| format!("rank {rank}"));
+                    self.finish_warning(Some(format!("{host}, which does not answer")));
+                }
+            }
+            SlowJoinWarning::Done => {}
         }
     }
 
-    fn say_awaited(&mut self, awaited: Option<String>) {
-        if let Slowness::Asked(_) = std::mem::replace(&mut self.slowness, Slowness::HasSaid) {
+    /// Has the driver warn that this rank waits for `awaited`, unless the rank has not asked or has warned already.
+    fn finish_warning(&mut self, awaited: Option<String>) {
+        if let SlowJoinWarning::Asked(_) = self.warning {
             self.awaited = awaited;
         }
+        self.warning = SlowJoinWarning::Done;
     }
 }
 
@@ -229,9 +244,11 @@ impl<I> Application<I> {
 fn name_ranks(ranks: &[usize]) -> Option<String> {
     const MOST_NAMED: usize = 8;
 
+    if ranks.is_empty() {
+        return None;
+    }
     let named: Vec<_> = ranks.iter().take(MOST_NAMED).map(|rank| format!("rank {rank}")).collect();
     match ranks.len() - named.len() {
-        _ if ranks.is_empty() => None,
         0 => Some(named.join(", ")),
         others => Some(format!("{} and {others} more", named.join(", "))),
     }
