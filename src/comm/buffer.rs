@@ -23,7 +23,7 @@ pub trait Allocate: Buffer + sealed::Make<Self::Owned> {
     type Owned: BufferMut<Element = Self::Element> + Send;
 }
 
-/// Anything at all, kept for its destructor.
+/// A value of any type that is kept only so that its destructor runs at the right time.
 pub trait Guard {}
 
 impl<T> Guard for T {}
@@ -32,14 +32,17 @@ impl<T> Guard for T {}
 #[expect(missing_debug_implementations, reason = "public only so that the sealed traits can name it")]
 pub struct Borrowed<'a, S> {
     pub(crate) span: S,
+    /// The size and the data type of one element.
     pub(crate) unit: Unit,
     /// The stream that orders a device buffer's use.
     pub(crate) stream: Stream,
-    /// What the buffer's owner needs kept until the work is on the stream.
+    /// A value that the buffer's owner needs kept until the call's work is on the stream. Host buffers have none.
     pub(crate) guard: Option<Box<dyn Guard + 'a>>,
 }
 
+/// A buffer that is borrowed to be read.
 pub type View<'a> = Borrowed<'a, Span<'a>>;
+/// A buffer that is borrowed to be written.
 pub type ViewMut<'a> = Borrowed<'a, SpanMut<'a>>;
 
 impl<'a, S> Borrowed<'a, S> {
@@ -48,13 +51,16 @@ impl<'a, S> Borrowed<'a, S> {
         Self { span, unit: Unit::of::<T>(), stream: Stream::default(), guard: None }
     }
 
-    /// The other side of a call that has only this buffer.
+    /// A view of `span` with this buffer's unit and stream. A task has a side to send and a side to receive, and a call
+    /// that is given only one buffer makes the other side with this.
     #[inline]
-    pub(super) fn twin<Other>(&self, span: Other) -> Borrowed<'a, Other> {
+    pub(super) fn with_span<Other>(&self, span: Other) -> Borrowed<'a, Other> {
         Borrowed { span, unit: self.unit, stream: self.stream, guard: None }
     }
 }
 
+/// The methods behind the public buffer traits. Users cannot name these traits, and so cannot implement a buffer with a
+/// false length.
 pub(super) mod sealed {
     use super::{Result, View, ViewMut};
 
@@ -67,7 +73,7 @@ pub(super) mod sealed {
     }
 
     pub trait Make<Owned> {
-        /// `len` initialised elements in the same kind of memory, and on the same stream.
+        /// Allocates `len` initialised elements in the same kind of memory as this buffer, and on the same stream.
         fn make(&self, len: usize) -> Result<Owned>;
     }
 }
@@ -98,12 +104,15 @@ impl<T: Pod> sealed::Write for [T] {
 
 impl<T: Pod> sealed::Make<Vec<T>> for [T] {
     fn make(&self, len: usize) -> Result<Vec<T>> {
-        let refused = |()| Error::new(ErrorKind::System, format_args!("cannot allocate {len} x {}", Unit::of::<T>()));
-        bytemuck::try_zeroed_vec(len).map_err(refused)
+        bytemuck::try_zeroed_vec(len)
+            .map_err(|()| Error::new(ErrorKind::System, format_args!("cannot allocate {len} x {}", Unit::of::<T>())))
     }
 }
 
-/// Makes a type a buffer by way of the one that it holds or points to.
+/// Implements the buffer traits for a type that holds or points to another buffer.
+///
+/// Each line reads `[generics] Outer => Inner, |this| shared, unique;`, where the two expressions borrow the inner
+/// buffer from `this`. A line without `unique` makes a buffer that can only be read.
 macro_rules! forward {
     ($([$($generics:tt)*] $outer:ty => $inner:ty, |$this:ident| $shared:expr $(, $unique:expr)?;)*) => {$(
         impl<$($generics)*> Buffer for $outer where $inner: Buffer {

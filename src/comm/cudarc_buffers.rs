@@ -1,5 +1,6 @@
-//! cudarc's slices and views as buffers. They are its own types and not its traits, which anyone may implement
-//! with a false length.
+//! Makes buffers of cudarc's slices and views.
+//!
+//! Only cudarc's own types are accepted, and not its traits, because anyone may implement those with a false length.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
@@ -13,7 +14,8 @@ use crate::memory::{Span, SpanMut, Stream};
 use crate::operation::Unit;
 use crate::{Error, ErrorKind, Result};
 
-/// The guard records the buffer's use when it is dropped, which is after the work is on the stream.
+/// Describes a cudarc buffer for one call. cudarc's `guard` records the buffer's use when it is dropped, which the call
+/// does after its work is on the stream.
 fn borrowed<'a, T: Pod, S>(span: S, guard: SyncOnDrop<'a>, stream: &CudaStream) -> Borrowed<'a, S> {
     let stream =
         if stream.context().is_primary() { Stream(stream.cu_stream().expose_provenance()) } else { Stream::FOREIGN };
@@ -30,7 +32,8 @@ macro_rules! readable {
             fn view(&self) -> View<'_> {
                 let stream = DeviceSlice::stream(self);
                 let (address, guard) = self.device_ptr(stream);
-                // SAFETY: the view keeps the buffer borrowed, and cudarc orders later uses and the freeing after its stream.
+                // SAFETY: the view keeps the buffer borrowed, and cudarc orders later uses and the freeing after its
+                // stream.
                 borrowed::<T, _>(unsafe { Span::device(address, self.len() * size_of::<T>()) }, guard, stream)
             }
         }
@@ -54,9 +57,11 @@ macro_rules! writable {
         impl<T: Pod> sealed::Write for $buffer {
             fn view_mut(&mut self) -> ViewMut<'_> {
                 // SAFETY: the buffer keeps its stream alive, and is borrowed for as long as the view.
-                let (stream, len) = (unsafe { &*Arc::as_ptr(DeviceSlice::stream(self)) }, self.len());
+                let stream = unsafe { &*Arc::as_ptr(DeviceSlice::stream(self)) };
+                let len = self.len();
                 let (address, guard) = self.device_ptr_mut(stream);
-                // SAFETY: as for a view, and the borrow is unique.
+                // SAFETY: the view keeps the buffer borrowed uniquely, and cudarc orders later uses and the freeing
+                // after its stream.
                 borrowed::<T, _>(unsafe { SpanMut::device(address, len * size_of::<T>()) }, guard, stream)
             }
         }

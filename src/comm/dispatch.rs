@@ -5,26 +5,28 @@ use std::sync::atomic::AtomicBool;
 use super::device::Device;
 use super::hand_off::Guests;
 use super::ledger::Ledger;
-use super::place::Heritage;
-use super::refusals::Refusals;
+use super::position::ParentInfo;
+use super::refusals::RefusedRequests;
 use crate::engine::Engine;
 use crate::executor::Executor;
 use crate::operation::Task;
 use crate::{Error, Result, cuda};
 
-/// What a communicator and its background requests share. The fields are dropped in this order.
+/// The state that a communicator shares with its views and its background requests.
+///
+/// The fields are dropped in the order written: guests and the device side go before the executor that they use.
 pub(super) struct Dispatcher {
-    pub guests: Guests,
-    /// `None` if this rank names no device.
-    pub device: Option<Device>,
-    pub executor: Executor,
-    pub ledger: Ledger,
-    pub refusals: Refusals,
-    /// Why the backend is what it is.
-    pub reason: String,
-    pub heritage: Heritage,
+    pub(super) guests: Guests,
+    /// The device side, or `None` if this rank names no device.
+    pub(super) device: Option<Device>,
+    pub(super) executor: Executor,
+    pub(super) ledger: Ledger,
+    pub(super) refusals: RefusedRequests,
+    /// Why the backend was chosen, for people to read.
+    pub(super) backend_reason: String,
+    pub(super) parent_info: ParentInfo,
     /// Whether a thread is in a call that is made of other collectives.
-    pub is_composing: AtomicBool,
+    pub(super) is_composing: AtomicBool,
 }
 
 impl Dispatcher {
@@ -33,7 +35,7 @@ impl Dispatcher {
         &self.executor.engine
     }
 
-    /// Makes a call that is one task.
+    /// Makes a user's call that consists of one task.
     #[inline(always)]
     pub fn call(&self, task: &Task<'_>) -> Result<()> {
         self.executor.call(
@@ -44,53 +46,65 @@ impl Dispatcher {
         )
     }
 
-    /// Makes a call that is a group.
+    /// Makes a user's call that consists of a group of tasks.
     pub fn call_group(&self, tasks: &[Task<'_>]) -> Result<()> {
         let may_race = tasks.iter().any(|task| task.operation.is_collective_with_data());
         self.executor.call(&"group", may_race, || self.run_group(tasks))
     }
 
-    /// Runs one step of a call.
+    /// Runs `task` as one step of a call that has begun already.
     #[inline(always)]
     pub fn run(&self, task: &Task<'_>) -> Result<()> {
         if task.on_device() { self.run_group(std::slice::from_ref(task)) } else { self.executor.run(task) }
     }
 
-    /// Runs a group that is one step of a call.
+    /// Runs a group of `tasks` as one step of a call that has begun already.
     pub fn run_group(&self, tasks: &[Task<'_>]) -> Result<()> {
-        tasks.iter().try_for_each(|task| self.admit_task(task))?;
+        for task in tasks {
+            self.admit_task(task)?;
+        }
         match &self.device {
             Some(device) if tasks.iter().any(Task::on_device) => device.run(&self.executor, tasks),
             _ => self.executor.run_group(tasks),
         }
     }
 
-    /// Refuses a call of several steps on buffers like those of `sample`, before the first is made.
+    /// Checks that a call of several steps can run on buffers like those of `sample`. Asking before the first step lets
+    /// the call be refused while the communicator is still usable.
     pub fn admit(&self, sample: &Task<'_>) -> Result<()> {
         self.admit_task(sample)?;
-        if sample.on_device() { cuda::refuse_capture(sample.stream, "it takes steps on the host") } else { Ok(()) }
+        if sample.on_device() {
+            cuda::refuse_capture(sample.stream, "it takes steps on the host")?;
+        }
+        Ok(())
     }
 
+    /// Checks that this communicator can take the device buffers of `task`, if it has any.
     fn admit_task(&self, task: &Task<'_>) -> Result<()> {
-        match &self.device {
-            _ if !task.on_device() => Ok(()),
-            Some(device) => {
-                self.engine().check().map_err(|error| self.engine().turned_away(error, task))?;
-                device.admit(task)
-            }
-            None => Err(Error::argument("a buffer is on a device, but the communicator's Config names none")),
+        if !task.on_device() {
+            return Ok(());
         }
+        let Some(device) = &self.device else {
+            return Err(Error::argument("a buffer is on a device, but the communicator's Config names none"));
+        };
+        self.engine().check().map_err(|error| self.engine().turned_away(error, task))?;
+        device.admit(task)
     }
 
     /// Waits until the device has done all that was enqueued.
     pub fn finish_device_work(&self) -> Result<()> {
-        self.device.as_ref().map_or(Ok(()), |device| device.synchronize(self.engine()))
+        match &self.device {
+            Some(device) => device.synchronize(self.engine()),
+            None => Ok(()),
+        }
     }
 }
 
 impl Drop for Dispatcher {
     fn drop(&mut self) {
         self.guests.close(&self.executor.engine.share_control());
-        self.device.iter().for_each(|device| device.close(&self.executor));
+        if let Some(device) = &self.device {
+            device.close(&self.executor);
+        }
     }
 }

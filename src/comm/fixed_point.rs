@@ -7,6 +7,11 @@ use crate::{Error, Op, Result};
 const MAX_TERMS: u64 = 1 << 50;
 /// The largest exponent whose power of two, and its reciprocal, are both normal floats.
 const MAX_EXPONENT: i32 = 1022;
+/// An `f64` stores its exponent plus this bias, above a mantissa of [`MANTISSA_BITS`].
+const EXPONENT_BIAS: i32 = 1023;
+const MANTISSA_BITS: u32 = 52;
+/// Sums stay within 2^this, which leaves an `i64` one bit for the sign and one for the difference of two sums.
+const SUM_BITS: i32 = 62;
 
 /// A scale at which floats can be summed as `i64` without overflow. It is the same on every rank.
 ///
@@ -35,7 +40,8 @@ impl Communicator {
     /// out. Such a sum fits in an `i64`, as does the difference of two. If any rank's `largest` is not finite, the
     /// call is refused on all.
     pub fn fixed_point(&self, largest: f64, terms: usize) -> Result<FixedPoint> {
-        // A bad value comes from the data, so the peers must not be left waiting for it.
+        // A bad value comes from one rank's data, so that rank cannot just return and leave its peers waiting. It sends
+        // its number along with the value, and every rank refuses the call.
         let is_bad = !largest.is_finite() || terms as u64 > MAX_TERMS;
         let culprit = if is_bad { self.rank() as f64 } else { -1.0 };
         let [largest, culprit] = self.all_reduce_value([largest.abs(), culprit], Op::Max)?;
@@ -47,8 +53,11 @@ impl Communicator {
         }
         let terms = self.all_reduce_value(terms as u64, Op::Sum)?;
         // Each value is below 2^value_bits, and there are at most 2^term_bits of them.
-        let (value_bits, term_bits) = ((largest.to_bits() >> 52) as i32 - 1022, terms.next_power_of_two().ilog2());
-        Ok(FixedPoint { largest, fraction_bits: (62 - value_bits - term_bits as i32).min(MAX_EXPONENT) })
+        let value_bits = (largest.to_bits() >> MANTISSA_BITS) as i32 - EXPONENT_BIAS + 1;
+        let term_bits = terms.next_power_of_two().ilog2() as i32;
+        // So a scaled sum is below 2^(value_bits + term_bits + fraction_bits).
+        let fraction_bits = SUM_BITS - value_bits - term_bits;
+        Ok(FixedPoint { largest, fraction_bits: fraction_bits.min(MAX_EXPONENT) })
     }
 }
 
@@ -63,7 +72,8 @@ impl FixedPoint {
         self.fraction_bits
     }
 
-    /// A coarser scale, for results that must not change when rows are added. One that could overflow is refused.
+    /// Returns a coarser scale, at which 1.0 is encoded as 2^`fraction_bits`. A fixed scale keeps results from changing
+    /// when rows are added. A scale finer than this one could overflow, and is refused.
     pub fn with_fraction_bits(self, fraction_bits: i32) -> Result<Self> {
         if !(-MAX_EXPONENT..=self.fraction_bits).contains(&fraction_bits) {
             return Err(Error::argument(format_args!(
@@ -74,7 +84,8 @@ impl FixedPoint {
         Ok(Self { fraction_bits, ..self })
     }
 
-    /// `value` at this scale, rounded toward zero. A NaN, or a value beyond the [largest](Self::largest), is refused.
+    /// Returns `value` at this scale, rounded toward zero. A NaN, or a value beyond the [largest](Self::largest), is
+    /// refused.
     #[inline]
     pub fn encode(self, value: f64) -> Result<i64> {
         if value.abs() <= self.largest {
@@ -83,15 +94,15 @@ impl FixedPoint {
         Err(Error::argument(format_args!("{value} could overflow a fixed point for values up to {}", self.largest)))
     }
 
-    /// The float that `sum` stands for.
+    /// Returns the float that `sum`, an encoded value or a sum of them, stands for.
     #[inline]
     pub fn decode(self, sum: i64) -> f64 {
         sum as f64 * power_of_two(-self.fraction_bits)
     }
 }
 
-/// Exact on every platform, which `powi` does not promise.
+/// Builds 2^`exponent` from its bits. That is exact on every platform, which `powi` does not promise.
 #[inline]
 fn power_of_two(exponent: i32) -> f64 {
-    f64::from_bits(((1023 + exponent) as u64) << 52)
+    f64::from_bits(((EXPONENT_BIAS + exponent) as u64) << MANTISSA_BITS)
 }

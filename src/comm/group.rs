@@ -12,6 +12,7 @@ use crate::{Error, Op, Result};
 pub struct Group<'a> {
     comm: &'a Communicator,
     tasks: Vec<Task<'a>>,
+    /// The guards of the tasks' buffers, kept until the group has run.
     guards: Vec<Box<dyn Guard + 'a>>,
 }
 
@@ -23,7 +24,8 @@ impl Communicator {
     /// # let comm = nccl_stub::Communicator::from_env(nccl_stub::Config::new())?;
     /// let next = (comm.rank() + 1) % comm.ranks();
     /// let previous = (comm.rank() + comm.ranks() - 1) % comm.ranks();
-    /// let (outbox, mut inbox) = ([comm.rank() as u64], [0]);
+    /// let outbox = [comm.rank() as u64];
+    /// let mut inbox = [0];
     /// comm.group(|group| {
     ///     group.send(&outbox, next)?;
     ///     group.recv(&mut inbox, previous)
@@ -42,7 +44,7 @@ impl Communicator {
     /// });
     /// ```
     ///
-    /// And it cannot be used again within it:
+    /// A buffer that one operation writes cannot be given to another operation of the same group:
     ///
     /// ```compile_fail,E0502
     /// # let comm = nccl_stub::Communicator::from_env(nccl_stub::Config::new()).unwrap();
@@ -70,6 +72,7 @@ impl<'a> Group<'a> {
         self.comm.world()
     }
 
+    /// Adds a task to the group, with the communicator's label.
     pub(super) fn submit(&mut self, Prepared { mut task, guards }: Prepared<'a>) -> Result<()> {
         task.call = task.call.with_label(self.comm.account.label);
         self.tasks.push(task);
@@ -77,6 +80,7 @@ impl<'a> Group<'a> {
         Ok(())
     }
 
+    /// Adds a task that reduces elements of type `T` with a built-in operator.
     pub(super) fn submit_reduction<T, R>(&mut self, mut prepared: Prepared<'a>, op: R) -> Result<()>
     where
         R: Reducer<T> + Into<Op>,

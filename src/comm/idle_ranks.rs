@@ -13,14 +13,20 @@ use crate::protocol::Deadline;
 use crate::warning;
 
 /// How long a rank may take to make its first call once another waits.
-const PATIENCE: Duration = Duration::from_secs(5);
+const FIRST_CALL_LIMIT: Duration = Duration::from_secs(5);
 
+/// Looks once, some time after the first long wait, for a rank that has not made any call.
+///
+/// The flags are relaxed, since they guard no data.
 pub(super) struct IdleRanks {
+    /// Each rank's control state, once the engines exist.
     controls: OnceLock<Vec<Weak<Control>>>,
-    /// Whether each rank has been in a long wait. Relaxed, as is the next, since neither guards any data.
+    /// Whether each rank has been in a long wait.
     has_waited: Vec<AtomicBool>,
+    /// Whether some rank has looked for idle ranks already.
     has_looked: AtomicBool,
-    since_first_wait: Mutex<Option<Deadline>>,
+    /// When to look. The first long wait of any rank sets it.
+    look_at: Mutex<Option<Deadline>>,
 }
 
 impl IdleRanks {
@@ -29,11 +35,11 @@ impl IdleRanks {
             controls: OnceLock::new(),
             has_waited: (0..ranks).map(|_| false.into()).collect(),
             has_looked: false.into(),
-            since_first_wait: Mutex::default(),
+            look_at: Mutex::default(),
         })
     }
 
-    /// `settings`, with which the waits of `rank` look out for idle ranks.
+    /// Returns `settings` with an interrupt that never fires, but that tells this watcher of each long wait of `rank`.
     pub fn added_to(self: &Arc<Self>, settings: Settings, rank: usize) -> Settings {
         let idle = self.clone();
         settings.also_interrupted_by(move || {
@@ -42,6 +48,7 @@ impl IdleRanks {
         })
     }
 
+    /// Gives the watcher the ranks' `engines`, which can only be made after their settings.
     pub fn watch(&self, engines: &[Engine]) {
         self.controls.get_or_init(|| engines.iter().map(|engine| Arc::downgrade(&engine.share_control())).collect());
     }
@@ -49,23 +56,35 @@ impl IdleRanks {
     fn note_wait(&self, rank: usize) {
         self.has_waited[rank].store(true, Ordering::Relaxed);
         let now = os::now();
-        if self.has_looked.load(Ordering::Relaxed)
-            || !lock(&self.since_first_wait).get_or_insert(Deadline::after(now, PATIENCE)).has_passed(now)
-            || self.has_looked.swap(true, Ordering::Relaxed)
-        {
+        if self.has_looked.load(Ordering::Relaxed) {
             return;
         }
+        let is_due = lock(&self.look_at).get_or_insert(Deadline::after(now, FIRST_CALL_LIMIT)).has_passed(now);
+        if !is_due {
+            return;
+        }
+        let another_was_first = self.has_looked.swap(true, Ordering::Relaxed);
+        if !another_was_first {
+            self.warn_of_idle_rank(rank);
+        }
+    }
+
+    /// Whether `rank` still exists, but has neither made progress in a call nor waited in one.
+    fn is_idle(&self, rank: usize, control: &Weak<Control>) -> bool {
+        let has_progressed = control.upgrade().is_none_or(|control| control.headway() > 0);
+        !has_progressed && !self.has_waited[rank].load(Ordering::Relaxed)
+    }
+
+    /// Warns of the first idle rank, if there is one. `rank` is the rank that has been waiting.
+    fn warn_of_idle_rank(&self, rank: usize) {
         let Some(controls) = self.controls.get() else { return };
-        let is_idle = |&other: &usize| {
-            let has_made_headway = controls[other].upgrade().is_none_or(|control| control.headway() > 0);
-            !has_made_headway && !self.has_waited[other].load(Ordering::Relaxed)
-        };
-        if let Some(idle) = (0..controls.len()).find(is_idle) {
+        debug_assert_eq!(controls.len(), self.has_waited.len());
+        if let Some(idle) = (0..controls.len()).find(|&other| self.is_idle(other, &controls[other])) {
             let ranks = controls.len();
             warning::warn(format_args!(
                 "rank {idle} of Communicator::local({ranks}) has made no call, and rank {rank} has waited {} s. All \
                  {ranks} ranks must run at once, so a pool with fewer threads never finishes: give each rank a thread",
-                PATIENCE.as_secs()
+                FIRST_CALL_LIMIT.as_secs()
             ));
         }
     }

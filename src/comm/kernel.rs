@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::ffi::c_void;
 use std::fmt::{self, Display};
 
-use super::reducer::guarded;
-use super::reducer::sealed::{Lent, Reduce};
+use super::reducer::catch_panic;
+use super::reducer::sealed::{ErasedReducer, Reduce};
 use crate::operation::Reduction;
 use crate::{Error, ErrorKind, Result};
 
@@ -36,7 +36,7 @@ pub struct Operands {
     pub total: u64,
     /// The device address of the second operand.
     pub next: u64,
-    /// The number of elements in each, which is at least 1.
+    /// The number of elements in each operand, which is at least 1.
     pub count: usize,
     /// The buffers' stream (a `CUstream`).
     pub stream: *mut c_void,
@@ -53,15 +53,21 @@ impl<F> Kernel<F> {
 }
 
 impl<T, E: Display, F: FnMut(Operands) -> Result<(), E>> Reduce<T> for Kernel<F> {
-    fn lend(self, rank: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()> {
+    fn with_erased(self, rank: usize, run: impl FnOnce(ErasedReducer<'_>) -> Result<()>) -> Result<()> {
         let launch = RefCell::new(self.0);
-        run(Lent(Reduction::Kernel(&|total, next, count, stream| {
-            let [total, next] = [*total, next].map(|span| span.address() as u64);
-            let operands = Operands { total, next, count, stream: std::ptr::with_exposed_provenance_mut(stream.0) };
-            guarded(rank, "reducer", || launch.borrow_mut()(operands))?.map_err(|cause| {
+        let reduction = Reduction::Kernel(&|total, next, count, stream| {
+            let operands = Operands {
+                total: total.address() as u64,
+                next: next.address() as u64,
+                count,
+                stream: std::ptr::with_exposed_provenance_mut(stream.0),
+            };
+            let launched = catch_panic(rank, "reducer", || launch.borrow_mut()(operands))?;
+            launched.map_err(|cause| {
                 Error::of_rank(ErrorKind::Aborted, rank, format_args!("failed in its reducer: {cause}"))
             })
-        })))
+        });
+        run(ErasedReducer { reduction })
     }
 }
 

@@ -13,11 +13,13 @@ pub struct Labelled<'a> {
 }
 
 impl Communicator {
-    /// A view with all the operations, whose calls pair only with calls of the same label.
+    /// Returns a view of this communicator whose calls carry `label`, and pair only with calls of the same label.
     ///
-    /// Calls with different labels are a mismatch that shows both. Other failures name the label too, and
-    /// [statistics](Self::stats) are kept for each. A view's own label is replaced, and `""` is no label. Calls keep
-    /// their one order whatever their labels, and communicators made from a view have none.
+    /// If ranks make a call with different labels, the result is a mismatch that shows both. Other failures name the
+    /// label too, and [statistics](Self::stats) are kept for each label.
+    ///
+    /// Labelling a view replaces its label, and `""` is no label. All of a communicator's calls stay in one order,
+    /// whatever their labels. A new communicator that is made from a view has no label.
     ///
     /// ```
     /// # use nccl_stub::{Communicator, Config, Op};
@@ -26,7 +28,8 @@ impl Communicator {
     /// # Ok::<(), nccl_stub::Error>(())
     /// ```
     pub fn labelled(&self, label: &str) -> Labelled<'_> {
-        let (dispatcher, account) = (self.dispatcher.clone(), self.dispatcher.ledger.account(label));
+        let dispatcher = self.dispatcher.clone();
+        let account = self.dispatcher.ledger.account(label);
         Labelled { view: Self { dispatcher, account, is_view: true }, _parent: self }
     }
 }
@@ -41,7 +44,8 @@ impl Deref for Labelled<'_> {
 }
 
 impl Communicator {
-    /// This rank's statistics, for all labels. It communicates with nobody, and any thread may call it at any time.
+    /// Returns this rank's statistics, for all labels. This communicates with nobody, and any thread may call it at any
+    /// time.
     ///
     /// ```
     /// # let comm = nccl_stub::Communicator::from_env(nccl_stub::Config::new())?;

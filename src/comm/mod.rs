@@ -1,4 +1,13 @@
-//! The safe, typed API.
+//! [`Communicator`], the safe and typed API.
+//!
+//! Most files here add one family of methods to it. A call on buffers of known length takes this path:
+//!
+//! 1. `collectives` borrows the caller's buffers as spans, through the traits in `buffer`.
+//! 2. `prepared` checks the spans, and makes a task of them.
+//! 3. `ledger` counts the call.
+//! 4. `dispatch` gives the task to the executor, or to `device` if a buffer is on a GPU.
+//!
+//! Calls on data of unknown length, on serde objects and on tables are made of several such tasks.
 
 mod agree;
 mod batch;
@@ -18,7 +27,7 @@ mod kernel;
 mod labelled;
 mod ledger;
 mod objects;
-mod place;
+mod position;
 mod prepared;
 mod raw;
 mod reducer;
@@ -30,6 +39,7 @@ mod stub_calls;
 mod table;
 mod unsized_data;
 mod unsized_rooted;
+mod unsized_steps;
 mod value;
 
 use std::fmt;
@@ -56,8 +66,7 @@ pub use stub_calls::Calls;
 pub use table::Real;
 pub use value::Value;
 
-use crate::operation::{Call, Operation};
-use crate::operation::{Task, World};
+use crate::operation::{Call, LabelHash, Operation, Task, World};
 use crate::{Backend, Error, Result, Transport};
 
 /// How long dropping a communicator waits for its requests. After that they end in the background.
@@ -68,20 +77,22 @@ const DROP_GRACE: Duration = Duration::from_secs(5);
 /// Host buffers go through the CPU engine. If the [`Config`](crate::Config) names a device, device buffers
 /// go through NCCL where every rank can use it, and through the CPU engine otherwise.
 ///
-/// Every wait has a deadline. The first failure reaches every rank, names the rank at fault, and is the
-/// answer to every later call. An argument that is refused before anything is sent is no such failure.
+/// Every wait has a deadline. The first failure reaches every rank and names the rank at fault, and every later call
+/// returns it. An argument that is refused before anything is sent is no such failure: the communicator stays usable.
 ///
 /// Any thread may make calls, and they take turns. But ranks pair collectives by their order, so if a blocking
-/// collective that carries data overlaps another thread's, or another thread's request, the communicator fails. A
-/// [batch](Self::batch) is for that.
+/// collective that carries data overlaps another thread's, or another thread's request, the communicator fails. To
+/// reduce from several threads at once, use a [batch](Self::batch).
 ///
 /// A panic that leaves a call fails the communicator. Dropping the communicator tells the peers that this rank has
 /// left, or during a panic, that it has aborted.
 #[must_use = "dropping a communicator tells its peers that this rank has left"]
 pub struct Communicator {
     dispatcher: Arc<Dispatcher>,
+    /// The label of this handle's calls, and their counters.
     account: Account,
-    /// Whether this stands for another handle, and so has nothing to do when it is dropped.
+    /// Whether this is a view: a second handle that a label, a batch or a request holds. Dropping a view does not wait
+    /// for requests, and does not abort during a panic.
     is_view: bool,
 }
 
@@ -91,7 +102,7 @@ impl Communicator {
         self.world().rank
     }
 
-    /// The world size.
+    /// The number of ranks in this communicator, also known as the world size.
     pub fn ranks(&self) -> usize {
         self.world().ranks
     }
@@ -101,17 +112,18 @@ impl Communicator {
         self.dispatcher.engine().settings().device
     }
 
-    /// What carries device buffers: [`Backend::Nccl`] or [`Backend::Cpu`]. It is the same on every rank.
+    /// The backend that carries device buffers: [`Backend::Nccl`] or [`Backend::Cpu`]. It is the same on every rank.
     pub fn backend(&self) -> Backend {
         self.dispatcher.device.as_ref().map_or(Backend::Cpu, device::Device::backend)
     }
 
-    /// Why the [backend](Self::backend) is what it is, for people to read.
+    /// Why the [backend](Self::backend) was chosen, for people to read.
     pub fn backend_reason(&self) -> &str {
-        &self.dispatcher.reason
+        &self.dispatcher.backend_reason
     }
 
-    /// How the CPU engine reaches `peer`: [`Transport::Shm`] or [`Transport::Tcp`]. `None` if that is no peer.
+    /// How the CPU engine reaches `peer`: [`Transport::Shm`] or [`Transport::Tcp`]. The result is `None` if `peer` is
+    /// not another rank of this communicator.
     pub fn transport(&self, peer: usize) -> Option<Transport> {
         self.dispatcher.engine().transport(peer)
     }
@@ -130,17 +142,24 @@ impl Communicator {
     ///
     /// It also reports, once, a request that was refused and whose outcome nobody has taken.
     pub fn synchronize(&self) -> Result<()> {
-        let (dispatcher, engine) = (&self.dispatcher, self.dispatcher.engine());
-        engine
-            .fail_on_panic(|| dispatcher.executor.finish_requests().and_then(|()| dispatcher.finish_device_work()))
-            .and_then(|()| engine.check_so_far())
-            .map_err(|error| engine.turned_away(error, &"synchronize"))?;
-        // A request must not be failed for another's refusal.
-        if dispatcher.executor.queue.is_in_job() || dispatcher.executor.is_aside() {
-            Ok(())
-        } else {
-            dispatcher.refusals.report()
+        let executor = &self.dispatcher.executor;
+        self.finish_issued_work().map_err(|error| executor.engine.turned_away(error, &"synchronize"))?;
+        // A request that calls this must not fail because another request was refused.
+        let is_in_request = executor.queue.is_in_job() || executor.is_aside();
+        if is_in_request {
+            return Ok(());
         }
+        self.dispatcher.refusals.report()
+    }
+
+    /// Waits for this rank's requests and then for its device work, and fails if any call made so far has failed.
+    fn finish_issued_work(&self) -> Result<()> {
+        let engine = self.dispatcher.engine();
+        engine.fail_on_panic(|| {
+            self.dispatcher.executor.finish_requests()?;
+            self.dispatcher.finish_device_work()
+        })?;
+        engine.check_so_far()
     }
 
     /// Fails the communicator on every rank, and frees any call that is blocked. Peers get `reason` (up to
@@ -153,7 +172,7 @@ impl Communicator {
         engine.abort(reason);
     }
 
-    /// Another handle with the same label, which has nothing to do when it is dropped.
+    /// Returns a view with the same label.
     fn view(&self) -> Self {
         Self { dispatcher: self.dispatcher.clone(), account: self.account.clone(), is_view: true }
     }
@@ -163,7 +182,7 @@ impl Communicator {
         self.dispatcher.engine().world()
     }
 
-    /// Makes a call that is one task.
+    /// Labels, counts and makes a call that consists of one task.
     #[inline(always)]
     fn call(&self, task: &mut Task<'_>) -> Result<()> {
         task.call = task.call.with_label(self.account.label);
@@ -175,48 +194,57 @@ impl Communicator {
         )
     }
 
-    /// Makes a call of several `steps`, which are given its fingerprint. Once it has begun, any error is everyone's.
-    fn in_steps<T>(&self, call: Call, bytes: usize, steps: impl FnOnce(Call) -> Result<T>) -> Result<T> {
+    /// Makes a call of several `steps`, which are given its labelled fingerprint.
+    ///
+    /// An error in any step fails the communicator, because the peers are in the middle of the same call.
+    fn call_in_steps<T>(&self, call: Call, bytes: usize, steps: impl FnOnce(Call) -> Result<T>) -> Result<T> {
         let call = call.with_label(self.account.label);
         let engine = self.dispatcher.engine();
         engine.check().map_err(|error| engine.turned_away(error, &call))?;
         self.counted(call, bytes, || steps(call).map_err(|error| engine.fail_in(error, Some(&call))))
     }
 
-    /// Makes a call that the engine runs by itself, after a step that compares any label.
-    fn setting_up<T>(&self, operation: Operation, steps: impl FnOnce() -> Result<T>) -> Result<T> {
-        let (call, executor) = (Call::bare(operation).with_label(self.account.label), &self.dispatcher.executor);
+    /// Makes a call, such as a split, whose `steps` the engine runs without a task.
+    ///
+    /// The engine's own messages carry no label. So if this handle has one, the ranks compare it in a step before them.
+    fn setup_call<T>(&self, operation: Operation, steps: impl FnOnce() -> Result<T>) -> Result<T> {
+        let call = Call::bare(operation).with_label(self.account.label);
+        let executor = &self.dispatcher.executor;
         self.counted(call, 0, || {
             executor.catch_up()?;
-            if call.label() != crate::operation::LabelHash::NONE {
+            if call.label() != LabelHash::NONE {
                 executor.engine.agree(call)?;
             }
             steps()
         })
     }
 
+    /// Runs `steps` as one call of the user's, which the statistics show with a length of `bytes`.
     fn counted<T>(&self, call: Call, bytes: usize, steps: impl FnOnce() -> Result<T>) -> Result<T> {
         let operation = call.operation().unwrap_or(Operation::Barrier);
-        let run = || self.dispatcher.executor.call(&call, operation.is_collective_with_data(), steps);
         let parts = std::iter::once((operation, bytes));
-        self.dispatcher.ledger.measure_parts(&self.account, operation.describe().name, parts, run)
+        self.dispatcher.ledger.measure_parts(&self.account, operation.describe().name, parts, || {
+            self.dispatcher.executor.call(&call, operation.is_collective_with_data(), steps)
+        })
     }
 
+    /// Runs a task that needs no reducer. A [`Group`] has a method of the same name, so that one macro serves both.
     #[inline]
     fn submit(&self, mut prepared: Prepared<'_>) -> Result<()> {
         self.call(&mut prepared.task)
     }
 
+    /// Runs a task that combines elements of type `T` with `reducer`.
     #[inline(always)]
     fn submit_reduction<T, R: Reducer<T>>(&self, prepared: Prepared<'_>, reducer: R) -> Result<()> {
         let Prepared { task, guards: _guards } = prepared;
-        reducer.lend(
+        reducer.with_erased(
             self.rank(),
             #[inline(always)]
-            |reduction| {
+            |erased| {
                 let mut task = task;
                 task.call = task.call.flattened(R::LANE);
-                task.reduce_with(reduction.0)?;
+                task.reduce_with(erased.reduction)?;
                 self.call(&mut task)
             },
         )
@@ -226,8 +254,10 @@ impl Communicator {
 impl Drop for Communicator {
     fn drop(&mut self) {
         if self.dispatcher.engine().is_inherited() {
-            // The threads that teardown waits for do not exist in a forked child.
-            return std::mem::forget(self.dispatcher.clone());
+            // The threads that teardown waits for do not exist in a forked child. Leaking a reference prevents
+            // teardown.
+            std::mem::forget(self.dispatcher.clone());
+            return;
         }
         if self.is_view {
             return;
@@ -251,6 +281,7 @@ impl fmt::Debug for Communicator {
     }
 }
 
+// These types promise to be `Send` and `Sync`, so a field that breaks the promise must not compile.
 const _: () = {
     const fn is_shareable<T: Send + Sync>() {}
     is_shareable::<Communicator>();

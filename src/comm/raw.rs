@@ -13,28 +13,33 @@ use crate::{DataType, Error, Result};
 #[derive(Debug)]
 pub enum Dynamic {}
 
+/// The contents of a [`RawBuffer`] or a [`RawBufferMut`], whose span has the type `S`.
 #[derive(Clone, Copy, Debug)]
-struct Raw<S> {
+struct RawParts<S> {
     span: S,
     unit: Unit,
     stream: Stream,
 }
 
 // SAFETY: a raw buffer stands for a byte slice. It gives out a span to write only through a unique borrow.
-unsafe impl<S> Send for Raw<S> {}
-// SAFETY: as above.
-unsafe impl<S> Sync for Raw<S> {}
+unsafe impl<S> Send for RawParts<S> {}
+// SAFETY: a shared borrow of a raw buffer gives out only a span to read, as one of a byte slice does.
+unsafe impl<S> Sync for RawParts<S> {}
 
-impl<S: Copy> Raw<S> {
+impl<S: Copy> RawParts<S> {
+    /// Checks that `span` could be a buffer, and holds a whole number of elements.
     fn new<'a>(span: S, unit: Unit, stream: Stream) -> Result<Self>
     where
         S: Into<Span<'a>>,
     {
-        let (start, len) = (span.into().address(), span.into().len());
+        let start = span.into().address();
+        let len = span.into().len();
         if unit.size == 0 || !len.is_multiple_of(unit.size) {
             return Err(Error::argument(format_args!("{len} bytes are not a whole number of {unit}s")));
         }
-        if len > 0 && start == 0 || len > isize::MAX as usize || start.checked_add(len).is_none() {
+        let is_null = len > 0 && start == 0;
+        let is_too_long = len > isize::MAX as usize || start.checked_add(len).is_none();
+        if is_null || is_too_long {
             return Err(Error::argument(format_args!("there can be no buffer of {len} bytes at address {start:#x}")));
         }
         Ok(Self { span, unit, stream })
@@ -46,30 +51,32 @@ impl<S: Copy> Raw<S> {
     }
 }
 
+/// Defines what [`RawBuffer`] and [`RawBufferMut`] have in common. `$access` is the words for what the caller of an
+/// unsafe constructor promises of the memory.
 macro_rules! raw_buffer {
     ($(#[$docs:meta])* $name:ident, $span:ident, $bytes:ty, $pointer:ty, $as_pointer:ident, $access:literal) => {
         $(#[$docs])*
         #[derive(Debug)]
-        pub struct $name<'a>(Raw<$span<'a>>, PhantomData<$bytes>);
+        pub struct $name<'a>(RawParts<$span<'a>>, PhantomData<$bytes>);
 
         impl<'a> $name<'a> {
-            /// Host bytes that hold elements of `data_type`, at any alignment.
+            /// Makes a buffer of host `bytes` that hold elements of `data_type`, at any alignment.
             pub fn new(data_type: DataType, bytes: $bytes) -> Result<Self> {
                 // SAFETY: the slice is borrowed for `'a`.
                 unsafe { Self::host(data_type, bytes.$as_pointer().cast(), bytes.len()) }
             }
 
-            /// `bytes` bytes of host memory at `start`.
+            /// Makes a buffer of the `bytes` bytes of host memory at `start`.
             ///
             /// # Safety
             #[doc = concat!("The memory is initialised and ", $access, " during every call that is given this buffer.")]
             pub unsafe fn host(data_type: DataType, start: $pointer, bytes: usize) -> Result<Self> {
                 // SAFETY: the caller vouches for the memory.
                 let span = unsafe { $span::host(start.cast(), bytes) };
-                Raw::new(span, data_type.into(), Stream::default()).map(|raw| Self(raw, PhantomData))
+                RawParts::new(span, data_type.into(), Stream::default()).map(|raw| Self(raw, PhantomData))
             }
 
-            /// `bytes` bytes of CUDA device memory at `address`, whose use is ordered by `stream`
+            /// Makes a buffer of the `bytes` bytes of CUDA device memory at `address`, whose use is ordered by `stream`
             /// (a `CUstream`; null is the default stream).
             ///
             /// # Safety
@@ -78,12 +85,13 @@ macro_rules! raw_buffer {
             pub unsafe fn device(data_type: DataType, address: u64, bytes: usize, stream: *mut c_void) -> Result<Self> {
                 // SAFETY: the caller vouches for the memory.
                 let span = unsafe { $span::device(address, bytes) };
-                Raw::new(span, data_type.into(), Stream(stream.expose_provenance())).map(|raw| Self(raw, PhantomData))
+                RawParts::new(span, data_type.into(), Stream(stream.expose_provenance())).map(|raw| Self(raw, PhantomData))
             }
 
-            /// The same memory as records of `size` bytes, which only a custom reducer can combine.
+            /// Views the same memory as elements of `size` bytes each, such as structs. They have no data type, so only
+            /// a closure or a kernel can reduce them.
             pub fn records(self, size: usize) -> Result<Self> {
-                Raw::new(self.0.span, Unit { data_type: None, size }, self.0.stream).map(|raw| Self(raw, PhantomData))
+                RawParts::new(self.0.span, Unit { data_type: None, size }, self.0.stream).map(|raw| Self(raw, PhantomData))
             }
         }
 
@@ -122,10 +130,11 @@ raw_buffer! {
 }
 
 impl<'a> RawBufferMut<'a> {
-    /// The memory of a host buffer, which needs no guard.
+    /// Erases the type of a host buffer. The buffer's guard is dropped, since only device buffers need one.
     pub(super) fn of(buffer: &'a mut (impl BufferMut + Send + ?Sized)) -> Self {
         let Borrowed { span, unit, stream, .. } = buffer.view_mut();
-        Self(Raw { span, unit, stream }, PhantomData)
+        debug_assert!(!span.on_device());
+        Self(RawParts { span, unit, stream }, PhantomData)
     }
 }
 

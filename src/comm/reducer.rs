@@ -11,8 +11,8 @@ use crate::memory::apply::{self, MAX_ALIGNMENT};
 use crate::operation::Reduction;
 use crate::{DataType, Error, ErrorKind, Op, Result, Value};
 
-/// Combines the operands of a reduction over elements of type `T`: an [`Op`] if they are [`Value`]s, a closure, or for device
-/// buffers a [`Kernel`](crate::Kernel).
+/// Combines the operands of a reduction over elements of type `T`: an [`Op`] if they are [`Value`]s, a closure, or for
+/// device buffers a [`Kernel`](crate::Kernel).
 ///
 /// A closure `|total: &mut [T], next: &[T]|` folds `next` into `total`, element by element. It is called on
 /// parts of the buffers, and must be associative. It need not be commutative: `total` always comes from
@@ -30,7 +30,11 @@ use crate::{DataType, Error, ErrorKind, Op, Result, Value};
 /// let comm = Communicator::from_env(Config::new())?;
 /// let mut best = [Split { gain: 0.5, feature: 7 }];
 /// comm.all_reduce_in_place(&mut best, |best: &mut [Split], next: &[Split]| {
-///     best.iter_mut().zip(next).filter(|(best, next)| next.gain > best.gain).for_each(|(best, next)| *best = *next);
+///     for (best, next) in best.iter_mut().zip(next) {
+///         if next.gain > best.gain {
+///             *best = *next;
+///         }
+///     }
 /// })?;
 /// # Ok::<(), nccl_stub::Error>(())
 /// ```
@@ -48,10 +52,14 @@ impl<T, R: sealed::Reduce<T>> Reducer<T> for R {}
 pub(super) mod sealed {
     use crate::Result;
 
-    pub struct Lent<'a>(pub(crate) crate::operation::Reduction<'a>);
+    /// A reducer without its type, as a task holds it. The wrapper keeps the private `Reduction` out of a public trait.
+    pub struct ErasedReducer<'a> {
+        pub(in crate::comm) reduction: crate::operation::Reduction<'a>,
+    }
 
     pub trait Reduce<T> {
-        /// The data type that each element is a run of, where the reducer sees it so.
+        /// The data type of the numbers that make up an element, such as `f32` for `[f32; 2]`. A built-in operator
+        /// works on those numbers. A closure or a kernel takes whole elements, and has `None`.
         const LANE: Option<crate::DataType> = None;
 
         /// The built-in operator that this is, if it is one.
@@ -59,12 +67,13 @@ pub(super) mod sealed {
             None
         }
 
-        /// Calls `run` with this reducer, for the rank numbered `rank`.
-        fn lend(self, rank: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()>;
+        /// Calls `run` with this reducer in the form that a task holds. That form borrows from this method's frame, and
+        /// so cannot be returned. `rank` is blamed if the caller's reducer fails.
+        fn with_erased(self, rank: usize, run: impl FnOnce(ErasedReducer<'_>) -> Result<()>) -> Result<()>;
     }
 }
 
-use sealed::{Lent, Reduce};
+use sealed::{ErasedReducer, Reduce};
 
 impl<T: Value + Pod> Reduce<T> for Op {
     const LANE: Option<DataType> = Some(T::LANE);
@@ -74,8 +83,8 @@ impl<T: Value + Pod> Reduce<T> for Op {
     }
 
     #[inline(always)]
-    fn lend(self, _: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()> {
-        run(Lent(Reduction::BuiltIn(self)))
+    fn with_erased(self, _: usize, run: impl FnOnce(ErasedReducer<'_>) -> Result<()>) -> Result<()> {
+        run(ErasedReducer { reduction: Reduction::BuiltIn(self) })
     }
 }
 
@@ -85,46 +94,48 @@ impl Reduce<Dynamic> for Op {
     }
 
     #[inline(always)]
-    fn lend(self, rank: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()> {
-        Reduce::<u8>::lend(self, rank, run)
+    fn with_erased(self, rank: usize, run: impl FnOnce(ErasedReducer<'_>) -> Result<()>) -> Result<()> {
+        Reduce::<u8>::with_erased(self, rank, run)
     }
 }
 
 impl<T: Pod, F: FnMut(&mut [T], &[T])> Reduce<T> for F {
-    fn lend(self, rank: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()> {
-        if align_of::<T>() > MAX_ALIGNMENT {
-            let alignment = align_of::<T>();
+    fn with_erased(self, rank: usize, run: impl FnOnce(ErasedReducer<'_>) -> Result<()>) -> Result<()> {
+        let alignment = align_of::<T>();
+        if alignment > MAX_ALIGNMENT {
             return Err(Error::argument(format_args!(
                 "elements aligned to {alignment} bytes are over the limit of {MAX_ALIGNMENT}"
             )));
         }
         let fold = RefCell::new(self);
-        run(Lent(Reduction::Closure(&|out, left, right| {
+        let reduction = Reduction::Closure(&|out, left, right| {
             // SAFETY: the closure is the caller's, which can hold no span.
-            guarded(rank, "reducer", || unsafe { apply::in_blocks(&mut *fold.borrow_mut(), out, left, right) })
-        })))
+            catch_panic(rank, "reducer", || unsafe { apply::in_blocks(&mut *fold.borrow_mut(), out, left, right) })
+        });
+        run(ErasedReducer { reduction })
     }
 }
 
 impl<F: FnMut(&mut [u8], &[u8])> Reduce<Dynamic> for F {
-    fn lend(self, rank: usize, run: impl FnOnce(Lent<'_>) -> Result<()>) -> Result<()> {
+    fn with_erased(self, rank: usize, run: impl FnOnce(ErasedReducer<'_>) -> Result<()>) -> Result<()> {
         // Only the engine knows the size of these elements, so what it gives is not cut up any further.
         let fold = RefCell::new(self);
-        run(Lent(Reduction::Closure(&|out, left, right| {
+        let reduction = Reduction::Closure(&|out, left, right| {
             // SAFETY: the closure is the caller's, which can hold no span.
-            guarded(rank, "reducer", || unsafe { apply::whole(&mut *fold.borrow_mut(), out, left, right) })
-        })))
+            catch_panic(rank, "reducer", || unsafe { apply::whole(&mut *fold.borrow_mut(), out, left, right) })
+        });
+        run(ErasedReducer { reduction })
     }
 }
 
-/// Runs the caller's code, and turns a panic into the error that the other ranks are told.
-pub(super) fn guarded<T>(rank: usize, role: &str, code: impl FnOnce() -> T) -> Result<T> {
+/// Runs the caller's `code`, and turns a panic into the error that the other ranks are told. `role` is the error's word
+/// for the code, such as "reducer".
+pub(super) fn catch_panic<T>(rank: usize, role: &str, code: impl FnOnce() -> T) -> Result<T> {
     catch_unwind(AssertUnwindSafe(code)).map_err(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str).or_else(|| panic.downcast_ref::<&str>().copied());
-        Error::of_rank(
-            ErrorKind::Aborted,
-            rank,
-            format_args!("panicked in its {role}: {}", text.unwrap_or("no message")),
-        )
+        let text = match panic.downcast_ref::<String>() {
+            Some(formatted) => formatted.as_str(),
+            None => panic.downcast_ref::<&str>().copied().unwrap_or("no message"),
+        };
+        Error::of_rank(ErrorKind::Aborted, rank, format_args!("panicked in its {role}: {text}"))
     })
 }

@@ -8,14 +8,13 @@ use std::time::Duration;
 
 use super::buffer::{Buffer, BufferMut};
 use super::dispatch::Dispatcher;
-use super::reducer::guarded;
-use super::refusals::Refusal;
+use super::reducer::catch_panic;
+use super::refusals::RefusedRequest;
 use super::{Communicator, Reducer};
 use crate::config::LONGEST_WAIT;
+use crate::engine::Control;
 use crate::executor::{Completion, Order, Passing, RequestClaim};
-use crate::os;
-use crate::os::Condvar;
-use crate::os::{lock, wait_until};
+use crate::os::{self, Condvar, lock, wait_until};
 use crate::{Error, Result};
 
 /// How long an operation is given to end once a wait for it has failed the communicator.
@@ -27,9 +26,11 @@ const GRACE: Duration = Duration::from_secs(5);
 /// count on; the buffers are then dropped when it ends.
 #[must_use = "the buffers and the outcome come back through the request"]
 pub struct Request<B> {
-    ticket: Arc<Ticket<B>>,
-    /// The operation keeps this alive until it has ended.
+    cell: Arc<OutcomeCell<B>>,
+    /// Weak, so that a request that has ended does not keep its communicator open. The operation itself holds a strong
+    /// reference until it ends.
     dispatcher: Weak<Dispatcher>,
+    /// The executor's record of this request, by which it detects races and learns that someone waits.
     claim: Arc<RequestClaim>,
 }
 
@@ -41,20 +42,25 @@ pub struct RequestError<B> {
     buffers: Option<B>,
 }
 
-type Outcome<B> = Result<B, RequestError<B>>;
+type RequestOutcome<B> = Result<B, RequestError<B>>;
 
-struct Ticket<B> {
-    status: Mutex<Status<B>>,
+/// Where the background thread leaves an operation's outcome for the [`Request`].
+struct OutcomeCell<B> {
+    status: Mutex<RequestStatus<B>>,
+    /// Notified when the outcome is stored.
     ended: Condvar,
 }
 
-struct Status<B> {
+struct RequestStatus<B> {
     has_ended: bool,
-    outcome: Option<Outcome<B>>,
+    /// The outcome, from the end of the operation until the owner takes it.
+    outcome: Option<RequestOutcome<B>>,
     /// Set if the outcome is an error that `synchronize` would otherwise report.
-    refusal: Option<Arc<Refusal>>,
+    refusal: Option<Arc<RefusedRequest>>,
+    /// The task to wake at the end, if the request is polled as a future.
     waker: Option<Waker>,
-    callback: Option<Box<dyn FnOnce(Outcome<B>) + Send>>,
+    /// The callback of [`Request::on_done`], which gets the outcome in place of this struct.
+    callback: Option<Box<dyn FnOnce(RequestOutcome<B>) + Send>>,
 }
 
 /// Background requests.
@@ -64,12 +70,14 @@ impl Communicator {
     /// Requests run in the order they were started, on a thread that starts with the first, and a blocking
     /// call made later waits for them. Device work is finished, not just enqueued, when its request ends.
     ///
-    /// If that order would deadlock on a send or a receive in `operation`, later calls pass it after a moment, and any
-    /// call of its own whose place they have taken is an error. [`start_transfer`](Self::start_transfer) has no such delay.
+    /// That order could deadlock on a send or a receive in `operation`. If it would, later calls pass the request after
+    /// a moment, and any further call in `operation` whose place they have taken is an error.
+    /// [`start_transfer`](Self::start_transfer) lets later calls pass without that delay.
     ///
-    /// A request that is refused leaves the communicator usable, but counts as abandoned: this rank's later calls are
-    /// a mismatch with those of any rank whose own request was not. A request must not overlap another thread's
-    /// blocking collective.
+    /// A request whose arguments are refused leaves the communicator usable, but counts as abandoned. This rank's later
+    /// calls are then a mismatch with those of any rank that did not abandon its own request.
+    ///
+    /// A request must not overlap another thread's blocking collective.
     ///
     /// ```
     /// # let comm = nccl_stub::Communicator::from_env(nccl_stub::Config::new())?;
@@ -96,10 +104,11 @@ impl Communicator {
         self.start_request(Passing::IfDeadlocked, buffers, operation)
     }
 
-    /// Like [`start`](Self::start), for an `operation` that is one send or receive, or one group of them.
+    /// Runs `operation`, which is one send or receive or one group of them, in the background, and returns at once.
     ///
-    /// While it waits for a peer, later calls and requests go on, unless they use the same memory. Those with the same
-    /// peer, in the same direction, keep their order. That holds for host buffers, and for up to 1,024 such requests.
+    /// Unlike with [`start`](Self::start), later calls and requests go on while this one waits for a peer, unless they
+    /// use the same memory. Transfers with the same peer, in the same direction, keep their order. All that holds for
+    /// host buffers, and for up to 1,024 such requests.
     pub fn start_transfer<B: Send + 'static>(
         &self,
         buffers: B,
@@ -124,36 +133,57 @@ impl Communicator {
         mut buffers: B,
         operation: impl FnOnce(&Communicator, &mut B) -> Result<()> + Send + 'static,
     ) -> Request<B> {
-        let status = Status { has_ended: false, outcome: None, refusal: None, waker: None, callback: None };
-        let ticket = Arc::new(Ticket { status: Mutex::new(status), ended: Condvar::new() });
+        let cell = Arc::new(OutcomeCell::new());
         let dispatcher = Arc::downgrade(&self.dispatcher);
-        let executor = &self.dispatcher.executor;
-        let is_ready = executor.engine.check().and_then(|()| executor.await_graphs());
-        let claim = match is_ready.and_then(|()| executor.queue.start()).and_then(|()| executor.claim_request(passing))
-        {
+        let claim = match self.admit_request(passing) {
             Ok(claim) => claim,
             Err(error) => {
-                ticket.clone().end(Err(RequestError { error, buffers: Some(buffers) }), &self.dispatcher);
-                return Request { ticket, dispatcher, claim: Arc::default() };
+                // The request does not exist yet, so it has no callback or waker for the completion to run.
+                cell.clone().end(Err(RequestError { error, buffers: Some(buffers) }), &self.dispatcher);
+                return Request { cell, dispatcher, claim: Arc::default() };
             }
         };
-        let request = Request { ticket: ticket.clone(), dispatcher, claim: claim.clone() };
+        let request = Request { cell: cell.clone(), dispatcher, claim: claim.clone() };
         let comm = self.view();
-        executor.queue.push(Order::Strict, move || {
-            // Where no core is free, waking this thread takes the caller's, and the caller has work to start first.
+        self.dispatcher.executor.queue.push(Order::Strict, move || {
+            // Where no core is free, waking this thread takes the caller's core, and the caller has work to start
+            // first.
             os::yield_now();
-            let dispatcher = &comm.dispatcher;
-            dispatcher.executor.begin_request(&claim);
-            let run = || operation(&comm, &mut buffers).and_then(|()| dispatcher.finish_device_work());
-            let outcome = guarded(comm.rank(), "request", run);
-            let outcome = outcome.unwrap_or_else(|panic| Err(dispatcher.engine().fail(panic)));
-            dispatcher.executor.end_request(&claim);
-            match outcome {
-                Ok(()) => ticket.end(Ok(buffers), dispatcher),
-                Err(error) => ticket.end(Err(RequestError { error, buffers: Some(buffers) }), dispatcher),
-            }
+            let outcome = match comm.run_request(&claim, operation, &mut buffers) {
+                Ok(()) => Ok(buffers),
+                Err(error) => Err(RequestError { error, buffers: Some(buffers) }),
+            };
+            cell.end(outcome, &comm.dispatcher)
         });
         request
+    }
+
+    /// Makes the executor ready to queue a request, and registers the request as this thread's.
+    fn admit_request(&self, passing: Passing) -> Result<Arc<RequestClaim>> {
+        let executor = &self.dispatcher.executor;
+        executor.engine.check()?;
+        executor.await_graphs()?;
+        executor.queue.start()?;
+        executor.claim_request(passing)
+    }
+
+    /// Runs a request's `operation` on the background thread, and waits for its device work. A panic in it fails the
+    /// communicator.
+    fn run_request<B>(
+        &self,
+        claim: &Arc<RequestClaim>,
+        operation: impl FnOnce(&Communicator, &mut B) -> Result<()>,
+        buffers: &mut B,
+    ) -> Result<()> {
+        let dispatcher = &self.dispatcher;
+        dispatcher.executor.begin_request(claim);
+        let returned = catch_panic(self.rank(), "request", || {
+            operation(self, buffers)?;
+            dispatcher.finish_device_work()
+        });
+        let outcome = returned.unwrap_or_else(|panic| Err(dispatcher.engine().fail(panic)));
+        dispatcher.executor.end_request(claim);
+        outcome
     }
 
     /// [Starts](Self::start) an in-place all-reduce of `buffer`.
@@ -165,9 +195,17 @@ impl Communicator {
     }
 }
 
-impl<B: 'static> Ticket<B> {
-    /// Hands over the outcome. Whatever runs the caller's code is left for the completion.
-    fn end(self: Arc<Self>, outcome: Outcome<B>, dispatcher: &Dispatcher) -> Option<Completion> {
+impl<B: 'static> OutcomeCell<B> {
+    fn new() -> Self {
+        let status = RequestStatus { has_ended: false, outcome: None, refusal: None, waker: None, callback: None };
+        Self { status: Mutex::new(status), ended: Condvar::new() }
+    }
+
+    /// Ends the request with `outcome`.
+    ///
+    /// A callback, a waker and the buffers' destructors are the caller's code, which may make calls of its own. So they
+    /// are left to the returned completion, which the queue runs once the job has given up its place in the order.
+    fn end(self: Arc<Self>, outcome: RequestOutcome<B>, dispatcher: &Dispatcher) -> Option<Completion> {
         let control = &dispatcher.engine().share_control();
         let mut refusal = None;
         if let Err(RequestError { error, .. }) = &outcome
@@ -178,35 +216,47 @@ impl<B: 'static> Ticket<B> {
             refusal = Some(error.clone());
         }
         let mut status = lock(&self.status);
+        debug_assert!(!status.has_ended, "a request ends once");
         status.has_ended = true;
-        let completion: Completion = match (status.callback.take(), status.waker.take()) {
-            (Some(callback), _) => Box::new(move || callback(outcome)),
-            (None, waker) => {
-                status.refusal = refusal.map(|error| dispatcher.refusals.add(error));
-                status.outcome = Some(outcome);
-                self.ended.notify_all();
-                // If the request was dropped, the buffers go with this last reference.
-                let ticket = self.clone();
-                Box::new(move || {
-                    drop(ticket);
-                    waker.into_iter().for_each(Waker::wake);
-                })
-            }
+        let waker = status.waker.take();
+        let completion: Completion = if let Some(callback) = status.callback.take() {
+            // Giving a callback consumed the request, so no task can poll it again.
+            drop(waker);
+            Box::new(move || callback(outcome))
+        } else {
+            status.refusal = refusal.map(|error| dispatcher.refusals.add(error));
+            status.outcome = Some(outcome);
+            self.ended.notify_all();
+            // If the request was dropped, the buffers go with this last reference.
+            let cell = self.clone();
+            Box::new(move || {
+                drop(cell);
+                if let Some(waker) = waker {
+                    waker.wake();
+                }
+            })
         };
-        let (rank, control) = (control.world().rank, Arc::downgrade(control));
-        Some(Box::new(move || {
-            if let Err(error) = guarded(rank, "callback", completion) {
-                crate::warning::warn(&error);
-                control.upgrade().into_iter().for_each(|control| _ = control.fail(error.clone()));
-            }
-        }))
+        Some(failing_on_panic(completion, control))
     }
+}
+
+/// Wraps `completion` so that a panic in it is reported, and fails the communicator if that still exists.
+fn failing_on_panic(completion: Completion, control: &Arc<Control>) -> Completion {
+    let rank = control.world().rank;
+    let control = Arc::downgrade(control);
+    Box::new(move || {
+        let Err(error) = catch_panic(rank, "callback", completion) else { return };
+        crate::warning::warn(&error);
+        if let Some(control) = control.upgrade() {
+            let _ = control.fail(error);
+        }
+    })
 }
 
 impl<B> Request<B> {
     /// Whether the operation has ended, so that [`wait`](Self::wait) would return at once.
     pub fn is_done(&self) -> bool {
-        lock(&self.ticket.status).has_ended
+        lock(&self.cell.status).has_ended
     }
 
     /// Waits for up to `timeout`, and says whether the operation has ended. If not, it goes on as before.
@@ -215,8 +265,9 @@ impl<B> Request<B> {
         if !timeout.is_zero() {
             self.claim.note_wait();
         }
-        let is_done = |status: &mut Status<B>| status.has_ended;
-        is_done(&mut wait_until(&self.ticket.ended, &self.ticket.status, timeout.min(LONGEST_WAIT), is_done))
+        let timeout = timeout.min(LONGEST_WAIT);
+        let status = wait_until(&self.cell.ended, &self.cell.status, timeout, |status| status.has_ended);
+        status.has_ended
     }
 
     /// Waits for the operation to end, and returns the buffers.
@@ -225,46 +276,53 @@ impl<B> Request<B> {
     /// error comes without the buffers. Requests and callbacks share a thread, so they cannot wait for a later request.
     pub fn wait(self) -> Result<B, RequestError<B>> {
         self.ensure_ended().map_err(|error| RequestError { error, buffers: None })?;
-        lock(&self.ticket.status).take_outcome()
+        lock(&self.cell.status).take_outcome()
     }
 
-    /// Like [`wait`](Self::wait), but leaves the buffers in the request. Any number of threads may call it at once.
+    /// Waits for the operation to end as [`wait`](Self::wait) does, but leaves the buffers in the request. Any number
+    /// of threads may call this at once.
     pub fn wait_in_place(&self) -> Result<()> {
         self.ensure_ended()?;
-        let status = lock(&self.ticket.status);
+        let status = lock(&self.cell.status);
         status.mark_seen();
         match &status.outcome {
             Some(Ok(_)) => Ok(()),
             Some(Err(failed)) => Err(failed.error.clone()),
-            None => Err(spent()),
+            None => Err(already_awaited()),
         }
     }
 
-    /// Wakes `waker` when the operation ends, or here if it has. It takes the place of any earlier waker, as a poll's
-    /// does, but the outcome stays in the request.
+    /// Wakes `waker` when the operation ends, or at once if it has ended. The outcome stays in the request. As with a
+    /// poll, `waker` replaces any earlier waker.
     pub fn wake_when_done(&self, waker: Waker) {
-        let mut status = lock(&self.ticket.status);
+        let mut status = lock(&self.cell.status);
         if status.has_ended {
             drop(status);
-            return waker.wake();
+            waker.wake();
+            return;
         }
         let earlier = status.waker.replace(waker);
-        // A waker's destructor is the caller's code.
+        // A waker's destructor is the caller's code, so it must not run under the lock.
         drop(status);
         drop(earlier);
     }
 
-    /// Fails only if the wait was given up with the operation still running.
+    /// Waits for the operation to end. Fails only if the wait was given up with the operation still running.
     fn ensure_ended(&self) -> Result<()> {
         if self.is_done() {
             return Ok(());
         }
-        let waited = self.dispatcher.upgrade().map_or(Ok(()), |dispatcher| self.await_end(&dispatcher));
+        let waited = match self.dispatcher.upgrade() {
+            Some(dispatcher) => self.await_end(&dispatcher),
+            None => Ok(()),
+        };
         if self.is_done() { Ok(()) } else { waited }
     }
 
+    /// Waits under the communicator's deadline, unless this thread could never see the operation end.
     fn await_end(&self, dispatcher: &Dispatcher) -> Result<()> {
         if dispatcher.engine().is_inherited() {
+            // A forked child has no background thread.
             return dispatcher.engine().check();
         }
         if dispatcher.executor.queue.is_current() {
@@ -272,6 +330,7 @@ impl<B> Request<B> {
         }
         let waited = dispatcher.executor.await_jobs(|timeout| self.wait_timeout(timeout));
         if waited.is_err() && dispatcher.engine().check().is_err() {
+            // The failure frees the operation from its own waits, so the buffers usually come back soon.
             let _ = self.wait_timeout(GRACE);
         }
         waited
@@ -281,36 +340,39 @@ impl<B> Request<B> {
     /// Later requests wait for the callback, so it should be brief. Its collectives and requests count as
     /// another thread's. If it panics, the communicator fails.
     pub fn on_done(self, callback: impl FnOnce(Result<B, RequestError<B>>) + Send + 'static) {
-        let mut status = lock(&self.ticket.status);
+        let mut status = lock(&self.cell.status);
         if !status.has_ended {
             status.callback = Some(Box::new(callback));
             return;
         }
         let outcome = status.take_outcome();
         drop(status);
-        // The callback may drop the communicator, which is then not kept open meanwhile.
-        let guard = scopeguard::guard(&self.dispatcher, |dispatcher| {
-            dispatcher.upgrade().into_iter().for_each(|each| each.engine().abort("it panicked in its callback"));
+        // The guard holds only a weak reference, so that a callback that drops the communicator does close it.
+        let on_panic = scopeguard::guard(&self.dispatcher, |dispatcher| {
+            if let Some(dispatcher) = dispatcher.upgrade() {
+                dispatcher.engine().abort("it panicked in its callback");
+            }
         });
         callback(outcome);
-        scopeguard::ScopeGuard::into_inner(guard);
+        scopeguard::ScopeGuard::into_inner(on_panic);
     }
 }
 
-impl<B> Status<B> {
+impl<B> RequestStatus<B> {
+    /// Notes that the owner has seen the outcome, so that `synchronize` does not report it again.
     fn mark_seen(&self) {
         if let Some(refusal) = &self.refusal {
             refusal.mark_seen();
         }
     }
 
-    fn take_outcome(&mut self) -> Outcome<B> {
+    fn take_outcome(&mut self) -> RequestOutcome<B> {
         self.mark_seen();
-        self.outcome.take().unwrap_or_else(|| Err(RequestError { error: spent(), buffers: None }))
+        self.outcome.take().unwrap_or_else(|| Err(RequestError { error: already_awaited(), buffers: None }))
     }
 }
 
-fn spent() -> Error {
+fn already_awaited() -> Error {
     Error::argument("the request has been awaited to its end already")
 }
 
@@ -319,7 +381,7 @@ impl<B> Future for Request<B> {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         if self.is_done() {
-            return Poll::Ready(lock(&self.ticket.status).take_outcome());
+            return Poll::Ready(lock(&self.cell.status).take_outcome());
         }
         self.wake_when_done(context.waker().clone());
         Poll::Pending
@@ -338,9 +400,10 @@ impl<B> RequestError<B> {
         &self.error
     }
 
-    /// The buffers. Those that the operation writes may hold a mix of old and new data.
+    /// Returns the request's buffers. Those that the operation writes may hold a mix of old and new data.
     ///
-    /// `None` if [`wait`](Request::wait) gave up on an operation that still has them, or if they were returned before.
+    /// The result is `None` if [`wait`](Request::wait) gave up on an operation that still has the buffers, or if they
+    /// were returned before.
     pub fn into_buffers(self) -> Option<B> {
         self.buffers
     }

@@ -15,16 +15,20 @@ use crate::memory::Segment;
 use crate::operation::Operation;
 use crate::{Error, Result};
 
-/// The smallest page of any system.
+/// A segment starts on a page, so it is aligned to the smallest page size of any system.
 const MAX_ALIGNMENT: usize = 4096;
 
 /// Host memory from [`Communicator::alloc_shared`], which is used like a slice.
 ///
-/// Peers touch it only during a call that it is given to, and never once that call has returned, even if it failed.
-/// It may outlive its communicator. Any other communicator takes it as ordinary memory. A forked child gets a copy.
+/// Peers touch the buffer only during a call that it is given to, and never once that call has returned, even if the
+/// call failed.
+///
+/// The buffer may outlive its communicator. Any other communicator takes it as ordinary memory. A forked child gets a
+/// copy.
 pub struct SharedBuffer<T> {
     segment: Arc<Segment>,
     len: usize,
+    /// Keeps the segment reachable by the peers. It is `None` if they cannot reach it at all.
     _registration: Option<Registration>,
     elements: PhantomData<T>,
 }
@@ -35,7 +39,8 @@ impl Communicator {
     /// When all ranks are on one host and give a collective parts of the same allocation, they work straight on each
     /// other's memory, with no copy. The result has the same bits as on any other buffer.
     ///
-    /// If a host or a control group has too little memory left, every rank gets the error, and the communicator is still usable.
+    /// If a host or a control group has too little memory left, every rank gets the error, and the communicator is
+    /// still usable.
     ///
     /// ```
     /// # let comm = nccl_stub::Communicator::from_env(nccl_stub::Config::new())?;
@@ -46,15 +51,16 @@ impl Communicator {
     /// # Ok::<(), nccl_stub::Error>(())
     /// ```
     pub fn alloc_shared<T: Pod>(&self, len: usize) -> Result<SharedBuffer<T>> {
-        let (executor, alignment) = (&self.dispatcher.executor, align_of::<T>());
+        let alignment = align_of::<T>();
         if alignment > MAX_ALIGNMENT {
             return Err(Error::argument(format_args!(
                 "elements aligned to {alignment} bytes are over the limit of {MAX_ALIGNMENT}"
             )));
         }
-        let (segment, registration) = self.setting_up(Operation::AllocShared, || {
-            executor.engine.allocate_window(len.saturating_mul(size_of::<T>()))
-        })?;
+        let bytes = len.saturating_mul(size_of::<T>());
+        let engine = self.dispatcher.engine();
+        let (segment, registration) = self.setup_call(Operation::AllocShared, || engine.allocate_window(bytes))?;
+        debug_assert!(segment.addresses().len() >= bytes);
         if registration.is_none() {
             // SAFETY: the memory is new, and no peer can reach it.
             unsafe { segment.commit() };
@@ -74,7 +80,8 @@ impl<T: Pod> Deref for SharedBuffer<T> {
 
 impl<T: Pod> DerefMut for SharedBuffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as above, and peers read only what a call has borrowed.
+        // SAFETY: the segment holds `len` aligned elements. Peers touch only what a call has borrowed, and no call can
+        // borrow the buffer while this slice does.
         unsafe { slice::from_raw_parts_mut(self.segment.start().cast(), self.len) }
     }
 }

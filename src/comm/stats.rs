@@ -22,7 +22,8 @@ pub struct Stats {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CallStats {
-    /// The operation's name. Calls on values count as `all_reduce`, and those on objects as their `_bytes` twins.
+    /// The operation's name. A call on a value counts as `all_reduce`, and a call on an object as the `_bytes`
+    /// operation that carries it.
     pub operation: &'static str,
     /// The label, or `""`. Labels after the first 1,024 are counted together as `(others)`.
     pub label: String,
@@ -32,8 +33,8 @@ pub struct CallStats {
     pub bytes: u64,
     /// The time in which no data moved, because a peer was not ready. A wait's first microseconds count as moving.
     pub waiting: Duration,
-    /// The rest of the calls' time. After 127 calls, that of calls under 64 KiB is estimated from one in 127.
-    /// Work that a call leaves on a device's stream is not included.
+    /// The rest of the calls' time. After the first 127 calls, the time of calls under 64 KiB is estimated from one
+    /// call in 127. Work that a call leaves on a device's stream is not included.
     pub moving: Duration,
 }
 
@@ -46,25 +47,52 @@ impl Stats {
 
 impl fmt::Display for Stats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let time = |time: Duration| format!("{:.3} ms", time.as_secs_f64() * 1e3);
-        let mut table = vec![["operation", "label", "calls", "bytes", "waiting", "moving"].map(str::to_owned)];
-        table.extend(self.rows.iter().map(|CallStats { operation, label, calls, bytes, waiting, moving }| {
-            let label = label.replace(char::is_control, " ");
-            [operation.to_string(), label, calls.to_string(), bytes.to_string(), time(*waiting), time(*moving)]
-        }));
-        let width = |column: usize| table.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-        let widths: [usize; 6] = std::array::from_fn(width);
-        for row in &table {
-            write!(f, "{:2$}  {:3$}", row[0], row[1], widths[0], widths[1])?;
-            row.iter().zip(widths).skip(2).try_for_each(|(cell, width)| write!(f, "  {cell:>width$}"))?;
-            writeln!(f)?;
-        }
-        match self.slowest() {
-            Some((rank, waited)) if rank == self.rank => {
-                write!(f, "rank {rank} is the slowest: others waited up to {} for it", time(waited))
-            }
-            Some((rank, waited)) => write!(f, "rank {rank} is the slowest: this rank waited {} for it", time(waited)),
-            None => write!(f, "no rank was waited for"),
+        let mut table = vec![HEADINGS.map(str::to_owned)];
+        table.extend(self.rows.iter().map(CallStats::cells));
+        write_table(f, &table)?;
+
+        let Some((rank, waited)) = self.slowest() else { return write!(f, "no rank was waited for") };
+        let waited = milliseconds(waited);
+        if rank == self.rank {
+            write!(f, "rank {rank} is the slowest: others waited up to {waited} for it")
+        } else {
+            write!(f, "rank {rank} is the slowest: this rank waited {waited} for it")
         }
     }
+}
+
+const COLUMNS: usize = 6;
+const HEADINGS: [&str; COLUMNS] = ["operation", "label", "calls", "bytes", "waiting", "moving"];
+
+impl CallStats {
+    /// This row's text under each of the [`HEADINGS`].
+    fn cells(&self) -> [String; COLUMNS] {
+        [
+            self.operation.to_string(),
+            self.label.replace(char::is_control, " "),
+            self.calls.to_string(),
+            self.bytes.to_string(),
+            milliseconds(self.waiting),
+            milliseconds(self.moving),
+        ]
+    }
+}
+
+/// Writes `table` with its two columns of names aligned to the left, and its numbers to the right.
+fn write_table(f: &mut fmt::Formatter<'_>, table: &[[String; COLUMNS]]) -> fmt::Result {
+    let widths: [usize; COLUMNS] =
+        std::array::from_fn(|column| table.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let [operation_width, label_width, number_widths @ ..] = widths;
+    for [operation, label, numbers @ ..] in table {
+        write!(f, "{operation:operation_width$}  {label:label_width$}")?;
+        for (number, width) in numbers.iter().zip(number_widths) {
+            write!(f, "  {number:>width$}")?;
+        }
+        writeln!(f)?;
+    }
+    Ok(())
+}
+
+fn milliseconds(time: Duration) -> String {
+    format!("{:.3} ms", time.as_secs_f64() * 1e3)
 }

@@ -5,7 +5,7 @@ use std::{fmt, ptr};
 
 use super::buffer::{Buffer, BufferMut};
 use super::prepared::Prepared;
-use crate::memory::{Span, Stream};
+use crate::memory::Stream;
 use crate::nccl::abi::TypeCode;
 use crate::operation::{Operation, World};
 use crate::stub::{CommHandle, RawStream, RedOp, Status};
@@ -14,11 +14,13 @@ use crate::{DataType, Error, NcclStub, Result, stub};
 /// Collects the calls of [`NcclStub::enqueue`]. They have NCCL's names and rules, and check the buffers' lengths.
 pub struct Calls<'a> {
     stub: &'a NcclStub,
-    calls: Vec<Call<'a>>,
+    calls: Vec<ListedCall<'a>>,
 }
 
-struct Call<'a> {
+/// A checked call that waits in [`Calls`] to be made.
+struct ListedCall<'a> {
     prepared: Prepared<'a>,
+    /// The operator, if the call is a reduction.
     op: Option<RedOp>,
     comm: &'a CommHandle,
 }
@@ -27,8 +29,8 @@ impl NcclStub {
     /// Makes the calls that `add` lists as one group, on cudarc's buffers or other device [`Buffer`]s, and returns when
     /// the work is on the buffers' streams. If `add` fails, none is made.
     ///
-    /// The buffers are borrowed only until then. So a communicator that has not got that far at the
-    /// [timeout](crate::Config::timeout) is aborted.
+    /// The buffers are borrowed only until this returns, so no call can be left to start later. A communicator whose
+    /// work is not on its stream by the [timeout](crate::Config::timeout) is therefore aborted.
     ///
     /// ```no_run
     /// # #[cfg(feature = "cuda")] {
@@ -50,16 +52,33 @@ impl NcclStub {
             return Err(Error::argument("enqueue is a group of its own, and cannot be part of another"));
         }
         let calls = &listed.calls;
-        let abort_all = scopeguard::guard((), |()| calls.iter().for_each(|call| _ = self.comm_abort(call.comm)));
-        let launched = self.group(|| calls.iter().try_for_each(|call| call.make(self).map(drop)));
+        // Unless every communicator is seen to finish launching, any of them might use its buffers after the borrow
+        // ends.
+        let abort_all = scopeguard::guard((), |()| {
+            for call in calls {
+                let _ = self.comm_abort(call.comm);
+            }
+        });
+        let launched = self.group(|| {
+            for call in calls {
+                let _status = call.make(self)?;
+            }
+            Ok(())
+        });
+        // A group that failed may still have launched some of its calls, so the wait is needed either way.
         let waited = calls.iter().try_for_each(|call| self.busy_wait(call.comm, self.timeout()));
         if waited.is_ok() {
             scopeguard::ScopeGuard::into_inner(abort_all);
         }
-        launched.and(waited)
+        let _ = launched?;
+        waited
     }
 }
 
+/// Defines a collective's two methods: one with two buffers, and one in place.
+///
+/// `with op` gives both an operator, and `at root` a root. Where a line lacks those, `None $(.or(Some($op)))?` expands
+/// to `None`, and `0 $(+ $root)?` to 0.
 macro_rules! calls {
     ($($(#[$doc:meta])* $operation:ident $name:ident $in_place:ident $(with $op:ident)? $(at $root:ident)?;)*) => {$(
         $(#[$doc])*
@@ -69,7 +88,7 @@ macro_rules! calls {
         where B: Buffer + ?Sized, R: BufferMut<Element = B::Element> + ?Sized {
             let root = 0 $(+ $root)?;
             let prepared = Prepared::new(Operation::$operation, self.world(comm)?, send.view(), recv.view_mut(), root)?;
-            self.push(Call { prepared, op: None $(.or(Some($op)))?, comm })
+            self.push(ListedCall { prepared, op: None $(.or(Some($op)))?, comm })
         }
 
         #[doc = concat!("[`", stringify!($name), "`](Self::", stringify!($name), ") on one buffer, laid out as for [`Communicator::",
@@ -79,7 +98,7 @@ macro_rules! calls {
         ) -> Result<()> {
             let root = 0 $(+ $root)?;
             let prepared = Prepared::in_place(Operation::$operation, self.world(comm)?, buffer.view_mut(), root)?;
-            self.push(Call { prepared, op: None $(.or(Some($op)))?, comm })
+            self.push(ListedCall { prepared, op: None $(.or(Some($op)))?, comm })
         }
     )*};
 }
@@ -101,52 +120,60 @@ impl<'a> Calls<'a> {
     /// Sends `buffer` to `peer`.
     pub fn send<B: Buffer + ?Sized>(&mut self, buffer: &'a B, peer: usize, comm: &'a CommHandle) -> Result<()> {
         let prepared = Prepared::send(self.world(comm)?, buffer.view(), peer)?;
-        self.push(Call { prepared, op: None, comm })
+        self.push(ListedCall { prepared, op: None, comm })
     }
 
     /// Receives `buffer` from `peer`.
     pub fn recv<B: BufferMut + ?Sized>(&mut self, buffer: &'a mut B, peer: usize, comm: &'a CommHandle) -> Result<()> {
         let prepared = Prepared::in_place(Operation::Recv, self.world(comm)?, buffer.view_mut(), peer)?;
-        self.push(Call { prepared, op: None, comm })
+        self.push(ListedCall { prepared, op: None, comm })
     }
 
     fn world(&self, comm: &CommHandle) -> Result<World> {
         Ok(World { rank: self.stub.comm_user_rank(comm)?, ranks: self.stub.comm_count(comm)? })
     }
 
-    fn push(&mut self, call: Call<'a>) -> Result<()> {
+    /// Adds `call` to the list, unless NCCL could not make it.
+    fn push(&mut self, call: ListedCall<'a>) -> Result<()> {
         let task = &call.prepared.task;
-        let refuse = |why: &str| Err(Error::argument(format_args!("{}: {why}", task.operation)));
         if !task.is_wholly_on_device() {
-            return refuse("enqueue takes only device buffers: give host buffers to a Communicator");
+            return Err(call.refusal("enqueue takes only device buffers: give host buffers to a Communicator"));
         }
         if task.stream == Stream::FOREIGN {
-            return refuse("a buffer is not of its device's primary context");
+            return Err(call.refusal("a buffer is not of its device's primary context"));
         }
         if call.op.is_some() && call.data_type().is_none() {
-            return refuse(&format!("NCCL cannot reduce a buffer of {}", task.call.unit()));
+            return Err(call.refusal(&format!("NCCL cannot reduce a buffer of {}", task.call.unit())));
         }
         self.calls.push(call);
         Ok(())
     }
 }
 
-impl Call<'_> {
+impl ListedCall<'_> {
+    fn refusal(&self, why: &str) -> Error {
+        Error::argument(format_args!("{}: {why}", self.prepared.task.operation))
+    }
+
     /// The elements' type, if NCCL has it.
     fn data_type(&self) -> Option<DataType> {
         self.prepared.task.call.unit().data_type.filter(|&data_type| TypeCode::try_from(data_type).is_ok())
     }
 
+    /// Makes the call through the stub's untyped method of the same name.
     fn make(&self, stub: &NcclStub) -> Result<Status> {
-        let Self { prepared: Prepared { task, .. }, comm, .. } = self;
-        // Any type can be moved, as bytes.
+        let task = &self.prepared.task;
+        let comm = self.comm;
+        debug_assert!(task.is_wholly_on_device());
+        // Elements of a type that NCCL lacks can still be moved, as bytes.
         let data_type = self.data_type().unwrap_or(DataType::U8);
         let count = task.call.count as usize * task.call.unit().size / data_type.size();
-        let address = |span: Span| ptr::with_exposed_provenance_mut(span.address());
-        let send = address(task.send);
-        let recv = address(*task.recv);
+        let send = ptr::with_exposed_provenance_mut(task.send.address());
+        let recv = ptr::with_exposed_provenance_mut(task.recv.address());
         let op = self.op.unwrap_or(RedOp::SUM);
-        // NCCL launches from a thread of its own. The legacy stream waits for, and holds back, the per-thread one.
+        // NCCL launches from a thread of its own, where the per-thread stream would be another stream than the
+        // caller's. The legacy default stream gives the same order, since it waits for the per-thread stream and holds
+        // it back.
         let stream = if task.stream == Stream::PER_THREAD { Stream::default() } else { task.stream };
         let stream = RawStream(ptr::with_exposed_provenance_mut(stream.0));
         // SAFETY: a task's spans have the lengths that its operation needs, and are valid in its stream's order.

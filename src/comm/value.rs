@@ -15,10 +15,13 @@ pub trait Value: Copy + sealed::Encode {}
 impl<T: Copy + sealed::Encode> Value for T {}
 
 pub(super) mod sealed {
+    /// How a [`Value`](super::Value) is turned into an element of a buffer, and back.
     pub trait Encode {
-        /// What is sent: a run of `LANE`.
+        /// The form that is sent, which consists of one or more numbers of the type `LANE`.
         type Wire: bytemuck::Pod + Encode;
+        /// The data type that an operator works on: `f32` for both `f32` and `[f32; 2]`.
         const LANE: crate::DataType;
+        /// Whether the numbers stand for `bool`s, which cannot be summed or averaged.
         const IS_BOOL: bool = false;
 
         fn to_wire(self) -> Self::Wire;

@@ -9,30 +9,38 @@ use crate::operation::Hasher;
 /// Names a call in a [`Batch`](super::Batch): an integer of any type, text, or a tuple or an array of keys, such as
 /// `(node, feature)`. `7` and `"7"` are different keys.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Key(pub(super) Name);
+pub struct Key(pub(super) KeyValue);
 
+/// The contents of a [`Key`]. Ranks send these to each other to explain a mismatch.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub(super) enum Name {
+pub(super) enum KeyValue {
     Integer(i128),
     Text(String),
-    Parts(Vec<Name>),
+    Parts(Vec<KeyValue>),
 }
 
-impl Name {
+impl KeyValue {
+    /// Adds this key to `hasher`. The first word tells the kinds of key apart: a text starts with its length, whose top
+    /// bit is clear, and every other kind starts with a word whose top bit is set.
     pub fn hash_into(&self, hasher: &mut Hasher) {
+        const SMALL_INTEGER_FLAG: u64 = 1 << 63;
+        const LARGE_INTEGER_TAG: u64 = u64::MAX;
+        const PARTS_TAG: u64 = u64::MAX - 1;
         match *self {
-            // A text starts with its length, whose top bit is clear.
-            Self::Integer(small @ 0..=0xffff_ffff) => hasher.word(1 << 63 | small as u64),
+            // The usual key takes only one word.
+            Self::Integer(small @ 0..=0xffff_ffff) => hasher.word(SMALL_INTEGER_FLAG | small as u64),
             Self::Integer(integer) => {
-                hasher.word(u64::MAX);
+                hasher.word(LARGE_INTEGER_TAG);
                 hasher.word(integer as u64);
                 hasher.word((integer >> 64) as u64);
             }
             Self::Text(ref text) => hasher.text(text),
             Self::Parts(ref parts) => {
-                hasher.word(u64::MAX - 1);
+                hasher.word(PARTS_TAG);
                 hasher.word(parts.len() as u64);
-                parts.iter().for_each(|part| part.hash_into(hasher));
+                for part in parts {
+                    part.hash_into(hasher);
+                }
             }
         }
     }
@@ -46,7 +54,7 @@ impl Name {
     }
 }
 
-impl fmt::Display for Name {
+impl fmt::Display for KeyValue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "key {}", self.text())
     }
@@ -54,7 +62,7 @@ impl fmt::Display for Name {
 
 impl<K: Into<Key>> FromIterator<K> for Key {
     fn from_iter<I: IntoIterator<Item = K>>(parts: I) -> Self {
-        Self(Name::Parts(parts.into_iter().map(|part| part.into().0).collect()))
+        Self(KeyValue::Parts(parts.into_iter().map(|part| part.into().0).collect()))
     }
 }
 
@@ -64,30 +72,31 @@ impl<K: Into<Key>, const N: usize> From<[K; N]> for Key {
     }
 }
 
-macro_rules! tuples {
+macro_rules! keys_from_tuples {
     ($(($($part:ident: $type:ident),*))*) => {$(
         impl<$($type: Into<Key>),*> From<($($type,)*)> for Key {
             fn from(($($part,)*): ($($type,)*)) -> Self {
-                Self(Name::Parts(vec![$($part.into().0),*]))
+                Self(KeyValue::Parts(vec![$($part.into().0),*]))
             }
         }
     )*};
 }
 
-tuples! { (a: A, b: B) (a: A, b: B, c: C) (a: A, b: B, c: C, d: D) }
+keys_from_tuples! { (a: A, b: B) (a: A, b: B, c: C) (a: A, b: B, c: C, d: D) }
 
-macro_rules! keys {
+/// Each line reads `Variant |key| conversion => types;`, and implements `From` for each of the types.
+macro_rules! keys_from_scalars {
     ($($variant:ident |$key:ident| $name:expr => $($type:ty),*;)*) => {$($(
         impl From<$type> for Key {
             #[inline]
             fn from($key: $type) -> Self {
-                Self(Name::$variant($name))
+                Self(KeyValue::$variant($name))
             }
         }
     )*)*};
 }
 
-keys! {
+keys_from_scalars! {
     Integer |key| key as i128 => i8, u8, i16, u16, i32, u32, i64, u64, isize, usize;
     Integer |key| key => i128;
     Text |key| key.to_owned() => &str, &String;

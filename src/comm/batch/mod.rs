@@ -8,69 +8,84 @@ use std::marker::PhantomData;
 use std::sync::Mutex;
 
 pub use self::key::Key;
-use self::key::Name;
+use self::key::KeyValue;
 use super::buffer::sealed::Write;
 use super::buffer::{BufferMut, ViewMut};
 use super::prepared::Prepared;
 use super::{Communicator, Labelled, RawBufferMut, Reducer};
 use crate::operation::{Call, Operation, Operator, Reduction};
 use crate::os::lock;
-use crate::{DataType, Op, Result};
+use crate::{Op, Result};
 
 /// Collects all-reduces from any number of threads, for [`Communicator::batch`].
 ///
-/// Its buffers stay borrowed until [`finish`](Self::finish). Dropping it with calls that have not run fails the
-/// communicator, since their buffers would otherwise pass for totals. Dropping it empty abandons it: this rank's
-/// later calls are a mismatch with those of any rank that has not abandoned its own.
+/// The buffers stay borrowed until [`finish`](Self::finish). Dropping a batch whose calls have not run fails the
+/// communicator, since their buffers would otherwise pass for totals. Dropping an empty batch abandons it: this rank's
+/// later calls are then a mismatch with those of any rank that has not abandoned its own batch.
 #[must_use = "a batch runs when it is finished"]
 pub struct Batch<'a> {
     /// A view, so that a batch can outlive the labelled one that it was made from.
     comm: Communicator,
-    entries: Mutex<Vec<Entry<'a>>>,
+    entries: Mutex<Vec<BatchEntry<'a>>>,
     is_finished: bool,
 }
 
-struct Entry<'a> {
-    key: Name,
-    /// The all-reduce that this would be on its own.
+/// One all-reduce that has been added to a batch.
+struct BatchEntry<'a> {
+    key: KeyValue,
+    /// The fingerprint that this all-reduce would have as a call of its own.
     call: Call,
-    fold: Fold<'a>,
-    buffer: Held<'a>,
+    reducer: EntryReducer<'a>,
+    buffer: EntryBuffer<'a>,
 }
 
-enum Fold<'a> {
+enum EntryReducer<'a> {
     BuiltIn(Op),
-    /// Runs an all-reduce with the caller's own reducer.
-    Own(Box<dyn OwnFold + Send + 'a>),
+    /// The caller's closure or kernel.
+    Custom(Box<dyn CustomReducer + Send + 'a>),
 }
 
-trait OwnFold {
+/// A caller's reducer without its element type, so that entries of different types fit in one list.
+trait CustomReducer {
+    /// Runs the all-reduce `prepared` with this reducer, as a step of a batch. This uses the reducer up.
     fn run(&mut self, comm: &Communicator, prepared: Prepared<'_>) -> Result<()>;
 }
 
-/// A reducer of elements of type `T`, until it has been used.
-struct Typed<T, R>(Option<R>, PhantomData<fn(T)>);
+/// A caller's reducer of elements of type `T`.
+struct TypedReducer<T, R> {
+    /// `None` once the reducer has run.
+    reducer: Option<R>,
+    element: PhantomData<fn(T)>,
+}
 
-impl<T, R: Reducer<T>> OwnFold for Typed<T, R> {
+impl<T, R: Reducer<T>> CustomReducer for TypedReducer<T, R> {
     fn run(&mut self, comm: &Communicator, prepared: Prepared<'_>) -> Result<()> {
-        let Some(reducer) = self.0.take() else { return Ok(()) };
+        debug_assert!(self.reducer.is_some(), "an entry runs once");
+        let Some(reducer) = self.reducer.take() else { return Ok(()) };
         let Prepared { task, guards: _guards } = prepared;
-        reducer.lend(comm.rank(), |reduction| {
+        reducer.with_erased(comm.rank(), |erased| {
             let mut task = task;
-            task.reduce_with(reduction.0)?;
+            task.reduce_with(erased.reduction)?;
             task.call = comm.as_batch_step(task.call);
             comm.dispatcher.run(&task)
         })
     }
 }
 
-enum Held<'a> {
+enum EntryBuffer<'a> {
+    /// A host buffer is kept as a bare span, which needs no allocation.
     Host(RawBufferMut<'a>),
-    /// Its owner is told of each use, on the thread that makes it.
+    /// A device buffer is kept whole, because its owner must be told of each use on the thread that makes it.
     Device(Box<dyn Write + Send + 'a>),
 }
 
-impl Held<'_> {
+/// What checking a buffer and its reducer has found.
+struct CheckedEntry {
+    call: Call,
+    is_on_device: bool,
+}
+
+impl EntryBuffer<'_> {
     fn view_mut(&mut self) -> ViewMut<'_> {
         match self {
             Self::Host(buffer) => buffer.view_mut(),
@@ -138,23 +153,33 @@ impl<'a> Batch<'a> {
         B: BufferMut + Send + ?Sized,
     {
         let Key(key) = key.into();
-        let built_in = op.built_in();
-        let lane = lane_of(&op);
-        let mut check = || {
-            let mut prepared = Prepared::in_place(Operation::AllReduce, self.comm.world(), buffer.view_mut(), 0)?;
-            let task = &mut prepared.task;
-            task.call = task.call.flattened(lane);
-            match built_in {
-                Some(op) => task.reduce_with(Reduction::BuiltIn(op))?,
-                None => task.call = task.call.with_operator(Operator::Closure),
-            }
-            self.comm.dispatcher.admit(task).map(|()| (task.call, task.on_device()))
+        let CheckedEntry { call, is_on_device } =
+            self.check(buffer.view_mut(), &op).map_err(|error| error.context(&key))?;
+        let reducer = match op.built_in() {
+            Some(built_in) => EntryReducer::BuiltIn(built_in),
+            None => EntryReducer::Custom(Box::new(TypedReducer { reducer: Some(op), element: PhantomData })),
         };
-        let (call, on_device) = check().map_err(|error| error.context(&key))?;
-        let fold = built_in.map_or_else(|| Fold::Own(Box::new(Typed(Some(op), PhantomData))), Fold::BuiltIn);
-        let buffer = if on_device { Held::Device(Box::new(buffer)) } else { Held::Host(RawBufferMut::of(buffer)) };
-        lock(&self.entries).push(Entry { key, call, fold, buffer });
+        let buffer = if is_on_device {
+            EntryBuffer::Device(Box::new(buffer))
+        } else {
+            EntryBuffer::Host(RawBufferMut::of(buffer))
+        };
+        lock(&self.entries).push(BatchEntry { key, call, reducer, buffer });
         Ok(())
+    }
+
+    /// Makes the checks that an all-reduce of `buffer` would make, so that a bad entry is refused when it is added.
+    #[inline]
+    fn check<T, R: Reducer<T>>(&self, buffer: ViewMut<'_>, reducer: &R) -> Result<CheckedEntry> {
+        let mut prepared = Prepared::in_place(Operation::AllReduce, self.comm.world(), buffer, 0)?;
+        let task = &mut prepared.task;
+        task.call = task.call.flattened(R::LANE);
+        match reducer.built_in() {
+            Some(op) => task.reduce_with(Reduction::BuiltIn(op))?,
+            None => task.call = task.call.with_operator(Operator::Closure),
+        }
+        self.comm.dispatcher.admit(task)?;
+        Ok(CheckedEntry { call: task.call, is_on_device: task.on_device() })
     }
 
     /// Runs the batch, as one collective. Every rank finishes its batch, even an empty one.
@@ -166,10 +191,6 @@ impl<'a> Batch<'a> {
         let mut entries = std::mem::take(&mut *lock(&self.entries));
         self.comm.run_batch(&mut entries)
     }
-}
-
-fn lane_of<T, R: Reducer<T>>(_: &R) -> Option<DataType> {
-    R::LANE
 }
 
 impl Drop for Batch<'_> {

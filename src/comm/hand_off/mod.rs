@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex};
 use serde::{Deserialize, Serialize};
 
 #[cfg(feature = "pyo3")]
-pub(crate) use self::guest::Host;
+pub(crate) use self::guest::HostHandle;
 pub use self::port::Port;
 use super::Communicator;
 use crate::config::Choices;
@@ -22,13 +22,16 @@ use crate::engine::Control;
 use crate::os::lock;
 use crate::{Error, Result};
 
-/// Changes when a [`Port`], an offer or the Python calls that carry them change in a way that an older build
-/// would misread. A new optional field of an offer is no such change.
+/// The version of the hand-off. It changes when a [`Port`], an offer or the Python calls that carry them change in a
+/// way that an older build would misread. A new optional field of an offer is no such change.
 pub const PROTOCOL: u32 = 1;
 
-/// What a guest needs to know of its host. It travels as MessagePack with the fields' names.
+/// What a guest needs to know of its host.
+///
+/// An offer travels between builds as MessagePack with the fields' names, so those names must not change.
 #[derive(Serialize, Deserialize)]
-struct Offer {
+#[serde(expecting = "struct Offer")]
+struct HostOffer {
     /// Tells the host from any other that is alive in this process.
     identity: usize,
     rank: usize,
@@ -40,13 +43,15 @@ struct Offer {
 
 /// The guests that a communicator owns.
 #[derive(Default)]
-pub(super) struct Guests(Mutex<Vec<Port>>);
+pub(super) struct Guests {
+    ports: Mutex<Vec<Port>>,
+}
 
 impl Guests {
     /// Makes sure that `host` and its guests know of each other's failures. A watcher passes them on too, but from
     /// a thread that may not have got there yet.
     pub fn share_failures(&self, host: &Arc<Control>) {
-        let guests = lock(&self.0).clone();
+        let guests = lock(&self.ports).clone();
         for guest in guests {
             let host = Port::to_host(host);
             guest.pass_failure_to(&host);
@@ -54,20 +59,25 @@ impl Guests {
         }
     }
 
+    /// Closes every guest's communicator, once each has heard of any failure of `host`.
     pub fn close(&mut self, host: &Arc<Control>) {
         self.share_failures(host);
-        std::mem::take(&mut *lock(&self.0)).iter().for_each(Port::close);
+        let mut ports = lock(&self.ports);
+        for guest in &std::mem::take(&mut *ports) {
+            guest.close();
+        }
     }
 }
 
 /// The host's side, for our own wheel. It is not stable.
 #[doc(hidden)]
 impl Communicator {
-    /// What a guest needs in order to join, and its way to reach this communicator.
+    /// Returns the encoded offer that a guest needs in order to join, and the port by which it reaches this
+    /// communicator.
     pub fn offer_to_guest(&self) -> Result<(Vec<u8>, Port)> {
         let engine = self.dispatcher.engine();
         engine.check()?;
-        let offer = Offer {
+        let offer = HostOffer {
             identity: Arc::as_ptr(&self.dispatcher).addr(),
             rank: self.rank(),
             original_ranks: self.original_ranks(),
@@ -75,12 +85,13 @@ impl Communicator {
             is_replacement: self.is_replacement(),
             choices: Choices::of(engine.settings()),
         };
-        Ok((rmp_serde::to_vec_named(&offer).map_err(Error::argument)?, Port::to_host(&engine.share_control())))
+        let encoded = rmp_serde::to_vec_named(&offer).map_err(Error::argument)?;
+        Ok((encoded, Port::to_host(&engine.share_control())))
     }
 
     /// Keeps a guest's communicator open for as long as this one is, and passes this one's failure on to it.
     pub fn adopt_guest(&self, guest: Port) {
-        lock(&self.dispatcher.guests.0).push(guest.clone());
+        lock(&self.dispatcher.guests.ports).push(guest.clone());
         self.dispatcher.engine().on_failure(move |cause| guest.fail(cause));
     }
 }

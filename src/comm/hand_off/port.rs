@@ -14,12 +14,15 @@ use crate::{Error, ErrorKind};
 #[repr(C)]
 pub struct Port {
     context: *const c_void,
-    functions: &'static Functions,
+    functions: &'static PortFunctions,
 }
 
-/// Each takes the port's context first. They are in the library that made the port, and CPython never unloads one.
+/// What can be done with a port. Another build reads this table, so its layout is part of the protocol.
+///
+/// Each function takes the port's context first. The functions are in the library that made the port, and stay valid
+/// because CPython never unloads a library.
 #[repr(C)]
-struct Functions {
+struct PortFunctions {
     retain: unsafe extern "C" fn(*const c_void),
     release: unsafe extern "C" fn(*const c_void),
     /// Takes a [`WireError`] as MessagePack.
@@ -31,13 +34,13 @@ struct Functions {
 }
 
 /// What a port of this build points to.
-struct Context {
+struct PortContext {
     control: Weak<Control>,
-    /// What keeps a guest's communicator open.
+    /// The value that keeps a guest's communicator open, until the port is closed.
     owned: Mutex<Option<Arc<dyn Send + Sync>>>,
 }
 
-// SAFETY: the context is an `Arc` of a type that is both, in whichever build.
+// SAFETY: in every build, the context is an `Arc` of a type that is `Send` and `Sync`.
 unsafe impl Send for Port {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Port {}
@@ -46,13 +49,14 @@ impl Port {
     /// The name of a Python capsule that holds a port.
     pub const CAPSULE: &CStr = c"nccl_stub.port.1";
 
-    /// A port that does not keep its communicator open.
+    /// Makes a port that reaches a communicator but does not keep it open.
     pub(super) fn to_host(control: &Arc<Control>) -> Self {
         Self::owning(control, Arc::new(()))
     }
 
+    /// Makes a port that keeps `owned` alive until the port is closed, or its last copy is dropped.
     pub(super) fn owning(control: &Arc<Control>, owned: Arc<dyn Send + Sync>) -> Self {
-        let context = Arc::new(Context { control: Arc::downgrade(control), owned: Mutex::new(Some(owned)) });
+        let context = Arc::new(PortContext { control: Arc::downgrade(control), owned: Mutex::new(Some(owned)) });
         Self { context: Arc::into_raw(context).cast(), functions: &FUNCTIONS }
     }
 
@@ -63,18 +67,20 @@ impl Port {
         unsafe { (self.functions.fail)(self.context, bytes.as_ptr(), bytes.len()) }
     }
 
-    /// If the communicator has failed, fails `other` alike.
+    /// If this port's communicator has failed, fails that of `other` with the same cause.
     pub(super) fn pass_failure_to(&self, other: &Self) {
         // SAFETY: as for `fail`.
         unsafe { (self.functions.pass_failure_to)(self.context, other) }
     }
 
-    /// Closes a guest's communicator. The last port could be dropped on a thread that closing has to wait for.
+    /// Closes a guest's communicator. That is not left to dropping the last port, which could happen on a thread that
+    /// closing has to wait for.
     pub(super) fn close(&self) {
         // SAFETY: as for `fail`.
         unsafe { (self.functions.close)(self.context) }
     }
 
+    /// Whether the communicator has failed, or exists no more.
     #[cfg(feature = "pyo3")]
     pub(super) fn has_failed(&self) -> bool {
         // SAFETY: as for `fail`.
@@ -110,33 +116,40 @@ impl fmt::Debug for Port {
     }
 }
 
-static FUNCTIONS: Functions = Functions { retain, release, fail, pass_failure_to, close, has_failed, is_interrupted };
+static FUNCTIONS: PortFunctions =
+    PortFunctions { retain, release, fail, pass_failure_to, close, has_failed, is_interrupted };
 
+/// Returns the control state of a port's communicator, if that still exists.
+///
 /// # Safety
-/// `context` is that of a live port of this build. So it is for each function below.
+/// `context` belongs to a live port of this build. Each function below asks the same promise of its caller.
 unsafe fn control_of(context: *const c_void) -> Option<Arc<Control>> {
     // SAFETY: the caller's promise.
-    unsafe { &*context.cast::<Context>() }.control.upgrade()
+    unsafe { &*context.cast::<PortContext>() }.control.upgrade()
 }
 
 unsafe extern "C" fn retain(context: *const c_void) {
     // SAFETY: the pointer came from `Arc::into_raw`, and the caller holds a count.
-    unsafe { Arc::increment_strong_count(context.cast::<Context>()) }
+    unsafe { Arc::increment_strong_count(context.cast::<PortContext>()) }
 }
 
 unsafe extern "C" fn release(context: *const c_void) {
     // SAFETY: as for `retain`, and the caller gives its count up.
-    unsafe { Arc::decrement_strong_count(context.cast::<Context>()) }
+    unsafe { Arc::decrement_strong_count(context.cast::<PortContext>()) }
 }
 
 unsafe extern "C" fn fail(context: *const c_void, bytes: *const u8, len: usize) {
     // SAFETY: the caller's promise.
     let Some(control) = (unsafe { control_of(context) }) else { return };
     // SAFETY: the caller passes a slice.
-    let cause = rmp_serde::from_slice::<WireError>(unsafe { slice::from_raw_parts(bytes, len) });
-    let unreadable = |_| Error::new(ErrorKind::Protocol, "the job failed in another wheel, whose error cannot be read");
+    let bytes = unsafe { slice::from_raw_parts(bytes, len) };
+    let decoded = rmp_serde::from_slice::<WireError>(bytes);
     if control.failure().is_none() {
-        control.fail_from_outside(cause.map_or_else(unreadable, Error::from));
+        let cause = match decoded {
+            Ok(cause) => Error::from(cause),
+            Err(_) => Error::new(ErrorKind::Protocol, "the job failed in another wheel, whose error cannot be read"),
+        };
+        control.fail_from_outside(cause);
     }
 }
 
@@ -145,14 +158,16 @@ unsafe extern "C" fn pass_failure_to(context: *const c_void, other: &Port) {
     let Some(control) = (unsafe { control_of(context) }) else { return };
     if control.failure().is_some() {
         let other = other.clone();
-        // After a failure, this calls the watcher at once, with the cause alone.
+        // After a failure, `on_failure` calls its watcher at once, and gives it the bare cause to pass on.
         control.on_failure(move |cause| other.fail(cause));
     }
 }
 
 unsafe extern "C" fn close(context: *const c_void) {
     // SAFETY: the caller's promise.
-    let owned = lock(&unsafe { &*context.cast::<Context>() }.owned).take();
+    let context = unsafe { &*context.cast::<PortContext>() };
+    let owned = lock(&context.owned).take();
+    // Closing the communicator may wait, so it happens after the lock is released.
     drop(owned);
 }
 

@@ -1,30 +1,33 @@
 //! Writes the [format](super::format), by standing between a value and rmp-serde's serializer.
+//!
+//! Nearly every method here passes its call on unchanged, and wraps any nested value so that it comes through here too.
+//! The exceptions count the depth, or write a nil that lies inside `Some`s.
 
 use serde::ser::{self, Error as _, Serialize, Serializer};
 
 use super::format::{Depth, WRAPPED_NIL};
 
 pub fn to_bytes<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>, rmp_serde::encode::Error> {
-    rmp_serde::to_vec_named(&At::new(value, Depth::default()))
+    rmp_serde::to_vec_named(&Encoding::new(value, Depth::default()))
 }
 
-/// A value, or the serializer for one, with its place in the object.
-struct At<T> {
+/// A value, or the serializer for one, with how deep in the object the value lies.
+struct Encoding<T> {
     inner: T,
     depth: Depth,
     /// How many `Some`s have been entered since anything was written.
     somes: u8,
 }
 
-impl<T> At<T> {
+impl<T> Encoding<T> {
     fn new(inner: T, depth: Depth) -> Self {
         Self { inner, depth, somes: 0 }
     }
 }
 
-impl<T: Serialize + ?Sized> Serialize for At<&T> {
+impl<T: Serialize + ?Sized> Serialize for Encoding<&T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.inner.serialize(At { inner: serializer, depth: self.depth, somes: self.somes })
+        self.inner.serialize(Encoding { inner: serializer, depth: self.depth, somes: self.somes })
     }
 }
 
@@ -37,7 +40,8 @@ impl Serialize for SomeCount {
     }
 }
 
-macro_rules! scalars {
+/// Passes on the methods for values that have nothing inside them.
+macro_rules! forward_scalars {
     ($($method:ident($($name:ident: $type:ty),*);)*) => {$(
         fn $method(self, $($name: $type),*) -> Result<S::Ok, S::Error> {
             self.inner.$method($($name),*)
@@ -45,22 +49,23 @@ macro_rules! scalars {
     )*};
 }
 
-macro_rules! containers {
+/// Passes on the methods that open a container, whose members lie one level deeper.
+macro_rules! forward_containers {
     ($($container:ident $method:ident($($name:ident: $type:ty),*);)*) => {$(
-        type $container = At<S::$container>;
+        type $container = Encoding<S::$container>;
 
         fn $method(self, $($name: $type),*) -> Result<Self::$container, S::Error> {
             let depth = self.depth.in_container().map_err(S::Error::custom)?;
-            Ok(At::new(self.inner.$method($($name),*)?, depth))
+            Ok(Encoding::new(self.inner.$method($($name),*)?, depth))
         }
     )*};
 }
 
-impl<S: Serializer> Serializer for At<S> {
+impl<S: Serializer> Serializer for Encoding<S> {
     type Ok = S::Ok;
     type Error = S::Error;
 
-    scalars! {
+    forward_scalars! {
         serialize_bool(value: bool);
         serialize_i8(value: i8);
         serialize_i16(value: i16);
@@ -81,7 +86,7 @@ impl<S: Serializer> Serializer for At<S> {
         serialize_unit_variant(name: &'static str, index: u32, variant: &'static str);
     }
 
-    containers! {
+    forward_containers! {
         SerializeSeq serialize_seq(len: Option<usize>);
         SerializeTuple serialize_tuple(len: usize);
         SerializeTupleStruct serialize_tuple_struct(name: &'static str, len: usize);
@@ -104,12 +109,12 @@ impl<S: Serializer> Serializer for At<S> {
 
     fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Result<S::Ok, S::Error> {
         let depth = self.depth.in_wrapper().map_err(S::Error::custom)?;
-        value.serialize(At { inner: self.inner, depth, somes: self.somes + 1 })
+        value.serialize(Encoding { inner: self.inner, depth, somes: self.somes + 1 })
     }
 
     fn serialize_newtype_struct<T: Serialize + ?Sized>(self, name: &'static str, value: &T) -> Result<S::Ok, S::Error> {
         let depth = self.depth.in_wrapper().map_err(S::Error::custom)?;
-        self.inner.serialize_newtype_struct(name, &At { inner: value, depth, somes: self.somes })
+        self.inner.serialize_newtype_struct(name, &Encoding { inner: value, depth, somes: self.somes })
     }
 
     fn serialize_newtype_variant<T: Serialize + ?Sized>(
@@ -120,7 +125,7 @@ impl<S: Serializer> Serializer for At<S> {
         value: &T,
     ) -> Result<S::Ok, S::Error> {
         let depth = self.depth.in_container().map_err(S::Error::custom)?;
-        self.inner.serialize_newtype_variant(name, index, variant, &At::new(value, depth))
+        self.inner.serialize_newtype_variant(name, index, variant, &Encoding::new(value, depth))
     }
 
     fn is_human_readable(&self) -> bool {
@@ -128,14 +133,15 @@ impl<S: Serializer> Serializer for At<S> {
     }
 }
 
-macro_rules! members {
+/// Implements serde's traits for writing the members of an open container.
+macro_rules! forward_members {
     ($($container:ident: $($method:ident($($key:ident)?)),*;)*) => {$(
-        impl<S: ser::$container> ser::$container for At<S> {
+        impl<S: ser::$container> ser::$container for Encoding<S> {
             type Ok = S::Ok;
             type Error = S::Error;
 
             $(fn $method<T: Serialize + ?Sized>(&mut self, $($key: &'static str,)? value: &T) -> Result<(), S::Error> {
-                self.inner.$method($($key,)? &At::new(value, self.depth))
+                self.inner.$method($($key,)? &Encoding::new(value, self.depth))
             })*
 
             fn end(self) -> Result<S::Ok, S::Error> {
@@ -145,7 +151,7 @@ macro_rules! members {
     )*};
 }
 
-members! {
+forward_members! {
     SerializeSeq: serialize_element();
     SerializeTuple: serialize_element();
     SerializeTupleStruct: serialize_field();

@@ -10,17 +10,20 @@ pub const WRAPPED_NIL: i8 = 0x53;
 
 /// The most sequences, maps, structs and variants that may lie within each other.
 const MAX_CONTAINERS: u16 = 256;
-/// The most `Some`s and newtypes that may lie directly within each other. They take no bytes, so input does not bound them.
+/// The most `Some`s and newtypes that may lie directly within each other. They take no bytes, so the input's length
+/// does not bound them.
 const MAX_WRAPPERS: u8 = 32;
 
 /// How deep in an object a value lies.
 #[derive(Clone, Copy, Default)]
 pub struct Depth {
+    /// How many sequences, maps, structs and variants lie around the value.
     containers: u16,
-    /// Counted from the innermost container.
+    /// How many `Some`s and newtypes lie between the value and the innermost container.
     wrappers: u8,
 }
 
+/// The error for a value that is nested over either limit.
 pub struct TooDeep;
 
 impl Depth {

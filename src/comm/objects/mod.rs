@@ -12,13 +12,14 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use super::Communicator;
 use crate::{Error, ErrorKind, Result, UniqueId};
 
-/// Operations on any serde value: each is its `_bytes` twin, and so is bounded by
+/// Operations on any serde value. Each encodes its value and makes the matching `_bytes` call, and so is bounded by
 /// [`Config::max_bytes`](crate::Config::max_bytes).
 ///
 /// Values travel as MessagePack, with their field names, so untagged enums and flattened or skipped fields work. They
 /// may be nested 256 levels deep. If a rank cannot decode what it gets, the communicator fails.
 impl Communicator {
-    /// Returns a copy of `value` as given at `root`. Elsewhere it is not used, and may be `None`.
+    /// Returns on every rank a copy of the `value` given at `root`. On other ranks `value` is not used, and may be
+    /// `None`.
     ///
     /// ```
     /// # let comm = nccl_stub::Communicator::from_env(nccl_stub::Config::new())?;
@@ -27,8 +28,11 @@ impl Communicator {
     /// # Ok::<(), nccl_stub::Error>(())
     /// ```
     pub fn broadcast_object<T: Serialize + DeserializeOwned>(&self, value: Option<&T>, root: usize) -> Result<T> {
-        let bytes = self.at_root("broadcast_object", value, root)?.map(encode).transpose()?;
-        self.decode(&self.broadcast_bytes(&bytes.unwrap_or_default(), root)?)
+        let bytes = match self.at_root("broadcast_object", value, root)? {
+            Some(value) => encode(value)?,
+            None => Vec::new(),
+        };
+        self.decode(&self.broadcast_bytes(&bytes, root)?)
     }
 
     /// Returns a copy of every rank's `value`, in rank order.
@@ -38,13 +42,16 @@ impl Communicator {
 
     /// Returns a copy of every rank's `value` at `root`, in rank order, and `None` elsewhere.
     pub fn gather_object<T: Serialize + DeserializeOwned>(&self, value: &T, root: usize) -> Result<Option<Vec<T>>> {
-        self.gather_bytes(&encode(value)?, root)?.map(|all| self.decode_each(all)).transpose()
+        let Some(all) = self.gather_bytes(&encode(value)?, root)? else { return Ok(None) };
+        self.decode_each(all).map(Some)
     }
 
-    /// Returns to rank `r` a copy of `values[r]` as given at `root`. Elsewhere they are not used, and may be `None`.
+    /// Returns to rank `r` a copy of the `values[r]` given at `root`. On other ranks `values` is not used, and may be
+    /// `None`.
     pub fn scatter_object<T: Serialize + DeserializeOwned>(&self, values: Option<&[T]>, root: usize) -> Result<T> {
         let values = self.at_root("scatter_object", values, root)?.unwrap_or_default();
-        self.decode(&self.scatter_bytes(&values.iter().map(encode).collect::<Result<Vec<_>>>()?, root)?)
+        let blocks = values.iter().map(encode).collect::<Result<Vec<_>>>()?;
+        self.decode(&self.scatter_bytes(&blocks, root)?)
     }
 
     /// Merges every rank's `value`, and returns the result on all.
@@ -64,11 +71,25 @@ impl Communicator {
         mut merge: impl FnMut(T, T) -> T,
     ) -> Result<T> {
         let merged = self.all_reduce_bytes(&encode(value)?, |low, high| {
-            let merged = self.decode(&low).and_then(|low| encode(&merge(low, self.decode(&high)?)));
-            // The failure ends every later step, so no rank receives the empty result.
-            merged.map_err(|error| self.dispatcher.engine().fail(error)).unwrap_or_default()
+            self.merge_encoded(&low, &high, &mut merge).unwrap_or_else(|error| {
+                // The failure ends every later step, so no rank receives the empty result.
+                let _ = self.dispatcher.engine().fail(error);
+                Vec::new()
+            })
         })?;
         self.decode(&merged)
+    }
+
+    /// Decodes two operands, merges them, and encodes the result.
+    fn merge_encoded<T: Serialize + DeserializeOwned>(
+        &self,
+        low: &[u8],
+        high: &[u8],
+        merge: &mut impl FnMut(T, T) -> T,
+    ) -> Result<Vec<u8>> {
+        let low = self.decode(low)?;
+        let high = self.decode(high)?;
+        encode(&merge(low, high))
     }
 
     /// Sends a copy of `value` to `peer`. This may wait until the peer [receives](Self::recv_object) it.
@@ -81,14 +102,19 @@ impl Communicator {
         self.decode(&self.recv_bytes(peer)?)
     }
 
-    /// `given` at the root, where it is required, and `None` elsewhere.
+    /// Returns `given` at the root, where `method` requires it, and `None` on other ranks, whatever they gave.
     fn at_root<T>(&self, method: &str, given: Option<T>, root: usize) -> Result<Option<T>> {
-        match given {
-            None if self.rank() == root => Err(Error::argument(format_args!("{method}: the root gave None"))),
-            _ => Ok(given.filter(|_| self.rank() == root)),
+        if self.rank() != root {
+            return Ok(None);
         }
+        if given.is_none() {
+            return Err(Error::argument(format_args!("{method}: the root gave None")));
+        }
+        Ok(given)
     }
 
+    /// Decodes a value that has been received. An error fails the communicator, because the peers have gone on as if
+    /// this rank had the value.
     fn decode<T: DeserializeOwned>(&self, bytes: &[u8]) -> Result<T> {
         let engine = self.dispatcher.engine();
         engine.fail_on_panic(|| decode::from_bytes(bytes)).map_err(|cause| {
@@ -107,7 +133,7 @@ pub(super) fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>> {
         .map_err(|cause| Error::argument(format_args!("cannot encode a {}: {cause}", type_name::<T>())))
 }
 
-/// An id is its text, in every format.
+/// An id is serialised as its text, in every format.
 impl Serialize for UniqueId {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(self)

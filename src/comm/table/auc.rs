@@ -5,51 +5,61 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::census::{Shard, Table, sort_table};
-use super::exact::Wide;
+use super::exact::U256;
 use super::real::Real;
-use super::rows::{Refusal, Sorted};
-use super::selection::Target;
+use super::rows::{ShardRefusal, SortedRows};
+use super::selection::WeightTarget;
+use super::shard::Shard;
+use super::sorted_table::{SortedTable, sort_table};
 use crate::{Communicator, Op, Result};
 
 /// About the most entries that a rank receives at once: 3 MiB.
 const RANGE_ENTRIES: u64 = 1 << 17;
+/// The indices of the two classes among a table's sets.
 const NEGATIVE: usize = 0;
 const POSITIVE: usize = 1;
 
 /// One rank's rows of one class with one score.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, packed(8))]
-struct Entry {
+struct ScoreEntry {
+    /// The score, as an integer that sorts alike.
     key: u64,
-    /// Below zero for the negative class.
+    /// The rows' total weight, negated for the negative class.
     weight: i128,
 }
 
 /// What a range of scores adds to the area.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-struct Area {
+struct PartialArea {
+    /// The total weight of the range's negative rows.
     negative: u128,
+    /// The total weight of the range's positive rows.
     positive: u128,
     /// The weight of the pairs of a negative and a positive row: twice if the positive scores higher, once if they tie.
-    twice_ordered: Wide,
+    twice_ordered: U256,
 }
 
-impl Area {
-    /// Of rows that all have the same score.
-    fn of_ties(entries: &[Entry]) -> Self {
+impl PartialArea {
+    /// The area of `entries` that all have the same score, so that every pair of them is a tie.
+    fn of_ties(entries: &[ScoreEntry]) -> Self {
         let mut area = Self::default();
-        for &Entry { weight, .. } in entries {
-            let class = if weight < 0 { &mut area.negative } else { &mut area.positive };
-            *class += weight.unsigned_abs();
+        for &ScoreEntry { weight, .. } in entries {
+            if weight < 0 {
+                area.negative += weight.unsigned_abs();
+            } else {
+                area.positive += weight.unsigned_abs();
+            }
         }
-        area.twice_ordered = Wide::product(area.negative, area.positive);
+        area.twice_ordered = U256::product(area.negative, area.positive);
         area
     }
 
+    /// The area of this range and of the `higher` one next to it, together.
     fn followed_by(self, higher: Self) -> Self {
-        let between = Wide::product(2 * self.negative, higher.positive);
+        // Every positive row of the higher range outscores every negative row of this one.
+        let between = U256::product(2 * self.negative, higher.positive);
         Self {
             negative: self.negative + higher.negative,
             positive: self.positive + higher.positive,
@@ -84,25 +94,38 @@ impl Communicator {
             let value_bits = table.value_bits;
             drop(table);
 
-            let starts = starts_of_ranges(comm, &entries, value_bits)?;
-            let mut whole = Area::default();
-            for first in (0..starts.len() - 1).step_by(comm.ranks()) {
-                let mut range = exchange(comm, &entries, &starts[first..=first + comm.ranks()])?;
-                // This sort finds the ranks' sorted runs, and merges them.
-                range.sort_by_key(|entry| entry.key);
-                let ties = range.chunk_by(|left, right| left.key == right.key);
-                let mut areas = vec![ties.map(Area::of_ties).fold(Area::default(), Area::followed_by); comm.ranks()];
-                comm.all_gather_in_place(&mut areas)?;
-                whole = areas.into_iter().fold(whole, Area::followed_by);
-            }
-            Ok(whole.twice_ordered.to_f64() / Wide::product(2 * whole.negative, whole.positive).to_f64())
+            let whole = area_of_all_ranges(comm, &entries, value_bits)?;
+            let twice_all_pairs = U256::product(2 * whole.negative, whole.positive);
+            Ok(whole.twice_ordered.to_f64() / twice_all_pairs.to_f64())
         })
     }
 }
 
-fn class_of(row: usize, score: f64, label: f64) -> Result<usize, Refusal> {
+/// Adds up the areas of all the ranges of scores, from the lowest. In each round, every rank works out one range.
+fn area_of_all_ranges(comm: &Communicator, entries: &[ScoreEntry], value_bits: u32) -> Result<PartialArea> {
+    let starts = starts_of_ranges(comm, entries, value_bits)?;
+    let ranges = starts.len() - 1;
+    debug_assert!(ranges.is_multiple_of(comm.ranks()));
+    let mut whole = PartialArea::default();
+    for first in (0..ranges).step_by(comm.ranks()) {
+        let mut range = exchange(comm, entries, &starts[first..=first + comm.ranks()])?;
+        // This sort finds the ranks' sorted runs, and merges them.
+        range.sort_by_key(|entry| entry.key);
+        let ties = range.chunk_by(|left, right| left.key == right.key);
+        let own = ties.map(PartialArea::of_ties).fold(PartialArea::default(), PartialArea::followed_by);
+        let mut areas = vec![own; comm.ranks()];
+        comm.all_gather_in_place(&mut areas)?;
+        whole = areas.into_iter().fold(whole, PartialArea::followed_by);
+    }
+    Ok(whole)
+}
+
+/// The set that a row belongs to: [`POSITIVE`] or [`NEGATIVE`].
+fn class_of(row: usize, score: f64, label: f64) -> Result<usize, ShardRefusal> {
+    if score.is_nan() {
+        return Err(format!("has the score NaN in its row {row}"));
+    }
     match label {
-        _ if score.is_nan() => Err(format!("has the score NaN in its row {row}")),
         1.0 => Ok(POSITIVE),
         0.0 | -1.0 => Ok(NEGATIVE),
         _ => Err(format!("has the label {label} in its row {row}: expected 1 for positive, and 0 or -1 for negative")),
@@ -110,23 +133,26 @@ fn class_of(row: usize, score: f64, label: f64) -> Result<usize, Refusal> {
 }
 
 /// This rank's entries, by ascending score.
-fn entries_of(table: &Table) -> Vec<Entry> {
-    let negative = table.sets[NEGATIVE].distinct().map(|(key, weight)| Entry { key, weight: -weight.cast_signed() });
-    let positive = table.sets[POSITIVE].distinct().map(|(key, weight)| Entry { key, weight: weight.cast_signed() });
+fn entries_of(table: &SortedTable) -> Vec<ScoreEntry> {
+    let negative =
+        table.sets[NEGATIVE].distinct().map(|(key, weight)| ScoreEntry { key, weight: -weight.cast_signed() });
+    let positive =
+        table.sets[POSITIVE].distinct().map(|(key, weight)| ScoreEntry { key, weight: weight.cast_signed() });
     let mut entries = Vec::from_iter(negative.chain(positive));
     entries.sort_by_key(|entry| entry.key);
     entries
 }
 
-/// Where each range starts in `entries`, and where the last ends. There are as many ranges for each rank.
-fn starts_of_ranges(comm: &Communicator, entries: &[Entry], value_bits: u32) -> Result<Vec<usize>> {
+/// Cuts the scores into ranges, of which each rank gets the same number. Returns the index in `entries` at which each
+/// range starts, followed by the index at which the last one ends.
+fn starts_of_ranges(comm: &Communicator, entries: &[ScoreEntry], value_bits: u32) -> Result<Vec<usize>> {
     let total = comm.all_reduce_value(entries.len() as u64, Op::Sum)?;
     let ranks = comm.ranks() as u64;
     let ranges = u128::from(total.div_ceil(ranks * RANGE_ENTRIES) * ranks);
-    let targets = (1..ranges).map(|range| Target { set: 0, weight: 1 + u128::from(total) * range / ranges });
-    let keys = Sorted::unweighted(entries.iter().map(|entry| entry.key).collect());
-    let boundaries =
-        Table { sets: vec![keys], is_weighted: false, value_bits }.select(comm, &Vec::from_iter(targets))?;
+    // The boundaries are the quantiles of all ranks' entries, with each entry counted once.
+    let targets = (1..ranges).map(|range| WeightTarget { set: 0, weight: 1 + u128::from(total) * range / ranges });
+    let keys = SortedRows::unweighted(entries.iter().map(|entry| entry.key).collect());
+    let boundaries = SortedTable::of_one_set(keys, value_bits).select(comm, &Vec::from_iter(targets))?;
 
     let mut starts = vec![0];
     starts.extend(boundaries.into_iter().map(|boundary| entries.partition_point(|entry| entry.key < boundary)));
@@ -137,7 +163,8 @@ fn starts_of_ranges(comm: &Communicator, entries: &[Entry], value_bits: u32) -> 
 }
 
 /// Sends rank `r` the entries from `starts[r]` to `starts[r + 1]`, and returns all that this rank is sent.
-fn exchange(comm: &Communicator, entries: &[Entry], starts: &[usize]) -> Result<Vec<Entry>> {
+fn exchange(comm: &Communicator, entries: &[ScoreEntry], starts: &[usize]) -> Result<Vec<ScoreEntry>> {
+    debug_assert_eq!(starts.len(), comm.ranks() + 1);
     let send_counts = Vec::from_iter(starts.windows(2).map(|range| range[1] - range[0]));
     let mut recv_counts = vec![0; comm.ranks()];
     comm.all_to_all(&send_counts, &mut recv_counts)?;
@@ -147,7 +174,7 @@ fn exchange(comm: &Communicator, entries: &[Entry], starts: &[usize]) -> Result<
         recv_starts.push(total);
         total += count;
     }
-    let mut received = vec![Entry::zeroed(); total];
+    let mut received = vec![ScoreEntry::zeroed(); total];
     comm.all_to_all_v(entries, &send_counts, &starts[..comm.ranks()], &mut received, &recv_counts, &recv_starts)?;
     Ok(received)
 }
