@@ -9,11 +9,15 @@ use crate::{Error, ErrorKind};
 /// If a signal's handler ended the wait, the result is what that raised, such as `KeyboardInterrupt`.
 impl From<Error> for PyErr {
     fn from(error: Error) -> Self {
-        signals::take_raised()
-            .unwrap_or_else(|| Python::attach(|py| exception(py, &error).unwrap_or_else(|other| other)))
+        if let Some(raised) = signals::take_raised() {
+            return raised;
+        }
+        // If building the exception raises another, that one is the best there is to report.
+        Python::attach(|py| exception(py, &error).unwrap_or_else(|other| other))
     }
 }
 
+/// Builds the Python exception for `error`, with its `kind` and `rank` attributes.
 fn exception(py: Python<'_>, error: &Error) -> PyResult<PyErr> {
     let is_refusal = error.kind() == ErrorKind::InvalidArgument;
     // Without our package, a built-in class can be caught, and unpickled in any process.

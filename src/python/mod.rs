@@ -37,13 +37,13 @@ pub fn run<T: Send>(
     outcome
 }
 
-/// A communicator for the caller's job. Every rank calls this.
+/// Returns a communicator for the caller's job. Every rank calls this.
 ///
 /// | The job is | When |
 /// |---|---|
-/// | That of `comm`, an `nccl_stub.Communicator` | It is given, and is not Python's `None` |
-/// | That of `map_shards` | The caller runs inside it |
-/// | The launcher's, or else a world of one, with [`config`] | Otherwise |
+/// | The job of `comm`, an `nccl_stub.Communicator` | `comm` is given, and is not Python's `None` |
+/// | The job of `map_shards` | The caller runs inside `map_shards` |
+/// | The launcher's job, or else a world of one, with [`config`] | Otherwise |
 ///
 /// In the first two cases the result has the ranks and the settings of the Python communicator, and the first failure
 /// of either is the other's too. The first call joins, and later ones reuse that join. It stays open until the Python
@@ -52,11 +52,12 @@ pub fn communicator(py: Python<'_>, comm: Option<&Bound<'_, PyAny>>) -> PyResult
     job::communicator(py, comm.filter(|comm| !comm.is_none()))
 }
 
-/// Settings with which the search finds pip's NCCL on `sys.path`, and Ctrl-C ends a wait on Python's main thread.
+/// Returns settings for a Python process. With them the search for NCCL finds pip's copy on `sys.path`, and Ctrl-C ends
+/// a wait on Python's main thread.
 pub fn config(py: Python<'_>) -> PyResult<Config> {
     let mut config = Config::new().interrupt(signals::check(py)?);
     for folder in py.import("sys")?.getattr("path")?.try_iter()? {
-        // Import ignores entries that are not paths too.
+        // Python's own import also ignores entries that are not paths. An empty entry means the current folder.
         if let Ok(folder) = folder?.extract::<PathBuf>() {
             config = config.search_path(PathBuf::from(".").join(folder));
         }
