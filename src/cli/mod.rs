@@ -15,11 +15,11 @@ use clap::Parser;
 #[command(name = "nccl-stub", bin_name = "nccl-stub", version)]
 enum Command {
     /// Show what was found on this machine, test it, and say what to do about any problem
-    Doctor(doctor::Options),
+    Doctor(doctor::DoctorOptions),
     /// Start ranks of a program on this host
-    Run(run::Options),
+    Run(run::RunOptions),
     /// Time a collective and check its results, with the flags and columns of nccl-tests
-    Bench(bench::Options),
+    Bench(bench::BenchOptions),
 }
 
 /// Runs the command, and returns its exit status. The first of `arguments` is the program's name, and

@@ -1,23 +1,26 @@
 //! `nccl-stub doctor`: what this machine offers, whether it works, and what to do if it does not.
 
 mod network;
+mod summary;
 
-use std::fmt::Write;
 use std::time::Duration;
 
 use serde::Serialize;
 
-use self::network::Network;
-use super::bench::{Case, Collective, Workspace, on_threads};
+use self::network::NetworkFindings;
+use super::bench::{BenchBuffers, BenchCase, BufferMode, Collective, on_threads};
+use crate::config::Settings;
 use crate::config::launcher::{self, Placement};
 use crate::config::variables::{self, UnknownVariable};
 use crate::nccl::stub::{Attempt, Origin, Report};
 use crate::{Backend, Communicator, Config, DataType, Error, ErrorKind, Op, Result, Transport, engine};
 
 const SELF_TEST_TIMEOUT: Duration = Duration::from_secs(60);
+/// The length of a self-test's all-reduce.
+const SELF_TEST_BYTES: usize = 1 << 20;
 
 #[derive(clap::Args)]
-pub(super) struct Options {
+pub(super) struct DoctorOptions {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -27,7 +30,7 @@ pub(super) struct Options {
     network: bool,
 }
 
-/// The fields are those of the JSON.
+/// Everything that the doctor reports. The fields' names, here and in the structs below, are those of the JSON.
 #[derive(Default, Serialize)]
 struct Findings {
     version: &'static str,
@@ -41,13 +44,14 @@ struct Findings {
     devices: Vec<String>,
     interfaces: Vec<Interface>,
     launcher: Option<Launched>,
-    network: Option<Network>,
+    network: Option<NetworkFindings>,
     self_tests: Vec<SelfTest>,
     unknown_variables: Vec<UnknownVariable>,
     problems: Vec<String>,
     advice: Vec<&'static str>,
 }
 
+/// A place where NCCL was looked for.
 #[derive(Serialize)]
 struct Searched {
     path: String,
@@ -61,6 +65,7 @@ struct Interface {
     address: String,
 }
 
+/// The launcher that started this process.
 #[derive(Serialize)]
 struct Launched {
     name: &'static str,
@@ -75,36 +80,52 @@ struct SelfTest {
     detail: String,
 }
 
-pub(super) fn run(options: &Options) -> Result<u8> {
+/// The backend that a communicator gets, and why.
+struct ChosenBackend {
+    backend: Backend,
+    reason: String,
+}
+
+/// What rank 0 of a self-test that passed has to tell.
+struct PassedTest {
+    detail: String,
+    /// How rank 0 reached rank 1, if there was one.
+    transport: Option<Transport>,
+    chosen: ChosenBackend,
+}
+
+/// Examines this machine and prints the findings. Returns the exit status: 1 if there is a problem.
+pub(super) fn run(options: &DoctorOptions) -> Result<u8> {
     let mut findings =
         Findings { version: env!("CARGO_PKG_VERSION"), backend: Backend::Cpu.to_string(), ..Default::default() };
     if let Err(error) = findings.examine(options) {
         findings.reason = error.to_string();
         findings.problems.push(error.to_string());
     }
+    // After a test of the network, rank 0 prints for the whole job.
     let is_silent = findings.network.is_some() && findings.launcher.as_ref().is_some_and(|launched| launched.rank > 0);
     if is_silent && findings.problems.is_empty() {
         return Ok(0);
     }
-    super::text::print(&match options.json {
-        true => serde_json::to_string_pretty(&findings).map_err(|cause| Error::system("write JSON", cause.into()))?,
-        false => findings.text(),
-    })?;
-    Ok((!findings.problems.is_empty()).into())
+    let output = if options.json {
+        serde_json::to_string_pretty(&findings).map_err(|cause| Error::system("write JSON", cause.into()))?
+    } else {
+        findings.text()
+    };
+    super::text::print(&output)?;
+    Ok(if findings.problems.is_empty() { 0 } else { 1 })
 }
 
 impl Findings {
-    /// Fails only for a setting so bad that nothing can be tried.
-    fn examine(&mut self, options: &Options) -> Result<()> {
+    /// Fills in the findings. Fails only for a setting so bad that nothing can be tried.
+    fn examine(&mut self, options: &DoctorOptions) -> Result<()> {
         self.unknown_variables = variables::take_unknown();
-        let (settings, report) = (Config::new().resolve()?, Report::new(&Config::new())?);
-        self.library = report.library().map(|path| path.display().to_string());
-        self.nccl_version = report.version.map(|version| version.to_string());
-        self.driver_version = report.driver_version.map(|(major, minor)| format!("{major}.{minor}"));
-        self.searched = report.attempts.iter().map(Searched::from).collect();
-        (self.absent_entry_points, self.devices) = (report.absent_entry_points.clone(), report.devices.clone());
-        let interfaces = self.or_problem(engine::interfaces()).into_iter();
-        self.interfaces = interfaces.map(|it| Interface { name: it.name, address: it.address.to_string() }).collect();
+        let settings = Config::new().resolve()?;
+        let report = Report::new(&Config::new())?;
+        self.note_libraries(&report);
+        for interface in self.or_problem(engine::interfaces()) {
+            self.interfaces.push(Interface { name: interface.name, address: interface.address.to_string() });
+        }
         let placement = self.or_problem(launcher::placement());
         self.launcher =
             placement.as_ref().map(|found| Launched { name: found.launcher, rank: found.rank, ranks: found.ranks });
@@ -118,110 +139,115 @@ impl Findings {
             }
             None => {}
         }
-        let on_host = config.clone().backend(Backend::Cpu);
-        let transport = self.self_test("host buffers", vec![on_host.clone(); 2], |comm| comm.transport(1));
-        if transport == Some(Some(Transport::Shm)) {
-            self.self_test("host buffers", vec![on_host.transport(Transport::Tcp); 2], |_| ());
-        } else if transport.is_some() && settings.transport == Transport::Auto {
+        self.test_host_buffers(config.clone(), &settings);
+        let chosen = self.test_device_buffers(config, &report);
+        self.note_backend(chosen, &settings, &report);
+        Ok(())
+    }
+
+    /// Records what the search for NCCL and the CUDA driver found.
+    fn note_libraries(&mut self, report: &Report) {
+        self.library = report.library().map(|path| path.display().to_string());
+        self.nccl_version = report.version.map(|version| version.to_string());
+        self.driver_version = report.driver_version.map(|(major, minor)| format!("{major}.{minor}"));
+        self.searched = report.attempts.iter().map(Searched::from).collect();
+        self.absent_entry_points = report.absent_entry_points.clone();
+        self.devices = report.devices.clone();
+    }
+
+    fn examine_network(&mut self, placement: &Placement, config: Config) {
+        match NetworkFindings::examine(placement, config) {
+            Ok(network) => {
+                // A launcher may end the job at the first rank that fails. So a bad link fails only rank 0, which
+                // prints the findings.
+                if placement.rank == 0 {
+                    self.problems.extend(network.problems());
+                }
+                self.network = Some(network);
+            }
+            Err(error) => self.problems.push(error.context("cannot test the network").to_string()),
+        }
+    }
+
+    /// Tests two ranks on the transport that they choose, and if that is shared memory, on TCP as well.
+    fn test_host_buffers(&mut self, config: Config, settings: &Settings) {
+        let config = config.backend(Backend::Cpu);
+        let Some(passed) = self.self_test("host buffers", vec![config.clone(); 2]) else { return };
+        if passed.transport == Some(Transport::Shm) {
+            self.self_test("host buffers", vec![config.transport(Transport::Tcp); 2]);
+        } else if settings.transport == Transport::Auto {
             self.advice.push("Shared memory is not available, so ranks on this host use TCP, which is slower.");
         }
+    }
 
-        // NCCL can load and still fail to start, so a communicator has the last word.
-        let (mut backend, mut reason) = (report.backend, report.reason.clone());
-        if !report.devices.is_empty() {
-            let choice = |comm: &Communicator| (comm.backend(), comm.backend_reason().to_owned());
-            let chosen = self.self_test("device buffers", vec![config.device(0)], choice);
-            if backend == Backend::Nccl {
-                (backend, reason) = chosen.unwrap_or((Backend::Cpu, "the self-test of device buffers failed".into()));
-            }
+    /// Tests the first device, if there is one, and returns the backend that device buffers would get.
+    fn test_device_buffers(&mut self, config: Config, report: &Report) -> ChosenBackend {
+        let expected = ChosenBackend { backend: report.backend, reason: report.reason.clone() };
+        if report.devices.is_empty() {
+            return expected;
         }
+        let passed = self.self_test("device buffers", vec![config.device(0)]);
+        if expected.backend != Backend::Nccl {
+            return expected;
+        }
+        // NCCL can load and still fail to start, so a communicator has the last word.
+        match passed {
+            Some(passed) => passed.chosen,
+            None => ChosenBackend { backend: Backend::Cpu, reason: "the self-test of device buffers failed".into() },
+        }
+    }
+
+    /// Records the backend. If it is the CPU engine and the user did not ask for that, this says how to get NCCL.
+    fn note_backend(&mut self, chosen: ChosenBackend, settings: &Settings, report: &Report) {
+        let ChosenBackend { backend, reason } = chosen;
         if backend == Backend::Cpu && settings.backend != Backend::Cpu {
-            self.advice.extend(advice_for_fallback(&report));
+            self.advice.extend(advice_for_fallback(report));
         }
         if backend == Backend::Cpu && settings.backend == Backend::Nccl {
             self.problems.push(format!("NCCL_STUB_BACKEND requires NCCL, but {reason}"));
         }
-        (self.backend, self.reason) = (backend.to_string(), reason);
-        Ok(())
+        self.backend = backend.to_string();
+        self.reason = reason;
     }
 
-    fn examine_network(&mut self, placement: &Placement, config: Config) {
-        let outcome = Network::examine(placement, config).map_err(|error| error.context("cannot test the network"));
-        self.network = self.or_problem(outcome.map(Some));
-        // A launcher may end the job at the first rank that fails, so only the one that prints the findings does.
-        self.problems.extend(self.network.iter().filter(|_| placement.rank == 0).flat_map(Network::problems));
-    }
-
+    /// Returns the value in `outcome`. An error is recorded as a problem, and gives an empty value.
     fn or_problem<T: Default>(&mut self, outcome: Result<T>) -> T {
-        outcome.inspect_err(|error| self.problems.push(error.to_string())).unwrap_or_default()
+        outcome.unwrap_or_else(|error| {
+            self.problems.push(error.to_string());
+            T::default()
+        })
     }
 
-    /// Checks an all-reduce on one rank for each of `configs`. If it is right, returns what `ask` says of rank 0.
-    fn self_test<T: Send>(
-        &mut self,
-        name: &'static str,
-        configs: Vec<Config>,
-        ask: impl Fn(&Communicator) -> T + Sync,
-    ) -> Option<T> {
-        const BYTES: usize = 1 << 20;
-        let outcome = on_threads(configs, |comm| {
-            let case = Case::new(Collective::AllReduce, DataType::F32, Op::Sum, 0, BYTES, comm.ranks());
-            let wrong = Workspace::new(comm, BYTES)?.check(&case, false)?;
-            if wrong > 0 {
-                return Err(Error::new(ErrorKind::Mismatch, format_args!("an all-reduce gave {wrong} wrong elements")));
+    /// Checks an all-reduce on one rank for each of `configs`, and records the result. Returns `None` if it failed.
+    fn self_test(&mut self, name: &'static str, configs: Vec<Config>) -> Option<PassedTest> {
+        match on_threads(configs, check_all_reduce) {
+            Ok(passed) => {
+                self.self_tests.push(SelfTest { name, passed: true, detail: passed.detail.clone() });
+                Some(passed)
             }
-            let detail = match comm.transport(1) {
-                Some(transport) => format!("all-reduce on 2 ranks over {transport}"),
-                None => format!("all-reduce on 1 rank with the {} backend", comm.backend()),
-            };
-            Ok((detail, ask(comm)))
-        });
-        let detail = outcome.as_ref().map_or_else(Error::to_string, |(detail, _)| detail.clone());
-        if outcome.is_err() {
-            self.problems.push(format!("the self-test of {name} failed: {detail}"));
+            Err(error) => {
+                self.problems.push(format!("the self-test of {name} failed: {error}"));
+                self.self_tests.push(SelfTest { name, passed: false, detail: error.to_string() });
+                None
+            }
         }
-        self.self_tests.push(SelfTest { name, passed: outcome.is_ok(), detail });
-        outcome.ok().map(|(_, answer)| answer)
     }
+}
 
-    fn text(&self) -> String {
-        let mut text = format!("nccl-stub {}", self.version);
-        let mut section = |title: &str, lines: &mut dyn Iterator<Item = String>| {
-            for (index, line) in lines.enumerate() {
-                let _infallible = write!(text, "\n{:<11} {line}", if index == 0 { title } else { "" });
-            }
-        };
-        let or_none = |line: Option<String>| [line.unwrap_or("none".into())].into_iter();
-        section("backend:", &mut [self.backend.clone(), self.reason.clone()].into_iter());
-        let library = self.nccl_version.as_ref().zip(self.library.as_ref());
-        section("NCCL:", &mut or_none(library.map(|(version, path)| format!("{version} at {path}"))));
-        section("lacks:", &mut self.absent_entry_points.chunks(4).map(|names| names.join(", ")));
-        section(
-            "searched:",
-            &mut self.searched.iter().map(|Searched { path, origin, failure }| {
-                format!("{path} ({origin}): {}", failure.as_deref().unwrap_or("loaded"))
-            }),
-        );
-        section("driver:", &mut or_none(self.driver_version.as_ref().map(|version| format!("CUDA {version}"))));
-        section("devices:", &mut self.devices.iter().enumerate().map(|(ordinal, name)| format!("{ordinal}: {name}")));
-        section("interfaces:", &mut self.interfaces.iter().map(|found| format!("{} {}", found.name, found.address)));
-        section(
-            "launcher:",
-            &mut self.launcher.iter().map(|found| format!("{}, rank {} of {}", found.name, found.rank, found.ranks)),
-        );
-        section("hosts:", &mut self.network.iter().flat_map(Network::host_lines));
-        section("links:", &mut self.network.iter().flat_map(Network::link_lines));
-        section(
-            "self-test:",
-            &mut self.self_tests.iter().map(|test| {
-                format!("{}: {} ({})", test.name, if test.passed { "passed" } else { "FAILED" }, test.detail)
-            }),
-        );
-        section("warnings:", &mut self.unknown_variables.iter().map(ToString::to_string));
-        section("problems:", &mut self.problems.iter().cloned());
-        section("advice:", &mut self.advice.iter().map(|&line| line.into()));
-        text
+/// One rank's part in a self-test.
+fn check_all_reduce(comm: &Communicator) -> Result<PassedTest> {
+    let case = BenchCase::new(Collective::AllReduce, DataType::F32, Op::Sum, 0, SELF_TEST_BYTES, comm.ranks());
+    let wrong = BenchBuffers::new(comm, SELF_TEST_BYTES)?.check(&case, BufferMode::OutOfPlace)?;
+    if wrong > 0 {
+        return Err(Error::new(ErrorKind::Mismatch, format_args!("an all-reduce gave {wrong} wrong elements")));
     }
+    let transport = comm.transport(1);
+    let detail = match transport {
+        Some(transport) => format!("all-reduce on 2 ranks over {transport}"),
+        None => format!("all-reduce on 1 rank with the {} backend", comm.backend()),
+    };
+    let chosen = ChosenBackend { backend: comm.backend(), reason: comm.backend_reason().to_owned() };
+    Ok(PassedTest { detail, transport, chosen })
 }
 
 impl From<&Attempt> for Searched {
@@ -231,24 +257,28 @@ impl From<&Attempt> for Searched {
     }
 }
 
+/// Says what keeps this machine from using NCCL, and what to do about it.
 fn advice_for_fallback(report: &Report) -> Vec<&'static str> {
     if !cfg!(all(feature = "nccl", target_os = "linux")) {
         return vec!["NCCL needs Linux, and a build with the `nccl` feature."];
     }
-    let for_library = match report.attempts.first() {
-        _ if report.library().is_some() => None,
-        Some(Attempt { origin: Origin::Explicit, .. }) => {
-            Some("NCCL_STUB_LIBRARY names the only library that is tried: correct it, or unset it to search.")
-        }
-        _ => {
-            Some("To get NCCL, install nvidia-nccl-cu12 or -cu13 with pip, or set NCCL_STUB_LIBRARY to a libnccl.so.2.")
-        }
-    };
-    let for_device = report.devices.is_empty().then_some(
-        "With no GPU, the CPU engine does everything. If there is one, check nvidia-smi, CUDA_VISIBLE_DEVICES and \
-         the container's GPU options.",
-    );
-    let for_start =
-        (report.backend == Backend::Nccl).then_some("NCCL loads but does not work: NCCL_DEBUG=INFO shows why.");
-    [for_device, for_library, for_start].into_iter().flatten().collect()
+    let mut advice = Vec::new();
+    if report.devices.is_empty() {
+        advice.push(
+            "With no GPU, the CPU engine does everything. If there is one, check nvidia-smi, CUDA_VISIBLE_DEVICES and \
+             the container's GPU options.",
+        );
+    }
+    if report.library().is_none() {
+        let was_named = matches!(report.attempts.first(), Some(Attempt { origin: Origin::Explicit, .. }));
+        advice.push(if was_named {
+            "NCCL_STUB_LIBRARY names the only library that is tried: correct it, or unset it to search."
+        } else {
+            "To get NCCL, install nvidia-nccl-cu12 or -cu13 with pip, or set NCCL_STUB_LIBRARY to a libnccl.so.2."
+        });
+    }
+    if report.backend == Backend::Nccl {
+        advice.push("NCCL loads but does not work: NCCL_DEBUG=INFO shows why.");
+    }
+    advice
 }

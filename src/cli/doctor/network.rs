@@ -6,15 +6,23 @@ use crate::config::launcher::Placement;
 use crate::engine::{HostFindings, LinkFindings, probe_network};
 use crate::{Config, Result, Transport};
 
-/// The fields are those of the JSON.
+/// What the probe of the network found. The fields' names are those of the JSON.
 #[derive(Serialize)]
-pub(super) struct Network {
+pub(super) struct NetworkFindings {
     hosts: Vec<HostFindings>,
 }
 
-impl Network {
+/// A link, with the names of the hosts at its ends.
+struct NamedLink<'a> {
+    hosts: String,
+    link: &'a LinkFindings,
+}
+
+impl NetworkFindings {
+    /// Joins the launched job over TCP, and tests the link between each pair of its hosts.
     pub fn examine(placement: &Placement, config: Config) -> Result<Self> {
-        probe_network(placement, &config.transport(Transport::Tcp).resolve()?).map(|hosts| Self { hosts })
+        let settings = config.transport(Transport::Tcp).resolve()?;
+        Ok(Self { hosts: probe_network(placement, &settings)? })
     }
 
     pub fn host_lines(&self) -> impl Iterator<Item = String> {
@@ -22,24 +30,42 @@ impl Network {
     }
 
     pub fn link_lines(&self) -> impl Iterator<Item = String> {
-        self.links().map(|(pair, link)| {
-            let ends = link.ends.as_ref().map(|[from, to]| format!("{from} to {to}"));
-            let round_trip = link.round_trip_microseconds.map(|time| format!("round trip {time} us"));
-            let verdict = if link.large_messages_pass { "large messages pass" } else { "FAILED" };
-            format!(
-                "{pair}: {}",
-                ends.into_iter().chain(round_trip).map(|fact| fact + ", ").collect::<String>() + verdict
-            )
+        self.links().map(|named| named.line())
+    }
+
+    /// A line for each link that failed.
+    pub fn problems(&self) -> impl Iterator<Item = String> {
+        self.links().filter_map(|NamedLink { hosts, link }| {
+            let failure = link.failure.as_ref()?;
+            Some(format!("{hosts}: {failure}"))
         })
     }
 
-    pub fn problems(&self) -> impl Iterator<Item = String> {
-        self.links().filter_map(|(pair, link)| Some(format!("{pair}: {}", link.failure.as_ref()?)))
+    fn links(&self) -> impl Iterator<Item = NamedLink<'_>> {
+        self.hosts.iter().flat_map(move |from| {
+            from.links.iter().map(move |link| {
+                let hosts = format!("{} to {}", host_label(from), host_label(&self.hosts[link.to]));
+                NamedLink { hosts, link }
+            })
+        })
     }
+}
 
-    fn links(&self) -> impl Iterator<Item = (String, &LinkFindings)> {
-        let label = |host: &HostFindings| format!("{} (rank {})", host.name, host.ranks[0]);
-        let links = self.hosts.iter().flat_map(|host| host.links.iter().map(move |link| (host, link)));
-        links.map(move |(host, link)| (format!("{} to {}", label(host), label(&self.hosts[link.to])), link))
+impl NamedLink<'_> {
+    fn line(&self) -> String {
+        let mut facts = Vec::new();
+        if let Some([from, to]) = &self.link.ends {
+            facts.push(format!("{from} to {to}"));
+        }
+        if let Some(time) = self.link.round_trip_microseconds {
+            facts.push(format!("round trip {time} us"));
+        }
+        facts.push(if self.link.large_messages_pass { "large messages pass" } else { "FAILED" }.to_owned());
+        format!("{}: {}", self.hosts, facts.join(", "))
     }
+}
+
+/// Names a host together with its first rank, since two hosts may have one name.
+fn host_label(host: &HostFindings) -> String {
+    format!("{} (rank {})", host.name, host.ranks[0])
 }

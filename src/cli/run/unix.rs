@@ -15,17 +15,21 @@ use signal_hook::consts::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SI
 use signal_hook::iterator::{Handle, Signals};
 use signal_hook::low_level::{emulate_default_handler, signal_name};
 
-use super::event::Event;
+use super::event::RunEvent;
 
-/// Reads process groups until its input closes, and kills them. Not even SIGKILL can keep the input open.
-/// This is a shell because the running executable may be an interpreter and not this command.
-const KEEPER: &str = r#"trap '' HUP INT TERM; while read -r id; do set -- "$@" "-$id"; done; kill -s KILL -- "$@""#;
+/// The watchdog is a process that kills the ranks when this one ends, however it ends. It reads the ids of process
+/// groups until its input closes, and then kills them all. The input closes even if this process gets SIGKILL.
+///
+/// The watchdog is a shell script, because the running executable may be an interpreter and not this command.
+const WATCHDOG_SCRIPT: &str =
+    r#"trap '' HUP INT TERM; while read -r id; do set -- "$@" "-$id"; done; kill -s KILL -- "$@""#;
 
-/// The ranks. None is reaped before the job ends, so that no group's id can pass to another process.
+/// The ranks' processes, each the leader of a process group. None is reaped before the job ends, so that no group's id
+/// can pass to another process.
 #[derive(Clone, Default)]
-struct Ranks(Arc<Mutex<Vec<Child>>>);
+struct RankProcesses(Arc<Mutex<Vec<Child>>>);
 
-impl Ranks {
+impl RankProcesses {
     fn lock(&self) -> MutexGuard<'_, Vec<Child>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -38,37 +42,51 @@ impl Ranks {
     }
 }
 
-/// Dropping it kills every rank and whatever they started.
+/// The processes of a job. Dropping this kills every rank, and whatever the ranks started.
 pub(super) struct Processes {
-    ranks: Ranks,
-    keeper: Child,
+    ranks: RankProcesses,
+    watchdog: Child,
     signals: Handle,
-    events: Sender<Event>,
+    events: Sender<RunEvent>,
 }
 
 impl Processes {
-    pub fn new(events: Sender<Event>) -> io::Result<Self> {
-        let passed_on = [SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT];
-        let signals = Signals::new(passed_on.into_iter().chain((!hangups_are_ignored()).then_some(SIGHUP)))?;
-        let mut keeper = Command::new("/bin/sh");
-        keeper.args(["-c", KEEPER]).process_group(0).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
-        let processes = Self { ranks: Ranks::default(), keeper: keeper.spawn()?, signals: signals.handle(), events };
-        let (ranks, events) = (processes.ranks.clone(), processes.events.clone());
+    /// Starts the watchdog, and a thread that passes this process's signals on to the ranks.
+    pub fn new(events: Sender<RunEvent>) -> io::Result<Self> {
+        let mut passed_on = vec![SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT];
+        if !hangups_are_ignored() {
+            passed_on.push(SIGHUP);
+        }
+        let signals = Signals::new(passed_on)?;
+        let watchdog = Command::new("/bin/sh")
+            .args(["-c", WATCHDOG_SCRIPT])
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()?;
+        let processes = Self { ranks: RankProcesses::default(), watchdog, signals: signals.handle(), events };
+        let ranks = processes.ranks.clone();
+        let events = processes.events.clone();
         thread::Builder::new().spawn(move || pass_on_signals(signals, &ranks, &events))?;
         Ok(processes)
     }
 
+    /// Starts `command` as `rank`, in a process group of its own, and a thread that reports its end.
     pub fn start(&mut self, rank: usize, mut command: Command) -> io::Result<()> {
-        // Only the foreground process group may read a terminal.
+        // Only the foreground process group may read a terminal, so this process reads it for rank 0.
         if rank == 0 && io::stdin().is_terminal() {
             command.stdin(Stdio::piped());
         }
-        if let Some(keeper) = &self.keeper.stdin {
-            enrol(&mut command, keeper.as_fd().try_clone_to_owned()?);
+        if let Some(watchdog) = &self.watchdog.stdin {
+            register_with_watchdog(&mut command, watchdog.as_fd().try_clone_to_owned()?);
         }
+        // The lock is taken first, so that a signal that comes during the start still reaches the new rank.
         let mut ranks = self.ranks.lock();
         let mut child = command.process_group(0).spawn()?;
-        let (id, input, events) = (Pid::from_child(&child), child.stdin.take(), self.events.clone());
+        let id = Pid::from_child(&child);
+        let input = child.stdin.take();
+        let events = self.events.clone();
         ranks.push(child);
         if let Some(input) = input {
             thread::Builder::new().spawn(move || pass_on_typing(input))?;
@@ -77,6 +95,7 @@ impl Processes {
         Ok(())
     }
 
+    /// Sends every rank SIGTERM, and then SIGCONT so that a rank that is stopped can act on it.
     pub fn ask_to_end(&self) {
         self.ranks.signal(Signal::TERM);
         self.ranks.signal(Signal::CONT);
@@ -87,8 +106,8 @@ impl Drop for Processes {
     fn drop(&mut self) {
         self.signals.close();
         self.ranks.signal(Signal::KILL);
-        // Waiting closes the keeper's input first.
-        let _ = self.keeper.wait();
+        // Waiting closes the watchdog's input first.
+        let _ = self.watchdog.wait();
         for mut rank in self.ranks.lock().drain(..) {
             let _ = rank.kill();
             let _ = rank.wait();
@@ -96,50 +115,59 @@ impl Drop for Processes {
     }
 }
 
-/// Has the rank give its own id to the keeper before it runs, so that there is no moment at which killing
+/// Has the rank give its own id to the watchdog before it runs, so that there is no moment at which killing
 /// this process would leave it behind.
 #[allow(unsafe_code)]
-fn enrol(command: &mut Command, keeper: OwnedFd) {
-    let tell = move || {
+fn register_with_watchdog(command: &mut Command, watchdog: OwnedFd) {
+    let write_own_id = move || {
         let mut line = io::Cursor::new([0; 16]);
         writeln!(line, "{}", std::process::id())?;
-        Ok(rustix::io::write(&keeper, &line.get_ref()[..line.position() as usize]).map(drop)?)
+        let len = line.position() as usize;
+        rustix::io::write(&watchdog, &line.get_ref()[..len])?;
+        Ok(())
     };
     // SAFETY: between fork and exec this allocates nothing and takes no lock.
-    unsafe { command.pre_exec(tell) };
+    unsafe { command.pre_exec(write_own_id) };
 }
 
-fn await_end(rank: usize, id: Pid) -> Event {
+/// Waits for the process `id` to end, without reaping it.
+fn await_end(rank: usize, id: Pid) -> RunEvent {
     let ended = retry_on_intr(|| waitid(WaitId::Pid(id), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT));
-    let (status, how) = match ended.ok().flatten().map(|ended| (ended.exit_status(), ended.terminating_signal())) {
-        Some((Some(status), _)) => (status, format!("exited with status {status}")),
-        Some((_, Some(signal))) => {
-            (128 + signal, format!("was killed by {}", signal_name(signal).unwrap_or("a signal")))
+    if let Ok(Some(ended)) = ended {
+        if let Some(status) = ended.exit_status() {
+            return RunEvent::Ended { rank, status: status as u8, how: format!("exited with status {status}") };
         }
-        _ => (1, "ended with an unknown status".into()),
-    };
-    Event::Ended { rank, status: status as u8, how }
+        if let Some(signal) = ended.terminating_signal() {
+            let how = format!("was killed by {}", signal_name(signal).unwrap_or("a signal"));
+            return RunEvent::Ended { rank, status: (128 + signal) as u8, how };
+        }
+    }
+    RunEvent::Ended { rank, status: 1, how: "ended with an unknown status".into() }
 }
 
-fn pass_on_signals(mut signals: Signals, ranks: &Ranks, events: &Sender<Event>) {
+/// Sends the ranks each signal that this process gets. They are in other process groups, which the terminal leaves out.
+fn pass_on_signals(mut signals: Signals, ranks: &RankProcesses, events: &Sender<RunEvent>) {
     for number in signals.forever() {
-        // Sent first, so that the ranks' deaths are not taken for failures.
+        // The event is sent before the signal, so that the ranks' deaths are not taken for failures.
         if matches!(number, SIGINT | SIGTERM | SIGQUIT | SIGHUP) {
-            let _ = events.send(Event::Interrupted { status: 128 + number as u8 });
+            let _ = events.send(RunEvent::Interrupted { status: 128 + number as u8 });
         }
         if let Some(signal) = Signal::from_named_raw(number) {
             ranks.signal(signal);
         }
         if number == SIGTSTP {
+            // Ctrl-Z must stop this process too, for the shell to take the terminal back.
             let _ = emulate_default_handler(number);
         }
     }
 }
 
-/// Copies the terminal to rank 0. Reading it from the background would stop this process, so that waits.
+/// Copies what is typed at the terminal to rank 0. Reading a terminal from the background would stop this process, so
+/// the copying pauses while the job is there.
 fn pass_on_typing(mut rank: ChildStdin) -> io::Result<()> {
     use rustix::event::{PollFd, PollFlags, poll};
-    let (mut terminal, mut line) = (io::stdin(), [0; 8192]);
+    let mut terminal = io::stdin();
+    let mut line = [0; 8192];
     loop {
         retry_on_intr(|| poll(&mut [PollFd::new(&terminal, PollFlags::IN)], None))?;
         if rustix::termios::tcgetpgrp(&terminal).is_ok_and(|foreground| foreground != getpgrp()) {
@@ -153,7 +181,7 @@ fn pass_on_typing(mut rank: ChildStdin) -> io::Result<()> {
     }
 }
 
-/// Whether this runs under `nohup`, which a handler would undo.
+/// Whether SIGHUP is ignored, as under `nohup`. Installing a handler for it would undo that.
 #[allow(unsafe_code)]
 fn hangups_are_ignored() -> bool {
     // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only fills it in.
