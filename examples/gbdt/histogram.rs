@@ -1,6 +1,10 @@
 //! Builds histograms on a thread pool, and sums them over the ranks: on the GPU if the communicator has one.
 //!
-//! This trainer builds them on the host, so it copies them there and back. A GPU trainer has them there already.
+//! This trainer builds histograms on the host, so with a GPU it copies them there and back. A real GPU trainer would
+//! have them there already.
+
+#[cfg(feature = "cuda")]
+use std::sync::Arc;
 
 #[cfg(feature = "cuda")]
 use cudarc::driver::CudaStream;
@@ -10,40 +14,64 @@ use rayon::prelude::*;
 use super::train::Result;
 use super::tree::Gradient;
 
-pub struct Summer<'a> {
+/// Sums histograms over the ranks.
+pub struct HistogramReducer<'a> {
+    /// The label names these calls in errors and in `--stats`.
     comm: Labelled<'a>,
+    /// The stream for the sums, if this rank has a GPU.
     #[cfg(feature = "cuda")]
-    stream: Option<std::sync::Arc<CudaStream>>,
+    stream: Option<Arc<CudaStream>>,
 }
 
-impl<'a> Summer<'a> {
+impl<'a> HistogramReducer<'a> {
     pub fn new(comm: &'a Communicator) -> Result<Self> {
         Ok(Self {
             comm: comm.labelled("histograms"),
             #[cfg(feature = "cuda")]
-            stream: comm
-                .device()
-                .and_then(|gpu| nccl_stub::cuda_context(gpu).ok())
-                .map(|gpu| gpu.new_stream())
-                .transpose()?,
+            stream: new_stream(comm)?,
         })
     }
 
-    /// Has `build` fill each block of `len` bins, given the block's number, and adds up every rank's.
-    pub fn sum(&self, all: &mut [Gradient], len: usize, build: impl Fn(usize, &mut [Gradient]) + Sync) -> Result<()> {
+    /// Fills `histograms` and replaces them with their sums over all ranks.
+    ///
+    /// They are cut into blocks of `block_len` bins. The thread pool calls `build` with each block and its number.
+    pub fn sum(
+        &self,
+        histograms: &mut [Gradient],
+        block_len: usize,
+        build: impl Fn(usize, &mut [Gradient]) + Sync,
+    ) -> Result<()> {
         #[cfg(feature = "cuda")]
         if let Some(stream) = &self.stream {
-            all.par_chunks_mut(len).enumerate().for_each(|(number, block)| build(number, block));
-            let mut totals = stream.clone_htod(all.as_flattened())?;
-            self.comm.all_reduce_in_place(&mut totals, Op::Sum).and_then(|()| self.comm.synchronize())?;
-            stream.memcpy_dtoh(&totals, all.as_flattened_mut())?;
-            return Ok(stream.synchronize()?);
+            histograms.par_chunks_mut(block_len).enumerate().for_each(|(number, block)| build(number, block));
+            return self.sum_on_gpu(stream, histograms);
         }
+        // The threads finish their blocks in a different order on each rank. A batch pairs the blocks by their numbers.
         let batch = self.comm.batch();
-        all.par_chunks_mut(len).enumerate().try_for_each(|(number, block)| {
+        histograms.par_chunks_mut(block_len).enumerate().try_for_each(|(number, block)| {
             build(number, block);
             batch.all_reduce_in_place(number, block, Op::Sum)
         })?;
-        Ok(batch.finish()?)
+        batch.finish()?;
+        Ok(())
     }
+
+    #[cfg(feature = "cuda")]
+    fn sum_on_gpu(&self, stream: &Arc<CudaStream>, histograms: &mut [Gradient]) -> Result<()> {
+        let mut totals = stream.clone_htod(histograms.as_flattened())?;
+        self.comm.all_reduce_in_place(&mut totals, Op::Sum)?;
+        // A call on device buffers only enqueues work. Its result can be trusted once `synchronize` has succeeded.
+        self.comm.synchronize()?;
+        stream.memcpy_dtoh(&totals, histograms.as_flattened_mut())?;
+        stream.synchronize()?;
+        Ok(())
+    }
+}
+
+/// Makes a stream on the communicator's GPU, or returns `None` if this machine has no GPU to use.
+#[cfg(feature = "cuda")]
+fn new_stream(comm: &Communicator) -> Result<Option<Arc<CudaStream>>> {
+    let Some(device) = comm.device() else { return Ok(None) };
+    let Ok(context) = nccl_stub::cuda_context(device) else { return Ok(None) };
+    Ok(Some(context.new_stream()?))
 }

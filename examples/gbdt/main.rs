@@ -7,15 +7,18 @@
 //! cargo run --release --example gbdt -- --ranks 4 --kill 2 --replace
 //! mpirun -n 3 target/release/examples/gbdt
 //! ```
+//!
+//! This file joins the job and recovers from a lost rank. `train.rs` and `histogram.rs` have the collectives of the
+//! training itself. `data.rs`, `tree.rs` and `launch.rs` are what any trainer has, and make no collectives.
 
 mod data;
 mod histogram;
+mod launch;
 mod train;
 mod tree;
 
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 use std::time::Duration;
-use std::{env, io};
 
 use clap::Parser;
 use clap::builder::RangedU64ValueParser;
@@ -61,66 +64,39 @@ fn between(least: usize, most: usize) -> RangedU64ValueParser<usize> {
 }
 
 fn main() -> ExitCode {
-    run(&Options::parse()).map_or_else(
-        |error| {
+    match run(&Options::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
             eprintln!("gbdt: {error}");
             ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+        }
+    }
 }
 
+/// Trains as one rank of a job. If nothing has started a job, this starts one instead.
 fn run(options: &Options) -> Result<()> {
-    if let Some(ranks) = options.ranks.filter(|_| !options.started) {
-        return start_ranks(options, ranks);
+    if let Some(ranks) = options.ranks
+        && !options.started
+    {
+        return launch::start_ranks(options, ranks);
     }
-    let (local_rank, mut config) = (nccl_stub::local_rank()?, Config::new());
+    let local_rank = nccl_stub::local_rank()?;
+    let mut config = Config::new();
     if cfg!(feature = "cuda") {
-        config = config.device(local_rank.unwrap_or(0) % nccl_stub::device_count().max(1));
+        // The ranks of a host take its GPUs in turn.
+        let gpus = nccl_stub::device_count().max(1);
+        config = config.device(local_rank.unwrap_or(0) % gpus);
     }
     let comm = Communicator::from_env(config)?;
-    if local_rank.is_none() && comm.ranks() == 1 {
+    let has_no_launcher = local_rank.is_none() && comm.ranks() == 1;
+    if has_no_launcher {
         drop(comm);
-        return start_ranks(options, 2);
+        return launch::start_ranks(options, 2);
     }
-    be_a_rank(options, comm)
+    run_rank(options, comm)
 }
 
-/// Does what a launcher does, so that the ranks can use `from_env` either way.
-fn start_ranks(options: &Options, ranks: usize) -> Result<()> {
-    check_victim(options, ranks)?;
-    let job = format!("{:x}{:x}", getrandom::u64()?, getrandom::u64()?);
-    let start = |rank: usize| {
-        let mut command = Command::new(env::current_exe()?);
-        command.args(env::args_os().skip(1)).arg("--started").env("NCCL_STUB_JOB", &job);
-        command.env("NCCL_STUB_RANK", rank.to_string()).env("NCCL_STUB_RANKS", ranks.to_string());
-        if options.share_gpu {
-            command
-                .env("NCCL_HOSTID", format!("gbdt-{rank}"))
-                .env("NCCL_SOCKET_IFNAME", "lo")
-                .env("NCCL_IB_DISABLE", "1");
-        }
-        command.spawn()
-    };
-    let mut children = Vec::new();
-    let mut started: io::Result<()> = (0..ranks).try_for_each(|rank| start(rank).map(|child| children.push(child)));
-    if let Some(victim) = options.kill.filter(|_| options.replace && started.is_ok()) {
-        // Only a signal gives no exit code. A rank that failed in any other way would fail again.
-        if children[victim].wait()?.code().is_none() || cfg!(windows) {
-            started = start(victim).map(|child| children[victim] = child);
-        }
-    }
-    let mut finished = false;
-    for mut child in children {
-        if started.is_err() {
-            child.kill()?;
-        }
-        finished |= child.wait()?.success();
-    }
-    started?;
-    if finished { Ok(()) } else { Err("no rank finished the training".into()) }
-}
-
+/// Checks that `--kill` names one of the `ranks`, and not the only one.
 fn check_victim(options: &Options, ranks: usize) -> Result<()> {
     match options.kill {
         Some(victim) if victim >= ranks => Err(format!("--kill {victim}: the ranks are 0 to {}", ranks - 1).into()),
@@ -129,35 +105,28 @@ fn check_victim(options: &Options, ranks: usize) -> Result<()> {
     }
 }
 
-fn be_a_rank(options: &Options, mut comm: Communicator) -> Result<()> {
+/// Trains to the end. Whenever a rank is lost, the survivors make a new communicator and carry on.
+fn run_rank(options: &Options, mut comm: Communicator) -> Result<()> {
     check_victim(options, comm.ranks())?;
     let is_victim = options.kill == Some(comm.rank()) && !comm.is_replacement();
+    // Ranks on one host would fight over its cores if each had a thread for every core.
     rayon::ThreadPoolBuilder::new().num_threads(comm.core_share()).build_global()?;
     let mut table = Table::new(options.rows, comm.ranks());
     let mut model = Vec::new();
     say(&comm, format!("data: {}, {} rows of {} features", table.name, table.rows, table.features));
     loop {
-        let over = comm.transport(1).map(|transport| format!(", over {transport}")).unwrap_or_default();
-        say(&comm, format!("ranks: {}{over}", comm.ranks()));
-        say(&comm, format!("backend: {} ({})", comm.backend(), comm.backend_reason()));
-        let own = comm.original_ranks()[comm.rank()];
-        for lost in table.load(&comm).into_iter().filter(|&shard| shard != own) {
-            println!("rank {own} takes over the rows of rank {lost}");
-        }
-        let outcome = train::train(&comm, &table, &mut model, options.trees, |trees, Score { right, rows, auc }| {
-            if trees % options.trees.div_ceil(8) == 0 || trees == options.trees {
-                let percent = 100.0 * right as f64 / rows as f64;
-                say(
-                    &comm,
-                    format!("tree {trees:>3}: held-out accuracy {percent:.1}% ({right} of {rows}), AUC {auc:.4}"),
-                );
-            }
+        describe_job(&comm);
+        load_rows(&comm, &mut table);
+        let outcome = train::train(&comm, &table, &mut model, options.trees, |trees, score| {
+            report_progress(&comm, trees, options.trees, score);
             if is_victim && trees == options.trees / 2 {
                 die();
             }
         });
         let Err(error) = outcome else { break };
-        if !comm.failure().is_some_and(|failure| failure.kind() == ErrorKind::RankLost) {
+        let is_rank_lost = comm.failure().is_some_and(|failure| failure.kind() == ErrorKind::RankLost);
+        if !is_rank_lost {
+            // Nothing else can be recovered from. The abort tells the other ranks why this one stops.
             comm.abort(&error.to_string());
             return Err(error);
         }
@@ -171,6 +140,34 @@ fn be_a_rank(options: &Options, mut comm: Communicator) -> Result<()> {
     Ok(())
 }
 
+fn describe_job(comm: &Communicator) {
+    match comm.transport(1) {
+        Some(transport) => say(comm, format!("ranks: {}, over {transport}", comm.ranks())),
+        None => say(comm, format!("ranks: {}", comm.ranks())),
+    }
+    say(comm, format!("backend: {} ({})", comm.backend(), comm.backend_reason()));
+}
+
+/// Loads the rows that this rank lacks, and says if they were another rank's.
+fn load_rows(comm: &Communicator, table: &mut Table) {
+    let own = comm.original_ranks()[comm.rank()];
+    for shard in table.load(comm) {
+        if shard != own {
+            println!("rank {own} takes over the rows of rank {shard}");
+        }
+    }
+}
+
+/// Prints the score after about every eighth of the `total` trees, and after the last.
+fn report_progress(comm: &Communicator, trees: usize, total: usize, score: Score) {
+    if trees.is_multiple_of(total.div_ceil(8)) || trees == total {
+        let Score { right, rows, auc } = score;
+        let percent = 100.0 * right as f64 / rows as f64;
+        say(comm, format!("tree {trees:>3}: held-out accuracy {percent:.1}% ({right} of {rows}), AUC {auc:.4}"));
+    }
+}
+
+/// Prints `line` once for the whole job.
 fn say(comm: &Communicator, line: String) {
     if comm.rank() == 0 {
         println!("{line}");
