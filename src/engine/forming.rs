@@ -4,39 +4,35 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 
 use super::bootstrap::Network;
+use super::control::LongWait;
 use super::rank::Engine;
 use crate::Result;
 use crate::config::Settings;
 use crate::protocol::forming::{Forming, FormingStep};
-use crate::protocol::{CommunicatorId, Family, Replica, UNNUMBERED};
+use crate::protocol::{CommunicatorId, Replica, UNNUMBERED};
 
 impl Engine {
-    /// Runs `forming` until it keeps a communicator: the `proposal`, or one that it opens with `settings`.
+    /// Runs `forming` until it keeps a communicator: the `proposal`, or a communicator that it opens with `settings`.
     pub(super) fn form(
         &self,
         forming: &mut impl Forming,
         proposal: Option<Network>,
         settings: &Settings,
     ) -> Result<Network> {
-        let control = &self.control;
-        let mut open: BTreeMap<CommunicatorId, Network> = proposal.into_iter().map(|it| (it.control.id, it)).collect();
-        let mut wait = control.begin_long_wait(UNNUMBERED);
-        let awaited = Cell::new(None);
+        let mut open = BTreeMap::<CommunicatorId, Network>::new();
+        if let Some(proposal) = proposal {
+            open.insert(proposal.control.id, proposal);
+        }
+        let mut wait = self.control.begin_long_wait(UNNUMBERED);
         loop {
-            let poll = |now, family: &mut Family| {
-                let step = forming.poll(now, family)?;
-                awaited.set(forming.awaited());
-                Ok(Some(step).filter(|step| !matches!(step, FormingStep::Wait)))
-            };
-            let show_wait = || {
-                wait.set_awaited(awaited.get());
-                control.check_interrupt()
-            };
-            match control.await_machine(Settings::INTERRUPT_PERIOD, poll, show_wait)? {
+            match self.await_step(forming, &mut wait)? {
                 FormingStep::Wait => {}
                 FormingStep::Open { tag, members } => {
-                    // A rank that is cut off may keep one of these, and must not take this one's leaving for its end.
-                    open.values().for_each(|earlier| earlier.control.update(Replica::consider_another));
+                    // A rank that is cut off may keep one of the earlier communicators. When this rank leaves that
+                    // communicator, the other rank must not conclude that this rank has ended.
+                    for earlier in open.values() {
+                        earlier.control.update(Replica::consider_another);
+                    }
                     let network = self.network.child(&tag, &members, settings)?;
                     forming.opened(network.control.id);
                     open.insert(network.control.id, network);
@@ -45,5 +41,26 @@ impl Engine {
                 FormingStep::Keep(id) => return Ok(open.remove(&id).expect("a machine keeps only what is open")),
             }
         }
+    }
+
+    /// Polls `forming` until it asks for something other than a wait. Meanwhile `wait` shows which rank it waits for.
+    fn await_step(&self, forming: &mut impl Forming, wait: &mut LongWait<'_>) -> Result<FormingStep> {
+        // Showing the wait takes the lock under which the machine is polled, so it is done between polls.
+        let awaited = Cell::new(None);
+        self.control.await_machine(
+            Settings::INTERRUPT_PERIOD,
+            |now, family| {
+                let step = forming.poll(now, family)?;
+                awaited.set(forming.awaited());
+                match step {
+                    FormingStep::Wait => Ok(None),
+                    step => Ok(Some(step)),
+                }
+            },
+            || {
+                wait.set_awaited(awaited.get());
+                self.control.check_interrupt()
+            },
+        )
     }
 }

@@ -15,10 +15,10 @@ mod regroup;
 mod replace;
 mod schedule;
 mod shrink;
+mod stall_watch;
 mod topology;
 mod transport;
 mod tree;
-mod vigil;
 mod wire;
 
 pub use bootstrap::UniqueId;
@@ -28,4 +28,4 @@ pub(crate) use control::Control;
 pub(crate) use endpoint::sharing::{HeldWindow, Registration};
 pub(crate) use endpoint::{Bystanders, Caller, Form, Need, Places, Supply, Waits, block_on, drive_together};
 pub(crate) use rank::Engine;
-pub(crate) use vigil::Vigil;
+pub(crate) use stall_watch::Vigil;

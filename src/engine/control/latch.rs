@@ -15,8 +15,9 @@ use loom::sync::{
 
 use crate::{Error, Result};
 
+/// A call can check the latch with one atomic load, and takes its lock only after a failure.
 pub struct Latch {
-    /// Calls numbered up to this may still finish.
+    /// Calls numbered up to this may still finish. It is `u64::MAX` only until the first failure.
     spared: AtomicU64,
     failure: Mutex<Option<FirstError>>,
 }
@@ -28,9 +29,11 @@ struct FirstError {
 }
 
 impl FirstError {
-    /// Names `operation` in it, unless one has been.
+    /// Returns the error as callers see it, after naming `operation` in it if no operation has been named.
     fn name(&mut self, operation: Option<&dyn Display>) -> &Error {
-        if let (None, Some(operation)) = (&self.named, operation) {
+        if self.named.is_none()
+            && let Some(operation) = operation
+        {
             self.named = Some(self.cause.clone().context(format_args!("{operation} failed")));
         }
         self.named.as_ref().unwrap_or(&self.cause)
@@ -53,25 +56,36 @@ impl Latch {
     /// found it is named at once, or a thread that is only waiting for that operation could name its own.
     pub fn set(&self, error: &Error, spared: u64, operation: Option<&dyn Display>) -> bool {
         let mut failure = self.failure();
+        // A call that is no collective has the number `u64::MAX`, and is never spared.
+        let spared = spared.min(u64::MAX - 1);
         // Relaxed: a reader that sees this then takes the lock, which orders the rest.
-        self.spared.fetch_min(spared.min(u64::MAX - 1), Ordering::Relaxed);
+        self.spared.fetch_min(spared, Ordering::Relaxed);
         let is_first = failure.is_none();
-        failure.get_or_insert_with(|| FirstError { cause: error.clone(), named: None }).name(operation);
+        let first = failure.get_or_insert_with(|| FirstError { cause: error.clone(), named: None });
+        first.name(operation);
         is_first
     }
 
+    /// Fails if the call with this `number` must not go on.
     #[inline]
     pub fn check(&self, number: u64) -> Result<()> {
-        if number <= self.spared.load(Ordering::Relaxed) { Ok(()) } else { self.reported(None).map_or(Ok(()), Err) }
+        if number <= self.spared.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        match self.reported(None) {
+            Some(error) => Err(error),
+            None => Ok(()),
+        }
     }
 
-    /// The failure as callers see it.
+    /// The failure as callers see it, which names the first operation that it ended. That is `operation`, if none has
+    /// been named yet.
     #[cold]
     pub fn reported(&self, operation: Option<&dyn Display>) -> Option<Error> {
         self.failure().as_mut().map(|failure| failure.name(operation).clone())
     }
 
-    /// The failure as peers are told it.
+    /// The failure as peers are told it, without the name of an operation.
     pub fn cause(&self) -> Option<Error> {
         self.failure().as_ref().map(|failure| failure.cause.clone())
     }

@@ -5,16 +5,19 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::relatives::{Channel, Relatives, Signals};
+use super::channel::Channel;
+use super::shared_family::Relatives;
+use super::signals::CallSignals;
 use crate::config::Settings;
 use crate::engine::transport::Wakeup;
 use crate::operation::World;
-use crate::os::{Yielding, lock};
+use crate::os::Yielding;
 use crate::protocol::{
     CallProgress, CommunicatorId, ControlDelivery, Lineage, Replica, Timers, UNNUMBERED, collectives,
 };
 use crate::{Error, ErrorKind, Result};
 
+/// One rank's handle on the control state of one communicator. Any thread may read it, or fail the communicator with it.
 pub struct Control {
     pub(in crate::engine) world: World,
     pub(in crate::engine) settings: Settings,
@@ -23,14 +26,16 @@ pub struct Control {
     pub(in crate::engine) timers: Timers,
     /// What this rank's calls sleep on.
     pub(in crate::engine) wakeup: Arc<Wakeup>,
+    /// Tells a wait whether yielding the processor has been paying off.
     pub(in crate::engine) yielding: Yielding,
     pub(in crate::engine) progress: Arc<CallProgress>,
+    /// Holds this communicator's replica, beside the replicas of the other communicators from the same join.
     pub(in crate::engine) relatives: Arc<Relatives>,
-    pub(super) signals: Arc<Signals>,
+    pub(super) signals: Arc<CallSignals>,
 }
 
 impl Control {
-    /// Adds a communicator to this rank's `relatives`.
+    /// Adds a communicator to this rank's family. Dropping the result takes it out again.
     pub(in crate::engine) fn open(
         relatives: Arc<Relatives>,
         id: CommunicatorId,
@@ -42,7 +47,7 @@ impl Control {
     ) -> Arc<Self> {
         let timers = Timers::new(settings.timeout, settings.host_timeout, world.ranks);
         let progress = Arc::<CallProgress>::default();
-        let signals = Arc::new(Signals::new(wakeup.clone()));
+        let signals = Arc::new(CallSignals::new(wakeup.clone()));
         let delivery = match channel {
             Channel::Sockets { .. } => ControlDelivery::Relayed,
             Channel::Threads(_) => ControlDelivery::Direct,
@@ -70,11 +75,13 @@ impl Control {
         number
     }
 
+    /// Notes that the collective with this `number` has finished on this rank.
     #[inline]
     pub fn complete(&self, number: u64) {
         self.progress.complete(number);
     }
 
+    /// How many collectives this rank has finished.
     pub fn completed(&self) -> u64 {
         self.progress.completed()
     }
@@ -86,7 +93,7 @@ impl Control {
         self.be_present();
     }
 
-    /// Notes that this rank is using the communicator.
+    /// Notes that this rank is using the communicator, so its peers can expect it again if they had been told not to.
     #[inline]
     pub fn be_present(&self) {
         if self.progress.is_absent() {
@@ -99,7 +106,7 @@ impl Control {
         self.relatives.update(|family| family.end_absences());
     }
 
-    /// A number that grows for as long as this rank's calls, or those that they wait behind, get anywhere.
+    /// A number that grows for as long as this rank's calls, or the calls that they wait behind, make progress.
     pub fn headway(&self) -> u64 {
         self.progress.steps() + self.signals.extensions.load(Ordering::Relaxed)
     }
@@ -116,12 +123,12 @@ impl Control {
         self.signals.alarms.load(Ordering::Acquire)
     }
 
-    /// Reads what is known.
+    /// Reads this rank's replica, under the family's lock.
     pub fn with_replica<T>(&self, read: impl FnOnce(&Replica) -> T) -> T {
         self.relatives.locally(|family| read(family.replica(self.id)))
     }
 
-    /// Changes what is known, and tells the peers.
+    /// Changes this rank's replica, and tells the peers.
     pub(in crate::engine) fn update<T>(&self, change: impl FnOnce(&mut Replica) -> T) -> T {
         self.relatives.update(|family| change(family.replica_mut(self.id)))
     }
@@ -146,10 +153,10 @@ impl Control {
     }
 
     /// Has `watcher` called with the first failure as peers are told it: here and now if there has been one, and
-    /// otherwise before any call ends in it. Several threads may call it at once. No lock is held then, so it may fail
-    /// any communicator [from outside](Self::fail_from_outside).
+    /// otherwise before any call ends in it. Several threads may call the watcher at once. No lock is held then, so the
+    /// watcher may fail any communicator [from outside](Self::fail_from_outside).
     pub fn on_failure(&self, watcher: impl Fn(&Error) + Send + Sync + 'static) {
-        lock(&self.signals.watchers).push(Arc::new(watcher));
+        self.signals.add_watcher(Arc::new(watcher));
         self.signals.tell_watchers();
     }
 
@@ -160,12 +167,12 @@ impl Control {
     }
 
     /// Like [`fail`](Self::fail). With an `operation`, it is the one way in which a call's failure reaches the
-    /// communicator and its relatives. The first operation to end in the failure is named in it from then on.
+    /// communicator and the related communicators. The first operation to end in the failure is named in it from then on.
     #[cold]
     pub fn fail_in(&self, error: Error, operation: Option<&dyn Display>) -> Error {
         // A lost or late rank that is not named belongs to a related communicator.
-        let is_of_relative = matches!(error.kind(), ErrorKind::RankLost | ErrorKind::Timeout);
-        let error = if is_of_relative { error } else { error.or_of_rank(self.world.rank) };
+        let may_be_of_outsider = matches!(error.kind(), ErrorKind::RankLost | ErrorKind::Timeout);
+        let error = if may_be_of_outsider { error } else { error.or_of_rank(self.world.rank) };
         let latch = &self.signals.latch;
         self.relatives.update(|family| {
             latch.set(&error, 0, operation);
@@ -185,7 +192,8 @@ impl Control {
         self.update(|replica| replica.fail(&error));
     }
 
-    /// What turned `operation` away before it began. If that is the failure, and it came between calls, this names it.
+    /// The error for an `operation` that `error` kept from starting. Unless the caller's arguments were at fault, that is
+    /// the communicator's failure. A failure that came between calls is given the name of `operation`.
     #[cold]
     pub fn turned_away(&self, error: Error, operation: &dyn Display) -> Error {
         if error.kind() == ErrorKind::InvalidArgument {
@@ -196,6 +204,7 @@ impl Control {
         self.signals.latch.reported(Some(operation)).unwrap_or(error)
     }
 
+    /// Fails the communicator because this rank gives up for `reason`. Returns the first failure.
     pub fn abort(&self, reason: &str) -> Error {
         self.fail(self.aborted(reason))
     }

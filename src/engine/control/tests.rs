@@ -9,7 +9,9 @@ use crate::engine::Engine;
 /// Three ranks, of which the first has finished collective 1 and then failed. The others are still inside it.
 fn after_a_failure_that_spares_a_call(engines: &[Engine]) -> [Arc<Control>; 3] {
     let world = [0, 1, 2].map(|rank| engines[rank].control.clone());
-    world.iter().for_each(|control| _ = control.enter());
+    for control in &world {
+        control.enter();
+    }
     world[0].complete(1);
     world[0].abort("first");
     assert!(world[1..].iter().all(|control| control.check(1).is_ok() && control.check(2).is_err()));
@@ -45,6 +47,7 @@ fn a_call_does_not_end_before_the_watchers_know_while_another_thread_is_telling_
         let caller = thread::current().id();
         move |_| {
             if thread::current().id() != caller {
+                // The other thread says that it is inside the watcher, and stays there until the call has ended.
                 slow_teller.wait();
                 slow_teller.wait();
             }

@@ -10,19 +10,22 @@ use crate::protocol::{
 };
 use crate::{Error, Result, os};
 
-/// Shows a thread's wait to the ranks that ask where this one is. Dropping it ends that.
+/// Shows a thread's wait to the ranks that ask where this one is. The wait is shown until this is dropped.
 pub struct LongWait<'a> {
     control: &'a Control,
+    /// The number of the collective, or [`UNNUMBERED`] for any other call.
     number: u64,
+    /// The peer that the wait is shown to be for.
     awaited: Option<usize>,
 }
 
 impl LongWait<'_> {
     /// Says which peer the wait is for.
     pub fn set_awaited(&mut self, peer: Option<usize>) {
-        if std::mem::replace(&mut self.awaited, peer) == peer {
+        if self.awaited == peer {
             return;
         }
+        self.awaited = peer;
         let Control { id, lineage, relatives, .. } = self.control;
         let wait = peer.map(|peer| Wait { communicator: *id, number: self.number, awaited: lineage.original_of(peer) });
         relatives.locally(|family| family.set_wait(os::thread_token(), *id, wait));
@@ -38,12 +41,13 @@ impl Drop for LongWait<'_> {
             let Control { id, relatives, .. } = self.control;
             relatives.locally(|family| family.set_wait(os::thread_token(), *id, None));
         }
-        self.control.signals.long_waits.fetch_sub(1, Ordering::Relaxed);
+        let long_waits = self.control.signals.long_waits.fetch_sub(1, Ordering::Relaxed);
+        debug_assert!(long_waits > 0);
     }
 }
 
 impl Control {
-    /// For the call with this `number`.
+    /// Starts a long wait of this thread, in the call with this `number`.
     pub(in crate::engine) fn begin_long_wait(&self, number: u64) -> LongWait<'_> {
         self.signals.long_waits.fetch_add(1, Ordering::Relaxed);
         LongWait { control: self, number, awaited: None }
@@ -59,14 +63,15 @@ impl Control {
 
     /// Fails if the stalled `call` cannot finish. Otherwise returns how soon to ask again.
     pub(in crate::engine) fn inquire(&self, inquiry: &mut Inquiry, call: &Stalled) -> Result<Duration> {
-        let extensions = inquiry.extensions();
+        let earlier_extensions = inquiry.extensions();
         let outcome = self.relatives.update(|family| inquiry.poll(os::now(), family, call));
-        self.signals.extensions.fetch_add(inquiry.extensions() - extensions, Ordering::Relaxed);
+        let new_extensions = inquiry.extensions() - earlier_extensions;
+        self.signals.extensions.fetch_add(new_extensions, Ordering::Relaxed);
         outcome
     }
 
     /// The one loop in which a thread waits for a machine: it calls `poll` whenever anything has changed, and at least
-    /// every `period`, until that gives a value. `between` runs with no lock held, and can end the wait.
+    /// every `period`, until `poll` gives a value. `between` runs with no lock held, and can end the wait.
     pub(in crate::engine) fn await_machine<T>(
         &self,
         period: Duration,
@@ -74,8 +79,10 @@ impl Control {
         mut between: impl FnMut() -> Result<()>,
     ) -> Result<T> {
         loop {
+            // The revision is read first, so that a change during the poll cuts the sleep short.
             let revision = self.relatives.revision();
-            if let Some(output) = self.relatives.update(|family| poll(os::now(), family))? {
+            let polled = self.relatives.update(|family| poll(os::now(), family))?;
+            if let Some(output) = polled {
                 return Ok(output);
             }
             between()?;
@@ -83,18 +90,25 @@ impl Control {
         }
     }
 
-    /// Waits for up to `limit` until `find` finds something in what is known.
+    /// Calls `is_done` as [`await_machine`](Self::await_machine) does, until it returns true. Nothing interrupts this wait.
+    fn await_condition(&self, period: Duration, mut is_done: impl FnMut(Instant, &mut Family) -> bool) {
+        let outcome = self.await_machine(period, |now, family| Ok(is_done(now, family).then_some(())), || Ok(()));
+        debug_assert!(outcome.is_ok());
+    }
+
+    /// Waits for up to `limit` until `find` finds something in this rank's replica.
     pub fn await_replica<T>(&self, limit: Duration, find: impl Fn(&Replica) -> Option<T>) -> Option<T> {
         let mut deadline = Deadline::after(os::now(), limit);
-        let poll = |now, family: &mut Family| {
-            let found = find(family.replica(self.id));
-            Ok((found.is_some() || deadline.has_passed(now)).then_some(found))
-        };
-        self.await_machine(Settings::INTERRUPT_PERIOD, poll, || Ok(())).ok()?
+        let mut found = None;
+        self.await_condition(Settings::INTERRUPT_PERIOD, |now, family| {
+            found = find(family.replica(self.id));
+            found.is_some() || deadline.has_passed(now)
+        });
+        found
     }
 
     /// Names the rank that holds up this rank's present call, for a thread that has waited `timeout` for that call.
-    /// It fails nothing. `None` if no call is waiting.
+    /// This does not fail the communicator. It returns `None` if no call is waiting.
     pub fn late_rank(&self, timeout: Duration) -> Option<Error> {
         let is_in_collective = self.progress.entered() > self.completed();
         let is_waiting = self.signals.long_waits.load(Ordering::Relaxed) > 0;
@@ -110,11 +124,14 @@ impl Control {
 
     fn name_late_rank(&self, awaited: Option<usize>, timeout: Duration) -> Option<Error> {
         let mut search = LateRankSearch::new(os::now(), awaited, timeout);
-        let poll = |now, family: &mut Family| match search.poll(now, family, self.id) {
-            LateRank::Pending => Ok(None),
-            LateRank::Nobody => Ok(Some(None)),
-            LateRank::Named(error) => Ok(Some(Some(error))),
-        };
-        self.await_machine(Timers::ANSWER_POLL, poll, || Ok(())).ok()?
+        let mut late_rank = LateRank::Pending;
+        self.await_condition(Timers::ANSWER_POLL, |now, family| {
+            late_rank = search.poll(now, family, self.id);
+            !matches!(late_rank, LateRank::Pending)
+        });
+        match late_rank {
+            LateRank::Named(error) => Some(error),
+            LateRank::Nobody | LateRank::Pending => None,
+        }
     }
 }

@@ -12,47 +12,54 @@ use crate::{Error, ErrorKind, Result, os};
 /// Added to twice the timeout, so that the other thread's own deadline, which can name a peer, always comes first.
 const MARGIN: Duration = Duration::from_secs(5);
 
+/// Watches for the other thread to stall. The waiting thread calls [`look`](Self::look) between its naps.
 pub(crate) struct Vigil<'a> {
     engine: &'a Engine,
-    /// What the other thread is in, for the message.
+    /// What the other thread is in, for the error's message.
     place: &'static str,
+    /// Tells how long the wait has lasted. The times below are its readings.
     clock: Deadline,
-    /// The clock's reading at the last look for an interrupt.
+    /// When the host program was last asked for an interrupt.
     polled_at: Duration,
-    headway: u64,
-    /// The clock's reading when `headway` last changed.
+    /// [`Engine::headway`] as it was last seen.
+    progress: u64,
+    /// When `progress` last changed.
     moved_at: Duration,
 }
 
 impl<'a> Vigil<'a> {
     pub fn new(engine: &'a Engine, place: &'static str) -> Self {
-        let headway = engine.control.headway();
         Self {
             engine,
             place,
+            progress: engine.headway(),
             clock: Deadline::never(os::now()),
             polled_at: Duration::ZERO,
-            headway,
             moved_at: Duration::ZERO,
         }
     }
 
-    /// Fails the communicator if the host program interrupts the wait, or the other thread has long got nowhere.
+    /// Fails the communicator if the host program interrupts the wait, or the other thread has long made no progress.
     pub fn look(&mut self) -> Result<()> {
-        let control = &self.engine.control;
+        let engine = self.engine;
         let now = self.clock.waited(os::now());
+        debug_assert!(now >= self.polled_at && now >= self.moved_at);
         if now - self.polled_at >= Settings::INTERRUPT_PERIOD {
             self.polled_at = now;
-            self.engine.fail_on_panic(|| control.check_interrupt()).map_err(|error| control.fail(error))?;
+            // Asking for an interrupt runs the host program's code, which may panic.
+            if let Err(error) = engine.fail_on_panic(|| engine.check_interrupt()) {
+                return Err(engine.fail(error));
+            }
         }
-        if control.headway() != self.headway {
-            self.headway = control.headway();
+        let progress = engine.headway();
+        if progress != self.progress {
+            self.progress = progress;
             self.moved_at = now;
         }
-        if now - self.moved_at <= 2 * control.settings.timeout + MARGIN {
+        if now - self.moved_at <= 2 * engine.settings().timeout + MARGIN {
             return Ok(());
         }
         let predicate = format_args!("is stuck in {}", self.place);
-        Err(control.fail(Error::of_rank(ErrorKind::Timeout, control.world.rank, predicate)))
+        Err(engine.fail(Error::of_rank(ErrorKind::Timeout, engine.world().rank, predicate)))
     }
 }
