@@ -42,11 +42,11 @@ struct BatchEntry<'a> {
 enum EntryReducer<'a> {
     BuiltIn(Op),
     /// The caller's closure or kernel.
-    Custom(Box<dyn CustomReducer + Send + 'a>),
+    Custom(Box<dyn UntypedReducer + Send + 'a>),
 }
 
 /// A caller's reducer without its element type, so that entries of different types fit in one list.
-trait CustomReducer {
+trait UntypedReducer {
     /// Runs the all-reduce `prepared` with this reducer, as a step of a batch. This uses the reducer up.
     fn run(&mut self, comm: &Communicator, prepared: Prepared<'_>) -> Result<()>;
 }
@@ -58,7 +58,7 @@ struct TypedReducer<T, R> {
     element: PhantomData<fn(T)>,
 }
 
-impl<T, R: Reducer<T>> CustomReducer for TypedReducer<T, R> {
+impl<T, R: Reducer<T>> UntypedReducer for TypedReducer<T, R> {
     fn run(&mut self, comm: &Communicator, prepared: Prepared<'_>) -> Result<()> {
         debug_assert!(self.reducer.is_some(), "an entry runs once");
         let Some(reducer) = self.reducer.take() else { return Ok(()) };
