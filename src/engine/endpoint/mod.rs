@@ -3,11 +3,12 @@
 //! An [`Endpoint`] lasts as long as its communicator and holds nothing of the caller's. A call's buffers are only
 //! ever in its [`Exchange`], which borrows them.
 
-mod bystanders;
+mod driving;
 mod exchange;
 mod notes;
 mod peers;
 mod pipes;
+mod queued_calls;
 pub mod sharing;
 mod trade;
 mod transfers;
@@ -16,15 +17,15 @@ mod workspace;
 
 use std::sync::Arc;
 
-pub use bystanders::{Bystanders, Caller, Need, Places};
+pub use driving::{block_on, drive_together};
 pub use exchange::Exchange;
 pub use notes::Waits;
 #[cfg(test)]
 pub use peers::Traffic;
 pub use pipes::Pipes;
+pub use queued_calls::{Bystanders, Caller, Need, Places};
 pub use trade::Cuts;
 pub use transfers::{Form, Supply, transfer};
-pub use wait::{block_on, drive_together};
 pub use workspace::Workspace;
 
 use self::peers::Peers;
@@ -35,6 +36,7 @@ use super::schedule::Schedules;
 use super::topology::Topology;
 use super::transport::Link;
 
+/// All that one rank needs to run a collective. One call at a time uses it.
 pub struct Endpoint {
     pub plan: Plan,
     pub schedules: Schedules,
@@ -44,13 +46,15 @@ pub struct Endpoint {
     /// Whether a wait hands control back to the caller, who has other ranks to drive.
     pub is_cooperative: bool,
     pub sharing: Arc<Sharing>,
-    pub pipes: Arc<Pipes>,
+    pipes: Arc<Pipes>,
     pub workspace: Workspace,
     pub peers: Peers,
 }
 
 impl Endpoint {
+    /// `links` has one link for each rank of the world.
     pub fn new(control: Arc<Control>, plan: Plan, links: Vec<Link>, pipes: Arc<Pipes>) -> Self {
+        debug_assert_eq!(links.len(), control.world.ranks);
         Self {
             plan,
             schedules: Schedules::new(Topology::new(plan.hosts), control.world.rank),

@@ -15,18 +15,22 @@ pub struct Traffic {
     pub bytes: usize,
 }
 
+/// A rank's links to its peers, and the state of waiting on them.
 pub struct Peers {
+    /// One link for each rank.
     pub(super) links: Vec<Link>,
     pub(super) notes: Notes,
-    /// Whether a peer may be asleep that has not been told of what we did.
+    /// Whether this rank has sent or released a message since it last woke its sleeping peers.
     pub(super) owes_wakes: bool,
     /// Whether a wait starts by spinning. That is futile if the peer needs this processor.
     pub(super) spins: bool,
     /// Whether looking at some link takes a system call.
     pub(super) has_sockets: bool,
-    pub(super) poller: PollList,
-    /// The allocations of the last call's lists of sends and receives.
-    pub(super) spare_lists: (SpareList<9>, SpareList<10>),
+    pub(super) poll_list: PollList,
+    /// The memory of the last call's list of sends, which the next call reuses so as not to allocate.
+    pub(super) spare_sends: SpareList<9>,
+    /// The memory of the last call's list of receives.
+    pub(super) spare_receives: SpareList<10>,
     #[cfg(test)]
     pub traffic: Traffic,
 }
@@ -38,9 +42,10 @@ impl Peers {
             owes_wakes: false,
             spins,
             has_sockets: links.iter().any(Link::uses_socket),
-            poller: PollList::with_capacity(2 * links.len()),
+            poll_list: PollList::with_capacity(2 * links.len()),
             // A note may go ahead of each send.
-            spare_lists: (SpareList::with_capacity(2 * links.len()), SpareList::with_capacity(links.len())),
+            spare_sends: SpareList::with_capacity(2 * links.len()),
+            spare_receives: SpareList::with_capacity(links.len()),
             links,
             #[cfg(test)]
             traffic: Traffic::default(),
@@ -62,19 +67,22 @@ impl<const WORDS: usize> SpareList<WORDS> {
         Self(Vec::with_capacity(capacity))
     }
 
+    /// An empty list in the spare memory.
     #[inline]
     pub fn take<T>(&mut self) -> Vec<T> {
         const { assert!(usize::BITS != 64 || size_of::<T>() == size_of::<[u64; WORDS]>()) };
         emptied(std::mem::take(&mut self.0))
     }
 
+    /// Empties `list`, and keeps its memory for the next [`take`](Self::take).
     #[inline]
     pub fn keep<T>(&mut self, list: &mut Vec<T>) {
         self.0 = emptied(std::mem::take(list));
     }
 }
 
-/// Collecting reuses the allocation when the two types have one layout.
+/// Empties `list` and changes the type of its items. Collecting reuses the allocation when the two types have one
+/// layout.
 #[inline]
 fn emptied<A, B>(mut list: Vec<A>) -> Vec<B> {
     list.clear();

@@ -13,29 +13,43 @@ use crate::operation::Side;
 use crate::os::lock;
 use crate::{Error, ErrorKind, Result};
 
+/// The ways in which one communicator's ranks can reach each other's buffers.
 #[derive(Default)]
 pub struct Sharing {
-    /// Once the ranks have found out: their gate, if they are all threads of this process.
+    /// Set once the ranks have found out whether they are all threads of this process. If they are, it holds their
+    /// lock.
     pub threads: OnceLock<Option<Arc<AccessLock>>>,
     /// How many windows have been registered. All ranks count alike, so it also numbers them.
     registered: AtomicU64,
     windows: Mutex<Vec<Arc<Window>>>,
 }
 
-/// One segment of each rank's.
+/// Memory that the ranks have registered together: one segment for each rank.
 struct Window {
     number: u64,
     own: Arc<Segment>,
     attachment: Attachment,
-    /// By rank.
+    /// Indexed by rank. Only the other ranks of this host have a segment here.
     peers: Vec<Option<PeerSegment>>,
 }
 
-/// Keeps a window registered.
-#[derive(Debug)]
-pub struct Registration(Weak<Sharing>, u64);
+impl Window {
+    /// Whether peers can reach all of `span` through this window.
+    fn reaches(&self, span: Span) -> bool {
+        let whole = self.own.addresses();
+        let part = span.addresses();
+        whole.start <= part.start && part.end <= whole.end && self.attachment.holds()
+    }
+}
 
-/// Where a buffer lies: in a window, from an offset; or among threads, at an address. Its owner publishes it.
+/// Keeps a window registered until it is dropped.
+#[derive(Debug)]
+pub struct Registration {
+    sharing: Weak<Sharing>,
+    number: u64,
+}
+
+/// Where a buffer lies, as its owner tells the peers: at an offset in a window, or among threads, at an address.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Location {
@@ -46,7 +60,7 @@ pub struct Location {
 
 impl Location {
     const LEN_BITS: u32 = 40;
-    /// Stands for the whole process among threads.
+    /// The highest number that a window can have. Among threads, it stands for the whole process.
     const LAST_WINDOW: u64 = u64::MAX >> Self::LEN_BITS;
 
     /// A buffer whose length or window does not fit is out of reach, and so takes the ordinary path.
@@ -66,6 +80,7 @@ impl Location {
         (self.window_and_len & ((1 << Self::LEN_BITS) - 1)) as usize
     }
 
+    /// Whether the two buffers start at the same byte.
     pub fn starts_with(self, other: Self) -> bool {
         self.window() == other.window() && self.offset == other.offset
     }
@@ -76,7 +91,7 @@ impl Sharing {
         self.registered.load(Ordering::Relaxed) > 0
     }
 
-    /// Every rank adds its windows in the same order, between the same calls.
+    /// Registers a window. Every rank adds its windows in the same order, between the same calls.
     pub fn add(
         self: &Arc<Self>,
         own: Arc<Segment>,
@@ -85,51 +100,56 @@ impl Sharing {
     ) -> Registration {
         let number = self.registered.fetch_add(1, Ordering::Relaxed) + 1;
         lock(&self.windows).push(Arc::new(Window { number, own, attachment, peers }));
-        Registration(Arc::downgrade(self), number)
+        Registration { sharing: Arc::downgrade(self), number }
     }
 
     /// Prepares to show one call's buffers to the peers.
     pub fn expose<'a>(&'a self, send: Span<'a>, recv: SpanMut<'a>) -> Exposure<'a> {
-        let gate = self.threads.get().and_then(Option::as_deref);
-        let windows = if gate.is_some() { [None, None] } else { self.windows_of([send, *recv]) };
-        Exposure { sharing: self, gate, spans: [send, *recv], recv, windows }
+        let access_lock = self.threads.get().and_then(Option::as_deref);
+        let windows = if access_lock.is_some() { [None, None] } else { self.windows_of([send, *recv]) };
+        Exposure { sharing: self, access_lock, spans: [send, *recv], recv, windows }
     }
 
+    /// The window that reaches each of `spans`, where there is one.
     fn windows_of(&self, spans: [Span; 2]) -> [Option<Arc<Window>>; 2] {
         let windows = lock(&self.windows);
-        spans.map(|span| {
-            let (part, holds) = (span.addresses(), |window: &Window| window.attachment.holds());
-            let covers = |whole: std::ops::Range<usize>| whole.start <= part.start && part.end <= whole.end;
-            windows.iter().find(|window| covers(window.own.addresses()) && holds(window)).cloned()
-        })
+        spans.map(|span| windows.iter().find(|window| window.reaches(span)).cloned())
     }
 }
 
 impl Registration {
     /// Takes the window out of the engine's use, and keeps its segments mapped whatever fails.
     pub fn hold(self) -> Option<HeldWindow> {
-        let sharing = self.0.upgrade()?;
-        let window = lock(&sharing.windows).iter().find(|window| window.number == self.1).cloned();
+        let sharing = self.sharing.upgrade()?;
+        let window = lock(&sharing.windows).iter().find(|window| window.number == self.number).cloned();
         window.map(HeldWindow)
     }
 }
 
-/// A window whose use is its holders' own affair.
+/// A window that the engine no longer uses. Its holders order their own accesses to it.
 pub struct HeldWindow(Arc<Window>);
 
 impl HeldWindow {
+    /// The segment of `rank`, which may be this rank.
+    ///
     /// # Safety
     /// `rank` is on this host, and the ranks keep their accesses from racing.
     pub unsafe fn segment(&self, rank: usize) -> SpanMut<'_> {
         let Window { own, peers, .. } = &*self.0;
-        // SAFETY: the window keeps both kinds of segment mapped. The rest is the caller's promise.
-        unsafe { peers[rank].as_ref().map_or(SpanMut::host(own.start(), own.addresses().len()), |peer| peer.span()) }
+        match &peers[rank] {
+            // SAFETY: the window keeps the peer's segment mapped, and the caller keeps accesses from racing.
+            Some(peer) => unsafe { peer.span() },
+            // SAFETY: the window keeps this rank's segment mapped, and the caller keeps accesses from racing.
+            None => unsafe { SpanMut::host(own.start(), own.addresses().len()) },
+        }
     }
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        self.0.upgrade().iter().for_each(|sharing| lock(&sharing.windows).retain(|window| window.number != self.1));
+        if let Some(sharing) = self.sharing.upgrade() {
+            lock(&sharing.windows).retain(|window| window.number != self.number);
+        }
     }
 }
 
@@ -137,27 +157,30 @@ impl Drop for Registration {
 /// [revokes](Self::revoke) them.
 pub struct Exposure<'a> {
     sharing: &'a Sharing,
-    gate: Option<&'a AccessLock>,
+    access_lock: Option<&'a AccessLock>,
+    /// The send and receive buffers, indexed by [`Side`].
     spans: [Span<'a>; 2],
     recv: SpanMut<'a>,
+    /// The window in which each of `spans` lies.
     windows: [Option<Arc<Window>>; 2],
 }
 
 impl Exposure<'_> {
+    /// Where the peers find this rank's buffer on `side`.
     pub fn location(&self, side: Side) -> Location {
         let span = self.spans[side as usize];
-        let (window, start) = match &self.windows[side as usize] {
-            Some(window) => (window.number, window.own.addresses().start),
-            None if self.gate.is_some() => (Location::LAST_WINDOW, 0),
-            None => return Location::default(),
-        };
-        Location::new(window, span.address() - start, span.len())
+        match &self.windows[side as usize] {
+            Some(window) => Location::new(window.number, span.address() - window.own.addresses().start, span.len()),
+            None if self.access_lock.is_some() => Location::new(Location::LAST_WINDOW, span.address(), span.len()),
+            None => Location::default(),
+        }
     }
 
-    /// Opens the way to the peers' buffers. Among threads, it fails once any has revoked its own.
+    /// Opens the way to the peers' buffers. Among threads, it fails once any rank has revoked its buffers.
     #[inline]
     pub fn enter(&self) -> Result<Access<'_>> {
-        Ok(Access { pass: self.gate.map(AccessLock::enter).transpose()?, windows: &self.windows })
+        let guard = self.access_lock.map(AccessLock::enter).transpose()?;
+        Ok(Access { guard, windows: &self.windows })
     }
 
     /// Fails if another communicator's failure has detached these buffers during the call.
@@ -171,16 +194,21 @@ impl Exposure<'_> {
     /// Makes sure that no peer touches these buffers again, however long it has been stopped.
     #[cold]
     pub fn revoke(&self, cause: Error) {
-        self.gate.into_iter().for_each(|gate| gate.close(cause.clone()));
-        self.windows.iter().flatten().for_each(|window| window.own.detach(self.recv));
+        if let Some(access_lock) = self.access_lock {
+            access_lock.close(cause.clone());
+        }
+        for window in self.windows.iter().flatten() {
+            window.own.detach(self.recv);
+        }
         // The communicator has failed, so this lets go of the memory of any peer that has died.
         lock(&self.sharing.windows).clear();
     }
 }
 
-/// While it lasts, the peers' buffers stay mapped.
+/// Access to the peers' buffers, which stay mapped while it lasts.
 pub struct Access<'a> {
-    pass: Option<AccessGuard<'a>>,
+    /// Held only among threads.
+    guard: Option<AccessGuard<'a>>,
     windows: &'a [Option<Arc<Window>>; 2],
 }
 
@@ -188,17 +216,19 @@ impl Access<'_> {
     /// The buffer at `location`, which is in the window that holds this rank's own buffer on `side`.
     ///
     /// # Safety
-    /// `rank` published `location` for this call. A receive buffer alone is written, and no byte while another rank uses it.
+    /// `rank` published `location` for this call. Only a receive buffer is written, and no byte is written while
+    /// another rank uses it.
     #[inline]
     pub unsafe fn peer(&self, rank: usize, side: Side, location: Location) -> SpanMut<'_> {
+        let offset = location.offset as usize;
         let len = location.len();
-        let segment = || self.windows[side as usize].as_ref()?.peers[rank].as_ref();
-        // SAFETY: the caller's promise. A thread that fails closes the gate.
-        unsafe {
-            match &self.pass {
-                Some(pass) => pass.span(location.offset as usize, len),
-                None => segment().map_or(SpanMut::EMPTY, |each| each.span().part(location.offset as usize, len)),
-            }
+        if let Some(guard) = &self.guard {
+            // SAFETY: the peer has exposed these bytes, and if it fails, it closes the lock before it lets go of them.
+            return unsafe { guard.span(offset, len) };
         }
+        let Some(window) = &self.windows[side as usize] else { return SpanMut::EMPTY };
+        let Some(segment) = &window.peers[rank] else { return SpanMut::EMPTY };
+        // SAFETY: the caller keeps to the bytes that the peer has exposed.
+        unsafe { segment.span() }.part(offset, len)
     }
 }

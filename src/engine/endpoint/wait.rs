@@ -1,12 +1,12 @@
 //! What a rank does while its peers have nothing for it: spin briefly, then yield if that pays, then sleep.
+//!
+//! Going to sleep takes two turns of the loop in [`complete`], so that no wake is lost. In the first, the rank takes a
+//! ticket and asks its peers to wake it. It then makes one more attempt, and sleeps only if that is stuck too.
 
 use std::future::poll_fn;
 use std::io;
-use std::pin::{Pin, pin};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Context, Poll, Wake, Waker};
-use std::time::Duration;
+use std::task::Poll;
+use std::time::{Duration, Instant};
 
 use super::pipes::Pipes;
 use crate::config::Settings;
@@ -17,14 +17,17 @@ use crate::{Result, os};
 
 /// Attempts before the first yield: a few microseconds, which covers a peer that is already on its way.
 const SPINS: u32 = 128;
-/// What one attempt counts for if it may make system calls.
-pub const SOCKET_SPINS: u32 = 16;
+/// How many of those attempts one counts for if it only looks at memory.
+pub const MEMORY_SPIN_COST: u32 = 1;
+/// How many of those attempts one counts for if it may make system calls.
+pub const SOCKET_SPIN_COST: u32 = 16;
 /// Attempts before peers are woken, which covers one trip of a cache line.
 const SPINS_BEFORE_WAKING: u32 = 16;
-/// Waking a sleeper takes tens of microseconds, which is negligible only after a wait about this long.
-const YIELDING: Duration = Duration::from_millis(2);
-/// A wait that sleeps from the start is shown to the control plane by then. A timer that is due before the kernel's next
-/// tick would have to be programmed, which is slow in a virtual machine.
+/// How long a wait yields before it sleeps. Waking a sleeper takes tens of microseconds, which is negligible only after
+/// a wait about this long.
+pub const YIELDING: Duration = Duration::from_millis(2);
+/// A wait that sleeps from the start wakes after this time, to show itself to the control plane. A shorter timer would
+/// be due before the kernel's next tick and so have to be programmed, which is slow in a virtual machine.
 const SHOWN_BY: Duration = Duration::from_millis(10);
 
 /// Sends and receives that run together: one step of a collective, or a group's.
@@ -51,11 +54,11 @@ pub trait Step<'a> {
     /// Wakes the peers that sleep, for what has been done so far.
     fn wake_peers(&mut self);
 
-    /// Called when spinning has been in vain.
-    fn stop_spinning(&mut self);
+    /// Decides whether later waits should spin. It is called when spinning has been in vain.
+    fn reconsider_spinning(&mut self);
 
-    /// Called once spinning has been in vain, and now and then once the wait `is_long`.
-    fn note_stall(&mut self, _is_long: bool) {}
+    /// Tells the step that it is stalled: once when spinning has been in vain, and now and then in a long wait.
+    fn note_stall(&mut self, _length: StallLength) {}
 
     /// Asks the awaited peers to wake this rank, or withdraws the request.
     fn set_sleeping(&self, is_sleeping: bool);
@@ -70,36 +73,50 @@ pub trait Step<'a> {
     fn add_wait(&mut self, waited: Duration, peer: Option<usize>);
 }
 
+/// How long a step has been stalled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum StallLength {
+    /// Spinning has only just ended.
+    Short,
+    /// The wait has lasted long enough for an inquiry into its cause.
+    Long,
+}
+
 /// A send or a receive that waits.
 pub struct Unfinished<'a> {
     pub peer: usize,
     /// Whether something that the peer sent before it went may still be on its way.
     pub may_deliver_late: bool,
-    /// Why its connection ended, if it has.
+    /// Why the connection to the peer ended, if it has.
     pub ended: Option<&'a io::Error>,
 }
 
-/// One unbroken wait.
+/// One unbroken wait, which ends whenever a transfer moves.
 #[derive(Default)]
 struct Stall<'a> {
+    /// What the attempts so far have cost, toward [`SPINS`].
     spins: u32,
-    long: Option<LongStall<'a>>,
+    /// Set once spinning is over. A wait that ends before then never reads the clock.
+    timed: Option<TimedStall<'a>>,
 }
 
-struct LongStall<'a> {
+/// The state of a wait that has outlasted its spinning.
+struct TimedStall<'a> {
     clock: Deadline,
+    /// The length of the wait at the last review.
     waited: Duration,
     /// The value of `waited` at the last look for an interrupt.
-    polled: Duration,
-    /// The value of `waited` at which to inquire again.
-    due: Duration,
+    interrupt_checked_at: Duration,
+    /// The value of `waited` at which to inquire again why the wait goes on.
+    inquiry_due_at: Duration,
+    /// How many alarms the control plane had raised at the last review.
     alarms: u64,
     inquiry: Inquiry,
-    /// Set once the wait has lasted for [`YIELDING`].
+    /// Shows the wait to the control plane, once it has lasted for [`YIELDING`].
     shown: Option<LongWait<'a>>,
     /// Whether peers have been asked to wake this rank.
-    has_asked: bool,
-    /// Set between that request and the sleep.
+    has_asked_for_wake: bool,
+    /// The ticket for the next sleep, from the request for a wake until that sleep.
     ticket: Option<Ticket>,
 }
 
@@ -111,19 +128,25 @@ pub async fn complete<'a>(step: &mut impl Step<'a>) -> Result<()> {
     loop {
         step.control().check(step.number())?;
         match step.attempt()? {
-            Progress::Done => break stall.end(step),
+            Progress::Done => {
+                stall.end(step);
+                return Ok(());
+            }
             Progress::Moved => stall.end(step),
             Progress::Stuck if step.is_cooperative() => stall.give_way(step).await?,
             Progress::Stuck => stall.idle(step)?,
         }
     }
-    Ok(())
 }
 
 impl<'a> Stall<'a> {
+    /// Passes the time between two attempts, on a thread that has nothing else to do.
     #[inline]
     fn idle(&mut self, step: &mut impl Step<'a>) -> Result<()> {
-        let (true, Some(cost)) = (self.spins < SPINS, step.spin_cost()) else { return self.rest(step) };
+        let cost = match step.spin_cost() {
+            Some(cost) if self.spins < SPINS => cost,
+            _ => return self.yield_or_sleep(step),
+        };
         self.spins += cost;
         if self.spins >= SPINS_BEFORE_WAKING {
             step.wake_peers();
@@ -133,39 +156,38 @@ impl<'a> Stall<'a> {
     }
 
     #[inline(never)]
-    fn rest(&mut self, step: &mut impl Step<'a>) -> Result<()> {
-        if self.long.is_none() {
-            step.stop_spinning();
-            step.note_stall(false);
+    fn yield_or_sleep(&mut self, step: &mut impl Step<'a>) -> Result<()> {
+        if self.timed.is_none() {
+            step.reconsider_spinning();
+            step.note_stall(StallLength::Short);
         }
         let stall = self.review(step)?;
-        let is_young = stall.waited < YIELDING;
         if let Some(ticket) = stall.ticket.take() {
-            // A wait must wake to show itself as a long one.
-            let until = if is_young { stall.due.min(SHOWN_BY) } else { stall.due };
-            step.sleep(ticket, until.saturating_sub(stall.waited));
-        } else if !(is_young && step.control().yielding.try_yield()) {
-            // The caller makes one more attempt before we sleep, as the protocol needs.
-            stall.has_asked = true;
-            stall.ticket = Some(step.control().wakeup.ticket());
-            step.set_sleeping(true);
-            transport::sleep_fence();
-            step.pipes().read_ahead();
+            step.sleep(ticket, stall.longest_sleep());
+            return Ok(());
         }
+        if stall.is_young() {
+            let has_yielded = step.control().yielding.try_yield();
+            if has_yielded {
+                return Ok(());
+            }
+        }
+        stall.prepare_to_sleep(step);
         Ok(())
     }
 
     /// Lets the thread drive its other ranks. A wait that is still young asks to be polled again at once.
     async fn give_way(&mut self, step: &mut impl Step<'a>) -> Result<()> {
-        let is_young = self.review(step)?.waited < YIELDING;
+        let is_young = self.review(step)?.is_young();
         if !is_young {
             step.pipes().read_ahead();
         }
-        let mut has_yielded = false;
+        let mut has_given_way = false;
         poll_fn(|context| {
-            if std::mem::replace(&mut has_yielded, true) {
+            if has_given_way {
                 return Poll::Ready(Ok(()));
             }
+            has_given_way = true;
             if is_young {
                 context.waker().wake_by_ref();
             }
@@ -174,66 +196,115 @@ impl<'a> Stall<'a> {
         .await
     }
 
+    /// Ends the wait, since a transfer has moved.
     #[inline]
     fn end(&mut self, step: &mut impl Step<'a>) {
         step.note_moved();
         self.spins = 0;
-        if self.long.is_some() {
-            self.end_long(step);
+        if self.timed.is_some() {
+            self.end_timed(step);
         }
     }
 
     #[inline(never)]
-    fn end_long(&mut self, step: &mut impl Step<'a>) {
-        let Some(mut long) = self.long.take() else { return };
-        if long.has_asked {
+    fn end_timed(&mut self, step: &mut impl Step<'a>) {
+        let Some(mut stall) = self.timed.take() else { return };
+        if stall.has_asked_for_wake {
             step.set_sleeping(false);
         }
-        step.add_wait(long.clock.waited(os::now()) - long.waited, None);
+        let since_review = stall.clock.waited(os::now()) - stall.waited;
+        step.add_wait(since_review, None);
     }
 
     /// Advances the stall's clock, and fails if the wait is hopeless, interrupted or overdue.
-    fn review(&mut self, step: &mut impl Step<'a>) -> Result<&mut LongStall<'a>> {
+    fn review(&mut self, step: &mut impl Step<'a>) -> Result<&mut TimedStall<'a>> {
         step.wake_peers();
         let control = step.control();
         let now = os::now();
-        let stall = self.long.get_or_insert_with(|| LongStall {
-            clock: Deadline::after(now, control.settings.timeout),
-            waited: Duration::ZERO,
-            polled: Duration::ZERO,
-            due: (control.settings.timeout / 2).min(Settings::INTERRUPT_PERIOD),
-            alarms: 0,
-            inquiry: Inquiry::new(now, control.id, &control.timers),
-            shown: None,
-            has_asked: false,
-            ticket: None,
-        });
-        let awaited = step.unfinished().next().map(|transfer| transfer.peer);
-        let before = std::mem::replace(&mut stall.waited, stall.clock.waited(now));
-        step.add_wait(stall.waited - before, awaited);
-        if stall.waited >= YIELDING {
-            stall.shown.get_or_insert_with(|| control.begin_long_wait(step.number())).set_awaited(awaited);
-        }
-
-        // An alarm is examined only after one more attempt, which should not have to wait out a sleep.
-        let alarms = std::mem::replace(&mut stall.alarms, control.alarms());
-        if alarms != stall.alarms {
-            stall.ticket = None;
-            stall.due = stall.waited;
-        } else if stall.waited >= stall.due {
-            let again = control.inquire(&mut stall.inquiry, &stalled(step, alarms))?;
-            step.note_stall(true);
-            stall.due = stall.waited + again.min(Settings::INTERRUPT_PERIOD);
-        }
-        if stall.waited - stall.polled >= Settings::INTERRUPT_PERIOD {
-            stall.polled = stall.waited;
-            control.check_interrupt()?;
-        }
+        let stall = self.timed.get_or_insert_with(|| TimedStall::new(now, control));
+        stall.count_wait(step, now);
+        stall.inquire_if_due(step)?;
+        stall.check_interrupt_if_due(control)?;
         Ok(stall)
     }
 }
 
-fn stalled<'a>(step: &impl Step<'a>, alarms: u64) -> Stalled {
+impl<'a> TimedStall<'a> {
+    fn new(now: Instant, control: &Control) -> Self {
+        Self {
+            clock: Deadline::after(now, control.settings.timeout),
+            waited: Duration::ZERO,
+            interrupt_checked_at: Duration::ZERO,
+            inquiry_due_at: (control.settings.timeout / 2).min(Settings::INTERRUPT_PERIOD),
+            alarms: 0,
+            inquiry: Inquiry::new(now, control.id, &control.timers),
+            shown: None,
+            has_asked_for_wake: false,
+            ticket: None,
+        }
+    }
+
+    /// Whether the wait is still so short that the cost of being woken from a sleep would matter.
+    fn is_young(&self) -> bool {
+        self.waited < YIELDING
+    }
+
+    /// How long the rank may sleep before it has to inquire, or to show its wait to the control plane.
+    fn longest_sleep(&self) -> Duration {
+        let until = if self.is_young() { self.inquiry_due_at.min(SHOWN_BY) } else { self.inquiry_due_at };
+        until.saturating_sub(self.waited)
+    }
+
+    /// Asks the peers to wake this rank. One more attempt must follow before the sleep.
+    fn prepare_to_sleep(&mut self, step: &impl Step<'a>) {
+        debug_assert!(self.ticket.is_none());
+        self.has_asked_for_wake = true;
+        self.ticket = Some(step.control().wakeup.ticket());
+        step.set_sleeping(true);
+        transport::sleep_fence();
+        step.pipes().read_ahead();
+    }
+
+    /// Puts the time since the last review down to the first awaited peer, and shows a long wait to the control plane.
+    fn count_wait(&mut self, step: &mut impl Step<'a>, now: Instant) {
+        let awaited = step.unfinished().next().map(|transfer| transfer.peer);
+        let waited_before = self.waited;
+        self.waited = self.clock.waited(now);
+        step.add_wait(self.waited - waited_before, awaited);
+        if !self.is_young() {
+            let shown = self.shown.get_or_insert_with(|| step.control().begin_long_wait(step.number()));
+            shown.set_awaited(awaited);
+        }
+    }
+
+    /// Asks the control plane whether the wait can still end, after an alarm or when the last answer has run out.
+    fn inquire_if_due(&mut self, step: &mut impl Step<'a>) -> Result<()> {
+        let control = step.control();
+        let alarms = control.alarms();
+        if alarms != self.alarms {
+            // An alarm is examined only after one more attempt, which should not have to wait out a sleep.
+            self.alarms = alarms;
+            self.ticket = None;
+            self.inquiry_due_at = self.waited;
+        } else if self.waited >= self.inquiry_due_at {
+            let ask_again_in = control.inquire(&mut self.inquiry, &describe_stall(step, alarms))?;
+            step.note_stall(StallLength::Long);
+            self.inquiry_due_at = self.waited + ask_again_in.min(Settings::INTERRUPT_PERIOD);
+        }
+        Ok(())
+    }
+
+    fn check_interrupt_if_due(&mut self, control: &Control) -> Result<()> {
+        if self.waited - self.interrupt_checked_at >= Settings::INTERRUPT_PERIOD {
+            self.interrupt_checked_at = self.waited;
+            control.check_interrupt()?;
+        }
+        Ok(())
+    }
+}
+
+/// Tells the control plane whom `step` waits for, and what has become of its connections to them.
+fn describe_stall<'a>(step: &impl Step<'a>, alarms: u64) -> Stalled {
     let mut call = Stalled { number: step.number(), alarms, ..Stalled::on_ranks(Default::default()) };
     for Unfinished { peer, may_deliver_late, ended } in step.unfinished() {
         call.awaited.insert(peer);
@@ -241,58 +312,13 @@ fn stalled<'a>(step: &impl Step<'a>, alarms: u64) -> Stalled {
         if may_deliver_late {
             call.undrained.insert(peer);
         }
-        if let (None, Some(cause)) = (&call.broken, ended) {
+        if call.broken.is_none()
+            && let Some(cause) = ended
+        {
             call.broken = Some((peer, cause.into()));
         }
     }
     call
-}
-
-/// Runs an operation on an endpoint that is not cooperative, and so never leaves it pending.
-#[inline]
-pub fn block_on<T>(operation: impl Future<Output = T>) -> T {
-    let mut operation = pin!(operation);
-    loop {
-        if let Poll::Ready(output) = operation.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-            return output;
-        }
-    }
-}
-
-struct Woken(AtomicBool);
-
-impl Wake for Woken {
-    fn wake(self: Arc<Self>) {
-        self.0.store(true, Ordering::Relaxed);
-    }
-}
-
-/// Runs operations on several cooperative endpoints to their ends, and returns the first error.
-pub fn drive_together(mut operations: Vec<Pin<Box<dyn Future<Output = Result<()>> + '_>>>) -> Result<()> {
-    let woken = Arc::new(Woken(AtomicBool::new(false)));
-    let waker = Waker::from(woken.clone());
-    let mut outcome = Ok(());
-    let mut nap = Duration::ZERO;
-    loop {
-        operations.retain_mut(|operation| match operation.as_mut().poll(&mut Context::from_waker(&waker)) {
-            Poll::Ready(result) => {
-                outcome = std::mem::replace(&mut outcome, Ok(())).and(result);
-                false
-            }
-            Poll::Pending => true,
-        });
-        if operations.is_empty() {
-            return outcome;
-        }
-        // No one wakeup serves all the endpoints, so a long wait naps, for a small part of its length so far.
-        if woken.0.swap(false, Ordering::Relaxed) {
-            nap = Duration::ZERO;
-            os::yield_or_nap();
-        } else {
-            nap = (nap + nap / 16).clamp(YIELDING / 16, Duration::from_millis(10));
-            os::sleep(nap);
-        }
-    }
 }
 
 #[cfg(all(test, target_os = "linux", not(nccl_stub_portable)))]
@@ -329,8 +355,10 @@ mod tests {
     #[test]
     fn ranks_spin_only_while_they_are_on_different_processors() {
         let settings = Config::new().timeout(Duration::from_secs(60)).resolve().unwrap();
-        let (engines, usable) = (Engine::local(vec![settings; 2]).unwrap(), os::usable_processors());
-        let (first, last) = (usable[0], usable[usable.len() - 1]);
+        let engines = Engine::local(vec![settings; 2]).unwrap();
+        let usable = os::usable_processors();
+        let first = usable[0];
+        let last = usable[usable.len() - 1];
         assert_eq!(spinners(&engines, [first, first]), [false; 2]);
         assert_eq!(spinners(&engines, [first, last]), [first != last; 2]);
     }

@@ -5,6 +5,7 @@ use crate::engine::plan::Plan;
 use crate::memory::Scratch;
 use crate::operation::{LabelHash, World};
 
+/// The scratch memory of the algorithms. Each part is allocated when it is first used.
 pub struct Workspace {
     /// A private copy of the data, for the algorithms that need one.
     pub work: Scratch,
@@ -13,7 +14,7 @@ pub struct Workspace {
     /// The partial results of a fold.
     pub partials: Scratch,
     /// The text of a label, on its way to peers.
-    pub label: Scratch,
+    pub(super) label: Scratch,
     /// Where the buffers of this host's ranks lie.
     pub locations: Scratch,
 }

@@ -9,43 +9,54 @@ use std::time::Instant;
 use crate::memory::streaming;
 use crate::memory::{Span, SpanMut};
 
-/// Below this, the clock and the fence cost more than the choice can save.
+/// For a write of fewer bytes, the clock and the fence cost more than the choice can save.
 const WORTH_CHOOSING: usize = 8 << 10;
-/// One write in this many goes the way that has been losing.
+/// One write in this many goes the way that has been losing, to see whether it still does.
 const RETRY: u32 = 64;
+/// The reader of a streamed slot must go to memory, which takes about four times as long as the writing did. So
+/// streaming wins only if it writes this many times as fast.
+const STREAMING_HANDICAP: u64 = 4;
 
+/// Writes slots with ordinary or with streaming stores, whichever has been quicker.
 #[derive(Default)]
 pub struct ColdWriter {
     writes: u32,
-    /// The nanoseconds that a KiB last took, with ordinary stores and with streaming ones.
-    costs: [u64; 2],
+    /// The nanoseconds that a KiB last took with ordinary stores, or 0 before the first such write.
+    ordinary_cost: u64,
+    /// The nanoseconds that a KiB last took with streaming stores, or 0 before the first such write.
+    streaming_cost: u64,
 }
 
 impl ColdWriter {
-    /// Copies into `slot`, which starts on a cache line.
+    /// Copies `data` into `slot`, which is as long and starts on a cache line.
     #[inline]
     pub fn write(&mut self, slot: SpanMut, data: Span) {
+        debug_assert!(slot.address().is_multiple_of(64));
         if data.len() < WORTH_CHOOSING || !cfg!(target_arch = "x86_64") {
             slot.copy_from(data)
         } else {
-            self.choose(slot, data)
+            self.write_timed(slot, data)
         }
     }
 
-    fn choose(&mut self, slot: SpanMut, data: Span) {
-        // The reader of a streamed slot must go to memory, which takes about four times as long as the writing did.
-        let streaming_wins = self.costs[0] > 4 * self.costs[1];
+    fn write_timed(&mut self, slot: SpanMut, data: Span) {
+        let streaming_wins = self.ordinary_cost > STREAMING_HANDICAP * self.streaming_cost;
         self.writes = self.writes.wrapping_add(1);
-        let (streams, began) = (streaming_wins != self.writes.is_multiple_of(RETRY), Instant::now());
+        let is_retry = self.writes.is_multiple_of(RETRY);
+        let streams = if is_retry { !streaming_wins } else { streaming_wins };
+
+        let began = Instant::now();
         if streams {
             streaming::copy(slot, data)
         } else {
             slot.copy_from(data)
         }
-        let (cost, last) =
-            ((began.elapsed().as_nanos() as u64) / (data.len() as u64 >> 10), &mut self.costs[usize::from(streams)]);
-        // A write that was interrupted, or met fresh pages, must not settle the matter by itself.
-        *last = if *last == 0 { cost } else { cost.min(2 * *last) };
+        let kibibytes = data.len() as u64 >> 10;
+        let cost = began.elapsed().as_nanos() as u64 / kibibytes;
+
+        let last_cost = if streams { &mut self.streaming_cost } else { &mut self.ordinary_cost };
+        // A cost at most doubles, so that a write that was interrupted, or met fresh pages, does not settle the matter.
+        *last_cost = if *last_cost == 0 { cost } else { cost.min(2 * *last_cost) };
     }
 }
 

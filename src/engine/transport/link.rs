@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::message::{Fault, Message, Progress};
+use super::message::{Fault, LinkDirection, Message, Progress};
 use super::pending::{PendingLink, Requests};
 use super::pipe::Pipe;
-use super::shm::{Layout, ShmLink};
+use super::shm::{Layout, ShmEnds, ShmLink};
 use super::tcp::TcpLink;
 use super::wakeup::Wakeup;
 use crate::Transport;
@@ -13,28 +13,29 @@ use crate::memory::{Span, SpanMut};
 use crate::operation::Call;
 use crate::os::{Doorbell, Interest, Mapping, Socket};
 
+/// Where a rank's links and pipes are asked for and handed over.
 pub type LinkRequests = Requests<Link>;
 
 /// An ordered, non-blocking message link. It keeps no span that it is given.
 pub enum Link {
-    /// A rank's place in its own list of links.
+    /// Stands for the rank itself in its list of links.
     None,
     Shm(ShmLink),
     Tcp(TcpLink),
-    /// Becomes one of the others, some time after it is first used.
+    /// A link that is asked for when it is first used, and then becomes one of the other kinds.
     Pending(PendingLink<Link>),
 }
 
 /// What one connection gives a rank: the link for collectives, the pipe for sends and receives, or both.
 pub struct MadeLinks {
-    pub link: Option<Link>,
-    pub pipe: Option<Pipe>,
+    link: Option<Link>,
+    pipe: Option<Pipe>,
 }
 
 impl MadeLinks {
-    /// A link whose longest message is `piece`, and of which at most `lent_piece` is ever left in the link.
-    pub fn link_over_tcp(socket: Socket, piece: usize, lent_piece: usize) -> Self {
-        Self { link: Some(Link::Tcp(TcpLink::new(socket, piece, lent_piece))), pipe: None }
+    /// A link whose longest message is `piece`. No message of more than `longest_in_link` bytes is ever left in it.
+    pub fn link_over_tcp(socket: Socket, piece: usize, longest_in_link: usize) -> Self {
+        Self { link: Some(Link::Tcp(TcpLink::new(socket, piece, longest_in_link))), pipe: None }
     }
 
     pub fn pipe_over_tcp(socket: Socket) -> Self {
@@ -51,11 +52,11 @@ impl MadeLinks {
         ShmLink::pair(layout, wakeups).map(Self::in_memory)
     }
 
-    fn in_memory((link, pipe): (ShmLink, Pipe)) -> Self {
+    fn in_memory(ShmEnds { link, pipe }: ShmEnds) -> Self {
         Self { link: Some(Link::Shm(link)), pipe: Some(pipe) }
     }
 
-    /// Hands them to the calls that have asked, or will.
+    /// Hands the link and the pipe to the calls that have asked for them, or will.
     pub fn deliver(self, requests: &LinkRequests, peer: usize) {
         if let Some(pipe) = self.pipe {
             requests.deliver_pipe(peer, pipe);
@@ -77,7 +78,7 @@ impl Link {
 
     /// Turns a pending link into the real one, if that is ready.
     #[cold]
-    fn take_up(&mut self) {
+    fn replace_if_made(&mut self) {
         if let Self::Pending(pending) = self
             && let Some(link) = pending.poll()
         {
@@ -108,11 +109,12 @@ impl Link {
         }
     }
 
-    /// Tries to send one message from a host span. Until that is done, the next call must be the same.
+    /// Tries to send one message from a host span. Until the result is `Done`, the next call must offer the same
+    /// message.
     #[inline(always)]
     pub fn send(&mut self, call: &Call, data: Span) -> Progress {
         if let Self::Pending(_) = self {
-            self.take_up();
+            self.replace_if_made();
         }
         match self {
             Self::None | Self::Pending(_) => Progress::Stuck,
@@ -121,26 +123,26 @@ impl Link {
         }
     }
 
-    /// The next message, if all of it is here. `call` and `len` are what the caller expects, and `landing`
-    /// is where it wants the data: a link may put it straight there, but need not.
+    /// The next message, if all of it is here. `call` and `len` are what the caller expects, and `destination` is where
+    /// it wants the data: a link may put the data straight there, but need not.
     #[inline(always)]
     pub fn peek<'a>(
         &'a mut self,
         call: &Call,
         len: usize,
-        landing: Option<SpanMut<'a>>,
+        destination: Option<SpanMut<'a>>,
     ) -> Result<Option<Message<'a>>, Fault> {
         if let Self::Pending(_) = self {
-            self.take_up();
+            self.replace_if_made();
         }
         match self {
             Self::None | Self::Pending(_) => Ok(None),
             Self::Shm(link) => link.peek(),
-            Self::Tcp(link) => link.peek(call, len, landing),
+            Self::Tcp(link) => link.peek(call, len, destination),
         }
     }
 
-    /// The data of the message that [`peek`](Self::peek) found, unless that went to its landing.
+    /// The data of the message that [`peek`](Self::peek) found, unless that went to its destination.
     #[inline(always)]
     pub fn peeked(&self) -> SpanMut<'_> {
         match self {
@@ -169,12 +171,13 @@ impl Link {
 
 /// Shortcuts for links whose memory changes hands. Other links decline them.
 impl Link {
+    /// Whether messages arrive in slots that this rank can refill and send back.
     #[inline]
     pub fn exchanges_slots(&self) -> bool {
         self.shm().is_some()
     }
 
-    /// The link's own short cuts, if it [exchanges slots](Self::exchanges_slots).
+    /// The shared-memory link inside, if this link [exchanges slots](Self::exchanges_slots).
     #[inline(always)]
     pub fn slots(&mut self) -> Option<&mut ShmLink> {
         if let Self::Shm(link) = self { Some(link) } else { None }
@@ -190,7 +193,9 @@ impl Link {
 
     /// Asks the peer to wake this rank, or withdraws the request.
     pub fn set_sleeping(&self, sleeping: bool) {
-        self.shm().into_iter().for_each(|link| link.set_sleeping(sleeping));
+        if let Some(link) = self.shm() {
+            link.set_sleeping(sleeping);
+        }
     }
 
     /// Wakes the peer if it has asked. Call it after [`sleep_fence`](super::sleep_fence).
@@ -206,9 +211,9 @@ impl Link {
         self.shm().is_some_and(|link| link.shares_processor(processor))
     }
 
-    /// The socket to sleep on, if there is one.
-    pub fn interest(&self, writing: bool) -> Option<Interest> {
-        self.tcp()?.interest(writing)
+    /// The socket to sleep on while a transfer in `direction` is stuck, if there is one.
+    pub fn interest(&self, direction: LinkDirection) -> Option<Interest> {
+        self.tcp()?.interest(direction)
     }
 
     /// Why the connection ended, if it has.

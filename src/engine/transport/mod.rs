@@ -1,9 +1,13 @@
 //! Ordered, non-blocking message links between pairs of ranks.
+//!
+//! A pair has a [`Link`] for its collectives and a [`Pipe`] for its sends and receives. Each runs over shared memory or
+//! over TCP. Nothing here waits: a caller that is stuck sleeps on its [`Wakeup`].
 
 mod byte_ring;
 mod cold;
 mod link;
 mod message;
+mod nccl_counts;
 mod pending;
 mod pipe;
 mod ring;
@@ -12,9 +16,9 @@ mod tcp;
 mod wakeup;
 
 pub use link::{Link, LinkRequests, MadeLinks};
-pub use message::{Fault, Progress};
+pub use message::{Fault, LinkDirection, Progress};
 pub use pending::Nudge;
-pub use pipe::{PipeEnd, PipeReader};
+pub use pipe::{Pipe, PipeEnd, PipeReader};
 pub use ring::sleep_fence;
 pub use shm::{Layout, ShmLink};
 pub(crate) use wakeup::{PollList, Ticket, Wakeup};

@@ -9,24 +9,26 @@ use crate::Transport;
 use crate::os::lock;
 use crate::protocol::Lane;
 
-/// Has the background thread look at one communicator.
+/// Wakes the background thread, and has it look at one communicator.
 pub type Nudge = Arc<dyn Fn() + Send + Sync>;
 
 /// Where a rank's calls ask for links and pipes, and whoever makes them hands them over.
 pub struct Requests<L> {
-    state: Mutex<Ledger<L>>,
-    /// By peer. A pipe stays here, since any thread may use it.
+    state: Mutex<RequestState<L>>,
+    /// Indexed by peer. A link is taken away by the endpoint, but a pipe stays here, since any thread may use it.
     pipes: Box<[OnceLock<Box<Pipe>>]>,
-    /// Wakes the thread that makes links. Threads have all theirs from the start.
+    /// Wakes the thread that makes links. A world of threads has none, since all its links are made at the start.
     maker: Option<Nudge>,
-    /// Wakes the calls that wait for one.
+    /// Wakes the calls that wait for a link or a pipe.
     pub user: Arc<Wakeup>,
 }
 
-struct Ledger<L> {
-    /// The requests that have been neither met nor given up, and those that the maker has yet to hear of.
+struct RequestState<L> {
+    /// The peer and lane of each request that has been neither met nor given up.
     open: BTreeSet<(usize, Lane)>,
-    unheard: Vec<(usize, Lane)>,
+    /// The requests that the maker has yet to hear of.
+    new: Vec<(usize, Lane)>,
+    /// The links that are made and not yet taken, by peer.
     made: BTreeMap<usize, L>,
     transports: Vec<Option<Transport>>,
 }
@@ -35,8 +37,8 @@ impl<L> Requests<L> {
     /// `transports` are those that the links are expected to have.
     pub fn new(transports: Vec<Option<Transport>>, maker: Option<Nudge>, user: Arc<Wakeup>) -> Arc<Self> {
         let pipes = transports.iter().map(|_| OnceLock::new()).collect();
-        let ledger = Ledger { open: BTreeSet::new(), unheard: Vec::new(), made: BTreeMap::new(), transports };
-        Arc::new(Self { state: Mutex::new(ledger), pipes, maker, user })
+        let state = RequestState { open: BTreeSet::new(), new: Vec::new(), made: BTreeMap::new(), transports };
+        Arc::new(Self { state: Mutex::new(state), pipes, maker, user })
     }
 
     /// How `peer` is reached, or is expected to be.
@@ -44,15 +46,19 @@ impl<L> Requests<L> {
         lock(&self.state).transports.get(peer).copied().flatten()
     }
 
-    /// Asks for `lane` to `peer`. A link must not have been taken.
+    /// Asks for `lane` to `peer`, unless it is ready or has been asked for. A link that has been [taken](Self::take)
+    /// must not be asked for again.
     pub fn request(&self, peer: usize, lane: Lane) {
         let mut state = lock(&self.state);
-        if self.is_ready(&state, peer, lane) || !state.open.insert((peer, lane)) {
+        if self.is_ready(&state, peer, lane) || state.open.contains(&(peer, lane)) {
             return;
         }
-        state.unheard.push((peer, lane));
+        state.open.insert((peer, lane));
+        state.new.push((peer, lane));
         drop(state);
-        self.maker.iter().for_each(|nudge| nudge());
+        if let Some(wake_maker) = &self.maker {
+            wake_maker();
+        }
     }
 
     /// Whether `lane` is ready or may yet be, with something in it from a peer that has gone since.
@@ -61,15 +67,16 @@ impl<L> Requests<L> {
         state.open.contains(&(peer, lane)) || self.is_ready(&state, peer, lane)
     }
 
-    fn is_ready(&self, state: &Ledger<L>, peer: usize, lane: Lane) -> bool {
+    fn is_ready(&self, state: &RequestState<L>, peer: usize, lane: Lane) -> bool {
         match lane {
             Lane::Collectives => state.made.contains_key(&peer),
             Lane::Transfers => self.pipe(peer).is_some(),
         }
     }
 
+    /// The peer and lane of each request that has been made since the last call.
     pub fn take_unheard(&self) -> Vec<(usize, Lane)> {
-        std::mem::take(&mut lock(&self.state).unheard)
+        std::mem::take(&mut lock(&self.state).new)
     }
 
     /// Hands over a link, which either end may have asked for.
@@ -90,11 +97,12 @@ impl<L> Requests<L> {
     pub fn close_request(&self, peer: usize, lane: Lane) {
         let was_open = lock(&self.state).open.remove(&(peer, lane));
         // A waiting call also reads ahead in the pipes that it has not asked for.
-        if was_open || lane == Lane::Transfers && self.maker.is_some() {
+        if was_open || (lane == Lane::Transfers && self.maker.is_some()) {
             self.user.wake();
         }
     }
 
+    /// Takes the link to `peer` away, if it is made.
     pub fn take(&self, peer: usize) -> Option<L> {
         lock(&self.state).made.remove(&peer)
     }
@@ -105,6 +113,7 @@ impl<L> Requests<L> {
     }
 }
 
+/// Stands in for a link that has yet to be made.
 pub struct PendingLink<L> {
     requests: Arc<Requests<L>>,
     peer: usize,
@@ -124,11 +133,14 @@ impl<L> PendingLink<L> {
 
     /// The link, if it is ready. The first call asks for it.
     pub(super) fn poll(&mut self) -> Option<L> {
-        if !std::mem::replace(&mut self.has_asked, true) {
+        if !self.has_asked {
+            self.has_asked = true;
             self.requests.request(self.peer, Lane::Collectives);
         }
+        let link = self.requests.take(self.peer)?;
         // A call that is about to sleep has not asked the new link's peer to wake it, and so must go round again.
-        self.requests.take(self.peer).inspect(|_| self.requests.user.wake())
+        self.requests.user.wake();
+        Some(link)
     }
 
     /// Whether the link may yet be ready, with something in it from a peer that has gone since.

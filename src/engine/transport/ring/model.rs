@@ -7,27 +7,50 @@ use loom::thread;
 
 use super::*;
 
-/// The fewest that a real link has.
+/// The fewest slots that a real link has.
 const SLOTS: usize = 4;
+/// A length that does not fit inline.
 const IN_SLOT: usize = INLINE + 1;
 
 #[derive(Default)]
-struct Pair {
-    shared: Shared,
+struct ModelPair {
+    shared: SharedRings,
     /// loom reports any access to these that the protocol has not ordered.
     slots: [UnsafeCell<u64>; SLOTS],
-    bells: [(Mutex<bool>, Condvar); 2],
+    bells: [ModelBell; 2],
 }
 
-struct Rank {
-    pair: Arc<Pair>,
+/// Stands in for a rank's wakeup.
+#[derive(Default)]
+struct ModelBell {
+    has_rung: Mutex<bool>,
+    ringing: Condvar,
+}
+
+impl ModelBell {
+    fn ring(&self) {
+        *self.has_rung.lock().unwrap() = true;
+        self.ringing.notify_one();
+    }
+
+    fn wait(&self) {
+        let mut has_rung = self.has_rung.lock().unwrap();
+        while !*has_rung {
+            has_rung = self.ringing.wait(has_rung).unwrap();
+        }
+        *has_rung = false;
+    }
+}
+
+struct ModelRank {
+    pair: Arc<ModelPair>,
     side: usize,
-    end: End,
+    end: RingEnd,
 }
 
-impl Rank {
+impl ModelRank {
     /// Waits as an endpoint does, but with no timeout, so that a lost wake is a deadlock.
-    fn until<T>(&mut self, mut attempt: impl FnMut(&mut End, &Pair) -> Option<T>) -> T {
+    fn until<T>(&mut self, mut attempt: impl FnMut(&mut RingEnd, &ModelPair) -> Option<T>) -> T {
         let outcome = loop {
             if let Some(outcome) = attempt(&mut self.end, &self.pair) {
                 break outcome;
@@ -37,17 +60,11 @@ impl Rank {
             if let Some(outcome) = attempt(&mut self.end, &self.pair) {
                 break outcome;
             }
-            let (rung, ringing) = &self.pair.bells[self.side];
-            let mut rung = rung.lock().unwrap();
-            while !std::mem::take(&mut *rung) {
-                rung = ringing.wait(rung).unwrap();
-            }
+            self.pair.bells[self.side].wait();
         };
         sleep_fence();
         if self.end.must_wake_peer() {
-            let (rung, ringing) = &self.pair.bells[1 - self.side];
-            *rung.lock().unwrap() = true;
-            ringing.notify_one();
+            self.pair.bells[1 - self.side].ring();
         }
         outcome
     }
@@ -68,10 +85,12 @@ impl Rank {
     fn receive_and_send_back(&mut self, expected: u64, value: u64) {
         self.until(|end, pair| {
             let arrival = end.front()?;
-            end.heed(&arrival);
-            end.has_room().then_some(())?;
+            end.learn_consumed(&arrival);
+            if !end.has_free_cell() {
+                return None;
+            }
             assert!(end.may_keep(arrival.slot));
-            // SAFETY: as in `send`.
+            // SAFETY: the body and the slot are ours until the message is popped, which is what loom checks.
             unsafe {
                 assert_eq!((*arrival.body).call.count, expected);
                 assert_eq!(pair.slots[arrival.slot].with_mut(|data| data.replace(value)), expected);
@@ -85,12 +104,12 @@ impl Rank {
         self.until(|end, pair| {
             let arrival = end.front()?;
             let slot = (arrival.len > INLINE).then_some(arrival.slot);
-            // SAFETY: as in `send`.
+            // SAFETY: the body and the slot are ours until the message is popped, which is what loom checks.
             unsafe {
                 assert_eq!((*arrival.body).call.count, value);
                 assert!(slot.is_none_or(|slot| pair.slots[slot].with(|data| *data) == value));
             }
-            end.heed(&arrival);
+            end.learn_consumed(&arrival);
             end.pop(slot);
             Some(())
         });
@@ -98,18 +117,20 @@ impl Rank {
 }
 
 /// With one slot for each side, the shortest traffic runs out of them.
-fn model(first: fn(&mut Rank), second: fn(&mut Rank)) {
+fn model(first: fn(&mut ModelRank), second: fn(&mut ModelRank)) {
     model_with_slots(2, first, second);
 }
 
-fn model_with_slots(slots: usize, first: fn(&mut Rank), second: fn(&mut Rank)) {
+fn model_with_slots(slots: usize, first: fn(&mut ModelRank), second: fn(&mut ModelRank)) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound.get_or_insert(2);
     model.check(move || {
-        let pair = Arc::new(Pair::default());
-        // SAFETY: the memory is fresh, each rank keeps it alive, and each side is taken once.
-        let rank = |side| Rank { end: unsafe { End::new(&pair.shared, side, slots) }, pair: pair.clone(), side };
-        let (mut here, mut there) = (rank(0), rank(1));
+        let pair = Arc::new(ModelPair::default());
+        let [mut here, mut there] = [0, 1].map(|side| {
+            // SAFETY: the memory is fresh, each rank keeps it alive, and each side is taken once.
+            let end = unsafe { RingEnd::new(&pair.shared, side, slots) };
+            ModelRank { end, pair: pair.clone(), side }
+        });
         let thread = thread::spawn(move || second(&mut there));
         first(&mut here);
         thread.join().unwrap();
@@ -160,23 +181,24 @@ fn slots_are_not_stranded_when_the_traffic_turns_round() {
 
 #[test]
 fn a_slot_that_is_sent_straight_back_is_never_in_use_on_both_sides() {
-    let trade = |rank: &mut Rank| {
-        let (own, theirs) = (rank.side as u64, 1 - rank.side as u64);
+    fn trade(rank: &mut ModelRank) {
+        let own = rank.side as u64;
+        let theirs = 1 - own;
         rank.send(IN_SLOT, 10 + own);
         rank.receive_and_send_back(10 + theirs, 20 + own);
         rank.receive(20 + theirs);
-    };
+    }
     // A rank may keep a slot only while that leaves its peer one.
     model_with_slots(SLOTS, trade, trade);
 }
 
 #[test]
 fn slots_change_hands_in_an_exchange() {
-    let exchange = |rank: &mut Rank| {
-        for round in [10, 20] {
-            rank.send(IN_SLOT, round + rank.side as u64);
-            rank.receive(round + 1 - rank.side as u64);
+    fn exchange(rank: &mut ModelRank) {
+        for base in [10, 20] {
+            rank.send(IN_SLOT, base + rank.side as u64);
+            rank.receive(base + 1 - rank.side as u64);
         }
-    };
+    }
     model(exchange, exchange);
 }
