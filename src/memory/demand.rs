@@ -15,22 +15,25 @@ const MAX_LIMITS: usize = 8;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Demand {
+    /// The same for the ranks under one kernel.
     host: u64,
     pub bytes: u64,
+    /// How many of `limits` are filled in.
     limit_count: u64,
     limits: [MemoryLimit; MAX_LIMITS],
 }
 
 /// A limit that the ranks under it would exceed together.
 pub struct Shortage {
-    /// The one of them that asks for the most.
+    /// Of the ranks under the limit, the one that asks for the most.
     pub rank: usize,
+    /// How many bytes those ranks ask for in all.
     asked: u64,
     limit: MemoryLimit,
 }
 
 impl Demand {
-    /// `limits` has the tightest first.
+    /// `limits` has the tightest first. A rank that knows of no limit is still bounded by its address space.
     pub fn new(host: u64, bytes: usize, limits: &[MemoryLimit]) -> Self {
         let address_space = [MemoryLimit { group: MemoryLimit::HOST, available: isize::MAX as u64 }];
         let limits = if limits.is_empty() { &address_space } else { &limits[..limits.len().min(MAX_LIMITS)] };
@@ -43,8 +46,9 @@ impl Demand {
         self.limits.into_iter().take(self.limit_count as usize)
     }
 
-    /// Every rank finds the same one in the same `demands`, which are in rank order.
+    /// A limit that `demands`, which are in rank order, would exceed. Every rank finds the same one.
     pub fn find_shortage(demands: &[Self]) -> Option<Shortage> {
+        // How much is asked of each control group of each host.
         let mut totals = BTreeMap::new();
         for demand in demands {
             for limit in demand.limits() {
@@ -53,9 +57,10 @@ impl Demand {
             }
         }
         let shortages = demands.iter().enumerate().filter_map(|(rank, demand)| {
-            let asked = |limit: MemoryLimit| totals[&(demand.host, limit.group)];
-            let limit = demand.limits().find(|&limit| asked(limit) > limit.available)?;
-            Some(Shortage { rank, asked: asked(limit), limit })
+            demand.limits().find_map(|limit| {
+                let asked = totals[&(demand.host, limit.group)];
+                if asked > limit.available { Some(Shortage { rank, asked, limit }) } else { None }
+            })
         });
         shortages.max_by_key(|shortage| (demands[shortage.rank].bytes, Reverse(shortage.rank)))
     }
@@ -72,16 +77,24 @@ impl fmt::Display for Shortage {
 mod tests {
     use super::*;
 
+    /// The demand of a rank in the control group `task`, which lies in a job that has `job_has` bytes left.
+    fn demand(host: u64, task: u64, job_has: u64, bytes: usize) -> Demand {
+        let limits = [
+            MemoryLimit { group: task, available: 100 },
+            MemoryLimit { group: 1, available: job_has },
+            MemoryLimit { group: MemoryLimit::HOST, available: 1000 },
+        ];
+        Demand::new(host, bytes, &limits)
+    }
+
+    /// The shortage between a rank in task 2 of host 0 and a second rank.
+    fn shortage(second_host: u64, second_task: u64, job_has: u64) -> Option<String> {
+        let found = Demand::find_shortage(&[demand(0, 2, job_has, 70), demand(second_host, second_task, job_has, 80)]);
+        found.map(|shortage| format!("rank {}: {shortage}", shortage.rank))
+    }
+
     #[test]
     fn a_limit_counts_the_ranks_under_it_and_no_others() {
-        let shortage = |second_host, second_task, job_has| {
-            let demand = |host, task, bytes| {
-                let limits = [(task, 100), (1, job_has), (MemoryLimit::HOST, 1000)];
-                Demand::new(host, bytes, &limits.map(|(group, available)| MemoryLimit { group, available }))
-            };
-            let found = Demand::find_shortage(&[demand(0, 2, 70), demand(second_host, second_task, 80)]);
-            found.map(|shortage| format!("rank {}: {shortage}", shortage.rank))
-        };
         assert_eq!(shortage(0, 3, 150), None);
         assert_eq!(shortage(1, 2, 149), None);
         assert_eq!(shortage(0, 2, 150).unwrap(), "rank 1: its control group is asked for 150, and has 100");

@@ -16,18 +16,24 @@ pub struct Region {
 unsafe impl Send for Region {}
 
 impl Region {
+    /// This process's hold on memory that another process maps too.
+    ///
     /// # Safety
     /// `mapping` has `len` bytes. Its holders keep to a protocol in which none uses a byte that another is writing.
     pub unsafe fn mapped(mapping: Mapping, len: usize) -> Self {
+        debug_assert!(mapping.start().addr().is_multiple_of(super::ALIGNMENT));
         Self { start: mapping.start(), len, _owner: Arc::new(mapping) }
     }
 
+    /// Two holds on the same `len` new bytes, for two threads.
+    ///
     /// # Safety
     /// The two holders keep to a protocol in which neither uses a byte that the other is writing.
     pub unsafe fn pair(len: usize) -> [Self; 2] {
+        // The mutex only makes the scratch `Sync`, so that either thread can be the one to free it.
         let owner = Arc::new(Mutex::new(Scratch::new(len)));
         let start = lock(&owner).span().as_mut_ptr();
-        [(); 2].map(|()| Self { start, len, _owner: owner.clone() })
+        std::array::from_fn(|_| Self { start, len, _owner: owner.clone() })
     }
 
     /// Gives up the bytes from `offset` on, as a region of their own.

@@ -4,7 +4,8 @@ use std::cell::{Cell, OnceCell};
 
 use super::SpanMut;
 
-/// Enough for any vector register, for the element types of custom reducers, and for the rings.
+/// The alignment of scratch, which is enough for any vector register, for the element types of custom reducers, and for
+/// the rings.
 pub const ALIGNMENT: usize = 128;
 
 /// Zeroed memory of a fixed size, which is allocated at its first use and then never moves.
@@ -12,6 +13,7 @@ pub const ALIGNMENT: usize = 128;
 pub struct Scratch {
     len: usize,
     alignment: usize,
+    /// `alignment` more bytes than `len`, so that an aligned span of `len` fits in them.
     cells: OnceCell<Vec<Cell<u8>>>,
 }
 
@@ -22,14 +24,18 @@ impl Scratch {
 
     /// `alignment` is a power of two.
     pub fn aligned(len: usize, alignment: usize) -> Self {
+        debug_assert!(alignment.is_power_of_two());
         Self { len, alignment, cells: OnceCell::new() }
     }
 
+    /// All of the memory.
     #[inline]
     pub fn span(&self) -> SpanMut<'_> {
         // Bytes, aligned by hand, come from `calloc` and cost no memory until they are touched.
         let cells = SpanMut::of_cells(self.cells.get_or_init(|| bytemuck::zeroed_vec(self.len + self.alignment)));
-        cells.part(cells.address().wrapping_neg() & self.alignment.wrapping_sub(1), self.len)
+        // The default scratch is empty and has an alignment of 0, hence the wrapping subtraction.
+        let to_aligned = cells.address().wrapping_neg() & self.alignment.wrapping_sub(1);
+        cells.part(to_aligned, self.len)
     }
 
     /// The first `len` bytes. Scratch is made for the most that its owner needs.

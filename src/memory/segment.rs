@@ -14,18 +14,23 @@ const PAGE: usize = 4096;
 /// Zeroed memory, private until it is [shared](Self::share).
 #[derive(Debug)]
 pub struct Segment {
+    /// Set while the memory is shared.
     backing: Mutex<Option<Backing>>,
-    /// Set once the memory has been shared, and dropped before the pages. A detached page may still show the file's.
+    /// Set once the memory has been shared, and dropped before `pages`. It outlasts a detach, since a detached page
+    /// that has not been written still shows the file's.
     copied_at_fork: OnceLock<CopiedAtFork>,
     pages: Pages,
 }
 
+/// The file behind a segment that is shared, and what it takes to leave that file again.
 #[derive(Debug)]
 struct Backing {
-    /// Open only while someone may want to pass it on.
+    /// The file is open only while someone may want to pass it on.
     file: Weak<File>,
-    /// Mapped ahead, so that detaching needs nothing that the system could refuse.
+    /// A copy-on-write view of the file. It is mapped ahead, so that detaching needs nothing that the system could
+    /// refuse.
     private: Pages,
+    /// Every [`Attachment`] holds for as long as this lives.
     attachment: Arc<()>,
 }
 
@@ -64,13 +69,16 @@ impl Segment {
         }
     }
 
-    /// Moves the memory to a file that other processes can map, unless it is in one. `is_blank` spares copying it.
+    /// Moves the memory to a file that other processes can map, unless it is in one. Memory that `is_blank` is all
+    /// zeros, as a new file is, and so need not be copied.
     ///
     /// # Safety
     /// Nothing writes the memory meanwhile, and if it `is_blank`, nothing ever has.
     pub unsafe fn share(&self, is_blank: bool) -> io::Result<(Arc<File>, Attachment)> {
         let mut backing = lock(&self.backing);
-        if let Some((file, backing)) = backing.as_ref().and_then(|backing| Some((backing.file.upgrade()?, backing))) {
+        if let Some(backing) = &*backing
+            && let Some(file) = backing.file.upgrade()
+        {
             return Ok((file, Attachment(Arc::downgrade(&backing.attachment))));
         }
         let mut file = os::committed_memory_file(self.pages.len())?;
@@ -79,11 +87,12 @@ impl Segment {
             file.write_all(unsafe { std::slice::from_raw_parts(self.start(), self.pages.len()) })?;
         }
         let private = Pages::copy_on_write(&file)?;
-        // SAFETY: the field comes before the pages.
+        // SAFETY: `copied_at_fork` is declared before `pages`, and so is dropped first.
         self.copied_at_fork.get_or_init(|| unsafe { CopiedAtFork::new(&self.pages) });
         // SAFETY: the file holds what the pages do.
         unsafe { self.pages.replace_with(Pages::shared(&file)?) }?;
-        let (file, attachment) = (Arc::new(file), Arc::new(()));
+        let file = Arc::new(file);
+        let attachment = Arc::new(());
         let shared = (file.clone(), Attachment(Arc::downgrade(&attachment)));
         *backing = Some(Backing { file: Arc::downgrade(&file), private, attachment });
         Ok(shared)
@@ -100,13 +109,24 @@ impl Segment {
                 crate::warning::warn(format_args!("a shared buffer could not be detached: {cause}"));
             }
         }
-        if !self.addresses().contains(&exposed.address()) {
-            return;
+        if self.addresses().contains(&exposed.address()) {
+            copy_pages_now(exposed);
         }
-        let next_page = exposed.address().wrapping_neg() % PAGE;
-        for offset in (0..exposed.len().min(1)).chain((next_page..exposed.len()).step_by(PAGE)) {
-            // SAFETY: the byte is within the span. Writing it makes the kernel copy its page.
-            unsafe { exposed.as_mut_ptr().add(offset).write_volatile(exposed.as_ptr().add(offset).read_volatile()) }
+    }
+}
+
+/// Rewrites one byte of `span` in each page that it touches. That makes the kernel copy each copy-on-write page, which
+/// until then would still show what peers write to the file.
+fn copy_pages_now(span: SpanMut) {
+    let first_byte = 0..span.len().min(1);
+    let to_page_start = span.address().wrapping_neg() % PAGE;
+    let page_starts = (to_page_start..span.len()).step_by(PAGE);
+    for offset in first_byte.chain(page_starts) {
+        debug_assert!(offset < span.len());
+        // SAFETY: the byte is within the span.
+        unsafe {
+            let byte = span.as_mut_ptr().add(offset);
+            byte.write_volatile(byte.read_volatile());
         }
     }
 }
@@ -132,27 +152,31 @@ impl PeerSegment {
 mod tests {
     use super::*;
 
+    fn is_filled_with(span: SpanMut, value: u8) -> bool {
+        span.read(|bytes| bytes.iter().all(|&byte| byte == value))
+    }
+
     #[test]
     fn a_detached_segment_keeps_its_bytes_and_parts_from_its_peer() {
         let segment = Segment::new(5 * PAGE).unwrap();
         // SAFETY: one thread makes all the accesses, one after another.
         let own = unsafe { SpanMut::host(segment.start(), 5 * PAGE) };
-        let all = |span: SpanMut, value: u8| span.read(|bytes| bytes.iter().all(|&byte| byte == value));
         own.write(|bytes| bytes.fill(1));
-        // SAFETY: as above.
+        // SAFETY: no other thread uses the memory.
         let (file, attachment) = unsafe { segment.share(false) }.unwrap();
         let peer = PeerSegment::map(&file).unwrap();
-        // SAFETY: as above.
+        // SAFETY: no other thread uses the memory.
         let theirs = unsafe { peer.span() };
-        assert!(all(theirs, 1) && attachment.holds());
+        assert!(is_filled_with(theirs, 1) && attachment.holds());
         theirs.write(|bytes| bytes.fill(2));
-        assert!(all(own, 2));
+        assert!(is_filled_with(own, 2));
 
-        let (start, len) = (PAGE - 1, 2 * PAGE + 2);
+        let start = PAGE - 1;
+        let len = 2 * PAGE + 2;
         segment.detach(own.part(start, len));
         theirs.part(start, len).write(|bytes| bytes.fill(3));
-        assert!(all(own, 2) && !attachment.holds());
+        assert!(is_filled_with(own, 2) && !attachment.holds());
         own.write(|bytes| bytes.fill(4));
-        assert!(all(theirs.part(0, start), 2) && all(theirs.part(start, len), 3));
+        assert!(is_filled_with(theirs.part(0, start), 2) && is_filled_with(theirs.part(start, len), 3));
     }
 }

@@ -16,7 +16,7 @@ use bytemuck::Pod;
 pub struct Span<'a> {
     start: *const u8,
     len: usize,
-    location: Location,
+    kind: MemoryKind,
     borrow: PhantomData<&'a [u8]>,
 }
 
@@ -24,18 +24,20 @@ pub struct Span<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SpanMut<'a>(Span<'a>);
 
-/// A whole word, because a span with padding is copied in overlapping pieces, which stalls the processor.
+/// Where a span's bytes are. It takes a whole word, because a span with padding is copied in overlapping pieces, which
+/// stalls the processor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(usize)]
-enum Location {
+enum MemoryKind {
     Host,
     Device,
 }
 
 impl<'a> Span<'a> {
     pub const EMPTY: Self =
-        Self { start: NonNull::dangling().as_ptr(), len: 0, location: Location::Host, borrow: PhantomData };
+        Self { start: NonNull::dangling().as_ptr(), len: 0, kind: MemoryKind::Host, borrow: PhantomData };
 
+    /// The bytes of `elements`.
     #[inline]
     pub fn of<T: Pod>(elements: &'a [T]) -> Self {
         // SAFETY: the slice is borrowed for `'a`.
@@ -54,7 +56,7 @@ impl<'a> Span<'a> {
     /// As for [`host`](Self::host), for CUDA device memory, until the operation's stream has run the work that
     /// was put on it during `'a`.
     pub unsafe fn device(address: u64, len: usize) -> Self {
-        Self { start: ptr::without_provenance(address as usize), len, location: Location::Device, ..Self::EMPTY }
+        Self { start: ptr::without_provenance(address as usize), len, kind: MemoryKind::Device, ..Self::EMPTY }
     }
 
     #[inline]
@@ -69,7 +71,7 @@ impl<'a> Span<'a> {
 
     #[inline]
     pub fn on_device(self) -> bool {
-        self.location == Location::Device
+        self.kind == MemoryKind::Device
     }
 
     /// Where the bytes start, for a foreign library or for comparing.
@@ -107,11 +109,13 @@ impl<'a> Span<'a> {
     /// Whether the two spans share a byte.
     #[inline]
     pub fn overlaps(self, other: Span<'_>) -> bool {
-        let (this, that) = (self.addresses(), other.addresses());
-        self.location == other.location && this.start.max(that.start) < this.end.min(that.end)
+        let this = self.addresses();
+        let that = other.addresses();
+        self.kind == other.kind && this.start.max(that.start) < this.end.min(that.end)
     }
 
-    /// Shows a host span to `read`. Being `Send`, that holds no span with which to change it meanwhile.
+    /// Calls `read` with the bytes of a host span. The closure is `Send` and spans are not, so it holds no span with
+    /// which to change the bytes meanwhile.
     #[inline]
     pub fn read<T>(self, read: impl FnOnce(&[u8]) -> T + Send) -> T {
         // SAFETY: the bytes are allocated, and nothing can write them during the call.
@@ -133,6 +137,7 @@ impl<'a> Span<'a> {
 impl<'a> SpanMut<'a> {
     pub const EMPTY: Self = Self(Span::EMPTY);
 
+    /// The bytes of `elements`.
     #[inline]
     pub fn of<T: Pod>(elements: &'a mut [T]) -> Self {
         // SAFETY: the slice is borrowed uniquely for `'a`, and any bytes make a valid `Pod`.
@@ -150,14 +155,14 @@ impl<'a> SpanMut<'a> {
     /// With `len` 0, `start` may be null.
     #[inline]
     pub unsafe fn host(start: *mut u8, len: usize) -> Self {
-        // SAFETY: this contract is the stricter.
+        // SAFETY: the caller promises all that a `Span` needs, and more.
         Self(unsafe { Span::host(start, len) })
     }
 
     /// # Safety
     /// As for [`Span::device`], for memory that is writable and that nothing else uses.
     pub unsafe fn device(address: u64, len: usize) -> Self {
-        // SAFETY: this contract is the stricter.
+        // SAFETY: the caller promises all that a `Span` needs, and more.
         Self(unsafe { Span::device(address, len) })
     }
 
@@ -183,7 +188,8 @@ impl<'a> SpanMut<'a> {
         }
     }
 
-    /// Lends a host span to `write`. Being `Send`, that holds no span with which to use it meanwhile.
+    /// Calls `write` with the bytes of a host span. The closure is `Send` and spans are not, so it holds no span with
+    /// which to use the bytes meanwhile.
     #[inline]
     pub fn write<T>(self, write: impl FnOnce(&mut [u8]) -> T + Send) -> T {
         // SAFETY: the bytes are writable, and nothing else can reach them during the call.
@@ -214,17 +220,18 @@ mod tests {
     #[test]
     fn a_part_never_leaves_its_span() {
         let bytes: Vec<u8> = (0..10).collect();
-        let part = |offset, len| Span::of(&bytes).part(offset, len).read(<[u8]>::to_vec);
-        assert_eq!(part(2, 3), [2, 3, 4]);
-        assert_eq!(part(8, usize::MAX), [8, 9]);
-        assert_eq!(part(usize::MAX, usize::MAX), [0; 0]);
+        let span = Span::of(&bytes);
+        assert_eq!(span.part(2, 3).read(<[u8]>::to_vec), [2, 3, 4]);
+        assert_eq!(span.part(8, usize::MAX).read(<[u8]>::to_vec), [8, 9]);
+        assert_eq!(span.part(usize::MAX, usize::MAX).read(<[u8]>::to_vec), [0; 0]);
     }
 
     #[test]
     fn parts_of_one_span_may_alias() {
         let mut bytes = [1u8, 2, 3, 4];
         let whole = SpanMut::of(&mut bytes);
-        let (to, from) = (whole.part(1, 3), whole.part(0, 3));
+        let to = whole.part(1, 3);
+        let from = whole.part(0, 3);
         assert!(to.overlaps(*from) && !whole.part(0, 1).overlaps(*to));
         to.copy_from(*from);
         assert_eq!(bytes, [1, 1, 2, 3]);

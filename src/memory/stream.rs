@@ -1,4 +1,4 @@
-//! What orders the use of device spans.
+//! CUDA streams, which order the use of device spans, and the check that bounds a wait for one.
 
 use crate::Result;
 
@@ -6,5 +6,5 @@ use crate::Result;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Stream(pub usize);
 
-/// Given how long a wait has lasted, says whether it may go on.
+/// Is told now and then how long a wait has lasted, and returns an error to end the wait.
 pub(crate) type WaitCheck<'a> = &'a dyn Fn(std::time::Duration) -> Result<()>;

@@ -1,6 +1,9 @@
-//! Copies that go to memory without first fetching the lines that they overwrite.
+//! Control over the processor's cache, chiefly copies that go to memory without first fetching the lines that they
+//! overwrite.
 
 use super::{Span, SpanMut};
+
+const CACHE_LINE: usize = 64;
 
 /// Whether this is one of AMD's x86-64 processors, which alone have SSE4a.
 #[inline]
@@ -16,12 +19,16 @@ pub fn is_amd() -> bool {
 pub fn copy(to: SpanMut, from: Span) {
     #[cfg(target_arch = "x86_64")]
     if *to != from && is_x86_feature_detected!("avx") {
-        let head = to.address().wrapping_neg() % 64;
-        let lines = to.len().min(from.len()).saturating_sub(head) / 64 * 64;
-        to.part(0, head).copy_from(from.part(0, head));
-        // SAFETY: both are host spans with that many bytes after `head`, where `to` reaches a line's start.
-        unsafe { stream(to.part(head, lines).as_mut_ptr(), from.part(head, lines).as_ptr(), lines) };
-        return to.part(head + lines, usize::MAX).copy_from(from.part(head + lines, usize::MAX));
+        // Only whole lines are streamed. The head before the first and the tail after the last are copied as usual.
+        let head_len = to.address().wrapping_neg() % CACHE_LINE;
+        let body_len = to.len().min(from.len()).saturating_sub(head_len) / CACHE_LINE * CACHE_LINE;
+        let tail_start = head_len + body_len;
+        to.part(0, head_len).copy_from(from.part(0, head_len));
+        // SAFETY: the processor has AVX. Both are host spans with `body_len` bytes after the head, where `to` reaches
+        // the start of a line.
+        unsafe { stream(to.part(head_len, body_len).as_mut_ptr(), from.part(head_len, body_len).as_ptr(), body_len) };
+        to.part(tail_start, usize::MAX).copy_from(from.part(tail_start, usize::MAX));
+        return;
     }
     to.copy_from(from)
 }
@@ -30,10 +37,11 @@ pub fn copy(to: SpanMut, from: Span) {
 pub fn dirty_lines(span: SpanMut) {
     let start = span.as_mut_ptr();
     // SAFETY: each offset is within the span.
-    (0..span.len()).step_by(64).for_each(|offset| unsafe { start.add(offset).write(0) });
+    (0..span.len()).step_by(CACHE_LINE).for_each(|offset| unsafe { start.add(offset).write(0) });
 }
 
-/// Keeps the processor from starting later loads until the earlier instructions have ended. It is only a hint for speed.
+/// Keeps the processor from starting later loads until the earlier instructions have ended. It is only a hint for
+/// speed.
 #[inline(always)]
 pub fn stop_speculation() {
     #[cfg(target_arch = "x86_64")]
@@ -43,14 +51,18 @@ pub fn stop_speculation() {
     };
 }
 
+/// Copies `len` bytes with stores that bypass the cache.
+///
 /// # Safety
-/// Both pointers cover `len` bytes. That is a multiple of 32, and unless it is 0, so is the address of `to`.
+/// Both pointers cover `len` bytes. `len` is a multiple of 32, and unless it is 0, so is the address of `to`.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]
 unsafe fn stream(to: *mut u8, from: *const u8, len: usize) {
     use std::arch::x86_64::{_mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
 
-    // SAFETY: the caller's promise.
+    debug_assert!(len.is_multiple_of(32));
+    debug_assert!(len == 0 || to.addr().is_multiple_of(32));
+    // SAFETY: each vector lies within both runs of bytes, and is aligned in `to`, as the caller promises.
     unsafe {
         for offset in (0..len).step_by(32) {
             _mm256_stream_si256(to.add(offset).cast(), _mm256_loadu_si256(from.add(offset).cast()));
@@ -68,7 +80,8 @@ mod tests {
     fn a_copy_writes_its_bytes_and_no_others_at_any_alignment() {
         let source: Vec<u8> = (1..=255).cycle().take(300).collect();
         for (start, len) in (0..64).flat_map(|start| (0..260).map(move |len| (start, len))) {
-            let (mut found, mut expected) = (vec![0; 400], vec![0; 400]);
+            let mut found = vec![0; 400];
+            let mut expected = vec![0; 400];
             expected[start..][..len].copy_from_slice(&source[3..][..len]);
             copy(SpanMut::of(&mut found[start..][..len]), Span::of(&source[3..][..len]));
             assert_eq!(found, expected);
