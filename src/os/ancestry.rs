@@ -9,7 +9,7 @@ use super::peer::listening_process;
 use super::socket::Socket;
 use super::{dial_locally, listen_locally, lock};
 
-/// Shows until its last holder drops it.
+/// A mark of this process, which descendants can find until its last holder drops it.
 #[derive(Debug)]
 pub(crate) struct Mark {
     name: String,
@@ -17,6 +17,7 @@ pub(crate) struct Mark {
 }
 
 impl Mark {
+    /// Shows a mark with `label`, or shares the one that this process shows already.
     pub fn show(label: &str) -> Option<Arc<Self>> {
         static SHOWN: Mutex<Vec<Weak<Mark>>> = Mutex::new(Vec::new());
 
@@ -45,7 +46,7 @@ fn name_of(process: u32, label: &str) -> String {
     format!("mark-{process}-{label}")
 }
 
-/// Any process can take a name, so the kernel is asked which one has.
+/// Whether `process` shows `label`. Any process can take a name, so the kernel is asked which one has.
 fn shows(process: u32, label: &str) -> bool {
     dial_locally(&name_of(process, label)).is_ok_and(|socket| listening_process(&socket) == Some(process))
 }

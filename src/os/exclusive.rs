@@ -26,12 +26,15 @@ pub(crate) fn reentry() -> Error {
     Error::argument("a communicator cannot be called from inside one of its own calls")
 }
 
+/// A value that threads take turns with.
 #[derive(Default)]
 pub(crate) struct Exclusive<T> {
     value: UnsafeCell<T>,
-    /// The thread whose turn it is, or 0.
+    /// The token of the thread whose turn it is, or 0.
     holder: AtomicUsize,
+    /// How many threads wait for a turn.
     waiters: AtomicUsize,
+    /// Only there for `released` to wait with.
     sleep: Mutex<()>,
     released: Condvar,
 }
@@ -39,15 +42,25 @@ pub(crate) struct Exclusive<T> {
 // SAFETY: only the holder reaches the value.
 unsafe impl<T: Send> Sync for Exclusive<T> {}
 
-/// It stays on the thread whose token is in the lock.
-pub(crate) struct Turn<'a, T>(&'a Exclusive<T>, PhantomData<*mut T>);
+/// One thread's access to the value, until it is dropped.
+pub(crate) struct Turn<'a, T> {
+    lock: &'a Exclusive<T>,
+    /// Keeps the turn on the thread whose token is in the lock.
+    not_send: PhantomData<*mut T>,
+}
 
 impl<T> Exclusive<T> {
     pub fn new(value: T) -> Self {
-        let (holder, waiters, sleep, released) = Default::default();
-        Self { value: UnsafeCell::new(value), holder, waiters, sleep, released }
+        Self {
+            value: UnsafeCell::new(value),
+            holder: AtomicUsize::new(0),
+            waiters: AtomicUsize::new(0),
+            sleep: Mutex::new(()),
+            released: Condvar::default(),
+        }
     }
 
+    /// Fails if the current thread has the turn.
     #[inline]
     pub fn refuse_reentry(&self) -> Result<()> {
         // Relaxed: only this thread ever stores its own token.
@@ -57,19 +70,19 @@ impl<T> Exclusive<T> {
         Ok(())
     }
 
-    /// Waits for the turn until `patience` fails. That is asked before the first nap, and after each.
+    /// Waits for the turn, unless `check_wait` fails first. The check is made before the first nap, and after each.
     #[inline(always)]
-    pub fn take_turn(&self, patience: impl FnMut() -> Result<()>) -> Result<Turn<'_, T>> {
+    pub fn take_turn(&self, check_wait: impl FnMut() -> Result<()>) -> Result<Turn<'_, T>> {
         if !self.try_acquire() {
             self.refuse_reentry()?;
-            self.acquire(patience)?;
+            self.acquire(check_wait)?;
         }
-        Ok(Turn(self, PhantomData))
+        Ok(Turn { lock: self, not_send: PhantomData })
     }
 
     /// The turn, unless some thread has it.
     pub fn try_turn(&self) -> Option<Turn<'_, T>> {
-        self.try_acquire().then(|| Turn(self, PhantomData))
+        if self.try_acquire() { Some(Turn { lock: self, not_send: PhantomData }) } else { None }
     }
 
     #[inline(always)]
@@ -79,12 +92,12 @@ impl<T> Exclusive<T> {
     }
 
     #[cold]
-    fn acquire(&self, mut patience: impl FnMut() -> Result<()>) -> Result<()> {
+    fn acquire(&self, mut check_wait: impl FnMut() -> Result<()>) -> Result<()> {
         self.waiters.fetch_add(1, Ordering::SeqCst);
         let _waiting = scopeguard::guard((), |()| _ = self.waiters.fetch_sub(1, Ordering::Relaxed));
         let mut nap = FIRST_NAP;
         while !self.try_acquire() {
-            patience()?;
+            check_wait()?;
             drop(wait_until(&self.released, &self.sleep, nap, |()| self.holder.load(Ordering::Relaxed) == 0));
             nap = (2 * nap).min(LONGEST_NAP);
         }
@@ -93,6 +106,7 @@ impl<T> Exclusive<T> {
 
     #[cold]
     fn wake(&self) {
+        // Taking the mutex waits for a waiter that has looked at the holder and has yet to fall asleep.
         drop(lock(&self.sleep));
         self.released.notify_one();
     }
@@ -104,24 +118,24 @@ impl<T> Deref for Turn<'_, T> {
     #[inline]
     fn deref(&self) -> &T {
         // SAFETY: there is one turn at a time.
-        unsafe { &*self.0.value.get() }
+        unsafe { &*self.lock.value.get() }
     }
 }
 
 impl<T> DerefMut for Turn<'_, T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut T {
-        // SAFETY: as above.
-        unsafe { &mut *self.0.value.get() }
+        // SAFETY: there is one turn at a time, and it is borrowed uniquely.
+        unsafe { &mut *self.lock.value.get() }
     }
 }
 
 impl<T> Drop for Turn<'_, T> {
     #[inline]
     fn drop(&mut self) {
-        self.0.holder.store(0, Ordering::Release);
-        if self.0.waiters.load(Ordering::Relaxed) > 0 {
-            self.0.wake();
+        self.lock.holder.store(0, Ordering::Release);
+        if self.lock.waiters.load(Ordering::Relaxed) > 0 {
+            self.lock.wake();
         }
     }
 }

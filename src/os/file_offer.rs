@@ -19,6 +19,7 @@ use crate::{Error, Result};
 /// How many callers are accepted at a time, and how many silent ones are kept.
 const MOST_CALLERS: usize = 64;
 
+/// What a process needs to get an offered file: the name of the offer's socket, and the key to show there.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct FileTicket {
@@ -26,13 +27,14 @@ pub(crate) struct FileTicket {
     key: [u8; 16],
 }
 
+/// A file that is on offer, and the callers that have come for it.
 pub(crate) struct FileOffer {
     file: File,
     ticket: FileTicket,
     listener: Socket,
-    /// Those that have yet to show a key, oldest first.
+    /// The callers that have yet to show a key, oldest first.
     silent: VecDeque<Socket>,
-    /// Those that have shown the right key, and have yet to be sent the file.
+    /// The callers that have shown the right key, and have yet to be sent the file.
     entitled: Vec<Socket>,
 }
 
@@ -50,6 +52,12 @@ impl FileOffer {
 
     /// Sends the file to the callers that have shown the key by now.
     pub fn serve(&mut self) -> io::Result<()> {
+        self.accept_callers()?;
+        self.check_keys();
+        self.send_to_entitled()
+    }
+
+    fn accept_callers(&mut self) -> io::Result<()> {
         for _ in 0..MOST_CALLERS {
             match self.listener.accept() {
                 Ok(caller) => self.silent.push_back(caller),
@@ -57,6 +65,11 @@ impl FileOffer {
                 Err(_) => break,
             }
         }
+        Ok(())
+    }
+
+    /// Reads the keys that have arrived. It drops the callers with a wrong one, and the oldest of too many silent ones.
+    fn check_keys(&mut self) {
         for caller in std::mem::take(&mut self.silent) {
             let mut key = [0; 16];
             match caller.read(&mut key, &mut []) {
@@ -66,6 +79,9 @@ impl FileOffer {
             }
         }
         self.silent.drain(..self.silent.len().saturating_sub(MOST_CALLERS));
+    }
+
+    fn send_to_entitled(&mut self) -> io::Result<()> {
         while let Some(caller) = self.entitled.last() {
             match send_file(caller, &self.file) {
                 Err(error) if error.kind() == WouldBlock => break,
@@ -77,7 +93,7 @@ impl FileOffer {
     }
 }
 
-/// A call for the file of an offer.
+/// A request for the file of an offer, from the process that wants it.
 pub(crate) struct FileRequest(Socket);
 
 impl FileRequest {
@@ -87,7 +103,7 @@ impl FileRequest {
         Ok(Self(socket))
     }
 
-    /// `None` until the offer has been served.
+    /// The file, or `None` until the offer has been served.
     pub fn collect(&self) -> io::Result<Option<File>> {
         match receive_file(&self.0) {
             Err(error) if error.kind() == WouldBlock => Ok(None),

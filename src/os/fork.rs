@@ -6,6 +6,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+/// How many forks lie between this process and the one that loaded the library.
 static FORKS: AtomicUsize = AtomicUsize::new(0);
 
 /// Marks the process in which a value was made.
@@ -40,6 +41,7 @@ mod unix {
     use super::{FORKS, Ordering};
     use crate::os::lock;
 
+    /// The descriptors that a forked child must not keep.
     static WITHHELD: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 
     thread_local! {
@@ -51,23 +53,29 @@ mod unix {
     pub fn open_withheld<T: AsRawFd>(open: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
         watch();
         let mut withheld = lock(&WITHHELD);
-        open().inspect(|opened| _ = withheld.insert(opened.as_raw_fd()))
+        let opened = open()?;
+        withheld.insert(opened.as_raw_fd());
+        Ok(opened)
     }
 
     /// Runs `open`, whose descriptors cannot be moved afterwards, while no standard stream's number is free.
     pub fn open_clear_of_streams<T>(open: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
         let _no_other_opens = lock(&WITHHELD);
+        // A new descriptor takes the lowest free number, so these sockets fill any of 0, 1 and 2 that are free.
         let blanks = std::iter::from_fn(|| std::os::unix::net::UnixDatagram::unbound().ok());
         let _held: Vec<_> = blanks.take_while(|blank| blank.as_raw_fd() <= 2).collect();
         open()
     }
 
+    /// Closes a descriptor from [`open_withheld`]. A fork on another thread waits until it is both closed and
+    /// forgotten.
     pub fn close_withheld(opened: impl AsRawFd) {
         let mut withheld = lock(&WITHHELD);
         withheld.remove(&opened.as_raw_fd());
         drop(opened);
     }
 
+    /// Installs the handlers that run around each fork, once.
     pub fn watch() {
         static WATCHING: Once = Once::new();
         WATCHING.call_once(|| {

@@ -13,9 +13,11 @@ use super::{Pages, lock};
 /// The length of each mapping, by its address.
 static MAPPINGS: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
 
-/// While it lasts, a fork copies the mapping.
+/// While this value lasts, a fork gives the child a copy of one mapping.
 #[derive(Debug)]
-pub(crate) struct CopiedAtFork(usize);
+pub(crate) struct CopiedAtFork {
+    address: usize,
+}
 
 impl CopiedAtFork {
     /// # Safety
@@ -25,13 +27,13 @@ impl CopiedAtFork {
         unix::watch();
         let address = pages.start().expose_provenance();
         lock(&MAPPINGS).insert(address, pages.len());
-        Self(address)
+        Self { address }
     }
 }
 
 impl Drop for CopiedAtFork {
     fn drop(&mut self) {
-        lock(&MAPPINGS).remove(&self.0);
+        lock(&MAPPINGS).remove(&self.address);
     }
 }
 
@@ -46,9 +48,10 @@ mod unix {
     use super::super::memory_limits;
     use super::{MAPPINGS, Pages, lock};
 
+    /// What the forking thread carries across the fork.
     struct Fork {
         mappings: MutexGuard<'static, BTreeMap<usize, usize>>,
-        /// One for each mapping. `None` if there is no memory for it.
+        /// A copy of each mapping, or `None` where there was no memory for one.
         copies: Vec<Option<Pages>>,
     }
 
@@ -56,6 +59,7 @@ mod unix {
         static FORK: Cell<Option<Fork>> = const { Cell::new(None) };
     }
 
+    /// Installs the handlers that run around each fork, once.
     pub fn watch() {
         static WATCHING: Once = Once::new();
         WATCHING.call_once(|| {
@@ -93,13 +97,18 @@ mod unix {
             let start = with_exposed_provenance_mut(address);
             // SAFETY: these are plain system calls, and only this thread exists. A copy is as long as its mapping.
             unsafe {
-                if copy.as_ref().is_none_or(|copy| move_mapping(copy.start(), start, len).is_err()) {
+                let is_replaced = match copy {
+                    Some(copy) => move_mapping(copy.start(), start, len).is_ok(),
+                    None => false,
+                };
+                if !is_replaced {
                     // A child that only runs another program is unharmed, and any other cannot reach its parent's data.
                     libc::mprotect(start.cast(), len, libc::PROT_NONE);
                 }
             }
         }
         // The copies have moved, the mappings are private now, and the allocator may not be used yet.
-        std::mem::forget((copies, std::mem::take(&mut *mappings)));
+        std::mem::forget(copies);
+        std::mem::forget(std::mem::take(&mut *mappings));
     }
 }

@@ -30,15 +30,16 @@ impl NetworkInterface {
 
 pub(crate) fn network_interfaces() -> io::Result<Vec<NetworkInterface>> {
     let with_carrier = LazyCell::new(interfaces_with_carrier);
-    let describe = |found: if_addrs::Interface| {
+    let mut interfaces = Vec::new();
+    for found in if_addrs::get_if_addrs()? {
         let prefix = match &found.addr {
             IfAddr::V4(address) => address.prefixlen,
             IfAddr::V6(address) => address.prefixlen,
         };
         let is_up = found.is_oper_up() || with_carrier.contains(&found.name);
-        NetworkInterface { address: found.ip(), name: found.name, prefix: prefix.into(), is_up }
-    };
-    Ok(if_addrs::get_if_addrs()?.into_iter().map(describe).collect())
+        interfaces.push(NetworkInterface { address: found.ip(), name: found.name, prefix: prefix.into(), is_up });
+    }
+    Ok(interfaces)
 }
 
 /// The names of the interfaces whose link is up. Linux may take a second more to mark one as running, and a new
@@ -46,7 +47,8 @@ pub(crate) fn network_interfaces() -> io::Result<Vec<NetworkInterface>> {
 #[cfg(target_os = "linux")]
 #[allow(unsafe_code)]
 fn interfaces_with_carrier() -> Vec<String> {
-    let (mut names, mut list) = (Vec::new(), std::ptr::null_mut());
+    let mut names = Vec::new();
+    let mut list = std::ptr::null_mut();
     // SAFETY: the list and the names in it are read only between the call that makes them and the one that frees them.
     unsafe {
         if libc::getifaddrs(&mut list) == 0 {

@@ -35,7 +35,6 @@ fn create(path: &Path) -> io::Result<()> {
 }
 
 fn read(path: &Path) -> io::Result<String> {
-    let unreadable = |cause: io::Error| io::Error::other(format!("it cannot be read: {cause}"));
     // Opening a named pipe would block.
     let metadata = fs::metadata(path).map_err(unreadable)?;
     if !metadata.is_file() {
@@ -64,6 +63,11 @@ fn read(path: &Path) -> io::Result<String> {
     }
 }
 
+fn unreadable(cause: io::Error) -> io::Error {
+    io::Error::other(format!("it cannot be read: {cause}"))
+}
+
+/// Fails unless the file is this user's, and closed to all others.
 #[cfg(unix)]
 fn check_private(metadata: &fs::Metadata) -> io::Result<()> {
     use std::os::unix::fs::MetadataExt;

@@ -17,32 +17,38 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use socket2::{Domain, SockAddr};
 
 use super::io_errors::closed;
-use super::poller::{Interest, Registration};
+use super::poller::{Interest, PollRegistration};
 use super::socket::{BACKLOG, Socket, clear_of_streams};
 
 /// Wakes a thread that polls it. A peer process can ring it too.
 #[derive(Debug)]
-pub(crate) struct Doorbell(Registration, OwnedFd);
+pub(crate) struct Doorbell {
+    /// Declared first, so that it ends before the descriptor is closed.
+    registration: PollRegistration,
+    event: OwnedFd,
+}
 
 impl Doorbell {
-    fn of(descriptor: OwnedFd) -> Self {
-        Self(Registration::of(&descriptor), descriptor)
+    fn of(event: OwnedFd) -> Self {
+        Self { registration: PollRegistration::of(&event), event }
     }
 
     pub fn new() -> io::Result<Self> {
-        clear_of_streams(rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?).map(Self::of)
+        let event = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        Ok(Self::of(clear_of_streams(event)?))
     }
 
+    /// Makes the doorbell readable until it is [silenced](Self::silence).
     pub fn ring(&self) {
-        let _ = rustix::io::write(&self.1, &1u64.to_ne_bytes());
+        let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
     }
 
     pub fn silence(&self) {
-        let _ = rustix::io::read(&self.1, &mut [0; 8]);
+        let _ = rustix::io::read(&self.event, &mut [0; 8]);
     }
 
     pub fn interest(&self) -> Interest {
-        self.0.interest(false)
+        self.registration.interest(false)
     }
 }
 
@@ -76,7 +82,7 @@ pub(crate) fn listen_locally(name: &str) -> io::Result<Socket> {
     Ok(socket)
 }
 
-/// `WouldBlock` means that the listener's queue is full.
+/// Connects to the local listener `name`. `WouldBlock` means that the listener's queue is full.
 pub(crate) fn dial_locally(name: &str) -> io::Result<Socket> {
     let socket = Socket::new(Domain::UNIX)?;
     socket.connect(&address(name)?)?;
@@ -86,7 +92,8 @@ pub(crate) fn dial_locally(name: &str) -> io::Result<Socket> {
 /// An anonymous file of `len` zeros, which no one can shorten.
 pub(super) fn memory_file(len: usize) -> io::Result<File> {
     // A file size limit applies to this memory too, and passing it raises a signal.
-    if rustix::process::getrlimit(rustix::process::Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
+    let size_limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
+    if size_limit.is_some_and(|limit| limit < len as u64) {
         return Err(io::ErrorKind::FileTooLarge.into());
     }
     let file = File::from(rustix::fs::memfd_create("nccl-stub", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
@@ -100,7 +107,7 @@ pub(super) fn memory_file(len: usize) -> io::Result<File> {
 pub(crate) fn offer_memory(socket: &Socket, len: usize, bell: &Doorbell) -> io::Result<Mapping> {
     let file = memory_file(len)?;
     let mapping = Mapping::of(&file, len)?;
-    send_descriptors(socket, &[file.as_fd(), bell.1.as_fd()])?;
+    send_descriptors(socket, &[file.as_fd(), bell.event.as_fd()])?;
     Ok(mapping)
 }
 
@@ -111,31 +118,39 @@ pub(crate) fn accept_memory(socket: &Socket, len: usize) -> io::Result<(Mapping,
 }
 
 pub(crate) fn send_doorbell(socket: &Socket, bell: &Doorbell) -> io::Result<()> {
-    send_descriptors(socket, &[bell.1.as_fd()])
+    send_descriptors(socket, &[bell.event.as_fd()])
 }
 
 pub(crate) fn receive_doorbell(socket: &Socket) -> io::Result<Doorbell> {
     receive_descriptors(socket).map(|[bell]| Doorbell::of(bell))
 }
 
-const SPACE: usize = rustix::cmsg_space!(ScmRights(2));
+/// The most descriptors that one message carries.
+const MOST_DESCRIPTORS: usize = 2;
+const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS));
 
+/// Passes `descriptors` to the other end of a local `socket`.
+///
 /// `WouldBlock` means that this user has as many descriptors in flight as one process may have open.
 pub(super) fn send_descriptors(socket: &Socket, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
-    let mut space = [MaybeUninit::uninit(); SPACE];
+    debug_assert!(descriptors.len() <= MOST_DESCRIPTORS);
+    let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(descriptors));
     match rustix::net::sendmsg(&**socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL) {
         Err(rustix::io::Errno::TOOMANYREFS) => Err(io::ErrorKind::WouldBlock.into()),
-        outcome => Ok(outcome.map(drop)?),
+        Err(errno) => Err(errno.into()),
+        Ok(_) => Ok(()),
     }
 }
 
+/// Takes the `N` descriptors that [`send_descriptors`] passed.
 pub(super) fn receive_descriptors<const N: usize>(socket: &Socket) -> io::Result<[OwnedFd; N]> {
-    let mut space = [MaybeUninit::uninit(); SPACE];
+    let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let received =
         rustix::net::recvmsg(&**socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)?;
+    // The kernel drops the descriptors that this process has no free number for.
     if received.flags.contains(ReturnFlags::CTRUNC) {
         return Err(rustix::io::Errno::MFILE.into());
     }
@@ -143,7 +158,9 @@ pub(super) fn receive_descriptors<const N: usize>(socket: &Socket) -> io::Result
         RecvAncillaryMessage::ScmRights(descriptors) => Some(descriptors),
         _ => None,
     });
-    descriptors.flatten().map(clear_of_streams).collect::<io::Result<Vec<_>>>()?.try_into().map_err(|_| closed())
+    let descriptors = descriptors.flatten().map(clear_of_streams).collect::<io::Result<Vec<_>>>()?;
+    // The end of the stream comes as a message with no descriptors.
+    descriptors.try_into().map_err(|_| closed())
 }
 
 /// Text that is the same for all processes under one kernel, whatever their containers.
@@ -179,5 +196,6 @@ pub(crate) fn cache_size(level: usize) -> Option<usize> {
 fn read_cache_size(level: usize) -> Option<usize> {
     // The first level has two entries, data and instructions, so from the second on the index is the level.
     let size = fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{level}/size")).ok()?;
-    size.trim().strip_suffix('K')?.parse().ok().map(|kibibytes: usize| kibibytes << 10)
+    let kibibytes: usize = size.trim().strip_suffix('K')?.parse().ok()?;
+    Some(kibibytes << 10)
 }

@@ -29,10 +29,12 @@ mod imp {
         receive_descriptors(socket).map(|[file]| file.into())
     }
 
+    /// Takes over `descriptor` as a file.
+    ///
     /// # Safety
     /// `descriptor` is open, and nothing else owns it.
     pub unsafe fn file_of(descriptor: i32) -> io::Result<File> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the descriptor is open and has no other owner, as the caller promises.
         let file = unsafe { File::from_raw_fd(descriptor) };
         // A clone is closed at `exec`, and is off the numbers of the standard streams.
         file.try_clone()
@@ -42,10 +44,12 @@ mod imp {
         Ok(file.as_raw_fd())
     }
 
+    /// Puts the mapping at `from` in the place of the one at `to`, in one step.
+    ///
     /// # Safety
     /// Both addresses start mappings of `len` bytes. The first is not used again, and the second's contents are lost.
     pub unsafe fn move_mapping(from: *mut u8, to: *mut u8, len: usize) -> io::Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller owns both mappings, and gives up the first address and the second's contents.
         let moved = unsafe { libc::mremap(from.cast(), len, len, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED, to) };
         if moved == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(()) }
     }

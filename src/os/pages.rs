@@ -35,10 +35,11 @@ impl Pages {
         self.0.len()
     }
 
-    /// Puts `other`, which is as long, at this mapping's address. Other threads see one or the other, and no gap.
+    /// Puts `other`, which is as long, at this mapping's address. Other threads see one mapping or the other, and no
+    /// gap.
     ///
     /// # Safety
-    /// It holds the same bytes, as far as anything that borrows these can tell.
+    /// `other` holds the same bytes as this mapping, as far as anything that borrows them can tell.
     pub unsafe fn replace_with(&self, other: Self) -> io::Result<()> {
         assert_eq!(self.len(), other.len());
         // SAFETY: both mappings are ours and equally long. The old address is then no longer `other`'s to unmap.

@@ -17,6 +17,13 @@ use rustix::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use super::sync::lock;
 
+/// The bits of [`Source::armed`].
+const READABLE: u8 = 1;
+const WRITABLE: u8 = 2;
+
+/// No single wait is longer, so that every system can represent its timeout.
+const LONGEST_WAIT: Duration = Duration::from_secs(3600);
+
 /// Something to wait for: a socket that can be read, or one that can be written.
 #[derive(Clone, Debug)]
 pub(crate) struct Interest {
@@ -24,9 +31,11 @@ pub(crate) struct Interest {
     writing: bool,
 }
 
+/// A descriptor, as its registration, its interests and its poller all see it.
 #[derive(Debug)]
 struct Source {
     handle: Raw,
+    /// The poller to which the descriptor has been added, if there is one.
     poller: Mutex<Option<Weak<polling::Poller>>>,
     /// The [`Interest::bit`]s that the poller is waiting for.
     armed: AtomicU8,
@@ -34,9 +43,9 @@ struct Source {
 
 /// Lets a descriptor be waited for. Its owner drops or [ends](Self::end) this before closing the descriptor.
 #[derive(Debug)]
-pub(super) struct Registration(Arc<Source>);
+pub(super) struct PollRegistration(Arc<Source>);
 
-impl Registration {
+impl PollRegistration {
     pub fn of(descriptor: &impl AsFd) -> Self {
         let handle = descriptor.as_fd().as_raw_fd();
         Self(Arc::new(Source { handle, poller: Mutex::new(None), armed: AtomicU8::new(0) }))
@@ -48,13 +57,15 @@ impl Registration {
 
     /// Takes the descriptor out of its poller.
     pub fn end(&self) {
-        if let Some(poller) = lock(&self.0.poller).take().as_ref().and_then(Weak::upgrade) {
+        let mut added_to = lock(&self.0.poller);
+        let poller = added_to.take();
+        if let Some(poller) = poller.as_ref().and_then(Weak::upgrade) {
             let _ = poller.delete(self.0.borrowed());
         }
     }
 }
 
-impl Drop for Registration {
+impl Drop for PollRegistration {
     fn drop(&mut self) {
         self.end();
     }
@@ -69,15 +80,15 @@ impl Source {
 
 impl Interest {
     fn bit(&self) -> u8 {
-        1 << u8::from(self.writing)
+        if self.writing { WRITABLE } else { READABLE }
     }
 
-    /// Tells its socket from all others that are open.
+    /// A number that tells this interest's socket from all others that are open.
     pub fn key(&self) -> usize {
         self.source.handle as usize
     }
 
-    /// Whether a poller is waiting for this, and has not yet seen it ready.
+    /// Whether a poller is waiting for this interest, and has not yet seen it ready.
     pub fn is_armed(&self) -> bool {
         // Relaxed: only the thread that owns the poller uses the bits.
         self.source.armed.load(Ordering::Relaxed) & self.bit() != 0
@@ -100,16 +111,17 @@ impl Poller {
         Ok(Self { inner: Arc::new(inner), events: Events::new(), armed: HashMap::new() })
     }
 
-    /// Has a wait end once, when `interest` is ready.
+    /// Makes one wait end when `interest` is ready. After that it must be armed again.
     pub fn arm(&mut self, interest: &Interest) -> io::Result<()> {
         let source = &interest.source;
-        let (key, bits) = (interest.key(), source.armed.load(Ordering::Relaxed) | interest.bit());
-        let event = Event::new(key, bits & 1 != 0, bits & 2 != 0);
+        let key = interest.key();
+        let bits = source.armed.load(Ordering::Relaxed) | interest.bit();
+        let event = Event::new(key, bits & READABLE != 0, bits & WRITABLE != 0);
         let mut poller = lock(&source.poller);
         if poller.is_some() {
             self.inner.modify(source.borrowed(), event)?;
         } else {
-            // SAFETY: the descriptor's `Registration` deletes it before it is closed.
+            // SAFETY: the descriptor's `PollRegistration` deletes it before it is closed.
             unsafe { self.inner.add(source.handle, event) }?;
             *poller = Some(Arc::downgrade(&self.inner));
         }
@@ -118,19 +130,17 @@ impl Poller {
         Ok(())
     }
 
-    /// Returns the [keys](Interest::key) of what is ready, or none at the timeout. That is no longer
-    /// [armed](Interest::is_armed).
+    /// Returns the [keys](Interest::key) of the sockets that are ready, or none at the timeout. Those sockets are no
+    /// longer [armed](Interest::is_armed).
     pub fn wait(&mut self, timeout: Duration) -> io::Result<Vec<usize>> {
         self.events.clear();
-        self.inner.wait(&mut self.events, Some(timeout.min(LONGEST)))?;
+        self.inner.wait(&mut self.events, Some(timeout.min(LONGEST_WAIT)))?;
         for source in self.events.iter().filter_map(|event| self.armed.remove(&event.key)) {
             source.armed.store(0, Ordering::Relaxed);
         }
         Ok(self.events.iter().map(|event| event.key).collect())
     }
 }
-
-const LONGEST: Duration = Duration::from_secs(3600);
 
 /// The few sockets of one step of a call, which are others in the next step. One `poll` waits for them, with no
 /// descriptor of its own and nothing to register. The list's memory is reused.
@@ -142,14 +152,16 @@ impl PollList {
         Self(Vec::with_capacity(capacity))
     }
 
-    /// Returns when one is ready, at the timeout or on a signal, and says whether the first is ready.
+    /// Waits until one of `interests` is ready, `timeout` has passed or a signal comes. Returns whether the first of
+    /// them may be ready.
     pub fn wait(&mut self, interests: impl Iterator<Item = Interest>, timeout: Duration) -> bool {
         self.0.clear();
         self.0.extend(interests.map(|Interest { source, writing }| {
             PollFd::from_borrowed_fd(source.borrowed(), if writing { PollFlags::OUT } else { PollFlags::IN })
         }));
-        let limit = Timespec::try_from(timeout.min(LONGEST)).ok();
-        if rustix::event::poll(&mut self.0, limit.as_ref()).is_err_and(|errno| errno != rustix::io::Errno::INTR) {
+        let limit = Timespec::try_from(timeout.min(LONGEST_WAIT)).ok();
+        let outcome = rustix::event::poll(&mut self.0, limit.as_ref());
+        if outcome.is_err_and(|errno| errno != rustix::io::Errno::INTR) {
             // The caller tries its sockets again and loops, so a pause is all that is needed to go on.
             std::thread::sleep(timeout.min(Duration::from_millis(1)));
             return true;

@@ -3,12 +3,16 @@
 use std::io;
 use std::net::{Ipv4Addr, UdpSocket};
 
-use super::poller::{Interest, Registration};
+use super::poller::{Interest, PollRegistration};
 use super::socket::Socket;
 
 /// Wakes a thread that polls it: a socket that sends to itself, since Windows can poll nothing else.
 #[derive(Debug)]
-pub(crate) struct Doorbell(Registration, UdpSocket);
+pub(crate) struct Doorbell {
+    /// Declared first, so that it ends before the descriptor is closed.
+    registration: PollRegistration,
+    socket: UdpSocket,
+}
 
 impl Doorbell {
     pub fn new() -> io::Result<Self> {
@@ -17,19 +21,20 @@ impl Doorbell {
         let socket = super::socket::clear_of_streams(socket)?;
         socket.connect(socket.local_addr()?)?;
         socket.set_nonblocking(true)?;
-        Ok(Self(Registration::of(&socket), socket))
+        Ok(Self { registration: PollRegistration::of(&socket), socket })
     }
 
+    /// Makes the doorbell readable until it is [silenced](Self::silence).
     pub fn ring(&self) {
-        let _ = self.1.send(&[0]);
+        let _ = self.socket.send(&[0]);
     }
 
     pub fn silence(&self) {
-        while self.1.recv(&mut [0]).is_ok() {}
+        while self.socket.recv(&mut [0]).is_ok() {}
     }
 
     pub fn interest(&self) -> Interest {
-        self.0.interest(false)
+        self.registration.interest(false)
     }
 }
 

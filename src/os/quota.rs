@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 const MOUNT: &str = "/sys/fs/cgroup";
 const MEMBERSHIPS: &str = "/proc/self/cgroup";
 
+/// A bound on the processor time that some processes use together.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct CpuQuota {
     /// The same for the processes under one kernel that share this quota.
@@ -48,15 +49,23 @@ pub(crate) fn memory_limits() -> Vec<MemoryLimit> {
 
 /// The folders of the groups through which `controller` may bound this process: its own, and all above it.
 fn folders(mount: &Path, memberships: &str, controller: &str) -> Vec<PathBuf> {
-    let hierarchies = memberships.lines().filter_map(|line| match line.split_once(':')?.1.split_once(':')? {
-        ("", group) => Some((mount.to_owned(), group)),
-        (names, group) => names.split(',').any(|name| name == controller).then(|| (mount.join(controller), group)),
-    });
-    // A container may see its own group as the root, while it is told the group's whole path.
-    let folders = hierarchies.flat_map(|(root, group)| {
-        Path::new(group.trim_start_matches('/')).ancestors().map(move |part| root.join(part))
-    });
-    folders.collect()
+    let mut folders = Vec::new();
+    // Each line is `number:controllers:path`. Version 2 has one hierarchy, whose list of controllers is empty.
+    for line in memberships.lines() {
+        let Some((_number, rest)) = line.split_once(':') else { continue };
+        let Some((controllers, group)) = rest.split_once(':') else { continue };
+        let root = if controllers.is_empty() {
+            mount.to_owned()
+        } else if controllers.split(',').any(|name| name == controller) {
+            mount.join(controller)
+        } else {
+            continue;
+        };
+        // A container may see its own group as the root, while it is told the group's whole path.
+        let group = Path::new(group.trim_start_matches('/'));
+        folders.extend(group.ancestors().map(|ancestor| root.join(ancestor)));
+    }
+    folders
 }
 
 fn quota_in(mount: &Path, memberships: &str) -> Option<CpuQuota> {
@@ -89,14 +98,22 @@ const MEMORY_FILES: [MemoryFiles; 2] = [
     },
 ];
 
-/// With no limit, version 2 says "max" and version 1 gives a number near 2^63.
+/// The memory limit of the group at `folder`. With no limit, version 2 says "max" and version 1 gives a number near
+/// 2^63.
 fn limit_of(folder: &Path) -> Option<MemoryLimit> {
-    let number = |name| fs::read_to_string(folder.join(name)).ok()?.trim().parse::<u64>().ok();
-    let (files, limit) = MEMORY_FILES.iter().find_map(|files| Some((files, number(files.limit)?)))?;
-    let statistics = fs::read_to_string(folder.join("memory.stat")).unwrap_or_default();
+    let (files, limit) = MEMORY_FILES.iter().find_map(|files| Some((files, number_in(folder, files.limit)?)))?;
+    let statistics = text_in(folder, "memory.stat").unwrap_or_default();
     let reclaimable: u64 = files.reclaimable.iter().filter_map(|name| field(&statistics, name)).sum();
-    let used = number(files.usage).unwrap_or(0).saturating_sub(reclaimable);
+    let used = number_in(folder, files.usage).unwrap_or(0).saturating_sub(reclaimable);
     Some(MemoryLimit { group: identity(folder)?, available: limit.saturating_sub(used) })
+}
+
+fn text_in(folder: &Path, file: &str) -> Option<String> {
+    fs::read_to_string(folder.join(file)).ok()
+}
+
+fn number_in(folder: &Path, file: &str) -> Option<u64> {
+    text_in(folder, file)?.trim().parse().ok()
 }
 
 /// The number that follows `name` at the start of a line.
@@ -105,16 +122,21 @@ fn field(text: &str, name: &str) -> Option<u64> {
     line.split_whitespace().nth(1)?.parse().ok()
 }
 
-/// With no limit, version 2 says "max" and version 1 says -1.
+/// The processor quota of the group at `folder`. With no quota, version 2 says "max" and version 1 says -1.
 fn quota_of(folder: &Path) -> Option<CpuQuota> {
-    let read = |name| fs::read_to_string(folder.join(name)).ok();
-    let text = read("cpu.max").or_else(|| Some(read("cpu.cfs_quota_us")? + &read("cpu.cfs_period_us")?))?;
-    let mut numbers = text.split_whitespace().map(|number| number.parse::<usize>().ok());
-    let processors = numbers.next()??.checked_div(numbers.next()??)?;
+    // Version 2 has the allowed time and its period in one file, and version 1 in two.
+    let text = match text_in(folder, "cpu.max") {
+        Some(text) => text,
+        None => text_in(folder, "cpu.cfs_quota_us")? + &text_in(folder, "cpu.cfs_period_us")?,
+    };
+    let mut words = text.split_whitespace();
+    let allowed: usize = words.next()?.parse().ok()?;
+    let period: usize = words.next()?.parse().ok()?;
+    let processors = allowed.checked_div(period)?;
     Some(CpuQuota { group: identity(folder)?, processors })
 }
 
-/// A group's path differs between containers' views, and its inode does not.
+/// The inode of a group's folder. A group's path differs between containers' views, and its inode does not.
 #[cfg(unix)]
 fn identity(folder: &Path) -> Option<u64> {
     Some(std::os::unix::fs::MetadataExt::ino(&folder.metadata().ok()?))

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::CpuQuota;
 
-/// What one rank may run on.
+/// The processors that one rank may run on, and the quota that bounds its time on them.
 #[derive(Clone)]
 pub(crate) struct Allowance {
     pub processors: Vec<usize>,
@@ -24,6 +24,7 @@ impl HostShare {
     /// `neighbours` are all the ranks on the host, and include `own`.
     pub fn new(own: &Allowance, neighbours: impl Iterator<Item = Allowance>) -> Self {
         let neighbours = Vec::from_iter(neighbours);
+        // Each processor is divided evenly among the ranks that may use it.
         let mut users = BTreeMap::<usize, u32>::new();
         for &processor in neighbours.iter().flat_map(|neighbour| &neighbour.processors) {
             *users.entry(processor).or_default() += 1;

@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use socket2::{Domain, MaybeUninitSlice, TcpKeepalive, Type};
 
 use super::io_errors::closed;
-use super::poller::{Interest, Registration};
+use super::poller::{Interest, PollRegistration};
 use super::records::{Records, Stream};
 
 /// A write to a closed socket must not raise SIGPIPE in the host program. Apple's sockets have an
@@ -26,8 +26,9 @@ const QUIET: i32 = 0;
 /// A non-blocking socket that no child process inherits.
 #[derive(Debug)]
 pub(crate) struct Socket {
+    /// Dropped by hand, because closing it must be ordered with any fork.
     raw: ManuallyDrop<socket2::Socket>,
-    registration: Registration,
+    registration: PollRegistration,
     /// For a listener, the local addresses at which it takes connections. With none, it takes all.
     accepted_at: Box<[IpAddr]>,
     pub records: Records,
@@ -38,17 +39,20 @@ impl Socket {
         Self::open(|| socket2::Socket::new(domain, Type::STREAM, None))
     }
 
+    /// Makes a socket with `open`, and keeps it from forked children and from the numbers of the standard streams.
     fn open(open: impl FnOnce() -> io::Result<socket2::Socket>) -> io::Result<Self> {
         #[cfg(unix)]
-        let open = || super::fork::open_withheld(|| open().and_then(clear_of_streams));
+        let raw = super::fork::open_withheld(|| clear_of_streams(open()?))?;
+        #[cfg(not(unix))]
         let raw = open()?;
         let socket = Self {
-            registration: Registration::of(&raw),
+            registration: PollRegistration::of(&raw),
             raw: ManuallyDrop::new(raw),
             accepted_at: Box::default(),
             records: Records::default(),
         };
-        socket.set_nonblocking(true).map(|()| socket)
+        socket.set_nonblocking(true)?;
+        Ok(socket)
     }
 
     /// Listens at `address`. The IPv6 wildcard takes IPv4 too.
@@ -90,13 +94,19 @@ impl Socket {
         }
     }
 
-    /// `WouldBlock` while the connection is still being made.
+    /// How [dialling](Self::dial) has gone. The error is `WouldBlock` while the connection is still being made.
     pub fn connected(&self) -> io::Result<()> {
-        // Windows gives the peer's address while the connection is pending, so only readiness shows that it has ended.
+        // Windows gives the peer's address while the connection is pending, so only readiness shows that the attempt
+        // has ended.
         let mut writable = [PollFd::new(&**self, PollFlags::OUT)];
         let has_ended = rustix::event::poll(&mut writable, Some(&Timespec::default())).is_ok_and(|ready| ready > 0);
-        self.take_error()?.map_or(Ok(()), Err)?;
-        let peer = self.peer_addr().ok().filter(|_| has_ended).ok_or(ErrorKind::WouldBlock)?;
+        if let Some(error) = self.take_error()? {
+            return Err(error);
+        }
+        let peer = match self.peer_addr() {
+            Ok(peer) if has_ended => peer,
+            _ => return Err(ErrorKind::WouldBlock.into()),
+        };
         // Dialling a free local port again and again ends up connecting the socket to itself.
         if self.local_addr()? == peer { Err(ErrorKind::ConnectionRefused.into()) } else { Ok(()) }
     }
@@ -111,13 +121,15 @@ impl Socket {
         self.peer_addr()?.as_socket().ok_or(ErrorKind::Unsupported.into())
     }
 
-    /// For a connection within one host, which has no network to spare: BBR would still spread out each burst.
+    /// Turns off pacing, for a connection within one host. There is no network to spare there, but BBR would still
+    /// spread out each burst.
     pub fn stop_pacing(&self) {
         // Linux lets any user choose Reno, and without it the connection is only slower.
         #[cfg(target_os = "linux")]
         let _ = self.set_tcp_congestion(b"reno");
     }
 
+    /// Makes closing the socket reset the connection, and discard what has not been sent.
     pub fn reset_on_close(&self) {
         // It fails only on a connection that has ended.
         let _ = self.set_linger(Some(Duration::ZERO));
@@ -150,6 +162,7 @@ impl Socket {
         self.records.read(&*self.raw, head, tail)
     }
 
+    /// What to wait for until the socket can be written, if `writing`, or else read.
     pub fn interest(&self, writing: bool) -> Interest {
         self.registration.interest(writing)
     }
@@ -178,16 +191,18 @@ impl Stream for socket2::Socket {
     }
 }
 
-/// Only for the kernel to read into.
+/// Gives `bytes` the type that socket2 reads into. Nothing but the kernel may write through the result.
 fn as_uninit(bytes: &mut [u8]) -> &mut [MaybeUninit<u8>] {
     // SAFETY: the kernel writes only initialised bytes.
     unsafe { std::slice::from_raw_parts_mut(bytes.as_mut_ptr().cast(), bytes.len()) }
 }
 
+/// Turns a read of no bytes, which is the end of the stream, into an error.
 fn or_closed(read: usize) -> io::Result<usize> {
     if read == 0 { Err(closed()) } else { Ok(read) }
 }
 
+/// How many connections may wait for a listener to accept them.
 pub(super) const BACKLOG: i32 = 4096;
 
 /// Moves a new descriptor off the numbers of the standard streams. They are free if the host program has closed
@@ -221,7 +236,7 @@ mod tests {
 
     #[test]
     fn a_pending_connection_is_not_taken_for_a_made_one() {
-        // A listener with no room leaves all but the first few callers pending.
+        // A listener with a full backlog leaves all but the first few callers pending.
         let listener = socket2::Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
         listener.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).and_then(|()| listener.listen(1)).unwrap();
         let address = listener.local_addr().unwrap().as_socket().unwrap();
@@ -229,6 +244,8 @@ mod tests {
         std::thread::sleep(Duration::from_millis(100));
         let made: Vec<_> = callers.iter().filter(|caller| caller.connected().is_ok()).collect();
         assert!((1..callers.len()).contains(&made.len()), "{} were made", made.len());
-        made.iter().for_each(|caller| assert_eq!(caller.write(&[1], &[]).unwrap(), 1));
+        for caller in made {
+            assert_eq!(caller.write(&[1], &[]).unwrap(), 1);
+        }
     }
 }

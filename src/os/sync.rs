@@ -17,5 +17,7 @@ pub(crate) fn wait_until<'a, T>(
     timeout: Duration,
     mut ready: impl FnMut(&mut T) -> bool,
 ) -> MutexGuard<'a, T> {
-    changed.wait_timeout_while(lock(mutex), timeout, |value| !ready(value)).unwrap_or_else(PoisonError::into_inner).0
+    let outcome = changed.wait_timeout_while(lock(mutex), timeout, |value| !ready(value));
+    let (guard, _timed_out) = outcome.unwrap_or_else(PoisonError::into_inner);
+    guard
 }

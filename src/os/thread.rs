@@ -14,8 +14,10 @@ pub(crate) fn spawn<T: Send + 'static>(name: &str, work: impl FnOnce() -> T + Se
     #[cfg(unix)]
     // SAFETY: the sets are plain data, and are filled in before they are read.
     let mask = unsafe {
-        let (mut blocked, mut mask) = (std::mem::zeroed(), std::mem::zeroed());
+        let mut blocked = std::mem::zeroed();
+        let mut mask = std::mem::zeroed();
         libc::sigfillset(&mut blocked);
+        // A thread's own faults must still reach their handlers.
         for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE] {
             libc::sigdelset(&mut blocked, fault);
         }
@@ -36,7 +38,8 @@ pub(crate) fn now() -> Instant {
     Instant::now()
 }
 
-/// Tells this process from any other, on any host.
+/// A number that tells this process from any other, on any host. A forked child inherits the random part, and differs
+/// in its process id.
 pub(crate) fn process_token() -> u64 {
     static RANDOM: LazyLock<u64> = LazyLock::new(|| super::random().map_or(0, u64::from_ne_bytes));
     *RANDOM ^ u64::from(std::process::id())

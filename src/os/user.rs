@@ -15,10 +15,11 @@ pub(crate) fn can_recognise_user() -> bool {
     if rustix::process::geteuid().as_raw() != stand_in.unwrap_or(USUAL_STAND_IN) {
         return true;
     }
-    let maps_every_user = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
-    read_to_string("/proc/self/uid_map").is_ok_and(maps_every_user)
+    // The stand-in id is a real user's if the namespace maps every id to itself.
+    read_to_string("/proc/self/uid_map").is_ok_and(|map| map.split_whitespace().eq(["0", "0", "4294967295"]))
 }
 
+/// Whether the process at the other end of the local `socket` is known to run as this process's user.
 #[cfg(target_os = "linux")]
 pub(crate) fn is_same_user(socket: &Socket) -> bool {
     use std::os::fd::AsRawFd;

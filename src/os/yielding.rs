@@ -14,16 +14,18 @@ const SLICE: Duration = Duration::from_micros(1500);
 /// Ranks that outnumber the cores lose a slice to each other now and then, among many yields that pay. Only two within
 /// this many yields show a busy host.
 const STREAK: u32 = 8;
-/// How many times as long as one such yield the first pause is, and the longest.
+/// The first pause is this many times as long as the yield that lost a slice.
 const FIRST_PAUSE: u32 = 2;
+/// No pause is more than this many times as long as that yield.
 const LONGEST_PAUSE: u32 = 128;
 /// Each pause is this many times as long as the last, while the host stays busy.
 const GROWTH: u32 = 8;
-/// The host is still busy if another slice is lost within this many times its length.
+/// The host is still busy if another slice is lost soon after a pause: within this many times the slice's length.
 const SOON: u32 = 32;
-/// A host that has become idle is noticed within this time.
+/// No pause is longer than this, so a host that has become idle is noticed within this time.
 const LIMIT: Duration = Duration::from_secs(1);
 
+/// Yields on behalf of one rank or thread, and remembers how that went.
 #[derive(Debug, Default)]
 pub(crate) struct Yielding(Mutex<History>);
 
@@ -64,6 +66,7 @@ pub(crate) fn yield_or_nap() {
 }
 
 impl History {
+    /// Takes in one yield, and starts a pause if it is the second of a streak to lose a slice.
     fn record(&mut self, began: Instant, ended: Instant) {
         if ended - began < SLICE {
             self.suspicion = self.suspicion.saturating_sub(1);

@@ -5,10 +5,17 @@ use self::in_rust::Gcm;
 #[cfg(feature = "ring")]
 use self::with_ring::Gcm;
 
+/// The length of the tag with which a sealed message ends.
 pub const TAG: usize = 16;
 /// The key changes after this many bytes, which keeps it far inside the limits of GCM.
 const BYTES_PER_KEY: u64 = 1 << 36;
 
+/// The length of the tag in a direction that has `cipher`, or that is not encrypted.
+pub fn tag_len(cipher: Option<&Cipher>) -> usize {
+    if cipher.is_some() { TAG } else { 0 }
+}
+
+/// Seals or opens one direction's messages, in order.
 pub struct Cipher {
     gcm: Gcm,
     /// How many messages have been sealed or opened.
@@ -23,6 +30,7 @@ impl Cipher {
 
     /// Encrypts all but the last [`TAG`] bytes of `message` in place, and writes the tag to those.
     pub fn seal(&mut self, message: &mut [u8]) {
+        debug_assert!(message.len() >= TAG);
         self.gcm.seal(nonce(self.messages), message);
         self.count(message.len());
     }
@@ -38,11 +46,16 @@ impl Cipher {
         self.messages += 1;
         self.bytes_under_key += bytes as u64;
         if self.bytes_under_key >= BYTES_PER_KEY {
-            let mut sealed_zeros = [0; 32 + TAG];
-            self.gcm.seal(nonce(u64::MAX), &mut sealed_zeros);
-            self.gcm = Gcm::new(&std::array::from_fn(|index| sealed_zeros[index]));
-            self.bytes_under_key = 0;
+            self.change_key();
         }
+    }
+
+    /// As in Noise, the next key is 32 zeros encrypted with the highest nonce, which no message uses.
+    fn change_key(&mut self) {
+        let mut sealed_zeros = [0; 32 + TAG];
+        self.gcm.seal(nonce(u64::MAX), &mut sealed_zeros);
+        self.gcm = Gcm::new(&std::array::from_fn(|index| sealed_zeros[index]));
+        self.bytes_under_key = 0;
     }
 }
 

@@ -4,13 +4,13 @@ use bytemuck::{Pod, Zeroable};
 
 use super::{Records, packing};
 
-/// It is sent in the byte order that the handshake found both ends to have.
+/// The lengths of a record's parts, in the byte order that the handshake found both ends to have.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Header {
     /// How many of the writer's bytes the body starts with, as they are.
     pub literal: u32,
-    /// How many more it holds in packed form.
+    /// How many more of the writer's bytes follow those, in packed form.
     pub unpacked: u32,
     /// The length of that packed form.
     pub packed: u32,
@@ -29,7 +29,8 @@ impl Header {
         self.literal as usize + self.packed as usize
     }
 
-    /// Whether a writer could have made it. A write's head and its data each take up to the limit.
+    /// Whether a writer could have made this header. A write's head and its data each take up to the limit, so a length
+    /// may reach twice that.
     pub fn is_valid(&self) -> bool {
         let lengths = [self.literal, self.unpacked, self.packed];
         lengths.iter().all(|&len| len as usize <= 2 * Records::LONGEST_LIMIT)

@@ -1,8 +1,8 @@
 //! Cuts a connection's bytes into records, which may be encrypted and packed, and still behaves as a non-blocking
 //! socket does.
 //!
-//! A record is a header and a body. On an encrypted connection each is sealed by itself, so an altered length is
-//! refused at once too.
+//! A record is a header and a body. On an encrypted connection the two are sealed separately, so an altered length is
+//! refused before the reader waits for that many bytes.
 
 mod cipher;
 mod header;
@@ -35,8 +35,8 @@ pub(crate) struct Keys {
     pub receiving: [u8; 32],
 }
 
-/// Bytes pass as they are until the connection is encrypted or packed. Both ends must start each of those at the same
-/// point of the stream.
+/// One connection's state of encryption and packing. Bytes pass as they are until either is started, which both ends
+/// must do at the same point of the stream.
 #[derive(Default)]
 pub(crate) struct Records(OnceLock<Box<Directions>>);
 
@@ -48,27 +48,28 @@ struct Directions {
 }
 
 impl Records {
-    /// How much data a record carries until it is given a [limit](Self::limit), and the most that it ever does.
+    /// The most data that a record carries until the connection is given a [limit](Self::limit).
     const FIRST_LIMIT: usize = 4 << 10;
+    /// The highest limit that a connection can be given.
     const LONGEST_LIMIT: usize = 128 << 10;
 
     /// Encrypts all that is written from now on, and decrypts and checks all that is read.
     pub fn encrypt(&self, keys: Keys) {
         let directions = self.0.get_or_init(Box::default);
-        lock(&directions.writer).cipher = Some(Cipher::new(&keys.sending));
-        lock(&directions.reader).cipher = Some(Cipher::new(&keys.receiving));
+        lock(&directions.writer).encrypt(Cipher::new(&keys.sending));
+        lock(&directions.reader).decrypt(Cipher::new(&keys.receiving));
     }
 
     /// From now on, leaves out the words that are zero from each record that has enough of them.
     pub fn pack(&self) {
-        lock(&self.0.get_or_init(Box::default).writer).packs = true;
+        lock(&self.0.get_or_init(Box::default).writer).start_packing();
     }
 
     /// Lets the records that this end writes carry about `bytes` of data. Each end keeps a buffer of that length.
     pub fn limit(&self, bytes: usize) {
         if let Some(directions) = self.0.get() {
             let bytes = bytes.clamp(packing::GROUP, Self::LONGEST_LIMIT);
-            lock(&directions.writer).limit = bytes - bytes % packing::GROUP;
+            lock(&directions.writer).set_limit(bytes - bytes % packing::GROUP);
         }
     }
 
@@ -77,7 +78,7 @@ impl Records {
         self.0.get().map_or(0, |directions| lock(&directions.reader).arrived())
     }
 
-    /// The same for the bytes that have been sent of a record.
+    /// How many bytes have been sent of a record that has not all left, so that a slow one still counts as progress.
     pub fn departed(&self) -> usize {
         self.0.get().map_or(0, |directions| lock(&directions.writer).departed())
     }

@@ -3,8 +3,11 @@
 //! Data is cut into groups of 64 words, and the last is filled up with zeros. A packed group is a mask, with a bit set
 //! for each word that is not zero, and then those words.
 
+/// The bytes in a word.
 const WORD: usize = 8;
+/// The words in a group, one for each bit of its mask.
 const WORDS: usize = 64;
+/// The bytes in a group.
 pub const GROUP: usize = WORDS * WORD;
 
 /// The most that `len` bytes can take when they are packed.
@@ -19,14 +22,16 @@ pub fn looks_sparse(data: &[u8]) -> bool {
     if words.len() < WORDS {
         return false;
     }
-    // An odd stride visits each field of a bin in turn.
+    // An odd stride visits each field of a histogram's bin in turn.
     let stride = (words.len() / WORDS - 1) | 1;
     let zeros = words.iter().step_by(stride).take(WORDS).filter(|&&word| word == [0; WORD]).count();
     zeros >= WORDS / 8
 }
 
-/// Packs `data` into the start of `out`, which has room for the [`longest`] result, and returns that result's length.
+/// Packs `data` into the start of `out`, which is long enough for the [`longest`] result, and returns the packed
+/// length.
 pub fn pack(data: &[u8], out: &mut [u8]) -> usize {
+    debug_assert!(out.len() >= longest(data.len()));
     let (groups, rest) = data.as_chunks::<GROUP>();
     let mut len = 0;
     for group in groups {
@@ -40,20 +45,23 @@ pub fn pack(data: &[u8], out: &mut [u8]) -> usize {
     len
 }
 
+/// Packs `group` into the start of `out`, and returns its packed length.
 #[inline]
 fn pack_group(group: &[u8; GROUP], out: &mut [u8]) -> usize {
     let (words, _) = group.as_chunks::<WORD>();
-    let (slots, _) = out[..WORD + GROUP].as_chunks_mut::<WORD>();
+    let (packed_words, _) = out[..WORD + GROUP].as_chunks_mut::<WORD>();
     let mut mask = mask_of(group);
-    slots[0] = mask.to_ne_bytes();
+    packed_words[0] = mask.to_ne_bytes();
     let kept = mask.count_ones() as usize;
-    for slot in &mut slots[1..=kept] {
-        *slot = words[mask.trailing_zeros() as usize % WORDS];
+    for packed_word in &mut packed_words[1..=kept] {
+        *packed_word = words[mask.trailing_zeros() as usize % WORDS];
+        // This clears the lowest bit that is set.
         mask &= mask - 1;
     }
     (1 + kept) * WORD
 }
 
+/// A bit for each word of `group`, which is set if the word is not zero.
 #[inline]
 #[cfg_attr(target_arch = "x86_64", expect(unsafe_code))]
 fn mask_of(group: &[u8; GROUP]) -> u64 {
@@ -100,14 +108,16 @@ impl Unpacker {
         let mut rest = packed;
         for _ in 0..len.div_ceil(GROUP) {
             let (mask, words) = rest.split_first_chunk::<WORD>()?;
-            rest = words.get(u64::from_ne_bytes(*mask).count_ones() as usize * WORD..)?;
+            let kept = u64::from_ne_bytes(*mask).count_ones() as usize;
+            rest = words.get(kept * WORD..)?;
         }
-        rest.is_empty().then(Self::default)
+        if rest.is_empty() { Some(Self::default()) } else { None }
     }
 
     /// Fills `out` with the next bytes, of which there must be that many.
     pub fn fill(&mut self, packed: &[u8], mut out: &mut [u8]) {
         while !out.is_empty() {
+            debug_assert!(self.given < GROUP);
             let len = out.len().min(GROUP - self.given);
             let (part, rest) = out.split_at_mut(len);
             let group = &packed[self.group_start..];
@@ -132,13 +142,14 @@ impl Unpacker {
 /// Unpacks the group at the start of `packed`, and returns its packed length.
 #[inline]
 fn unpack_group(packed: &[u8], out: &mut [u8; GROUP]) -> usize {
-    let (slots, _) = packed.as_chunks::<WORD>();
-    let mut mask = u64::from_ne_bytes(slots[0]);
+    let (packed_words, _) = packed.as_chunks::<WORD>();
+    let mut mask = u64::from_ne_bytes(packed_words[0]);
     let kept = mask.count_ones() as usize;
     out.fill(0);
     let (words, _) = out.as_chunks_mut::<WORD>();
-    for &slot in &slots[1..=kept] {
-        words[mask.trailing_zeros() as usize % WORDS] = slot;
+    for &packed_word in &packed_words[1..=kept] {
+        words[mask.trailing_zeros() as usize % WORDS] = packed_word;
+        // This clears the lowest bit that is set.
         mask &= mask - 1;
     }
     (1 + kept) * WORD

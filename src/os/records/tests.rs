@@ -54,9 +54,15 @@ fn records(encrypts: bool, packs: bool) -> Records {
     records
 }
 
+/// Repeats `action` until it does something other than block.
 fn insist(mut action: impl FnMut() -> io::Result<usize>) -> io::Result<usize> {
-    let is_final = |outcome: &io::Result<_>| !outcome.as_ref().is_err_and(|it| it.kind() == ErrorKind::WouldBlock);
-    (0..1000).map(|_| action()).find(is_final).expect("the stream is stuck")
+    for _ in 0..1000 {
+        match action() {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            outcome => return outcome,
+        }
+    }
+    panic!("the stream is stuck")
 }
 
 fn write_all(records: &Records, wire: &Wire, mut head: &[u8], mut data: &[u8]) {
@@ -70,8 +76,8 @@ fn write_all(records: &Records, wire: &Wire, mut head: &[u8], mut data: &[u8]) {
 
 /// Random bytes, in which about `filled` of the words are not zero.
 fn histogram(len: usize, filled: f64) -> Vec<u8> {
-    let word = |_| if fastrand::f64() < filled { fastrand::u64(1..) } else { 0 };
-    (0..len.div_ceil(8)).map(word).flat_map(u64::to_ne_bytes).take(len).collect()
+    let words = (0..len.div_ceil(8)).map(|_| if fastrand::f64() < filled { fastrand::u64(1..) } else { 0 });
+    words.flat_map(u64::to_ne_bytes).take(len).collect()
 }
 
 #[test]
