@@ -6,7 +6,6 @@ use super::hosts::Hosts;
 use super::profile::Profile;
 use super::transport::Layout;
 use super::tree::RADIX;
-use crate::config::Order;
 use crate::memory::{ALIGNMENT, streaming};
 use crate::operation::{Call, Operation};
 use crate::{Error, ErrorKind, Result, os};
@@ -15,26 +14,39 @@ use crate::{Error, ErrorKind, Result, os};
 const SHARED_BYTES: usize = 8 << 20;
 /// The most that one round moves, over all peers. Each kind of private scratch is at most this big.
 const ROUND_BYTES: usize = 2 << 20;
-/// The private memory for a schedule's windows.
+/// The private memory for the stripes that are in a schedule's pipeline.
 pub const PIPELINE_BYTES: usize = 3 << 20;
-/// Long enough that the system calls cost little beside the copy.
+/// The piece between hosts. It is long enough that the system calls cost little beside the copy.
 const TCP_PIECE: usize = 256 << 10;
-/// Over all peers. Between two ranks that is 32 MiB, the contents of a 5 Gbit/s link with a round trip of 50 ms.
+/// How many pieces a direct reduction may send ahead, over all ranks. Between two ranks that is 32 MiB, the contents
+/// of a 5 Gbit/s link with a round trip of 50 ms.
 const PIECES_AHEAD: usize = 64;
 /// The buffers for encrypted or packed records, over all peers, in one direction of one lane.
 const RECORD_BYTES: usize = 512 << 10;
-/// Operands are folded a block at a time, so that partial results never leave the first-level cache.
-pub const FOLD_BLOCK: usize = 8 << 10;
+/// Operands are folded a tile at a time, so that partial results never leave the first-level cache.
+pub const FOLD_TILE: usize = 8 << 10;
 
+/// How a long broadcast is passed on.
+#[derive(Clone, Copy, Debug)]
+pub struct BroadcastShape {
+    /// The length of the messages.
+    pub piece: usize,
+    /// To how many other hosts each host passes the data: 1 for a chain, or 2 for a binary tree.
+    pub fan_out: usize,
+}
+
+/// The sizes of a world's messages and buffers, and the facts about its placement that algorithms are chosen by.
+///
+/// Only `is_crowded`, `host` and `streamed_from` may differ between ranks.
 #[derive(Clone, Copy, Debug)]
 pub struct Plan {
-    /// That of a link in a world that may use all its links at once.
+    /// The layout of a link's shared memory, small enough that a rank can have a link to every peer.
     layout: Layout,
     pub hosts: Hosts,
     /// Whether reductions that depend on their order follow the placement.
     pub follows_hosts: bool,
     /// The piece that suits shared memory.
-    cached: usize,
+    cached_piece: usize,
     /// Whether any rank names a device or requires NCCL.
     pub wants_gpu: bool,
     ranks: usize,
@@ -44,9 +56,8 @@ pub struct Plan {
     /// writing the pages that a failed rank has detached, and no other host could be told in time.
     pub shares_buffers: bool,
     /// Whether this rank's host has more ranks than processors, so that spinning keeps a peer off its core.
-    /// Only this and the next two may differ between ranks.
     pub is_crowded: bool,
-    /// This rank's place on its host.
+    /// This rank's part of its host's processors.
     pub host: os::HostShare,
     /// The shortest output that a pair of ranks writes past the cache, since their four buffers would fill it.
     pub streamed_from: usize,
@@ -56,37 +67,33 @@ impl Plan {
     /// Fails, on every rank, if the ranks' settings cannot work together.
     pub fn new<'a>(roster: impl Iterator<Item = &'a Profile>, rank: usize) -> Result<Self> {
         let roster = Vec::from_iter(roster);
-        let follows_hosts = roster[0].follows_hosts;
-        if let Some(other) = roster.iter().position(|info| info.follows_hosts != follows_hosts) {
-            let [first, theirs] =
-                if follows_hosts { [Order::Hosts, Order::Fixed] } else { [Order::Fixed, Order::Hosts] };
-            let predicate = format_args!("has the order {theirs} (NCCL_STUB_ORDER), but rank 0 has {first}");
-            return Err(Error::of_rank(ErrorKind::Mismatch, other, predicate));
-        }
+        check_orders_agree(&roster)?;
         let ranks = roster.len();
-        let neighbours = || roster.iter().copied().filter(|info| info.host == roster[rank].host);
-        let processors: BTreeSet<_> = neighbours().flat_map(Profile::processors).collect();
+        let own = roster[rank];
+        let neighbours = roster.iter().copied().filter(|info| info.host == own.host);
+        let processors: BTreeSet<_> = neighbours.clone().flat_map(Profile::processors).collect();
         let hosts = Hosts::from_names(roster.iter().map(|info| info.host));
         let allows_shm = roster.iter().all(|info| info.allows_shm);
-        let (is_local, wants_gpu) = (hosts.count == 1 && allows_shm, roster.iter().any(|info| info.wants_gpu));
+        let is_local = hosts.count == 1 && allows_shm;
+        let wants_gpu = roster.iter().any(|info| info.wants_gpu);
         // In shared memory a piece is read just after it is written, so it and its operands should fit a core's
         // own cache. Over TCP each piece costs a trip, so the fewer the better.
         let cache = roster.iter().map(|info| info.cache).min().unwrap_or_default();
-        let cached = (cache / 2).clamp(64 << 10, 512 << 10);
-        let wanted = if is_local { cached } else { ROUND_BYTES };
-        // Some other processors stream more slowly than they copy.
+        let cached_piece = (cache / 2).clamp(64 << 10, 512 << 10);
+        let wanted_piece = if is_local { cached_piece } else { ROUND_BYTES };
+        // Outputs are streamed only on AMD's processors, since some others stream more slowly than they copy.
         let shared_cache = if streaming::is_amd() { os::cache_size(3) } else { None };
         Ok(Self {
-            layout: Layout::within(SHARED_BYTES / (ranks - 1).max(1), wanted.min(ROUND_BYTES / ranks)),
+            layout: Layout::within(SHARED_BYTES / (ranks - 1).max(1), wanted_piece.min(ROUND_BYTES / ranks)),
             hosts,
-            follows_hosts,
-            cached,
+            follows_hosts: roster[0].follows_hosts,
+            cached_piece,
             wants_gpu,
             ranks,
             is_local,
             shares_buffers: allows_shm && hosts.fullest > 1 && (is_local || !wants_gpu),
-            is_crowded: neighbours().count() > processors.len() || roster[rank].overdraws_quota(neighbours()),
-            host: os::HostShare::new(&roster[rank].allowance(), neighbours().map(Profile::allowance)),
+            is_crowded: neighbours.clone().count() > processors.len() || own.overdraws_quota(neighbours.clone()),
+            host: os::HostShare::new(&own.allowance(), neighbours.map(Profile::allowance)),
             streamed_from: shared_cache.map_or(usize::MAX, |cache| cache / 4),
         })
     }
@@ -109,7 +116,8 @@ impl Plan {
         if self.hosts.count == 1 || host != self.hosts.of(peer) {
             return self.layout;
         }
-        Layout::within(SHARED_BYTES / (self.hosts.members(host).count() - 1).max(1), self.cached.max(self.piece()))
+        let peers_on_host = self.hosts.members(host).count() - 1;
+        Layout::within(SHARED_BYTES / peers_on_host.max(1), self.cached_piece.max(self.piece()))
     }
 
     /// The longest message between `rank` and `peer`. Within a host it is known before the kind of their link is.
@@ -133,15 +141,16 @@ impl Plan {
         !self.is_local && !call.is(Operation::AllToAll)
     }
 
-    /// The most of its data that a rank copies aside: the windows of a schedule, or one share.
+    /// The most of its data that a rank copies aside: the stripes in a schedule's pipeline, or one share.
     pub fn work_bytes(&self) -> usize {
-        if self.ranks <= 2 || self.is_local && self.is_small() { self.piece() } else { PIPELINE_BYTES }
+        if self.ranks <= 2 || (self.is_local && self.is_small()) { self.piece() } else { PIPELINE_BYTES }
     }
 
-    /// A block for each level of a fold. A block holds at least one element, and an element fits a piece.
+    /// The scratch for a fold's partial results: a tile for each level of its tree. A tile holds at least
+    /// one element, and an element fits a piece.
     pub fn partials_bytes(&self) -> usize {
         let levels = self.ranks.ilog2() as usize + 1;
-        (levels * self.piece().next_multiple_of(ALIGNMENT)).max(levels.max(RADIX) * FOLD_BLOCK)
+        (levels * self.piece().next_multiple_of(ALIGNMENT)).max(levels.max(RADIX) * FOLD_TILE)
     }
 
     /// The length of the fewest, most even messages that carry `total` bytes in whole elements of `size`.
@@ -153,7 +162,8 @@ impl Plan {
         }
         // Buffers too long for a core's cache would push full slots out of it on their way through.
         let is_long = self.ranks == 2 && self.is_local && total >= 4 * self.piece();
-        even_cut(total, if is_long { (self.piece() / 4).max(size) } else { self.piece() }, size)
+        let longest = if is_long { (self.piece() / 4).max(size) } else { self.piece() };
+        even_cut(total, longest, size)
     }
 
     /// How long the messages are in which `call` sends `total` bytes to a peer that only copies them.
@@ -176,22 +186,39 @@ impl Plan {
     /// Whether a message to every peer costs less than log n rounds.
     #[inline]
     pub fn is_small(&self) -> bool {
-        self.ranks <= if self.is_local { 8 } else { 3 }
+        let most_ranks = if self.is_local { 8 } else { 3 };
+        self.ranks <= most_ranks
     }
 
-    /// How much of `total` bytes a window should hold. Between hosts there must be several, for the wire to be busy
+    /// How much of `total` bytes a stripe should hold. Between hosts there must be several, for the wire to be busy
     /// while a host folds.
-    pub fn window(&self, total: usize) -> usize {
+    pub fn stripe_len(&self, total: usize) -> usize {
         if self.hosts.count == 1 { total } else { (total / 8).max(128 << 10) }
     }
 
-    /// The piece in which a broadcast of `len` bytes is passed on, and to how many hosts each host passes it.
-    /// A chain sends the least, and is the quickest unless filling it takes longer than a second copy would.
-    pub fn broadcast(&self, len: usize) -> (usize, usize) {
-        let (hosts, least) = (self.hosts.count, 32 << 10);
-        let piece = if hosts == 1 { self.piece() } else { (len / (16 * hosts)).clamp(least, TCP_PIECE) };
-        (piece, if hosts <= 4 + len / least { 1 } else { 2 })
+    /// How a broadcast of `len` bytes is passed on.
+    pub fn broadcast(&self, len: usize) -> BroadcastShape {
+        const SHORTEST_PIECE: usize = 32 << 10;
+        let hosts = self.hosts.count;
+        // A chain takes a step for each host to fill. With 16 pieces for each host, that is a small part of the time.
+        let piece = if hosts == 1 { self.piece() } else { (len / (16 * hosts)).clamp(SHORTEST_PIECE, TCP_PIECE) };
+        // A chain sends the least, and is the quickest unless filling it takes longer than a second copy would.
+        let fan_out = if hosts <= 4 + len / SHORTEST_PIECE { 1 } else { 2 };
+        BroadcastShape { piece, fan_out }
     }
+}
+
+/// Refuses a world in which some rank would reduce in another order than rank 0.
+fn check_orders_agree(roster: &[&Profile]) -> Result<()> {
+    let first = roster[0].order();
+    for (rank, profile) in roster.iter().enumerate() {
+        let theirs = profile.order();
+        if theirs != first {
+            let predicate = format_args!("has the order {theirs} (NCCL_STUB_ORDER), but rank 0 has {first}");
+            return Err(Error::of_rank(ErrorKind::Mismatch, rank, predicate));
+        }
+    }
+    Ok(())
 }
 
 /// The length of the fewest, most even messages of up to `most` bytes that carry `total` in whole elements of `size`.
@@ -201,5 +228,7 @@ pub fn even_cut(total: usize, most: usize, size: usize) -> usize {
         return total.max(1);
     }
     let most = most - most % size;
-    total.div_ceil(total.div_ceil(most)).next_multiple_of(64).next_multiple_of(size).min(most)
+    let messages = total.div_ceil(most);
+    // Where it can, a message ends with a cache line.
+    total.div_ceil(messages).next_multiple_of(64).next_multiple_of(size).min(most)
 }

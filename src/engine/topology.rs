@@ -11,7 +11,8 @@ pub struct Topology {
     pub hosts: Hosts,
     /// The ranks on each host, from the lowest.
     pub members: Vec<Vec<usize>>,
-    /// Whether the fixed order is also the order by hosts, as with a power of two of ranks on each, in blocks.
+    /// Whether the two trees are the same. They are when, for instance, each host has the same power of two of
+    /// consecutive ranks.
     pub is_aligned: bool,
     by_hosts: OnceCell<Tree>,
     fixed: OnceCell<Tree>,
@@ -24,7 +25,7 @@ impl Topology {
         Self { hosts, members, is_aligned, by_hosts: OnceCell::new(), fixed: OnceCell::new() }
     }
 
-    /// The ranks on `rank`'s host, from the lowest.
+    /// The ranks on the host of `rank`, from the lowest, with `rank` among them.
     pub fn neighbours(&self, rank: usize) -> &[usize] {
         &self.members[self.hosts.of(rank)]
     }
@@ -40,10 +41,12 @@ impl Topology {
     }
 }
 
+/// The leaves of the fixed order's tree over `ranks` ranks.
 fn fixed_leaves(ranks: usize) -> impl Iterator<Item = Leaf> {
     (0..ranks).map(move |rank| Leaf { rank, depth: Pairing::new(ranks).depth(rank) })
 }
 
+/// The leaves of the fixed order's tree over the hosts, with each host replaced by such a tree over its own ranks.
 fn leaves_by_hosts(members: &[Vec<usize>]) -> impl Iterator<Item = Leaf> {
     fixed_leaves(members.len()).zip(members).flat_map(|(host, ranks)| {
         fixed_leaves(ranks.len()).map(move |leaf| Leaf { rank: ranks[leaf.rank], depth: host.depth + leaf.depth })

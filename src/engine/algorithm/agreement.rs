@@ -2,7 +2,7 @@
 
 use super::direct::{self, Targets};
 use super::fold::Fold;
-use super::pipeline;
+use super::{AlgorithmOutcome, pipeline};
 use crate::Result;
 use crate::engine::endpoint::Exchange;
 use crate::engine::schedule::Route;
@@ -13,5 +13,8 @@ pub async fn agree(exchange: &mut Exchange<'_>, call: Call) -> Result<()> {
     if exchange.plan.is_small() {
         return direct::flat(exchange, call, &Fold::NONE, Blocks::EMPTY, Targets::All).await;
     }
-    pipeline::run(exchange, &Task::barrier(exchange.world, call), &Fold::NONE, Route::BARRIER, None).await.map(drop)
+    let task = Task::barrier(exchange.world, call);
+    let outcome = pipeline::run(exchange, &task, &Fold::NONE, Route::BARRIER, None).await?;
+    debug_assert_eq!(outcome, AlgorithmOutcome::Ran, "a call with no data fits any pipeline");
+    Ok(())
 }

@@ -1,38 +1,46 @@
-//! The messages that show a call to other ranks, where its own would not.
+//! Greetings: empty messages that show a call to other ranks, where the call's own messages would not.
+//!
+//! They follow the edges by which the barrier climbs its tree. So ranks whose calls differ meet on those edges and find
+//! out, whichever algorithms they have chosen.
 
 use crate::engine::endpoint::Exchange;
-use crate::engine::schedule::Stage;
+use crate::engine::schedule::Phase;
 use crate::memory::{Span, SpanMut};
 use crate::operation::Call;
 
-/// Lists the messages with which the barrier climbs its tree, to end within `slack` more steps. They wait for
-/// nothing, so they cost no round. Those that the `first` stage of a schedule has anyway are left out.
-pub fn greet(exchange: &mut Exchange<'_>, call: Call, slack: usize, first: Option<&Stage>) {
-    climb(exchange, call, slack, first, exchange.schedules.topology.by_hosts().top());
+/// Lists this rank's greetings, to end within `slack` more steps. They wait for nothing, so they cost no round.
+/// A greeting is left out if the `opening` phase of a schedule has a message on the same edge anyway.
+pub fn greet(exchange: &mut Exchange<'_>, call: Call, slack: usize, opening: Option<&Phase>) {
+    let levels = exchange.schedules.topology().by_hosts().top();
+    climb(exchange, call, slack, opening, levels);
 }
 
-/// Lists those of them that stay within a host.
+/// Lists only the greetings that stay within a host.
 pub fn greet_neighbours(exchange: &mut Exchange<'_>, call: Call) {
-    let tree = exchange.schedules.topology.by_hosts();
-    climb(exchange, call, 0, None, (1..=tree.top()).take_while(|&level| !tree.crosses_hosts(level)).count());
+    let tree = exchange.schedules.topology().by_hosts();
+    let levels = (1..=tree.top()).take_while(|&level| !tree.crosses_hosts(level)).count();
+    climb(exchange, call, 0, None, levels);
 }
 
-fn climb(exchange: &mut Exchange<'_>, call: Call, slack: usize, first: Option<&Stage>, levels: usize) {
-    let sends_to = |peer| first.iter().flat_map(|stage| &stage.sends).any(|share| share.rank == peer);
-    let parts = || first.iter().flat_map(|stage| &stage.operands).flat_map(|operand| &operand.parts);
-    let (tree, rank) = (exchange.schedules.topology.by_hosts(), exchange.world.rank);
+/// Lists the greetings of the lowest `levels` levels. A rank hears from the other children of each node that it leads,
+/// and greets the leader of the first node that it does not.
+fn climb(exchange: &mut Exchange<'_>, call: Call, slack: usize, opening: Option<&Phase>, levels: usize) {
+    let tree = exchange.schedules.topology().by_hosts();
+    let rank = exchange.world.rank;
     for level in 1..=levels {
         let node = tree.node(level, rank);
         let leader = tree.leader(node);
         if leader != rank {
-            if !sends_to(leader) {
+            if !opening.is_some_and(|phase| phase.sends_to(leader)) {
                 exchange.start_send(leader, call, Span::EMPTY, slack);
             }
             return;
         }
-        let children = tree.children(level, node)[1..].iter().map(|child| tree.leader(child));
-        for child in children.filter(|&child| parts().all(|part| part.rank != child)) {
-            exchange.start_receive(child, call, SpanMut::EMPTY, slack);
+        for child in &tree.children(level, node)[1..] {
+            let peer = tree.leader(child);
+            if !opening.is_some_and(|phase| phase.receives_from(peer)) {
+                exchange.start_receive(peer, call, SpanMut::EMPTY, slack);
+            }
         }
     }
 }

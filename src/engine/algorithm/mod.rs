@@ -16,10 +16,11 @@ mod pair;
 mod pipeline;
 mod relay;
 mod scan;
+mod stripes;
 #[cfg(test)]
 mod tests;
-mod windows;
 mod zero_copy;
+mod zero_copy_work;
 
 use self::agreement::agree;
 use self::choice::{Algorithm, Choice, Circumstances, Direct, General};
@@ -29,7 +30,16 @@ use super::endpoint::{Endpoint, Exchange, block_on};
 use crate::Result;
 use crate::operation::{Blocks, Task};
 
-/// Runs a collective to its end, on an endpoint that is not cooperative.
+/// What came of trying an algorithm that does not serve every call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+enum AlgorithmOutcome {
+    Ran,
+    /// The algorithm cannot serve this call, which must take another.
+    Declined,
+}
+
+/// Runs a collective to its end, and blocks the thread meanwhile. The endpoint must not be cooperative.
 #[inline(always)]
 pub fn run(endpoint: &mut Endpoint, task: &Task<'_>) -> Result<()> {
     /// Kept out of line, so that a pair's short calls do not pay for its stack frame.
@@ -53,32 +63,36 @@ pub async fn collective(endpoint: &mut Endpoint, task: &Task<'_>) -> Result<()> 
     }
 }
 
+/// Picks the algorithm. See [`Circumstances::trades_slots`].
 #[inline(always)]
 fn choose(endpoint: &Endpoint, task: &Task<'_>, trades_slots: bool) -> Choice {
     let circumstances = Circumstances {
         plan: &endpoint.plan,
-        topology: &endpoint.schedules.topology,
+        topology: endpoint.schedules.topology(),
         trades_slots,
         may_reach_neighbours: zero_copy::may_reach(endpoint, task.world),
     };
     choice::choose(&circumstances, task)
 }
 
+/// Runs a collective in the neighbours' buffers if that turns out to be possible, and otherwise through links.
 #[inline]
 async fn general(endpoint: &mut Endpoint, task: &Task<'_>, choice: General) -> Result<()> {
     let exchange = &mut Exchange::new(endpoint);
-    if let Some(method) = choice.zero_copy
-        && zero_copy::try_run(exchange, task, method, choice.algorithm).await?
-    {
-        return Ok(());
+    if let Some(method) = choice.zero_copy {
+        let outcome = zero_copy::try_run(exchange, task, method, choice.algorithm).await?;
+        if outcome == AlgorithmOutcome::Ran {
+            return Ok(());
+        }
     }
     match choice.algorithm {
-        Algorithm::Direct(algorithm) => straight(exchange, task, algorithm).await?,
+        Algorithm::Direct(algorithm) => run_direct(exchange, task, algorithm).await?,
         Algorithm::Broadcast => broadcast::run(exchange, task, None).await?,
         Algorithm::Relay => relay::all_to_all(exchange, task).await?,
         Algorithm::Scheduled(route) => {
-            if !pipeline::run(exchange, task, &Fold::if_any(task)?, route, None).await? {
-                straight(exchange, task, choice::direct(task)).await?;
+            let outcome = pipeline::run(exchange, task, &Fold::if_any(task)?, route, None).await?;
+            if outcome == AlgorithmOutcome::Declined {
+                run_direct(exchange, task, choice::direct(task)).await?;
             }
         }
     }
@@ -88,8 +102,9 @@ async fn general(endpoint: &mut Endpoint, task: &Task<'_>, choice: General) -> R
     exchange.check_nccl_order(task.call)
 }
 
+/// Runs one of the algorithms in which data goes straight to the rank that wants it.
 #[inline]
-async fn straight<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>, algorithm: Direct) -> Result<()> {
+async fn run_direct<'a>(exchange: &mut Exchange<'a>, task: &Task<'a>, algorithm: Direct) -> Result<()> {
     let buffers = Blocks { send: task.send, recv: task.recv };
     let targets = if task.operation.describe().has_root() { Targets::Root(task.root) } else { Targets::All };
     match algorithm {

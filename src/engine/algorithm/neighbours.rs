@@ -20,6 +20,7 @@ use crate::{Error, ErrorKind, Result};
 pub struct Neighbours<'a> {
     exposure: &'a Exposure<'a>,
     task: &'a Task<'a>,
+    /// Where each rank's buffers are, indexed by [`Side`].
     locations: Gathered<'a, [Location; 2]>,
 }
 
@@ -34,7 +35,7 @@ impl<'a> Neighbours<'a> {
         Ok(Self { exposure, task, locations: all_gather(exchange, task.call, own).await? })
     }
 
-    /// Their ranks, starting with this one.
+    /// The ranks of this host, starting with this one.
     pub fn ranks(&self) -> impl Iterator<Item = usize> {
         let Gathered { members, place, .. } = self.locations;
         members[place.rank..].iter().chain(&members[..place.rank]).copied()
@@ -44,18 +45,19 @@ impl<'a> Neighbours<'a> {
         self.locations.members.binary_search(&rank).is_ok()
     }
 
-    /// Whether all of them can reach each other's buffers on `side`.
+    /// Whether all the host's ranks can reach each other's buffers on `side`.
     pub fn reach(&self, side: Side) -> bool {
         let own = self.locations.get(self.task.world.rank)[side as usize].window();
+        // A buffer that lies in no window has the number 0.
         own != 0 && self.locations.all().all(|each| each[side as usize].window() == own)
     }
 
-    /// Whether any has one buffer for both sides.
+    /// Whether any of the ranks has one buffer for both sides.
     pub fn work_in_place(&self) -> bool {
         self.locations.all().any(|[send, recv]| send.starts_with(recv))
     }
 
-    /// Opens the way to their buffers.
+    /// Gains access to the neighbours' buffers, for as long as the result is held.
     #[inline]
     pub fn enter(&self) -> Result<Access<'_>> {
         self.exposure.enter()
@@ -64,25 +66,27 @@ impl<'a> Neighbours<'a> {
     /// `part` of the input of `rank`. It is an error if that rank has published a shorter one.
     #[inline]
     pub fn input<'s>(&'s self, access: &'s Access, rank: usize, part: &Range<usize>) -> Result<Span<'s>> {
-        match rank == self.task.world.rank {
-            true => Ok(self.task.send.part(part.start, part.len())),
-            false => self.buffer(access, rank, Side::Send, part).map(Span::from),
+        if rank == self.task.world.rank {
+            return Ok(self.task.send.part(part.start, part.len()));
         }
+        self.buffer(access, rank, Side::Send, part).map(Span::from)
     }
 
-    /// Like [`input`](Self::input), for the output.
+    /// `part` of the output of `rank`. It is an error if that rank has published a shorter one.
     #[inline]
     pub fn output<'s>(&'s self, access: &'s Access, rank: usize, part: &Range<usize>) -> Result<SpanMut<'s>> {
-        match rank == self.task.world.rank {
-            true => Ok(self.task.recv.part(part.start, part.len())),
-            false => self.buffer(access, rank, Side::Recv, part),
+        if rank == self.task.world.rank {
+            return Ok(self.task.recv.part(part.start, part.len()));
         }
+        self.buffer(access, rank, Side::Recv, part)
     }
 
-    /// The one way to a peer's memory. Equal fingerprints are no bound on it, since they may hold hashes.
+    /// The one way to a peer's memory. The length is checked here, because equal fingerprints may hold hashes and so
+    /// do not prove that buffers are equally long.
     #[inline]
     fn buffer<'s>(&'s self, access: &'s Access, rank: usize, side: Side, part: &Range<usize>) -> Result<SpanMut<'s>> {
-        // SAFETY: the location is the one that `rank` published. See the type for the rest.
+        // SAFETY: the location is the one that `rank` published. The users of `Neighbours` keep to the rule in its
+        // description, so no two ranks race for a byte.
         let whole = unsafe { access.peer(rank, side, self.locations.get(rank)[side as usize]) };
         if part.end > whole.len() {
             return Err(self.overrun(rank, whole.len(), part.end));
@@ -101,24 +105,29 @@ impl<'a> Neighbours<'a> {
 /// A value from each rank of this host, starting with this rank's own.
 #[derive(Clone, Copy)]
 pub struct Gathered<'a, T> {
+    /// The host's ranks, from the lowest.
     members: &'a [usize],
-    /// This rank's place among them.
+    /// This rank's index among the members, and their number.
     place: World,
     values: Span<'a>,
     kind: PhantomData<T>,
 }
 
 impl<T: Pod> Gathered<'_, T> {
+    /// The value from `rank`, which is on this host.
     #[inline]
     pub fn get(&self, rank: usize) -> T {
-        let (World { rank: own, ranks }, place) = (self.place, self.members.partition_point(|&other| other < rank));
-        self.at(if place >= own { place - own } else { place + ranks - own })
+        let World { rank: own_index, ranks } = self.place;
+        let index = self.members.partition_point(|&other| other < rank);
+        debug_assert_eq!(self.members.get(index), Some(&rank));
+        self.at(if index >= own_index { index - own_index } else { index + ranks - own_index })
     }
 
     pub fn all(&self) -> impl Iterator<Item = T> {
         (0..self.place.ranks).map(|index| self.at(index))
     }
 
+    /// The value from the member `index` places after this rank, round the ring.
     #[inline]
     fn at(&self, index: usize) -> T {
         let mut value = [T::zeroed()];
@@ -127,26 +136,35 @@ impl<T: Pod> Gathered<'_, T> {
     }
 }
 
-/// Gathers within this host, under the name of `call`. Many ranks double what each knows in every round.
+/// Gathers a value from each rank of this host, in messages that bear `call`.
+///
+/// A few ranks each send to every other, in one round. More ranks double what each has in every round (Bruck's
+/// all-gather).
 pub async fn all_gather<'a, T: Pod>(exchange: &mut Exchange<'a>, call: Call, own: T) -> Result<Gathered<'a, T>> {
-    let (rank, size) = (exchange.world.rank, size_of::<T>());
-    let members = exchange.schedules.topology.neighbours(rank);
+    let rank = exchange.world.rank;
+    let size = size_of::<T>();
+    let members = exchange.schedules.topology().neighbours(rank);
     let place = World { rank: members.partition_point(|&other| other < rank), ranks: members.len() };
     let values = exchange.scratch.locations.take(place.ranks * size);
     values.part(0, size).copy_from(Span::of(&[own]));
-    let list = |exchange: &mut Exchange<'a>, step: usize, count: usize| {
-        exchange.send(members[place.after(place.ranks - step)], call, *values.part(0, count * size));
-        exchange.receive(members[place.after(step)], call, values.part(step * size, count * size));
+    // Gets the first `count` values of the member `distance` places ahead, and gives as many to the one as far behind.
+    let list_transfers = |exchange: &mut Exchange<'a>, distance: usize, count: usize| {
+        exchange.send(members[place.after(place.ranks - distance)], call, *values.part(0, count * size));
+        exchange.receive(members[place.after(distance)], call, values.part(distance * size, count * size));
     };
     if place.ranks <= RADIX {
-        (1..place.ranks).for_each(|step| list(exchange, step, 1));
+        for distance in 1..place.ranks {
+            list_transfers(exchange, distance, 1);
+        }
         exchange.step().await?;
     } else {
         greet_neighbours(exchange, call);
         exchange.step().await?;
-        for step in (0..).map(|round| 1 << round).take_while(|&step| step < place.ranks) {
-            list(exchange, step, step.min(place.ranks - step));
+        let mut known = 1;
+        while known < place.ranks {
+            list_transfers(exchange, known, known.min(place.ranks - known));
             exchange.step().await?;
+            known *= 2;
         }
     }
     Ok(Gathered { members, place, values: *values, kind: PhantomData })
@@ -154,5 +172,6 @@ pub async fn all_gather<'a, T: Pod>(exchange: &mut Exchange<'a>, call: Call, own
 
 /// Returns when all the ranks of this host have come here.
 pub async fn barrier(exchange: &mut Exchange<'_>, call: Call) -> Result<()> {
-    all_gather(exchange, call, ()).await.map(drop)
+    all_gather(exchange, call, ()).await?;
+    Ok(())
 }

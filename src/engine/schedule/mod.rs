@@ -1,337 +1,230 @@
-//! What one rank sends, receives and folds to take a window of a collective up a [`Tree`] and down again.
+//! What one rank sends, receives and folds to take one stripe of a collective up a [`Tree`] and down again.
 //!
-//! On the way up, each node combines what its children have. On the way down, each child gets what it wants of
-//! the result. Short data stays whole, with each node's leader. Long data is divided among each node's ranks.
-//! A schedule holds no lengths, so it serves every call that takes the same [`Route`].
+//! A *stripe* is the part of a collective's data that goes through the pipeline at once. On the way up, each node
+//! combines what its children have. On the way down, each child gets what it wants of the result. Each level, in each
+//! direction, is one [`Phase`]. Short data stays whole, with each node's leader ([`whole`]). Long data is divided among
+//! each node's ranks ([`divided`]). A schedule holds fractions of a stripe and no lengths, so it serves every call that
+//! takes the same [`Route`]. `algorithm/pipeline.rs` runs it.
+//!
+//! # An example
+//!
+//! Take a long all-reduce on two hosts of two ranks, and call the quarters of a stripe `a`, `b`, `c` and `d`.
+//! Each node of the tree divides the stripe among its ranks:
+//!
+//! ```text
+//! level 2                  0:a  2:b  1:c  3:d                  crosses hosts
+//!                        /                    \
+//! level 1          0:ab  1:cd              2:ab  3:cd          within each host
+//!                  /        \              /        \
+//! level 0      0:abcd      1:abcd      2:abcd      3:abcd      the ranks' inputs
+//! ```
+//!
+//! Going up, a rank sends away all but its share in the parent, and folds what it receives for that share. Going down,
+//! the same messages travel the other way, and carry the result. `cd>1` means that `c` and `d` are sent to rank 1:
+//!
+//! ```text
+//! phase      level  ticks   rank 0  rank 1  rank 2  rank 3   rank 0 then holds
+//! 0, up        1      0      cd>1    ab>0    cd>3    ab>2    ab, summed over its host
+//! 1, up        2     1-2      b>2     d>3     a>0     c>1    a of the result
+//! 2, down      2     3-4      a>2     c>3     b>0     d>1    ab of the result
+//! 3, down      1      5      ab>1    cd>0    ab>3    cd>2    the whole result
+//! ```
+//!
+//! A *tick* is one step of the pipeline: a rank starts transfers, waits for those that are due, and folds. A phase that
+//! crosses hosts has two ticks, so that the network has work while the ranks fold. A new stripe enters in every tick,
+//! so the phases work on different stripes at once. These are the phases of three stripes:
+//!
+//! ```text
+//! tick        0  1  2  3  4  5  6  7
+//! stripe 0    0  1  1  2  2  3
+//! stripe 1       0  1  1  2  2  3
+//! stripe 2          0  1  1  2  2  3
+//! ```
+//!
+//! Between phases the data waits in [areas](Area). Rank 0 has nine: one for its input, one for what each of the four
+//! phases gives, and one for each of the two operands of phases 0 and 1. The sum of `ab` over its host is made in
+//! tick 0 and read until tick 2. Three stripes therefore use that area at once, and it has three entries.
 
+mod builder;
+mod cache;
+mod divided;
 #[cfg(test)]
 mod tests;
+mod whole;
 
-use std::cell::RefCell;
-use std::sync::Arc;
-
+use self::builder::ScheduleBuilder;
+pub use self::cache::Schedules;
 use super::topology::Topology;
 use super::tree::{Interval, Node, Share, Tree};
 use crate::operation::Side;
 
-/// How many schedules a rank keeps.
-const KEPT: usize = 16;
-
 /// Which ranks have a collective's input, or want its output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Holders {
-    /// Every rank, all of it. Such inputs are folded.
+    /// Every rank has or wants the whole buffer. Inputs of this kind are folded.
     All,
-    /// Every rank, its own block.
+    /// Every rank has or wants its own block.
     Blocks,
+    /// This rank alone has or wants the whole buffer.
     Root(usize),
 }
 
+impl Holders {
+    /// The interval that the ranks of `node` have or want between them, when the data stays whole.
+    fn interval_of(self, tree: &Tree, node: &Node) -> Interval {
+        match self {
+            Self::Blocks => tree.blocks_of(node),
+            Self::Root(root) if !tree.contains(node, root) => Interval::EMPTY,
+            Self::Root(_) | Self::All => Interval::WHOLE,
+        }
+    }
+}
+
+/// All that a schedule depends on, besides the topology and the rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
     pub input: Holders,
     pub output: Holders,
-    /// Whether a node's ranks divide the data among them. Only an input that is not the root's alone can be.
+    /// Whether a node's ranks divide the data among them. An input that the root alone has is never divided.
     pub is_divided: bool,
-    /// Whether the way up must be the fixed tree, and that is not the tree by hosts.
+    /// Whether the way up follows the fixed tree rather than the tree by hosts, to give the bits of the fixed order.
     pub keeps_order: bool,
 }
 
 impl Route {
+    /// A barrier is an all-reduce of no data.
     pub const BARRIER: Self = Self { input: Holders::All, output: Holders::All, is_divided: false, keeps_order: false };
-}
 
-/// Room for an interval of each of several windows, which take turns in it.
-#[derive(Clone, Copy, Debug)]
-pub struct Area {
-    pub interval: Interval,
-    /// Whether it holds the collective's result, and so can be the output itself.
-    pub is_result: bool,
-    /// The first and the last tick in which a window uses it.
-    pub ticks: (usize, usize),
-    /// The total width and number of the slots of the areas before this one.
-    pub before: (usize, usize),
-}
-
-impl Area {
-    pub fn slots(&self) -> usize {
-        self.ticks.1 - self.ticks.0 + 1
+    /// Whether the input or the output consists of a block for each rank.
+    pub fn has_blocks(self) -> bool {
+        self.input == Holders::Blocks || self.output == Holders::Blocks
     }
 }
 
-/// One of the things that a stage folds, or the only one, which it just collects.
-#[derive(Debug)]
-pub struct Operand {
-    /// Its depth in the binary tree.
-    pub depth: u32,
-    /// Who has each part. One of them may be this rank.
-    pub parts: Vec<Share>,
-    /// Where the parts are put together.
-    pub area: usize,
-    /// Whether it comes whole from a peer whose link has nothing else to deliver in that tick.
-    pub may_borrow: bool,
+/// A run of ticks, both ends included, counted from the tick in which a stripe enters the pipeline.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ticks {
+    pub first: usize,
+    pub last: usize,
 }
 
-/// This rank's part in one level of a tree.
+impl Ticks {
+    fn only(tick: usize) -> Self {
+        Self { first: tick, last: tick }
+    }
+
+    /// How many ticks follow the first.
+    pub fn lag(self) -> usize {
+        self.last - self.first
+    }
+}
+
+/// The scratch memory that some areas take, in terms that hold for any length of stripe.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Footprint {
+    /// The sum of the [widths](Interval::width) of the areas' entries.
+    pub width: usize,
+    /// The number of entries. Each needs some padding besides its width.
+    pub entries: usize,
+}
+
+/// Scratch memory for one interval of a stripe. It is a ring with an entry for each stripe that uses it at once.
+#[derive(Clone, Copy, Debug)]
+pub struct Area {
+    pub interval: Interval,
+    /// Whether the area holds the collective's result, so that the caller's output can serve in its place.
+    pub is_result: bool,
+    /// The ticks during which a stripe keeps its entry.
+    pub ticks: Ticks,
+    /// The footprint of the areas before this one, which says where this one starts.
+    pub preceding: Footprint,
+}
+
+impl Area {
+    /// One stripe enters in each tick, so an area needs an entry for each tick that a stripe stays.
+    pub fn entries(&self) -> usize {
+        self.ticks.lag() + 1
+    }
+}
+
+/// One of the inputs of a phase's fold. A phase that only collects data has a single operand.
 #[derive(Debug)]
-pub struct Stage {
-    /// The tick in which its transfers start, counted from the window's first, and the one in which they have ended.
-    pub ticks: (usize, usize),
-    /// The area that has what this rank held before.
+pub struct Operand {
+    /// The operand's depth in the binary tree, which fixes the order of the fold.
+    pub depth: u32,
+    /// The rank from which each part of the operand comes. That may be this rank.
+    pub parts: Vec<Share>,
+    /// The index of the area in which the parts are put together.
+    pub area: usize,
+    /// Whether the fold may read the operand in the link's own memory, with no copy to the area. It may if the operand
+    /// comes whole, from a peer whose link has nothing to deliver after it in that tick.
+    pub may_stay_in_link: bool,
+}
+
+/// This rank's part in one level of a tree, on the way up or down.
+#[derive(Debug)]
+pub struct Phase {
+    /// The transfers start in the first tick and have ended by the last, in which any fold follows them.
+    pub ticks: Ticks,
+    /// The index of the area that has what this rank held before the phase. The sends read from it.
     pub source: usize,
+    /// The interval that goes to each peer.
     pub sends: Vec<Share>,
     pub operands: Vec<Operand>,
-    /// The area for what the operands give.
+    /// The index of the area for what the operands give.
     pub target: usize,
-    /// If it stays within a host, and can work in its ranks' buffers: those from which the first stage takes its
-    /// operands, or those in which the last puts the result.
+    /// Set if the phase stays within a host, and needs no link when the host's ranks can reach each other's buffers
+    /// on this side. The first phase can read its operands from their inputs, and the last can write to their outputs.
     pub shortcut: Option<Side>,
 }
 
+impl Phase {
+    /// Whether the phase combines operands, rather than only moving data.
+    pub fn folds(&self) -> bool {
+        self.operands.len() > 1
+    }
+
+    pub fn sends_to(&self, peer: usize) -> bool {
+        self.sends.iter().any(|share| share.rank == peer)
+    }
+
+    pub fn receives_from(&self, peer: usize) -> bool {
+        self.operands.iter().flat_map(|operand| &operand.parts).any(|part| part.rank == peer)
+    }
+}
+
+/// One rank's phases for one route, and the areas that they use.
 #[derive(Debug)]
 pub struct Schedule {
-    pub stages: Vec<Stage>,
-    /// The input's comes first.
+    /// The phases in which this rank has something to do, in order.
+    pub phases: Vec<Phase>,
     pub areas: Vec<Area>,
-    /// The area from which this rank takes its output, and the interval that it wants.
-    pub output: (usize, Interval),
-    /// Where in a window each rank's block lies, if the collective has blocks.
+    /// The index of the area from which this rank takes its output.
+    pub output_area: usize,
+    /// The interval of the result that this rank wants.
+    pub output_interval: Interval,
+    /// Where each rank's block lies in a stripe, from the stripe's start. Empty unless the route has blocks.
     pub blocks: Vec<Share>,
-    /// How many ticks a window takes. This and the next are the same on every rank.
+    /// How many ticks a stripe takes to pass through. It is the same on every rank.
     pub ticks: usize,
-    /// At least the total width and number of the slots of any rank's areas.
-    pub room: (usize, usize),
-    /// Whether its first messages are those of the barrier, in the same order.
+    /// An upper bound on the footprint of any rank's areas. It is the same on every rank, so that all of them work
+    /// out the same length of stripe.
+    pub capacity: Footprint,
+    /// Whether the schedule's first messages are those of the barrier, in the same order.
     pub opens_as_barrier: bool,
 }
 
 impl Schedule {
+    /// The index of the area that holds this rank's input.
+    pub const INPUT_AREA: usize = 0;
+
     pub fn new(topology: &Topology, route: Route, rank: usize) -> Self {
-        let down = topology.by_hosts();
-        let up = if route.keeps_order { topology.fixed() } else { down };
-        let blocks = match route.is_divided {
-            _ if route.input != Holders::Blocks && route.output != Holders::Blocks => Vec::new(),
-            true => up.levels[up.top()][0].shares.clone(),
-            false => down.levels[0]
-                .iter()
-                .map(|leaf| Share { rank: down.leader(leaf), interval: span(down, leaf) })
-                .collect(),
-        };
-        let held = |holders| match holders {
-            Holders::Blocks => {
-                blocks.iter().find(|share| share.rank == rank).map_or(Interval::EMPTY, |own| own.interval)
-            }
-            _ => carried(holders, down, down.node(0, rank)),
-        };
-        let (input, wanted) = (held(route.input), held(route.output));
-        let opens_as_barrier = !route.is_divided && !route.keeps_order;
-        let (stages, areas, output) = (Vec::new(), Vec::new(), (0, wanted));
-        let schedule = Self { stages, areas, output, blocks, ticks: 0, room: (0, 0), opens_as_barrier };
-        let mut builder = Builder { schedule, route, rank, up, down, held: 0, widest: Interval::WHOLE.width() };
-        builder.schedule.room = (builder.widest, 1);
-        builder.add_area(input, false, (0, 0));
+        let mut builder = ScheduleBuilder::new(topology, route, rank);
         if route.is_divided {
-            builder.divided()
+            divided::add_phases(&mut builder);
         } else {
-            builder.through_leaders()
+            whole::add_phases(&mut builder);
         }
         builder.finish()
-    }
-}
-
-/// What a node's ranks have of the input, or want of the output, when the data stays whole.
-fn carried(holders: Holders, tree: &Tree, node: &Node) -> Interval {
-    match holders {
-        Holders::Blocks => span(tree, node),
-        Holders::Root(root) if !tree.contains(node, root) => Interval::EMPTY,
-        Holders::Root(_) | Holders::All => Interval::WHOLE,
-    }
-}
-
-/// Where a node's blocks lie, if all are equally wide and in the tree's order.
-fn span(tree: &Tree, node: &Node) -> Interval {
-    let at = |place: usize| (place as u64 * Interval::WHOLE.end as u64 / tree.order.len() as u64) as usize;
-    Interval { start: at(node.leaves.start), end: at(node.leaves.end) }
-}
-
-/// The parts of `shares` that lie within `interval`.
-fn within(shares: &[Share], interval: Interval) -> Vec<Share> {
-    let clipped = shares.iter().map(|share| Share { interval: share.interval.and(interval), ..*share });
-    clipped.filter(|share| share.interval != Interval::EMPTY).collect()
-}
-
-/// What a rank gets in a stage: an interval, and the depth and parts of each operand.
-type Gain = (Interval, Vec<(u32, Vec<Share>)>);
-
-struct Builder<'a> {
-    schedule: Schedule,
-    route: Route,
-    rank: usize,
-    up: &'a Tree,
-    down: &'a Tree,
-    /// The area that this rank filled last.
-    held: usize,
-    /// The widest interval that any rank holds.
-    widest: usize,
-}
-
-impl Builder<'_> {
-    /// Every edge of both trees carries a message, however empty, so that this is also a barrier.
-    fn through_leaders(&mut self) {
-        let (Route { input, output, keeps_order, .. }, rank, up, down) = (self.route, self.rank, self.up, self.down);
-        // Two leaders that swap what they have are done a round sooner, with no more messages.
-        let swaps = !keeps_order && up.levels[up.top()][0].children.len() == 2;
-        for level in 1..=up.top() {
-            let (node, own) = (up.node(level, rank), up.node(level - 1, rank));
-            let (children, is_top) = (up.children(level, node), level == up.top());
-            let has = |child| Share { rank: up.leader(child), interval: carried(input, up, child) };
-            let wants = |child| if is_top && swaps { carried(output, up, child) } else { Interval::WHOLE };
-            let takers = &children[..if is_top && swaps { 2 } else { 1 }];
-            let (mut sends, mut gain) = (Vec::new(), None);
-            if up.leader(own) == rank && children.len() > 1 {
-                let send = |taker| Share { rank: up.leader(taker), interval: has(own).interval.and(wants(taker)) };
-                sends = takers.iter().map(send).collect();
-                let part = |child| Share { interval: has(child).interval.and(wants(own)), ..has(child) };
-                let operands = match input {
-                    Holders::All => children.iter().map(|child| (child.depth, vec![part(child)])).collect(),
-                    _ => vec![(0, children.iter().map(part).collect())],
-                };
-                let takes = takers.iter().any(|taker| up.leader(taker) == rank);
-                gain = takes.then(|| (carried(input, up, node).and(wants(own)), operands));
-            }
-            let whole = Interval::WHOLE.width();
-            self.add_stage(sends, gain, is_top || input != Holders::All, 0, (whole, super::tree::RADIX * whole));
-        }
-        for level in (1..=down.top() - usize::from(swaps)).rev() {
-            let (node, own) = (down.node(level, rank), down.node(level - 1, rank));
-            let (leader, wanted) = (down.leader(node), carried(output, down, own));
-            let send = |child| Share { rank: down.leader(child), interval: carried(output, down, child) };
-            let sends = down.children(level, node).iter().filter(|_| leader == rank).map(send).collect();
-            let gain = (leader != rank && down.leader(own) == rank)
-                .then(|| (wanted, vec![(0, vec![Share { rank: leader, interval: wanted }])]));
-            self.add_stage(sends, gain, true, 0, (Interval::WHOLE.width(), 0));
-        }
-    }
-
-    /// A reduce-scatter from level to level on the way up, and an all-gather on the way down.
-    fn divided(&mut self) {
-        let (Route { input, output, .. }, rank, up, down) = (self.route, self.rank, self.up, self.down);
-        let own = |shares: &[Share]| {
-            shares.iter().find(|share| share.rank == rank).map_or(Interval::EMPTY, |own| own.interval)
-        };
-        let widest = |node: &Node| node.shares.iter().map(|share| share.interval.width()).max().unwrap_or(0);
-        for level in (1..=up.top()).filter(|_| input == Holders::All) {
-            let (node, nodes) = (up.node(level, rank), up.levels[level].iter());
-            let (children, share) = (up.children(level, node), own(&node.shares));
-            let sends = within(&node.shares, own(&up.node(level - 1, rank).shares));
-            let operands = children.iter().map(|child| (child.depth, within(&child.shares, share)));
-            let gain = (children.len() > 1).then(|| (share, operands.collect()));
-            let operands = nodes.clone().map(|node| node.children.len() * widest(node)).max().unwrap_or(0);
-            let room = (nodes.map(widest).max().unwrap_or(0), operands);
-            let stage = self.add_stage(sends, gain, level == up.top(), up.crosses_hosts(level).into(), room);
-            if let Some(stage) = stage.filter(|_| level == 1 && !up.crosses_hosts(level)) {
-                stage.shortcut = Some(Side::Send);
-            }
-        }
-        for level in (1..=down.top()).rev().filter(|_| output != Holders::Blocks) {
-            let node = down.node(level, rank);
-            let shares = if level == down.top() { &up.levels[up.top()][0].shares } else { &node.shares };
-            let (children, child) = (down.children(level, node), down.node(level - 1, rank));
-            let wants = |node| carried(output, down, node) != Interval::EMPTY;
-            let takers = children.iter().filter(|child| wants(child));
-            let sends = takers.flat_map(|taker| within(&taker.shares, own(shares))).collect();
-            let share = own(&child.shares);
-            let gain = (wants(child) && children.len() > 1).then(|| (share, vec![(0, within(shares, share))]));
-            let room = (down.levels[level - 1].iter().map(widest).max().unwrap_or(0), 0);
-            let stage = self.add_stage(sends, gain, true, down.crosses_hosts(level).into(), room);
-            if let Some(stage) = stage.filter(|_| level == 1 && !down.crosses_hosts(level)) {
-                stage.shortcut = Some(Side::Recv);
-            }
-        }
-    }
-
-    /// Adds a stage whose transfers may run on for `lag` more ticks, so that the wire has work while a host folds.
-    /// `widths` are the most that any rank's target and operands have. There is none if this rank has nothing to do.
-    fn add_stage(
-        &mut self,
-        mut sends: Vec<Share>,
-        gain: Option<Gain>,
-        is_result: bool,
-        lag: usize,
-        widths: (usize, usize),
-    ) -> Option<&mut Stage> {
-        let (rank, source, ticks) = (self.rank, self.held, (self.schedule.ticks, self.schedule.ticks + lag));
-        let Schedule { room, ticks: next, .. } = &mut self.schedule;
-        room.0 += (lag + 1) * (self.widest + widths.0 + widths.1);
-        room.1 += (lag + 1) * (2 + super::tree::RADIX);
-        (*next, self.widest) = (ticks.1 + 1, widths.0);
-
-        sends.retain(|share| share.rank != rank);
-        // Ranks do not all turn to the same peer first.
-        sends.sort_by_key(|share| share.rank < rank);
-        if sends.is_empty() && gain.is_none() {
-            return None;
-        }
-        self.schedule.areas[source].ticks.1 = ticks.1;
-        let (mut stage, (interval, operands)) = (
-            Stage { ticks, source, sends, operands: Vec::new(), target: source, shortcut: None },
-            gain.unwrap_or((Interval::EMPTY, vec![])),
-        );
-        let folds = operands.len() > 1;
-        if !operands.is_empty() {
-            self.held = self.add_area(interval, is_result, if folds { (ticks.1, ticks.1) } else { ticks });
-            stage.target = self.held;
-        }
-        for (depth, parts) in operands {
-            // Within a tick the later stages go first, so an earlier one would have to read past this message.
-            let earlier = self.schedule.stages.iter().chain([&stage]).flat_map(|stage| &stage.operands);
-            let is_last = earlier.flat_map(|operand| &operand.parts).all(|part| part.rank != parts[0].rank);
-            let may_borrow = folds && lag == 0 && parts.len() == 1 && is_last;
-            let area = if folds { self.add_area(interval, false, ticks) } else { stage.target };
-            stage.operands.push(Operand { depth, parts, area, may_borrow });
-        }
-        self.schedule.stages.push(stage);
-        self.schedule.stages.last_mut()
-    }
-
-    fn add_area(&mut self, interval: Interval, is_result: bool, ticks: (usize, usize)) -> usize {
-        self.schedule.areas.push(Area { interval, is_result, ticks, before: (0, 0) });
-        self.schedule.areas.len() - 1
-    }
-
-    fn finish(self) -> Schedule {
-        let mut schedule = self.schedule;
-        schedule.output.0 = self.held;
-        let mut before = (0, 0);
-        for area in &mut schedule.areas {
-            area.before = before;
-            before = (before.0 + area.slots() * area.interval.width(), before.1 + area.slots());
-        }
-        debug_assert!(before.0 <= schedule.room.0 && before.1 <= schedule.room.1);
-        schedule
-    }
-}
-
-/// One rank's topology, and the schedules that it used last.
-pub struct Schedules {
-    pub topology: Topology,
-    rank: usize,
-    kept: RefCell<Vec<(Route, Arc<Schedule>)>>,
-}
-
-impl Schedules {
-    pub fn new(topology: Topology, rank: usize) -> Self {
-        Self { topology, rank, kept: RefCell::default() }
-    }
-
-    pub fn get(&self, route: Route) -> Arc<Schedule> {
-        let mut kept = self.kept.borrow_mut();
-        let place = kept.iter().position(|kept| kept.0 == route).unwrap_or_else(|| {
-            kept.truncate(KEPT - 1);
-            kept.push((route, Arc::new(Schedule::new(&self.topology, route, self.rank))));
-            kept.len() - 1
-        });
-        kept[..=place].rotate_right(1);
-        kept[0].1.clone()
     }
 }

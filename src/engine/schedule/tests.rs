@@ -8,39 +8,49 @@ use super::*;
 use crate::engine::hosts::Hosts;
 
 #[derive(Debug)]
-struct Traffic {
+struct ScheduledTraffic {
     /// What leaves the busiest host, in buffers.
     sent: f64,
-    /// The rounds in which something crosses between hosts, and the messages that do.
+    /// The rounds in which something crosses between hosts.
     crossings: usize,
+    /// The messages that cross between hosts.
     messages: usize,
     /// The most peers that any rank sends to.
     peers: usize,
 }
 
+/// Each host has `each` consecutive ranks.
 fn in_blocks(hosts: usize, each: usize) -> Topology {
     Topology::new(Hosts::from_names((0..hosts * each).map(|rank| rank / each)))
 }
 
+/// The ranks are dealt to the hosts in turn.
 fn dealt(hosts: usize, each: usize) -> Topology {
     Topology::new(Hosts::from_names((0..hosts * each).map(|rank| rank % hosts)))
 }
 
-fn count(topology: &Topology, route: Route) -> Traffic {
-    let (hosts, mut rounds, mut messages, mut peers) = (&topology.hosts, BTreeSet::new(), 0, 0);
+fn count(topology: &Topology, route: Route) -> ScheduledTraffic {
+    let hosts = &topology.hosts;
     let mut sent = vec![0; hosts.count];
-    for &rank in topology.members.iter().flatten() {
-        let stages = Schedule::new(topology, route, rank).stages;
-        let sends = || stages.iter().flat_map(|stage| stage.sends.iter().map(|share| (stage.ticks.0, share)));
-        peers = peers.max(BTreeSet::from_iter(sends().map(|(_, share)| share.rank)).len());
-        for (tick, share) in sends().filter(|(_, share)| hosts.of(share.rank) != hosts.of(rank)) {
-            sent[hosts.of(rank)] += share.interval.width();
-            rounds.insert(tick);
-            messages += 1;
+    let mut rounds = BTreeSet::new();
+    let mut messages = 0;
+    let mut peers = 0;
+    for rank in 0..hosts.ranks {
+        let mut own_peers = BTreeSet::new();
+        for phase in Schedule::new(topology, route, rank).phases {
+            for share in phase.sends {
+                own_peers.insert(share.rank);
+                if hosts.of(share.rank) != hosts.of(rank) {
+                    sent[hosts.of(rank)] += share.interval.width();
+                    rounds.insert(phase.ticks.first);
+                    messages += 1;
+                }
+            }
         }
+        peers = peers.max(own_peers.len());
     }
     let sent = sent.into_iter().max().unwrap() as f64 / Interval::WHOLE.width() as f64;
-    let traffic = Traffic { sent, crossings: rounds.len(), messages, peers };
+    let traffic = ScheduledTraffic { sent, crossings: rounds.len(), messages, peers };
     println!("{} hosts of up to {}, {route:?}: {traffic:?}", hosts.count, hosts.fullest);
     traffic
 }
@@ -52,6 +62,35 @@ fn long(input: Holders, output: Holders) -> Route {
 /// The least that some host must send in an all-reduce.
 fn least(hosts: usize) -> f64 {
     2.0 * (hosts - 1) as f64 / hosts as f64
+}
+
+/// The quarters of a stripe that `interval` covers, as the module's example names them.
+fn quarters(interval: Interval) -> &'static str {
+    let quarter = Interval::WHOLE.width() / 4;
+    &"abcd"[interval.start / quarter..interval.end / quarter]
+}
+
+#[test]
+fn the_modules_example_is_what_is_built() {
+    let topology = in_blocks(2, 2);
+    let sends = [
+        ["cd>1", "b>2", "a>2", "ab>1"],
+        ["ab>0", "d>3", "c>3", "cd>0"],
+        ["cd>3", "a>0", "b>0", "ab>3"],
+        ["ab>2", "c>1", "d>1", "cd>2"],
+    ];
+    for (rank, expected) in sends.into_iter().enumerate() {
+        let phases = Schedule::new(&topology, long(All, All), rank).phases;
+        let shares = phases.iter().flat_map(|phase| &phase.sends);
+        assert_eq!(Vec::from_iter(shares.map(|to| format!("{}>{}", quarters(to.interval), to.rank))), expected);
+        let ticks = phases.iter().map(|phase| phase.ticks.first..=phase.ticks.last);
+        assert_eq!(Vec::from_iter(ticks), [0..=0, 1..=2, 3..=4, 5..=5]);
+    }
+    let Schedule { phases, areas, .. } = Schedule::new(&topology, long(All, All), 0);
+    let held = phases.iter().map(|phase| quarters(areas[phase.target].interval));
+    assert_eq!(Vec::from_iter(held), ["ab", "a", "ab", "abcd"]);
+    assert_eq!(areas.len(), 9);
+    assert_eq!(areas[phases[0].target].entries(), 3);
 }
 
 #[test]
@@ -79,12 +118,12 @@ fn traffic_of_a_reduce_leaves_each_host_once() {
 
 #[test]
 fn traffic_in_the_fixed_order_is_one_partial_for_each_subtree() {
-    let sent = |topology: Topology| count(&topology, Route { keeps_order: true, ..long(All, All) }).sent;
+    let route = Route { keeps_order: true, ..long(All, All) };
     for (topology, most) in [(in_blocks(3, 3), 2.0), (in_blocks(2, 6), 1.5), (dealt(2, 4), 2.5), (dealt(2, 8), 4.5)] {
-        assert!(sent(topology) < most + 0.001);
+        assert!(count(&topology, route).sent < most + 0.001);
     }
     for (hosts, each) in [(4, 6), (8, 12), (20, 24)] {
-        assert!(sent(in_blocks(hosts, each)) < 2.1 * least(hosts));
+        assert!(count(&in_blocks(hosts, each), route).sent < 2.1 * least(hosts));
     }
 }
 

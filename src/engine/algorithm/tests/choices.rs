@@ -21,7 +21,7 @@ fn choice(sizes: &[usize], may_reach_neighbours: bool, operation: Operation, byt
     let circumstances =
         Circumstances { plan: &plan, topology: &topology, trades_slots: sizes == [2], may_reach_neighbours };
 
-    let case = Case { operation, counts: &vec![bytes / 4; roster.len()], root: 0 };
+    let case = CollectiveCase { operation, counts: &vec![bytes / 4; roster.len()], root: 0 };
     let description = operation.describe();
     let send = vec![0f32; case.len(description.send, 0)];
     let mut recv = vec![0f32; case.len(description.recv, 0)];

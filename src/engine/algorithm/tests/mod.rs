@@ -30,15 +30,17 @@ fn placed(hosts: &[usize], order: Order) -> Vec<Engine> {
     wire(hosts.iter().map(member).collect()).unwrap().into_iter().map(Engine::start).collect()
 }
 
+/// Each rank's host, if the hosts have `sizes` consecutive ranks.
 fn blocks(sizes: &[usize]) -> Vec<usize> {
     sizes.iter().enumerate().flat_map(|(host, &ranks)| vec![host; ranks]).collect()
 }
 
+/// Each rank's host, if the ranks are dealt to the hosts in turn.
 fn dealt(hosts: usize, each: usize) -> Vec<usize> {
     (0..hosts * each).map(|rank| rank % hosts).collect()
 }
 
-/// Sums of these differ with almost any change of order.
+/// An element of a rank's input. Sums of these values differ with almost any change of order.
 fn value(rank: usize, index: usize) -> f32 {
     let bits = ((rank * 7919 + index % PERIOD + 1) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     ((bits >> 32) as i32 as f32) * 2f32.powi((bits >> 20) as i32 % 12)
@@ -55,20 +57,24 @@ fn tree_sum(mut values: Vec<f32>) -> f32 {
     values[0]
 }
 
+/// The first `len` values of `period` repeated.
+fn repeated(period: &[f32], len: usize) -> Vec<f32> {
+    period.repeat(len / PERIOD + 1)[..len].to_vec()
+}
+
 /// One call by every rank. `counts` are the lengths of the ranks' blocks.
-struct Case<'a> {
+struct CollectiveCase<'a> {
     operation: Operation,
     counts: &'a [usize],
     root: usize,
 }
 
-impl Case<'_> {
+impl CollectiveCase<'_> {
     fn len(&self, extent: Extent, rank: usize) -> usize {
-        match extent.is_per_rank() {
-            _ if extent.is_root_only() && rank != self.root => 0,
-            true => self.counts.iter().sum(),
-            false => self.counts[rank],
+        if extent.is_root_only() && rank != self.root {
+            return 0;
         }
+        if extent.is_per_rank() { self.counts.iter().sum() } else { self.counts[rank] }
     }
 
     fn task<'a>(&self, world: World, buffers: Blocks<'a>) -> Task<'a> {
@@ -87,8 +93,8 @@ impl Case<'_> {
     /// Drives every rank from this one thread, and checks each output. `sums` are those of one period.
     /// A rank that has a span among `memories` keeps its buffers there.
     fn check(&self, engines: &[Engine], sums: &[f32], memories: &[SpanMut]) {
-        let (description, ranks) = (self.operation.describe(), 0..engines.len());
-        let repeated = |period: &[f32], len: usize| period.repeat(len / PERIOD + 1)[..len].to_vec();
+        let description = self.operation.describe();
+        let ranks = 0..engines.len();
         let input = |rank| {
             let len = self.len(description.send, rank);
             repeated(&Vec::from_iter((0..PERIOD.min(len)).map(|index| value(rank, index))), len)
@@ -100,12 +106,15 @@ impl Case<'_> {
         let tasks = Vec::from_iter(own.iter().enumerate().map(|(rank, &(mut send, mut recv))| {
             if let Some(memory) = memories.get(rank) {
                 memory.part(4 * rank, send.len()).copy_from(send);
-                (send, recv) = (*memory.part(4 * rank, send.len()), memory.part(4 * rank + send.len(), recv.len()));
+                send = *memory.part(4 * rank, send.len());
+                recv = memory.part(4 * rank + send.len(), recv.len());
             }
             [self.task(engines[rank].world(), Blocks { send, recv })]
         }));
         Engine::run_together(&mut Vec::from_iter(engines.iter().zip(tasks.iter().map(|task| &task[..])))).unwrap();
-        own.iter().zip(tasks).for_each(|((_, output), [task])| output.copy_from(*task.recv));
+        for ((_, output), [task]) in own.iter().zip(tasks) {
+            output.copy_from(*task.recv);
+        }
 
         for (rank, output) in outputs.iter().enumerate().filter(|(_, output)| !output.is_empty()) {
             let first = self.counts[..rank].iter().sum::<usize>();
@@ -129,7 +138,8 @@ fn check_all(engines: &[Engine], sum: &dyn Fn(Vec<f32>) -> f32, memories: &[Span
     let ranks = engines.len();
     let sums = Vec::from_iter((0..PERIOD).map(|index| sum((0..ranks).map(|rank| value(rank, index)).collect())));
     for (total, root) in [(0, 0), (ranks, ranks - 1), (3001, 1), (4099 + ranks, ranks / 2), (120_011, ranks - 2)] {
-        let (whole, even) = (vec![total; ranks], vec![total / ranks; ranks]);
+        let whole = vec![total; ranks];
+        let even = vec![total / ranks; ranks];
         let uneven = Vec::from_iter((0..ranks).map(|rank| rank * 5 % 3 * total / ranks));
         let cases = [
             (&whole, &[AllReduce, Reduce, Broadcast][..]),
@@ -139,7 +149,7 @@ fn check_all(engines: &[Engine], sum: &dyn Fn(Vec<f32>) -> f32, memories: &[Span
         for (counts, operations) in cases {
             for &operation in operations {
                 let root = if operation.describe().has_root() { root } else { 0 };
-                Case { operation, counts, root }.check(engines, &sums, memories);
+                CollectiveCase { operation, counts, root }.check(engines, &sums, memories);
             }
         }
     }
@@ -153,7 +163,9 @@ fn placements() -> Vec<Vec<usize>> {
 
 #[test]
 fn every_placement_gives_the_bits_of_the_fixed_order() {
-    placements().iter().for_each(|hosts| check_all(&placed(hosts, Order::Fixed), &tree_sum, &[]));
+    for hosts in placements() {
+        check_all(&placed(&hosts, Order::Fixed), &tree_sum, &[]);
+    }
 }
 
 #[test]
@@ -188,7 +200,7 @@ fn ranks_that_differ_in_their_order_do_not_join() {
 fn traffic(engines: &[Engine], operation: Operation, count: usize, memories: &[SpanMut]) -> Vec<Traffic> {
     let ranks = engines.len();
     let sums = Vec::from_iter((0..PERIOD).map(|index| tree_sum((0..ranks).map(|rank| value(rank, index)).collect())));
-    Case { operation, counts: &vec![count; ranks], root: 0 }.check(engines, &sums, memories);
+    CollectiveCase { operation, counts: &vec![count; ranks], root: 0 }.check(engines, &sums, memories);
     engines.iter().map(|engine| std::mem::take(&mut engine.endpoint().peers.traffic)).collect()
 }
 
@@ -218,7 +230,7 @@ fn the_fixed_order_is_that_of_the_first_release() {
     }
 }
 
-/// Whichever rank differs, and whichever algorithms the two calls take.
+/// The mismatch is found whichever rank differs, and whichever algorithms the two calls take.
 #[test]
 fn ranks_that_choose_different_algorithms_find_the_mismatch() {
     find_mismatches(|_| ());
@@ -227,7 +239,8 @@ fn ranks_that_choose_different_algorithms_find_the_mismatch() {
 /// `prepare` is given each new world, and what it returns is kept for the call.
 fn find_mismatches<T>(prepare: impl Fn(&[Engine]) -> T) {
     let hosts = dealt(3, 2);
-    let (short, long) = (&[6; 6][..], &[30_000; 6][..]);
+    let short = &[6; 6][..];
+    let long = &[30_000; 6][..];
     let calls = [(Barrier, short), (AllReduce, short), (AllReduce, long), (AllGather, long), (Broadcast, long)];
     let calls = Vec::from_iter(calls.into_iter().chain([(AllToAll, short), (AllToAll, long)]));
     let pairs = calls.iter().flat_map(|usual| calls.iter().map(move |other| (usual, other)));
@@ -236,9 +249,10 @@ fn find_mismatches<T>(prepare: impl Fn(&[Engine]) -> T) {
         let _prepared = prepare(&engines);
         let mut buffers = vec![[(); 2].map(|()| vec![0.0; 180_000]); hosts.len()];
         let tasks = Vec::from_iter(engines.iter().zip(&mut buffers).map(|(engine, [send, recv])| {
-            let (world, &(operation, counts)) =
-                (engine.world(), if engine.world().rank == turn % 6 { other } else { usual });
-            let (case, description) = (Case { operation, counts, root: 0 }, operation.describe());
+            let world = engine.world();
+            let &(operation, counts) = if world.rank == turn % 6 { other } else { usual };
+            let case = CollectiveCase { operation, counts, root: 0 };
+            let description = operation.describe();
             let [sent, received] = [description.send, description.recv].map(|extent| case.len(extent, world.rank));
             [case.task(world, Blocks { send: Span::of(&send[..sent]), recv: SpanMut::of(&mut recv[..received]) })]
         }));

@@ -1,4 +1,4 @@
-//! The same, with the buffers in windows that each host's ranks share.
+//! Runs every collective with the buffers in windows that each host's ranks share.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
@@ -9,20 +9,24 @@ use crate::memory::{PeerSegment, Segment};
 
 const BYTES: usize = 1 << 20;
 
-struct Window(Vec<(Arc<Segment>, Registration)>);
+/// A window that all the ranks have registered, as each rank's segment and registration.
+struct SharedWindow(Vec<(Arc<Segment>, Registration)>);
 
-impl Window {
+impl SharedWindow {
     fn new(engines: &[Engine]) -> Self {
         let hosts = engines[0].endpoint().plan.hosts;
         let segments = Vec::from_iter(engines.iter().map(|_| Arc::new(Segment::new(BYTES).unwrap())));
         // SAFETY: the memory is new.
         let (files, attachments): (Vec<_>, Vec<_>) =
             segments.iter().map(|each| unsafe { each.share(true) }.unwrap()).unzip();
-        let register = |(rank, (segment, attachment)): (usize, (Arc<Segment>, _))| {
-            let map = |peer: usize| (hosts.of(peer) == hosts.of(rank)).then(|| PeerSegment::map(&files[peer]).unwrap());
-            (segment.clone(), engines[rank].sharing.add(segment, attachment, (0..engines.len()).map(map).collect()))
-        };
-        Self(segments.into_iter().zip(attachments).enumerate().map(register).collect())
+        let mut registered = Vec::new();
+        for (rank, (segment, attachment)) in segments.into_iter().zip(attachments).enumerate() {
+            let peers = files.iter().enumerate().map(|(peer, file)| {
+                if hosts.of(peer) == hosts.of(rank) { Some(PeerSegment::map(file).unwrap()) } else { None }
+            });
+            registered.push((segment.clone(), engines[rank].sharing.add(segment, attachment, peers.collect())));
+        }
+        Self(registered)
     }
 
     fn memories(&self) -> Vec<SpanMut<'_>> {
@@ -35,22 +39,22 @@ impl Window {
 fn every_placement_gives_the_same_bits_in_shared_buffers() {
     for hosts in placements() {
         let engines = placed(&hosts, Order::Fixed);
-        check_all(&engines, &tree_sum, &Window::new(&engines).memories());
+        check_all(&engines, &tree_sum, &SharedWindow::new(&engines).memories());
     }
 }
 
 #[test]
 fn one_host_may_go_direct_while_another_does_not() {
     let engines = placed(&blocks(&[4, 3]), Order::Fixed);
-    check_all(&engines, &tree_sum, &Window::new(&engines).memories()[..6]);
+    check_all(&engines, &tree_sum, &SharedWindow::new(&engines).memories()[..6]);
 }
 
 #[test]
 fn only_what_crosses_between_hosts_goes_through_a_link() {
     const FLOATS: usize = 96 << 10;
     let engines = placed(&blocks(&[4, 4]), Order::Fixed);
-    let window = Window::new(&engines);
-    // Each with the number of whole buffers that must cross.
+    let window = SharedWindow::new(&engines);
+    // Each operation comes with its count, and the number of whole buffers that must cross.
     let whole = [(AllReduce, FLOATS, 2), (Broadcast, FLOATS, 1)];
     let in_blocks = [(ReduceScatter, FLOATS / 8, 1), (AllGather, FLOATS / 8, 1), (AllToAll, FLOATS / 8, 4)];
     for (operation, count, crossings) in whole.into_iter().chain(in_blocks) {
@@ -62,5 +66,5 @@ fn only_what_crosses_between_hosts_goes_through_a_link() {
 
 #[test]
 fn a_mismatch_is_found_while_neighbours_look_for_each_others_buffers() {
-    find_mismatches(Window::new);
+    find_mismatches(SharedWindow::new);
 }
