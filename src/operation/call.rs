@@ -58,7 +58,7 @@ pub(crate) enum Operator {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Call {
-    /// The [fields](Field) below.
+    /// The operation, the element type, the operator, the root and some flags, packed as [fields](Field).
     kind: u64,
     /// The number of elements. For uneven blocks it is a [hash of the counts](Self::with_counts), or the
     /// [two counts](Self::with_pair_counts) between a pair of ranks.
@@ -74,11 +74,14 @@ struct Field {
 }
 
 const OPERATION: Field = Field { shift: 0, bits: 8 };
-/// Zero means "none", here and in the operator.
+/// One more than the data type's number, or zero for elements that are known only by their size.
 const DATA_TYPE: Field = OPERATION.followed_by(5);
+/// The operator's code in [`Call::with_operator`], or zero for none.
 const OPERATOR: Field = DATA_TYPE.followed_by(4);
 const ROOT: Field = OPERATOR.followed_by(MAX_RANKS.ilog2());
+/// Whether NCCL carries the call's data.
 const ON_NCCL: Field = ROOT.followed_by(1);
+/// Whether the call is a step of `send_bytes` or `recv_bytes`.
 const OF_BYTES: Field = ON_NCCL.followed_by(1);
 /// Whether a pair's two counts are too large to share a word, which then holds their hash.
 const IS_PAIR_HASHED: Field = OF_BYTES.followed_by(1);
@@ -90,6 +93,7 @@ const _: () = {
 };
 
 impl Field {
+    /// The field of `bits` bits that comes next after this one.
     const fn followed_by(self, bits: u32) -> Self {
         Self { shift: self.shift + self.bits, bits }
     }
@@ -107,10 +111,11 @@ pub(crate) enum Note {
     Label { label: LabelHash, abandoned: u64 },
     /// The sender was kept waiting by `rank`.
     Waited { rank: usize, nanoseconds: u64 },
-    /// The sender has made `count` sends on NCCL to this peer, of which this is the `last`, less its label.
+    /// The sender has made `count` sends on NCCL to this peer, and `last` is the latest, without its label.
     Sent { last: Call, count: u64 },
 }
 
+/// A note travels in the place of a fingerprint, and uses its three words in its own way. [`Call::note`] reads it.
 impl From<Note> for Call {
     fn from(note: Note) -> Self {
         match note {
@@ -124,7 +129,7 @@ impl From<Note> for Call {
 }
 
 impl Call {
-    /// These are past the number of any operation.
+    /// The kinds of note stand in the operation's field, with numbers that no operation has.
     const SENT_NOTE: u64 = 0xfd;
     const LABEL_NOTE: u64 = 0xfe;
     const WAIT_NOTE: u64 = 0xff;
@@ -146,7 +151,8 @@ impl Call {
 
     #[inline(always)]
     fn with(self, field: Field, value: u64) -> Self {
-        Self { kind: self.kind & !field.mask() | value << field.shift & field.mask(), ..self }
+        let others = self.kind & !field.mask();
+        Self { kind: others | ((value << field.shift) & field.mask()), ..self }
     }
 
     #[inline(always)]
@@ -181,25 +187,27 @@ impl Call {
         self.label
     }
 
-    /// The call between two ranks of an uneven all-to-all.
+    /// The call between two ranks of an uneven all-to-all. The two counts share a word if both fit 32 bits, and are
+    /// hashed otherwise.
     #[inline]
     pub fn with_pair_counts(self, sent: u64, received: u64) -> Self {
         if sent.max(received) <= u32::MAX.into() {
-            return Self { count: received << 32 | sent, ..self };
+            return Self { count: (received << 32) | sent, ..self };
         }
         Self { count: digest([sent, received]), ..self }.with(IS_PAIR_HASHED, 1)
     }
 
-    /// The same call as a step of `operation`.
+    /// This call under the name of `operation`, of which it is a step.
     #[inline]
     pub fn renamed(self, operation: Operation) -> Self {
         self.with(OPERATION, operation as u64)
     }
 
-    /// The same call with each element taken as a run of `lane`, if there is one.
+    /// This call with each element of plain data counted as several numbers of the type `lane`, if one is given.
     #[inline(always)]
     pub fn flattened(self, lane: Option<DataType>) -> Self {
-        let (Some(lane), Unit { data_type: None, size }) = (lane, self.unit()) else { return self };
+        let Some(lane) = lane else { return self };
+        let Unit { data_type: None, size } = self.unit() else { return self };
         let count = if self.has_hashed_counts() { self.count } else { self.count * (size / lane.size()) as u64 };
         Self { count, ..self }.with_unit(lane.into())
     }
@@ -209,6 +217,7 @@ impl Call {
         self.with(OF_BYTES, 1)
     }
 
+    /// The note that these words hold, if they are no call.
     pub fn note(self) -> Option<Note> {
         match self.get(OPERATION) {
             Self::LABEL_NOTE => Some(Note::Label { label: self.label, abandoned: self.count }),
@@ -228,6 +237,7 @@ impl Call {
         Self { count: digest(counts.iter().map(|&count| count as u64 * size)), ..self }
     }
 
+    /// Whether `count` holds a [hash of all the ranks' counts](Self::with_counts).
     #[inline]
     pub fn has_hashed_counts(self) -> bool {
         self.operation().is_some_and(|operation| operation.describe().checked == Checked::AllCounts)
@@ -261,7 +271,7 @@ impl Call {
         self.get(OPERATION) == operation as u64
     }
 
-    /// `None` only for bytes from the wire that are no call at all.
+    /// The call's operation. It is `None` only for bytes from the wire that are no call at all.
     #[inline]
     pub fn operation(self) -> Option<Operation> {
         Operation::ALL.get(self.get(OPERATION) as usize).copied()
@@ -269,6 +279,7 @@ impl Call {
 
     #[inline]
     pub fn unit(self) -> Unit {
+        // Zero wraps round to an index that no data type has.
         let index = (self.get(DATA_TYPE) as usize).wrapping_sub(1);
         Unit { data_type: DataType::ALL.get(index).copied(), size: self.get(ELEMENT_SIZE) as usize }
     }
@@ -283,6 +294,7 @@ impl Call {
         }
     }
 
+    /// Writes the call as error messages show it, such as `reduce(7 x f64, max, root 3)`.
     fn write_unlabelled(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(operation) = self.operation() else { return f.write_str("an unknown operation") };
         let description = operation.describe();
@@ -321,7 +333,8 @@ impl Call {
 
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.write_unlabelled(f).and_then(|()| self.label().fmt(f))
+        self.write_unlabelled(f)?;
+        self.label().fmt(f)
     }
 }
 

@@ -15,21 +15,24 @@ pub(crate) struct Displaced<'a> {
 }
 
 impl Displaced<'_> {
-    /// Where each rank's block lies in `span`, in bytes.
+    /// Where each rank's block lies in `span`, in bytes. `role` is what errors call the buffer.
     pub(super) fn blocks(self, role: &str, span: Span, world: World, unit: Unit) -> Result<Vec<Range<usize>>> {
         let Self { counts, displacements } = self;
         check_one_each(format_args!("{role} counts"), counts, world)?;
         check_one_each(format_args!("{role} displacements"), displacements, world)?;
         let len = span.len() / unit.size;
-        let block = |(rank, (&count, &start)): (usize, (&usize, &usize))| {
+        let mut blocks = Vec::with_capacity(world.ranks);
+        for (rank, (&count, &start)) in counts.iter().zip(displacements).enumerate() {
             if count > 0 && start.saturating_add(count) > len {
                 return Err(Error::argument(format_args!(
                     "rank {rank}'s block of {count} elements at {start} does not fit the {role} buffer of {len}"
                 )));
             }
-            Ok(start.min(len) * unit.size..(start.min(len) + count) * unit.size)
-        };
-        counts.iter().zip(displacements).enumerate().map(block).collect()
+            // An empty block may have any displacement.
+            let start = start.min(len);
+            blocks.push(start * unit.size..(start + count) * unit.size);
+        }
+        Ok(blocks)
     }
 }
 
@@ -38,13 +41,20 @@ pub(super) fn packed(role: &str, span: Span, world: World, unit: Unit, counts: &
     check_one_each("counts", counts, world)?;
     let total = counts.iter().fold(0, |total: usize, &count| total.saturating_add(count));
     check_length(role, span, total.saturating_mul(unit.size), unit)?;
-    let cut = |end: &mut usize, count: &usize| Some(std::mem::replace(end, *end + count * unit.size)..*end);
-    Ok(counts.iter().scan(0, cut).collect())
+    let mut blocks = Vec::with_capacity(counts.len());
+    let mut start = 0;
+    for count in counts {
+        let end = start + count * unit.size;
+        blocks.push(start..end);
+        start = end;
+    }
+    Ok(blocks)
 }
 
-/// The length in bytes of each rank's share of `span`.
+/// The length in bytes of each rank's block, if `span` divides evenly among the ranks.
 pub(super) fn equal_block(span: Span, world: World, unit: Unit) -> Result<usize> {
-    let (count, ranks) = (span.len() / unit.size, world.ranks);
+    let count = span.len() / unit.size;
+    let ranks = world.ranks;
     if count.is_multiple_of(ranks) {
         return Ok(span.len() / ranks);
     }
@@ -53,6 +63,7 @@ pub(super) fn equal_block(span: Span, world: World, unit: Unit) -> Result<usize>
     )))
 }
 
+/// Refuses a `list` that does not have an item for each rank. `what` names the items.
 pub(crate) fn check_one_each<T>(what: impl std::fmt::Display, list: &[T], world: World) -> Result<()> {
     if list.len() == world.ranks {
         return Ok(());
@@ -60,31 +71,35 @@ pub(crate) fn check_one_each<T>(what: impl std::fmt::Display, list: &[T], world:
     Err(Error::argument(format_args!("there are {} {what}: expected {}, one for each rank", list.len(), world.ranks)))
 }
 
+/// Refuses a `span` that is not `bytes` long.
 #[inline(always)]
 pub(super) fn check_length(role: &str, span: Span, bytes: usize, unit: Unit) -> Result<()> {
     if span.len() == bytes {
         return Ok(());
     }
-    let (found, expected) = (span.len() / unit.size, bytes / unit.size);
+    let found = span.len() / unit.size;
+    let expected = bytes / unit.size;
     // The braces make a copy, so that a call that passes need not store the original.
     Err(Error::argument(format_args!("the {} buffer has {found} elements: expected {expected}", { role })))
 }
 
+/// Refuses buffers that overlap, in a call that is not in place.
 #[inline(always)]
-pub(super) fn check_overlap(send: Span, recv: Span, in_place: bool) -> Result<()> {
-    if in_place || !send.overlaps(recv) {
+pub(super) fn check_overlap(send: Span, recv: Span) -> Result<()> {
+    if !send.overlaps(recv) {
         return Ok(());
     }
     Err(Error::argument("the send and receive buffers overlap, but not as an in-place call's do"))
 }
 
+/// Refuses receive blocks of which any two overlap.
 pub(super) fn check_apart(blocks: &[Range<usize>]) -> Result<()> {
     let mut ranks: Vec<_> = (0..blocks.len()).filter(|&rank| !blocks[rank].is_empty()).collect();
     ranks.sort_unstable_by_key(|&rank| blocks[rank].start);
-    match ranks.windows(2).find(|pair| blocks[pair[0]].end > blocks[pair[1]].start) {
-        Some(pair) => {
-            Err(Error::argument(format_args!("the receive blocks of ranks {} and {} overlap", pair[0], pair[1])))
+    for (&first, &second) in ranks.iter().zip(ranks.iter().skip(1)) {
+        if blocks[first].end > blocks[second].start {
+            return Err(Error::argument(format_args!("the receive blocks of ranks {first} and {second} overlap")));
         }
-        None => Ok(()),
     }
+    Ok(())
 }

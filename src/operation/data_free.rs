@@ -2,16 +2,18 @@
 
 use super::call::Call;
 use super::description::{Checked, Operation, Primitive};
-use super::task::Task;
+use super::task::{PairCounts, Task};
 use super::world::World;
 
-/// It holds no span, and so may outlive the call and go to another thread.
+/// A call's fingerprint, and the shape of the messages that check it. It holds no span, and so may outlive the call
+/// and go to another thread.
 pub(crate) struct DataFreeCall {
+    /// The operation whose messages the engine sends. It need not be the one that `call` names.
     operation: Operation,
     call: Call,
     world: World,
     root: usize,
-    pair_counts: Vec<[u64; 2]>,
+    pair_counts: Vec<PairCounts>,
 }
 
 impl DataFreeCall {
@@ -29,6 +31,7 @@ impl DataFreeCall {
         Self { operation, call: task.call.on_nccl(), world, root, pair_counts: task.pair_counts().to_vec() }
     }
 
+    /// The task that the engine runs for the check.
     pub fn task(&self) -> Task<'static> {
         Task::without_data(self.operation, self.call, self.world, self.root, self.pair_counts.clone())
     }

@@ -3,18 +3,22 @@
 
 use std::fmt;
 
+use super::world::World;
+
 /// How many blocks a buffer holds. In the operations with equal blocks, a call's count is one block's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Extent {
+    /// The operation has no such buffer.
     Unused,
+    /// One block on every rank.
     One,
-    /// One at the root, and none elsewhere.
+    /// One block at the root, and none elsewhere.
     RootOne,
-    /// One for each rank.
+    /// One block for each rank.
     Each,
-    /// One for each rank at the root, and none elsewhere.
+    /// One block for each rank at the root, and none elsewhere.
     RootEach,
-    /// One for each rank, of lengths that the call lists.
+    /// One block for each rank, of lengths that the call lists.
     Listed,
 }
 
@@ -29,14 +33,14 @@ impl Extent {
         matches!(self, Self::RootOne | Self::RootEach)
     }
 
-    /// The number of blocks on one rank of `ranks`.
+    /// The number of blocks that the buffer holds on this rank of `world`.
     #[inline(always)]
-    pub fn blocks(self, ranks: usize, at_root: bool) -> usize {
+    pub fn blocks(self, world: World, root: usize) -> usize {
         match self {
             Self::Unused => 0,
-            Self::RootOne | Self::RootEach if !at_root => 0,
+            Self::RootOne | Self::RootEach if world.rank != root => 0,
             Self::One | Self::RootOne => 1,
-            Self::Each | Self::RootEach | Self::Listed => ranks,
+            Self::Each | Self::RootEach | Self::Listed => world.ranks,
         }
     }
 }
@@ -44,7 +48,7 @@ impl Extent {
 /// How data moves, and so which family of algorithms serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Pattern {
-    /// None does.
+    /// No data moves.
     Agreement,
     /// Whole buffers are combined, for every rank or for the root.
     Reduction,
@@ -60,7 +64,7 @@ pub(crate) enum Pattern {
     PointToPoint,
 }
 
-/// What NCCL does it with.
+/// The calls with which NCCL carries out an operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Primitive {
     AllReduce,
@@ -82,8 +86,11 @@ pub(crate) enum Primitive {
 /// What a fingerprint holds beside the name, the operator and any root, and so what messages show.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Checked {
+    /// Nothing more is shown.
     Name,
+    /// The type of the elements.
     Type,
+    /// The type of the elements, and their number in a block.
     Count,
     /// A hash of every rank's count.
     AllCounts,
@@ -91,6 +98,7 @@ pub(crate) enum Checked {
     PairCounts,
 }
 
+/// An operation's row in the table below.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Description {
     pub name: &'static str,
@@ -98,7 +106,7 @@ pub(crate) struct Description {
     pub recv: Extent,
     pub pattern: Pattern,
     pub checked: Checked,
-    /// `None` if NCCL has nothing for it.
+    /// `None` if NCCL has no way to carry out the operation.
     pub on_nccl: Option<Primitive>,
 }
 
@@ -108,6 +116,7 @@ impl Description {
     }
 }
 
+/// Defines [`Operation`] and its descriptions from a table. The last column may be left out.
 macro_rules! operations {
     ($($variant:ident $name:literal $send:ident $recv:ident $pattern:ident $checked:ident $($nccl:ident)?;)*) => {
         /// Which operation a call is.
@@ -184,7 +193,7 @@ impl Operation {
         self.describe().pattern == Pattern::PointToPoint
     }
 
-    /// Whether ranks could pair it with the wrong call of the same shape, and get wrong data.
+    /// Whether ranks could pair the operation with the wrong call of the same shape, and get wrong data.
     #[inline(always)]
     pub fn is_collective_with_data(self) -> bool {
         !matches!(self.describe().pattern, Pattern::Agreement | Pattern::PointToPoint)

@@ -18,6 +18,7 @@ const MAX_TEXTS: usize = 4096;
 /// This process's labels, and those that its peers have told it.
 static MEANINGS: Mutex<BTreeMap<LabelHash, Meaning>> = Mutex::new(BTreeMap::new());
 
+/// What a label's hash stands for.
 #[derive(Clone)]
 struct Meaning {
     text: Arc<str>,
@@ -34,7 +35,7 @@ impl LabelHash {
     /// The most of a label that is shown. All of it is hashed.
     pub const MAX_TEXT: usize = 256;
 
-    /// The empty label is no label.
+    /// The hash of the label `text`. An empty text is no label, and no other text has that hash.
     pub fn of(text: &str) -> Self {
         if text.is_empty() {
             return Self::NONE;
@@ -44,7 +45,7 @@ impl LabelHash {
         Self(hasher.finish()[0].max(1))
     }
 
-    /// This label on a rank that has abandoned that many calls.
+    /// What this label becomes on a rank that has abandoned `calls` calls.
     pub fn after_abandoning(self, calls: u64) -> Self {
         // No text is this long, so the result is the hash of no plain label.
         let label = Self(digest([u64::MAX, self.0, calls]).max(1));
@@ -59,6 +60,7 @@ impl LabelHash {
             return "".into();
         }
         let mut meanings = lock(&MEANINGS);
+        // Sweeping only at powers of two keeps the cost low when most texts are still held.
         if meanings.len() >= MAX_TEXTS && meanings.len().is_power_of_two() {
             meanings.retain(|_, meaning| Arc::strong_count(&meaning.text) > 1);
         }
@@ -66,6 +68,7 @@ impl LabelHash {
         meanings.entry(self).or_insert_with(|| Meaning { text: text[..end].into(), abandoned }).text.clone()
     }
 
+    /// The label's text, if this process knows it.
     pub fn text(self) -> Option<Arc<str>> {
         self.meaning().map(|meaning| meaning.text)
     }

@@ -2,6 +2,7 @@
 
 mod call;
 mod checks;
+mod construct;
 mod data_free;
 mod description;
 mod digest;

@@ -1,10 +1,10 @@
 //! One checked operation on one rank: what every backend is given to run.
+//!
+//! The constructors that check a caller's arguments are in `construct.rs`.
 
 use std::fmt;
-use std::ops::Range;
 
-use super::call::{Call, Operator, Unit};
-use super::checks::{Displaced, check_apart, check_length, check_overlap, equal_block, packed};
+use super::call::{Call, Operator};
 use super::description::{Checked, Description, Extent, Operation, Pattern};
 use super::world::World;
 use crate::memory::{Span, SpanMut, Stream};
@@ -46,128 +46,45 @@ impl Blocks<'_> {
 /// An operation whose lengths, root and overlaps have been checked.
 #[derive(Clone)]
 pub(crate) struct Task<'a> {
-    /// Gives the shape. The call may name another operation, of which this is a step.
+    /// Says how the task's data moves. `call` may name another operation, of which this task is a step.
     pub operation: Operation,
+    /// The fingerprint that the task's messages bear.
     pub call: Call,
     pub world: World,
-    /// Empty where this rank sends nothing.
+    /// The input, which is empty if this rank sends nothing.
     pub send: Span<'a>,
-    /// Empty where this rank receives nothing.
+    /// The output, which is empty if this rank receives nothing.
     pub recv: SpanMut<'a>,
     /// The root, or the peer of a send or receive.
     pub root: usize,
     pub reduction: Reduction<'a>,
     /// Orders the work on device spans.
     pub stream: Stream,
+    /// Set if the blocks are listed one by one. It is boxed to keep the usual task small.
     uneven: Option<Box<Uneven<'a>>>,
 }
 
-/// For each rank, its [listed](Extent::Listed) blocks and, where they are [checked](Checked::PairCounts), their counts.
+/// The blocks of a task that [lists](Extent::Listed) them.
 #[derive(Clone)]
 struct Uneven<'a> {
+    /// The blocks for and from each rank.
     blocks: Vec<Blocks<'a>>,
-    pair_counts: Vec<[u64; 2]>,
+    /// The counts for each rank, if they are [checked in pairs](Checked::PairCounts). Otherwise this is empty.
+    pair_counts: Vec<PairCounts>,
+}
+
+/// How many elements this rank sends to one peer, and receives from it.
+#[derive(Clone, Copy)]
+pub(super) struct PairCounts {
+    pub sent: u64,
+    pub received: u64,
 }
 
 impl<'a> Task<'a> {
-    /// A collective with equal blocks, or a send or receive. Buffers that this rank does not use are ignored.
-    /// The spans hold whole elements, and overlap only as NCCL's in-place rules allow.
-    #[inline(always)]
-    pub fn new(operation: Operation, world: World, unit: Unit, buffers: Blocks<'a>, root: usize) -> Result<Self> {
-        let (description, Blocks { send, recv }) = (operation.describe(), buffers);
-        let block = match (description.send, description.recv) {
-            (Extent::One, _) => send.len(),
-            (_, Extent::One) => recv.len(),
-            _ => equal_block(send, world, unit).map_err(|error| error.context(operation))?,
-        };
-        let blocks = |extent: Extent| extent.blocks(world.ranks, world.rank == root);
-        let (sent, received) = (blocks(description.send), blocks(description.recv));
-        let send = if sent == 0 { Span::EMPTY } else { send };
-        let recv = if received == 0 { SpanMut::EMPTY } else { recv };
-        let call = Call::new(operation, unit, block / unit.size.max(1));
-        let (role, call) = if operation.is_point_to_point() { ("peer", call) } else { ("root", call.with_root(root)) };
-        let own = |span: Span<'a>, blocks| if blocks > 1 { span.part(world.rank * block, block) } else { span };
-        (world.check(role, root))
-            .and_then(|()| check_length("send", send, block.saturating_mul(sent), unit))
-            .and_then(|()| check_length("receive", *recv, block.saturating_mul(received), unit))
-            .and_then(|()| check_overlap(send, *recv, own(send, sent) == own(*recv, received)))
-            .map_err(|error| error.context(operation))?;
-        Ok(Self::unchecked(operation, call, world, Blocks { send, recv }, root))
-    }
-
-    /// Like [`new`](Self::new), in one buffer. Where one side has a block for each rank, the other is this rank's.
-    #[inline(always)]
-    pub fn in_place(operation: Operation, world: World, unit: Unit, whole: SpanMut<'a>, root: usize) -> Result<Self> {
-        let own = || equal_block(*whole, world, unit).map(|block| world.rank * block..(world.rank + 1) * block);
-        Self::new(operation, world, unit, sides(operation, whole, own)?, root)
-    }
-
-    /// An operation with one listed side, in which rank `r`'s block has `counts[r]` elements.
-    pub fn counted(
-        operation: Operation,
-        world: World,
-        unit: Unit,
-        buffers: Blocks<'a>,
-        counts: &[usize],
-    ) -> Result<Self> {
-        let (gathers, Blocks { send, recv }) = (operation.describe().recv == Extent::Listed, buffers);
-        let ((whole_role, whole), (own_role, own)) =
-            if gathers { (("receive", *recv), ("send", send)) } else { (("send", send), ("receive", *recv)) };
-        let check = || {
-            let blocks = packed(whole_role, whole, world, unit, counts)?;
-            let own_block = whole.part(blocks[world.rank].start, blocks[world.rank].len());
-            check_length(own_role, own, own_block.len(), unit)?;
-            check_overlap(send, *recv, own == own_block).map(|()| blocks)
-        };
-        let pair = |block: Range<usize>| match gathers {
-            true => Blocks { send, recv: recv.part(block.start, block.len()) },
-            false => Blocks { send: send.part(block.start, block.len()), recv },
-        };
-        let blocks = check().map_err(|error| error.context(operation))?.into_iter().map(pair).collect();
-        let call = Call::new(operation, unit, 0).with_counts(counts);
-        Ok(Self::unchecked(operation, call, world, buffers, 0).with_uneven(blocks, Vec::new()))
-    }
-
-    /// Like [`counted`](Self::counted), in one buffer.
-    pub fn counted_in_place(
-        operation: Operation,
-        world: World,
-        unit: Unit,
-        whole: SpanMut<'a>,
-        counts: &[usize],
-    ) -> Result<Self> {
-        let own = || Ok(packed("whole", *whole, world, unit, counts)?.swap_remove(world.rank));
-        Self::counted(operation, world, unit, sides(operation, whole, own)?, counts)
-    }
-
-    /// An all-to-all-v.
-    pub fn displaced(world: World, unit: Unit, buffers: Blocks<'a>, to: Displaced, from: Displaced) -> Result<Self> {
-        let (operation, Blocks { send, recv }) = (Operation::AllToAllV, buffers);
-        let check = || {
-            let (sent, received) = (to.blocks("send", send, world, unit)?, from.blocks("receive", *recv, world, unit)?);
-            check_overlap(send, *recv, false)?;
-            check_apart(&received)?;
-            let (own_sent, own_received) = (to.counts[world.rank], from.counts[world.rank]);
-            if own_sent != own_received {
-                return Err(Error::argument(format_args!(
-                    "this rank sends itself {own_sent} elements but expects {own_received}"
-                )));
-            }
-            let pair = |(to, from): (Range<usize>, Range<usize>)| Blocks {
-                send: send.part(to.start, to.len()),
-                recv: recv.part(from.start, from.len()),
-            };
-            Ok(sent.into_iter().zip(received).map(pair).collect())
-        };
-        let blocks = check().map_err(|error: Error| error.context(operation))?;
-        let pair_counts = to.counts.iter().zip(from.counts).map(|(&to, &from)| [to as u64, from as u64]).collect();
-        Ok(Self::unchecked(operation, Call::new(operation, unit, 0), world, buffers, 0)
-            .with_uneven(blocks, pair_counts))
-    }
-
     /// An exchange of `blocks`, one for each rank, whose lengths the ranks have already told each other.
     /// `call` is the whole operation of which this is a part. Unlike sends and receives, it is a collective.
     pub fn listed(world: World, call: Call, blocks: Vec<Blocks<'a>>) -> Self {
+        // The task has no whole buffers. These spans only show whether, and on which device, it uses device memory.
         let send = blocks.iter().map(|each| each.send).find(|span| span.on_device()).unwrap_or(Span::EMPTY);
         let recv = blocks.iter().map(|each| each.recv).find(|span| span.on_device()).unwrap_or(SpanMut::EMPTY);
         Self::unchecked(Operation::LISTED, call, world, Blocks { send, recv }, 0).with_uneven(blocks, Vec::new())
@@ -178,30 +95,42 @@ impl<'a> Task<'a> {
         Self::unchecked(Operation::Barrier, call, world, Blocks::EMPTY, 0)
     }
 
+    /// The task of a [`DataFreeCall`](super::DataFreeCall).
     pub(super) fn without_data(
         operation: Operation,
         call: Call,
         world: World,
         root: usize,
-        pairs: Vec<[u64; 2]>,
+        pairs: Vec<PairCounts>,
     ) -> Self {
         let task = Self::unchecked(operation, call, world, Blocks::EMPTY, root);
         if pairs.is_empty() { task } else { task.with_uneven(vec![Blocks::EMPTY; world.ranks], pairs) }
     }
 
+    /// A task with no reduction, on buffers that the caller has checked.
     #[inline(always)]
-    fn unchecked(
+    pub(super) fn unchecked(
         operation: Operation,
         call: Call,
         world: World,
         Blocks { send, recv }: Blocks<'a>,
         root: usize,
     ) -> Self {
-        let (reduction, stream) = (Reduction::None, Stream::default());
-        Self { operation, call, world, send, recv, root, reduction, stream, uneven: None }
+        Self {
+            operation,
+            call,
+            world,
+            send,
+            recv,
+            root,
+            reduction: Reduction::None,
+            stream: Stream::default(),
+            uneven: None,
+        }
     }
 
-    fn with_uneven(self, blocks: Vec<Blocks<'a>>, pair_counts: Vec<[u64; 2]>) -> Self {
+    pub(super) fn with_uneven(self, blocks: Vec<Blocks<'a>>, pair_counts: Vec<PairCounts>) -> Self {
+        debug_assert!(pair_counts.is_empty() || pair_counts.len() == blocks.len());
         Self { uneven: Some(Box::new(Uneven { blocks, pair_counts })), ..self }
     }
 
@@ -233,42 +162,48 @@ impl<'a> Task<'a> {
         Ok(())
     }
 
-    /// The same task on a rank that has abandoned that many calls.
+    /// A copy of this task for a rank that has abandoned `calls` calls, which its label then tells.
     #[cold]
     pub fn after_abandoning(&self, calls: u64) -> Box<Self> {
         Box::new(Self { call: self.call.with_label(self.call.label().after_abandoning(calls)), ..self.clone() })
     }
 
-    /// The length of the longer of its buffers.
+    /// The length of the longer of the task's two buffers.
     #[inline]
     pub fn bytes(&self) -> usize {
         self.send.len().max(self.recv.len())
     }
 
+    /// Whether either buffer is in device memory.
     #[inline]
     pub fn on_device(&self) -> bool {
         self.send.on_device() || self.recv.on_device()
     }
 
-    /// A buffer that says which device a default stream is of.
+    /// One of the task's device buffers, if it has any. It says which device a default stream belongs to.
     pub fn device_buffer(&self) -> Span<'a> {
         if self.recv.on_device() { *self.recv } else { self.send }
     }
 
     /// All that the task reads and writes: its listed blocks, or else its two whole buffers.
     pub fn buffers(&self) -> impl Iterator<Item = Blocks<'a>> {
-        let whole = self.uneven.is_none().then_some(Blocks { send: self.send, recv: self.recv });
-        self.uneven.iter().flat_map(|uneven| uneven.blocks.iter().copied()).chain(whole)
+        let listed = self.uneven.as_ref().map_or(&[][..], |uneven| &uneven.blocks);
+        let whole = if self.uneven.is_none() { Some(Blocks { send: self.send, recv: self.recv }) } else { None };
+        listed.iter().copied().chain(whole)
     }
 
     /// The parts of its output that the task changes.
     pub fn results(&self) -> impl Iterator<Item = SpanMut<'a>> {
         let moves = matches!(self.operation.describe().pattern, Pattern::Movement | Pattern::Replication);
-        let moved = moves.then(|| self.sources().map(|rank| self.blocks(rank).recv)).into_iter().flatten();
-        moved.chain((!moves).then_some(self.recv)).filter(|result| !result.is_empty())
+        // Moved data changes the blocks that come from elsewhere. Any other task changes its whole output.
+        let sources = if moves { Some(self.sources()) } else { None };
+        let whole = if moves { None } else { Some(self.recv) };
+        let moved = sources.into_iter().flatten().map(|rank| self.blocks(rank).recv);
+        moved.chain(whole).filter(|result| !result.is_empty())
     }
 
-    /// The ranks whose blocks come to this one, in a collective that only moves data. Its own may already be in place.
+    /// The ranks whose blocks come to this rank, in a collective that only moves data. This rank is left out if its
+    /// own block is already in place.
     pub fn sources(&self) -> impl Iterator<Item = usize> {
         let own = self.blocks(self.world.rank);
         (0..self.world.ranks).filter(move |&rank| rank != self.world.rank || own.send != *own.recv)
@@ -285,12 +220,13 @@ impl<'a> Task<'a> {
         self.world.rank + usize::from(self.operation == Operation::Scan)
     }
 
-    /// The same task on other memory, which `input` and `output` give for each span.
+    /// A copy of this task on other memory, which `input` and `output` give for each span.
     pub fn relocated(&self, input: impl Fn(Span<'a>) -> Span<'a>, output: impl Fn(SpanMut<'a>) -> SpanMut<'a>) -> Self {
         self.rebuilt(input, output, self.reduction)
     }
 
-    /// Like [`relocated`](Self::relocated), on memory that lasts longer. `None` if the task runs the caller's code.
+    /// A copy of this task on memory that has another lifetime. Returns `None` if the task runs the caller's code,
+    /// which is borrowed for the original lifetime only.
     pub fn with_spans<'b>(
         &self,
         input: impl Fn(Span<'a>) -> Span<'b>,
@@ -305,6 +241,7 @@ impl<'a> Task<'a> {
         Some(self.rebuilt(input, output, reduction))
     }
 
+    /// A copy of this task with `reduction`, and with every span replaced by what `input` or `output` gives for it.
     fn rebuilt<'b>(
         &self,
         input: impl Fn(Span<'a>) -> Span<'b>,
@@ -322,12 +259,13 @@ impl<'a> Task<'a> {
         }
     }
 
-    /// Whether this has device buffers, and uses no host memory.
+    /// Whether the task has device buffers, and uses no host memory.
     pub fn is_wholly_on_device(&self) -> bool {
         self.on_device() && [self.send, *self.recv].iter().all(|span| span.on_device() || span.is_empty())
     }
 
-    /// Whether the caller's code runs in this task, and so may panic on one rank after the others have all they need.
+    /// Whether the task must end with a barrier. It must if the caller's code runs in it, since that may panic on one
+    /// rank after the others have all that they need.
     #[inline]
     pub fn needs_closing_round(&self) -> bool {
         matches!(self.reduction, Reduction::Closure(_))
@@ -348,17 +286,25 @@ impl<'a> Task<'a> {
         let Description { send, recv, .. } = self.operation.describe();
         // A step with no data may bear a call whose count is a hash.
         let block = (self.call.count as usize).saturating_mul(self.call.unit().size).min(self.bytes());
-        // Our side of the exchange, given what the peer has on the other.
-        let part = |ours: Extent, theirs: Extent| match ours.is_per_rank() {
-            _ if theirs.is_root_only() && peer != self.root => (0, 0),
-            true => (peer * block, block),
-            false => (0, usize::MAX),
-        };
-        let (sent, received) = (part(send, recv), part(recv, send));
-        Blocks { send: self.send.part(sent.0, sent.1), recv: self.recv.part(received.0, received.1) }
+        let sent = self.bounds_for(peer, block, send, recv);
+        let received = self.bounds_for(peer, block, recv, send);
+        Blocks { send: self.send.part(sent.offset, sent.len), recv: self.recv.part(received.offset, received.len) }
     }
 
-    pub(super) fn pair_counts(&self) -> &[[u64; 2]] {
+    /// The part of one of this rank's buffers that concerns `peer`. `ours` is that buffer's extent, `theirs` is the
+    /// extent of the buffer at the peer's end, and `block` is the length of a block.
+    #[inline(always)]
+    fn bounds_for(&self, peer: usize, block: usize, ours: Extent, theirs: Extent) -> PartBounds {
+        if theirs.is_root_only() && peer != self.root {
+            PartBounds::NOTHING
+        } else if ours.is_per_rank() {
+            PartBounds { offset: peer * block, len: block }
+        } else {
+            PartBounds::EVERYTHING
+        }
+    }
+
+    pub(super) fn pair_counts(&self) -> &[PairCounts] {
         self.uneven.as_ref().map_or(&[], |uneven| &uneven.pair_counts)
     }
 
@@ -372,22 +318,23 @@ impl<'a> Task<'a> {
     #[inline]
     pub fn calls(&self, peer: usize) -> (Call, Call) {
         match self.pair_counts().get(peer) {
-            Some(&[to, from]) => (self.call.with_pair_counts(to, from), self.call.with_pair_counts(from, to)),
+            Some(&PairCounts { sent, received }) => {
+                (self.call.with_pair_counts(sent, received), self.call.with_pair_counts(received, sent))
+            }
             None => (self.call, self.call.counterpart()),
         }
     }
 }
 
-/// The two sides of an in-place call on `whole`, given where this rank's block lies in it.
-#[inline(always)]
-fn sides(operation: Operation, whole: SpanMut, own: impl FnOnce() -> Result<Range<usize>>) -> Result<Blocks> {
-    let description = operation.describe();
-    let own = || own().map(|own| whole.part(own.start, own.len())).map_err(|error| error.context(operation));
-    Ok(match (description.send.is_per_rank(), description.recv.is_per_rank()) {
-        (false, true) => Blocks { send: *own()?, recv: whole },
-        (true, false) => Blocks { send: *whole, recv: own()? },
-        _ => Blocks { send: *whole, recv: whole },
-    })
+/// The arguments of [`Span::part`], which stops at the span's end.
+struct PartBounds {
+    offset: usize,
+    len: usize,
+}
+
+impl PartBounds {
+    const NOTHING: Self = Self { offset: 0, len: 0 };
+    const EVERYTHING: Self = Self { offset: 0, len: usize::MAX };
 }
 
 impl fmt::Display for Task<'_> {
@@ -403,17 +350,30 @@ impl fmt::Display for Task<'_> {
     }
 }
 
-/// Pairs each of a group's sends to its own rank with the receive that takes it, as `(from, to)`.
+/// Pairs each of a group's sends to its own rank with the receive that takes it. Each pair has the index in `tasks` of
+/// the send, and then that of the receive.
 pub(crate) fn sends_to_self(tasks: &[Task<'_>]) -> Result<Vec<(usize, usize)>> {
-    let to_self = |operation| {
-        (0..tasks.len()).filter(move |&at| tasks[at].operation == operation && tasks[at].root == tasks[at].world.rank)
-    };
-    if to_self(Operation::Send).count() != to_self(Operation::Recv).count() {
+    let sends = indices_with_self(tasks, Operation::Send);
+    let receives = indices_with_self(tasks, Operation::Recv);
+    if sends.clone().count() != receives.clone().count() {
         return Err(Error::argument("a rank that sends to itself must receive from itself in the same group"));
     }
-    let check = |(from, to): (usize, usize)| match (tasks[from].call, tasks[to].call) {
-        (send, recv) if send == recv.counterpart() => Ok((from, to)),
-        (send, recv) => Err(Error::argument(format_args!("{send} to this rank itself does not match {recv}"))),
-    };
-    to_self(Operation::Send).zip(to_self(Operation::Recv)).map(check).collect()
+    let mut pairs = Vec::new();
+    for (from, to) in sends.zip(receives) {
+        let send = tasks[from].call;
+        let recv = tasks[to].call;
+        if send != recv.counterpart() {
+            return Err(Error::argument(format_args!("{send} to this rank itself does not match {recv}")));
+        }
+        pairs.push((from, to));
+    }
+    Ok(pairs)
+}
+
+/// The indices of the `tasks` that are an `operation` whose peer is their own rank.
+fn indices_with_self(tasks: &[Task<'_>], operation: Operation) -> impl Iterator<Item = usize> + Clone {
+    (0..tasks.len()).filter(move |&index| {
+        let task = &tasks[index];
+        task.operation == operation && task.root == task.world.rank
+    })
 }

@@ -18,7 +18,8 @@ impl World {
             return Err(Error::argument(format_args!("the world size is {ranks}: expected 1 to {MAX_RANKS}")));
         }
         let world = Self { rank, ranks };
-        world.check("rank", rank).map(|()| world)
+        world.check("rank", rank)?;
+        Ok(world)
     }
 
     /// Refuses a `rank` outside this world. `role` is what the caller called it.
@@ -45,6 +46,7 @@ impl World {
     /// The rank `step` places on, round the ring. `step` is at most the world size.
     #[inline]
     pub fn after(self, step: usize) -> usize {
+        debug_assert!(step <= self.ranks);
         let rank = self.rank + step;
         if rank >= self.ranks { rank - self.ranks } else { rank }
     }
