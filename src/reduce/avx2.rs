@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::Pod;
 
-use super::operator::{Format, Guess, LARGER, MULTIPLY, Operator};
+use super::operator::{ElementOperator, Format, Guess, LARGER, MULTIPLY};
 
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -12,7 +12,7 @@ fn arithmetic<const KIND: bool>(left: __m256, right: __m256) -> __m256 {
     if KIND == MULTIPLY { _mm256_mul_ps(left, right) } else { _mm256_add_ps(left, right) }
 }
 
-/// All ones wherever either has a NaN.
+/// A mask with all ones wherever either vector has a NaN.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn any_nan(left: __m256, right: __m256) -> __m256i {
@@ -28,20 +28,24 @@ pub(super) fn single<const KIND: bool>(left: __m256i, right: __m256i) -> Guess {
 #[inline]
 #[target_feature(enable = "avx2")]
 pub(super) fn double<const KIND: bool>(left: __m256i, right: __m256i) -> Guess {
-    let (left, right) = (_mm256_castsi256_pd(left), _mm256_castsi256_pd(right));
+    let left = _mm256_castsi256_pd(left);
+    let right = _mm256_castsi256_pd(right);
     Guess::of(if KIND == MULTIPLY { _mm256_mul_pd(left, right) } else { _mm256_add_pd(left, right) })
 }
 
+/// The minimum or the maximum of `f64`.
+///
 /// Of two zeros, the instructions give the second. Asking both ways round gives both signs to choose from.
 #[inline]
 #[target_feature(enable = "avx2")]
 pub(super) fn double_extreme<const KIND: bool>(left: __m256i, right: __m256i) -> Guess {
-    let (left, right) = (_mm256_castsi256_pd(left), _mm256_castsi256_pd(right));
+    let left = _mm256_castsi256_pd(left);
+    let right = _mm256_castsi256_pd(right);
     if KIND == LARGER {
         let doubt = _mm256_castpd_si256(_mm256_cmp_pd::<_CMP_UNORD_Q>(left, right));
         return Guess { doubt, ..Guess::of(_mm256_and_pd(_mm256_max_pd(left, right), _mm256_max_pd(right, left))) };
     }
-    // They also give the second if either is a NaN, so every NaN shows here.
+    // The instructions also give the second if either is a NaN, so every NaN shows here.
     Guess::of(_mm256_or_pd(_mm256_min_pd(left, right), _mm256_min_pd(right, left)))
 }
 
@@ -74,7 +78,9 @@ pub(super) fn quarter<F: Format<Bits = u8>, const SHIFT: i32, const KIND: bool>(
     left: __m256i,
     right: __m256i,
 ) -> Guess {
-    let (words, bytes) = (|value| _mm256_set1_epi16(value), |value: u8| _mm256_set1_epi8(value as i8));
+    let words = |value| _mm256_set1_epi16(value);
+    let bytes = |value: u8| _mm256_set1_epi8(value as i8);
+    // E4M3 has one exponent bit fewer than `f16`, so all but its sign moves down by one place.
     let widen = |high_bytes| match SHIFT {
         8 => high_bytes,
         _ => _mm256_and_si256(_mm256_srai_epi16::<1>(high_bytes), words(!0x4000)),
@@ -83,12 +89,14 @@ pub(super) fn quarter<F: Format<Bits = u8>, const SHIFT: i32, const KIND: bool>(
     let zero = _mm256_setzero_si256();
     let low = sixteen(_mm256_unpacklo_epi8(zero, left), _mm256_unpacklo_epi8(zero, right));
     let high = sixteen(_mm256_unpackhi_epi8(zero, left), _mm256_unpackhi_epi8(zero, right));
+    // Drops the last `SHIFT` bits of each magnitude, rounding to nearest even.
     let round = |halves| {
         let magnitude = _mm256_and_si256(halves, words(i16::MAX));
         let odd = _mm256_and_si256(_mm256_srli_epi16::<SHIFT>(magnitude), words(1));
         _mm256_srli_epi16::<SHIFT>(_mm256_add_epi16(_mm256_add_epi16(magnitude, odd), words((1 << (SHIFT - 1)) - 1)))
     };
     let magnitude = _mm256_packus_epi16(round(low), round(high));
+    // These bytes are zero wherever the result is a number.
     let nan = match SHIFT {
         8 => _mm256_subs_epu8(magnitude, bytes(F::TOP)),
         // E4M3's NaN reads as a number, so look for it in the operands.
@@ -105,19 +113,22 @@ pub(super) fn quarter<F: Format<Bits = u8>, const SHIFT: i32, const KIND: bool>(
 /// Applies `O` to four 64-bit lanes. In place, the plain loop would choose a masked store, which is slow on AMD.
 #[inline]
 #[target_feature(enable = "avx2")]
-pub(super) fn four_lanes<O: Operator<Bits: Pod>>(left: __m256i, right: __m256i) -> Guess {
+pub(super) fn four_lanes<O: ElementOperator<Bits: Pod>>(left: __m256i, right: __m256i) -> Guess {
     let [left, right]: [[O::Bits; 4]; 2] = bytemuck::cast([left, right]);
     Guess::of([0, 1, 2, 3].map(|lane| O::apply(left[lane], right[lane])))
 }
 
-/// Works on the even and the odd elements where they lie, and rounds all sixteen results at once.
+/// The step for `bf16`. It works on the even and the odd elements where they lie, and rounds all sixteen results at once.
 #[inline]
 #[target_feature(enable = "avx2")]
 pub(super) fn bfloat<const KIND: bool>(left: __m256i, right: __m256i) -> Guess {
     let evens = |pairs| _mm256_castsi256_ps(_mm256_slli_epi32::<16>(pairs));
     let odds = |pairs| _mm256_castsi256_ps(_mm256_and_si256(pairs, _mm256_set1_epi32(!0xffff)));
-    let (even, odd) = (arithmetic::<KIND>(evens(left), evens(right)), arithmetic::<KIND>(odds(left), odds(right)));
-    let (doubt, even, odd) = (any_nan(even, odd), _mm256_castps_si256(even), _mm256_castps_si256(odd));
+    let even = arithmetic::<KIND>(evens(left), evens(right));
+    let odd = arithmetic::<KIND>(odds(left), odds(right));
+    let doubt = any_nan(even, odd);
+    let even = _mm256_castps_si256(even);
+    let odd = _mm256_castps_si256(odd);
     let kept = _mm256_blend_epi16::<0xaa>(_mm256_srli_epi32::<16>(even), odd);
     let dropped = _mm256_blend_epi16::<0xaa>(even, _mm256_slli_epi32::<16>(odd));
     // Round up if what is dropped is over a half, or is a half and what is kept is odd.

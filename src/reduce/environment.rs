@@ -2,10 +2,13 @@
 //!
 //! Loading a library built with `-ffast-math`, or `torch.set_flush_denormal`, turns on flush-to-zero.
 
+use super::operator::ElementOperator;
+
 /// While this lives, the thread rounds to nearest even, keeps subnormals and traps nothing.
 ///
 /// The register accesses count as memory accesses, so arithmetic between a load and a store stays inside.
 pub(super) struct Standard {
+    /// The host program's settings, if they differ from the standard ones and must be put back.
     changed: Option<Register>,
 }
 
@@ -13,11 +16,17 @@ impl Standard {
     #[inline(always)]
     pub fn enter() -> Self {
         let found = read();
-        let changed = (found & !STATUS != STANDARD).then_some(found);
-        if changed.is_some() {
-            write(STANDARD);
+        if found & !STATUS == STANDARD {
+            return Self { changed: None };
         }
-        Self { changed }
+        write(STANDARD);
+        Self { changed: Some(found) }
+    }
+
+    /// Enters the standard settings only if the results of `O` depend on them.
+    #[inline(always)]
+    pub fn enter_for<O: ElementOperator>() -> Option<Self> {
+        if O::ROUNDS { Some(Self::enter()) } else { None }
     }
 }
 

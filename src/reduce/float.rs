@@ -5,16 +5,17 @@
 
 use std::marker::PhantomData;
 
-use super::operator::{ADD, Format, LARGER, MULTIPLY, Operator};
+use super::operator::{ADD, ElementOperator, Format, LARGER, MULTIPLY};
 #[cfg(target_arch = "x86_64")]
 use super::{
     avx2, avx512,
-    operator::{Step, WideStep},
+    operator::{Avx2Step, WideStep},
     wide,
 };
 #[cfg(target_arch = "aarch64")]
 use super::{neon, operator::NeonStep};
 
+/// Defines a format in which the processor has arithmetic, with the steps that are listed for it.
 macro_rules! native_format {
     ($name:ident, $float:ident, $bits:ident, $($steps:ident: $type:ident = $module:ident::$step:ident),*) => {
         pub(super) struct $name;
@@ -46,22 +47,23 @@ native_format!(
     Single,
     f32,
     u32,
-    AVX2: Step = avx2::single,
+    AVX2: Avx2Step = avx2::single,
     WIDE: WideStep = wide::single,
-    EXTREME_AVX512: Step = avx512::single_extreme,
+    EXTREME_AVX512: Avx2Step = avx512::single_extreme,
     EXTREME_WIDE: WideStep = wide::single_extreme
 );
 native_format!(
     Double,
     f64,
     u64,
-    AVX2: Step = avx2::double,
+    AVX2: Avx2Step = avx2::double,
     WIDE: WideStep = wide::double,
-    EXTREME_AVX2: Step = avx2::double_extreme,
-    EXTREME_AVX512: Step = avx512::double_extreme,
+    EXTREME_AVX2: Avx2Step = avx2::double_extreme,
+    EXTREME_AVX512: Avx2Step = avx512::double_extreme,
     EXTREME_WIDE: WideStep = wide::double_extreme
 );
 
+/// `bf16`, which is the high half of an `f32`.
 pub(super) struct Bfloat;
 
 impl Format for Bfloat {
@@ -69,7 +71,7 @@ impl Format for Bfloat {
     type Wide = f32;
     const TOP: u16 = 0x7f80;
     #[cfg(target_arch = "x86_64")]
-    const AVX2: [Option<Step>; 2] = [Some(avx2::bfloat::<ADD>), Some(avx2::bfloat::<MULTIPLY>)];
+    const AVX2: [Option<Avx2Step>; 2] = [Some(avx2::bfloat::<ADD>), Some(avx2::bfloat::<MULTIPLY>)];
     #[cfg(target_arch = "x86_64")]
     const WIDE: [Option<WideStep>; 2] = [Some(wide::bfloat::<ADD>), Some(wide::bfloat::<MULTIPLY>)];
     #[cfg(target_arch = "aarch64")]
@@ -86,11 +88,16 @@ impl Format for Bfloat {
     }
 }
 
+/// Shifts right, and rounds to nearest even. Adding just under a half, and one more if what is kept is odd, carries
+/// exactly when the result must go up.
 #[inline(always)]
 fn shift_to_nearest_even(bits: u32, shift: u32) -> u32 {
-    bits.wrapping_add((1 << (shift - 1)) - 1 + (bits >> shift & 1)) >> shift
+    let just_under_half = (1 << (shift - 1)) - 1;
+    let last_kept_bit = (bits >> shift) & 1;
+    bits.wrapping_add(just_under_half + last_kept_bit) >> shift
 }
 
+/// An `f32` has 23 bits of fraction, and above them its exponent with a bias of 127.
 const fn power_of_two(exponent: i32) -> f32 {
     f32::from_bits(((127 + exponent) as u32) << 23)
 }
@@ -115,11 +122,14 @@ macro_rules! small_format {
                 } else if has_infinity && magnitude == top {
                     f32::INFINITY
                 } else if magnitude < 1 << $fraction {
+                    // A subnormal is a multiple of the smallest one.
                     magnitude as f32 * const { power_of_two(1 - $bias - $fraction) }
                 } else {
+                    // Move the fields to their places in an `f32`, and change the exponent's bias.
                     f32::from_bits(((magnitude << (23 - $fraction)) + ((127 - $bias) << 23)) as u32)
                 };
-                f32::from_bits(value.to_bits() | u32::from(bits) >> ($bits::BITS - 1) << 31)
+                let sign = u32::from(bits) >> ($bits::BITS - 1);
+                f32::from_bits(value.to_bits() | (sign << 31))
             }
 
             #[inline(always)]
@@ -132,7 +142,8 @@ macro_rules! small_format {
                 } else {
                     shift_to_nearest_even(magnitude.to_bits() - ((127 - $bias) << 23), 23 - $fraction)
                 };
-                let signed = rounded.min(Self::LIMIT.into()) | value.to_bits() >> 31 << ($bits::BITS - 1);
+                let sign = value.to_bits() >> 31;
+                let signed = rounded.min(Self::LIMIT.into()) | (sign << ($bits::BITS - 1));
                 if value.is_nan() { $bits::MAX >> 1 } else { signed as $bits }
             }
         }
@@ -143,7 +154,7 @@ small_format! {
     Half, u16, fraction 10, bias 15,
     const TOP: u16 = 0x7c00;
     #[cfg(target_arch = "x86_64")]
-    const AVX2: [Option<Step>; 2] = [Some(avx2::half::<ADD>), Some(avx2::half::<MULTIPLY>)];
+    const AVX2: [Option<Avx2Step>; 2] = [Some(avx2::half::<ADD>), Some(avx2::half::<MULTIPLY>)];
     #[cfg(target_arch = "x86_64")]
     const WIDE: [Option<WideStep>; 2] = [Some(wide::half::<ADD>), Some(wide::half::<MULTIPLY>)];
     #[cfg(target_arch = "aarch64")]
@@ -153,7 +164,7 @@ small_format! {
     E4M3, u8, fraction 3, bias 7,
     const TOP: u8 = 0x7e;
     #[cfg(target_arch = "x86_64")]
-    const AVX2: [Option<Step>; 2] =
+    const AVX2: [Option<Avx2Step>; 2] =
         [Some(avx2::quarter::<Self, 7, ADD>), Some(avx2::quarter::<Self, 7, MULTIPLY>)];
     #[cfg(target_arch = "aarch64")]
     const NEON: [Option<NeonStep>; 2] =
@@ -164,7 +175,7 @@ small_format! {
     const TOP: u8 = 0x7c;
     const LIMIT: u8 = 0x7b;
     #[cfg(target_arch = "x86_64")]
-    const AVX2: [Option<Step>; 2] =
+    const AVX2: [Option<Avx2Step>; 2] =
         [Some(avx2::quarter::<Self, 8, ADD>), Some(avx2::quarter::<Self, 8, MULTIPLY>)];
     #[cfg(target_arch = "aarch64")]
     const NEON: [Option<NeonStep>; 2] =
@@ -174,11 +185,11 @@ small_format! {
 /// The sum or the product, rounded to the format.
 pub(super) struct Rounded<F, const KIND: bool>(PhantomData<F>);
 
-impl<F: Format, const KIND: bool> Operator for Rounded<F, KIND> {
+impl<F: Format, const KIND: bool> ElementOperator for Rounded<F, KIND> {
     type Bits = F::Bits;
     const ROUNDS: bool = true;
     #[cfg(target_arch = "x86_64")]
-    const AVX2: Option<Step> = F::AVX2[KIND as usize];
+    const AVX2: Option<Avx2Step> = F::AVX2[KIND as usize];
     #[cfg(target_arch = "x86_64")]
     const WIDE: Option<WideStep> = F::WIDE[KIND as usize];
     #[cfg(target_arch = "aarch64")]
@@ -186,7 +197,8 @@ impl<F: Format, const KIND: bool> Operator for Rounded<F, KIND> {
 
     #[inline(always)]
     fn apply(left: F::Bits, right: F::Bits) -> F::Bits {
-        let (left, right) = (F::widen(left), F::widen(right));
+        let left = F::widen(left);
+        let right = F::widen(right);
         F::narrow(if KIND == MULTIPLY { left * right } else { left + right })
     }
 }
@@ -196,14 +208,14 @@ pub(super) struct Extreme<F, const KIND: bool>(PhantomData<F>);
 
 macro_rules! extreme {
     ($($format:ident $bits:ident $signed:ident),*) => {$(
-        impl<const KIND: bool> Operator for Extreme<$format, KIND> {
+        impl<const KIND: bool> ElementOperator for Extreme<$format, KIND> {
             type Bits = $bits;
             #[cfg(target_arch = "x86_64")]
             const ROUNDS: bool = Self::AVX2.is_some() || Self::AVX512.is_some();
             #[cfg(target_arch = "x86_64")]
-            const AVX2: Option<Step> = $format::EXTREME_AVX2[KIND as usize];
+            const AVX2: Option<Avx2Step> = $format::EXTREME_AVX2[KIND as usize];
             #[cfg(target_arch = "x86_64")]
-            const AVX512: Option<Step> = $format::EXTREME_AVX512[KIND as usize];
+            const AVX512: Option<Avx2Step> = $format::EXTREME_AVX512[KIND as usize];
             #[cfg(target_arch = "x86_64")]
             const WIDE: Option<WideStep> = $format::EXTREME_WIDE[KIND as usize];
 
@@ -214,7 +226,8 @@ macro_rules! extreme {
             fn apply(left: $bits, right: $bits) -> $bits {
                 const SIGN: $bits = !($bits::MAX >> 1);
                 let winner = if KIND == LARGER {
-                    let (left, right) = (left as $signed, right as $signed);
+                    let left = left as $signed;
+                    let right = right as $signed;
                     let later = left.max(right) as $bits;
                     if later <= $format::TOP { later } else { left.min(right) as $bits }
                 } else {

@@ -2,8 +2,9 @@
 
 use std::marker::PhantomData;
 
-use super::operator::{Operator, Unaligned};
+use super::operator::{ElementOperator, Unaligned};
 
+/// Defines each operator for every integer type.
 macro_rules! operators {
     ($($name:ident $method:path, $selects:literal;)*) => {$(
         pub(super) struct $name<T>(PhantomData<T>);
@@ -13,13 +14,13 @@ macro_rules! operators {
         const _: () = {
             #[allow(dead_code, reason = "methods of traits do not name the type")]
             type Integer = $type;
-            impl Operator for $name<$type> {
+            impl ElementOperator for $name<$type> {
                 type Bits = $type;
                 #[cfg(target_arch = "x86_64")]
-                const AVX2: Option<super::operator::Step> =
+                const AVX2: Option<super::operator::Avx2Step> =
                     if $selects && <$type>::BITS == 64 { Some(super::avx2::four_lanes::<Self>) } else { None };
                 #[cfg(target_arch = "x86_64")]
-                const AVX512: Option<super::operator::Step> = Self::AVX2;
+                const AVX512: Option<super::operator::Avx2Step> = Self::AVX2;
                 #[cfg(target_arch = "x86_64")]
                 const WIDE: Option<super::operator::WideStep> = Some(super::wide::lanes::<Self>);
 
@@ -43,7 +44,10 @@ operators! {
     Xor std::ops::BitXor::bitxor, false;
 }
 
+/// The last step of an average of integers.
 pub(super) trait Divide {
+    /// Divides each element by `ranks`, toward zero.
+    ///
     /// # Safety
     /// `data` covers `count` elements.
     unsafe fn divide(data: *mut u8, ranks: usize, count: usize);

@@ -6,20 +6,22 @@ use std::arch::aarch64::*;
 use std::arch::asm;
 
 use super::environment;
-use super::operator::{Format, MULTIPLY, Operator, elements};
+use super::operator::{ElementOperator, Format, MULTIPLY, elements};
 
+/// Runs the operator's step on each whole vector, and its plain definition on the rest.
+///
 /// # Safety
 /// As for [`elements`].
 #[target_feature(enable = "neon")]
-pub(super) unsafe fn kernel<O: Operator, const BROADCAST: bool>(
-    out: *mut u8,
-    left: *const u8,
-    right: *const u8,
-    count: usize,
+pub(super) unsafe fn kernel<O: ElementOperator, const BROADCAST: bool>(
+    mut out: *mut u8,
+    mut left: *const u8,
+    mut right: *const u8,
+    mut count: usize,
 ) {
-    let (_standard, lanes) = (O::ROUNDS.then(environment::Standard::enter), 16 / size_of::<O::Bits>());
-    let (mut out, mut left, mut right, mut count) = (out, left, right, count);
-    // SAFETY: the contract is the same. A vector is taken only if all of it is in the buffers.
+    let _standard = environment::Standard::enter_for::<O>();
+    let lanes = 16 / size_of::<O::Bits>();
+    // SAFETY: the caller vouches for the buffers. A vector is taken only if all of it is in them.
     unsafe {
         let repeated = BROADCAST.then(|| [right.cast::<O::Bits>().read_unaligned(); 16]);
         let repeated = repeated.map(|elements| vld1q_u8(elements.as_ptr().cast()));
@@ -27,7 +29,9 @@ pub(super) unsafe fn kernel<O: Operator, const BROADCAST: bool>(
             && count >= lanes
         {
             vst1q_u8(out, step(vld1q_u8(left), repeated.unwrap_or_else(|| vld1q_u8(right))));
-            (out, left, count) = (out.add(16), left.add(16), count - lanes);
+            out = out.add(16);
+            left = left.add(16);
+            count -= lanes;
             right = right.add(if BROADCAST { 0 } else { 16 });
         }
         elements::<O, BROADCAST>(out, left, right, count);
@@ -87,12 +91,15 @@ pub(super) fn half<const KIND: bool>(left: uint8x16_t, right: uint8x16_t) -> uin
 pub(super) fn bfloat<const KIND: bool>(left: uint8x16_t, right: uint8x16_t) -> uint8x16_t {
     let widen = |bytes| {
         let values = vreinterpretq_u16_u8(bytes);
-        let (low, high) = (vshll_n_u16::<16>(vget_low_u16(values)), vshll_high_n_u16::<16>(values));
+        let low = vshll_n_u16::<16>(vget_low_u16(values));
+        let high = vshll_high_n_u16::<16>(values);
         [vreinterpretq_f32_u32(low), vreinterpretq_f32_u32(high)]
     };
     let [low, high] = arithmetic::<KIND>(widen(left), widen(right));
-    let (low, high) = (vreinterpretq_u16_f32(low), vreinterpretq_u16_f32(high));
-    let (dropped, kept) = (vuzp1q_u16(low, high), vuzp2q_u16(low, high));
+    let low = vreinterpretq_u16_f32(low);
+    let high = vreinterpretq_u16_f32(high);
+    let dropped = vuzp1q_u16(low, high);
+    let kept = vuzp2q_u16(low, high);
     // Round up if what is dropped is over a half, or is a half and what is kept is odd.
     let tie_broken = vqsubq_u16(dropped, vbicq_u16(vdupq_n_u16(1), kept));
     // Arithmetic gives only quiet NaNs, which show in the half that is kept.
@@ -108,6 +115,7 @@ pub(super) fn quarter<F: Format<Bits = u8>, const SHIFT: i32, const KIND: bool>(
     left: uint8x16_t,
     right: uint8x16_t,
 ) -> uint8x16_t {
+    // E4M3 has one exponent bit fewer than `f16`, so all but its sign moves down by one place.
     let widen = |high_bytes: uint16x8_t| match SHIFT {
         8 => high_bytes,
         _ => {
@@ -117,12 +125,14 @@ pub(super) fn quarter<F: Format<Bits = u8>, const SHIFT: i32, const KIND: bool>(
     let eight = |left, right| halves::<KIND>(widen(left), widen(right), if SHIFT == 8 { 1.0 } else { 256.0 });
     let low = eight(vshll_n_u8::<8>(vget_low_u8(left)), vshll_n_u8::<8>(vget_low_u8(right)));
     let high = eight(vshll_high_n_u8::<8>(left), vshll_high_n_u8::<8>(right));
+    // Drops the last `SHIFT` bits of each magnitude, rounding to nearest even.
     let round = |halves| {
         let magnitude = vandq_u16(halves, vdupq_n_u16(0x7fff));
         let odd = vandq_u16(vshrq_n_u16::<SHIFT>(magnitude), vdupq_n_u16(1));
         vqshrn_n_u16::<SHIFT>(vaddq_u16(vaddq_u16(magnitude, odd), vdupq_n_u16((1 << (SHIFT - 1)) - 1)))
     };
-    let (magnitude, nan) = (vcombine_u8(round(low), round(high)), vdupq_n_u8(0x7f));
+    let magnitude = vcombine_u8(round(low), round(high));
+    let nan = vdupq_n_u8(0x7f);
     let above_top = |magnitude| vcgtq_u8(magnitude, vdupq_n_u8(F::TOP));
     let is_nan = match SHIFT {
         8 => above_top(magnitude),

@@ -1,4 +1,7 @@
-//! What operators, float formats and each instruction set's steps are, and the plain loop that defines every result.
+//! The traits for operators and float formats, and the plain loop that defines every result.
+//!
+//! A *kernel* applies an operator to whole buffers. A *step* is hand-written code that applies it to one vector, and
+//! must give the bits that the plain loop would.
 
 #[cfg(target_arch = "aarch64")]
 use std::arch::aarch64::uint8x16_t;
@@ -19,7 +22,7 @@ pub(super) const SMALLER: bool = false;
 pub(super) const LARGER: bool = true;
 
 /// A function of two elements whose result does not depend on their order.
-pub(super) trait Operator {
+pub(super) trait ElementOperator {
     /// An integer as wide as an element.
     type Bits: Copy;
 
@@ -28,10 +31,10 @@ pub(super) trait Operator {
 
     /// Handles 32 bytes at once, where the compiler does not find the best instructions by itself.
     #[cfg(target_arch = "x86_64")]
-    const AVX2: Option<Step> = None;
-    /// The same, where AVX-512 has better ones.
+    const AVX2: Option<Avx2Step> = None;
+    /// Handles 32 bytes at once, where AVX-512 has better instructions than AVX2.
     #[cfg(target_arch = "x86_64")]
-    const AVX512: Option<Step> = None;
+    const AVX512: Option<Avx2Step> = None;
     /// Handles 64 bytes at once.
     #[cfg(target_arch = "x86_64")]
     const WIDE: Option<WideStep> = None;
@@ -39,6 +42,7 @@ pub(super) trait Operator {
     #[cfg(target_arch = "aarch64")]
     const NEON: Option<NeonStep> = None;
 
+    /// The operator's plain definition.
     fn apply(left: Self::Bits, right: Self::Bits) -> Self::Bits;
 }
 
@@ -55,19 +59,20 @@ pub(super) trait Format {
     const LIMIT: Self::Bits = Self::TOP;
     /// The steps for [`ADD`] and [`MULTIPLY`].
     #[cfg(target_arch = "x86_64")]
-    const AVX2: [Option<Step>; 2];
+    const AVX2: [Option<Avx2Step>; 2];
     #[cfg(target_arch = "x86_64")]
     const WIDE: [Option<WideStep>; 2] = [None; 2];
     #[cfg(target_arch = "aarch64")]
     const NEON: [Option<NeonStep>; 2] = [None; 2];
     /// The steps for [`SMALLER`] and [`LARGER`]. They compare floats, so flush-to-zero would affect them.
     #[cfg(target_arch = "x86_64")]
-    const EXTREME_AVX2: [Option<Step>; 2] = [None; 2];
+    const EXTREME_AVX2: [Option<Avx2Step>; 2] = [None; 2];
     #[cfg(target_arch = "x86_64")]
-    const EXTREME_AVX512: [Option<Step>; 2] = [None; 2];
+    const EXTREME_AVX512: [Option<Avx2Step>; 2] = [None; 2];
     #[cfg(target_arch = "x86_64")]
     const EXTREME_WIDE: [Option<WideStep>; 2] = [None; 2];
 
+    /// Converts exactly.
     fn widen(bits: Self::Bits) -> Self::Wide;
     /// Rounds to nearest even.
     fn narrow(value: Self::Wide) -> Self::Bits;
@@ -75,7 +80,7 @@ pub(super) trait Format {
 
 /// An operator on 32 bytes of elements.
 #[cfg(target_arch = "x86_64")]
-pub(super) type Step = unsafe fn(__m256i, __m256i) -> Guess;
+pub(super) type Avx2Step = unsafe fn(__m256i, __m256i) -> Guess;
 
 /// A step's results. They are right unless a byte of `doubt` has its top bit set, or one is an `f32` or `f64` NaN.
 #[cfg(target_arch = "x86_64")]
@@ -102,6 +107,7 @@ pub(super) type WideStep = unsafe fn(__m512i, __m512i, &mut __mmask16) -> __m512
 #[cfg(target_arch = "aarch64")]
 pub(super) type NeonStep = unsafe fn(uint8x16_t, uint8x16_t) -> uint8x16_t;
 
+/// An element that may lie at any address.
 #[derive(Clone, Copy)]
 #[repr(C, packed)]
 pub(super) struct Unaligned<T>(pub T);
@@ -111,14 +117,15 @@ pub(super) struct Unaligned<T>(pub T);
 /// # Safety
 /// As for [`Combine`], but with `BROADCAST`, `right` covers one element.
 #[inline(always)]
-pub(super) unsafe fn elements<O: Operator, const BROADCAST: bool>(
+pub(super) unsafe fn elements<O: ElementOperator, const BROADCAST: bool>(
     out: *mut u8,
     left: *const u8,
     right: *const u8,
     count: usize,
 ) {
     let out = out.cast::<Unaligned<O::Bits>>();
-    let (left, right) = (left.cast::<Unaligned<O::Bits>>(), right.cast::<Unaligned<O::Bits>>());
+    let left = left.cast::<Unaligned<O::Bits>>();
+    let right = right.cast::<Unaligned<O::Bits>>();
     // The compiler's overlap check sends equal pointers to a scalar loop, so work in place gets a loop of its own.
     macro_rules! each {
         ($left:ident, |$index:ident| $right:expr) => {
@@ -139,6 +146,7 @@ pub(super) unsafe fn elements<O: Operator, const BROADCAST: bool>(
             let factor = (*right).0;
             each!(left, |index| factor);
         } else {
+            // The order of the operands changes no bit, so one loop serves for work in place on either side.
             let (left, right) = if right == out { (right, left) } else { (left, right) };
             each!(left, |index| (*right.add(index)).0);
         }

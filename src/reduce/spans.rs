@@ -19,7 +19,7 @@ impl Combiner {
         Some(Self { kernel: super::combine(data_type, op)?, shift: data_type.size().trailing_zeros() })
     }
 
-    /// Sets `out` to `left` combined with `right`. It may be either of them.
+    /// Sets `out` to `left` combined with `right`. `out` may be either of them.
     #[inline(always)]
     pub fn apply(self, out: SpanMut, left: Span, right: Span) {
         debug_assert!([left, right].iter().all(|&input| input.address() == out.address() || !input.overlaps(*out)));
@@ -32,7 +32,7 @@ impl Combiner {
 /// Sets `out` to `input` times `factor`.
 pub(crate) fn scale(data_type: DataType, out: SpanMut, input: Span, factor: Scalar) {
     let count = out.len().min(input.len()) / data_type.size();
-    // SAFETY: as for `Combiner::apply`.
+    // SAFETY: both spans cover that many elements. Kernels make no references, so an overlap spoils only the result.
     unsafe { super::scale(data_type, out.as_mut_ptr(), input.as_ptr(), factor, count) }
 }
 

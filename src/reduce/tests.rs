@@ -7,21 +7,24 @@ use half::{bf16, f16};
 use super::*;
 
 /// Elements at an odd address, between two bytes that must not change.
-struct Buffer(DataType, Vec<u8>);
+struct GuardedBuffer {
+    data_type: DataType,
+    bytes: Vec<u8>,
+}
 
-impl Buffer {
+impl GuardedBuffer {
     fn new(data_type: DataType, values: impl IntoIterator<Item = u64>) -> Self {
         let bytes = values.into_iter().flat_map(|value| value.to_le_bytes().into_iter().take(data_type.size()));
-        Self(data_type, [0xa5].into_iter().chain(bytes).chain([0xa5]).collect())
+        Self { data_type, bytes: [0xa5].into_iter().chain(bytes).chain([0xa5]).collect() }
     }
 
     fn pointer(&mut self) -> *mut u8 {
-        self.1.as_mut_ptr().wrapping_add(1)
+        self.bytes.as_mut_ptr().wrapping_add(1)
     }
 
     fn values(&self) -> Vec<u64> {
-        let [0xa5, bytes @ .., 0xa5] = &self.1[..] else { panic!("written out of bounds") };
-        bytes.chunks(self.0.size()).map(from_bytes).collect()
+        let [0xa5, bytes @ .., 0xa5] = &self.bytes[..] else { panic!("written out of bounds") };
+        bytes.chunks(self.data_type.size()).map(from_bytes).collect()
     }
 }
 
@@ -32,9 +35,9 @@ fn from_bytes(bytes: &[u8]) -> u64 {
 /// Combines `pairs` out of place and in place on either side, and checks that all three agree.
 fn combined(set: InstructionSet, data_type: DataType, op: Op, pairs: &[(u64, u64)]) -> Vec<u64> {
     let [apart, on_left, on_right] = [0, 1, 2].map(|target| {
-        let mut buffers =
-            [0, 1, 2].map(|side| Buffer::new(data_type, pairs.iter().map(|pair| [0, pair.0, pair.1][side])));
-        let pointers = buffers.each_mut().map(Buffer::pointer);
+        let mut buffers = [0, 1, 2]
+            .map(|side| GuardedBuffer::new(data_type, pairs.iter().map(|&(left, right)| [0, left, right][side])));
+        let pointers = buffers.each_mut().map(GuardedBuffer::pointer);
         // SAFETY: each buffer holds one element for each pair.
         unsafe { combine_with(set, data_type, op).unwrap()(pointers[target], pointers[1], pointers[2], pairs.len()) };
         buffers[target].values()
@@ -44,15 +47,17 @@ fn combined(set: InstructionSet, data_type: DataType, op: Op, pairs: &[(u64, u64
 }
 
 fn scaled(set: InstructionSet, data_type: DataType, values: impl Iterator<Item = u64>, factor: u64) -> Vec<u64> {
-    let mut buffer = Buffer::new(data_type, values);
-    let (count, data) = (buffer.values().len(), buffer.pointer());
+    let mut buffer = GuardedBuffer::new(data_type, values);
+    let count = buffer.values().len();
+    let data = buffer.pointer();
     // SAFETY: the buffer holds `count` elements.
     unsafe { scale_with(set, data_type)(data, data, factor.to_le_bytes().as_ptr(), count) };
     buffer.values()
 }
 
 fn divided(data_type: DataType, values: Vec<u64>, ranks: usize) -> Vec<u64> {
-    let (count, mut buffer) = (values.len(), Buffer::new(data_type, values));
+    let count = values.len();
+    let mut buffer = GuardedBuffer::new(data_type, values);
     // SAFETY: the buffer holds `count` elements.
     unsafe { divide(data_type, buffer.pointer(), ranks, count) };
     buffer.values()
@@ -60,8 +65,8 @@ fn divided(data_type: DataType, values: Vec<u64>, ranks: usize) -> Vec<u64> {
 
 fn average_of_two(set: InstructionSet, data_type: DataType, pairs: &[(u64, u64)]) -> Vec<u64> {
     let factor = from_bytes(&reciprocal(data_type, 2));
-    let left = scaled(set, data_type, pairs.iter().map(|pair| pair.0), factor);
-    let right = scaled(set, data_type, pairs.iter().map(|pair| pair.1), factor);
+    let left = scaled(set, data_type, pairs.iter().map(|&(left, _)| left), factor);
+    let right = scaled(set, data_type, pairs.iter().map(|&(_, right)| right), factor);
     divided(data_type, combined(set, data_type, Op::Avg, &left.into_iter().zip(right).collect::<Vec<_>>()), 2)
 }
 
@@ -92,7 +97,8 @@ fn encode(data_type: DataType, value: f64) -> u64 {
         _ => {
             // NCCL rounds to f16 first. Then search for the nearest finite value.
             let magnitude = f64::from(f16::from_f32(value.abs() as f32));
-            let (mut low, mut high) = (0, if data_type == DataType::F8E4M3 { 0x7e } else { 0x7b });
+            let mut low = 0;
+            let mut high = if data_type == DataType::F8E4M3 { 0x7e } else { 0x7b };
             while low < high {
                 let middle = (low + high) / 2;
                 let border = (decode(data_type, middle) + decode(data_type, middle + 1)) / 2.0;
@@ -110,7 +116,8 @@ fn encode(data_type: DataType, value: f64) -> u64 {
 fn reference(data_type: DataType, op: Op, (left, right): (u64, u64)) -> u64 {
     let sign = sign_bit(data_type);
     if data_type.is_float() {
-        let (left, right) = (decode(data_type, left), decode(data_type, right));
+        let left = decode(data_type, left);
+        let right = decode(data_type, right);
         let numbers = [left, right].into_iter().filter(|value| !value.is_nan());
         let exact = match op {
             Op::Prod => left * right,
@@ -151,7 +158,8 @@ fn samples(data_type: DataType) -> Vec<(u64, u64)> {
     let edges: Vec<_> = edges.iter().flat_map(|edge| [*edge, edge | sign]).collect();
     let random = (1..1500u64).flat_map(|index| {
         let draw = |seed: u64| (index * index).wrapping_mul(seed) >> (64 - 8 * data_type.size());
-        let (left, right) = (draw(0x9e37_79b9_7f4a_7c15), draw(0xd1b5_4a32_d192_ed03));
+        let left = draw(0x9e37_79b9_7f4a_7c15);
+        let right = draw(0xd1b5_4a32_d192_ed03);
         [(left, right), (left, left ^ right >> 7)]
     });
     edges.iter().flat_map(|&left| edges.iter().map(move |&right| (left, right))).chain(random).collect()
@@ -180,7 +188,7 @@ fn every_recorded_row_matches_alone_and_tiled() {
             .into_iter()
             .flat_map(|set| rows.chunks(1).chain([&*tiled]).map(move |rows| (set, rows)))
         {
-            let pairs: Vec<_> = rows.iter().map(|row| row.0).collect();
+            let pairs: Vec<_> = rows.iter().map(|&(pair, _)| pair).collect();
             let results = if op == Op::Avg {
                 average_of_two(set, data_type, &pairs)
             } else {
@@ -227,11 +235,12 @@ fn every_16_bit_float_gives_the_same_bits() {
     }
 }
 
-/// A NaN sends its whole block another way, which would hide a fault in how its neighbours are treated.
+/// A NaN sends its whole batch another way, which would hide a fault in how its neighbours are treated.
 #[test]
 fn a_pair_alone_among_numbers_gives_the_same_bits() {
     for (data_type, op) in every_kernel().filter(|(data_type, _)| data_type.is_float() && data_type.size() > 1) {
-        let (one, lanes) = (encode(data_type, 1.0), 256 / data_type.size());
+        let one = encode(data_type, 1.0);
+        let lanes = 256 / data_type.size();
         let surround = |(nth, &pair): (usize, &(u64, u64))| {
             (0..lanes).map(move |lane| if lane == nth % lanes { pair } else { (one, one) })
         };
@@ -263,7 +272,7 @@ fn length_and_position_change_no_bit() {
 fn scaling_is_a_product_with_one_element() {
     for &data_type in DataType::ALL {
         let pairs = samples(data_type);
-        let values = || pairs.iter().rev().take(301).map(|pair| pair.0);
+        let values = || pairs.iter().rev().take(301).map(|&(left, _)| left);
         for (_, factor) in pairs.iter().copied().take(26) {
             let expected: Vec<_> = values().map(|value| reference(data_type, Op::Prod, (value, factor))).collect();
             for set in InstructionSet::available() {
@@ -274,7 +283,8 @@ fn scaling_is_a_product_with_one_element() {
             }
         }
     }
-    let (input, mut out) = ([1.5f32, -4.0], [0f32; 2]);
+    let input = [1.5f32, -4.0];
+    let mut out = [0f32; 2];
     // SAFETY: both arrays hold two elements.
     unsafe { scale(DataType::F32, out.as_mut_ptr().cast(), input.as_ptr().cast(), reciprocal(DataType::F32, 4), 2) };
     assert_eq!(out, [0.375, -1.0]);
@@ -321,7 +331,8 @@ fn the_hosts_floating_point_settings_are_ignored_and_kept() {
             let compute = || (combined(set, data_type, op, pairs), reciprocal(data_type, 3));
             let expected = compute();
             environment::write(unusual);
-            let (results, settings) = (compute(), environment::read() & !environment::STATUS);
+            let results = compute();
+            let settings = environment::read() & !environment::STATUS;
             environment::write(environment::STANDARD);
             assert!(results == expected, "{data_type} {op} with {set:?}");
             assert_eq!(settings, unusual);

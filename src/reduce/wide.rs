@@ -3,34 +3,38 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::operator::{LARGER, MULTIPLY, Operator, elements};
+use super::operator::{ElementOperator, LARGER, MULTIPLY, elements};
 use super::{avx512, environment, vector};
 
+/// How many vectors are computed before one check for NaN.
 const VECTORS: usize = 4;
-const BLOCK: usize = VECTORS * 64;
+const BATCH: usize = VECTORS * 64;
 
-/// Leaves blocks with a NaN, and the end, to the 32-byte kernel.
+/// The kernel in 64-byte vectors. It leaves batches with a NaN, and the buffers' end, to the 32-byte kernel.
 ///
 /// # Safety
-/// As for [`Combine`](super::operator::Combine), on a processor with the features of [`blocks`].
-pub(super) unsafe fn kernel<O: Operator>(out: *mut u8, left: *const u8, right: *const u8, count: usize) {
-    let kernel = if count < BLOCK / size_of::<O::Bits>() { vector::best::<O, false>() } else { blocks::<O> };
-    // SAFETY: the contract is the same.
+/// As for [`Combine`](super::operator::Combine), on a processor with the features of [`batches`].
+pub(super) unsafe fn kernel<O: ElementOperator>(out: *mut u8, left: *const u8, right: *const u8, count: usize) {
+    let kernel = if count < BATCH / size_of::<O::Bits>() { vector::best::<O, false>() } else { batches::<O> };
+    // SAFETY: the caller vouches for the buffers and the processor.
     unsafe { kernel(out, left, right, count) }
 }
 
 #[target_feature(enable = "avx2,f16c,avx512f,avx512bw,avx512dq")]
-unsafe fn blocks<O: Operator>(out: *mut u8, left: *const u8, right: *const u8, count: usize) {
-    let (_standard, lanes) = (O::ROUNDS.then(environment::Standard::enter), BLOCK / size_of::<O::Bits>());
-    let (mut out, mut left, mut right, mut count) = (out, left, right, count);
-    // SAFETY: the contract is the same. A block is taken only if all of it is in the buffers.
+unsafe fn batches<O: ElementOperator>(mut out: *mut u8, mut left: *const u8, mut right: *const u8, mut count: usize) {
+    let _standard = environment::Standard::enter_for::<O>();
+    let lanes = BATCH / size_of::<O::Bits>();
+    // SAFETY: the caller vouches for the buffers and the processor. A batch is taken only if all of it is in the
+    // buffers.
     unsafe {
         while count > 0 {
             // With no call in this loop, a step's constants stay in registers.
             while let Some(step) = O::WIDE
                 && count >= lanes
             {
-                let (mut results, mut numbers) = ([_mm512_setzero_si512(); VECTORS], !0);
+                let mut results = [_mm512_setzero_si512(); VECTORS];
+                // A step clears a bit of this mask if it gives a 16-bit NaN.
+                let mut numbers = !0;
                 for (nth, result) in results.iter_mut().enumerate() {
                     let load = |from: *const u8| _mm512_loadu_si512(from.add(64 * nth).cast());
                     *result = step(load(left), load(right), &mut numbers);
@@ -39,28 +43,36 @@ unsafe fn blocks<O: Operator>(out: *mut u8, left: *const u8, right: *const u8, c
                     break;
                 }
                 out.cast::<[__m512i; VECTORS]>().write_unaligned(results);
-                (out, left, right, count) = (out.add(BLOCK), left.add(BLOCK), right.add(BLOCK), count - lanes);
+                out = out.add(BATCH);
+                left = left.add(BATCH);
+                right = right.add(BATCH);
+                count -= lanes;
             }
             if count > 0 {
-                let (taken, bytes) = (count.min(lanes), count.min(lanes) * size_of::<O::Bits>());
-                narrowly::<O>(out, left, right, taken);
-                (out, left, right, count) = (out.add(bytes), left.add(bytes), right.add(bytes), count - taken);
+                let taken = count.min(lanes);
+                let bytes = taken * size_of::<O::Bits>();
+                narrow_kernel::<O>(out, left, right, taken);
+                out = out.add(bytes);
+                left = left.add(bytes);
+                right = right.add(bytes);
+                count -= taken;
             }
         }
     }
 }
 
+/// Runs the 32-byte kernel, out of the way of the main loop.
 #[cold]
 #[inline(never)]
-unsafe fn narrowly<O: Operator>(out: *mut u8, left: *const u8, right: *const u8, count: usize) {
-    // SAFETY: the contract is the same.
+unsafe fn narrow_kernel<O: ElementOperator>(out: *mut u8, left: *const u8, right: *const u8, count: usize) {
+    // SAFETY: the caller vouches for the buffers and the processor.
     unsafe { vector::best::<O, false>()(out, left, right, count) }
 }
 
 /// Whether the results are `f32` or `f64`, with a NaN among them.
 #[inline]
 #[target_feature(enable = "avx512f")]
-fn has_nan<O: Operator>(results: [__m512i; VECTORS]) -> bool {
+fn has_nan<O: ElementOperator>(results: [__m512i; VECTORS]) -> bool {
     match (O::ROUNDS, size_of::<O::Bits>()) {
         (true, 4) => {
             let [a, b, c, d] = results.map(|result| _mm512_castsi512_ps(result));
@@ -77,19 +89,21 @@ fn has_nan<O: Operator>(results: [__m512i; VECTORS]) -> bool {
 /// The operator's plain definition, which the compiler vectorises.
 #[inline]
 #[target_feature(enable = "avx512f,avx512bw,avx512dq")]
-pub(super) fn lanes<O: Operator>(mut left: __m512i, right: __m512i, _: &mut __mmask16) -> __m512i {
+pub(super) fn lanes<O: ElementOperator>(mut left: __m512i, right: __m512i, _: &mut __mmask16) -> __m512i {
     let out = (&raw mut left).cast();
     // SAFETY: both variables hold 64 bytes.
     unsafe { elements::<O, false>(out, out, (&raw const right).cast(), 64 / size_of::<O::Bits>()) };
     left
 }
 
+/// Defines the steps for `f32` or `f64`, from that type's casts and instructions.
 macro_rules! native_steps {
     ($rounded:ident, $extreme:ident, $from:ident, $to:ident, $add:ident, $multiply:ident, $range:ident) => {
         #[inline]
         #[target_feature(enable = "avx512f")]
         pub(super) fn $rounded<const KIND: bool>(left: __m512i, right: __m512i, _: &mut __mmask16) -> __m512i {
-            let (left, right) = ($from(left), $from(right));
+            let left = $from(left);
+            let right = $from(right);
             $to(if KIND == MULTIPLY { $multiply(left, right) } else { $add(left, right) })
         }
 
@@ -111,12 +125,18 @@ native_steps! {
     double, double_extreme, _mm512_castsi512_pd, _mm512_castpd_si512, _mm512_add_pd, _mm512_mul_pd, _mm512_range_pd
 }
 
-/// Two vectors of sums or products.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn sum_or_product<const KIND: bool>(left: __m512, right: __m512) -> __m512 {
+    if KIND == MULTIPLY { _mm512_mul_ps(left, right) } else { _mm512_add_ps(left, right) }
+}
+
+/// Two vectors of sums or products. A NaN among them clears a bit of `numbers`.
 #[inline]
 #[target_feature(enable = "avx512f")]
 fn arithmetic<const KIND: bool>(left: [__m512; 2], right: [__m512; 2], numbers: &mut __mmask16) -> [__m512; 2] {
-    let one = |left, right| if KIND == MULTIPLY { _mm512_mul_ps(left, right) } else { _mm512_add_ps(left, right) };
-    let (first, second) = (one(left[0], right[0]), one(left[1], right[1]));
+    let first = sum_or_product::<KIND>(left[0], right[0]);
+    let second = sum_or_product::<KIND>(left[1], right[1]);
     *numbers = _mm512_mask_cmp_ps_mask::<_CMP_ORD_Q>(*numbers, first, second);
     [first, second]
 }
@@ -131,7 +151,8 @@ pub(super) fn half<const KIND: bool>(left: __m512i, right: __m512i, numbers: &mu
     _mm512_inserti64x4::<1>(_mm512_castsi256_si512(round(low)), round(high))
 }
 
-/// As [`avx2::bfloat`](super::avx2::bfloat). The processor's own conversion would flush subnormals.
+/// The step for `bf16`, which works as [`avx2::bfloat`](super::avx2::bfloat) does.
+/// The processor's own conversion would flush subnormals.
 #[inline]
 #[target_feature(enable = "avx512f,avx512bw")]
 pub(super) fn bfloat<const KIND: bool>(left: __m512i, right: __m512i, numbers: &mut __mmask16) -> __m512i {
