@@ -190,7 +190,7 @@ impl LevelBuilder<'_> {
     fn add_subtree(&mut self, children: Range<usize>, depth: u32) {
         let nodes = &self.below[children.clone()];
         let host = common_host(nodes);
-        // Two equal halves send no more than the whole would, in fewer messages, and no one leader has to send them all.
+        // Two equal halves send no more than the whole would, in fewer messages, and no leader has to send them all.
         let is_better_halved = depth == 0 && nodes.len() == self.hosts.count && matches!(nodes.len(), 4 | RADIX);
         if nodes.len() <= RADIX && !is_better_halved && (self.may_cross_hosts || host.is_some()) {
             let leaves = nodes[0].leaves.start..nodes[nodes.len() - 1].leaves.end;

@@ -248,15 +248,13 @@ impl<'a> Task<'a> {
         output: impl Fn(SpanMut<'a>) -> SpanMut<'b>,
         reduction: Reduction<'b>,
     ) -> Task<'b> {
-        let moved = |&Blocks { send, recv }: &Blocks<'a>| Blocks { send: input(send), recv: output(recv) };
-        let whole = moved(&Blocks { send: self.send, recv: self.recv });
+        let whole = Blocks { send: input(self.send), recv: output(self.recv) };
         let mut task = Task::unchecked(self.operation, self.call, self.world, whole, self.root);
         task.stream = self.stream;
         task.reduction = reduction;
-        match &self.uneven {
-            Some(uneven) => task.with_uneven(uneven.blocks.iter().map(moved).collect(), uneven.pair_counts.clone()),
-            None => task,
-        }
+        let Some(uneven) = &self.uneven else { return task };
+        let blocks = uneven.blocks.iter().map(|each| Blocks { send: input(each.send), recv: output(each.recv) });
+        task.with_uneven(blocks.collect(), uneven.pair_counts.clone())
     }
 
     /// Whether the task has device buffers, and uses no host memory.

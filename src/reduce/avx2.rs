@@ -118,7 +118,8 @@ pub(super) fn four_lanes<O: ElementOperator<Bits: Pod>>(left: __m256i, right: __
     Guess::of([0, 1, 2, 3].map(|lane| O::apply(left[lane], right[lane])))
 }
 
-/// The step for `bf16`. It works on the even and the odd elements where they lie, and rounds all sixteen results at once.
+/// The step for `bf16`. It works on the even and the odd elements where they lie, and rounds all sixteen
+/// results at once.
 #[inline]
 #[target_feature(enable = "avx2")]
 pub(super) fn bfloat<const KIND: bool>(left: __m256i, right: __m256i) -> Guess {

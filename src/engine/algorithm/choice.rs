@@ -11,7 +11,8 @@ use crate::operation::{Description, Extent, Pattern, Reduction, Task};
 
 /// Up to this many bytes, two ranks' all-reduce is one message each way, and needs no loop.
 const AT_ONCE: usize = 4 << 10;
-/// Below this many bytes, one exchange through a link is quicker than the two meetings that working in peers' buffers takes.
+/// Below this many bytes, one exchange through a link is quicker than the two meetings that working in peers'
+/// buffers takes.
 const WORTH_MEETING: usize = 16 << 10;
 /// Up to this many bytes over all peers, one round matters more than the bytes that it wastes.
 const FLAT: usize = 32 << 10;
@@ -228,7 +229,8 @@ fn is_worth_relaying(plan: &Plan, task: &Task<'_>, description: Description) -> 
     is_even && is_short && is_mixed
 }
 
-/// Whether some host has so much of an all-gather's `total` bytes that it should send them to one other, and not to all.
+/// Whether some host has so much of an all-gather's `total` bytes that it should send them to one other host,
+/// and not to all.
 fn is_lopsided(topology: &Topology, task: &Task<'_>, total: usize) -> bool {
     let mut most_on_a_host: usize = 0;
     for members in &topology.members {

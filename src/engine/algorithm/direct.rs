@@ -149,7 +149,8 @@ fn hand_out<'a>(
     fold.operand(exchange, exchange.world.rank, piece(exchange.world.rank))
 }
 
-/// Whether the later pieces of `len` bytes leave before their step. A piece that is scaled first has no place to wait in.
+/// Whether the later pieces of `len` bytes leave before their step. A piece that is scaled first has no place to
+/// wait in.
 #[inline]
 fn sends_ahead(exchange: &Exchange<'_>, fold: &Fold<'_>, len: usize, piece: usize) -> bool {
     len > piece && exchange.plan.pieces_ahead() > 0 && !fold.scales()

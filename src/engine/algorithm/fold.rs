@@ -33,7 +33,7 @@ enum Arithmetic<'a> {
 
 /// What a rank multiplies its input by, before any operands are combined.
 #[derive(Clone, Copy)]
-struct Factor {
+struct InputFactor {
     data_type: DataType,
     value: Scalar,
 }
@@ -43,7 +43,7 @@ pub struct Fold<'a> {
     arithmetic: Arithmetic<'a>,
     element_size: usize,
     /// Set for a pre-multiplied sum, and for an average of floats.
-    factor: Option<Factor>,
+    factor: Option<InputFactor>,
     /// Set for an average of integers, whose total is divided by the world size.
     mean: Option<DataType>,
 }
@@ -61,14 +61,14 @@ impl<'a> Fold<'a> {
         let arithmetic = match (task.reduction, unit.data_type) {
             (Reduction::Closure(closure), _) => Some(Arithmetic::Closure(closure)),
             (Reduction::PreMulSum(value), Some(data_type)) => {
-                fold.factor = Some(Factor { data_type, value });
+                fold.factor = Some(InputFactor { data_type, value });
                 Combiner::new(data_type, Op::Sum).map(Arithmetic::Kernel)
             }
             (Reduction::BuiltIn(op), Some(data_type)) => {
                 match op {
                     Op::Avg if ranks == 1 => {}
                     Op::Avg if data_type.is_float() => {
-                        fold.factor = Some(Factor { data_type, value: reduce::reciprocal(data_type, ranks) });
+                        fold.factor = Some(InputFactor { data_type, value: reduce::reciprocal(data_type, ranks) });
                     }
                     Op::Avg => fold.mean = Some(data_type),
                     _ => {}
@@ -127,7 +127,7 @@ impl<'a> Fold<'a> {
     /// Copies `input` to `operand`, multiplied by any factor.
     pub fn prepare(&self, operand: SpanMut, input: Span) {
         match self.factor {
-            Some(Factor { data_type, value }) => spans::scale(data_type, operand, input, value),
+            Some(InputFactor { data_type, value }) => spans::scale(data_type, operand, input, value),
             None => operand.copy_from(input),
         }
     }

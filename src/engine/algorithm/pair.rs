@@ -81,6 +81,7 @@ fn shift(endpoint: &mut Endpoint, task: &Task<'_>) -> Result<()> {
     let own = task.blocks(task.world.rank);
     let other = task.blocks(peer);
     let streams = task.recv.len() >= endpoint.plan.streamed_from;
+    // An output that would fill the cache is written past it.
     let copy = |to: SpanMut, from: Span| if streams { streaming::copy(to, from) } else { to.copy_from(from) };
     let stride = if streams { STREAMED_STRIDE } else { STRIDE };
     let cuts = Cuts { piece: endpoint.plan.piece_of(task.call, other.send.len()), stride };

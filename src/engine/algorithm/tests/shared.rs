@@ -10,15 +10,20 @@ use crate::memory::{PeerSegment, Segment};
 const BYTES: usize = 1 << 20;
 
 /// A window that all the ranks have registered, as each rank's segment and registration.
-struct SharedWindow(Vec<(Arc<Segment>, Registration)>);
+struct TestWindow(Vec<(Arc<Segment>, Registration)>);
 
-impl SharedWindow {
+impl TestWindow {
     fn new(engines: &[Engine]) -> Self {
         let hosts = engines[0].endpoint().plan.hosts;
         let segments = Vec::from_iter(engines.iter().map(|_| Arc::new(Segment::new(BYTES).unwrap())));
-        // SAFETY: the memory is new.
-        let (files, attachments): (Vec<_>, Vec<_>) =
-            segments.iter().map(|each| unsafe { each.share(true) }.unwrap()).unzip();
+        let mut files = Vec::new();
+        let mut attachments = Vec::new();
+        for segment in &segments {
+            // SAFETY: the memory is new.
+            let (file, attachment) = unsafe { segment.share(true) }.unwrap();
+            files.push(file);
+            attachments.push(attachment);
+        }
         let mut registered = Vec::new();
         for (rank, (segment, attachment)) in segments.into_iter().zip(attachments).enumerate() {
             let peers = files.iter().enumerate().map(|(peer, file)| {
@@ -39,21 +44,21 @@ impl SharedWindow {
 fn every_placement_gives_the_same_bits_in_shared_buffers() {
     for hosts in placements() {
         let engines = placed(&hosts, Order::Fixed);
-        check_all(&engines, &tree_sum, &SharedWindow::new(&engines).memories());
+        check_all(&engines, &tree_sum, &TestWindow::new(&engines).memories());
     }
 }
 
 #[test]
 fn one_host_may_go_direct_while_another_does_not() {
     let engines = placed(&blocks(&[4, 3]), Order::Fixed);
-    check_all(&engines, &tree_sum, &SharedWindow::new(&engines).memories()[..6]);
+    check_all(&engines, &tree_sum, &TestWindow::new(&engines).memories()[..6]);
 }
 
 #[test]
 fn only_what_crosses_between_hosts_goes_through_a_link() {
     const FLOATS: usize = 96 << 10;
     let engines = placed(&blocks(&[4, 4]), Order::Fixed);
-    let window = SharedWindow::new(&engines);
+    let window = TestWindow::new(&engines);
     // Each operation comes with its count, and the number of whole buffers that must cross.
     let whole = [(AllReduce, FLOATS, 2), (Broadcast, FLOATS, 1)];
     let in_blocks = [(ReduceScatter, FLOATS / 8, 1), (AllGather, FLOATS / 8, 1), (AllToAll, FLOATS / 8, 4)];
@@ -66,5 +71,5 @@ fn only_what_crosses_between_hosts_goes_through_a_link() {
 
 #[test]
 fn a_mismatch_is_found_while_neighbours_look_for_each_others_buffers() {
-    find_mismatches(SharedWindow::new);
+    find_mismatches(TestWindow::new);
 }
