@@ -5,21 +5,24 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
+use super::interface_choice::{self, Interface};
 use super::lookup::Host;
-use super::network::{self, Interface};
 use super::reactor::Reactor;
+use super::rendezvous::Rendezvous;
+use super::tcp::{self, BoundListener};
+use crate::Result;
 use crate::config::Settings;
 use crate::os::Socket;
-use crate::{Error, Result};
 
-/// Keeps the roster of the largest world within one frame.
+/// A rank offers no more addresses than this, which keeps the roster of the largest world within one frame.
 const MOST_ADDRESSES: usize = 16;
 
 /// A rank's view of the network.
 #[derive(Clone, Debug)]
 pub struct Addressing {
     /// The addresses at which peers may connect. With none, any will do.
-    pub allowed: Vec<IpAddr>,
+    allowed: Vec<IpAddr>,
+    /// The address that peers should try first.
     preferred: Preferred,
     /// The interfaces whose addresses are offered.
     interfaces: Vec<Interface>,
@@ -40,13 +43,24 @@ enum Preferred {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PeerAddress {
     preferred: Preferred,
+    /// The addresses to try if the preferred one fails.
     offered: Vec<IpAddr>,
     port: u16,
 }
 
+impl Preferred {
+    fn ip(address: IpAddr) -> Self {
+        Self::Host(Host::Ip(address))
+    }
+}
+
 impl PeerAddress {
+    /// Whether peers would look for the two ranks on the same host.
     pub fn prefers_same_host(&self, other: &Self) -> bool {
-        self.preferred == other.preferred && (self.preferred != Preferred::None || self.offered == other.offered)
+        match (&self.preferred, &other.preferred) {
+            (Preferred::None, Preferred::None) => self.offered == other.offered,
+            (own, theirs) => own == theirs,
+        }
     }
 
     #[cfg(feature = "cli")]
@@ -56,51 +70,76 @@ impl PeerAddress {
 }
 
 impl Addressing {
-    /// For a rank whose connection to the rendezvous is `socket`. `is_private` says that the job keeps to loopback.
-    pub fn new(socket: &Socket, is_private: bool, settings: &Settings) -> Result<Self> {
-        let ends = socket.local().and_then(|own| Ok((own.ip(), socket.peer()?.ip())));
-        let (own, rendezvous) = ends.map_err(|cause| Error::system("read a socket's address", cause))?;
-        let at = |address| Preferred::Host(Host::Ip(address));
-        let outward = |interfaces: Vec<Interface>| -> Vec<_> {
-            interfaces.into_iter().filter(|it| !it.address.is_loopback()).take(MOST_ADDRESSES).collect()
-        };
-        let (allowed, preferred, interfaces) = match (&settings.advertise, network::chosen_interfaces()?) {
-            (Some(advertised), _) => (vec![], Preferred::Host(Host::new(&advertised.host)), vec![]),
-            _ if is_private => (vec![own], at(own), vec![]),
-            (_, Some(chosen)) if chosen[0].address.is_loopback() => {
-                (vec![chosen[0].address], at(chosen[0].address), vec![])
-            }
-            (_, Some(chosen)) => {
-                let chosen = outward(chosen);
-                let allowed: Vec<_> = chosen.iter().map(|interface| interface.address).collect();
-                let preferred = if allowed.contains(&own) { at(own) } else { Preferred::None };
-                (allowed, preferred, chosen)
-            }
-            (_, None) => {
-                let preferred = if own.is_loopback() || own == rendezvous { Preferred::Rendezvous } else { at(own) };
-                // Some sandboxes forbid listing interfaces, and one address is mostly enough.
-                (vec![], preferred, outward(network::interfaces().unwrap_or_default()))
-            }
-        };
-        Ok(Self { allowed, preferred, interfaces, rendezvous })
+    /// Chooses the addresses of a rank whose connection to `rendezvous` is `socket`.
+    pub fn new(socket: &Socket, rendezvous: &Rendezvous, settings: &Settings) -> Result<Self> {
+        let own_ip = socket.local().map_err(tcp::unreadable_address)?.ip();
+        let rendezvous_ip = socket.peer().map_err(tcp::unreadable_address)?.ip();
+        let chosen = interface_choice::chosen_interfaces()?;
+
+        if let Some(advertised) = &settings.advertise {
+            return Ok(Self::advertised(Host::new(&advertised.host), rendezvous_ip));
+        }
+        if rendezvous.is_private {
+            return Ok(Self::only_at(own_ip, rendezvous_ip));
+        }
+        Ok(match chosen {
+            // Loopback sorts last, so it comes first only if the user chose nothing else.
+            Some(chosen) if chosen[0].address.is_loopback() => Self::only_at(chosen[0].address, rendezvous_ip),
+            Some(chosen) => Self::on_chosen_interfaces(chosen, own_ip, rendezvous_ip),
+            None => Self::on_any_interface(own_ip, rendezvous_ip),
+        })
     }
 
-    /// Opens a listener for peers, and gives its port.
-    pub fn listen(&self, settings: &Settings) -> Result<(Socket, u16)> {
-        let only = if self.allowed.len() == 1 { &self.allowed[..] } else { &[] };
-        let (mut listener, port) = network::listen(only, &network::allowed_ports(settings))?;
-        listener.accept_only_at(&self.allowed);
-        Ok((listener, port))
+    /// The user has said where peers reach this rank. A forwarder there may bring them in at any address.
+    fn advertised(host: Host, rendezvous: IpAddr) -> Self {
+        Self { allowed: Vec::new(), preferred: Preferred::Host(host), interfaces: Vec::new(), rendezvous }
     }
 
-    /// Where a listener on `port` can be reached.
+    /// The job keeps to this host, and the rank to one `address`.
+    fn only_at(address: IpAddr, rendezvous: IpAddr) -> Self {
+        Self { allowed: vec![address], preferred: Preferred::ip(address), interfaces: Vec::new(), rendezvous }
+    }
+
+    /// Peers may use only the interfaces that `NCCL_SOCKET_IFNAME` has `chosen`. The address from which this rank reached
+    /// the rendezvous, `own`, is known to work, so it is preferred if it is among them.
+    fn on_chosen_interfaces(chosen: Vec<Interface>, own: IpAddr, rendezvous: IpAddr) -> Self {
+        let interfaces = worth_offering(chosen);
+        let allowed: Vec<_> = interfaces.iter().map(|interface| interface.address).collect();
+        let preferred = if allowed.contains(&own) { Preferred::ip(own) } else { Preferred::None };
+        Self { allowed, preferred, interfaces, rendezvous }
+    }
+
+    /// The user has chosen nothing. This rank reached the rendezvous from the address `own`.
+    fn on_any_interface(own: IpAddr, rendezvous: IpAddr) -> Self {
+        let is_on_rendezvous_host = own.is_loopback() || own == rendezvous;
+        let preferred = if is_on_rendezvous_host { Preferred::Rendezvous } else { Preferred::ip(own) };
+        // Some sandboxes forbid listing interfaces, and the preferred address is mostly enough.
+        let interfaces = worth_offering(interface_choice::interfaces().unwrap_or_default());
+        Self { allowed: Vec::new(), preferred, interfaces, rendezvous }
+    }
+
+    /// The addresses at which peers may connect. With none, any will do.
+    pub fn allowed(&self) -> &[IpAddr] {
+        &self.allowed
+    }
+
+    /// Opens a TCP listener for peers.
+    pub fn listen(&self, settings: &Settings) -> Result<BoundListener> {
+        // A socket binds to one address or to all. For several it binds to all, and drops callers that come by others.
+        let bind_to = if self.allowed.len() == 1 { &self.allowed[..] } else { &[] };
+        let mut listener = tcp::listen(bind_to, &tcp::allowed_ports(settings))?;
+        listener.socket.accept_only_at(&self.allowed);
+        Ok(listener)
+    }
+
+    /// Says where peers can reach this rank's listener on `port`.
     pub fn address(&self, port: u16, settings: &Settings) -> PeerAddress {
-        let port = settings.advertise.as_ref().and_then(|advertised| advertised.port).unwrap_or(port);
+        let advertised_port = settings.advertise.as_ref().and_then(|advertised| advertised.port);
         let offered = self.interfaces.iter().map(|interface| interface.address).collect();
-        PeerAddress { preferred: self.preferred.clone(), offered, port }
+        PeerAddress { preferred: self.preferred.clone(), offered, port: advertised_port.unwrap_or(port) }
     }
 
-    /// Where this rank may reach `peer`, likeliest first.
+    /// Lists the addresses at which this rank may reach `peer`, likeliest first.
     pub async fn candidates(&self, reactor: &Reactor, peer: &PeerAddress) -> io::Result<Vec<SocketAddr>> {
         let mut addresses = match &peer.preferred {
             Preferred::Host(host) => host.resolve(reactor).await?,
@@ -108,12 +147,31 @@ impl Addressing {
             Preferred::None => vec![],
         };
         let mut others: Vec<_> = peer.offered.iter().copied().filter(|other| !addresses.contains(other)).collect();
-        others.sort_by_key(|&other| {
-            // Many hosts have one address in common, such as Docker's bridge.
-            let is_own = self.interfaces.iter().any(|own| own.address == other);
-            (other != self.rendezvous, is_own, !self.interfaces.iter().any(|own| own.is_beside(other)))
-        });
+        others.sort_by_key(|&other| self.drawbacks_of(other));
         addresses.extend(others);
         Ok(addresses.into_iter().map(|address| SocketAddr::new(address, peer.port)).collect())
     }
+
+    fn drawbacks_of(&self, address: IpAddr) -> AddressDrawbacks {
+        AddressDrawbacks {
+            is_unproven: address != self.rendezvous,
+            is_also_ours: self.interfaces.iter().any(|own| own.address == address),
+            is_on_other_subnet: !self.interfaces.iter().any(|own| own.is_beside(address)),
+        }
+    }
+}
+
+/// What speaks against trying one of a peer's addresses, gravest first. The best address sorts lowest.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct AddressDrawbacks {
+    /// Only the rendezvous's address is known to work from here.
+    is_unproven: bool,
+    /// Many hosts have one address in common, such as Docker's bridge, and it would lead back to this host.
+    is_also_ours: bool,
+    is_on_other_subnet: bool,
+}
+
+/// Keeps the best of the `interfaces` that other hosts can reach.
+fn worth_offering(interfaces: Vec<Interface>) -> Vec<Interface> {
+    interfaces.into_iter().filter(|interface| !interface.address.is_loopback()).take(MOST_ADDRESSES).collect()
 }

@@ -8,9 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::handshake::{MARK, VERSION};
 use super::lookup::Host;
-use super::network;
 use super::rendezvous::Rendezvous;
-use super::server;
+use super::{interface_choice, server, tcp};
 use crate::config::Settings;
 use crate::config::credential::Credential;
 use crate::config::launcher;
@@ -19,7 +18,7 @@ use crate::{Config, Error, ErrorKind, Result, os};
 
 const LEN: usize = 128;
 
-/// Where one job's rendezvous is, and the secret that lets them in.
+/// Where one job's rendezvous is, and the secret that lets its ranks in.
 ///
 /// One process makes it and hands it to every rank, as [bytes](Self::as_bytes) or as text. That process
 /// need not be a rank, but must live until all have joined. An id serves one join. Whoever has it can join
@@ -39,6 +38,7 @@ pub struct UniqueId([u8; LEN]);
 /// What follows the mark and the version.
 #[derive(Serialize, Deserialize)]
 enum Contents {
+    /// A rendezvous that the id's maker has opened.
     Open {
         secret: [u8; 16],
         /// Whether the rendezvous asks for a token as well.
@@ -74,36 +74,38 @@ impl UniqueId {
 
     /// Opens a rendezvous of its own, even where the environment names one.
     pub(crate) fn open_fresh(settings: &Settings) -> Result<Self> {
-        Self::open_at(network::interfaces()?.into_iter().map(|it| it.address).collect(), settings)
+        let addresses = interface_choice::interfaces()?.into_iter().map(|interface| interface.address).collect();
+        Self::open_at(addresses, settings)
     }
 
     /// Opens a rendezvous that is reached at any of `addresses`.
     pub(super) fn open_at(addresses: Vec<IpAddr>, settings: &Settings) -> Result<Self> {
         let is_private = settings.advertise.is_none() && addresses.iter().all(IpAddr::is_loopback);
-        let (listener, port) =
-            network::listen(if is_private { &addresses } else { &[] }, &network::allowed_ports(settings))?;
-        let mut hosts: Vec<_> = match listener.local() {
+        let bind_to = if is_private { &addresses[..] } else { &[] };
+        let listener = tcp::listen(bind_to, &tcp::allowed_ports(settings))?;
+        let hosts = match listener.socket.local() {
             Ok(bound) if is_private => vec![Host::Ip(bound.ip())],
-            _ => settings
-                .advertise
-                .iter()
-                .map(|own| Host::new(&own.host))
-                .chain(addresses.into_iter().map(Host::Ip))
-                .collect(),
+            _ => {
+                let advertised = settings.advertise.iter().map(|own| Host::new(&own.host));
+                advertised.chain(addresses.into_iter().map(Host::Ip)).collect()
+            }
         };
+        let id = Self::with_new_secret(hosts, listener.port, settings)?;
+        server::serve_detached(listener.socket, &id.rendezvous(settings)?, settings)?;
+        Ok(id)
+    }
+
+    /// Makes the id of a rendezvous on `port`. It names as many of `hosts`, which come best first, as fit in its bytes.
+    fn with_new_secret(mut hosts: Vec<Host>, port: u16, settings: &Settings) -> Result<Self> {
         let secret = os::random()?;
-        let id = loop {
-            match Self::encode(&Contents::Open {
-                secret,
-                has_token: settings.token.is_some(),
-                port,
-                hosts: hosts.clone(),
-            }) {
-                Err(_) if hosts.len() > 1 => hosts.pop(),
-                outcome => break outcome?,
-            };
-        };
-        server::serve_detached(listener, &id.rendezvous(settings)?, settings).map(|()| id)
+        let has_token = settings.token.is_some();
+        loop {
+            let encoded = Self::encode(&Contents::Open { secret, has_token, port, hosts: hosts.clone() });
+            if encoded.is_ok() || hosts.len() <= 1 {
+                return encoded;
+            }
+            hosts.pop();
+        }
     }
 
     /// The id's bytes, to send to the other ranks.
@@ -113,9 +115,13 @@ impl UniqueId {
 
     /// An id from the 128 bytes that [`as_bytes`](Self::as_bytes) gave.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let wrong_length = |_| Error::argument(format_args!("the id has {} bytes: expected {LEN}", bytes.len()));
-        let id = Self(bytes.try_into().map_err(wrong_length)?);
-        id.contents().map(|_| id)
+        let Ok(array) = bytes.try_into() else {
+            return Err(Error::argument(format_args!("the id has {} bytes: expected {LEN}", bytes.len())));
+        };
+        let id = Self(array);
+        // A bad id is refused here, and not at the join.
+        id.contents()?;
+        Ok(id)
     }
 
     /// Whether `bytes` are one of our ids, as opposed to one of NCCL's.
@@ -123,6 +129,7 @@ impl UniqueId {
         bytes.starts_with(&MARK)
     }
 
+    /// Where the ranks that hold this id meet.
     pub(crate) fn rendezvous(&self, settings: &Settings) -> Result<Rendezvous> {
         Ok(match self.contents()? {
             Contents::Open { secret, has_token, port, hosts } => {
@@ -148,17 +155,19 @@ impl UniqueId {
                 "the id was not made by nccl-stub's CPU engine: it is NCCL's own, or not an id",
             ));
         }
-        let damaged = |_| Error::argument("the id is damaged");
-        match postcard::take_from_bytes(&self.0[MARK.len()..]).map_err(damaged)? {
-            (VERSION, rest) => postcard::from_bytes(rest).map_err(damaged),
-            (version, _) => {
-                let message = format_args!(
-                    "the id is for wire protocol version {version}, and this build speaks version {VERSION}"
-                );
-                Err(Error::new(ErrorKind::Protocol, message))
-            }
+        let after_mark = &self.0[MARK.len()..];
+        let (version, rest) = postcard::take_from_bytes::<u32>(after_mark).map_err(damaged)?;
+        if version != VERSION {
+            let message =
+                format_args!("the id is for wire protocol version {version}, and this build speaks version {VERSION}");
+            return Err(Error::new(ErrorKind::Protocol, message));
         }
+        postcard::from_bytes(rest).map_err(damaged)
     }
+}
+
+fn damaged(_cause: postcard::Error) -> Error {
+    Error::argument("the id is damaged")
 }
 
 /// The id as 256 hexadecimal digits.
@@ -173,8 +182,10 @@ impl FromStr for UniqueId {
 
     fn from_str(text: &str) -> Result<Self> {
         let digits: String = text.split_whitespace().collect();
-        let not_hex = |cause| Error::argument(format_args!("the id is not {} hexadecimal digits: {cause}", 2 * LEN));
-        Self::from_bytes(&hex::decode(digits).map_err(not_hex)?)
+        match hex::decode(digits) {
+            Ok(bytes) => Self::from_bytes(&bytes),
+            Err(cause) => Err(Error::argument(format_args!("the id is not {} hexadecimal digits: {cause}", 2 * LEN))),
+        }
     }
 }
 

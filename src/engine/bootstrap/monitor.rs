@@ -1,12 +1,14 @@
-//! Drives one communicator's [`Connections`] on its rank's background thread. So a rank answers even while it computes.
+//! Drives one communicator's [`Connections`] on its rank's background thread, so that a rank answers even while it
+//! computes.
 
 use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::connection::{self, Caller, Made};
-use super::handshake;
+use super::acceptor;
+use super::establish::{self, Established};
 use super::mesh::Mesh;
+use super::peer_request::{PeerAnswer, PeerCaller};
 use super::reactor::{Conversation, Reactor, advance_all};
 use crate::engine::control::State;
 use crate::engine::wire;
@@ -14,18 +16,24 @@ use crate::protocol::{Action, ConnectionId, Connections, Dial, DialError, Event,
 use crate::{Transport, os};
 
 /// How a conversation ended.
-enum Outcome {
-    Dialled(Dial, Result<Made, DialError>),
-    Answered { peer: usize, purpose: Purpose, made: io::Result<Made> },
+enum ConversationEnd {
+    /// This rank called a peer.
+    Dialled(Dial, Result<Established, DialError>),
+    /// A peer called, and this rank accepted.
+    Answered { peer: usize, purpose: Purpose, established: io::Result<Established> },
+    /// The second half of a path check has ended.
     LargePacketsTried { dial: Dial, have_passed: bool },
+    /// A peer called, and this rank declined.
     Declined,
 }
 
+/// Does the I/O that one communicator's [`Connections`] machine asks for, and gives the machine the events that follow.
 pub struct Monitor<'a> {
     reactor: &'a Reactor,
-    pub mesh: Arc<Mesh>,
+    mesh: Arc<Mesh>,
     machine: Connections,
-    conversations: Vec<Conversation<'a, Outcome>>,
+    conversations: Vec<Conversation<'a, ConversationEnd>>,
+    /// The id of the newest control connection.
     last_connection: ConnectionId,
 }
 
@@ -37,23 +45,33 @@ impl<'a> Monitor<'a> {
         Self { reactor, mesh, machine, conversations: Vec::new(), last_connection: 0 }
     }
 
-    /// [`advance`](Self::advance) must follow.
-    pub fn answer(&mut self, caller: Caller) {
-        let (reactor, mesh) = (self.reactor, self.mesh.clone());
-        let peer = caller.request.from as usize;
-        let is_peer = peer < mesh.control.world.ranks && peer != mesh.control.world.rank;
-        let (Some(purpose), true) = (caller.request.purpose(), is_peer) else { return };
-        self.conversations.push(match self.machine.answer(peer, purpose) {
-            Reply::Accepted => Box::pin(async move {
-                Outcome::Answered { peer, purpose, made: connection::accept(reactor, &mesh, caller, purpose).await }
-            }),
-            refusal => Box::pin(async move {
-                _ = connection::reply(reactor, &caller.socket, refusal.into()).await;
-                Outcome::Declined
-            }),
-        });
+    pub fn mesh(&self) -> &Mesh {
+        &self.mesh
     }
 
+    /// Starts to answer `caller`, or drops it if its request makes no sense. [`advance`](Self::advance) must follow.
+    pub fn answer(&mut self, caller: PeerCaller) {
+        let Some(purpose) = caller.request.purpose() else { return };
+        let peer = caller.request.from as usize;
+        let world = self.mesh.control.world;
+        if peer >= world.ranks || peer == world.rank {
+            return;
+        }
+        let reactor = self.reactor;
+        let mesh = self.mesh.clone();
+        match self.machine.answer(peer, purpose) {
+            Reply::Accepted => self.conversations.push(Box::pin(async move {
+                let established = establish::accept(reactor, &mesh, caller, purpose).await;
+                ConversationEnd::Answered { peer, purpose, established }
+            })),
+            refusal => self.conversations.push(Box::pin(async move {
+                _ = PeerAnswer::from(refusal).send(reactor, &caller.socket).await;
+                ConversationEnd::Declined
+            })),
+        }
+    }
+
+    /// Does all that can be done without blocking. The conversations run first, outside the control plane's lock.
     pub fn advance(&mut self) {
         let outcomes = advance_all(&mut self.conversations);
         let mesh = self.mesh.clone();
@@ -64,35 +82,44 @@ impl<'a> Monitor<'a> {
                 self.conclude(state, outcome, &mut events);
                 self.handle(now, state, &mut events);
             }
-            events.extend(mesh.links.take_unheard().into_iter().map(|(peer, lane)| Event::LinkWanted { peer, lane }));
+            for (peer, lane) in mesh.links.take_unheard() {
+                events.push(Event::LinkWanted { peer, lane });
+            }
             self.read_control_connections(state, &mut events);
             self.handle(now, state, &mut events);
             self.machine.handle_timeout(now, &mut state.family);
             while let Some(action) = self.machine.poll_action() {
                 self.act(state, action);
             }
-            state.connections(mesh.control.id).values_mut().for_each(|(_, framed)| self.reactor.flush(framed));
+            for (_, framed) in state.connections(mesh.control.id).values_mut() {
+                self.reactor.flush(framed);
+            }
         });
         if let Some(timeout) = self.machine.poll_timeout() {
             self.reactor.wake_at(timeout);
         }
     }
 
+    /// Gives the machine all `events`, and leaves the list empty.
     fn handle(&mut self, now: Instant, state: &mut State, events: &mut Vec<Event>) {
-        events.drain(..).for_each(|event| self.machine.handle_event(now, &mut state.family, event));
+        for event in events.drain(..) {
+            self.machine.handle_event(now, &mut state.family, event);
+        }
     }
 
-    fn start(&mut self, conversation: impl Future<Output = Outcome> + 'a) {
+    /// Adds a conversation, and has the next wait end at once so that it is advanced.
+    fn start(&mut self, conversation: impl Future<Output = ConversationEnd> + 'a) {
         self.conversations.push(Box::pin(conversation));
         self.reactor.wake_at(os::now());
     }
 
     fn act(&mut self, state: &mut State, action: Action) {
-        let (reactor, mesh) = (self.reactor, self.mesh.clone());
+        let reactor = self.reactor;
+        let mesh = self.mesh.clone();
         let connections = state.connections(mesh.control.id);
         match action {
             Action::Dial(dial) => {
-                self.start(async move { Outcome::Dialled(dial, connection::dial(reactor, &mesh, dial).await) });
+                self.start(async move { ConversationEnd::Dialled(dial, establish::dial(reactor, &mesh, dial).await) });
             }
             Action::Send { connection, messages } => {
                 if let Some((_, framed)) = connections.get_mut(&connection) {
@@ -105,32 +132,34 @@ impl<'a> Monitor<'a> {
         }
     }
 
-    /// Takes up what a conversation made, and adds the events that say so.
-    fn conclude(&mut self, state: &mut State, outcome: Outcome, events: &mut Vec<Event>) {
+    /// Takes up what a conversation has established, and adds the events that say so.
+    fn conclude(&mut self, state: &mut State, outcome: ConversationEnd, events: &mut Vec<Event>) {
         match outcome {
-            Outcome::Dialled(dial, Ok(Made::OpenPath(socket))) => {
+            ConversationEnd::Dialled(dial, Ok(Established::OpenPath(socket))) => {
                 events.push(Event::SmallPacketsPassed { peer: dial.peer });
                 let reactor = self.reactor;
                 self.start(async move {
-                    let have_passed = connection::swap_large_packets(reactor, &socket).await.is_ok();
-                    Outcome::LargePacketsTried { dial, have_passed }
+                    let have_passed = establish::swap_large_packets(reactor, &socket).await.is_ok();
+                    ConversationEnd::LargePacketsTried { dial, have_passed }
                 });
             }
-            Outcome::Dialled(dial, Ok(made)) => {
-                let reply = if let Made::Duplicate = made { Reply::Duplicate } else { Reply::Accepted };
-                events.extend(self.take_up(state, dial.peer, made));
+            ConversationEnd::Dialled(dial, Ok(established)) => {
+                let reply = if let Established::Duplicate = established { Reply::Duplicate } else { Reply::Accepted };
+                events.extend(self.take_up(state, dial.peer, established));
                 events.push(Event::DialEnded { dial, reply });
             }
-            Outcome::Dialled(dial, Err(error)) => events.push(Event::DialFailed { dial, error }),
-            Outcome::LargePacketsTried { dial, have_passed } => {
-                events.extend(have_passed.then_some(Event::LargePacketsPassed { peer: dial.peer }));
+            ConversationEnd::Dialled(dial, Err(error)) => events.push(Event::DialFailed { dial, error }),
+            ConversationEnd::LargePacketsTried { dial, have_passed } => {
+                if have_passed {
+                    events.push(Event::LargePacketsPassed { peer: dial.peer });
+                }
                 events.push(Event::DialEnded { dial, reply: Reply::Accepted });
             }
-            Outcome::Answered { peer, purpose, made } => {
-                match made {
-                    Ok(made) => events.extend(self.take_up(state, peer, made)),
+            ConversationEnd::Answered { peer, purpose, established } => {
+                match established {
+                    Ok(established) => events.extend(self.take_up(state, peer, established)),
                     Err(cause) if os::is_out_of_descriptors(&cause) => {
-                        state.family.replica_mut(self.mesh.control.id).fall_short(handshake::out_of_descriptors(cause));
+                        state.family.replica_mut(self.mesh.control.id).fall_short(acceptor::out_of_descriptors(cause));
                     }
                     Err(cause) => tracing::debug!(peer, %cause, "could not accept a connection"),
                 }
@@ -138,26 +167,28 @@ impl<'a> Monitor<'a> {
                     events.push(Event::AcceptEnded { peer, lane });
                 }
             }
-            Outcome::Declined => {}
+            ConversationEnd::Declined => {}
         }
     }
 
-    fn take_up(&mut self, state: &mut State, peer: usize, made: Made) -> Option<Event> {
-        match made {
-            Made::Control { framed, route } => {
+    /// Puts a new connection or link to use, and returns the event that says so. A second link to `peer` is dropped.
+    fn take_up(&mut self, state: &mut State, peer: usize, established: Established) -> Option<Event> {
+        match established {
+            Established::Control { framed, route } => {
                 self.last_connection += 1;
                 state.connections(self.mesh.control.id).insert(self.last_connection, (peer, framed));
                 Some(Event::Connected { peer, connection: self.last_connection, route })
             }
-            Made::Links { links, lane, route } if !self.machine.has_link(peer, lane) => {
+            Established::Links { links, lane, route } if !self.machine.has_link(peer, lane) => {
                 links.deliver(&self.mesh.links, peer);
                 Some(Event::Linked { peer, lane, route })
             }
-            Made::Closed(messages) => Some(Event::Closed { peer, messages }),
-            Made::Links { .. } | Made::OpenPath(_) | Made::Duplicate => None,
+            Established::Closed(messages) => Some(Event::Closed { peer, messages }),
+            Established::Links { .. } | Established::OpenPath(_) | Established::Duplicate => None,
         }
     }
 
+    /// Adds an event for each message that has arrived, and for each connection that has ended, which is dropped.
     fn read_control_connections(&self, state: &mut State, events: &mut Vec<Event>) {
         state.connections(self.mesh.control.id).retain(|&connection, &mut (peer, ref mut framed)| {
             while let Some(outcome) = self.reactor.receive(framed) {

@@ -1,137 +1,237 @@
-//! Interfaces and ports.
+//! One rank's connections for one communicator, whether its peers are processes or threads.
 
-use std::collections::BTreeSet;
-use std::io::{self, ErrorKind};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
-use crate::config::{Settings, text};
-pub(crate) use crate::os::NetworkInterface as Interface;
-use crate::os::{self, Socket};
-use crate::protocol::Timers;
-use crate::{Error, Result};
+use super::acceptor;
+use super::addressing::Addressing;
+use super::mesh::Mesh;
+use super::peer_info::PeerInfo;
+use super::rendezvous::Rendezvous;
+use super::secret::Secret;
+use super::service::ConnectionService;
+use crate::config::Settings;
+use crate::engine::control::{Channel, Control, PostOffice, Relatives};
+use crate::engine::plan::Plan;
+use crate::engine::transport::{Link, LinkRequests, MadeLinks, Wakeup};
+use crate::engine::wire;
+use crate::operation::World;
+use crate::os::{Birthplace, Doorbell};
+use crate::protocol::forming::Tag;
+use crate::protocol::{CommunicatorId, Lineage};
+use crate::{Result, Transport};
 
-const IFNAME: &str = "NCCL_SOCKET_IFNAME";
-
-/// The test that `NCCL_SOCKET_FAMILY` sets for addresses.
-pub fn family() -> Result<fn(&IpAddr) -> bool> {
-    let parse = |family: &str| match family.to_ascii_uppercase().as_str() {
-        "AF_INET" => Some(IpAddr::is_ipv4 as fn(&IpAddr) -> bool),
-        "AF_INET6" => Some(IpAddr::is_ipv6 as _),
-        _ => None,
-    };
-    Ok(text::parsed("NCCL_SOCKET_FAMILY", "AF_INET or AF_INET6", parse)?.unwrap_or(|_| true))
+/// A rank that can reach all its peers.
+pub struct Connected {
+    pub network: Network,
+    /// `None` for a sub-communicator.
+    pub origin: Option<Origin>,
+    /// Whether this rank has come in the place of one that a running job lost.
+    pub is_replacement: bool,
 }
 
-/// Those of `addresses` that pass [`family`]. A bad value of its variable is for the caller to have refused.
-pub fn of_allowed_family(addresses: impl IntoIterator<Item = IpAddr>) -> Vec<IpAddr> {
-    addresses.into_iter().filter(family().unwrap_or(|_| true)).collect()
+/// The join that a communicator comes from, by way of any number of shrinks.
+#[derive(Clone)]
+pub struct Origin {
+    /// How many ranks joined.
+    pub ranks: usize,
+    /// Where the ranks met, if they can meet there again.
+    pub rendezvous: Option<Rendezvous>,
 }
 
-/// The interfaces that `NCCL_SOCKET_IFNAME` picks, or `None` if it is not set.
-pub fn chosen_interfaces() -> Result<Option<Vec<Interface>>> {
-    text::variable(IFNAME)?.map(|_| interfaces()).transpose()
+/// How a rank reaches the other processes of its job, and they it.
+#[derive(Clone)]
+pub struct JobAccess {
+    pub(super) service: Arc<ConnectionService>,
+    pub(super) secret: Arc<Secret>,
+    pub(super) addressing: Addressing,
 }
 
-/// The usable interfaces, best first. There is at least one.
-pub fn interfaces() -> Result<Vec<Interface>> {
-    let all = os::network_interfaces().map_err(|cause| Error::system("list the network interfaces", cause))?;
-    let filter = text::variable(IFNAME)?;
-    let allowed = family()?;
-    let is_usable = |found: &&Interface| {
-        // A link-local IPv6 address means nothing without its interface, which peers cannot know.
-        let has_meaning = !matches!(found.address, IpAddr::V6(address) if address.is_unicast_link_local());
-        let is_chosen = allowed(&found.address) && filter.as_ref().is_none_or(|filter| matches(filter, &found.name));
-        found.is_up && has_meaning && is_chosen
-    };
-    let mut usable: Vec<_> = all.iter().filter(is_usable).cloned().collect();
-    if usable.is_empty() {
-        let names = all.iter().map(|found| found.name.clone() + if found.is_up { "" } else { " (down)" });
-        return Err(Error::config(format_args!(
-            "no address fits {} and NCCL_SOCKET_FAMILY; the interfaces here are: {}",
-            text::assignment(IFNAME, &filter.unwrap_or_default()),
-            Vec::from_iter(BTreeSet::from_iter(names)).join(", ")
-        )));
+/// Makes a communicator's connections and keeps them open. Dropping it tells the peers that this rank has left.
+pub struct Network {
+    pub control: Arc<Control>,
+    pub plan: Plan,
+    pub links: Arc<LinkRequests>,
+    /// Tells this communicator from every other. Its children's names are derived from it.
+    name: Secret,
+    roster: Arc<[PeerInfo]>,
+    /// `None` in a world of threads.
+    sockets: Option<SocketParts>,
+    pub birthplace: Birthplace,
+}
+
+/// The parts of a [`Network`] that only a world of processes has.
+struct SocketParts {
+    access: JobAccess,
+    mesh: Arc<Mesh>,
+}
+
+/// What a [`Network`] is opened from.
+struct NetworkSpec {
+    name: Secret,
+    world: World,
+    lineage: Lineage,
+    roster: Arc<[PeerInfo]>,
+    relatives: Arc<Relatives>,
+    settings: Settings,
+}
+
+/// The transport by which `rank` expects to reach each rank. Its own entry is `None`.
+fn expected_transports(roster: &[PeerInfo], rank: usize, access: Option<&JobAccess>) -> Vec<Option<Transport>> {
+    let is_world_of_threads = access.is_none();
+    let mut transports = Vec::with_capacity(roster.len());
+    for (peer, info) in roster.iter().enumerate() {
+        transports.push(if peer == rank {
+            None
+        } else if is_world_of_threads || info.can_share_memory_with(&roster[rank]) {
+            Some(Transport::Shm)
+        } else {
+            Some(Transport::Tcp)
+        });
     }
-    usable.sort_by_key(|Interface { name, address, .. }| {
-        let is_bridge = name.starts_with("docker") || name.starts_with("virbr");
-        (address.is_loopback(), is_bridge, !name.starts_with("ib"), address.is_ipv6())
-    });
-    Ok(usable)
+    transports
 }
 
-/// NCCL's syntax: prefixes with commas between. A leading `^` excludes, and then `=` asks for whole names.
-fn matches(filter: &str, name: &str) -> bool {
-    let (filter, name) = (filter.to_ascii_lowercase(), name.to_ascii_lowercase());
-    let (excludes, filter) = filter.strip_prefix('^').map_or((false, &*filter), |rest| (true, rest.trim_start()));
-    let (is_exact, filter) = filter.strip_prefix('=').map_or((false, filter), |rest| (true, rest));
-    let mut patterns = filter.split(',').map(str::trim).filter(|pattern| !pattern.is_empty());
-    patterns.any(|pattern| if is_exact { name == pattern } else { name.starts_with(pattern) }) != excludes
-}
-
-/// Whether `socket` is a TCP connection to an address that is not this host's.
-pub fn leaves_host(socket: &Socket) -> bool {
-    let Ok(peer) = socket.peer() else { return false };
-    let peer = peer.ip().to_canonical();
-    !peer.is_loopback() && !socket.local().is_ok_and(|own| own.ip().to_canonical() == peer)
-}
-
-/// Sets up either end of a connection to the rendezvous, which cannot be made again.
-pub fn tune_for_rendezvous(socket: &Socket, settings: &Settings) -> io::Result<()> {
-    socket.set_tcp_nodelay(true)?;
-    let timers = Timers::new(settings.timeout, settings.host_timeout, 1);
-    if leaves_host(socket) { socket.watch_host(timers.keep_alive, timers.silence) } else { Ok(()) }
-}
-
-/// The ports to try for a listener. Port 0 lets the kernel choose.
-pub fn allowed_ports(settings: &Settings) -> Vec<u16> {
-    settings.ports.clone().unwrap_or(0..=0).collect()
-}
-
-/// Listens on the first free one of `ports`, at the first of `addresses` that this host has, or with
-/// none on every interface.
-pub fn listen(addresses: &[IpAddr], ports: &[u16]) -> Result<(Socket, u16)> {
-    let everywhere = [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()];
-    let mut last = io::Error::from(ErrorKind::AddrNotAvailable);
-    for &address in if addresses.is_empty() { &everywhere } else { addresses } {
-        for &port in ports {
-            let opened = Socket::listen(SocketAddr::new(address, port));
-            match opened.and_then(|listener| Ok((listener.local()?.port(), listener))) {
-                Ok((port, listener)) => return Ok((listener, port)),
-                Err(cause) => last = cause,
-            }
-            if last.kind() != ErrorKind::AddrInUse {
-                break;
-            }
-        }
-        if last.kind() == ErrorKind::AddrInUse {
-            break;
-        }
+impl Network {
+    /// Starts to connect the processes of a join.
+    pub fn of_processes(access: JobAccess, world: World, roster: Vec<PeerInfo>, settings: &Settings) -> Result<Self> {
+        let spec = NetworkSpec {
+            name: access.secret.derive(&wire::encode(&roster)),
+            world,
+            lineage: Lineage::of_join(world.ranks),
+            roster: roster.into(),
+            relatives: Relatives::new(world.rank, None),
+            settings: settings.clone(),
+        };
+        Self::open(spec, Some(access))
     }
-    Err(match ports {
-        [0] => Error::system("listen on a TCP port", last),
-        [port] => Error::system(format_args!("listen on port {port}"), last),
-        [first, .., end] if last.kind() == ErrorKind::AddrInUse => {
-            Error::system(format_args!("listen on any port in {first}-{end}: the range is used up"), last)
+
+    /// Connects a thread to those of its join that have called this with the same `directory`. The threads that
+    /// call later connect to this one.
+    pub fn of_threads(
+        directory: Arc<PostOffice>,
+        world: World,
+        roster: Arc<[PeerInfo]>,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let spec = NetworkSpec {
+            // A directory serves one join, so no other name need differ from this.
+            name: Secret::from_text(&[]),
+            world,
+            lineage: Lineage::of_join(world.ranks),
+            roster,
+            relatives: Relatives::new(world.rank, Some(directory)),
+            settings: settings.clone(),
+        };
+        Self::open(spec, None)
+    }
+
+    /// Starts to connect these `members` of this communicator, of which this rank is one.
+    pub fn child(&self, tag: &Tag, members: &[usize], settings: &Settings) -> Result<Self> {
+        let rank = members.iter().position(|&member| member == self.control.world.rank);
+        // If this rank is not a member after all, it gets a number that `World::new` refuses.
+        let rank = rank.unwrap_or(members.len());
+        let spec = NetworkSpec {
+            name: self.name.derive(&wire::encode(&(tag, members))),
+            world: World::new(rank, members.len())?,
+            lineage: self.control.lineage.child(members),
+            roster: members.iter().map(|&member| self.roster[member].clone()).collect(),
+            relatives: self.control.relatives.clone(),
+            settings: settings.clone(),
+        };
+        Self::open(spec, self.sockets.as_ref().map(|sockets| sockets.access.clone()))
+    }
+
+    /// Opens a network of processes if there is `access` to any, and otherwise one of threads.
+    fn open(spec: NetworkSpec, access: Option<JobAccess>) -> Result<Self> {
+        let NetworkSpec { name, world, lineage, roster, relatives, settings } = spec;
+        let id: CommunicatorId = name.derive(b"id").prefix();
+        let plan = Plan::new(roster.iter().map(|info| &info.profile), world.rank)?;
+        let transports = expected_transports(&roster, world.rank, access.as_ref());
+        let wakeup = Arc::new(match access {
+            Some(_) => Wakeup::polled(Doorbell::new().map_err(acceptor::out_of_descriptors)?),
+            None => Wakeup::default(),
+        });
+
+        // Among processes the background thread makes the links and carries control messages, when it is nudged.
+        let task = access.as_ref().map(|access| access.service.new_task());
+        let nudge = task.as_ref().map(|task| task.nudge.clone());
+        let links = LinkRequests::new(transports, nudge.clone(), wakeup.clone());
+        let channel = match nudge {
+            Some(monitor) => Channel::Sockets { connections: Default::default(), monitor },
+            None => Channel::Threads(links.clone()),
+        };
+        let control = Control::open(relatives, id, world, lineage, settings, wakeup, channel);
+
+        let mut sockets = None;
+        if let Some((access, task)) = access.zip(task) {
+            let mesh = Arc::new(Mesh {
+                control: control.clone(),
+                roster: roster.clone(),
+                plan,
+                secret: access.secret.clone(),
+                addressing: access.addressing.clone(),
+                links: links.clone(),
+                task,
+                is_closed: AtomicBool::new(false),
+            });
+            access.service.add(mesh.clone());
+            sockets = Some(SocketParts { access, mesh });
         }
-        _ => Error::system("listen on any of the allowed ports", last),
-    })
+        let network = Self { control, plan, links, name, roster, sockets, birthplace: Birthplace::here() };
+        network.connect_threads();
+        Ok(network)
+    }
+
+    /// In a world of threads, makes the links to the peers that have opened their networks already.
+    fn connect_threads(&self) {
+        let Some(directory) = self.control.relatives.post() else { return };
+        let rank = self.control.world.rank;
+        directory.connect(&self.control, |peer, theirs| {
+            let wakeups = [self.links.user.clone(), theirs.user.clone()];
+            let [own_ends, their_ends] = MadeLinks::between_threads(self.plan.layout(rank, peer), wakeups);
+            own_ends.deliver(&self.links, peer);
+            their_ends.deliver(theirs, rank);
+        });
+    }
+
+    /// Makes the link to each rank, in the order of the ranks. It must be called only once.
+    pub fn take_links(&self) -> Vec<Link> {
+        let World { rank, ranks } = self.control.world;
+        let mut links = Vec::with_capacity(ranks);
+        for peer in 0..ranks {
+            if peer == rank {
+                links.push(Link::None);
+            } else {
+                links.push(Link::on_demand(&self.links, peer, self.plan.link_piece(rank, peer)));
+            }
+        }
+        links
+    }
+
+    /// Whether the ranks are connected as processes are, and not as threads.
+    pub fn has_sockets(&self) -> bool {
+        self.sockets.is_some()
+    }
+
+    /// Whether a fault of the network can leave some ranks running out of reach of the others.
+    pub fn may_split(&self) -> bool {
+        self.has_sockets() && !self.roster.iter().all(|info| info.is_beside(&self.roster[0]))
+    }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::matches;
-
-    #[test]
-    fn interface_filters_mean_what_they_mean_to_nccl() {
-        for (filter, expected) in [
-            ("eth", ["eth0", "eth10"].as_slice()),
-            ("=eth1, LO", &["lo"]),
-            ("^eth1,docker", &["eth0", "lo"]),
-            ("^=eth1,lo,", &["eth0", "eth10", "docker0"]),
-        ] {
-            let chosen: Vec<_> =
-                ["eth0", "eth10", "lo", "docker0"].into_iter().filter(|name| matches(filter, name)).collect();
-            assert_eq!(chosen, expected, "{filter}");
+impl Drop for Network {
+    fn drop(&mut self) {
+        if self.birthplace.is_inherited() {
+            // In a forked child the background thread does not exist, its doorbell is the parent's, and any lock may be
+            // held. So these are leaked, and their destructors never run.
+            std::mem::forget(self.sockets.take());
+            std::mem::forget(self.control.clone());
+            return;
+        }
+        self.control.leave();
+        if let Some(sockets) = &self.sockets {
+            sockets.mesh.close();
         }
     }
 }

@@ -7,7 +7,7 @@ use snow::{Builder, HandshakeState};
 
 use crate::os::Keys;
 
-/// New Diffie-Hellman keys on both sides, which only holders of the shared key can combine.
+/// This pattern draws new Diffie-Hellman keys on both sides, which only holders of the shared key can combine.
 const PATTERN: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
 
 const PUBLIC_KEY_BYTES: usize = 32;
@@ -17,13 +17,22 @@ const TAG_BYTES: usize = 16;
 pub type KeyShare = [u8; PUBLIC_KEY_BYTES + TAG_BYTES];
 
 /// The caller's side, between its message and the listener's.
-pub struct KeyExchange(HandshakeState);
+pub struct KeyExchange {
+    state: HandshakeState,
+    callers_share: KeyShare,
+}
+
+/// The listener's result: the connection's keys, and the message from which the caller gets them too.
+pub struct KeyResponse {
+    pub keys: Keys,
+    pub listeners_share: KeyShare,
+}
 
 impl KeyExchange {
-    /// Both ends give the same `key`, and as `prologue` what the listener has said so far.
+    /// Starts an exchange. Both ends give the same `key`, and as `prologue` what the listener has said so far.
     ///
-    /// It encrypts `payload` in place. The prologue holds the listener's nonce, so the payload cannot be replayed.
-    pub fn start(key: &[u8; 32], prologue: &[u8], payload: &mut [u8]) -> io::Result<(Box<Self>, KeyShare)> {
+    /// `payload` is encrypted in place. The prologue holds the listener's nonce, so the payload cannot be replayed.
+    pub fn start(key: &[u8; 32], prologue: &[u8], payload: &mut [u8]) -> io::Result<Box<Self>> {
         let mut state = builder(key, prologue)?.build_initiator().map_err(failed)?;
         let mut message = vec![0; size_of::<KeyShare>() + payload.len()];
         state.write_message(payload, &mut message).map_err(failed)?;
@@ -34,12 +43,18 @@ impl KeyExchange {
         let mut share = [0; _];
         share[..PUBLIC_KEY_BYTES].copy_from_slice(public_key);
         share[PUBLIC_KEY_BYTES..].copy_from_slice(tag);
-        Ok((Box::new(Self(state)), share))
+        Ok(Box::new(Self { state, callers_share: share }))
     }
 
+    /// What the caller sends to the listener, beside the payload.
+    pub fn callers_share(&self) -> KeyShare {
+        self.callers_share
+    }
+
+    /// Works the connection's keys out from the listener's answer.
     pub fn finish(mut self, listeners_share: &KeyShare) -> io::Result<Keys> {
-        self.0.read_message(listeners_share, &mut []).map_err(failed)?;
-        let (sending, receiving) = self.0.dangerously_get_raw_split();
+        self.state.read_message(listeners_share, &mut []).map_err(failed)?;
+        let (sending, receiving) = self.state.dangerously_get_raw_split();
         Ok(Keys { sending, receiving })
     }
 }
@@ -50,7 +65,7 @@ pub fn respond(
     prologue: &[u8],
     callers_share: &KeyShare,
     payload: &mut [u8],
-) -> io::Result<(Keys, KeyShare)> {
+) -> io::Result<KeyResponse> {
     let mut state = builder(key, prologue)?.build_responder().map_err(failed)?;
     let (public_key, tag) = callers_share.split_at(PUBLIC_KEY_BYTES);
     let message = [public_key, payload, tag].concat();
@@ -58,7 +73,7 @@ pub fn respond(
     let mut share = [0; _];
     state.write_message(&[], &mut share).map_err(failed)?;
     let (receiving, sending) = state.dangerously_get_raw_split();
-    Ok((Keys { sending, receiving }, share))
+    Ok(KeyResponse { keys: Keys { sending, receiving }, listeners_share: share })
 }
 
 fn builder<'a>(key: &'a [u8; 32], prologue: &'a [u8]) -> io::Result<Builder<'a>> {
@@ -80,7 +95,8 @@ mod tests {
     #[test]
     fn the_callers_payload_travels_encrypted_and_holds_for_one_prologue() {
         let mut sent = REQUEST;
-        let (exchange, callers_share) = KeyExchange::start(&KEY, b"nonce", &mut sent).unwrap();
+        let exchange = KeyExchange::start(&KEY, b"nonce", &mut sent).unwrap();
+        let callers_share = exchange.callers_share();
         assert_ne!(sent, REQUEST);
         assert!(respond(&KEY, b"a later nonce", &callers_share, &mut sent.clone()).is_err());
 
@@ -88,8 +104,8 @@ mod tests {
         damaged[5] ^= 1;
         assert!(respond(&KEY, b"nonce", &callers_share, &mut damaged).is_err());
 
-        let (listeners_keys, listeners_share) = respond(&KEY, b"nonce", &callers_share, &mut sent).unwrap();
+        let response = respond(&KEY, b"nonce", &callers_share, &mut sent).unwrap();
         assert_eq!(sent, REQUEST);
-        assert_eq!(exchange.finish(&listeners_share).unwrap().sending, listeners_keys.receiving);
+        assert_eq!(exchange.finish(&response.listeners_share).unwrap().sending, response.keys.receiving);
     }
 }

@@ -1,62 +1,32 @@
-//! What a rank tells the others about itself, and the listeners that it speaks of.
+//! What a rank tells the others about itself.
 
 use serde::{Deserialize, Serialize};
 
 use super::addressing::{Addressing, PeerAddress};
-use super::handshake::Secret;
+use super::listeners::{ListenerId, ListenerInfo};
+use super::secret::Secret;
 use crate::config::{Encryption, Settings};
 use crate::engine::profile::Profile;
-use crate::os::{self, Socket};
-use crate::{Error, ErrorKind, Result, Transport};
+use crate::{Error, Result, Transport, os};
 
-/// Tells a process's listeners from all others, and names the local one.
-pub type ListenerId = [u8; 16];
-
+/// One rank's entry in the roster.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PeerInfo {
     /// Makes every roster unlike any other.
-    pub nonce: [u8; 16],
-    pub listener: ListenerId,
+    pub(super) nonce: [u8; 16],
+    pub(super) listener: ListenerId,
     /// Whether the rank has been in this job before, and joins again to admit replacements.
-    pub is_survivor: bool,
+    pub(super) is_survivor: bool,
     /// Tells a kernel's network namespaces apart.
     namespace: [u8; 8],
     pub profile: Profile,
-    pub allows_tcp: bool,
-    /// Whether what it sends to other hosts is encrypted, and whether that is packed.
+    pub(super) allows_tcp: bool,
+    /// Whether the rank encrypts what it sends to other hosts.
     encrypts: bool,
+    /// Whether the rank leaves the zeros out of what it sends to other hosts.
     packs: bool,
     /// `None` for a rank with no TCP listener.
-    pub address: Option<PeerAddress>,
-}
-
-pub struct Listeners {
-    pub local: Option<Socket>,
-    pub tcp: Option<Socket>,
-    pub info: ListenerInfo,
-}
-
-#[derive(Clone, Copy)]
-pub struct ListenerInfo {
-    pub id: ListenerId,
-    has_local: bool,
-    port: Option<u16>,
-}
-
-impl Listeners {
-    pub fn open(addressing: &Addressing, settings: &Settings) -> Result<Self> {
-        let id = os::random()?;
-        let local = match (settings.transport != Transport::Tcp).then(|| os::listen_locally(&hex::encode(id))) {
-            Some(Err(cause)) if settings.transport == Transport::Shm => {
-                let message = format_args!("shared memory is required, but cannot be offered: {cause}");
-                return Err(Error::new(ErrorKind::Unavailable, message));
-            }
-            local => local.and_then(Result::ok),
-        };
-        let (tcp, port) =
-            (settings.transport != Transport::Shm).then(|| addressing.listen(settings)).transpose()?.unzip();
-        Ok(Self { info: ListenerInfo { id, has_local: local.is_some(), port }, local, tcp })
-    }
+    pub(super) address: Option<PeerAddress>,
 }
 
 impl PeerInfo {
@@ -77,32 +47,41 @@ impl PeerInfo {
 
     /// Describes the calling thread as a rank behind `listeners`.
     pub fn behind(listeners: ListenerInfo, addressing: &Addressing, settings: &Settings) -> Result<Self> {
-        let address = listeners.port.map(|port| addressing.address(port, settings));
+        let address = listeners.tcp_port.map(|port| addressing.address(port, settings));
         let mut info = Self { listener: listeners.id, address, ..Self::new(settings)? };
         info.profile.allows_shm = listeners.has_local;
         Ok(info)
     }
 
+    /// The name of the rank's local socket.
     pub fn local_name(&self) -> String {
         hex::encode(self.listener)
     }
 
-    /// Whether no network lies between the two.
+    /// Whether no network lies between the two ranks.
     pub fn is_beside(&self, other: &Self) -> bool {
-        let mut addresses = self.address.iter().zip(&other.address);
-        (self.profile.host, self.namespace) == (other.profile.host, other.namespace)
-            && addresses.all(|(own, theirs)| own.prefers_same_host(theirs))
+        if !self.shares_namespace_with(other) {
+            return false;
+        }
+        match (&self.address, &other.address) {
+            (Some(own), Some(theirs)) => own.prefers_same_host(theirs),
+            _ => true,
+        }
     }
 
-    /// Whether the data between the two is packed.
+    /// Whether the two ranks run under one kernel, and in one of its network namespaces.
+    fn shares_namespace_with(&self, other: &Self) -> bool {
+        self.profile.host == other.profile.host && self.namespace == other.namespace
+    }
+
+    /// Whether the data between the two ranks is packed.
     pub fn packs_for(&self, other: &Self) -> bool {
         self.packs && !self.is_beside(other)
     }
 
-    /// Whether the two are expected to share memory. Only trying it can tell for certain.
+    /// Whether the two ranks are expected to share memory. Only trying it can tell for certain.
     pub fn can_share_memory_with(&self, other: &Self) -> bool {
-        let place = |info: &Self| info.profile.allows_shm.then_some((info.profile.host, info.namespace));
-        place(self).is_some() && place(self) == place(other)
+        self.profile.allows_shm && other.profile.allows_shm && self.shares_namespace_with(other)
     }
 }
 
@@ -114,15 +93,18 @@ pub fn check_wire_settings(roster: &[PeerInfo]) -> Result<()> {
         return Ok(());
     }
     for (rank, info) in roster.iter().enumerate() {
-        let (variable, is_on) = if info.encrypts != first.encrypts {
-            ("NCCL_STUB_ENCRYPT", info.encrypts)
-        } else if info.packs != first.packs {
-            ("NCCL_STUB_PACK", info.packs)
-        } else {
-            continue;
-        };
-        let call = |is_on| format!("join {} {variable}=0", if is_on { "without" } else { "with" });
-        return Err(Error::mismatch((0, call(!is_on)), (rank, call(is_on))));
+        check_same_switch("NCCL_STUB_ENCRYPT", first.encrypts, rank, info.encrypts)?;
+        check_same_switch("NCCL_STUB_PACK", first.packs, rank, info.packs)?;
     }
     Ok(())
+}
+
+/// Fails if the switch that `variable` sets is on at only one of rank 0 and `rank`.
+fn check_same_switch(variable: &str, is_on_at_first: bool, rank: usize, is_on_at_rank: bool) -> Result<()> {
+    if is_on_at_first == is_on_at_rank {
+        return Ok(());
+    }
+    let on = format!("join without {variable}=0");
+    let off = format!("join with {variable}=0");
+    Err(if is_on_at_first { Error::mismatch((0, on), (rank, off)) } else { Error::mismatch((0, off), (rank, on)) })
 }

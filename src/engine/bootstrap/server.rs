@@ -1,58 +1,49 @@
 //! Runs the rendezvous's [`Registry`] for processes, on a thread of its own.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use super::admission::{Desk, Doorkeeper};
-use super::handshake::Acceptor;
-use super::network;
+use super::acceptor::Acceptor;
+use super::authenticator::{Authentication, Authenticator, JobReach, TicketListener};
 use super::peer_info::PeerInfo;
-use super::reactor::{Conversation, Reactor};
+use super::reactor::Reactor;
 use super::rendezvous::Rendezvous;
+use super::tcp;
 use crate::Result;
 use crate::config::{Encryption, Settings};
 use crate::engine::wire::{self, Framed};
 use crate::os::{self, JoinHandle, Socket};
 use crate::protocol::rendezvous::{CallerId, Order, Registry, Terms};
 
-/// Runs the rendezvous of an id, which may outlive any use of it.
-pub fn serve_detached(listener: Socket, rendezvous: &Rendezvous, settings: &Settings) -> Result<()> {
-    spawn(listener, rendezvous, settings, false, Arc::default()).map(drop)
+/// The descriptors that connections to ranks leave for the rest of the process, where its limit is high enough.
+const SPARE_DESCRIPTORS: usize = 512;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum ServerRole {
+    /// The process that was meant to open the rendezvous runs it.
+    Regular,
+    /// Another rank runs the rendezvous in the place of rank 0, which is not on the named host.
+    StandIn,
 }
 
-fn spawn(
-    listener: Socket,
-    rendezvous: &Rendezvous,
-    settings: &Settings,
-    is_stand_in: bool,
-    flags: Arc<Flags>,
-) -> Result<JoinHandle<()>> {
-    let terms = Terms {
-        timeout: settings.timeout,
-        process: Some(os::process_token()),
-        is_for_id: rendezvous.named.is_none(),
-        is_readmission: rendezvous.is_readmission,
-        requires_encryption: rendezvous.named.is_none() && settings.encryption == Encryption::Always,
-        rank_variable: rendezvous.named.as_ref().and_then(|named| named.rank_variable),
-        room: (os::descriptor_limit() / 4).max(os::descriptor_limit().saturating_sub(512)),
-    };
-    let keeps_to_this_host = rendezvous.is_private && settings.advertise.is_none();
-    let (doorkeeper, desk) = Doorkeeper::new(&rendezvous.admission, keeps_to_this_host, is_stand_in)?;
-    let settings = settings.clone();
-    os::spawn("nccl-stub-serve", move || serve(listener, &doorkeeper, desk, terms, &settings, &flags))
+/// Runs the rendezvous of an id, which may outlive any use of it.
+pub fn serve_detached(listener: Socket, rendezvous: &Rendezvous, settings: &Settings) -> Result<()> {
+    spawn(listener, rendezvous, settings, ServerRole::Regular, Arc::default())?;
+    Ok(())
 }
 
 /// The rendezvous that a rank runs. Dropping it frees the port for the next job.
 pub struct Server {
-    flags: Arc<Flags>,
+    flags: Arc<ServerFlags>,
     thread: Option<JoinHandle<()>>,
 }
 
-/// They guard no data, so every access is relaxed.
+/// What a rank and its server's thread tell each other. The flags guard no data, so every access is relaxed.
 #[derive(Default)]
-struct Flags {
+struct ServerFlags {
     /// The rank that runs the server is no longer joining.
     has_given_up: AtomicBool,
     must_stop: AtomicBool,
@@ -60,12 +51,13 @@ struct Flags {
 }
 
 impl Server {
-    /// A server that `is_stand_in` runs in the place of rank 0's.
-    pub fn start(listener: Socket, rendezvous: &Rendezvous, settings: &Settings, is_stand_in: bool) -> Result<Self> {
-        let flags = Arc::<Flags>::default();
-        Ok(Self { thread: Some(spawn(listener, rendezvous, settings, is_stand_in, flags.clone())?), flags })
+    pub fn start(listener: Socket, rendezvous: &Rendezvous, settings: &Settings, role: ServerRole) -> Result<Self> {
+        let flags = Arc::<ServerFlags>::default();
+        let thread = spawn(listener, rendezvous, settings, role, flags.clone())?;
+        Ok(Self { flags, thread: Some(thread) })
     }
 
+    /// Whether any caller has proved that it belongs to the job.
     pub fn has_had_caller(&self) -> bool {
         self.flags.has_had_caller.load(Ordering::Relaxed)
     }
@@ -82,84 +74,171 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         self.flags.must_stop.store(true, Ordering::Relaxed);
-        let _ = self.thread.take().map(JoinHandle::join);
+        if let Some(thread) = self.thread.take() {
+            _ = thread.join();
+        }
     }
 }
 
-fn serve(
+fn spawn(
     listener: Socket,
-    doorkeeper: &Doorkeeper,
-    desk: Option<Desk>,
-    terms: Terms,
+    rendezvous: &Rendezvous,
     settings: &Settings,
-    flags: &Flags,
-) {
-    let reactor = &Reactor::default();
-    let mut registry = Registry::<PeerInfo>::new(os::now(), terms);
-    // A rank that is turned away here calls again, so none needs a place kept for it.
-    let mut acceptor = Some(Acceptor::new(listener));
-    let mut callers = BTreeMap::<CallerId, Framed>::new();
-    let mut ids = 0..;
-    let most_passing = (os::descriptor_limit() / 8).max(1);
-    let greet = |socket: Socket| -> Conversation<'_, _> {
-        Box::pin(async move {
-            network::tune_for_rendezvous(&socket, settings)?;
-            doorkeeper.check(reactor, &socket).await?;
-            Ok(Framed::new(socket))
-        })
+    role: ServerRole,
+    flags: Arc<ServerFlags>,
+) -> Result<JoinHandle<()>> {
+    let terms = Terms {
+        timeout: settings.timeout,
+        process: Some(os::process_token()),
+        is_for_id: rendezvous.is_of_id(),
+        is_readmission: rendezvous.is_readmission,
+        requires_encryption: rendezvous.is_of_id() && settings.encryption == Encryption::Always,
+        rank_variable: rendezvous.rank_variable(),
+        room: most_kept_connections(),
     };
-    loop {
-        // Those who were told to call again must hang up before more come.
-        let has_room = registry.passing_callers() < most_passing;
-        let mut admitted = Vec::new();
-        let admission = acceptor.as_mut().filter(|_| has_room).map(|it| it.admit(reactor, &mut admitted, greet));
-        for error in [admission, desk.as_ref().map(|desk| desk.serve(reactor))].into_iter().filter_map(|it| it?.err()) {
-            registry.fail(os::now(), error.context("the rendezvous failed"));
-        }
-        for (connection, id) in admitted.into_iter().zip(&mut ids) {
-            flags.has_had_caller.store(true, Ordering::Relaxed);
-            callers.insert(id, connection);
-            registry.handle_connected(id);
-        }
+    let keeps_to_this_host = rendezvous.is_private && settings.advertise.is_none();
+    let reach = if keeps_to_this_host { JobReach::ThisHost } else { JobReach::AnyHost };
+    let Authentication { authenticator, ticket_listener } = Authentication::open(&rendezvous.admission, reach, role)?;
+    let settings = settings.clone();
+    os::spawn("nccl-stub-serve", move || {
+        let reactor = Reactor::default();
+        let server = ServerLoop {
+            reactor: &reactor,
+            authenticator: &authenticator,
+            ticket_listener: ticket_listener.as_ref(),
+            settings: &settings,
+            flags: &flags,
+            callers: BTreeMap::new(),
+            next_caller: 0,
+            registry: Registry::new(os::now(), terms),
+            acceptor: Some(Acceptor::new(listener)),
+            most_passing_callers: (os::descriptor_limit() / 8).max(1),
+            is_crowded: false,
+        };
+        server.run();
+    })
+}
 
-        let must_stop = flags.must_stop.load(Ordering::Relaxed);
-        let has_given_up = must_stop || flags.has_given_up.load(Ordering::Relaxed);
-        callers.retain(|&id, connection| attend(reactor, &mut registry, id, connection));
-        if has_given_up {
-            registry.give_up(os::now());
+/// How many ranks may stay connected: as many as leave the spare descriptors, but at least a quarter of the limit.
+fn most_kept_connections() -> usize {
+    (os::descriptor_limit() / 4).max(os::descriptor_limit().saturating_sub(SPARE_DESCRIPTORS))
+}
+
+/// The state of the server's thread.
+struct ServerLoop<'a> {
+    reactor: &'a Reactor,
+    authenticator: &'a Authenticator,
+    ticket_listener: Option<&'a TicketListener>,
+    settings: &'a Settings,
+    flags: &'a ServerFlags,
+    /// The connections of the callers that have proved themselves.
+    callers: BTreeMap<CallerId, Framed>,
+    next_caller: CallerId,
+    /// It is `None` once the registry has stopped listening. A rank that the acceptor turns away calls again.
+    acceptor: Option<Acceptor<'a, Framed>>,
+    registry: Registry<PeerInfo>,
+    /// How many callers may hold a descriptor in passing, such as those that were told to hang up and call again.
+    most_passing_callers: usize,
+    /// Whether some of those callers must hang up before more are accepted.
+    is_crowded: bool,
+}
+
+impl ServerLoop<'_> {
+    fn run(mut self) {
+        loop {
+            self.is_crowded = self.registry.passing_callers() >= self.most_passing_callers;
+            self.admit_callers();
+
+            let must_stop = self.flags.must_stop.load(Ordering::Relaxed);
+            let has_given_up = must_stop || self.flags.has_given_up.load(Ordering::Relaxed);
+            self.hear_callers();
+            if has_given_up {
+                self.registry.give_up(os::now());
+            }
+            let is_done = self.registry.poll(os::now());
+            self.carry_out_orders();
+            if is_done || must_stop {
+                return;
+            }
+
+            for connection in self.callers.values_mut() {
+                self.reactor.flush(connection);
+            }
+            if self.is_crowded {
+                // The listener was not polled, so a new caller would not end the wait.
+                self.reactor.wake_at(os::now() + Duration::from_millis(1));
+            }
+            self.reactor.wait();
         }
-        let is_done = registry.poll(os::now());
-        while let Some(order) = registry.poll_order() {
+    }
+
+    /// Serves both listeners, and tells the registry of each caller that has proved itself.
+    fn admit_callers(&mut self) {
+        let Self { reactor, authenticator, settings, .. } = *self;
+        let mut admitted = Vec::new();
+        let mut failures = Vec::new();
+        if !self.is_crowded
+            && let Some(acceptor) = &mut self.acceptor
+        {
+            let outcome = acceptor
+                .admit(reactor, &mut admitted, |socket| Box::pin(greet(reactor, authenticator, settings, socket)));
+            failures.extend(outcome.err());
+        }
+        if let Some(ticket_listener) = self.ticket_listener {
+            failures.extend(ticket_listener.serve(reactor).err());
+        }
+        for error in failures {
+            self.registry.fail(os::now(), error.context("the rendezvous failed"));
+        }
+        for connection in admitted {
+            let id = self.next_caller;
+            self.next_caller += 1;
+            self.flags.has_had_caller.store(true, Ordering::Relaxed);
+            self.callers.insert(id, connection);
+            self.registry.handle_connected(id);
+        }
+    }
+
+    /// Gives the registry every message that has arrived, and drops the callers that have hung up.
+    fn hear_callers(&mut self) {
+        self.callers.retain(|&id, connection| {
+            while let Some(outcome) = self.reactor.receive(connection) {
+                let Ok(message) = outcome else {
+                    self.registry.handle_hang_up(os::now(), id);
+                    return false;
+                };
+                self.registry.handle_message(os::now(), id, message);
+            }
+            true
+        });
+    }
+
+    fn carry_out_orders(&mut self) {
+        while let Some(order) = self.registry.poll_order() {
             match order {
                 Order::Send { to, message } => {
                     let frame = wire::encode(&message);
                     for id in to {
-                        callers.get_mut(&id).into_iter().for_each(|connection| connection.send(&frame));
+                        if let Some(connection) = self.callers.get_mut(&id) {
+                            connection.send(&frame);
+                        }
                     }
                 }
-                Order::HangUp(id) => drop(callers.remove(&id)),
-                Order::StopListening => acceptor = None,
+                Order::HangUp(id) => drop(self.callers.remove(&id)),
+                Order::StopListening => self.acceptor = None,
             }
         }
-        if is_done || must_stop {
-            return;
-        }
-        callers.values_mut().for_each(|connection| reactor.flush(connection));
-        if !has_room {
-            reactor.wake_at(os::now() + Duration::from_millis(1));
-        }
-        reactor.wait();
     }
 }
 
-/// Hears all that a caller has to say, and returns whether it is still there.
-fn attend(reactor: &Reactor, registry: &mut Registry<PeerInfo>, id: CallerId, connection: &mut Framed) -> bool {
-    while let Some(outcome) = reactor.receive(connection) {
-        let Ok(message) = outcome else {
-            registry.handle_hang_up(os::now(), id);
-            return false;
-        };
-        registry.handle_message(os::now(), id, message);
-    }
-    true
+/// Sets a new connection up, and checks that its caller belongs to the job.
+async fn greet(
+    reactor: &Reactor,
+    authenticator: &Authenticator,
+    settings: &Settings,
+    socket: Socket,
+) -> io::Result<Framed> {
+    tcp::tune_for_rendezvous(&socket, settings)?;
+    authenticator.check(reactor, &socket).await?;
+    Ok(Framed::new(socket))
 }
