@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::{Hidden, Settings};
 use crate::os;
 
-/// In the user's home folder.
+/// The name of the key file, which is in the user's home folder.
 const KEY_FILE: &str = ".nccl-stub-key";
 
 /// What to do about ranks that share no secret.
@@ -14,16 +14,18 @@ pub(crate) const REMEDY: &str = "set NCCL_STUB_TOKEN to the same long random tex
 /// What a rank holds to show that it belongs to its job.
 #[derive(Clone, Debug)]
 pub(crate) enum Credential {
+    /// The token that the user set.
     Token(Hidden<String>),
     /// The random bytes in an id, and nothing more.
     Id,
+    /// The random key that the launcher drew for this job.
     LauncherKey(Hidden<String>),
     /// Being the user who opened the rendezvous. On that host the kernel vouches for it, and elsewhere the key file.
     User,
 }
 
 impl Credential {
-    /// For ranks that meet at an address, whether the user or a launcher named it.
+    /// The credential of ranks that meet at an address, whether the user or a launcher named it.
     pub fn at_address(settings: &Settings, launcher_key: Option<&str>) -> Self {
         match (&settings.token, launcher_key) {
             (Some(token), _) => Self::Token(token.clone()),
@@ -32,7 +34,7 @@ impl Credential {
         }
     }
 
-    /// For ranks that join by id. Its rendezvous can ask for a token only if the id's maker has one.
+    /// The credential of ranks that join by id. The rendezvous can ask for a token only if the id's maker has one.
     pub fn with_id(settings: &Settings, maker_has_token: bool) -> Self {
         match &settings.token {
             Some(token) if maker_has_token => Self::Token(token.clone()),
@@ -50,6 +52,7 @@ pub(crate) fn user_key() -> Result<Hidden<String>, String> {
     }
 }
 
+/// Where this user's key file is or would be, if the user has a home folder.
 pub(crate) fn key_file() -> Option<PathBuf> {
     // A relative path would put the key wherever the program happens to run.
     let home = std::env::home_dir().filter(|home| home.is_absolute())?;

@@ -40,7 +40,7 @@ impl Choices {
             order: settings.order.to_string(),
             timeout: settings.timeout,
             host_timeout: settings.host_timeout,
-            token: settings.token.clone().map(|token| token.0),
+            token: settings.token.clone().map(|Hidden(token)| token),
             encrypt: match settings.encryption {
                 Encryption::Never => Some(false),
                 Encryption::BetweenHosts => None,
@@ -54,6 +54,7 @@ impl Choices {
         }
     }
 
+    /// Makes a configuration that resolves to the same settings, apart from the interrupt.
     #[cfg_attr(not(feature = "pyo3"), expect(dead_code, reason = "only a guest takes settings"))]
     pub fn into_config(self) -> Result<Config> {
         // Every field is named, so that a new setting cannot be forgotten.

@@ -9,10 +9,11 @@ use crate::os::Mark;
 use crate::{Error, Result};
 
 impl Settings {
-    /// Refuses to be `rank` of `job` if an ancestor of this process is. Otherwise this process's own descendants are
-    /// refused, for as long as these settings or a copy of them last, which is while a communicator from the join does.
+    /// Claims `rank` of `job` for this process, and fails if one of its ancestors has that claim.
+    ///
+    /// The claim lasts for as long as these settings or a copy of them do, which is while a communicator from the join does.
     pub fn take_seat(&mut self, job: &str, rank: usize) -> Result<()> {
-        let token = self.token.as_ref().map_or("", |token| &token.0);
+        let token = self.token_or_empty();
         // Every user of the host can see the label. It tells them no more of the token than a handshake does.
         let label = hex::encode(&Sha256::digest(format!("{rank}\n{job}\n{token}"))[..16]);
         if let Some(ancestor) = Mark::find_in_ancestors(&label) {
@@ -22,7 +23,7 @@ impl Settings {
                  Communicator::local for a world of one"
             )));
         }
-        self.seat = Mark::show(&label);
+        self.rank_mark = Mark::show(&label);
         Ok(())
     }
 }

@@ -40,13 +40,17 @@ pub(super) fn is_ours(name: &str) -> bool {
 #[derive(Debug, PartialEq, serde::Serialize)]
 pub(crate) struct UnknownVariable {
     name: String,
+    /// The known name that the fewest edits lead to.
     nearest: &'static str,
 }
 
 impl UnknownVariable {
+    /// Returns `None` if `name` is known, or does not look like one of ours.
     fn new(name: String) -> Option<Self> {
         let upper = name.trim().to_ascii_uppercase();
-        let is_known = KNOWN.contains(&&**if cfg!(windows) { &upper } else { &name });
+        // Windows ignores the letter case of a variable's name.
+        let effective_name = if cfg!(windows) { &upper } else { &name };
+        let is_known = KNOWN.contains(&effective_name.as_str());
         let looks_ours = upper.replace(['_', '-'], "").starts_with("NCCLSTUB");
         if is_known || !looks_ours || name.starts_with("NCCL_STUB_TEST_") {
             return None;
@@ -64,7 +68,7 @@ impl fmt::Display for UnknownVariable {
 
 static HAS_WARNED: AtomicBool = AtomicBool::new(false);
 
-/// For a caller that shows them itself, so that no warning is due.
+/// Lists the unknown variables for a caller that shows them itself, and turns the warning about them off.
 #[cfg(feature = "cli")]
 pub(crate) fn take_unknown() -> Vec<UnknownVariable> {
     HAS_WARNED.store(true, Ordering::Relaxed);
@@ -75,10 +79,14 @@ fn unknown() -> impl Iterator<Item = UnknownVariable> {
     env::vars_os().filter_map(|(name, _)| UnknownVariable::new(name.to_string_lossy().into_owned()))
 }
 
-/// Warns once in a process.
+/// Warns of each unknown variable, once in a process.
 pub(super) fn warn_of_unknown() {
-    if !HAS_WARNED.swap(true, Ordering::Relaxed) {
-        unknown().for_each(crate::warning::warn);
+    let has_warned = HAS_WARNED.swap(true, Ordering::Relaxed);
+    if has_warned {
+        return;
+    }
+    for variable in unknown() {
+        crate::warning::warn(variable);
     }
 }
 
@@ -86,9 +94,12 @@ pub(super) fn warn_of_unknown() {
 mod tests {
     use super::*;
 
+    fn nearest(name: &str) -> Option<&'static str> {
+        UnknownVariable::new(name.into()).map(|unknown| unknown.nearest)
+    }
+
     #[test]
     fn misspelt_names_lead_to_the_one_that_was_meant() {
-        let nearest = |name: &str| UnknownVariable::new(name.into()).map(|unknown| unknown.nearest);
         for (typed, meant) in [
             ("NCCL_STUB_TIMOUT", "NCCL_STUB_TIMEOUT"),
             ("NCCL_STUB_HOSTTIMEOUT", "NCCL_STUB_HOST_TIMEOUT"),

@@ -10,15 +10,16 @@ use crate::config::text::{self, HostPort};
 use crate::{Error, Result};
 
 /// Gives a variable's trimmed value, or `None` if it is unset or empty.
-pub(super) type Lookup<'a> = &'a dyn Fn(&str) -> Result<Option<String>>;
+pub(super) type VariableLookup<'a> = &'a dyn Fn(&str) -> Result<Option<String>>;
 
 /// The variables of a process that `launcher` started, as the variable `sign` shows.
 pub(super) struct Launch<'a> {
-    pub launcher: &'static Launcher,
-    pub sign: &'static str,
-    pub lookup: Lookup<'a>,
+    pub(super) launcher: &'static Launcher,
+    pub(super) sign: &'static str,
+    pub(super) lookup: VariableLookup<'a>,
 }
 
+/// A process's place among the ranks.
 pub(crate) struct Numbers {
     pub rank: usize,
     pub ranks: usize,
@@ -41,7 +42,17 @@ impl Display for Size {
     }
 }
 
+/// Where a job's ranks are, as far as the launcher's variables say.
+pub(super) enum JobSpread {
+    ThisHost,
+    /// Rank 0 may be on another host. The clause `why` is for [`Launch::needs_address`].
+    MaybeWider {
+        why: String,
+    },
+}
+
 impl Launch<'_> {
+    /// Reads the world size alone.
     pub fn size(&self) -> Result<Size> {
         let names = match self.launcher.numbering {
             Numbering::SizeIn(names) => names,
@@ -52,9 +63,15 @@ impl Launch<'_> {
                 return Ok(Size { ranks, variable: Some(name) });
             }
         }
-        self.present(names[0], None)
+        Err(self.missing(names[0]))
     }
 
+    /// Whether the launcher is known to have started a single process.
+    pub fn is_of_one_rank(&self) -> bool {
+        self.size().is_ok_and(|size| size.ranks == 1)
+    }
+
+    /// Reads this process's numbers, and checks that its rank is in the world.
     pub fn numbers(&self) -> Result<Numbers> {
         let launcher = self.launcher;
         let numbers = match launcher.numbering {
@@ -63,8 +80,9 @@ impl Launch<'_> {
                 let rank = self.present(launcher.rank, self.number(launcher.rank)?)?;
                 let local_rank = match launcher.local_rank {
                     Some(name) => self.number(name)?,
-                    // `nccl-stub run` keeps to one host, and only it sets this.
-                    None => (self.lookup)(JOB)?.map(|_| rank),
+                    // Only `nccl-stub run` sets this variable, and it keeps to one host.
+                    None if self.variable(JOB)?.is_some() => Some(rank),
+                    None => None,
                 };
                 Numbers { rank, ranks: self.size()?.ranks, local_rank }
             }
@@ -82,17 +100,25 @@ impl Launch<'_> {
 
     /// Text that tells this launch from the launcher's others. It is blank if the launcher gives none.
     pub fn id(&self) -> Result<String> {
-        self.launcher.launch_id.iter().map(|name| Ok(format!(" {}", self.optional(name)?))).collect()
+        let mut id = String::new();
+        for name in self.launcher.launch_id {
+            id.push(' ');
+            id.push_str(&self.optional(name)?);
+        }
+        Ok(id)
     }
 
-    /// Why the job cannot be taken to be on this host alone.
-    pub fn beyond_this_host(&self, ranks: usize) -> Result<Option<String>> {
-        let Some(name) = self.launcher.local_ranks else { return Ok(Some("no variable says where it is".into())) };
-        Ok(match self.number(name)? {
-            Some(local) if local == ranks => None,
-            Some(local) => Some(format!("only {local} of the {ranks} ranks are on this host")),
-            None => Some(format!("{name} is not set")),
-        })
+    /// Whether all the job's `ranks` are known to be on this host.
+    pub fn spread(&self, ranks: usize) -> Result<JobSpread> {
+        let Some(name) = self.launcher.local_ranks else {
+            return Ok(JobSpread::MaybeWider { why: "no variable says where it is".into() });
+        };
+        let why = match self.number(name)? {
+            Some(local) if local == ranks => return Ok(JobSpread::ThisHost),
+            Some(local) => format!("only {local} of the {ranks} ranks are on this host"),
+            None => format!("{name} is not set"),
+        };
+        Ok(JobSpread::MaybeWider { why })
     }
 
     /// Rank 0's host, where a user who also runs PyTorch under this launcher passes that on already.
@@ -100,11 +126,12 @@ impl Launch<'_> {
         Ok(self.host("MASTER_ADDR")?.filter(|host| !host.is_loopback()))
     }
 
-    /// For a `host` that is only the usual place of rank 0. If it is elsewhere, no other rank would find it.
+    /// Fails on rank 0 if it is not on `host`, which is only its usual place. No other rank would find it elsewhere.
     pub fn check_rank_0_is_on(&self, host: &HostPort) -> Result<()> {
         if self.numbers()?.rank != 0 {
             return Ok(());
         }
+        // Only the host that has an address can bind to it. Nothing is sent.
         match UdpSocket::bind((host.host.as_str(), 0)) {
             Err(cause) if cause.kind() == ErrorKind::AddrNotAvailable => {
                 Err(self.needs_address(format_args!("it is not on the job's first node, {host}")))
@@ -113,8 +140,14 @@ impl Launch<'_> {
         }
     }
 
+    /// The trimmed value of a variable, or `None` if it is unset or empty.
+    pub fn variable(&self, name: &str) -> Result<Option<String>> {
+        (self.lookup)(name)
+    }
+
+    /// Reads a variable with `parse`, as [`text::parsed`] does.
     pub fn parsed<T>(&self, name: &str, accepts: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<Option<T>> {
-        text::parse_value(name, (self.lookup)(name)?, accepts, parse)
+        text::parse_value(name, self.variable(name)?, accepts, parse)
     }
 
     pub fn number(&self, name: &str) -> Result<Option<usize>> {
@@ -125,22 +158,27 @@ impl Launch<'_> {
         self.parsed(name, "a host name or address", bare_host)
     }
 
+    /// The value of a variable, or no text if it is unset.
     pub fn optional(&self, name: &str) -> Result<String> {
-        Ok((self.lookup)(name)?.unwrap_or_default())
+        Ok(self.variable(name)?.unwrap_or_default())
     }
 
     pub fn required(&self, name: &str) -> Result<String> {
-        self.present(name, (self.lookup)(name)?)
+        self.present(name, self.variable(name)?)
     }
 
+    /// Returns the `value` that was read from the variable `name`, which must be set.
     pub fn present<T>(&self, name: &str, value: Option<T>) -> Result<T> {
+        value.ok_or_else(|| self.missing(name))
+    }
+
+    fn missing(&self, name: &str) -> Error {
         let launcher = self.launcher.name;
         let sign = self.sign;
-        value.ok_or_else(|| {
-            Error::config(format_args!("{sign} is set, as under {launcher}, but {name} is not: set both or neither"))
-        })
+        Error::config(format_args!("{sign} is set, as under {launcher}, but {name} is not: set both or neither"))
     }
 
+    /// The error for a job whose launcher does not say where rank 0 is.
     pub fn needs_address(&self, cause: impl Display) -> Error {
         Error::config(format_args!(
             "cannot find rank 0 under {}, because {cause}: set NCCL_STUB_RENDEZVOUS (or NCCL_COMM_ID) on every rank to \
@@ -149,7 +187,8 @@ impl Launch<'_> {
         ))
     }
 
-    /// This process is a rank, so a world of one would have it work alone on its share of the data.
+    /// The error for a job whose launcher does not say how many ranks it has. Falling back to a world of one would have
+    /// each rank work alone on its part of the data.
     pub fn needs_size(&self, cause: impl Display) -> Error {
         Error::config(format_args!(
             "{} is set, as under {}, but {cause}: set {RANK} to each process's rank, {RANKS} to the number of ranks, \
@@ -160,13 +199,22 @@ impl Launch<'_> {
     }
 }
 
+/// Reads a host that has no port.
 pub(super) fn bare_host(text: &str) -> Option<HostPort> {
     HostPort::parse(text).filter(|host| host.port.is_none())
 }
 
 /// The address that the user gave the rendezvous, which overrides a launcher's.
-pub(super) fn named_address(lookup: Lookup) -> Result<Option<HostPort>> {
-    let with_port = |text: &str| HostPort::parse(text).filter(|address| address.port.is_some());
-    let read = |name| text::parse_value(name, lookup(name)?, "host:port or [IPv6]:port", with_port);
-    read("NCCL_STUB_RENDEZVOUS")?.map_or_else(|| read("NCCL_COMM_ID"), |address| Ok(Some(address)))
+pub(super) fn named_address(lookup: VariableLookup) -> Result<Option<HostPort>> {
+    for name in ["NCCL_STUB_RENDEZVOUS", "NCCL_COMM_ID"] {
+        let address = text::parse_value(name, lookup(name)?, "host:port or [IPv6]:port", host_with_port)?;
+        if address.is_some() {
+            return Ok(address);
+        }
+    }
+    Ok(None)
+}
+
+fn host_with_port(text: &str) -> Option<HostPort> {
+    HostPort::parse(text).filter(|address| address.port.is_some())
 }

@@ -1,4 +1,7 @@
 //! Reads this process's rank, and where its job's rendezvous is, from the variables that launchers set.
+//!
+//! `table` describes each launcher, `launch` reads the variables of one, and this file decides which of them numbers the
+//! ranks. Launchers nest, as when `srun` starts torchrun, so a process may have the variables of several.
 
 mod flux;
 mod launch;
@@ -13,7 +16,7 @@ mod table;
 mod tests;
 mod torchrun;
 
-use launch::{Launch, Lookup, Numbers};
+use launch::{Launch, Numbers, VariableLookup};
 pub(crate) use placement::{JobAddress, Placement, StandIn};
 pub(crate) use slurm::node_address as slurm_node_address;
 use table::{BARE_RANK, INNERMOST, INSIDE_SRUN, LAST_RESORTS, Launcher, SCHEDULERS, SRUN};
@@ -33,7 +36,8 @@ pub(crate) fn placement() -> Result<Option<Placement>> {
 
 /// The part of the placement that needs no search for the rendezvous.
 pub(crate) fn numbers() -> Result<Option<Numbers>> {
-    detect(&text::variable)?.map(|chosen| chosen.launch.numbers()).transpose()
+    let Some(chosen) = detect(&text::variable)? else { return Ok(None) };
+    Ok(Some(chosen.launch.numbers()?))
 }
 
 /// The address that the user gave the rendezvous, if any.
@@ -49,11 +53,13 @@ pub(crate) fn job_at(address: HostPort) -> Result<JobAddress> {
 
 /// Whether `key` has the form of one that a launcher drew: 128 bits or more, in hexadecimal.
 fn is_random(key: &str) -> bool {
+    // Open MPI writes its key in two halves, with a dash between.
     hex::decode(key.replacen('-', "", 1)).is_ok_and(|bytes| bytes.len() >= 16)
 }
 
-fn placement_in(lookup: Lookup) -> Result<Option<Placement>> {
-    detect(lookup)?.map(|chosen| chosen.placement()).transpose()
+fn placement_in(lookup: VariableLookup) -> Result<Option<Placement>> {
+    let Some(chosen) = detect(lookup)? else { return Ok(None) };
+    Ok(Some(chosen.placement()?))
 }
 
 /// The launcher that numbers the ranks.
@@ -69,7 +75,8 @@ impl<'a> From<Launch<'a>> for Chosen<'a> {
     }
 }
 
-fn detect(lookup: Lookup<'_>) -> Result<Option<Chosen<'_>>> {
+/// Finds the launcher that numbers the ranks, from the innermost to the least certain.
+fn detect(lookup: VariableLookup<'_>) -> Result<Option<Chosen<'_>>> {
     if let Some(launch) = first_of(INNERMOST, lookup)? {
         return Ok(Some(launch.into()));
     }
@@ -80,7 +87,8 @@ fn detect(lookup: Lookup<'_>) -> Result<Option<Chosen<'_>>> {
     })
 }
 
-fn first_of<'a>(launchers: &'static [Launcher], lookup: Lookup<'a>) -> Result<Option<Launch<'a>>> {
+/// Finds the first of `launchers` whose variables show that it started this process.
+fn first_of<'a>(launchers: &'static [Launcher], lookup: VariableLookup<'a>) -> Result<Option<Launch<'a>>> {
     for launcher in launchers {
         for &sign in launcher.signs {
             if let Some(value) = lookup(sign)?
@@ -93,12 +101,14 @@ fn first_of<'a>(launchers: &'static [Launcher], lookup: Lookup<'a>) -> Result<Op
     Ok(None)
 }
 
-fn scheduler(lookup: Lookup<'_>) -> Result<Option<Launch<'_>>> {
+/// Finds the scheduler or `mpirun` that started this process. A lone task of `srun` is often only the shell from which
+/// another launcher was run, so that launcher is preferred.
+fn scheduler(lookup: VariableLookup<'_>) -> Result<Option<Launch<'_>>> {
     let Some(launch) = first_of(SCHEDULERS, lookup)? else { return Ok(None) };
-    let is_lone_task = launch.launcher.name == SRUN.name && launch.size().is_ok_and(|size| size.ranks == 1);
+    let is_lone_task = launch.launcher.name == SRUN.name && launch.is_of_one_rank();
     if is_lone_task && let Some(inner) = first_of(INSIDE_SRUN, lookup)? {
         // srun's own plugins set these variables too, and then agree with it.
-        if !inner.size().is_ok_and(|size| size.ranks == 1) {
+        if !inner.is_of_one_rank() {
             return Ok(Some(inner));
         }
     }
@@ -110,46 +120,64 @@ fn scheduler(lookup: Lookup<'_>) -> Result<Option<Launch<'_>>> {
 fn choose<'a>(bare: Launch<'a>, scheduler: Launch<'a>) -> Result<Chosen<'a>> {
     let Ok(tasks) = scheduler.size() else { return Ok(bare.into()) };
     let Some(ranks) = bare.number("WORLD_SIZE")? else { return Ok(scheduler.into()) };
-    match (ranks, scheduler.launcher.starts_many_jobs) {
+    if ranks == tasks.ranks {
         // Scripts copy one MASTER_PORT from each other, and the scheduler may put two of their jobs on one node.
-        _ if ranks == tasks.ranks => Ok(Chosen { launch: bare, outer_id: scheduler.id()? }),
-        _ if ranks > tasks.ranks => Ok(bare.into()),
-        (1, false) => Ok(scheduler.into()),
-        (2.., true) => Ok(bare.into()),
-        _ => Err(Error::config(format_args!(
-            "RANK is set with WORLD_SIZE={ranks}, but {} says {tasks}: unset RANK for one job of {}, or number the \
-             ranks with {RANK} and {RANKS}",
-            scheduler.launcher.name, tasks.ranks
-        ))),
+        return Ok(Chosen { launch: bare, outer_id: scheduler.id()? });
     }
+    // Each task starts several ranks.
+    if ranks > tasks.ranks {
+        return Ok(bare.into());
+    }
+    let starts_many_jobs = scheduler.launcher.starts_many_jobs;
+    // A platform has numbered the whole pod as a world of one, and `mpirun` runs inside it.
+    if ranks == 1 && !starts_many_jobs {
+        return Ok(scheduler.into());
+    }
+    // A script has divided the tasks among smaller jobs.
+    if ranks >= 2 && starts_many_jobs {
+        return Ok(bare.into());
+    }
+    Err(Error::config(format_args!(
+        "RANK is set with WORLD_SIZE={ranks}, but {} says {tasks}: unset RANK for one job of {}, or number the \
+         ranks with {RANK} and {RANKS}",
+        scheduler.launcher.name, tasks.ranks
+    )))
 }
 
 impl Chosen<'_> {
     fn placement(&self) -> Result<Placement> {
-        let Self { launch, outer_id } = self;
-        let launcher = launch.launcher;
-        let Numbers { rank, ranks, local_rank } = launch.numbers()?;
-        let mut address = match launch::named_address(launch.lookup)? {
-            Some(address) => JobAddress::new(address, String::new()),
-            // A rank that is alone needs nothing more from its launcher.
-            None if ranks == 1 => JobAddress::on_this_host(format!("alone {}", std::process::id())),
-            None => {
-                let address = (launcher.job)(launch, ranks)?;
-                JobAddress { key: format!("{} {}{outer_id}", launcher.name, address.key), ..address }
-            }
-        };
+        let launcher = self.launch.launcher;
+        let Numbers { rank, ranks, local_rank } = self.launch.numbers()?;
+        let mut address = self.address(ranks)?;
         if let Some(name) = launcher.random_key {
-            address.random_key = (launch.lookup)(name)?.filter(|key| is_random(key));
+            address.random_key = self.launch.variable(name)?.filter(|key| is_random(key));
         }
         address.rank_variable = Some(launcher.rank);
-        address.may_span_hosts = match launcher.local_ranks {
-            Some(name) => match launch.number(name)? {
-                Some(local) => local < ranks,
-                // Kubeflow's operators have told the first pod "localhost", and say nothing of hosts.
-                None => (launch.lookup)("KUBERNETES_SERVICE_HOST")?.is_some(),
-            },
-            None => false,
-        };
+        address.may_span_hosts = self.may_span_hosts(ranks)?;
         Ok(Placement { launcher: launcher.name, rank, ranks, local_rank, address })
+    }
+
+    /// Where the rendezvous is: at the address that the user gave, or else where the launcher puts rank 0.
+    fn address(&self, ranks: usize) -> Result<JobAddress> {
+        let Self { launch, outer_id } = self;
+        if let Some(address) = launch::named_address(launch.lookup)? {
+            return Ok(JobAddress::new(address, String::new()));
+        }
+        // A rank that is alone needs nothing more from its launcher.
+        if ranks == 1 {
+            return Ok(JobAddress::on_this_host(format!("alone {}", std::process::id())));
+        }
+        let address = (launch.launcher.job)(launch, ranks)?;
+        Ok(JobAddress { key: format!("{} {}{outer_id}", launch.launcher.name, address.key), ..address })
+    }
+
+    /// Whether the launcher's variables suggest that some ranks are on other hosts.
+    fn may_span_hosts(&self, ranks: usize) -> Result<bool> {
+        let Some(name) = self.launch.launcher.local_ranks else { return Ok(false) };
+        match self.launch.number(name)? {
+            Some(local_ranks) => Ok(local_ranks < ranks),
+            // Kubeflow's operators have told the first pod "localhost", and say nothing of hosts.
+            None => Ok(self.launch.variable("KUBERNETES_SERVICE_HOST")?.is_some()),
+        }
     }
 }

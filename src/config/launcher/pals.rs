@@ -14,10 +14,13 @@ use crate::Result;
 use crate::config::text::HostPort;
 
 pub(super) fn numbers(launch: &Launch) -> Result<Numbers> {
-    let ranks = match (application(launch)?, launch.number("PMI_SIZE")?) {
-        (Ok(application), _) => application.ranks,
-        (Err(_), Some(ranks)) => ranks,
-        (Err(cause), None) => return Err(launch.needs_size(format_args!("PMI_SIZE is not set, and {cause}"))),
+    let reading = read_named_file(launch)?;
+    let pmi_size = launch.number("PMI_SIZE")?;
+    let ranks = match reading {
+        ApinfoReading::Read(apinfo) => apinfo.ranks,
+        ApinfoReading::Unavailable { cause } => {
+            pmi_size.ok_or_else(|| launch.needs_size(format_args!("PMI_SIZE is not set, and {cause}")))?
+        }
     };
     let rank = launch.present("PALS_RANKID", launch.number("PALS_RANKID")?)?;
     Ok(Numbers { rank, ranks, local_rank: launch.number("PALS_LOCAL_RANKID")? })
@@ -30,45 +33,59 @@ pub(super) fn job(launch: &Launch, ranks: usize) -> Result<JobAddress> {
             return Ok(JobAddress::on_this_host(key));
         }
     }
-    match (application(launch)?, launch.master_address()?) {
-        (Ok(application), _) if application.nodes == 1 => Ok(JobAddress::on_this_host(key)),
-        (Ok(application), _) => Ok(JobAddress::new(application.first_host, key)),
-        (Err(_), Some(host)) => Ok(JobAddress::new(host, key)),
-        (Err(cause), None) => Err(launch.needs_address(cause)),
-    }
+    let reading = read_named_file(launch)?;
+    let master = launch.master_address()?;
+    let host = match reading {
+        ApinfoReading::Read(apinfo) if apinfo.nodes == 1 => return Ok(JobAddress::on_this_host(key)),
+        ApinfoReading::Read(apinfo) => apinfo.first_host,
+        ApinfoReading::Unavailable { cause } => master.ok_or_else(|| launch.needs_address(cause))?,
+    };
+    Ok(JobAddress::new(host, key))
 }
 
-struct Application {
+/// What the file says of the job.
+struct Apinfo {
     ranks: usize,
     nodes: usize,
     /// Where rank 0 runs.
     first_host: HostPort,
 }
 
-/// What the file says, or else a clause on why it says nothing. A container may well not see it.
-type Reading = Result<Application, String>;
+enum ApinfoReading {
+    Read(Apinfo),
+    /// A container may well not see the file, so this is an error only if no variable makes up for it.
+    Unavailable {
+        cause: String,
+    },
+}
 
-fn application(launch: &Launch) -> Result<Reading> {
-    let Some(path) = (launch.lookup)("PALS_APINFO")? else { return Ok(Err("PALS_APINFO is not set".into())) };
-    Ok(read(&path).map_err(|cause| format!("PALS_APINFO={path:?} cannot be read ({cause})")))
+fn read_named_file(launch: &Launch) -> Result<ApinfoReading> {
+    let Some(path) = launch.variable("PALS_APINFO")? else {
+        return Ok(ApinfoReading::Unavailable { cause: "PALS_APINFO is not set".into() });
+    };
+    Ok(match read(&path) {
+        Ok(apinfo) => ApinfoReading::Read(apinfo),
+        Err(cause) => ApinfoReading::Unavailable { cause: format!("PALS_APINFO={path:?} cannot be read ({cause})") },
+    })
 }
 
 /// How the file starts, in versions 1 and 5 alike.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Header {
+struct ApinfoHeader {
     version: u32,
     padding: u32,
     file_size: u64,
-    profiles: Table,
-    commands: Table,
-    ranks: Table,
-    nodes: Table,
+    profiles: ApinfoTable,
+    commands: ApinfoTable,
+    ranks: ApinfoTable,
+    nodes: ApinfoTable,
 }
 
+/// Where an array of entries lies in the file.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Table {
+struct ApinfoTable {
     entry_size: u64,
     offset: u64,
     entries: u32,
@@ -87,20 +104,21 @@ struct RankEntry {
 #[repr(C)]
 struct NodeEntry {
     id: u32,
+    /// The host name, which a zero byte ends.
     name: [u8; 64],
 }
 
-fn read(path: &str) -> io::Result<Application> {
+fn read(path: &str) -> io::Result<Apinfo> {
     let mut file = File::open(path)?;
-    let header: Header = read_at(&mut file, 0)?;
+    let header: ApinfoHeader = read_at(&mut file, 0)?;
     let first_rank: RankEntry = header.ranks.entry(&mut file, 0)?;
     let node: NodeEntry = header.nodes.entry(&mut file, first_rank.node)?;
     let name = node.name.split(|&byte| byte == 0).next().unwrap_or_default();
     let first_host = str::from_utf8(name).ok().and_then(bare_host).ok_or_else(unknown_layout)?;
-    Ok(Application { ranks: header.ranks.entries as usize, nodes: header.nodes.entries as usize, first_host })
+    Ok(Apinfo { ranks: header.ranks.entries as usize, nodes: header.nodes.entries as usize, first_host })
 }
 
-impl Table {
+impl ApinfoTable {
     fn entry<T: Pod>(&self, file: &mut File, index: u32) -> io::Result<T> {
         // The entries' sizes show a layout that has changed, whatever its version.
         if self.entry_size != size_of::<T>() as u64 || index >= self.entries {

@@ -2,8 +2,10 @@
 
 use crate::config::text::HostPort;
 
+/// This process's place in its job.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Placement {
+    /// The launcher's name, as messages give it.
     pub launcher: &'static str,
     pub rank: usize,
     pub ranks: usize,
@@ -15,7 +17,7 @@ pub(crate) struct Placement {
 /// Where a job's rendezvous is, and who opens it.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct JobAddress {
-    /// With no port, the port follows from `key`.
+    /// If this names no port, the port follows from `key`.
     pub host: HostPort,
     /// Text that a job's ranks share, and that differs between jobs on that host.
     pub key: String,
@@ -25,7 +27,7 @@ pub(crate) struct JobAddress {
     pub is_slurm_node: bool,
     /// Whether ranks may be on other hosts, even if this one is told `localhost`.
     pub may_span_hosts: bool,
-    /// Whether this process opens the rendezvous, where that need not fall to rank 0.
+    /// Whether this process opens the rendezvous, or `None` if that falls to rank 0.
     pub opens: Option<bool>,
     pub stand_in: StandIn,
     /// The variable that gave this process its rank.

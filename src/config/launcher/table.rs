@@ -1,23 +1,25 @@
 //! The launchers that are known, and the variables of each.
 
-use super::launch::{Launch, Lookup, Numbers};
+use super::launch::{Launch, Numbers, VariableLookup};
 use super::placement::JobAddress;
 use super::{JOB, RANK, RANKS, flux, lsf, mpi, pals, sagemaker, slurm, torchrun};
 use crate::Result;
 
+/// How to recognise one launcher, and where it puts each thing that a rank needs to know.
 pub(super) struct Launcher {
     pub name: &'static str,
     /// Variables of which any one shows that this launcher was meant, if `is_launch` agrees.
     pub signs: &'static [&'static str],
-    /// Is given the sign that is set, and its value.
-    pub is_launch: fn(&str, &str, Lookup) -> Result<bool>,
+    /// Confirms a launch, given the name of the sign that is set, and its value.
+    pub is_launch: fn(&str, &str, VariableLookup) -> Result<bool>,
     /// The variable from which the rank comes.
     pub rank: &'static str,
     pub numbering: Numbering,
+    /// The variable that gives the rank among those on this host.
     pub local_rank: Option<&'static str>,
-    /// How many ranks this host has.
+    /// The variable that says how many ranks this host has.
     pub local_ranks: Option<&'static str>,
-    /// Holds a key that the launcher draws for each job, and shows to no other user.
+    /// The variable that holds a key which the launcher draws for each job, and shows to no other user.
     pub random_key: Option<&'static str>,
     /// Variables that tell one launch from another, and are the same for all its ranks.
     pub launch_id: &'static [&'static str],
@@ -34,17 +36,22 @@ pub(super) enum Numbering {
     By(fn(&Launch) -> Result<Numbers>),
 }
 
-/// Launchers nest, and ranks inherit the outer one's variables, so in each list the usual inner one comes first.
+// Launchers nest, and ranks inherit the outer one's variables, so in each list the usual inner one comes first.
+
+/// The launchers that start ranks themselves, whatever has started them.
 pub(super) const INNERMOST: &[Launcher] = &[RUN, TORCHRUN];
+/// torchrun's variables, as a script or a platform sets them without torchrun.
 pub(super) const BARE_RANK: Launcher = Launcher { signs: &["RANK"], ..TORCHRUN };
+/// The launchers of clusters and of MPI.
 pub(super) const SCHEDULERS: &[Launcher] = &[JSRUN, OPEN_MPI, MPICH, MVAPICH, HOROVOD, FLUX, SRUN, PALS];
-/// The schedulers set the variables of the first three too, and batch scripts export those of the last.
+/// These count only where no other launcher shows. The schedulers set the variables of the first three too, and batch
+/// scripts export those of the last.
 pub(super) const LAST_RESORTS: &[Launcher] =
     &[PMI, PMIX, ALPS, SAGEMAKER, Launcher { signs: &["WORLD_SIZE", "LOCAL_RANK"], ..TORCHRUN }];
 /// What a shell from `srun -n 1` may start, and that would otherwise be taken for that step.
 pub(super) const INSIDE_SRUN: &[Launcher] = &[Launcher { signs: &["PALS_LOCAL_RANKID"], ..PALS }, PMI, PMIX];
 
-/// What most launchers have in common.
+/// The defaults, which each launcher below overrides in part.
 const PLAIN: Launcher = Launcher {
     name: "",
     signs: &[],

@@ -7,7 +7,7 @@ use crate::Result;
 
 pub(super) fn job(launch: &Launch, ranks: usize) -> Result<JobAddress> {
     // torchrun's store holds this port on rank 0's host, so no other job there has it.
-    // Beside a service called "master", Kubernetes sets it to the like of tcp://10.0.0.1:29500.
+    // Beside a service called "master", Kubernetes sets the variable to the like of tcp://10.0.0.1:29500.
     let port = launch.parsed("MASTER_PORT", "a port", |port| port.rsplit(':').next()?.parse::<u16>().ok())?;
     let key = format!("{} {}", launch.present("MASTER_PORT", port)?, launch.optional("TORCHELASTIC_RUN_ID")?);
     if launch.number("LOCAL_WORLD_SIZE")? == Some(ranks) {
@@ -19,5 +19,6 @@ pub(super) fn job(launch: &Launch, ranks: usize) -> Result<JobAddress> {
         Some(0) => StandIn::ThisProcess,
         Some(_) => StandIn::Another,
     };
-    Ok(JobAddress { stand_in, ..JobAddress::new(launch.present("MASTER_ADDR", launch.host("MASTER_ADDR")?)?, key) })
+    let host = launch.present("MASTER_ADDR", launch.host("MASTER_ADDR")?)?;
+    Ok(JobAddress { stand_in, ..JobAddress::new(host, key) })
 }
