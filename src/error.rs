@@ -119,6 +119,7 @@ impl Error {
         })
     }
 
+    /// Records the code that a call through NCCL's interface returned.
     pub(crate) fn with_result_code(mut self, code: ResultCode) -> Self {
         Arc::make_mut(&mut self.0).result_code = Some(code);
         self
@@ -152,14 +153,18 @@ impl Error {
         Self::new(ErrorKind::System, format_args!("cannot {action}: {cause}"))
     }
 
-    /// Shows two ranks' calls, the lower rank's first, so that both ranks word it alike.
+    /// An error for two ranks that made different calls, each given as a rank and its call. The lower rank's call comes
+    /// first, so that both ranks word the error alike.
     #[cold]
     pub(crate) fn mismatch<C: Display>(ours: (usize, C), theirs: (usize, C)) -> Self {
-        let ((low, low_call), (high, high_call)) = if ours.0 < theirs.0 { (ours, theirs) } else { (theirs, ours) };
+        let mut calls = [theirs, ours];
+        calls.sort_by_key(|&(rank, _)| rank);
+        let [(low, low_call), (high, high_call)] = calls;
         let message = format_args!("ranks disagree: rank {low} called {low_call} but rank {high} called {high_call}");
         Self::new(ErrorKind::Mismatch, message).blaming(high)
     }
 
+    /// Sets the rank at fault, and leaves the message as it is.
     pub(crate) fn blaming(mut self, rank: usize) -> Self {
         Arc::make_mut(&mut self.0).rank = Some(rank);
         self
@@ -203,6 +208,7 @@ impl WireError {
 
 impl From<&Error> for WireError {
     fn from(error: &Error) -> Self {
+        debug_assert_eq!(ErrorKind::ALL.get(error.kind() as usize), Some(&error.kind()));
         let message = error.0.message.chars().take(Self::MAX_CHARACTERS).collect();
         Self { kind: error.kind() as u8, rank: error.rank(), message }
     }
@@ -210,6 +216,7 @@ impl From<&Error> for WireError {
 
 impl From<WireError> for Error {
     fn from(WireError { kind, rank, message }: WireError) -> Self {
+        // A number that stands for no kind means that the peer speaks another protocol.
         let kind = *ErrorKind::ALL.get(usize::from(kind)).unwrap_or(&ErrorKind::Protocol);
         Self(Arc::new(Details { kind, rank, message, result_code: None }))
     }

@@ -73,7 +73,8 @@ pub use os::simulated;
 pub use stub::NcclStub;
 pub use types::{DataType, Element, Op};
 
-/// Its derives need `#[bytemuck(crate = "nccl_stub::bytemuck")]` in a crate that does not depend on it itself.
+/// The crate whose `Pod` trait marks the types that can be sent. Its derives need
+/// `#[bytemuck(crate = "nccl_stub::bytemuck")]` in a crate that does not depend on bytemuck itself.
 pub use bytemuck;
 #[cfg(feature = "cuda")]
 pub use cudarc;

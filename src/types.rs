@@ -22,6 +22,7 @@ mod sealed {
     pub trait Sealed {}
 }
 
+/// Defines [`DataType`] and implements [`Element`], from each type's variant, Rust name and printed name.
 macro_rules! data_types {
     ($($variant:ident $rust:ident $name:literal,)*) => {
         /// An element type, named at run time: NCCL's twelve, and the 16-bit integers.
@@ -156,41 +157,63 @@ impl FromStr for Op {
     }
 }
 
-/// The one of `choices` that prints as `text`.
+/// Returns the one of `choices` that prints as `text`, in any letter case. The error says that `text` is not `what`.
 pub(crate) fn choice<T: Copy + fmt::Display>(what: &str, text: &str, choices: &[T]) -> Result<T> {
-    let names = || choices.iter().map(T::to_string);
-    match names().position(|name| name.eq_ignore_ascii_case(text.trim())) {
-        Some(index) => Ok(choices[index]),
-        None => {
-            let names = names().collect::<Vec<_>>().join(", ");
-            Err(Error::argument(format_args!("{text:?} is not {what}: expected one of {names}")))
+    if let Some(&choice) = choices.iter().find(|choice| choice.to_string().eq_ignore_ascii_case(text.trim())) {
+        return Ok(choice);
+    }
+    let names = choices.iter().map(T::to_string).collect::<Vec<_>>().join(", ");
+    Err(Error::argument(format_args!("{text:?} is not {what}: expected one of {names}")))
+}
+
+/// The bit patterns of three values of a data type. Only as many low bits count as the type has.
+struct SpecialValues {
+    one: u64,
+    /// The type's far ends, which are infinities where it has them.
+    lowest: u64,
+    highest: u64,
+}
+
+impl SpecialValues {
+    fn of(data_type: DataType) -> Self {
+        let sign = 1u64 << (8 * data_type.size() - 1);
+        match data_type {
+            DataType::U8 | DataType::U16 | DataType::U32 | DataType::U64 => {
+                Self { one: 1, lowest: 0, highest: u64::MAX }
+            }
+            DataType::I8 | DataType::I16 | DataType::I32 | DataType::I64 => {
+                Self { one: 1, lowest: sign, highest: sign - 1 }
+            }
+            // This format has no infinity. Its largest number is 448.
+            DataType::F8E4M3 => Self::of_float(0x38, 0x7e, sign),
+            DataType::F8E5M2 => Self::of_float(0x3c, 0x7c, sign),
+            DataType::F16 => Self::of_float(0x3c00, 0x7c00, sign),
+            DataType::Bf16 => Self::of_float(0x3f80, 0x7f80, sign),
+            DataType::F32 => Self::of_float(1f32.to_bits().into(), f32::INFINITY.to_bits().into(), sign),
+            DataType::F64 => Self::of_float(1f64.to_bits(), f64::INFINITY.to_bits(), sign),
         }
+    }
+
+    /// A float's lowest value is its highest with the `sign` bit set.
+    fn of_float(one: u64, highest: u64, sign: u64) -> Self {
+        Self { one, lowest: sign | highest, highest }
     }
 }
 
-/// The native-endian bytes of the value that `op` leaves any other unchanged by, followed by padding.
-/// For a minimum or maximum it is the type's far end: an infinity, where the type has one.
+/// The identity of `op`: the value that leaves any other unchanged. It is given as native-endian bytes, followed by zeros.
 pub(crate) fn identity(data_type: DataType, op: Op) -> [u8; 8] {
-    let (size, mut bytes) = (data_type.size(), [0; 8]);
-    let sign = 1u64 << (8 * size - 1);
-    let (one, lowest, highest) = match data_type {
-        DataType::U8 | DataType::U16 | DataType::U32 | DataType::U64 => (1, 0, u64::MAX),
-        DataType::I8 | DataType::I16 | DataType::I32 | DataType::I64 => (1, sign, sign - 1),
-        DataType::F8E4M3 => (0x38, sign | 0x7e, 0x7e),
-        DataType::F8E5M2 => (0x3c, sign | 0x7c, 0x7c),
-        DataType::F16 => (0x3c00, sign | 0x7c00, 0x7c00),
-        DataType::Bf16 => (0x3f80, sign | 0x7f80, 0x7f80),
-        DataType::F32 => (1f32.to_bits().into(), f32::NEG_INFINITY.to_bits().into(), f32::INFINITY.to_bits().into()),
-        DataType::F64 => (1f64.to_bits(), f64::NEG_INFINITY.to_bits(), f64::INFINITY.to_bits()),
-    };
-    let bits: u64 = match op {
+    let special = SpecialValues::of(data_type);
+    let bits = match op {
         Op::Sum | Op::Avg | Op::BitOr | Op::BitXor => 0,
-        Op::Prod => one,
-        Op::Max => lowest,
-        Op::Min => highest,
+        Op::Prod => special.one,
+        Op::Max => special.lowest,
+        Op::Min => special.highest,
         Op::BitAnd => u64::MAX,
     };
-    let low = if cfg!(target_endian = "little") { 0 } else { 8 - size };
-    bytes[..size].copy_from_slice(&bits.to_ne_bytes()[low..low + size]);
+    let size = data_type.size();
+    // The value is in the low bytes of `bits`, which come last on a big-endian machine.
+    let start = if cfg!(target_endian = "little") { 0 } else { 8 - size };
+    let mut bytes = [0; 8];
+    bytes[..size].copy_from_slice(&bits.to_ne_bytes()[start..start + size]);
     bytes
 }

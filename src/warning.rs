@@ -18,20 +18,23 @@ const REMEMBERED: usize = 256;
 /// How the warning that a communicator has failed begins.
 const FAILURE: &str = "the communicator failed";
 
-/// Relaxed: it is set before any communicator that it is meant for is made.
+/// Whether that warning goes to standard error. Accesses are relaxed, since the flag is cleared before any communicator
+/// that it is meant for is made.
 static PRINTS_FAILURES: AtomicBool = AtomicBool::new(true);
 
-/// For a program written for NCCL. It often ends with an abort, and expects failures to be printed only if `NCCL_DEBUG`
-/// asks for them.
+/// Keeps the failures of communicators off standard error. A program written for NCCL often ends with an abort, and
+/// expects failures to be printed only if `NCCL_DEBUG` asks for them.
 pub(crate) fn stop_printing_failures() {
     PRINTS_FAILURES.store(false, Ordering::Relaxed);
 }
 
+/// Gives a warning, unless the user has turned warnings off.
 pub(crate) fn warn(text: impl Display) {
     if !config::are_warnings_on() {
         return;
     }
-    if !tracing::dispatcher::get_default(|subscriber| subscriber.is::<NoSubscriber>()) {
+    let has_subscriber = tracing::dispatcher::get_default(|subscriber| !subscriber.is::<NoSubscriber>());
+    if has_subscriber {
         tracing::warn!(target: "nccl_stub", "{text}");
         return;
     }
@@ -40,13 +43,15 @@ pub(crate) fn warn(text: impl Display) {
         return;
     }
     let line = format!("nccl-stub: {text}\n");
-    if is_new(&line) {
+    let is_new = remember(&line);
+    if is_new {
         // One write keeps the lines of many ranks whole. Standard error may be closed, which is no fault of ours.
         let _ = io::stderr().write_all(line.as_bytes());
     }
 }
 
-fn is_new(line: &str) -> bool {
+/// Adds `line` to the latest warnings, and returns whether it was not among them.
+fn remember(line: &str) -> bool {
     static PRINTED: Mutex<VecDeque<String>> = Mutex::new(VecDeque::new());
     let mut printed = crate::os::lock(&PRINTED);
     if printed.iter().any(|earlier| earlier == line) {
