@@ -200,7 +200,8 @@ impl SpecialValues {
     }
 }
 
-/// The identity of `op`: the value that leaves any other unchanged. It is given as native-endian bytes, followed by zeros.
+/// The identity of `op`: the value that leaves any other unchanged. It is given as native-endian bytes, followed by
+/// zeros.
 pub(crate) fn identity(data_type: DataType, op: Op) -> [u8; 8] {
     let special = SpecialValues::of(data_type);
     let bits = match op {

@@ -11,7 +11,8 @@ use crate::{Error, Result};
 impl Settings {
     /// Claims `rank` of `job` for this process, and fails if one of its ancestors has that claim.
     ///
-    /// The claim lasts for as long as these settings or a copy of them do, which is while a communicator from the join does.
+    /// The claim lasts for as long as these settings or a copy of them do, which is while a communicator from the join
+    /// does.
     pub fn take_seat(&mut self, job: &str, rank: usize) -> Result<()> {
         let token = self.token_or_empty();
         // Every user of the host can see the label. It tells them no more of the token than a handshake does.

@@ -180,8 +180,8 @@ impl Config {
         Self { token: Some(Hidden(token.into())), ..self }
     }
 
-    /// Whether to encrypt and authenticate every TCP connection, or none. By default those between hosts are. NCCL's own
-    /// traffic is not covered. Overrides `NCCL_STUB_ENCRYPT`.
+    /// Whether to encrypt and authenticate every TCP connection, or none. By default those between hosts are. NCCL's
+    /// own traffic is not covered. Overrides `NCCL_STUB_ENCRYPT`.
     pub fn encrypt(self, encrypt: bool) -> Self {
         Self { encrypt: Some(encrypt), ..self }
     }

@@ -180,7 +180,8 @@ impl Config {
     }
 }
 
-/// Returns the value that was `chosen` in code. If there is none, it reads the variable `name`, as [`text::parsed`] does.
+/// Returns the value that was `chosen` in code. If there is none, it reads the variable `name`, as [`text::parsed`]
+/// does.
 fn or_variable<T: Clone>(
     chosen: &Option<T>,
     name: &str,

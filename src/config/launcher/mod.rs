@@ -1,7 +1,7 @@
 //! Reads this process's rank, and where its job's rendezvous is, from the variables that launchers set.
 //!
-//! `table` describes each launcher, `launch` reads the variables of one, and this file decides which of them numbers the
-//! ranks. Launchers nest, as when `srun` starts torchrun, so a process may have the variables of several.
+//! `table` describes each launcher, `launch` reads the variables of one, and this file decides which of them numbers
+//! the ranks. Launchers nest, as when `srun` starts torchrun, so a process may have the variables of several.
 
 mod flux;
 mod launch;
@@ -116,7 +116,8 @@ fn scheduler(lookup: VariableLookup<'_>) -> Result<Option<Launch<'_>>> {
 }
 
 /// Decides between a `RANK` that torchrun did not set, and the like of `mpirun` or `srun`. A script under the launcher
-/// may have set it, or a platform may have set it for the whole pod. Only the sizes count, so that all ranks decide alike.
+/// may have set it, or a platform may have set it for the whole pod. Only the sizes count, so that all ranks decide
+/// alike.
 fn choose<'a>(bare: Launch<'a>, scheduler: Launch<'a>) -> Result<Chosen<'a>> {
     let Ok(tasks) = scheduler.size() else { return Ok(bare.into()) };
     let Some(ranks) = bare.number("WORLD_SIZE")? else { return Ok(scheduler.into()) };

@@ -14,8 +14,8 @@ const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
 /// How long `scontrol` has to answer. The question is asked again for as long as the join lasts.
 const ANSWER_LIMIT: Duration = Duration::from_secs(60);
 
-/// Whether the variable `sign` shows a task of `srun`. A batch script has task number 0 and no step id, though it is not a
-/// rank.
+/// Whether the variable `sign` shows a task of `srun`. A batch script has task number 0 and no step id, though it is
+/// not a rank.
 pub(super) fn is_launch(sign: &str, value: &str) -> bool {
     if sign == "SLURM_PROCID" {
         return value != "0";

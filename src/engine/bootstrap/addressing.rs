@@ -100,8 +100,8 @@ impl Addressing {
         Self { allowed: vec![address], preferred: Preferred::ip(address), interfaces: Vec::new(), rendezvous }
     }
 
-    /// Peers may use only the interfaces that `NCCL_SOCKET_IFNAME` has `chosen`. The address from which this rank reached
-    /// the rendezvous, `own`, is known to work, so it is preferred if it is among them.
+    /// Peers may use only the interfaces that `NCCL_SOCKET_IFNAME` has `chosen`. The address from which this rank
+    /// reached the rendezvous, `own`, is known to work, so it is preferred if it is among them.
     fn on_chosen_interfaces(chosen: Vec<Interface>, own: IpAddr, rendezvous: IpAddr) -> Self {
         let interfaces = worth_offering(chosen);
         let allowed: Vec<_> = interfaces.iter().map(|interface| interface.address).collect();

@@ -1,8 +1,8 @@
 //! Who gets into a rendezvous, and the caller's side of getting in. The rendezvous's side is in `authenticator`.
 //!
-//! A caller proves that it has the job's *ticket*, which follows from the job's identity and a [`Credential`]. Where the
-//! credential is being the same user, the rendezvous also has a *ticket socket*: a local socket at which it hands the
-//! ticket to any process that the kernel says is its user's. So only callers on other hosts need the key file.
+//! A caller proves that it has the job's *ticket*, which follows from the job's identity and a [`Credential`]. Where
+//! the credential is being the same user, the rendezvous also has a *ticket socket*: a local socket at which it hands
+//! the ticket to any process that the kernel says is its user's. So only callers on other hosts need the key file.
 
 use std::cell::Cell;
 use std::fmt;
@@ -36,8 +36,9 @@ impl JobTicket {
     /// The secret of a handshake with the rendezvous. It differs from the job's, so that a rank's listener on a
     /// candidate port cannot pass for the rendezvous.
     ///
-    /// Any user of the host can take a candidate port that comes before the rendezvous's, pass a rank's handshake on, and
-    /// keep the connection. So `notice` can tie the secret to the `listener`'s address, on which the ends then differ.
+    /// Any user of the host can take a candidate port that comes before the rendezvous's, pass a rank's handshake on,
+    /// and keep the connection. So `notice` can tie the secret to the `listener`'s address, on which the ends then
+    /// differ.
     pub fn rendezvous_secret(&self, notice: &RendezvousNotice, listener: SocketAddr) -> Secret {
         let port = if notice.binds_port != 0 { listener.port().to_string() } else { String::new() };
         let ip = if notice.binds_ip != 0 { listener.ip().to_canonical().to_string() } else { String::new() };
@@ -171,8 +172,8 @@ impl AdmissionPolicy {
     }
 }
 
-/// Explains a rendezvous that takes no key file. If this user's file cannot be read here, the rendezvous may have had the
-/// same trouble, so that is added.
+/// Explains a rendezvous that takes no key file. If this user's file cannot be read here, the rendezvous may have had
+/// the same trouble, so that is added.
 fn why_key_file_is_of_no_use() -> String {
     let cause = "it runs as another user or on another host, and uses no key file";
     // Asking for the key would make the file if there were none.

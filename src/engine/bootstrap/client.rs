@@ -55,7 +55,7 @@ impl<C: RendezvousChannel> Client<'_, C> {
 
     /// Ends a join that has made the communicator of `control`.
     ///
-    /// The rendezvous may fail after it has told some of the ranks. Those have joined, and must poll_answer why this one goes.
+    /// The rendezvous may fail after it has told some of the ranks. Those have joined, and must hear why this one goes.
     pub fn finish_joining(&mut self, control: &Control) -> Result<()> {
         // Ranks that have joined may wait for this one, and must be able to see whom it waits for in turn.
         let mut wait = control.begin_long_wait(UNNUMBERED);

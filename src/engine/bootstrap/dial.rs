@@ -1,7 +1,8 @@
 //! Finds the one of a peer's TCP addresses that works from here.
 //!
 //! A dial has three nested loops. The outer one looks the peer's addresses up again until the deadline. The middle one
-//! goes through those addresses until the right listener answers. The inner one makes attempts to connect to one address.
+//! goes through those addresses until the right listener answers. The inner one makes attempts to connect to one
+//! address.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -31,7 +32,8 @@ const ATTEMPTS_AT_ONCE: usize = 4;
 pub struct DialOptions {
     /// How long looking up and connecting may take.
     pub limit: Duration,
-    /// How often to start another attempt. The kernel repeats its own ever more rarely, and may miss the end of an outage.
+    /// How often to start another attempt. The kernel repeats its own ever more rarely, and may miss the end of an
+    /// outage.
     pub attempt_period: Duration,
     /// Whether a connection counts as made only once the far end has spoken, since a proxy accepts any connection.
     pub is_proxied: bool,
@@ -43,8 +45,8 @@ pub struct Greeted<A> {
     pub answer: A,
 }
 
-/// Connects to `peer`, and runs `greet` on the connection, with no time limit. An `InvalidData` error from `greet` means
-/// that some other listener answered. This function's error reads "at \[addresses\]: cause".
+/// Connects to `peer`, and runs `greet` on the connection, with no time limit. An `InvalidData` error from `greet`
+/// means that some other listener answered. This function's error reads "at \[addresses\]: cause".
 pub async fn peer<A>(
     reactor: &Reactor,
     peer: &PeerInfo,
@@ -100,8 +102,8 @@ struct ReachedAddress {
 impl Dialler<'_> {
     /// Returns a connection to the first of `addresses` at which `greet` succeeds.
     ///
-    /// The addresses race only to connect, and are greeted one at a time. If two connections finished the handshake, the
-    /// two ends might keep different ones.
+    /// The addresses race only to connect, and are greeted one at a time. If two connections finished the handshake,
+    /// the two ends might keep different ones.
     async fn try_addresses<A>(
         &self,
         mut addresses: Vec<SocketAddr>,

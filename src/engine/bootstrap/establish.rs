@@ -64,8 +64,8 @@ pub async fn accept(reactor: &Reactor, mesh: &Mesh, caller: PeerCaller, purpose:
     Ok(over_socket(mesh, socket, peer, purpose, route))
 }
 
-/// Takes the caller's doorbell, and gives it this rank's and the memory. The memory goes last, so that the caller cannot
-/// use the link and leave before this end has it.
+/// Takes the caller's doorbell, and gives it this rank's and the memory. The memory goes last, so that the caller
+/// cannot use the link and leave before this end has it.
 async fn offer_memory(reactor: &Reactor, mesh: &Mesh, socket: &Socket, peer: usize) -> io::Result<Established> {
     let peers_doorbell = reactor.retry(socket.interest(false), || os::receive_doorbell(socket)).await?;
     let layout = mesh.plan.layout(mesh.own_rank(), peer);

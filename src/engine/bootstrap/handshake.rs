@@ -99,8 +99,8 @@ struct ListenerVerdict {
     key_share: KeyShare,
 }
 
-/// The two messages that every proof covers. Neither can be changed on the way, so nobody there can talk the ends out of
-/// encrypting, and with a nonce from each end, no proof can be replayed.
+/// The two messages that every proof covers. Neither can be changed on the way, so nobody there can talk the ends out
+/// of encrypting, and with a nonce from each end, no proof can be replayed.
 struct Transcript<'a, R> {
     opening: &'a Opening,
     claim: &'a CallerClaim<R>,

@@ -59,8 +59,8 @@ impl UniqueId {
     /// Makes an id, and starts a thread that introduces the ranks to each other. The thread ends when
     /// they have all joined, or at the timeout.
     ///
-    /// With `NCCL_STUB_RENDEZVOUS` or `NCCL_COMM_ID` set this starts nothing and gives the same id everywhere, as NCCL does.
-    /// Such an id holds no secret, so the job's is the token, the key of `nccl-stub run`, or the user's key file.
+    /// With `NCCL_STUB_RENDEZVOUS` or `NCCL_COMM_ID` set this starts nothing and gives the same id everywhere, as NCCL
+    /// does. Such an id holds no secret, so the job's is the token, the key of `nccl-stub run`, or the user's key file.
     pub fn with_config(config: &Config) -> Result<Self> {
         Self::open(&config.resolve()?)
     }

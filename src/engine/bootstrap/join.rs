@@ -65,8 +65,8 @@ pub fn join<T>(
     }
 }
 
-/// Has a survivor join again, to admit replacements. The join runs under the deadline and the interrupt of `joining`, and
-/// the new communicator gets `settings`.
+/// Has a survivor join again, to admit replacements. The join runs under the deadline and the interrupt of `joining`,
+/// and the new communicator gets `settings`.
 pub fn rejoin(rendezvous: &Rendezvous, world: World, joining: &Settings, settings: &Settings) -> Result<Connected> {
     let rendezvous = Rendezvous { is_readmission: true, ..rendezvous.clone() };
     JoinAttempt::new(&rendezvous, world, joining).connect(settings)

@@ -1,8 +1,8 @@
 //! Runs many slow conversations on one thread, so that no silent party can hold up a join.
 //!
 //! A *conversation* is a future, such as one handshake. There is no runtime and no waker. A loop advances each of its
-//! conversations, and each that cannot go on tells the [`Reactor`] which socket or time it waits for. The loop then sleeps
-//! in [`Reactor::wait`] until one of those is ready, and advances its conversations again.
+//! conversations, and each that cannot go on tells the [`Reactor`] which socket or time it waits for. The loop then
+//! sleeps in [`Reactor::wait`] until one of those is ready, and advances its conversations again.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -89,7 +89,8 @@ impl Default for Reactor {
 }
 
 impl Reactor {
-    /// The task of all work that is outside [`advance_task`](Self::advance_task). The loop advances it after every wait.
+    /// The task of all work that is outside [`advance_task`](Self::advance_task). The loop advances it after every
+    /// wait.
     const MAIN_TASK: TaskId = 0;
 
     /// Sleeps until a conversation can go on, or for one tick.
@@ -126,7 +127,8 @@ impl Reactor {
         ready_tasks
     }
 
-    /// Waits for the armed sockets, and returns the keys of those that are ready. With no working poller it only sleeps.
+    /// Waits for the armed sockets, and returns the keys of those that are ready. With no working poller it only
+    /// sleeps.
     fn poll_sockets(&self, timeout: Duration) -> Vec<usize> {
         if let Some(poller) = self.poller.borrow_mut().as_mut()
             && let Ok(keys) = poller.wait(timeout)
@@ -191,7 +193,8 @@ impl Reactor {
         _ = readiness.await;
     }
 
-    /// Returns the next message on `connection`, if one has arrived. It also sends more of what the connection has kept.
+    /// Returns the next message on `connection`, if one has arrived. It also sends more of what the connection has
+    /// kept.
     pub fn receive<T: DeserializeOwned>(&self, connection: &mut Framed) -> Option<io::Result<T>> {
         self.flush(connection);
         let interest = connection.socket().interest(false);

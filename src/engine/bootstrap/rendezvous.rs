@@ -156,8 +156,8 @@ fn with_port(hosts: &[IpAddr], port: u16) -> impl Iterator<Item = SocketAddr> {
     hosts.iter().map(move |&host| SocketAddr::new(host, port))
 }
 
-/// The ports that the job with this `key` may use: a run of ports that starts where the key's hash says. Another job may
-/// hold some of them, and the handshake tells the two apart.
+/// The ports that the job with this `key` may use: a run of ports that starts where the key's hash says. Another job
+/// may hold some of them, and the handshake tells the two apart.
 fn candidate_ports(key: &str, settings: &Settings) -> Vec<u16> {
     let range = settings.ports.clone().unwrap_or(CANDIDATE_RANGE);
     debug_assert!(!range.is_empty(), "the settings refuse an empty range");

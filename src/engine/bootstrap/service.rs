@@ -145,7 +145,8 @@ impl ServiceInbox {
     }
 }
 
-/// What a caller asks for. The rank is part of it because threads that share a service may be ranks of one communicator.
+/// What a caller asks for. The rank is part of it because threads that share a service may be ranks of one
+/// communicator.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Callee {
     communicator: CommunicatorId,

@@ -19,8 +19,8 @@ pub fn allowed_ports(settings: &Settings) -> Vec<u16> {
     settings.ports.clone().unwrap_or(0..=0).collect()
 }
 
-/// Listens on the first free one of `ports`, at the first of `addresses` that this host has. With no addresses it listens
-/// on every interface.
+/// Listens on the first free one of `ports`, at the first of `addresses` that this host has. With no addresses it
+/// listens on every interface.
 pub fn listen(addresses: &[IpAddr], ports: &[u16]) -> Result<BoundListener> {
     // The IPv6 wildcard takes IPv4 callers too. The IPv4 one is for hosts that have no IPv6.
     let wildcards = [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()];

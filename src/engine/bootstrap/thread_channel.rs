@@ -138,8 +138,8 @@ impl Drop for ThreadChannel<'_> {
     fn drop(&mut self) {
         self.run_registry(|registry| registry.handle_hang_up(os::now(), self.caller));
 
-        // Nobody is left to run a rendezvous whose last caller was interrupted, so that caller frees the name. It is the
-        // last if only it and the map hold the rendezvous.
+        // Nobody is left to run a rendezvous whose last caller was interrupted, so that caller frees the name. It is
+        // the last if only it and the map hold the rendezvous.
         let mut open_by_name = lock(&OPEN_BY_NAME);
         if let Some(open) = open_by_name.get(self.name)
             && Arc::ptr_eq(open, &self.rendezvous)
