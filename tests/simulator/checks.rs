@@ -154,9 +154,8 @@ impl Damage {
 
     /// Whether `rank` has shrunk to healthy members, and every fault came before the failure that it shrank for.
     fn has_left_faults_behind(&self, scenario: &Scenario, rank: usize) -> bool {
-        let (Some(members), Some(first_failure)) = (self.recovered.get(&rank), self.first_failure) else {
-            return false;
-        };
+        let Some(members) = self.recovered.get(&rank) else { return false };
+        let Some(first_failure) = self.first_failure else { return false };
         scenario.recovery == Recovery::Shrink
             && self.faults.iter().all(|&(struck, _)| struck < first_failure)
             && members.iter().all(|member| !self.lost.contains(member) && !self.leaving.contains(member))
@@ -181,7 +180,10 @@ impl Damage {
 
     /// The times are promised for a single fault.
     fn check_delay(&self, scenario: &Scenario, time: Duration, failure: &Failure) -> Result<(), String> {
-        let (&[(struck, kind)], false) = (&self.faults[..], self.has_harmless_fault) else { return Ok(()) };
+        let [(struck, kind)] = self.faults[..] else { return Ok(()) };
+        if self.has_harmless_fault {
+            return Ok(());
+        }
         let holds = |rank| failure.members.contains(&rank);
         let holds_host = |host| scenario.ranks_on(host).any(holds);
         let since = struck.max(failure.began);

@@ -73,7 +73,9 @@ impl Job {
     pub fn conduct(self: Rc<Self>) {
         let scenario = &self.scenario;
         self.outside.get_or_init(|| simulated::current_process().unwrap());
-        scenario.hosts.iter().for_each(|&host| _ = simulated::add_host(host));
+        for &host in &scenario.hosts {
+            simulated::add_host(host);
+        }
         let shared = (scenario.joining == Joining::Threads).then(|| simulated::add_process(machine(0), &[QUIET]));
         for rank in 0..scenario.ranks {
             self.start(rank, shared.unwrap_or_else(|| self.new_process(rank)));
@@ -192,8 +194,11 @@ impl Job {
             Kind::Idle { rank } => self.slots.borrow_mut()[rank].must_idle = true,
             Kind::Abort { rank } => {
                 let comm = self.slots.borrow()[rank].comm.clone();
-                let abort = move || comm.upgrade().into_iter().for_each(|comm| comm.abort("it was told to"));
-                let thread = self.process(rank).spawn(abort);
+                let thread = self.process(rank).spawn(move || {
+                    if let Some(comm) = comm.upgrade() {
+                        comm.abort("it was told to");
+                    }
+                });
                 self.slots.borrow_mut()[rank].aborters.push(thread);
             }
             Kind::Reset { first, second } => {
@@ -219,18 +224,23 @@ impl Job {
 
     fn pause(&self, ranks: &[usize], length: Duration) {
         let paused: Vec<_> = ranks.iter().map(|&rank| (rank, self.process(rank))).collect();
-        paused.iter().for_each(|(_, process)| process.stop());
+        for (_, process) in &paused {
+            process.stop();
+        }
         simulated::sleep(length);
-        // A rank that has been stopped for good meanwhile stays so.
-        let history = self.history.borrow();
-        let is_stopped = |rank: usize| {
-            history.iter().any(|(_, event)| match *event {
-                Event::Struck(Kind::Stop { rank: stopped }) => stopped == rank,
-                Event::Struck(Kind::Vanish { host }) => self.scenario.placement[rank] == host,
-                _ => false,
-            })
-        };
-        paused.into_iter().filter(|&(rank, _)| !is_stopped(rank)).for_each(|(_, process)| process.resume());
+        for (rank, process) in paused {
+            if !self.is_stopped_for_good(rank) {
+                process.resume();
+            }
+        }
+    }
+
+    fn is_stopped_for_good(&self, rank: usize) -> bool {
+        self.history.borrow().iter().any(|(_, event)| match *event {
+            Event::Struck(Kind::Stop { rank: stopped }) => stopped == rank,
+            Event::Struck(Kind::Vanish { host }) => self.scenario.placement[rank] == host,
+            _ => false,
+        })
     }
 
     /// How long the survivors wait for replacements in one call of `replace`.

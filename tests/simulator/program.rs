@@ -142,9 +142,10 @@ pub fn generate(random: &mut Rng, ranks: usize) -> Vec<Step> {
         let communicator = random.usize(..=children);
         let action = if has_children && children < 3 && (index == 0 || random.u8(..4) == 0) {
             children += 1;
-            match random.bool() {
-                true => Action::Split { divisor: random.usize(1..4), by_remainder: random.bool() },
-                false => Action::Subgroup { members: random.u64(..) | random.u64(..) },
+            if random.bool() {
+                Action::Split { divisor: random.usize(1..4), by_remainder: random.bool() }
+            } else {
+                Action::Subgroup { members: random.u64(..) | random.u64(..) }
             }
         } else if communicator > 0 && random.u8(..10) == 0 {
             Action::Drop
