@@ -71,7 +71,7 @@ impl IdleRanks {
 
     /// Whether `rank` still exists, but has neither made progress in a call nor waited in one.
     fn is_idle(&self, rank: usize, control: &Weak<Control>) -> bool {
-        let has_progressed = control.upgrade().is_none_or(|control| control.headway() > 0);
+        let has_progressed = control.upgrade().is_none_or(|control| control.progress_count() > 0);
         !has_progressed && !self.has_waited[rank].load(Ordering::Relaxed)
     }
 

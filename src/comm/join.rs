@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use super::Communicator;
-use super::device::{Device, Lineage, Parent};
+use super::device::{CommOrigin, Device, Parent};
 use super::dispatch::Dispatcher;
 use super::idle_ranks::IdleRanks;
 use super::ledger::Ledger;
@@ -36,7 +36,7 @@ impl Communicator {
     /// With no launcher, the result is a world of one rank. The call fails under a launcher whose variables say too
     /// little. It also fails in a child process of a rank, which has only inherited that rank's variables.
     pub fn from_env(config: Config) -> Result<Self> {
-        Self::from_engine(Engine::from_env(config.resolve()?)?, Lineage::Joined)
+        Self::from_engine(Engine::from_env(config.resolve()?)?, CommOrigin::Joined)
     }
 
     /// Joins the job that `id` names, as `rank` of `ranks`. The ranks may be threads or processes, on any hosts.
@@ -48,16 +48,16 @@ impl Communicator {
         if ranks > 1
             && let Some(address) = launcher::named_address()?
         {
-            settings.take_seat(&format!("{ranks} {id} {}", launcher::job_at(address)?.identity()), rank)?;
+            settings.claim_rank(&format!("{ranks} {id} {}", launcher::job_at(address)?.identity()), rank)?;
         }
-        Self::from_engine(Engine::join(id, world, &settings)?, Lineage::Joined)
+        Self::from_engine(Engine::join(id, world, &settings)?, CommOrigin::Joined)
     }
 
     /// Joins the threads of this process that give the same `name`, as `rank` of `ranks`. Each thread has
     /// its own `config`, and so can name its own device. Once all have joined, the name is free again.
     pub fn join_named(name: &str, rank: usize, ranks: usize, config: Config) -> Result<Self> {
         let world = World::new(rank, ranks)?;
-        Self::from_engine(Engine::join_named(name, world, &config.resolve()?)?, Lineage::Joined)
+        Self::from_engine(Engine::join_named(name, world, &config.resolve()?)?, CommOrigin::Joined)
     }
 
     /// Makes all `ranks` of a world at once, one for each thread to take.
@@ -83,10 +83,10 @@ impl Communicator {
         let idle = IdleRanks::new(World::new(0, ranks)?.ranks);
         let engines = Engine::local((0..ranks).map(|rank| idle.added_to(settings.clone(), rank)).collect())?;
         idle.watch(&engines);
-        if engines[0].wants_gpu {
+        if engines[0].wants_gpu() {
             return Self::from_engines_in_parallel(engines);
         }
-        engines.into_iter().map(|engine| Self::from_engine(engine, Lineage::Joined)).collect()
+        engines.into_iter().map(|engine| Self::from_engine(engine, CommOrigin::Joined)).collect()
     }
 
     /// Makes a communicator of each engine on a thread of its own, because ranks with devices must talk to each other
@@ -96,7 +96,7 @@ impl Communicator {
             let mut threads = Vec::new();
             for engine in engines {
                 let thread = thread::Builder::new()
-                    .spawn_scoped(scope, move || Self::from_engine(engine, Lineage::Joined))
+                    .spawn_scoped(scope, move || Self::from_engine(engine, CommOrigin::Joined))
                     .map_err(|cause| Error::system("start a thread", cause))?;
                 threads.push(thread);
             }
@@ -115,7 +115,7 @@ impl Communicator {
                 Device::sit_out_split(self.parent())?;
                 return Ok(None);
             };
-            Self::with_parent_info(engine, Lineage::Split(self.parent()), self.info_for_subset()).map(Some)
+            Self::with_parent_info(engine, CommOrigin::Split(self.parent()), self.info_for_subset()).map(Some)
         })
     }
 
@@ -124,7 +124,7 @@ impl Communicator {
         let executor = &self.dispatcher.executor;
         executor.call(&"subgroup", false, || {
             executor.catch_up()?;
-            Self::with_parent_info(executor.engine.regroup(ranks, true)?, Lineage::Subgroup, self.info_for_subset())
+            Self::with_parent_info(executor.engine.regroup(ranks, true)?, CommOrigin::Subgroup, self.info_for_subset())
         })
     }
 
@@ -138,7 +138,7 @@ impl Communicator {
     /// task is to agree on where to resume.
     pub fn shrink(&self) -> Result<Self> {
         let engine = self.dispatcher.engine().shrink()?;
-        Self::with_parent_info(engine, Lineage::Shrunk(self.parent()), self.info_for_successor())
+        Self::with_parent_info(engine, CommOrigin::Shrunk(self.parent()), self.info_for_successor())
     }
 
     /// This communicator as the device side of a new one needs to see it.
@@ -156,25 +156,25 @@ impl Communicator {
     /// [joins](Self::join) a new `id`, which every survivor gives here.
     pub fn replace(&self, wait: Duration, id: Option<&UniqueId>) -> Result<Self> {
         let engine = self.dispatcher.engine().replace(wait, id)?;
-        Self::with_parent_info(engine, Lineage::Shrunk(self.parent()), self.info_for_successor())
+        Self::with_parent_info(engine, CommOrigin::Shrunk(self.parent()), self.info_for_successor())
     }
 
     /// Whether this communicator comes from a join in which this rank took the place of a lost one, and so lacks
     /// the state that the others have.
     pub fn is_replacement(&self) -> bool {
-        self.dispatcher.engine().is_replacement || self.dispatcher.parent_info.is_replacement
+        self.dispatcher.engine().is_replacement() || self.dispatcher.parent_info.is_replacement
     }
 
     /// Makes the communicator of a first join, which has no parent.
-    fn from_engine(engine: Engine, lineage: Lineage<'_>) -> Result<Self> {
+    fn from_engine(engine: Engine, lineage: CommOrigin<'_>) -> Result<Self> {
         Self::with_parent_info(engine, lineage, ParentInfo::NONE)
     }
 
     /// Builds a communicator around `engine`. If the ranks name devices, they agree on a backend here.
-    pub(super) fn with_parent_info(engine: Engine, lineage: Lineage<'_>, parent_info: ParentInfo) -> Result<Self> {
+    pub(super) fn with_parent_info(engine: Engine, lineage: CommOrigin<'_>, parent_info: ParentInfo) -> Result<Self> {
         let ledger = Ledger::new(engine.world(), engine.waits());
         let executor = Executor::new(engine, Queue::new());
-        let (device, backend_reason) = if executor.engine.wants_gpu {
+        let (device, backend_reason) = if executor.engine.wants_gpu() {
             Device::choose_backend(&executor, lineage, InitConfig::default())?
         } else {
             (None, "no device is named, so there are only host buffers".to_owned())

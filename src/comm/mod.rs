@@ -145,7 +145,7 @@ impl Communicator {
         let executor = &self.dispatcher.executor;
         self.finish_issued_work().map_err(|error| executor.engine.turned_away(error, &"synchronize"))?;
         // A request that calls this must not fail because another request was refused.
-        let is_in_request = executor.queue.is_in_job() || executor.is_aside();
+        let is_in_request = executor.queue.is_in_job() || executor.is_detached();
         if is_in_request {
             return Ok(());
         }

@@ -26,7 +26,7 @@ impl Communicator {
     /// How many of this communicator's ranks are on this host, this one included. Containers under one kernel are one
     /// host.
     pub fn local_ranks(&self) -> usize {
-        self.dispatcher.engine().host.ranks
+        self.dispatcher.engine().host().ranks
     }
 
     /// This rank's fair share of its host's cores, for sizing a thread pool. It is at least 1.
@@ -35,7 +35,7 @@ impl Communicator {
     /// container's CPU quota among the ranks under it. A [`split`](Self::split) or a [`subgroup`](Self::subgroup) has
     /// no more than its parent, whose other ranks still run.
     pub fn core_share(&self) -> usize {
-        self.dispatcher.engine().host.cores.min(self.dispatcher.parent_info.most_cores)
+        self.dispatcher.engine().host().cores.min(self.dispatcher.parent_info.most_cores)
     }
 
     /// Each member's number in the first join, in the order of their present ranks.

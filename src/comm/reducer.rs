@@ -110,7 +110,7 @@ impl<T: Pod, F: FnMut(&mut [T], &[T])> Reduce<T> for F {
         let fold = RefCell::new(self);
         let reduction = Reduction::Closure(&|out, left, right| {
             // SAFETY: the closure is the caller's, which can hold no span.
-            catch_panic(rank, "reducer", || unsafe { apply::in_blocks(&mut *fold.borrow_mut(), out, left, right) })
+            catch_panic(rank, "reducer", || unsafe { apply::in_tiles(&mut *fold.borrow_mut(), out, left, right) })
         });
         run(ErasedReducer { reduction })
     }

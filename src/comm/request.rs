@@ -13,7 +13,7 @@ use super::refusals::RefusedRequest;
 use super::{Communicator, Reducer};
 use crate::config::LONGEST_WAIT;
 use crate::engine::Control;
-use crate::executor::{Completion, Order, Passing, RequestClaim};
+use crate::executor::{Completion, DetachWhen, JobOrder, RequestClaim};
 use crate::os::{self, Condvar, lock, wait_until};
 use crate::{Error, Result};
 
@@ -101,7 +101,7 @@ impl Communicator {
         buffers: B,
         operation: impl FnOnce(&Communicator, &mut B) -> Result<()> + Send + 'static,
     ) -> Request<B> {
-        self.start_request(Passing::IfDeadlocked, buffers, operation)
+        self.start_request(DetachWhen::IfDeadlocked, buffers, operation)
     }
 
     /// Runs `operation`, which is one send or receive or one group of them, in the background, and returns at once.
@@ -114,7 +114,7 @@ impl Communicator {
         buffers: B,
         operation: impl FnOnce(&Communicator, &mut B) -> Result<()> + Send + 'static,
     ) -> Request<B> {
-        self.start_request(Passing::AtOnce, buffers, operation)
+        self.start_request(DetachWhen::AtOnce, buffers, operation)
     }
 
     /// [Starts](Self::start_transfer) a send of `buffer` to `peer`.
@@ -129,13 +129,13 @@ impl Communicator {
 
     fn start_request<B: Send + 'static>(
         &self,
-        passing: Passing,
+        detach_when: DetachWhen,
         mut buffers: B,
         operation: impl FnOnce(&Communicator, &mut B) -> Result<()> + Send + 'static,
     ) -> Request<B> {
         let cell = Arc::new(OutcomeCell::new());
         let dispatcher = Arc::downgrade(&self.dispatcher);
-        let claim = match self.admit_request(passing) {
+        let claim = match self.admit_request(detach_when) {
             Ok(claim) => claim,
             Err(error) => {
                 // The request does not exist yet, so it has no callback or waker for the completion to run.
@@ -145,7 +145,7 @@ impl Communicator {
         };
         let request = Request { cell: cell.clone(), dispatcher, claim: claim.clone() };
         let comm = self.view();
-        self.dispatcher.executor.queue.push(Order::Strict, move || {
+        self.dispatcher.executor.queue.push(JobOrder::Strict, move || {
             // Where no core is free, waking this thread takes the caller's core, and the caller has work to start
             // first.
             os::yield_now();
@@ -159,12 +159,12 @@ impl Communicator {
     }
 
     /// Makes the executor ready to queue a request, and registers the request as this thread's.
-    fn admit_request(&self, passing: Passing) -> Result<Arc<RequestClaim>> {
+    fn admit_request(&self, detach_when: DetachWhen) -> Result<Arc<RequestClaim>> {
         let executor = &self.dispatcher.executor;
         executor.engine.check()?;
         executor.await_graphs()?;
         executor.queue.start()?;
-        executor.claim_request(passing)
+        executor.claim_request(detach_when)
     }
 
     /// Runs a request's `operation` on the background thread, and waits for its device work. A panic in it fails the

@@ -13,7 +13,7 @@ impl Settings {
     ///
     /// The claim lasts for as long as these settings or a copy of them do, which is while a communicator from the join
     /// does.
-    pub fn take_seat(&mut self, job: &str, rank: usize) -> Result<()> {
+    pub fn claim_rank(&mut self, job: &str, rank: usize) -> Result<()> {
         let token = self.token_or_empty();
         // Every user of the host can see the label. It tells them no more of the token than a handshake does.
         let label = hex::encode(&Sha256::digest(format!("{rank}\n{job}\n{token}"))[..16]);

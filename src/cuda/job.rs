@@ -9,7 +9,7 @@ use crate::{DataType, Op};
 /// of them are the same bytes, or have none in common.
 #[derive(Clone)]
 #[repr(C)]
-pub(crate) struct Job {
+pub(crate) struct KernelJob {
     operands: [u64; Self::MOST_OPERANDS],
     outputs: [u64; Self::MOST_OPERANDS],
     /// After each operand is put on a stack, how many times the top two there are combined.
@@ -49,7 +49,7 @@ pub(crate) enum SideUse {
     Copies = 3,
 }
 
-impl Job {
+impl KernelJob {
     pub const MOST_OPERANDS: usize = 32;
     /// The value of the side's word after a failure.
     pub const FAILED: u32 = 2;

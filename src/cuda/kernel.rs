@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::context::Context;
 use super::driver::{Handle, call};
 use super::graph::ignore_captures;
-use super::job::Job;
+use super::job::KernelJob;
 use crate::memory::Stream;
 use crate::os::{self, lock};
 use crate::{Error, ErrorKind, Result};
@@ -86,7 +86,7 @@ impl FoldKernel {
     }
 
     /// Puts `job` on `stream`, whose context is this one and is current.
-    pub fn launch(&self, job: &Job, stream: Stream) -> Result<()> {
+    pub fn launch(&self, job: &KernelJob, stream: Stream) -> Result<()> {
         const THREADS: u32 = 512;
         const BYTES_PER_THREAD: u64 = 16;
         /// Enough to fill the largest GPUs. Each thread then takes several packets.

@@ -25,7 +25,7 @@ pub use devices::device_count;
 pub(crate) use driver::{has_driver, probe};
 pub(crate) use gates::{GateSignals, Gates};
 pub(crate) use graph::{Capture, call_from_stream, ignore_captures, refuse_capture};
-pub(crate) use job::{Job, SideUse};
+pub(crate) use job::{KernelJob, SideUse};
 pub(crate) use kernel::FoldKernel;
 pub(crate) use memory::{DeviceMemory, copy, copy_with_host, fill};
 pub(crate) use pinned::Pinned;

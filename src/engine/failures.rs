@@ -50,8 +50,8 @@ impl Engine {
     }
 
     /// A number that grows for as long as this rank's calls, or the calls that they wait behind, make progress.
-    pub fn headway(&self) -> u64 {
-        self.control.headway()
+    pub fn progress_count(&self) -> u64 {
+        self.control.progress_count()
     }
 
     /// Names the rank that holds up this rank's present call. See [`Control::late_rank`].

@@ -26,6 +26,8 @@ pub use bootstrap::UniqueId;
 pub(crate) use bootstrap::{HostFindings, LinkFindings, interfaces, probe_network};
 pub(crate) use control::Control;
 pub(crate) use endpoint::sharing::{HeldWindow, Registration};
-pub(crate) use endpoint::{Bystanders, Caller, Form, Need, Places, Supply, Waits, block_on, drive_together};
+pub(crate) use endpoint::{
+    BufferSupply, Caller, Delivery, NeedToPass, NextPlaces, QueuedCalls, Waits, block_on, drive_together,
+};
 pub(crate) use rank::Engine;
-pub(crate) use stall_watch::Vigil;
+pub(crate) use stall_watch::StallWatch;

@@ -43,7 +43,8 @@ impl Engine {
         // The sort is stable, so ranks with equal keys stay in their old order.
         members.sort_by_key(|&rank| all[rank].key);
         let control = &self.control;
-        let listed = control.relatives.locally(|family| Listed::split(os::now(), family, control.id, members, number));
+        let listed =
+            control.shared_family.locally(|family| Listed::split(os::now(), family, control.id, members, number));
         self.make_child(listed, ParentFailure::IsFatal).map(Some)
     }
 
@@ -58,7 +59,7 @@ impl Engine {
         let number = self.count_subgroup_call(members);
         let control = &self.control;
         let listed = control
-            .relatives
+            .shared_family
             .update(|family| Listed::subgroup(os::now(), family, control.id, members.to_vec(), number, parent_failure));
         self.make_child(listed, parent_failure)
     }
@@ -96,7 +97,7 @@ impl Engine {
             let child = Self::start(Connected { network, origin: None, is_replacement: false });
             let Err(error) = child.agree(Call::bare(Operation::Join)) else { return Ok(child) };
             // The machine runs once more, and ends in the error that this communicator should have.
-            self.control.relatives.locally(|family| listed.child_failed(os::now(), family, error));
+            self.control.shared_family.locally(|family| listed.child_failed(os::now(), family, error));
         }
     }
 }

@@ -31,7 +31,7 @@ impl Engine {
         let leave_on_failure = scopeguard::guard((), |()| control.leave());
         let proposed = proposal.as_ref().map(|network| network.control.id);
         let mut survivors =
-            control.relatives.update(|family| Survivors::new(os::now(), family, control.id, quorum, proposed));
+            control.shared_family.update(|family| Survivors::new(os::now(), family, control.id, quorum, proposed));
         let outcome = self.form(&mut survivors, proposal, self.settings());
         // Starting the shrink made this rank absent from this communicator's children.
         control.end_absences();

@@ -12,8 +12,8 @@ use crate::{Error, ErrorKind, Result, os};
 /// Added to twice the timeout, so that the other thread's own deadline, which can name a peer, always comes first.
 const MARGIN: Duration = Duration::from_secs(5);
 
-/// Watches for the other thread to stall. The waiting thread calls [`look`](Self::look) between its naps.
-pub(crate) struct Vigil<'a> {
+/// Watches for the other thread to stall. The waiting thread calls [`look`](Self::check) between its naps.
+pub(crate) struct StallWatch<'a> {
     engine: &'a Engine,
     /// What the other thread is in, for the error's message.
     place: &'static str,
@@ -21,18 +21,18 @@ pub(crate) struct Vigil<'a> {
     clock: Deadline,
     /// When the host program was last asked for an interrupt.
     polled_at: Duration,
-    /// [`Engine::headway`] as it was last seen.
+    /// [`Engine::progress_count`] as it was last seen.
     progress: u64,
     /// When `progress` last changed.
     moved_at: Duration,
 }
 
-impl<'a> Vigil<'a> {
+impl<'a> StallWatch<'a> {
     pub fn new(engine: &'a Engine, place: &'static str) -> Self {
         Self {
             engine,
             place,
-            progress: engine.headway(),
+            progress: engine.progress_count(),
             clock: Deadline::never(os::now()),
             polled_at: Duration::ZERO,
             moved_at: Duration::ZERO,
@@ -40,7 +40,7 @@ impl<'a> Vigil<'a> {
     }
 
     /// Fails the communicator if the host program interrupts the wait, or the other thread has long made no progress.
-    pub fn look(&mut self) -> Result<()> {
+    pub fn check(&mut self) -> Result<()> {
         let engine = self.engine;
         let now = self.clock.waited(os::now());
         debug_assert!(now >= self.polled_at && now >= self.moved_at);
@@ -51,7 +51,7 @@ impl<'a> Vigil<'a> {
                 return Err(engine.fail(error));
             }
         }
-        let progress = engine.headway();
+        let progress = engine.progress_count();
         if progress != self.progress {
             self.progress = progress;
             self.moved_at = now;

@@ -2,7 +2,7 @@
 //!
 //! Such a request is *detached* from the queue: it keeps its thread, and a new thread runs the later jobs.
 //!
-//! A request of [transfers alone](Passing::AtOnce) is detached as soon as it has to wait. Any other may go on to make
+//! A request of [transfers alone](DetachWhen::AtOnce) is detached as soon as it has to wait. Any other may go on to make
 //! calls that must come before the later ones, so it is detached only if it would otherwise deadlock. If it then makes
 //! a call whose place a later one has taken, that is an error, and never a wrong pairing.
 
@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 
 use super::staged_chunk::overlap;
 use super::{Executor, RequestClaim};
-use crate::engine::{Bystanders, Need, Places};
+use crate::engine::{NeedToPass, NextPlaces, QueuedCalls};
 use crate::memory::Span;
 use crate::operation::Task;
 use crate::os::{self, Condvar, lock, wait_until};
@@ -22,7 +22,7 @@ const MAX_DETACHED: usize = 1024;
 
 /// When a request that waits in a send or a receive is detached, so that later calls pass it.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) enum Passing {
+pub(crate) enum DetachWhen {
     #[default]
     IfDeadlocked,
     AtOnce,
@@ -43,7 +43,7 @@ struct DetachedRequest {
     /// The addresses that are written by that call.
     written: Vec<Range<usize>>,
     /// The place in each peer's order that the request's next send or receive gets, unless a later call has taken it.
-    places: Places,
+    places: NextPlaces,
 }
 
 impl DetachedRequest {
@@ -61,20 +61,20 @@ fn any_overlaps(ranges: &[Range<usize>], span: Span<'_>) -> bool {
     ranges.iter().any(|range| overlap(range, &span.addresses()))
 }
 
-impl Bystanders for Executor {
-    fn need(&self) -> Need {
-        let passing = self.running_request().map(|claim| claim.passing);
+impl QueuedCalls for Executor {
+    fn need(&self) -> NeedToPass {
+        let detach_when = self.running_request().map(|claim| claim.detach_when);
         if self.queue.detached() >= MAX_DETACHED {
-            return Need::None;
+            return NeedToPass::None;
         }
-        match passing {
-            Some(Passing::AtOnce) => Need::Now,
-            Some(Passing::IfDeadlocked) if self.queue.is_wanted() => Need::IfDeadlocked,
-            _ => Need::None,
+        match detach_when {
+            Some(DetachWhen::AtOnce) => NeedToPass::Now,
+            Some(DetachWhen::IfDeadlocked) if self.queue.is_wanted() => NeedToPass::IfDeadlocked,
+            _ => NeedToPass::None,
         }
     }
 
-    fn let_pass(&self, tasks: &[Task<'_>], places: Places) {
+    fn let_pass(&self, tasks: &[Task<'_>], places: NextPlaces) {
         let Some(claim) = self.running_request() else { return };
         // Later calls start as soon as the queue lets them, and then look at this list, so it is locked first.
         let mut requests = lock(&self.detached_requests.requests);
@@ -104,7 +104,7 @@ impl Bystanders for Executor {
 impl Executor {
     /// Whether this thread runs a request that is detached, and so waits for no other.
     #[inline]
-    pub fn is_aside(&self) -> bool {
+    pub fn is_detached(&self) -> bool {
         // A forked child may have inherited the lock.
         self.queue.detached() > 0
             && !self.engine.is_inherited()
@@ -114,7 +114,7 @@ impl Executor {
     /// Fails the communicator if this thread's request is detached, and so has no place in the order of calls.
     #[inline(always)]
     pub(super) fn refuse_if_detached(&self) -> Result<()> {
-        if self.is_aside() { Err(self.engine.fail(self.lost_place())) } else { Ok(()) }
+        if self.is_detached() { Err(self.engine.fail(self.lost_place())) } else { Ok(()) }
     }
 
     #[cold]

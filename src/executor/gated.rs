@@ -22,7 +22,7 @@ use std::time::Duration;
 
 use once_cell::sync::OnceCell;
 
-use super::queue::{Order, Queue};
+use super::queue::{JobOrder, Queue};
 use super::schedule::{BlockingReason, GatedSchedule, ScheduleDraft};
 use super::shared_gpu::SharedGpu;
 use super::staging_area::{CaptureState, StagingArea, StagingWindow};
@@ -50,7 +50,7 @@ pub(super) struct GatedStaging {
 }
 
 /// A group of tasks that has been found fit to be queued behind gates.
-pub(crate) struct Plan {
+pub(crate) struct GatedPlan {
     call: Call,
     draft: ScheduleDraft,
     area: Arc<StagingArea>,
@@ -59,7 +59,7 @@ pub(crate) struct Plan {
     capture: Option<Capture>,
 }
 
-impl Plan {
+impl GatedPlan {
     /// Whether one of the two plans would wait for the other on a stream, though a thread could advance them together.
     pub fn shares_a_stream_with(&self, other: &Self) -> bool {
         self.capture.is_none() && self.streams.iter().any(|stream| other.streams.contains(stream))
@@ -68,7 +68,7 @@ impl Plan {
 
 /// How a group is to be staged.
 pub(super) enum StagingMethod {
-    Gated(Plan),
+    Gated(GatedPlan),
     /// By a thread that waits for the streams and the peers.
     Blocking(BlockingReason),
 }
@@ -182,7 +182,7 @@ impl GatedStaging {
         if *area.context() != context {
             return Ok(Blocking("its stream is of another device than that of the communicator's first call"));
         }
-        Ok(StagingMethod::Gated(Plan { call: tasks[0].call, draft, area: area.clone(), streams, capture }))
+        Ok(StagingMethod::Gated(GatedPlan { call: tasks[0].call, draft, area: area.clone(), streams, capture }))
     }
 
     /// Gives `None` if the driver has no gates.
@@ -199,11 +199,11 @@ impl GatedStaging {
     /// Queues a call. What `then` puts on its streams counts as a part of it. An error fails the communicator.
     pub fn enqueue(
         self: &Arc<Self>,
-        plan: Plan,
+        plan: GatedPlan,
         shared_gpu: Option<&SharedGpu>,
         then: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let Plan { call, draft, area, streams, capture } = plan;
+        let GatedPlan { call, draft, area, streams, capture } = plan;
         debug_assert!(!streams.is_empty());
         // The lock comes first, since sends must choose between scratch and staging in the order of their queuing.
         let mut last_capture = lock(&self.last_capture);
@@ -258,7 +258,7 @@ impl GatedStaging {
     fn abandon(&self, queued: &QueuedCall) {
         let schedule = queued.schedule.clone();
         let area = queued.area.clone();
-        self.queue.push(Order::Overtakable, move || {
+        self.queue.push(JobOrder::Overtakable, move || {
             area.open_for_good(&schedule);
             None
         });
@@ -282,7 +282,7 @@ impl GatedStaging {
 
     fn push_job(self: Arc<Self>, queued: QueuedCall) {
         let queue = self.queue.clone();
-        queue.push(Order::Overtakable, move || {
+        queue.push(JobOrder::Overtakable, move || {
             self.serve(&queued);
             None
         });
@@ -316,7 +316,7 @@ impl GatedStaging {
         let engine = &*self.engine;
         engine.check_so_far()?;
         let _ignoring = cuda::ignore_captures();
-        let timer = Cell::new(IdleTimer { progress: engine.headway(), clock: Deadline::never(os::now()) });
+        let timer = Cell::new(IdleTimer { progress: engine.progress_count(), clock: Deadline::never(os::now()) });
         // Only idle time counts, since a job has a deadline of its own, and can name the rank that holds it up.
         let check_wait = |_| {
             let idle_time = self.read_idle_timer(&timer);
@@ -330,8 +330,8 @@ impl GatedStaging {
     fn read_idle_timer(&self, timer: &Cell<IdleTimer>) -> Duration {
         let IdleTimer { progress, mut clock } = timer.get();
         let idle_time = clock.waited(os::now());
-        let is_idle = progress == self.engine.headway() && self.queue.pending() == 0;
-        let progress = self.engine.headway();
+        let is_idle = progress == self.engine.progress_count() && self.queue.pending() == 0;
+        let progress = self.engine.progress_count();
         if !is_idle {
             clock = Deadline::never(os::now());
         }

@@ -35,9 +35,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-pub(crate) use detached::Passing;
-pub(crate) use gated::Plan;
-pub(crate) use queue::{Completion, Order, Queue};
+pub(crate) use detached::DetachWhen;
+pub(crate) use gated::GatedPlan;
+pub(crate) use queue::{Completion, JobOrder, Queue};
 pub(crate) use races::RequestClaim;
 pub(crate) use stream_wait::await_stream;
 
@@ -49,7 +49,7 @@ use self::schedule::BlockingReason;
 use self::shared_gpu::SharedGpu;
 use crate::config::Settings;
 use crate::cuda::Event;
-use crate::engine::{Caller, Engine, Vigil, block_on, drive_together};
+use crate::engine::{Caller, Engine, StallWatch, block_on, drive_together};
 use crate::memory::Span;
 use crate::operation::{Operation, Task};
 use crate::os::{self, Exclusive};
@@ -110,7 +110,7 @@ impl Executor {
     /// Allows gates if a rank has a GPU and no two are in one process. In one process, a rank's stream could wait
     /// behind another's in a hardware queue, since CUDA sees no order between them. Every rank calls this, or none.
     pub fn agree_on_gates(&self) -> Result<()> {
-        if !self.engine.wants_gpu {
+        if !self.engine.wants_gpu() {
             return Ok(());
         }
         let has_gpu = self.engine.settings().device.is_some() && cuda::has_driver();
@@ -191,7 +191,7 @@ impl Executor {
             return self.engine.abandon_call();
         }
         let engine = self.engine.clone();
-        self.queue.push(Order::Strict, move || {
+        self.queue.push(JobOrder::Strict, move || {
             engine.abandon_call();
             None
         });
@@ -230,7 +230,7 @@ impl Executor {
     /// Like [`run`](Self::run), for a group on any buffers.
     pub fn run_group(&self, tasks: &[Task<'_>]) -> Result<()> {
         // The jobs in the queue are later than a detached request, whose sends and receives do not wait for them.
-        let skips_queue = self.is_aside() && tasks.iter().all(Task::is_point_to_point);
+        let skips_queue = self.is_detached() && tasks.iter().all(Task::is_point_to_point);
         if !skips_queue {
             self.catch_up()?;
         }
@@ -273,7 +273,7 @@ impl Executor {
 
     /// How to queue a group, or `None` if it has to be run by a thread that waits. `factors` is empty, or says where
     /// on the device each task's pre-multiplier is. A capture of what cannot be queued is refused.
-    pub fn plan(&self, tasks: &[Task<'_>], factors: &[Span<'_>]) -> Result<Option<Plan>> {
+    pub fn plan(&self, tasks: &[Task<'_>], factors: &[Span<'_>]) -> Result<Option<GatedPlan>> {
         self.engine.check().map_err(|error| self.engine.turned_away(error, &tasks[0]))?;
         let reason = if self.queue.is_current() {
             "it is made in a background request"
@@ -307,7 +307,7 @@ impl Executor {
     }
 
     /// Queues a group. What `then` puts on its streams counts as a part of it. An error fails the communicator.
-    pub fn enqueue(&self, plan: Plan, then: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub fn enqueue(&self, plan: GatedPlan, then: impl FnOnce() -> Result<()>) -> Result<()> {
         self.catch_up_with_strict()?;
         self.gated.enqueue(plan, self.shared_gpu.get(), then)
     }
@@ -354,7 +354,7 @@ impl Executor {
 
     /// Like [`catch_up`](Self::catch_up), and then waits for the requests that are detached.
     pub fn finish_requests(&self) -> Result<()> {
-        if self.is_aside() {
+        if self.is_detached() {
             return Ok(());
         }
         self.catch_up()?;
@@ -366,7 +366,7 @@ impl Executor {
         if self.queue.detached() == 0 { Ok(()) } else { self.engine.check() }
     }
 
-    /// Like [`catch_up`](Self::catch_up), for a call that may pass the jobs that [allow it](Order::Overtakable).
+    /// Like [`catch_up`](Self::catch_up), for a call that may pass the jobs that [allow it](JobOrder::Overtakable).
     pub fn catch_up_with_strict(&self) -> Result<()> {
         if self.queue.is_overtakable() && self.queue.pending() < MAX_OVERTAKEN {
             self.refuse_if_detached()
@@ -380,9 +380,9 @@ impl Executor {
     pub fn await_jobs(&self, mut wait: impl FnMut(Duration) -> bool) -> Result<()> {
         // The jobs would be waiting for this thread's turn to end.
         self.engine.refuse_reentry()?;
-        let mut vigil = Vigil::new(&self.engine, "a background request");
+        let mut stall_watch = StallWatch::new(&self.engine, "a background request");
         while !wait(Settings::INTERRUPT_PERIOD) {
-            vigil.look()?;
+            stall_watch.check()?;
         }
         Ok(())
     }

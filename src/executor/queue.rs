@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::Result;
 use crate::config::LONGEST_WAIT;
-use crate::os::{self, Birthplace, Condvar, JoinHandle, Yielding, lock, wait_until};
+use crate::os::{self, Condvar, ForkGeneration, JoinHandle, Yielding, lock, wait_until};
 
 /// How long a thread yields before it sleeps, while overtakable jobs are being pushed. Those come and end within
 /// microseconds, and waking a sleeper takes tens.
@@ -20,7 +20,7 @@ type QueuedJob = Box<dyn FnOnce() -> Option<Completion> + Send>;
 
 /// Which later calls must wait for a job.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Order {
+pub(crate) enum JobOrder {
     /// Every later call waits for the job.
     Strict,
     /// Only the calls that run on the engine at once wait. Others may put their work on a stream meanwhile.
@@ -37,7 +37,7 @@ pub(crate) struct Queue {
 /// Ends the thread when it is dropped. The queue's handles share it, and the thread does not.
 struct QueueCloser {
     jobs: Arc<QueueState>,
-    birthplace: Birthplace,
+    fork_generation: ForkGeneration,
 }
 
 /// Counts as a pending job, for work that another communicator's thread does on this one.
@@ -47,7 +47,7 @@ pub(crate) struct Reservation(Arc<QueueState>);
 struct QueueState {
     /// QueueState that are waiting or running, and reservations.
     pending: AtomicUsize,
-    /// How many of the pending jobs are [strict](Order::Strict).
+    /// How many of the pending jobs are [strict](JobOrder::Strict).
     strict: AtomicUsize,
     /// QueueState that have been [detached](Queue::detach_job) and have not ended.
     detached: AtomicUsize,
@@ -65,7 +65,7 @@ struct QueueState {
 
 #[derive(Default)]
 struct Backlog {
-    waiting: VecDeque<(Order, QueuedJob)>,
+    waiting: VecDeque<(JobOrder, QueuedJob)>,
     thread: Option<JoinHandle<()>>,
     is_closed: bool,
     /// Whether the thread is waiting for a job, and so in none of the caller's code.
@@ -75,7 +75,7 @@ struct Backlog {
 impl Queue {
     pub fn new() -> Self {
         let jobs = Arc::<QueueState>::default();
-        Self { _closer: Arc::new(QueueCloser { jobs: jobs.clone(), birthplace: Birthplace::here() }), jobs }
+        Self { _closer: Arc::new(QueueCloser { jobs: jobs.clone(), fork_generation: ForkGeneration::here() }), jobs }
     }
 
     /// Starts the thread if need be. After this, [`push`](Self::push) cannot fail.
@@ -89,7 +89,7 @@ impl Queue {
     }
 
     /// Adds a job, which lets no panic out. What it has captured is dropped before it is seen to end.
-    pub fn push(&self, order: Order, job: impl FnOnce() -> Option<Completion> + Send + 'static) {
+    pub fn push(&self, order: JobOrder, job: impl FnOnce() -> Option<Completion> + Send + 'static) {
         let job = Box::new(job);
         let mut backlog = lock(&self.jobs.backlog);
         backlog.waiting.push_back((order, job));
@@ -111,7 +111,7 @@ impl Queue {
         self.jobs.thread_token.store(0, Ordering::Relaxed);
         self.jobs.job_thread.store(0, Ordering::Relaxed);
         self.jobs.detached.fetch_add(1, Ordering::Relaxed);
-        self.jobs.uncount(Order::Strict);
+        self.jobs.uncount(JobOrder::Strict);
         drop(backlog);
         self.jobs.is_drained.notify_all();
         true
@@ -131,7 +131,7 @@ impl Queue {
 
     /// Holds up later calls as a strict job would, until the reservation is dropped.
     pub fn reserve(&self) -> Reservation {
-        self.jobs.begin(Order::Strict);
+        self.jobs.begin(JobOrder::Strict);
         Reservation(self.jobs.clone())
     }
 
@@ -142,7 +142,7 @@ impl Queue {
         self.jobs.pending.load(Ordering::Acquire)
     }
 
-    /// Whether no pending job is [strict](Order::Strict).
+    /// Whether no pending job is [strict](JobOrder::Strict).
     pub fn is_overtakable(&self) -> bool {
         // Acquire: whoever sees a job end also sees its results.
         self.jobs.strict.load(Ordering::Acquire) == 0
@@ -207,19 +207,19 @@ impl QueueState {
         self.thread_token.load(Ordering::Relaxed) == os::thread_token()
     }
 
-    fn begin(&self, order: Order) {
-        self.strict.fetch_add((order == Order::Strict).into(), Ordering::Relaxed);
+    fn begin(&self, order: JobOrder) {
+        self.strict.fetch_add((order == JobOrder::Strict).into(), Ordering::Relaxed);
         self.pending.fetch_add(1, Ordering::Relaxed);
     }
 
-    fn uncount(&self, order: Order) {
-        self.strict.fetch_sub((order == Order::Strict).into(), Ordering::Release);
+    fn uncount(&self, order: JobOrder) {
+        self.strict.fetch_sub((order == JobOrder::Strict).into(), Ordering::Release);
         self.pending.fetch_sub(1, Ordering::Release);
     }
 
     /// Counts a job as ended. The lock keeps a waiter from missing that, and lets it see `change` together with the
     /// counts.
-    fn end(&self, order: Order, change: impl FnOnce(&mut Backlog)) {
+    fn end(&self, order: JobOrder, change: impl FnOnce(&mut Backlog)) {
         let mut backlog = lock(&self.backlog);
         self.uncount(order);
         change(&mut backlog);
@@ -253,7 +253,7 @@ impl QueueState {
             if let Some(completion) = completion {
                 completion();
             }
-            self.yield_until(|| order == Order::Strict || self.pending.load(Ordering::Relaxed) > 0);
+            self.yield_until(|| order == JobOrder::Strict || self.pending.load(Ordering::Relaxed) > 0);
         }
     }
 
@@ -270,14 +270,14 @@ impl QueueState {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.0.end(Order::Strict, |_| ());
+        self.0.end(JobOrder::Strict, |_| ());
     }
 }
 
 impl Drop for QueueCloser {
     fn drop(&mut self) {
-        let Self { jobs, birthplace } = self;
-        if birthplace.is_inherited() {
+        let Self { jobs, fork_generation } = self;
+        if fork_generation.is_inherited() {
             // The thread does not exist in a forked child, and may have held the lock.
             return std::mem::forget(jobs.clone());
         }
@@ -311,7 +311,7 @@ mod tests {
         let (sender, events) = mpsc::channel();
         let (resume, paused) = mpsc::channel::<()>();
         queue.start().unwrap();
-        queue.push(Order::Overtakable, move || {
+        queue.push(JobOrder::Overtakable, move || {
             let _ = paused.recv();
             None
         });
@@ -319,7 +319,8 @@ mod tests {
         for number in 0..3 {
             let sender = sender.clone();
             let same = queue.clone();
-            queue.push(Order::Strict, move || Some(Box::new(move || sender.send((number, same.pending())).unwrap())));
+            queue
+                .push(JobOrder::Strict, move || Some(Box::new(move || sender.send((number, same.pending())).unwrap())));
         }
         assert!(!queue.is_overtakable());
         resume.send(()).unwrap();

@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::{Executor, Passing};
+use super::{DetachWhen, Executor};
 use crate::os::{self, lock};
 use crate::{Error, ErrorKind, Result, cuda};
 
@@ -46,7 +46,7 @@ pub(super) struct Claims {
 pub(crate) struct RequestClaim {
     /// The token of the thread that started the request, or started its parent.
     starter: usize,
-    pub(super) passing: Passing,
+    pub(super) detach_when: DetachWhen,
     /// Whether the starter has begun to wait for the request.
     is_awaited: AtomicBool,
     /// Whether another thread has started a request during that wait.
@@ -67,7 +67,7 @@ pub(super) enum CallClaim {
 impl RequestClaim {
     /// A thread's own requests come before its later calls, and a request of transfers has no collective to race with.
     fn allows_collective_on_this_thread(&self) -> bool {
-        self.starter == os::thread_token() || self.passing == Passing::AtOnce
+        self.starter == os::thread_token() || self.detach_when == DetachWhen::AtOnce
     }
 
     /// Notes that this thread waits for the request.
@@ -129,7 +129,7 @@ impl Executor {
         // The jobs of the C interface are no requests.
         let Some(running) = self.running_request() else { return Ok(()) };
         let requests = lock(&self.claims.requests);
-        if running.passing == Passing::AtOnce {
+        if running.detach_when == DetachWhen::AtOnce {
             return Err(Error::argument(format_args!("{call}: a transfer request makes only sends and receives")));
         }
         running.is_collective.store(true, Relaxed);
@@ -139,14 +139,14 @@ impl Executor {
     }
 
     /// Counts a request as this thread's, until it is [released](Self::release_request).
-    pub fn claim_request(&self, passing: Passing) -> Result<Arc<RequestClaim>> {
+    pub fn claim_request(&self, detach_when: DetachWhen) -> Result<Arc<RequestClaim>> {
         self.refuse_if_detached()?;
         // What a request starts is in its starter's order.
         let parent = self.running_request();
         let mut requests = lock(&self.claims.requests);
         let starter = parent.as_ref().map_or_else(os::thread_token, |parent| parent.starter);
-        let claim = Arc::new(RequestClaim { starter, passing, ..RequestClaim::default() });
-        let is_exempt = parent.is_some() || passing == Passing::AtOnce || self.engine.world().ranks == 1;
+        let claim = Arc::new(RequestClaim { starter, detach_when, ..RequestClaim::default() });
+        let is_exempt = parent.is_some() || detach_when == DetachWhen::AtOnce || self.engine.world().ranks == 1;
         let mut overlaps_collective = false;
         if !is_exempt {
             for other in requests.iter().filter(|other| other.starter != starter && other.is_awaited.load(Relaxed)) {

@@ -7,7 +7,7 @@ use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::queue::{Order, Queue};
+use super::queue::{JobOrder, Queue};
 use super::schedule::{GatedPhase, GatedSchedule};
 use super::shared_gpu::{ScratchCollective, ScratchTransfer};
 use super::staged_chunk::StagedChunk;
@@ -224,7 +224,7 @@ impl StagingArea {
             return self.open_for_good(&schedule);
         }
         let area = self.clone();
-        self.failed_calls.push(Order::Strict, move || {
+        self.failed_calls.push(JobOrder::Strict, move || {
             if area.spoil_at_gates(&schedule, gates_opened).is_err() {
                 area.open_for_good(&schedule);
             }

@@ -10,7 +10,7 @@ use super::shared_gpu::{DirectSend, DirectSends};
 use super::stream_wait::{await_host_copy, await_stream};
 use crate::Result;
 use crate::cuda::{self, Context};
-use crate::engine::{Caller, Engine, Form, Supply};
+use crate::engine::{BufferSupply, Caller, Delivery, Engine};
 use crate::memory::ALIGNMENT;
 use crate::operation::{self, Operation, Task};
 
@@ -187,8 +187,8 @@ impl<'a> ActiveTransfers<'a> {
     }
 }
 
-impl Supply for ActiveTransfers<'_> {
-    fn begin(&self, step: &Task<'_>) -> Result<Form> {
+impl BufferSupply for ActiveTransfers<'_> {
+    fn begin(&self, step: &Task<'_>) -> Result<Delivery> {
         self.with_transfer(step, |transfer| {
             if let Some(pipeline) = &mut transfer.pipeline {
                 pipeline.load()?;
@@ -196,17 +196,17 @@ impl Supply for ActiveTransfers<'_> {
                 && step.operation == Operation::Send
             {
                 transfer.direct_send = Some(direct_sends.begin(transfer.task)?);
-                return Ok(Form::Loan);
+                return Ok(Delivery::Direct);
             }
-            Ok(Form::Data)
+            Ok(Delivery::Data)
         })
     }
 
-    fn is_returned(&self, step: &Task<'_>) -> bool {
+    fn is_taken(&self, step: &Task<'_>) -> bool {
         self.with_transfer(step, |transfer| transfer.direct_send.as_ref().is_some_and(DirectSend::is_received))
     }
 
-    fn borrow(&self, step: &Task<'_>) -> Result<Option<usize>> {
+    fn take_direct(&self, step: &Task<'_>) -> Result<Option<usize>> {
         self.with_transfer(step, |transfer| {
             let Some(direct_sends) = transfer.direct_sends else { return Ok(None) };
             direct_sends.receive(transfer.task, self.engine)?;

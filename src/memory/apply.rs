@@ -48,7 +48,7 @@ pub unsafe fn whole<T: Pod>(fold: &mut impl FnMut(&mut [T], &[T]), out: SpanMut,
 ///
 /// # Safety
 /// As for [`whole`].
-pub unsafe fn in_blocks<T: Pod>(fold: &mut impl FnMut(&mut [T], &[T]), out: SpanMut, left: Span, right: Span) {
+pub unsafe fn in_tiles<T: Pod>(fold: &mut impl FnMut(&mut [T], &[T]), out: SpanMut, left: Span, right: Span) {
     if size_of::<T>() > TILE {
         // SAFETY: the caller vouches for `fold`.
         return unsafe { whole(fold, out, left, right) };
@@ -134,7 +134,7 @@ mod tests {
         for (len, target, is_whole) in (0..150).flat_map(|len| (0..6).map(move |case| (len, case / 2, case % 2 == 0))) {
             let mut buffers = [3, 1, 0].map(|factor| Vec::from_iter((0..len).map(|index| index * factor)));
             let spans = buffers.each_mut().map(|buffer| SpanMut::of(buffer));
-            let apply = if is_whole { whole } else { in_blocks };
+            let apply = if is_whole { whole } else { in_tiles };
             // SAFETY: the closure holds no span.
             unsafe { apply(&mut subtract, spans[target], *spans[0], *spans[1]) };
             assert_eq!(buffers[target], Vec::from_iter((0..len).map(|index| index * 2)));

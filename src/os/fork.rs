@@ -11,9 +11,9 @@ static FORKS: AtomicUsize = AtomicUsize::new(0);
 
 /// Marks the process in which a value was made.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Birthplace(usize);
+pub(crate) struct ForkGeneration(usize);
 
-impl Birthplace {
+impl ForkGeneration {
     pub fn here() -> Self {
         #[cfg(unix)]
         unix::watch();

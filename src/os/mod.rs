@@ -45,7 +45,7 @@ pub(crate) use ancestry::Mark;
 pub(crate) use descriptors::descriptor_limit;
 pub(crate) use exclusive::{Exclusive, Turn, reentry};
 pub(crate) use file_offer::{FileOffer, FileRequest, FileTicket};
-pub(crate) use fork::Birthplace;
+pub(crate) use fork::ForkGeneration;
 pub(crate) use fork_copy::CopiedAtFork;
 pub(crate) use interfaces::NetworkInterface;
 pub(crate) use io_errors::is_out_of_descriptors;

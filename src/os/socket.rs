@@ -14,7 +14,7 @@ use socket2::{Domain, MaybeUninitSlice, TcpKeepalive, Type};
 
 use super::io_errors::closed;
 use super::poller::{Interest, PollRegistration};
-use super::records::{Records, Stream};
+use super::records::{ByteStream, Records};
 
 /// A write to a closed socket must not raise SIGPIPE in the host program. Apple's sockets have an
 /// option for that in place of a flag, which socket2 sets.
@@ -168,7 +168,7 @@ impl Socket {
     }
 }
 
-impl Stream for socket2::Socket {
+impl ByteStream for socket2::Socket {
     fn send(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         match parts {
             [only] => self.send_with_flags(only, QUIET),

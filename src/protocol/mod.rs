@@ -34,14 +34,14 @@ mod timers;
 
 pub use blame::{CycleSearch, LateRank, LateRankSearch};
 pub use census::Wait;
-pub use connections::{Action, Connections, Dial, DialError, Event, Purpose, Reply};
+pub use connections::{Action, ConnectionEvent, Connections, Dial, DialError, Purpose, Reply};
 pub use deadline::Deadline;
 pub use family::{CommunicatorId, Family, UnsentMessages};
 pub use inquiry::{Inquiry, Stalled};
 pub use lineage::Lineage;
 pub use message::{ControlMessage, collectives};
 pub use overlay::ControlDelivery;
-pub use peer::{ConnectionId, Lane, Route};
+pub use peer::{ConnectionId, ConnectionRoute, Lane};
 pub use progress::{CallProgress, UNNUMBERED};
 pub use rank_set::RankSet;
 pub use replica::Replica;

@@ -77,7 +77,7 @@ impl Peer {
 /// One control connection.
 pub(super) struct Connection {
     pub id: ConnectionId,
-    pub route: Route,
+    pub route: ConnectionRoute,
     /// Whether the peer has sent anything. Until then it may not have started using the connection, whose end then means
     /// nothing.
     pub has_spoken: bool,
@@ -87,7 +87,7 @@ pub(super) struct Connection {
 
 /// What lies between the two ends of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Route {
+pub enum ConnectionRoute {
     /// Nothing: the connection is a local socket, which only the end of its process can break.
     Local,
     /// One host's loopback interface.

@@ -23,7 +23,7 @@ use crate::{Backend, Error, ErrorKind, NcclStub, Result, os};
 
 /// Where a communicator came from.
 #[derive(Clone, Copy)]
-pub(crate) enum Lineage<'a> {
+pub(crate) enum CommOrigin<'a> {
     Joined,
     /// Every rank of the parent takes part, also those with no color, which get no engine.
     Split(Parent<'a>),
@@ -97,7 +97,7 @@ impl Device {
     /// Agrees on a backend with the other ranks, and gives the reason. All call this if any wants a GPU.
     pub(crate) fn choose_backend(
         executor: &Executor,
-        lineage: Lineage<'_>,
+        lineage: CommOrigin<'_>,
         config: InitConfig,
     ) -> Result<(Option<Self>, String)> {
         let engine = &*executor.engine;
@@ -137,23 +137,23 @@ impl Device {
 /// Makes an NCCL communicator with the other ranks: by a split of the parent's if possible, and otherwise anew.
 fn start_nccl(
     engine: &Engine,
-    lineage: Lineage<'_>,
+    lineage: CommOrigin<'_>,
     mut config: InitConfig,
     in_flight: &Arc<InFlight>,
 ) -> Result<StartedNccl, NcclStartError> {
     let parent = match lineage {
-        Lineage::Split(parent) => SplittableParent::of(parent),
-        Lineage::Shrunk(parent) => {
+        CommOrigin::Split(parent) => SplittableParent::of(parent),
+        CommOrigin::Shrunk(parent) => {
             // The parent's stuck kernels would hold up the new communicator's init.
             if let Some(session) = parent.device.and_then(Device::session) {
                 session.abort();
             }
             None
         }
-        Lineage::Joined | Lineage::Subgroup => None,
+        CommOrigin::Joined | CommOrigin::Subgroup => None,
     };
     let siblings = match lineage {
-        Lineage::Split(_) | Lineage::Subgroup if parent.is_none() => Siblings::Possible,
+        CommOrigin::Split(_) | CommOrigin::Subgroup if parent.is_none() => Siblings::Possible,
         _ => Siblings::None,
     };
     let local = find_nccl(engine.settings(), siblings);

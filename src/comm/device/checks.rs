@@ -8,22 +8,22 @@ use super::session::Session;
 use crate::Result;
 use crate::cuda::Capture;
 use crate::engine::Engine;
-use crate::executor::{Executor, Order, Plan};
+use crate::executor::{Executor, GatedPlan, JobOrder};
 use crate::operation::{DataFreeCall, Task};
 
 /// When the ranks compare a group.
-pub(crate) enum Check {
+pub(crate) enum CallComparison {
     /// There is no other rank, or the caller has compared the group.
     Needless,
     /// On the background thread, while NCCL works.
     Beside,
     /// When the stream gets there. With graphs, only the stream knows where a call comes among the replays.
-    InStream(Plan),
+    InStream(GatedPlan),
     /// On the caller's thread, before NCCL is given anything.
     First,
 }
 
-impl Check {
+impl CallComparison {
     /// Chooses when `tasks` are compared. It refuses a capture that cannot be made.
     pub(super) fn of(executor: &Executor, session: &Session, tasks: &[Task<'_>]) -> Result<Self> {
         if executor.graphs().is_some() || Capture::of(tasks[0].stream)?.is_some() {
@@ -60,7 +60,7 @@ impl Check {
                 let engine = executor.engine.clone();
                 let calls = Vec::from_iter(tasks.iter().map(DataFreeCall::of));
                 executor.queue.start()?;
-                executor.queue.push(Order::Overtakable, move || {
+                executor.queue.push(JobOrder::Overtakable, move || {
                     // An error or a panic has failed the communicator, which is where it is read.
                     let _ = catch_unwind(AssertUnwindSafe(move || compare(&engine, &calls)));
                     None

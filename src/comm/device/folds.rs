@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::chunked::{self, ExchangeFn, ReductionShares, scratch_for};
-use crate::cuda::{self, Context, FoldKernel, Job};
+use crate::cuda::{self, Context, FoldKernel, KernelJob};
 use crate::engine::Engine;
 use crate::executor::await_stream;
 use crate::memory::SpanMut;
@@ -24,7 +24,7 @@ impl Folds {
 
     /// Every rank calls this, before NCCL has any work, behind which loading the kernel could wait.
     pub fn agree(engine: &Engine, ordinal: usize) -> Result<Self> {
-        if engine.world().ranks > Job::MOST_OPERANDS {
+        if engine.world().ranks > KernelJob::MOST_OPERANDS {
             return Ok(Self::NONE);
         }
         let kernel = FoldKernel::of(&Context::primary(ordinal)?);
@@ -64,7 +64,7 @@ impl Folds {
                 Pattern::ScatteredReduction => {
                     // This rank's share is its whole result, so there is nothing to hand out.
                     let output = task.recv.part(offset, len);
-                    kernel.launch(&Job::reduce(data_type, op, &operands, &[output]), task.stream)?;
+                    kernel.launch(&KernelJob::reduce(data_type, op, &operands, &[output]), task.stream)?;
                     continue;
                 }
                 Pattern::Prefix => {
@@ -73,10 +73,10 @@ impl Folds {
                     // From the last rank down, since each result replaces an operand that only the later ranks need.
                     for rank in (0..world.ranks).rev() {
                         let prefix = &operands[..rank + own_operands];
-                        kernel.launch(&Job::prefix(data_type, op, prefix, operand_of(rank)), task.stream)?;
+                        kernel.launch(&KernelJob::prefix(data_type, op, prefix, operand_of(rank)), task.stream)?;
                     }
                 }
-                _ => kernel.launch(&Job::reduce(data_type, op, &operands, &[operand_of(0)]), task.stream)?,
+                _ => kernel.launch(&KernelJob::reduce(data_type, op, &operands, &[operand_of(0)]), task.stream)?,
             }
             let blocks = (0..world.ranks).map(|rank| {
                 let result = match description.pattern {

@@ -3,10 +3,10 @@
 
 use std::time::Duration;
 
-use super::checks::Check;
+use super::checks::CallComparison;
 use super::chunked;
 use super::route::Device;
-use super::session::{Live, Session};
+use super::session::{LiveNccl, Session};
 use crate::cuda::{self, Capture, Context, poll_until, within};
 use crate::executor::Executor;
 use crate::memory::Stream;
@@ -23,7 +23,7 @@ pub(crate) struct OnNccl<'a> {
 }
 
 /// One communicator's part of a group.
-pub(crate) struct Share<'a> {
+pub(crate) struct GroupPart<'a> {
     pub nccl: OnNccl<'a>,
     /// The calls that the ranks compare.
     pub tasks: &'a [Task<'static>],
@@ -33,7 +33,7 @@ pub(crate) struct Share<'a> {
     pub queue: Box<QueueCalls<'a>>,
 }
 
-type QueueCalls<'a> = dyn Fn(&Live) -> Result<()> + 'a;
+type QueueCalls<'a> = dyn Fn(&LiveNccl) -> Result<()> + 'a;
 
 impl Device {
     /// Gives `None` on the CPU backend.
@@ -43,7 +43,7 @@ impl Device {
 }
 
 impl<'a> OnNccl<'a> {
-    pub fn live(self) -> &'a Live {
+    pub fn live(self) -> &'a LiveNccl {
         self.session
     }
 
@@ -65,23 +65,23 @@ impl<'a> OnNccl<'a> {
     }
 
     /// When `tasks` are to be compared. It refuses a capture that cannot be made.
-    pub fn check_for(self, tasks: &[Task<'_>]) -> Result<Check> {
-        let Some(first) = tasks.first() else { return Ok(Check::Needless) };
+    pub fn check_for(self, tasks: &[Task<'_>]) -> Result<CallComparison> {
+        let Some(first) = tasks.first() else { return Ok(CallComparison::Needless) };
         let engine = &self.executor.engine;
         engine.check().map_err(|error| engine.turned_away(error, first))?;
         let _entered = self.device.context()?.enter()?;
-        Check::of(self.executor, self.session, tasks)
+        CallComparison::of(self.executor, self.session, tasks)
     }
 
     /// Makes a call that puts nothing on a stream, and waits for what it leaves NCCL to do in the background.
-    pub fn call<T>(self, name: &str, call: impl FnOnce(&Live) -> Result<T>) -> Result<T> {
+    pub fn call<T>(self, name: &str, call: impl FnOnce(&LiveNccl) -> Result<T>) -> Result<T> {
         let made = self.begin(name, call)?;
         self.finish(name)?;
         Ok(made)
     }
 
     /// The first half of [`call`](Self::call). An error that has not broken NCCL's communicator is only a refusal.
-    pub fn begin<T>(self, name: &str, call: impl FnOnce(&Live) -> Result<T>) -> Result<T> {
+    pub fn begin<T>(self, name: &str, call: impl FnOnce(&LiveNccl) -> Result<T>) -> Result<T> {
         let engine = &self.executor.engine;
         let _turn = self.device.take_turn(engine)?;
         engine.check().map_err(|error| engine.turned_away(error, &name))?;
@@ -139,7 +139,7 @@ impl<'a> OnNccl<'a> {
     }
 }
 
-impl Share<'_> {
+impl GroupPart<'_> {
     /// The call that stands for the whole part in errors.
     fn call(&self) -> Call {
         if let Some(task) = self.tasks.first() {
@@ -192,8 +192,12 @@ fn needs_every_rank(task: &Task<'_>) -> bool {
 /// Gives NCCL all the `parts` as one group, each compared as its entry in `checks` says. An error fails them all.
 ///
 /// A launch that has to connect waits for the peers. If that outlasts `timeout`, the result is `InProgress`, and
-/// each part is left to be [settled](Share::settle).
-pub(crate) fn launch_together(parts: &[Share<'_>], checks: Vec<Check>, timeout: Option<Duration>) -> Result<Status> {
+/// each part is left to be [settled](GroupPart::settle).
+pub(crate) fn launch_together(
+    parts: &[GroupPart<'_>],
+    checks: Vec<CallComparison>,
+    timeout: Option<Duration>,
+) -> Result<Status> {
     debug_assert_eq!(parts.len(), checks.len());
     // Threads take turns in one order, so that two groups cannot each hold what the other needs.
     let mut in_order = Vec::from_iter(parts.iter().map(|part| part.nccl));
@@ -205,7 +209,7 @@ pub(crate) fn launch_together(parts: &[Share<'_>], checks: Vec<Check>, timeout: 
         device.in_flight.set_last_needs_every_rank(false);
     }
     // A check in the stream marks the end of the call there, which must come after NCCL's work.
-    let is_in_stream = checks.iter().any(|check| matches!(check, Check::InStream(_)));
+    let is_in_stream = checks.iter().any(|check| matches!(check, CallComparison::InStream(_)));
     let timeout = if is_in_stream { None } else { timeout };
     let mut status = Status::Success;
     let mut launch = || {
@@ -227,8 +231,8 @@ pub(crate) fn launch_together(parts: &[Share<'_>], checks: Vec<Check>, timeout: 
 
 /// Calls `launch` inside the checks of all the `parts`. Each check surrounds the launch, so they nest, by recursion.
 fn launch_checked(
-    parts: &[Share<'_>],
-    checks: &mut dyn Iterator<Item = Check>,
+    parts: &[GroupPart<'_>],
+    checks: &mut dyn Iterator<Item = CallComparison>,
     launch: &mut dyn FnMut() -> Result<()>,
 ) -> Result<()> {
     let Some((part, later)) = parts.split_first() else { return launch() };
@@ -240,7 +244,7 @@ fn launch_checked(
 }
 
 /// Gives NCCL the `parts` as one group, and settles them unless that would take longer than `timeout`.
-fn enqueue(parts: &[Share<'_>], timeout: Option<Duration>) -> Result<Status> {
+fn enqueue(parts: &[GroupPart<'_>], timeout: Option<Duration>) -> Result<Status> {
     let first = &parts[0];
     let stub = &first.nccl.session.stub;
     stub.group_start()?;

@@ -236,7 +236,7 @@ impl GraphWork {
     /// from the engine's last progress.
     fn look(&mut self, control: &Control, now: Duration) -> Result<Option<OldestWork>> {
         let is_running = !self.end.is_reached()?;
-        let progress = control.headway();
+        let progress = control.progress_count();
         if !is_running {
             self.stall = None;
             return Ok(None);

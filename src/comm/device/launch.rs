@@ -4,14 +4,14 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use super::session::Live;
+use super::session::LiveNccl;
 use crate::memory::{Span, Stream};
 use crate::nccl::abi::{RawStream, RedOp};
 use crate::nccl::stub::Status;
 use crate::operation::{Blocks, Primitive, Reduction, Task};
 use crate::{DataType, Error, Result, cuda};
 
-impl Live {
+impl LiveNccl {
     /// Puts `tasks` on their streams as one group. After an error the communicator must be aborted.
     pub fn launch(&self, tasks: &[Task<'_>]) -> Result<()> {
         self.stub.group_start()?;

@@ -12,8 +12,8 @@ mod poll;
 mod route;
 mod session;
 
-pub(crate) use backend::{Lineage, Parent};
-pub(crate) use checks::Check;
-pub(crate) use forward::{OnNccl, Share, launch_together};
+pub(crate) use backend::{CommOrigin, Parent};
+pub(crate) use checks::CallComparison;
+pub(crate) use forward::{GroupPart, OnNccl, launch_together};
 pub(crate) use route::Device;
-pub(crate) use session::Live;
+pub(crate) use session::LiveNccl;

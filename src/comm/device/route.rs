@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use once_cell::sync::OnceCell;
 
-use super::checks::Check;
+use super::checks::CallComparison;
 use super::chunked::{self, DeviceScratch};
 use super::folds::Folds;
 use super::in_flight::InFlight;
@@ -172,7 +172,7 @@ impl Device {
     fn launch(&self, executor: &Executor, context: &Context, tasks: &[Task<'_>]) -> Result<()> {
         let Some(session) = &self.session else { return Ok(()) };
         let _turn = self.take_turn(&executor.engine)?;
-        let check = Check::of(executor, session, tasks)?;
+        let check = CallComparison::of(executor, session, tasks)?;
         check.around(executor, tasks, || self.enqueue(session, context, tasks))?;
         self.watch_graphs(executor, tasks[0].call);
         Ok(())
@@ -197,7 +197,7 @@ impl Device {
         let mut scratch = self.take_turn(&executor.engine)?;
         // The task is checked as what it is to NCCL, which is sends and receives between all the ranks.
         let checked = [exchange_in(task, vec![Blocks::EMPTY; task.world.ranks])];
-        let check = Check::of(executor, session, &checked)?;
+        let check = CallComparison::of(executor, session, &checked)?;
         check.around(executor, &checked, || {
             self.enqueue_fold(executor, context, &mut scratch, task).map_err(|error| session.give_up(error, task))
         })?;
@@ -249,7 +249,7 @@ impl Device {
         match &self.session {
             Some(session) => {
                 let tasks = std::slice::from_ref(task);
-                Check::of(executor, session, tasks)?.around(executor, tasks, || Ok(()))
+                CallComparison::of(executor, session, tasks)?.around(executor, tasks, || Ok(()))
             }
             None => executor.stage(&[on_stream(Task::barrier(task.world, task.call), task.stream)]),
         }

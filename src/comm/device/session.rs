@@ -35,12 +35,12 @@ const TEARDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// An NCCL communicator and its watchdog.
 pub(super) struct Session {
-    live: Arc<Live>,
+    live: Arc<LiveNccl>,
     watchdog: Mutex<Option<JoinHandle<()>>>,
 }
 
 /// An NCCL communicator, which callers share with the watchdog.
-pub(crate) struct Live {
+pub(crate) struct LiveNccl {
     pub stub: NcclStub,
     pub comm: CommHandle,
     pub(super) abilities: Abilities,
@@ -88,9 +88,9 @@ struct FirstMissed {
 }
 
 impl Deref for Session {
-    type Target = Live;
+    type Target = LiveNccl;
 
-    fn deref(&self) -> &Live {
+    fn deref(&self) -> &LiveNccl {
         &self.live
     }
 }
@@ -103,7 +103,7 @@ impl Session {
         control: Arc<Control>,
         in_flight: Arc<InFlight>,
     ) -> Result<Self> {
-        let live = Arc::new(Live {
+        let live = Arc::new(LiveNccl {
             stub,
             comm,
             abilities,
@@ -142,7 +142,7 @@ impl Session {
     }
 }
 
-impl Live {
+impl LiveNccl {
     /// Waits until NCCL's background work on `comm`, which is this communicator or its child, has ended.
     pub fn await_ready(&self, comm: &CommHandle) -> Result<()> {
         // If the caller's interrupt check panics, NCCL must not go on to launch work on the caller's buffers.

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use super::{HostOffer, Port};
 use crate::comm::Communicator;
-use crate::comm::device::Lineage;
+use crate::comm::device::CommOrigin;
 use crate::comm::position::ParentInfo;
 use crate::config::Settings;
 use crate::engine::Engine;
@@ -101,7 +101,7 @@ impl HostHandle {
             _ => Engine::join(&UniqueId::from_bytes(id)?, self.world, &settings)?,
         };
         let control = engine.share_control();
-        let comm = Communicator::with_parent_info(engine, Lineage::Joined, self.parent_info.clone())?;
+        let comm = Communicator::with_parent_info(engine, CommOrigin::Joined, self.parent_info.clone())?;
         let guest = Arc::new(Guest { comm });
         let host = self.port.clone();
         control.on_failure(move |cause| host.fail(cause));

@@ -8,7 +8,7 @@ use bytemuck::Pod;
 
 use super::greeting::greet_neighbours;
 use crate::engine::endpoint::Exchange;
-use crate::engine::endpoint::sharing::{Access, Exposure, Location};
+use crate::engine::endpoint::sharing::{BufferLocation, Exposure, PeerAccess};
 use crate::engine::tree::RADIX;
 use crate::memory::{Span, SpanMut};
 use crate::operation::{Call, Side, Task, World};
@@ -21,7 +21,7 @@ pub struct Neighbours<'a> {
     exposure: &'a Exposure<'a>,
     task: &'a Task<'a>,
     /// Where each rank's buffers are, indexed by [`Side`].
-    locations: Gathered<'a, [Location; 2]>,
+    locations: Gathered<'a, [BufferLocation; 2]>,
 }
 
 impl<'a> Neighbours<'a> {
@@ -59,13 +59,13 @@ impl<'a> Neighbours<'a> {
 
     /// Gains access to the neighbours' buffers, for as long as the result is held.
     #[inline]
-    pub fn enter(&self) -> Result<Access<'_>> {
+    pub fn enter(&self) -> Result<PeerAccess<'_>> {
         self.exposure.enter()
     }
 
     /// `part` of the input of `rank`. It is an error if that rank has published a shorter one.
     #[inline]
-    pub fn input<'s>(&'s self, access: &'s Access, rank: usize, part: &Range<usize>) -> Result<Span<'s>> {
+    pub fn input<'s>(&'s self, access: &'s PeerAccess, rank: usize, part: &Range<usize>) -> Result<Span<'s>> {
         if rank == self.task.world.rank {
             return Ok(self.task.send.part(part.start, part.len()));
         }
@@ -74,7 +74,7 @@ impl<'a> Neighbours<'a> {
 
     /// `part` of the output of `rank`. It is an error if that rank has published a shorter one.
     #[inline]
-    pub fn output<'s>(&'s self, access: &'s Access, rank: usize, part: &Range<usize>) -> Result<SpanMut<'s>> {
+    pub fn output<'s>(&'s self, access: &'s PeerAccess, rank: usize, part: &Range<usize>) -> Result<SpanMut<'s>> {
         if rank == self.task.world.rank {
             return Ok(self.task.recv.part(part.start, part.len()));
         }
@@ -84,7 +84,13 @@ impl<'a> Neighbours<'a> {
     /// The one way to a peer's memory. The length is checked here, because equal fingerprints may hold hashes and so
     /// do not prove that buffers are equally long.
     #[inline]
-    fn buffer<'s>(&'s self, access: &'s Access, rank: usize, side: Side, part: &Range<usize>) -> Result<SpanMut<'s>> {
+    fn buffer<'s>(
+        &'s self,
+        access: &'s PeerAccess,
+        rank: usize,
+        side: Side,
+        part: &Range<usize>,
+    ) -> Result<SpanMut<'s>> {
         // SAFETY: the location is the one that `rank` published. The users of `Neighbours` keep to the rule in its
         // description, so no two ranks race for a byte.
         let whole = unsafe { access.peer(rank, side, self.locations.get(rank)[side as usize]) };

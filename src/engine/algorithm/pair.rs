@@ -5,7 +5,7 @@
 use super::choice::PairAlgorithm;
 use super::fold::Fold;
 use crate::Result;
-use crate::engine::endpoint::{Cuts, Endpoint};
+use crate::engine::endpoint::{Endpoint, TradeSizes};
 use crate::memory::streaming;
 use crate::memory::{Span, SpanMut};
 use crate::operation::Task;
@@ -58,7 +58,7 @@ fn reduce(endpoint: &mut Endpoint, task: &Task<'_>) -> Result<()> {
         peer,
         &task.call,
         given,
-        Cuts { piece, stride },
+        TradeSizes { piece, stride },
         #[inline(always)]
         |offset, theirs| {
             let own = own.part(offset, theirs.len());
@@ -69,7 +69,7 @@ fn reduce(endpoint: &mut Endpoint, task: &Task<'_>) -> Result<()> {
         },
     )?;
     if task.needs_closing_round() {
-        endpoint.trade(peer, &task.call, Span::EMPTY, Cuts { piece: STRIDE, stride: STRIDE }, |_, _| Ok(()))?;
+        endpoint.trade(peer, &task.call, Span::EMPTY, TradeSizes { piece: STRIDE, stride: STRIDE }, |_, _| Ok(()))?;
     }
     Ok(())
 }
@@ -84,7 +84,7 @@ fn shift(endpoint: &mut Endpoint, task: &Task<'_>) -> Result<()> {
     // An output that would fill the cache is written past it.
     let copy = |to: SpanMut, from: Span| if streams { streaming::copy(to, from) } else { to.copy_from(from) };
     let stride = if streams { STREAMED_STRIDE } else { STRIDE };
-    let cuts = Cuts { piece: endpoint.plan.piece_of(task.call, other.send.len()), stride };
+    let cuts = TradeSizes { piece: endpoint.plan.piece_of(task.call, other.send.len()), stride };
     endpoint.trade(peer, &task.call, other.send, cuts, |offset, theirs| {
         copy(other.recv.part(offset, theirs.len()), theirs);
         copy(own.recv.part(offset, theirs.len()), own.send.part(offset, theirs.len()));

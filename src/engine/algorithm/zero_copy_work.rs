@@ -9,7 +9,7 @@ use super::fold::Fold;
 use super::neighbours::Neighbours;
 use crate::Result;
 use crate::engine::endpoint::Exchange;
-use crate::engine::endpoint::sharing::Access;
+use crate::engine::endpoint::sharing::PeerAccess;
 use crate::memory::{Span, SpanMut};
 use crate::operation::{Side, Task, World};
 
@@ -109,7 +109,7 @@ impl<'a, 'e> ZeroCopyWork<'a, 'e> {
         &self,
         range: Range<usize>,
         len: usize,
-        mut work: impl FnMut(&Access, Range<usize>) -> Result<()>,
+        mut work: impl FnMut(&PeerAccess, Range<usize>) -> Result<()>,
     ) -> Result<()> {
         debug_assert!((1..=BYTES_BETWEEN_CHECKS).contains(&len));
         for between_checks in cut(range, BYTES_BETWEEN_CHECKS / len * len) {
@@ -184,7 +184,7 @@ impl<'a, 'e> ZeroCopyWork<'a, 'e> {
 
     /// Copies the result for `tile` to the peers' outputs, if they want it.
     #[inline]
-    fn hand_out(&self, access: &Access, tile: &Range<usize>, outputs: FoldOutputs) -> Result<()> {
+    fn hand_out(&self, access: &PeerAccess, tile: &Range<usize>, outputs: FoldOutputs) -> Result<()> {
         if matches!(outputs, FoldOutputs::All) {
             for peer in self.task.world.peers() {
                 self.neighbours.output(access, peer, tile)?.copy_from(*self.own_result(tile, outputs));

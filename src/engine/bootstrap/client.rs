@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::config::Settings;
 use crate::engine::control::Control;
 use crate::operation::World;
-use crate::protocol::rendezvous::{Answer, Applicant, Application, ClientMessage, ServerMessage};
+use crate::protocol::rendezvous::{Applicant, Application, ClientMessage, RendezvousAnswer, ServerMessage};
 use crate::protocol::{Timers, UNNUMBERED};
 use crate::{Error, ErrorKind, Result, os, warning};
 
@@ -38,8 +38,8 @@ impl<C: RendezvousChannel> Client<'_, C> {
     pub fn register(&mut self, applicant: Applicant<C::Info>) -> Result<Vec<C::Info>> {
         self.application.apply(applicant);
         match self.next_answer()? {
-            Answer::Roster(roster) => Ok(roster),
-            Answer::AllFinished(_) => Err(out_of_turn()),
+            RendezvousAnswer::Roster(roster) => Ok(roster),
+            RendezvousAnswer::AllFinished(_) => Err(out_of_turn()),
         }
     }
 
@@ -48,8 +48,8 @@ impl<C: RendezvousChannel> Client<'_, C> {
     pub fn finish(&mut self, findings: Vec<u8>) -> Result<Vec<Vec<u8>>> {
         self.application.finish(os::now(), findings, self.settings.timeout);
         match self.next_answer()? {
-            Answer::AllFinished(all) => Ok(all),
-            Answer::Roster(_) => Err(out_of_turn()),
+            RendezvousAnswer::AllFinished(all) => Ok(all),
+            RendezvousAnswer::Roster(_) => Err(out_of_turn()),
         }
     }
 
@@ -83,7 +83,7 @@ impl<C: RendezvousChannel> Client<'_, C> {
     }
 
     /// Returns an answer if one has arrived, without blocking. It fails if the join has failed, or is interrupted.
-    pub fn poll_answer(&mut self) -> Result<Option<Answer<C::Info>>> {
+    pub fn poll_answer(&mut self) -> Result<Option<RendezvousAnswer<C::Info>>> {
         self.transmit();
         while let Some(message) = self.channel.receive() {
             let answer = match message {
@@ -109,7 +109,7 @@ impl<C: RendezvousChannel> Client<'_, C> {
         }
     }
 
-    fn next_answer(&mut self) -> Result<Answer<C::Info>> {
+    fn next_answer(&mut self) -> Result<RendezvousAnswer<C::Info>> {
         loop {
             if let Some(answer) = self.poll_answer()? {
                 return Ok(answer);

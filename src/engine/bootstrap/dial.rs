@@ -20,6 +20,9 @@ use crate::protocol::Deadline;
 
 /// How many times a crowded listener may hang up and be called again. With the first call, that makes five.
 const MOST_REDIALS: usize = 4;
+/// A proxy hangs up in the name of a process that has died. So that such a death shows in time on a long link, a call
+/// that was never greeted is repeated for only this long, and at least once.
+const UNGREETED_REDIALS_FOR: Duration = Duration::from_millis(100);
 /// The pause before a name that does not resolve, or a host with no route, is tried again.
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 /// Once one address has refused, the peer is likely to be gone, and its other addresses get only this long.
@@ -111,11 +114,15 @@ impl Dialler<'_> {
     ) -> io::Result<Greeted<A>> {
         let mut greeting_failures = Vec::new();
         let mut redials = 0;
+        let mut ungreeted_limit = Deadline::after(os::now(), UNGREETED_REDIALS_FOR);
         loop {
             let may_redial = redials < MOST_REDIALS;
             let reached = match self.reactor.first_of(addresses.iter().map(|&address| self.reach(address))).await {
                 Ok(reached) => reached,
                 Err(failures) if may_redial && failures.iter().any(handshake::was_hung_up) => {
+                    if redials > 0 && ungreeted_limit.has_passed(os::now()) {
+                        return Err(most_telling(greeting_failures.into_iter().chain(failures)));
+                    }
                     redials += 1;
                     continue;
                 }

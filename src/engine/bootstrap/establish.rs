@@ -13,7 +13,7 @@ use super::{acceptor, handshake, tcp};
 use crate::engine::transport::MadeLinks;
 use crate::engine::wire::Framed;
 use crate::os::{self, Doorbell, Socket};
-use crate::protocol::{ControlMessage, Dial, DialError, Lane, Purpose, Route};
+use crate::protocol::{ConnectionRoute, ControlMessage, Dial, DialError, Lane, Purpose};
 use crate::{Error, ErrorKind};
 
 /// Which end of a pair's shared memory each rank takes.
@@ -24,12 +24,12 @@ const CALLERS_SIDE: usize = 1;
 pub enum Established {
     Control {
         framed: Framed,
-        route: Route,
+        route: ConnectionRoute,
     },
     Links {
         links: Box<MadeLinks>,
         lane: Lane,
-        route: Route,
+        route: ConnectionRoute,
     },
     /// A connection for a path check, on which small packets have passed.
     OpenPath(Socket),
@@ -45,7 +45,7 @@ pub async fn accept(reactor: &Reactor, mesh: &Mesh, caller: PeerCaller, purpose:
     let peer = request.from as usize;
     debug_assert!(peer < mesh.roster.len() && peer != mesh.own_rank(), "the monitor drops other callers");
     let mut answer = PeerAnswer::Accepted;
-    let mut route = Route::Local;
+    let mut route = ConnectionRoute::Local;
     if kind == SocketKind::Tcp {
         tune(mesh, &socket, peer, purpose)?;
         if !request.has_ends_of(&socket)? {
@@ -138,13 +138,15 @@ async fn dial_locally(reactor: &Reactor, mesh: &Mesh, dial: Dial, request: PeerR
     }
     match dial.purpose {
         Purpose::Data(_) => accept_memory(reactor, mesh, &socket, dial.peer).await,
-        Purpose::Control | Purpose::PathCheck => Ok(over_socket(mesh, socket, dial.peer, dial.purpose, Route::Local)),
+        Purpose::Control | Purpose::PathCheck => {
+            Ok(over_socket(mesh, socket, dial.peer, dial.purpose, ConnectionRoute::Local))
+        }
     }
 }
 
 async fn dial_tcp(reactor: &Reactor, mesh: &Mesh, dial: Dial, request: PeerRequest) -> io::Result<Established> {
     let options = DialOptions {
-        limit: dial.patience,
+        limit: dial.timeout,
         attempt_period: mesh.control.timers.dial_attempt,
         is_proxied: dial.is_proxied,
     };
@@ -195,18 +197,18 @@ async fn follow_answer(
     }
 }
 
-fn route_of(socket: &Socket, answer: PeerAnswer) -> Route {
+fn route_of(socket: &Socket, answer: PeerAnswer) -> ConnectionRoute {
     if answer == PeerAnswer::AcceptedViaProxy {
-        Route::Proxied
+        ConnectionRoute::Proxied
     } else if tcp::leaves_host(socket) {
-        Route::Direct
+        ConnectionRoute::Direct
     } else {
-        Route::Loopback
+        ConnectionRoute::Loopback
     }
 }
 
 /// Wraps a `socket` that itself carries the traffic of `purpose`.
-fn over_socket(mesh: &Mesh, socket: Socket, peer: usize, purpose: Purpose, route: Route) -> Established {
+fn over_socket(mesh: &Mesh, socket: Socket, peer: usize, purpose: Purpose, route: ConnectionRoute) -> Established {
     let lane = match purpose {
         Purpose::Control => return Established::Control { framed: Framed::new(socket), route },
         Purpose::PathCheck => return Established::OpenPath(socket),
@@ -225,7 +227,7 @@ fn over_socket(mesh: &Mesh, socket: Socket, peer: usize, purpose: Purpose, route
 }
 
 fn in_memory(links: MadeLinks) -> Established {
-    Established::Links { links: Box::new(links), lane: Lane::Collectives, route: Route::Local }
+    Established::Links { links: Box::new(links), lane: Lane::Collectives, route: ConnectionRoute::Local }
 }
 
 /// Both ends swap what nearly fills an ordinary packet, then a jumbo one, and then more than either. A virtual

@@ -60,4 +60,4 @@ pub use peer_info::PeerInfo;
 #[cfg(feature = "cli")]
 pub use probe::{HostFindings, LinkFindings, probe_network};
 pub use rendezvous::Rendezvous;
-pub use threads::{meet, wire};
+pub use threads::{connect_whole_world, meet};

@@ -10,9 +10,9 @@ use super::establish::{self, Established};
 use super::mesh::Mesh;
 use super::peer_request::{PeerAnswer, PeerCaller};
 use super::reactor::{Conversation, Reactor, advance_all};
-use crate::engine::control::State;
+use crate::engine::control::FamilyState;
 use crate::engine::wire;
-use crate::protocol::{Action, ConnectionId, Connections, Dial, DialError, Event, Purpose, Reply};
+use crate::protocol::{Action, ConnectionEvent, ConnectionId, Connections, Dial, DialError, Purpose, Reply};
 use crate::{Transport, os};
 
 /// How a conversation ended.
@@ -41,7 +41,7 @@ impl<'a> Monitor<'a> {
     pub fn new(reactor: &'a Reactor, mesh: Arc<Mesh>) -> Self {
         let control = &mesh.control;
         let remote = control.world.peers().filter(|&peer| mesh.links.transport(peer) == Some(Transport::Tcp)).collect();
-        let machine = control.relatives.locally(|family| Connections::new(family, control.id, remote));
+        let machine = control.shared_family.locally(|family| Connections::new(family, control.id, remote));
         Self { reactor, mesh, machine, conversations: Vec::new(), last_connection: 0 }
     }
 
@@ -75,15 +75,15 @@ impl<'a> Monitor<'a> {
     pub fn advance(&mut self) {
         let outcomes = advance_all(&mut self.conversations);
         let mesh = self.mesh.clone();
-        mesh.control.relatives.with_state(|state| {
+        mesh.control.shared_family.with_state(|state| {
             let now = os::now();
             let mut events = Vec::new();
             for outcome in outcomes {
                 self.conclude(state, outcome, &mut events);
                 self.handle(now, state, &mut events);
             }
-            for (peer, lane) in mesh.links.take_unheard() {
-                events.push(Event::LinkWanted { peer, lane });
+            for (peer, lane) in mesh.links.take_new_requests() {
+                events.push(ConnectionEvent::LinkWanted { peer, lane });
             }
             self.read_control_connections(state, &mut events);
             self.handle(now, state, &mut events);
@@ -101,7 +101,7 @@ impl<'a> Monitor<'a> {
     }
 
     /// Gives the machine all `events`, and leaves the list empty.
-    fn handle(&mut self, now: Instant, state: &mut State, events: &mut Vec<Event>) {
+    fn handle(&mut self, now: Instant, state: &mut FamilyState, events: &mut Vec<ConnectionEvent>) {
         for event in events.drain(..) {
             self.machine.handle_event(now, &mut state.family, event);
         }
@@ -113,7 +113,7 @@ impl<'a> Monitor<'a> {
         self.reactor.wake_at(os::now());
     }
 
-    fn act(&mut self, state: &mut State, action: Action) {
+    fn act(&mut self, state: &mut FamilyState, action: Action) {
         let reactor = self.reactor;
         let mesh = self.mesh.clone();
         let connections = state.connections(mesh.control.id);
@@ -133,10 +133,10 @@ impl<'a> Monitor<'a> {
     }
 
     /// Takes up what a conversation has established, and adds the events that say so.
-    fn conclude(&mut self, state: &mut State, outcome: ConversationEnd, events: &mut Vec<Event>) {
+    fn conclude(&mut self, state: &mut FamilyState, outcome: ConversationEnd, events: &mut Vec<ConnectionEvent>) {
         match outcome {
             ConversationEnd::Dialled(dial, Ok(Established::OpenPath(socket))) => {
-                events.push(Event::SmallPacketsPassed { peer: dial.peer });
+                events.push(ConnectionEvent::SmallPacketsPassed { peer: dial.peer });
                 let reactor = self.reactor;
                 self.start(async move {
                     let have_passed = establish::swap_large_packets(reactor, &socket).await.is_ok();
@@ -146,14 +146,14 @@ impl<'a> Monitor<'a> {
             ConversationEnd::Dialled(dial, Ok(established)) => {
                 let reply = if let Established::Duplicate = established { Reply::Duplicate } else { Reply::Accepted };
                 events.extend(self.take_up(state, dial.peer, established));
-                events.push(Event::DialEnded { dial, reply });
+                events.push(ConnectionEvent::DialEnded { dial, reply });
             }
-            ConversationEnd::Dialled(dial, Err(error)) => events.push(Event::DialFailed { dial, error }),
+            ConversationEnd::Dialled(dial, Err(error)) => events.push(ConnectionEvent::DialFailed { dial, error }),
             ConversationEnd::LargePacketsTried { dial, have_passed } => {
                 if have_passed {
-                    events.push(Event::LargePacketsPassed { peer: dial.peer });
+                    events.push(ConnectionEvent::LargePacketsPassed { peer: dial.peer });
                 }
-                events.push(Event::DialEnded { dial, reply: Reply::Accepted });
+                events.push(ConnectionEvent::DialEnded { dial, reply: Reply::Accepted });
             }
             ConversationEnd::Answered { peer, purpose, established } => {
                 match established {
@@ -164,7 +164,7 @@ impl<'a> Monitor<'a> {
                     Err(cause) => tracing::debug!(peer, %cause, "could not accept a connection"),
                 }
                 if let Purpose::Data(lane) = purpose {
-                    events.push(Event::AcceptEnded { peer, lane });
+                    events.push(ConnectionEvent::AcceptEnded { peer, lane });
                 }
             }
             ConversationEnd::Declined => {}
@@ -172,32 +172,32 @@ impl<'a> Monitor<'a> {
     }
 
     /// Puts a new connection or link to use, and returns the event that says so. A second link to `peer` is dropped.
-    fn take_up(&mut self, state: &mut State, peer: usize, established: Established) -> Option<Event> {
+    fn take_up(&mut self, state: &mut FamilyState, peer: usize, established: Established) -> Option<ConnectionEvent> {
         match established {
             Established::Control { framed, route } => {
                 self.last_connection += 1;
                 state.connections(self.mesh.control.id).insert(self.last_connection, (peer, framed));
-                Some(Event::Connected { peer, connection: self.last_connection, route })
+                Some(ConnectionEvent::Connected { peer, connection: self.last_connection, route })
             }
             Established::Links { links, lane, route } if !self.machine.has_link(peer, lane) => {
                 links.deliver(&self.mesh.links, peer);
-                Some(Event::Linked { peer, lane, route })
+                Some(ConnectionEvent::Linked { peer, lane, route })
             }
-            Established::Closed(messages) => Some(Event::Closed { peer, messages }),
+            Established::Closed(messages) => Some(ConnectionEvent::Closed { peer, messages }),
             Established::Links { .. } | Established::OpenPath(_) | Established::Duplicate => None,
         }
     }
 
     /// Adds an event for each message that has arrived, and for each connection that has ended, which is dropped.
-    fn read_control_connections(&self, state: &mut State, events: &mut Vec<Event>) {
+    fn read_control_connections(&self, state: &mut FamilyState, events: &mut Vec<ConnectionEvent>) {
         state.connections(self.mesh.control.id).retain(|&connection, &mut (peer, ref mut framed)| {
             while let Some(outcome) = self.reactor.receive(framed) {
                 match outcome {
-                    Ok(messages) => events.push(Event::Heard { peer, connection, messages }),
+                    Ok(messages) => events.push(ConnectionEvent::Heard { peer, connection, messages }),
                     Err(cause) => {
                         // A plain close would tell the peer that this process has died.
                         framed.socket().reset_on_close();
-                        events.push(Event::Ended { peer, connection, ending: (&cause).into() });
+                        events.push(ConnectionEvent::Ended { peer, connection, ending: (&cause).into() });
                         return false;
                     }
                 }
@@ -210,6 +210,6 @@ impl<'a> Monitor<'a> {
 impl Drop for Monitor<'_> {
     fn drop(&mut self) {
         let control = &self.mesh.control;
-        control.relatives.with_state(|state| state.connections(control.id).clear());
+        control.shared_family.with_state(|state| state.connections(control.id).clear());
     }
 }

@@ -11,12 +11,12 @@ use super::rendezvous::Rendezvous;
 use super::secret::Secret;
 use super::service::ConnectionService;
 use crate::config::Settings;
-use crate::engine::control::{Channel, Control, PostOffice, Relatives};
+use crate::engine::control::{Channel, Control, SharedFamily, ThreadHub};
 use crate::engine::plan::Plan;
 use crate::engine::transport::{Link, LinkRequests, MadeLinks, Wakeup};
 use crate::engine::wire;
 use crate::operation::World;
-use crate::os::{Birthplace, Doorbell};
+use crate::os::{Doorbell, ForkGeneration};
 use crate::protocol::forming::Tag;
 use crate::protocol::{CommunicatorId, Lineage};
 use crate::{Result, Transport};
@@ -57,7 +57,7 @@ pub struct Network {
     roster: Arc<[PeerInfo]>,
     /// `None` in a world of threads.
     sockets: Option<SocketParts>,
-    pub birthplace: Birthplace,
+    pub fork_generation: ForkGeneration,
 }
 
 /// The parts of a [`Network`] that only a world of processes has.
@@ -72,7 +72,7 @@ struct NetworkSpec {
     world: World,
     lineage: Lineage,
     roster: Arc<[PeerInfo]>,
-    relatives: Arc<Relatives>,
+    shared_family: Arc<SharedFamily>,
     settings: Settings,
 }
 
@@ -100,7 +100,7 @@ impl Network {
             world,
             lineage: Lineage::of_join(world.ranks),
             roster: roster.into(),
-            relatives: Relatives::new(world.rank, None),
+            shared_family: SharedFamily::new(world.rank, None),
             settings: settings.clone(),
         };
         Self::open(spec, Some(access))
@@ -109,7 +109,7 @@ impl Network {
     /// Connects a thread to those of its join that have called this with the same `directory`. The threads that
     /// call later connect to this one.
     pub fn of_threads(
-        directory: Arc<PostOffice>,
+        directory: Arc<ThreadHub>,
         world: World,
         roster: Arc<[PeerInfo]>,
         settings: &Settings,
@@ -120,7 +120,7 @@ impl Network {
             world,
             lineage: Lineage::of_join(world.ranks),
             roster,
-            relatives: Relatives::new(world.rank, Some(directory)),
+            shared_family: SharedFamily::new(world.rank, Some(directory)),
             settings: settings.clone(),
         };
         Self::open(spec, None)
@@ -136,7 +136,7 @@ impl Network {
             world: World::new(rank, members.len())?,
             lineage: self.control.lineage.child(members),
             roster: members.iter().map(|&member| self.roster[member].clone()).collect(),
-            relatives: self.control.relatives.clone(),
+            shared_family: self.control.shared_family.clone(),
             settings: settings.clone(),
         };
         Self::open(spec, self.sockets.as_ref().map(|sockets| sockets.access.clone()))
@@ -144,7 +144,7 @@ impl Network {
 
     /// Opens a network of processes if there is `access` to any, and otherwise one of threads.
     fn open(spec: NetworkSpec, access: Option<JobAccess>) -> Result<Self> {
-        let NetworkSpec { name, world, lineage, roster, relatives, settings } = spec;
+        let NetworkSpec { name, world, lineage, roster, shared_family, settings } = spec;
         let id: CommunicatorId = name.derive(b"id").prefix();
         let plan = Plan::new(roster.iter().map(|info| &info.profile), world.rank)?;
         let transports = expected_transports(&roster, world.rank, access.as_ref());
@@ -161,7 +161,7 @@ impl Network {
             Some(monitor) => Channel::Sockets { connections: Default::default(), monitor },
             None => Channel::Threads(links.clone()),
         };
-        let control = Control::open(relatives, id, world, lineage, settings, wakeup, channel);
+        let control = Control::open(shared_family, id, world, lineage, settings, wakeup, channel);
 
         let mut sockets = None;
         if let Some((access, task)) = access.zip(task) {
@@ -178,17 +178,17 @@ impl Network {
             access.service.add(mesh.clone());
             sockets = Some(SocketParts { access, mesh });
         }
-        let network = Self { control, plan, links, name, roster, sockets, birthplace: Birthplace::here() };
+        let network = Self { control, plan, links, name, roster, sockets, fork_generation: ForkGeneration::here() };
         network.connect_threads();
         Ok(network)
     }
 
     /// In a world of threads, makes the links to the peers that have opened their networks already.
     fn connect_threads(&self) {
-        let Some(directory) = self.control.relatives.post() else { return };
+        let Some(directory) = self.control.shared_family.hub() else { return };
         let rank = self.control.world.rank;
         directory.connect(&self.control, |peer, theirs| {
-            let wakeups = [self.links.user.clone(), theirs.user.clone()];
+            let wakeups = [self.links.call_wakeup.clone(), theirs.call_wakeup.clone()];
             let [own_ends, their_ends] = MadeLinks::between_threads(self.plan.layout(rank, peer), wakeups);
             own_ends.deliver(&self.links, peer);
             their_ends.deliver(theirs, rank);
@@ -222,7 +222,7 @@ impl Network {
 
 impl Drop for Network {
     fn drop(&mut self) {
-        if self.birthplace.is_inherited() {
+        if self.fork_generation.is_inherited() {
             // In a forked child the background thread does not exist, its doorbell is the parent's, and any lock may be
             // held. So these are leaked, and their destructors never run.
             std::mem::forget(self.sockets.take());

@@ -12,7 +12,9 @@ use super::listeners::ListenerId;
 use super::mesh::Mesh;
 use super::reactor::Reactor;
 use super::secret::Secret;
+use super::tcp;
 use crate::os::Socket;
+use crate::protocol::Timers;
 use crate::protocol::{CommunicatorId, Lane, Purpose, Reply};
 
 /// Every purpose, in the order of its number on the wire.
@@ -151,9 +153,15 @@ pub async fn hear_request(
     socket: Socket,
     kind: SocketKind,
     secrets: Vec<Secret>,
+    timers: Timers,
 ) -> io::Result<PeerCaller> {
     if kind == SocketKind::Tcp {
         socket.set_tcp_nodelay(true)?;
+        // The caller may be stopped before it has set up its own end. A firewall must not forget the connection
+        // meanwhile, or the caller would never learn that it was dropped.
+        if tcp::leaves_host(&socket) {
+            socket.keep_alive(timers.keep_alive, timers.silence)?;
+        }
     }
     let accepted = handshake::accept(reactor, &socket, &secrets).await?;
     Ok(PeerCaller { socket, kind, request: accepted.request, secret: accepted.secret })

@@ -25,7 +25,7 @@ use crate::config::launcher::Placement;
 use crate::operation::World;
 use crate::os::{self, Socket};
 use crate::protocol::Deadline;
-use crate::protocol::rendezvous::Answer;
+use crate::protocol::rendezvous::RendezvousAnswer;
 use crate::{Error, ErrorKind, Result};
 
 /// How long a link may take to connect, or to carry one message there and back.
@@ -116,7 +116,7 @@ fn test_links(
             };
             client.application.finish(os::now(), postcard::to_stdvec(&findings).unwrap_or_default(), limit);
         }
-        if let Some(Answer::AllFinished(all)) = client.poll_answer()? {
+        if let Some(RendezvousAnswer::AllFinished(all)) = client.poll_answer()? {
             return Ok(all.iter().filter_map(|bytes| decode_findings(bytes)).collect());
         }
         if deadline.has_passed(os::now()) {

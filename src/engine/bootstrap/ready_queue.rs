@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
 use super::reactor::TaskId;
-use crate::engine::transport::Nudge;
+use crate::engine::transport::MonitorWaker;
 use crate::os::{Doorbell, lock};
 
 /// The tasks that the background thread should advance. Each communicator is one task, and any thread may add it.
@@ -27,7 +27,7 @@ struct ReadyQueueState {
 pub struct BackgroundTask {
     pub id: TaskId,
     /// Adds the task to the queue.
-    pub nudge: Nudge,
+    pub nudge: MonitorWaker,
 }
 
 impl ReadyQueue {

@@ -16,7 +16,7 @@ use crate::Result;
 use crate::config::{Encryption, Settings};
 use crate::engine::wire::{self, Framed};
 use crate::os::{self, JoinHandle, Socket};
-use crate::protocol::rendezvous::{CallerId, Order, Registry, Terms};
+use crate::protocol::rendezvous::{CallerId, Registry, RegistryAction, Terms};
 
 /// The descriptors that connections to ranks leave for the rest of the process, where its limit is high enough.
 const SPARE_DESCRIPTORS: usize = 512;
@@ -94,7 +94,7 @@ fn spawn(
         is_readmission: rendezvous.is_readmission,
         requires_encryption: rendezvous.is_of_id() && settings.encryption == Encryption::Always,
         rank_variable: rendezvous.rank_variable(),
-        room: most_kept_connections(),
+        max_attached: most_kept_connections(),
     };
     let keeps_to_this_host = rendezvous.is_private && settings.advertise.is_none();
     let reach = if keeps_to_this_host { JobReach::ThisHost } else { JobReach::AnyHost };
@@ -214,9 +214,9 @@ impl ServerLoop<'_> {
     }
 
     fn carry_out_orders(&mut self) {
-        while let Some(order) = self.registry.poll_order() {
-            match order {
-                Order::Send { to, message } => {
+        while let Some(action) = self.registry.poll_action() {
+            match action {
+                RegistryAction::Send { to, message } => {
                     let frame = wire::encode(&message);
                     for id in to {
                         if let Some(connection) = self.callers.get_mut(&id) {
@@ -224,8 +224,8 @@ impl ServerLoop<'_> {
                         }
                     }
                 }
-                Order::HangUp(id) => drop(self.callers.remove(&id)),
-                Order::StopListening => self.acceptor = None,
+                RegistryAction::HangUp(id) => drop(self.callers.remove(&id)),
+                RegistryAction::StopListening => self.acceptor = None,
             }
         }
     }

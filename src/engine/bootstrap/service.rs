@@ -21,8 +21,8 @@ use super::ready_queue::{BackgroundTask, ReadyQueue};
 use super::secret::Secret;
 use crate::config::Settings;
 use crate::engine::wire::{self, Framed};
-use crate::os::{self, Birthplace, Doorbell, JoinHandle, Socket, lock};
-use crate::protocol::{CommunicatorId, Replica};
+use crate::os::{self, Doorbell, ForkGeneration, JoinHandle, Socket, lock};
+use crate::protocol::{CommunicatorId, Replica, Timers};
 use crate::{Result, Transport};
 
 /// A caller that has not proved itself by then is dropped. A rank that was stopped calls again.
@@ -46,6 +46,8 @@ struct ServiceInbox {
     new_meshes: Mutex<Vec<Arc<Mesh>>>,
     is_stopping: AtomicBool,
     queue: Arc<ReadyQueue>,
+    /// The times for a caller whose communicator is not known yet.
+    timers: Timers,
 }
 
 /// The settings on which two jobs must agree to share their listeners.
@@ -59,7 +61,7 @@ struct SharingKey {
 struct SharedService {
     key: SharingKey,
     /// A forked child inherits the entry, but not the thread.
-    birthplace: Birthplace,
+    fork_generation: ForkGeneration,
     service: Weak<ConnectionService>,
 }
 
@@ -80,13 +82,13 @@ impl ConnectionService {
 
         let key = SharingKey { ports, transport: settings.transport, allowed_addresses: addressing.allowed().to_vec() };
         let mut shared = lock(&SHARED);
-        shared.retain(|entry| !entry.birthplace.is_inherited() && entry.service.strong_count() > 0);
+        shared.retain(|entry| !entry.fork_generation.is_inherited() && entry.service.strong_count() > 0);
         if let Some(running) = shared.iter().filter(|entry| entry.key == key).find_map(|entry| entry.service.upgrade())
         {
             return Ok(running);
         }
         let service = Self::start(addressing, settings)?;
-        shared.push(SharedService { key, birthplace: Birthplace::here(), service: Arc::downgrade(&service) });
+        shared.push(SharedService { key, fork_generation: ForkGeneration::here(), service: Arc::downgrade(&service) });
         Ok(service)
     }
 
@@ -99,6 +101,7 @@ impl ConnectionService {
             new_meshes: Mutex::default(),
             is_stopping: AtomicBool::new(false),
             queue: ReadyQueue::new(doorbell),
+            timers: Timers::new(settings.timeout, settings.host_timeout, 1),
         });
         let reactor = Reactor::default();
         let threads_inbox = inbox.clone();
@@ -162,7 +165,7 @@ impl Callee {
 struct ClosedCallee {
     callee: Callee,
     /// The encoded control messages that say how the communicator ended.
-    last_words: Vec<u8>,
+    final_messages: Vec<u8>,
 }
 
 struct PeerListener<'a> {
@@ -255,9 +258,9 @@ impl<'a> ServiceLoop<'a> {
                 continue;
             }
             let callee = Callee::of(mesh);
-            let last_words = wire::encode(&mesh.control.with_replica(Replica::last_words));
+            let final_messages = wire::encode(&mesh.control.with_replica(Replica::final_messages));
             self.closed.truncate(REMEMBERED);
-            self.closed.push_front(ClosedCallee { callee, last_words });
+            self.closed.push_front(ClosedCallee { callee, final_messages });
             self.tasks.remove(&callee);
             self.monitors.remove(task);
         }
@@ -273,7 +276,7 @@ impl<'a> ServiceLoop<'a> {
             }
             let kind = listener.kind;
             let outcome = listener.acceptor.admit(reactor, &mut self.callers, |socket| {
-                let greeting = peer_request::hear_request(reactor, socket, kind, inbox.live_secrets());
+                let greeting = peer_request::hear_request(reactor, socket, kind, inbox.live_secrets(), inbox.timers);
                 Box::pin(reactor.within(GREETING_LIMIT, greeting))
             });
             if let Err(shortage) = outcome {
@@ -303,7 +306,7 @@ impl<'a> ServiceLoop<'a> {
             return;
         }
         if let Some(closed) = self.closed.iter().find(|closed| closed.callee == callee) {
-            self.refuse(caller.socket, PeerAnswer::Closed, closed.last_words.clone());
+            self.refuse(caller.socket, PeerAnswer::Closed, closed.final_messages.clone());
             return;
         }
         // A caller says nothing until it is answered, so a read that does not block means that it has given up.
@@ -313,11 +316,11 @@ impl<'a> ServiceLoop<'a> {
         }
     }
 
-    fn refuse(&mut self, socket: Socket, answer: PeerAnswer, last_words: Vec<u8>) {
+    fn refuse(&mut self, socket: Socket, answer: PeerAnswer, final_messages: Vec<u8>) {
         let reactor = self.reactor;
         self.refusals.push(Box::pin(async move {
             if answer.send(reactor, &socket).await.is_ok() {
-                Framed::new(socket).send(&last_words);
+                Framed::new(socket).send(&final_messages);
             }
         }));
     }

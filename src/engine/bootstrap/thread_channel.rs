@@ -10,9 +10,9 @@ use std::sync::{Arc, Mutex};
 use super::client::RendezvousChannel;
 use super::peer_info::PeerInfo;
 use crate::config::Settings;
-use crate::engine::control::PostOffice;
+use crate::engine::control::ThreadHub;
 use crate::os::{Condvar, lock, wait_until};
-use crate::protocol::rendezvous::{CallerId, ClientMessage, Order, Registry, ServerMessage, Terms};
+use crate::protocol::rendezvous::{CallerId, ClientMessage, Registry, RegistryAction, ServerMessage, Terms};
 use crate::{Transport, os};
 
 /// What a thread tells the others of itself.
@@ -27,7 +27,7 @@ static OPEN_BY_NAME: Mutex<BTreeMap<String, Arc<ThreadRendezvous>>> = Mutex::new
 
 struct ThreadRendezvous {
     /// Where the threads find each other once they have the roster.
-    directory: Arc<PostOffice>,
+    directory: Arc<ThreadHub>,
     state: Mutex<ThreadRendezvousState>,
     message_arrived: Condvar,
 }
@@ -43,7 +43,7 @@ struct ThreadRendezvousState {
 
 impl ThreadRendezvous {
     fn new(settings: &Settings) -> Arc<Self> {
-        let terms = Terms { timeout: settings.timeout, room: usize::MAX, ..Terms::default() };
+        let terms = Terms { timeout: settings.timeout, max_attached: usize::MAX, ..Terms::default() };
         let registry = Registry::new(os::now(), terms);
         let state = ThreadRendezvousState { registry, inboxes: Vec::new(), is_listening: true, has_closed: false };
         Arc::new(Self { directory: Arc::default(), state: Mutex::new(state), message_arrived: Condvar::new() })
@@ -71,7 +71,7 @@ impl<'a> ThreadChannel<'a> {
         Self { name, rendezvous, caller, settings }
     }
 
-    pub fn directory(&self) -> &Arc<PostOffice> {
+    pub fn directory(&self) -> &Arc<ThreadHub> {
         &self.rendezvous.directory
     }
 
@@ -94,16 +94,16 @@ impl<'a> ThreadChannel<'a> {
         event(&mut state.registry);
         state.has_closed |= state.registry.poll(os::now());
         let mut stops_listening = state.has_closed;
-        while let Some(order) = state.registry.poll_order() {
-            match order {
-                Order::Send { to, message } => {
+        while let Some(action) = state.registry.poll_action() {
+            match action {
+                RegistryAction::Send { to, message } => {
                     for caller in to {
                         state.inboxes[caller as usize].push_back(message.clone());
                     }
                     self.rendezvous.message_arrived.notify_all();
                 }
-                Order::StopListening => stops_listening = true,
-                Order::HangUp(_) => {}
+                RegistryAction::StopListening => stops_listening = true,
+                RegistryAction::HangUp(_) => {}
             }
         }
         if stops_listening && state.is_listening {

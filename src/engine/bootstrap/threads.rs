@@ -11,20 +11,20 @@ use super::network::{Connected, Network, Origin};
 use super::peer_info::PeerInfo;
 use super::thread_channel::{ThreadChannel, ThreadInfo};
 use crate::config::Settings;
-use crate::engine::control::PostOffice;
+use crate::engine::control::ThreadHub;
 use crate::operation::World;
 use crate::protocol::Deadline;
 use crate::protocol::rendezvous::{Applicant, Application};
 use crate::{Error, ErrorKind, Result, Transport, os};
 
 /// Makes a whole world on the calling thread, with one connected rank for each of `members`.
-pub fn wire(members: Vec<(PeerInfo, Settings)>) -> Result<Vec<Connected>> {
+pub fn connect_whole_world(members: Vec<(PeerInfo, Settings)>) -> Result<Vec<Connected>> {
     let ranks = World::new(0, members.len())?.ranks;
     let (roster, all_settings): (Vec<_>, Vec<_>) = members.into_iter().unzip();
     if needs_sockets(all_settings.iter().map(|settings| settings.transport)) {
-        return wire_over_sockets(all_settings);
+        return connect_whole_world_over_sockets(all_settings);
     }
-    let directory = Arc::<PostOffice>::default();
+    let directory = Arc::<ThreadHub>::default();
     let roster = Arc::<[PeerInfo]>::from(roster);
     let mut connected = Vec::new();
     for (rank, settings) in all_settings.iter().enumerate() {
@@ -34,7 +34,7 @@ pub fn wire(members: Vec<(PeerInfo, Settings)>) -> Result<Vec<Connected>> {
 }
 
 /// A join over sockets blocks until all ranks have come, so each rank joins on a thread of its own.
-fn wire_over_sockets(all_settings: Vec<Settings>) -> Result<Vec<Connected>> {
+fn connect_whole_world_over_sockets(all_settings: Vec<Settings>) -> Result<Vec<Connected>> {
     let ranks = all_settings.len();
     let id = open_on_loopback(&all_settings[0])?;
     let mut threads = Vec::new();
@@ -93,7 +93,7 @@ fn register_and_connect(
 }
 
 fn connect(
-    directory: &Arc<PostOffice>,
+    directory: &Arc<ThreadHub>,
     world: World,
     roster: Arc<[PeerInfo]>,
     settings: &Settings,

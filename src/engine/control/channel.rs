@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::engine::transport::{LinkRequests, Nudge};
+use crate::engine::transport::{LinkRequests, MonitorWaker};
 use crate::engine::wire::Framed;
 use crate::protocol::ConnectionId;
 
@@ -12,8 +12,8 @@ pub type ControlConnections = BTreeMap<ConnectionId, (usize, Framed)>;
 
 pub enum Channel {
     /// The rank's background thread makes and reads the `connections`. Calling `monitor` wakes that thread.
-    Sockets { connections: ControlConnections, monitor: Nudge },
-    /// The ranks are threads, and the [`PostOffice`](super::PostOffice) carries their messages. It also hands each new
+    Sockets { connections: ControlConnections, monitor: MonitorWaker },
+    /// The ranks are threads, and the [`ThreadHub`](super::ThreadHub) carries their messages. It also hands each new
     /// link to these requests.
     Threads(Arc<LinkRequests>),
 }

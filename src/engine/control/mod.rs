@@ -12,7 +12,7 @@ mod thread_hub;
 mod waiting;
 
 pub use channel::Channel;
-pub use shared_family::{Relatives, State};
+pub use shared_family::{FamilyState, SharedFamily};
 pub use state::Control;
-pub use thread_hub::PostOffice;
+pub use thread_hub::ThreadHub;
 pub use waiting::LongWait;

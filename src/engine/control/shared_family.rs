@@ -6,22 +6,22 @@ use std::time::Duration;
 
 use super::channel::{Channel, ControlConnections};
 use super::signals::{CallSignals, NewFailures};
-use super::thread_hub::PostOffice;
+use super::thread_hub::ThreadHub;
 use crate::engine::wire;
 use crate::os::{Condvar, lock, wait_until};
 use crate::protocol::{CommunicatorId, ControlDelivery, ControlMessage, Family, Replica, UnsentMessages};
 
 /// The control state of all the communicators that one rank has made from one join, as the rank's threads share it.
-pub struct Relatives {
-    state: Mutex<State>,
+pub struct SharedFamily {
+    state: Mutex<FamilyState>,
     /// Notified when the state's revision has grown.
     changed: Condvar,
     /// `None` for a rank whose peers are reached by sockets.
-    hub: Option<Arc<PostOffice>>,
+    hub: Option<Arc<ThreadHub>>,
 }
 
-/// What the lock of a [`Relatives`] guards.
-pub struct State {
+/// What the lock of a [`SharedFamily`] guards.
+pub struct FamilyState {
     pub family: Family,
     /// Has an entry for each communicator of the family.
     outlets: BTreeMap<CommunicatorId, ReplicaOutlets>,
@@ -39,11 +39,11 @@ struct ReplicaOutlets {
     revision: u64,
 }
 
-impl Relatives {
+impl SharedFamily {
     /// Makes an empty family for the rank that joined as `original`. Ranks that are threads give the `hub` that they share.
-    pub fn new(original: usize, hub: Option<Arc<PostOffice>>) -> Arc<Self> {
+    pub fn new(original: usize, hub: Option<Arc<ThreadHub>>) -> Arc<Self> {
         let delivery = if hub.is_some() { ControlDelivery::Direct } else { ControlDelivery::Relayed };
-        let state = State { family: Family::new(original, delivery), outlets: BTreeMap::new(), revision: 0 };
+        let state = FamilyState { family: Family::new(original, delivery), outlets: BTreeMap::new(), revision: 0 };
         let shared = Arc::new(Self { state: Mutex::new(state), changed: Condvar::new(), hub });
         if let Some(hub) = &shared.hub {
             hub.register(original, &shared);
@@ -52,7 +52,7 @@ impl Relatives {
     }
 
     /// The hub, if the ranks are threads.
-    pub fn post(&self) -> Option<&PostOffice> {
+    pub fn hub(&self) -> Option<&ThreadHub> {
         self.hub.as_deref()
     }
 
@@ -90,8 +90,8 @@ impl Relatives {
     }
 
     /// Makes a change, and tells this rank's threads and watchers. The peers hear of it only if `change` calls
-    /// [`State::transmit`].
-    pub fn with_state<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+    /// [`FamilyState::transmit`].
+    pub fn with_state<T>(&self, change: impl FnOnce(&mut FamilyState) -> T) -> T {
         let mut failures = NewFailures::default();
         let output = self.change(&mut failures, change);
         failures.tell_watchers();
@@ -99,7 +99,7 @@ impl Relatives {
     }
 
     /// Makes a change, and tells this rank's threads. The caller tells the watchers of `failures` once it holds no lock.
-    pub(super) fn change<T>(&self, failures: &mut NewFailures, change: impl FnOnce(&mut State) -> T) -> T {
+    pub(super) fn change<T>(&self, failures: &mut NewFailures, change: impl FnOnce(&mut FamilyState) -> T) -> T {
         let mut state = lock(&self.state);
         let revision = state.revision;
         let output = change(&mut state);
@@ -121,7 +121,7 @@ impl Relatives {
     }
 }
 
-impl State {
+impl FamilyState {
     /// The channel of the communicator `id`, if this rank has that communicator open.
     pub(super) fn channel(&self, id: CommunicatorId) -> Option<&Channel> {
         self.outlets.get(&id).map(|outlets| &outlets.channel)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::channel::Channel;
-use super::shared_family::Relatives;
+use super::shared_family::SharedFamily;
 use super::signals::CallSignals;
 use crate::config::Settings;
 use crate::engine::transport::Wakeup;
@@ -30,14 +30,14 @@ pub struct Control {
     pub(in crate::engine) yielding: Yielding,
     pub(in crate::engine) progress: Arc<CallProgress>,
     /// Holds this communicator's replica, beside the replicas of the other communicators from the same join.
-    pub(in crate::engine) relatives: Arc<Relatives>,
+    pub(in crate::engine) shared_family: Arc<SharedFamily>,
     pub(super) signals: Arc<CallSignals>,
 }
 
 impl Control {
     /// Adds a communicator to this rank's family. Dropping the result takes it out again.
     pub(in crate::engine) fn open(
-        relatives: Arc<Relatives>,
+        shared_family: Arc<SharedFamily>,
         id: CommunicatorId,
         world: World,
         lineage: Lineage,
@@ -53,9 +53,9 @@ impl Control {
             Channel::Threads(_) => ControlDelivery::Direct,
         };
         let replica = Replica::new(world, lineage.clone(), timers, progress.clone(), delivery);
-        relatives.add(id, replica, signals.clone(), channel);
+        shared_family.add(id, replica, signals.clone(), channel);
         let yielding = Yielding::default();
-        Arc::new(Self { world, settings, id, lineage, timers, wakeup, yielding, progress, relatives, signals })
+        Arc::new(Self { world, settings, id, lineage, timers, wakeup, yielding, progress, shared_family, signals })
     }
 
     #[inline]
@@ -103,11 +103,11 @@ impl Control {
 
     #[cold]
     pub(in crate::engine) fn end_absences(&self) {
-        self.relatives.update(|family| family.end_absences());
+        self.shared_family.update(|family| family.end_absences());
     }
 
     /// A number that grows for as long as this rank's calls, or the calls that they wait behind, make progress.
-    pub fn headway(&self) -> u64 {
+    pub fn progress_count(&self) -> u64 {
         self.progress.steps() + self.signals.extensions.load(Ordering::Relaxed)
     }
 
@@ -125,12 +125,12 @@ impl Control {
 
     /// Reads this rank's replica, under the family's lock.
     pub fn with_replica<T>(&self, read: impl FnOnce(&Replica) -> T) -> T {
-        self.relatives.locally(|family| read(family.replica(self.id)))
+        self.shared_family.locally(|family| read(family.replica(self.id)))
     }
 
     /// Changes this rank's replica, and tells the peers.
     pub(in crate::engine) fn update<T>(&self, change: impl FnOnce(&mut Replica) -> T) -> T {
-        self.relatives.update(|family| change(family.replica_mut(self.id)))
+        self.shared_family.update(|family| change(family.replica_mut(self.id)))
     }
 
     /// Tells the peers that this rank is done.
@@ -174,7 +174,7 @@ impl Control {
         let may_be_of_outsider = matches!(error.kind(), ErrorKind::RankLost | ErrorKind::Timeout);
         let error = if may_be_of_outsider { error } else { error.or_of_rank(self.world.rank) };
         let latch = &self.signals.latch;
-        self.relatives.update(|family| {
+        self.shared_family.update(|family| {
             latch.set(&error, 0, operation);
             // An earlier failure may have spared the call that ends here. Peers must learn that it cannot finish.
             family.replica_mut(self.id).fail(&error);
@@ -199,7 +199,7 @@ impl Control {
         if error.kind() == ErrorKind::InvalidArgument {
             return error;
         }
-        self.relatives.update(|family| family.note_failed_call(self.id));
+        self.shared_family.update(|family| family.note_failed_call(self.id));
         self.signals.tell_watchers();
         self.signals.latch.reported(Some(operation)).unwrap_or(error)
     }
@@ -230,6 +230,6 @@ impl Control {
 
 impl Drop for Control {
     fn drop(&mut self) {
-        self.relatives.remove(self.id);
+        self.shared_family.remove(self.id);
     }
 }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 
 use super::channel::Channel;
-use super::shared_family::{Relatives, State};
+use super::shared_family::{FamilyState, SharedFamily};
 use super::signals::NewFailures;
 use super::state::Control;
 use crate::engine::transport::LinkRequests;
@@ -15,22 +15,22 @@ use crate::protocol::{CommunicatorId, ControlMessage, Family, Lineage, UnsentMes
 
 /// What the ranks of one join have in common, if they are threads.
 #[derive(Default)]
-pub struct PostOffice {
+pub struct ThreadHub {
     /// Holding this lock makes one rank's message reach all before the next is sent, so all hear of the same first
     /// failure. It is taken before any rank's own lock.
     ranks: Mutex<RankDirectory>,
 }
 
 /// The ranks by their numbers in the join.
-type RankDirectory = BTreeMap<usize, Weak<Relatives>>;
+type RankDirectory = BTreeMap<usize, Weak<SharedFamily>>;
 
-impl PostOffice {
-    pub(super) fn register(&self, original: usize, rank: &Arc<Relatives>) {
+impl ThreadHub {
+    pub(super) fn register(&self, original: usize, rank: &Arc<SharedFamily>) {
         lock(&self.ranks).insert(original, Arc::downgrade(rank));
     }
 
     /// Makes a change in the family of `speaker`, and delivers what follows from it.
-    pub(super) fn update<T>(&self, speaker: &Relatives, change: impl FnOnce(&mut Family) -> T) -> T {
+    pub(super) fn update<T>(&self, speaker: &SharedFamily, change: impl FnOnce(&mut Family) -> T) -> T {
         self.with_lock(|hub| {
             let output = speaker.change(hub.failures, |state| change(&mut state.family));
             hub.deliver(speaker);
@@ -45,7 +45,7 @@ impl PostOffice {
             for peer in control.world.peers() {
                 hub.connect(control, peer, |requests| link(peer, requests));
             }
-            hub.deliver(&control.relatives);
+            hub.deliver(&control.shared_family);
         });
     }
 
@@ -65,7 +65,7 @@ struct LockedHub<'a> {
     ranks: &'a RankDirectory,
     failures: &'a mut NewFailures,
     /// The ranks that have something to say in answer to what they have heard.
-    speakers: Vec<Arc<Relatives>>,
+    speakers: Vec<Arc<SharedFamily>>,
 }
 
 /// What a rank has to say in one of its communicators.
@@ -84,14 +84,14 @@ impl LockedHub<'_> {
         let Some(theirs) = self.ranks.get(&control.original_rank(peer)).and_then(Weak::upgrade) else { return };
         let greeting = theirs.change(self.failures, |state| accept(state, id, control.world.rank, link));
         let Some(greeting) = greeting else { return };
-        control.relatives.change(self.failures, |state| {
+        control.shared_family.change(self.failures, |state| {
             state.family.replica_mut(id).note_connected(peer);
             hear(state, id, peer, &greeting);
         });
     }
 
     /// Delivers what `first` has to say, and then what the other ranks have to say to that.
-    fn deliver(&mut self, first: &Relatives) {
+    fn deliver(&mut self, first: &SharedFamily) {
         self.speak(first);
         while let Some(speaker) = self.speakers.pop() {
             self.speak(&speaker);
@@ -99,7 +99,7 @@ impl LockedHub<'_> {
     }
 
     /// Delivers each message of `speaker` to the members of its communicator, and the census to all the ranks.
-    fn speak(&mut self, speaker: &Relatives) {
+    fn speak(&mut self, speaker: &SharedFamily) {
         let ranks = self.ranks;
         while let Some(Announcement { id, from, lineage, messages }) = speaker.locally(take_announcement) {
             for hearer in lineage.members().iter().filter_map(|member| ranks.get(member)) {
@@ -120,7 +120,7 @@ impl LockedHub<'_> {
     }
 
     /// Runs `hear` on the state of `hearer`, unless that rank has gone or is the `speaker` itself.
-    fn tell(&mut self, speaker: &Relatives, hearer: &Weak<Relatives>, hear: impl FnOnce(&mut State)) {
+    fn tell(&mut self, speaker: &SharedFamily, hearer: &Weak<SharedFamily>, hear: impl FnOnce(&mut FamilyState)) {
         let Some(hearer) = hearer.upgrade() else { return };
         if std::ptr::eq(&*hearer, speaker) {
             return;
@@ -139,7 +139,7 @@ impl LockedHub<'_> {
 /// Connects the rank whose `state` this is to rank `caller` of the communicator `id`, and returns what the caller must
 /// be told. Returns `None` if the rank has not opened that communicator, or the two are connected already.
 fn accept(
-    state: &mut State,
+    state: &mut FamilyState,
     id: CommunicatorId,
     caller: usize,
     link: impl FnOnce(&LinkRequests),
@@ -151,7 +151,7 @@ fn accept(
     }
     link(requests);
     state.family.replica_mut(id).note_connected(caller);
-    Some(state.family.replica(id).last_words())
+    Some(state.family.replica(id).final_messages())
 }
 
 fn take_announcement(family: &mut Family) -> Option<Announcement> {
@@ -161,7 +161,7 @@ fn take_announcement(family: &mut Family) -> Option<Announcement> {
 }
 
 /// Records what rank `from` says in the communicator `id`, if the rank whose `state` this is has that open.
-fn hear(state: &mut State, id: CommunicatorId, from: usize, messages: &[ControlMessage]) {
+fn hear(state: &mut FamilyState, id: CommunicatorId, from: usize, messages: &[ControlMessage]) {
     if state.channel(id).is_none() {
         return;
     }

@@ -26,9 +26,9 @@ impl LongWait<'_> {
             return;
         }
         self.awaited = peer;
-        let Control { id, lineage, relatives, .. } = self.control;
+        let Control { id, lineage, shared_family, .. } = self.control;
         let wait = peer.map(|peer| Wait { communicator: *id, number: self.number, awaited: lineage.original_of(peer) });
-        relatives.locally(|family| family.set_wait(os::thread_token(), *id, wait));
+        shared_family.locally(|family| family.set_wait(os::thread_token(), *id, wait));
         self.control.be_present();
     }
 }
@@ -38,8 +38,8 @@ impl Drop for LongWait<'_> {
         if self.awaited.is_some() {
             // A rank that has only just been let go, even by a failure, has not been idle.
             self.control.progress.step();
-            let Control { id, relatives, .. } = self.control;
-            relatives.locally(|family| family.set_wait(os::thread_token(), *id, None));
+            let Control { id, shared_family, .. } = self.control;
+            shared_family.locally(|family| family.set_wait(os::thread_token(), *id, None));
         }
         let long_waits = self.control.signals.long_waits.fetch_sub(1, Ordering::Relaxed);
         debug_assert!(long_waits > 0);
@@ -58,13 +58,13 @@ impl Control {
     pub(in crate::engine) fn is_thread_waiting(&self) -> bool {
         // Relaxed: only this thread's own waits matter.
         self.signals.long_waits.load(Ordering::Relaxed) > 0
-            && self.relatives.locally(|family| family.is_waiting(os::thread_token(), self.id))
+            && self.shared_family.locally(|family| family.is_waiting(os::thread_token(), self.id))
     }
 
     /// Fails if the stalled `call` cannot finish. Otherwise returns how soon to ask again.
     pub(in crate::engine) fn inquire(&self, inquiry: &mut Inquiry, call: &Stalled) -> Result<Duration> {
         let earlier_extensions = inquiry.extensions();
-        let outcome = self.relatives.update(|family| inquiry.poll(os::now(), family, call));
+        let outcome = self.shared_family.update(|family| inquiry.poll(os::now(), family, call));
         let new_extensions = inquiry.extensions() - earlier_extensions;
         self.signals.extensions.fetch_add(new_extensions, Ordering::Relaxed);
         outcome
@@ -80,13 +80,13 @@ impl Control {
     ) -> Result<T> {
         loop {
             // The revision is read first, so that a change during the poll cuts the sleep short.
-            let revision = self.relatives.revision();
-            let polled = self.relatives.update(|family| poll(os::now(), family))?;
+            let revision = self.shared_family.revision();
+            let polled = self.shared_family.update(|family| poll(os::now(), family))?;
             if let Some(output) = polled {
                 return Ok(output);
             }
             between()?;
-            self.relatives.await_change(revision, period);
+            self.shared_family.await_change(revision, period);
         }
     }
 

@@ -21,11 +21,11 @@ pub use driving::{block_on, drive_together};
 pub use exchange::Exchange;
 pub use notes::Waits;
 #[cfg(test)]
-pub use peers::Traffic;
+pub use peers::SentTraffic;
 pub use pipes::Pipes;
-pub use queued_calls::{Bystanders, Caller, Need, Places};
-pub use trade::Cuts;
-pub use transfers::{Form, Supply, transfer};
+pub use queued_calls::{Caller, NeedToPass, NextPlaces, QueuedCalls};
+pub use trade::TradeSizes;
+pub use transfers::{BufferSupply, Delivery, transfer};
 pub use workspace::Workspace;
 
 use self::peers::Peers;

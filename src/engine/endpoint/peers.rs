@@ -9,7 +9,7 @@ use crate::operation::World;
 /// What a rank has sent, for the tests that bound it.
 #[cfg(test)]
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Traffic {
+pub struct SentTraffic {
     pub rounds: usize,
     pub messages: usize,
     pub bytes: usize,
@@ -32,7 +32,7 @@ pub struct Peers {
     /// The memory of the last call's list of receives.
     pub(super) spare_receives: SpareList<10>,
     #[cfg(test)]
-    pub traffic: Traffic,
+    pub traffic: SentTraffic,
 }
 
 impl Peers {
@@ -48,7 +48,7 @@ impl Peers {
             spare_receives: SpareList::with_capacity(links.len()),
             links,
             #[cfg(test)]
-            traffic: Traffic::default(),
+            traffic: SentTraffic::default(),
         }
     }
 

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::notes::Waits;
-use super::queued_calls::Places;
+use super::queued_calls::NextPlaces;
 use crate::engine::transport::{LinkDirection, LinkRequests, Pipe};
 use crate::operation::{Call, Note};
 use crate::os::lock;
@@ -105,7 +105,7 @@ impl Pipes {
         &self.orders[peer][direction as usize]
     }
 
-    pub(super) fn next_places(&self) -> Places {
+    pub(super) fn next_places(&self) -> NextPlaces {
         self.orders.iter().map(|orders| orders.each_ref().map(CallOrder::next_place)).collect()
     }
 
@@ -122,7 +122,7 @@ impl Pipes {
             // A reader that is in use has a receive to read for.
             if let Some(mut reader) = pipe.reader().try_take() {
                 reader.read_ahead(&self.allowance, &mut buffer);
-                pipe.reader().give_back(reader, &self.requests.user);
+                pipe.reader().give_back(reader, &self.requests.call_wakeup);
             }
         }
     }

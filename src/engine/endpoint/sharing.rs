@@ -52,13 +52,13 @@ pub struct Registration {
 /// Where a buffer lies, as its owner tells the peers: at an offset in a window, or among threads, at an address.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
-pub struct Location {
+pub struct BufferLocation {
     offset: u64,
     /// The window's number above the length, so that a call's two locations fit in a message's own cache line.
     window_and_len: u64,
 }
 
-impl Location {
+impl BufferLocation {
     const LEN_BITS: u32 = 40;
     /// The highest number that a window can have. Among threads, it stands for the whole process.
     const LAST_WINDOW: u64 = u64::MAX >> Self::LEN_BITS;
@@ -167,20 +167,24 @@ pub struct Exposure<'a> {
 
 impl Exposure<'_> {
     /// Where the peers find this rank's buffer on `side`.
-    pub fn location(&self, side: Side) -> Location {
+    pub fn location(&self, side: Side) -> BufferLocation {
         let span = self.spans[side as usize];
         match &self.windows[side as usize] {
-            Some(window) => Location::new(window.number, span.address() - window.own.addresses().start, span.len()),
-            None if self.access_lock.is_some() => Location::new(Location::LAST_WINDOW, span.address(), span.len()),
-            None => Location::default(),
+            Some(window) => {
+                BufferLocation::new(window.number, span.address() - window.own.addresses().start, span.len())
+            }
+            None if self.access_lock.is_some() => {
+                BufferLocation::new(BufferLocation::LAST_WINDOW, span.address(), span.len())
+            }
+            None => BufferLocation::default(),
         }
     }
 
     /// Opens the way to the peers' buffers. Among threads, it fails once any rank has revoked its buffers.
     #[inline]
-    pub fn enter(&self) -> Result<Access<'_>> {
+    pub fn enter(&self) -> Result<PeerAccess<'_>> {
         let guard = self.access_lock.map(AccessLock::enter).transpose()?;
-        Ok(Access { guard, windows: &self.windows })
+        Ok(PeerAccess { guard, windows: &self.windows })
     }
 
     /// Fails if another communicator's failure has detached these buffers during the call.
@@ -206,20 +210,20 @@ impl Exposure<'_> {
 }
 
 /// Access to the peers' buffers, which stay mapped while it lasts.
-pub struct Access<'a> {
+pub struct PeerAccess<'a> {
     /// Held only among threads.
     guard: Option<AccessGuard<'a>>,
     windows: &'a [Option<Arc<Window>>; 2],
 }
 
-impl Access<'_> {
+impl PeerAccess<'_> {
     /// The buffer at `location`, which is in the window that holds this rank's own buffer on `side`.
     ///
     /// # Safety
     /// `rank` published `location` for this call. Only a receive buffer is written, and no byte is written while
     /// another rank uses it.
     #[inline]
-    pub unsafe fn peer(&self, rank: usize, side: Side, location: Location) -> SpanMut<'_> {
+    pub unsafe fn peer(&self, rank: usize, side: Side, location: BufferLocation) -> SpanMut<'_> {
         let offset = location.offset as usize;
         let len = location.len();
         if let Some(guard) = &self.guard {

@@ -17,7 +17,7 @@ const LOOKS: u32 = 64;
 
 /// The sizes in which a [trade](Endpoint::trade) moves its data.
 #[derive(Clone, Copy)]
-pub struct Cuts {
+pub struct TradeSizes {
     /// The length of a message.
     pub piece: usize,
     /// How much of a slot is read before it is refilled.
@@ -42,7 +42,7 @@ impl Endpoint {
         peer: usize,
         call: &Call,
         data: Span,
-        Cuts { piece, stride }: Cuts,
+        TradeSizes { piece, stride }: TradeSizes,
         mut take: impl FnMut(usize, Span) -> Result<()>,
     ) -> Result<()> {
         let mut offset = 0;

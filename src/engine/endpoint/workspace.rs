@@ -1,6 +1,6 @@
 //! An endpoint's working memory.
 
-use super::sharing::Location;
+use super::sharing::BufferLocation;
 use crate::engine::plan::Plan;
 use crate::memory::Scratch;
 use crate::operation::{LabelHash, World};
@@ -26,7 +26,7 @@ impl Workspace {
             operands: Scratch::new((world.ranks * plan.piece()).max(1 << 20)),
             partials: Scratch::new(plan.partials_bytes()),
             label: Scratch::new(LabelHash::MAX_TEXT),
-            locations: Scratch::new(plan.hosts.fullest * size_of::<[Location; 2]>()),
+            locations: Scratch::new(plan.hosts.fullest * size_of::<[BufferLocation; 2]>()),
         }
     }
 }

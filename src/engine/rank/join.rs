@@ -24,7 +24,7 @@ impl Engine {
         let Some(placement) = launcher::placement()? else { return Self::alone(&settings) };
         if placement.ranks > 1 {
             let job = format!("{} {}", placement.ranks, placement.address.identity());
-            settings.take_seat(&job, placement.rank)?;
+            settings.claim_rank(&job, placement.rank)?;
         }
         Self::join_launched(&placement, &settings)
     }
@@ -50,7 +50,7 @@ impl Engine {
         for settings in settings {
             members.push((PeerInfo::new(&settings)?, settings));
         }
-        let world = bootstrap::wire(members).map_err(|error| error.context("join failed"))?;
+        let world = bootstrap::connect_whole_world(members).map_err(|error| error.context("join failed"))?;
         Ok(world.into_iter().map(Self::start).collect())
     }
 

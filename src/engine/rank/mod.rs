@@ -26,8 +26,8 @@ use crate::{Error, Result, Transport};
 pub(crate) struct Engine {
     /// Holds the first failure and what is known of the peers. Any thread may abort through it.
     pub(super) control: Arc<Control>,
-    pub wants_gpu: bool,
-    pub host: HostShare,
+    wants_gpu: bool,
+    host: HostShare,
     /// The windows that the ranks have registered.
     pub(super) sharing: Arc<Sharing>,
     /// The links for collectives. A collective holds them from its start to its end.
@@ -36,7 +36,7 @@ pub(crate) struct Engine {
     piece: usize,
     /// Which ranks share a host, if the order of reductions is to follow that.
     followed_hosts: Option<Box<Hosts>>,
-    pub is_replacement: bool,
+    is_replacement: bool,
     /// The links for sends and receives.
     pipes: Arc<Pipes>,
     pub(super) network: Network,
@@ -64,14 +64,12 @@ impl Engine {
 
     /// Whether any rank names a device or requires NCCL, so that all the ranks must agree on a backend.
     #[inline]
-    #[expect(dead_code, reason = "its users still read the field")]
     pub fn wants_gpu(&self) -> bool {
         self.wants_gpu
     }
 
     /// How this rank shares its host with other ranks.
     #[inline]
-    #[expect(dead_code, reason = "its users still read the field")]
     pub fn host(&self) -> HostShare {
         self.host
     }
@@ -104,7 +102,7 @@ impl Engine {
     /// Whether this is a forked child's copy, which must not touch the parent's communicator in any way.
     #[inline]
     pub fn is_inherited(&self) -> bool {
-        self.network.birthplace.is_inherited()
+        self.network.fork_generation.is_inherited()
     }
 
     /// Fails if the communicator has failed or was inherited.

@@ -7,8 +7,8 @@ use scopeguard::ScopeGuard;
 
 use super::Engine;
 use crate::engine::algorithm;
-use crate::engine::endpoint::{self, Bystanders, Caller, Endpoint, Supply, block_on};
-use crate::engine::stall_watch::Vigil;
+use crate::engine::endpoint::{self, BufferSupply, Caller, Endpoint, QueuedCalls, block_on};
+use crate::engine::stall_watch::StallWatch;
 use crate::memory::SpanMut;
 use crate::operation::{self, Call, Operation, Reduction, Task, Unit};
 use crate::os::{Exclusive, Turn, reentry};
@@ -104,13 +104,18 @@ impl Engine {
 impl Engine {
     /// Runs the collectives among `tasks` in order, and then all the sends and receives at once. If a task is refused,
     /// none is run.
-    pub fn run_group(&self, tasks: &[Task<'_>], others: Option<&dyn Bystanders>) -> Result<()> {
+    pub fn run_group(&self, tasks: &[Task<'_>], others: Option<&dyn QueuedCalls>) -> Result<()> {
         block_on(self.advance(tasks, Caller::Alone(others), None))
     }
 
     /// Like [`run_group`](Self::run_group), as a part of a longer operation. The future is pending only for a cooperative
     /// `caller`. For any other it waits inside its first poll.
-    pub async fn advance(&self, tasks: &[Task<'_>], caller: Caller<'_>, supply: Option<&dyn Supply>) -> Result<()> {
+    pub async fn advance(
+        &self,
+        tasks: &[Task<'_>],
+        caller: Caller<'_>,
+        supply: Option<&dyn BufferSupply>,
+    ) -> Result<()> {
         self.admit_group(tasks)?;
         let turn = match self.take_turn_for(tasks, caller) {
             Ok(turn) => turn,
@@ -154,7 +159,7 @@ impl Engine {
         mut turn: Option<Turn<'_, Endpoint>>,
         tasks: &[Task<'_>],
         caller: Caller<'_>,
-        supply: Option<&dyn Supply>,
+        supply: Option<&dyn BufferSupply>,
     ) -> Result<()> {
         debug_assert_eq!(turn.is_none(), tasks.iter().all(Task::is_point_to_point));
         // Unless a call has been abandoned, this stops at the first task and allocates nothing.
@@ -221,7 +226,7 @@ impl Engine {
         let mut watch = None;
         lock.take_turn(|| {
             self.check()?;
-            watch.get_or_insert_with(|| Vigil::new(self, "another thread's call")).look()
+            watch.get_or_insert_with(|| StallWatch::new(self, "another thread's call")).check()
         })
     }
 

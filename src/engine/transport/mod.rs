@@ -17,7 +17,7 @@ mod wakeup;
 
 pub use link::{Link, LinkRequests, MadeLinks};
 pub use message::{Fault, LinkDirection, Progress};
-pub use pending::Nudge;
+pub use pending::MonitorWaker;
 pub use pipe::{Pipe, PipeEnd, PipeReader};
 pub use ring::sleep_fence;
 pub use shm::{Layout, ShmLink};

@@ -10,7 +10,7 @@ use crate::os::lock;
 use crate::protocol::Lane;
 
 /// Wakes the background thread, and has it look at one communicator.
-pub type Nudge = Arc<dyn Fn() + Send + Sync>;
+pub type MonitorWaker = Arc<dyn Fn() + Send + Sync>;
 
 /// Where a rank's calls ask for links and pipes, and whoever makes them hands them over.
 pub struct Requests<L> {
@@ -18,9 +18,9 @@ pub struct Requests<L> {
     /// Indexed by peer. A link is taken away by the endpoint, but a pipe stays here, since any thread may use it.
     pipes: Box<[OnceLock<Box<Pipe>>]>,
     /// Wakes the thread that makes links. A world of threads has none, since all its links are made at the start.
-    maker: Option<Nudge>,
+    maker: Option<MonitorWaker>,
     /// Wakes the calls that wait for a link or a pipe.
-    pub user: Arc<Wakeup>,
+    pub call_wakeup: Arc<Wakeup>,
 }
 
 struct RequestState<L> {
@@ -35,10 +35,10 @@ struct RequestState<L> {
 
 impl<L> Requests<L> {
     /// `transports` are those that the links are expected to have.
-    pub fn new(transports: Vec<Option<Transport>>, maker: Option<Nudge>, user: Arc<Wakeup>) -> Arc<Self> {
+    pub fn new(transports: Vec<Option<Transport>>, maker: Option<MonitorWaker>, call_wakeup: Arc<Wakeup>) -> Arc<Self> {
         let pipes = transports.iter().map(|_| OnceLock::new()).collect();
         let state = RequestState { open: BTreeSet::new(), new: Vec::new(), made: BTreeMap::new(), transports };
-        Arc::new(Self { state: Mutex::new(state), pipes, maker, user })
+        Arc::new(Self { state: Mutex::new(state), pipes, maker, call_wakeup })
     }
 
     /// How `peer` is reached, or is expected to be.
@@ -75,7 +75,7 @@ impl<L> Requests<L> {
     }
 
     /// The peer and lane of each request that has been made since the last call.
-    pub fn take_unheard(&self) -> Vec<(usize, Lane)> {
+    pub fn take_new_requests(&self) -> Vec<(usize, Lane)> {
         std::mem::take(&mut lock(&self.state).new)
     }
 
@@ -98,7 +98,7 @@ impl<L> Requests<L> {
         let was_open = lock(&self.state).open.remove(&(peer, lane));
         // A waiting call also reads ahead in the pipes that it has not asked for.
         if was_open || (lane == Lane::Transfers && self.maker.is_some()) {
-            self.user.wake();
+            self.call_wakeup.wake();
         }
     }
 
@@ -139,7 +139,7 @@ impl<L> PendingLink<L> {
         }
         let link = self.requests.take(self.peer)?;
         // A call that is about to sleep has not asked the new link's peer to wake it, and so must go round again.
-        self.requests.user.wake();
+        self.requests.call_wakeup.wake();
         Some(link)
     }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use crate::Result;
-use crate::cuda::Job;
+use crate::cuda::KernelJob;
 use crate::engine::{Engine, HeldWindow};
 use crate::operation::{Operation, Task};
 
@@ -19,7 +19,7 @@ struct RankFlags {
     vote: AtomicU64,
     published: PublishedFacts,
     /// This rank's sends, by receiver.
-    sends: [SendFlags; Job::MOST_OPERANDS],
+    sends: [SendFlags; KernelJob::MOST_OPERANDS],
 }
 
 /// What a rank's peers need to know before they can share its scratch.

@@ -31,7 +31,7 @@ use self::flags::SharedFlags;
 use self::threads::GpuThreads;
 use self::transfer_choice::{TransferChooser, TransferWay};
 use super::chunks;
-use crate::cuda::{Capture, Context, Job};
+use crate::cuda::{Capture, Context, KernelJob};
 use crate::engine::Engine;
 use crate::operation::{Operation, Pattern, Reduction, Task, World};
 use crate::os::Turn;
@@ -99,7 +99,7 @@ impl SharedGpu {
         connect: impl FnOnce() -> Result<Option<GpuSharers>>,
     ) -> Result<Option<Self>> {
         let ranks = engine.world().ranks;
-        if !(2..=Job::MOST_OPERANDS).contains(&ranks) {
+        if !(2..=KernelJob::MOST_OPERANDS).contains(&ranks) {
             return Ok(None);
         }
         // The kernel knows only the plain fixed order, and must give the same bits as the engine.

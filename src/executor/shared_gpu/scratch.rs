@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::segments::{SEGMENT_BYTES, ScratchSegments};
 use crate::Result;
-use crate::cuda::{self, Context, DeviceMemory, Event, FoldKernel, Job, Pinned, SideUse};
+use crate::cuda::{self, Context, DeviceMemory, Event, FoldKernel, KernelJob, Pinned, SideUse};
 use crate::memory::{Span, SpanMut, Stream};
 use crate::os::Exclusive;
 
@@ -108,12 +108,14 @@ impl SharedScratch {
 
     /// From now on, kernels leave all the segments alone and give all-ones bytes.
     pub fn fail(&self) {
-        self.side_word().store(Job::FAILED, Release);
+        self.side_word().store(KernelJob::FAILED, Release);
     }
 
     /// Has the later jobs on `stream` follow the side word as it is when the stream gets here.
     pub(super) fn fetch_side(&self, stream: Stream) -> Result<()> {
-        self.controls().kernel.launch(&Job::copy_side(self.controls().side_on_device, self.fetched_side()), stream)
+        self.controls()
+            .kernel
+            .launch(&KernelJob::copy_side(self.controls().side_on_device, self.fetched_side()), stream)
     }
 
     fn fetched_side(&self) -> SpanMut<'_> {
@@ -122,7 +124,7 @@ impl SharedScratch {
     }
 
     /// Launches `job`, which names side 0 of the segments, on the side that was last [fetched](Self::fetch_side).
-    pub(super) fn launch(&self, job: Job, side_use: SideUse, stream: Stream) -> Result<()> {
+    pub(super) fn launch(&self, job: KernelJob, side_use: SideUse, stream: Stream) -> Result<()> {
         let job = job.following(side_use, self.fetched_side().address() as u64, Self::SIDE_BYTES);
         self.controls().kernel.launch(&job, stream)
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::scratch::SharedScratch;
 use crate::Result;
-use crate::cuda::{self, Context, Job, SideUse};
+use crate::cuda::{self, Context, KernelJob, SideUse};
 use crate::engine::{Caller, Engine};
 use crate::executor::chunks;
 use crate::executor::stream_wait::{await_host_copy, await_stream};
@@ -68,7 +68,7 @@ impl<'a> ScratchCollective<'a> {
             debug_assert!(offset + input.len() <= SharedScratch::SIDE_BYTES);
             if self.is_in_scratch_context {
                 let destination = scratch.own_side(0).part(offset, input.len());
-                scratch.launch(Job::copy(input, &[destination]), SideUse::Fills, stream)?;
+                scratch.launch(KernelJob::copy(input, &[destination]), SideUse::Fills, stream)?;
             } else {
                 let destination = scratch.own_side(scratch.side()).part(offset, input.len());
                 // SAFETY: only `run` comes here, and it waits for the stream.
@@ -91,15 +91,17 @@ impl<'a> ScratchCollective<'a> {
         let Some((data_type, op)) = task.arithmetic() else {
             for rank in task.sources() {
                 let output = task.blocks(rank).recv.part(offset, self.chunk_len);
-                self.write_output(output, stream, |output| Job::copy(self.operand(rank, output.len()), &[output]))?;
+                self.write_output(output, stream, |output| {
+                    KernelJob::copy(self.operand(rank, output.len()), &[output])
+                })?;
             }
             return Ok(());
         };
         self.write_output(task.recv.part(offset, self.chunk_len), stream, |output| {
             let operands = Vec::from_iter((0..task.world.ranks).map(|rank| self.operand(rank, output.len())));
             match task.operation.describe().pattern {
-                Pattern::Prefix => Job::prefix(data_type, op, &operands[..task.prefix_len()], output),
-                _ => Job::reduce(data_type, op, &operands, &[output]),
+                Pattern::Prefix => KernelJob::prefix(data_type, op, &operands[..task.prefix_len()], output),
+                _ => KernelJob::reduce(data_type, op, &operands, &[output]),
             }
         })
     }
@@ -112,7 +114,7 @@ impl<'a> ScratchCollective<'a> {
     }
 
     /// Launches the job that `job` makes for a destination, so that its result ends up in `output`.
-    fn write_output(&self, output: SpanMut<'_>, stream: Stream, job: impl Fn(SpanMut<'_>) -> Job) -> Result<()> {
+    fn write_output(&self, output: SpanMut<'_>, stream: Stream, job: impl Fn(SpanMut<'_>) -> KernelJob) -> Result<()> {
         let scratch = &self.scratch;
         if self.is_in_scratch_context {
             return scratch.launch(job(output), SideUse::ReadsOther, stream);

@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use super::flags::{SendFlags, SharedFlags};
 use super::scratch::SharedScratch;
 use crate::Result;
-use crate::cuda::{Job, SideUse};
-use crate::engine::{Caller, Engine, Form, Supply, block_on};
+use crate::cuda::{KernelJob, SideUse};
+use crate::engine::{BufferSupply, Caller, Delivery, Engine, block_on};
 use crate::memory::Stream;
 use crate::operation::{Operation, Task};
 
@@ -42,12 +42,12 @@ impl ScratchTransfer {
             let input = task.send.part(offset, CHUNK_BYTES);
             let destination = scratch.own_side(0).part(0, input.len());
             scratch.fetch_side(stream)?;
-            scratch.launch(Job::copy(input, &[destination]), SideUse::Fills, stream)?;
+            scratch.launch(KernelJob::copy(input, &[destination]), SideUse::Fills, stream)?;
         } else if task.operation == Operation::Recv && !is_first_of_chunk {
             let output = task.recv.part(offset, CHUNK_BYTES);
             let source = scratch.first_side_of(task.root).part(0, output.len());
             scratch.fetch_side(stream)?;
-            scratch.launch(Job::copy(source, &[output]), SideUse::ReadsOther, stream)?;
+            scratch.launch(KernelJob::copy(source, &[output]), SideUse::ReadsOther, stream)?;
         }
         Ok(())
     }
@@ -70,16 +70,16 @@ struct PairBarrier<'a> {
     flags: &'a SendFlags,
 }
 
-impl Supply for PairBarrier<'_> {
-    fn begin(&self, task: &Task<'_>) -> Result<Form> {
-        Ok(if task.operation == Operation::Send { Form::Loan } else { Form::Data })
+impl BufferSupply for PairBarrier<'_> {
+    fn begin(&self, task: &Task<'_>) -> Result<Delivery> {
+        Ok(if task.operation == Operation::Send { Delivery::Direct } else { Delivery::Data })
     }
 
-    fn is_returned(&self, _: &Task<'_>) -> bool {
+    fn is_taken(&self, _: &Task<'_>) -> bool {
         self.flags.receiver_has_arrived.load(SeqCst)
     }
 
-    fn borrow(&self, _: &Task<'_>) -> Result<Option<usize>> {
+    fn take_direct(&self, _: &Task<'_>) -> Result<Option<usize>> {
         self.flags.receiver_has_arrived.store(true, SeqCst);
         Ok(Some(0))
     }

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use super::direct_send::{DirectSends, peer_gave_up};
-use crate::cuda::{self, Context, Event, FoldKernel, Job};
+use crate::cuda::{self, Context, Event, FoldKernel, KernelJob};
 use crate::engine::{Caller, Engine};
 use crate::executor::{chunks, schedule};
 use crate::memory::{Span, SpanMut, Stream};
@@ -222,12 +222,12 @@ impl CollectiveLaunch<'_> {
     fn reduce(&self, data_type: DataType, op: Op) -> Result<()> {
         let inputs = Vec::from_iter(self.tasks.iter().map(|task| task.send));
         let outputs = Vec::from_iter(self.tasks.iter().map(|task| task.recv).filter(|output| !output.is_empty()));
-        self.launch(Job::reduce(data_type, op, &inputs, &outputs))
+        self.launch(KernelJob::reduce(data_type, op, &inputs, &outputs))
     }
 
     fn reduce_scatter(&self, data_type: DataType, op: Op) -> Result<()> {
         for task in self.tasks {
-            self.launch(Job::reduce(data_type, op, &self.inputs_for(task.world.rank), &[task.recv]))?;
+            self.launch(KernelJob::reduce(data_type, op, &self.inputs_for(task.world.rank), &[task.recv]))?;
         }
         Ok(())
     }
@@ -236,7 +236,7 @@ impl CollectiveLaunch<'_> {
         // From the last rank down, since a result may replace an input that only the later ranks need.
         for task in self.tasks.iter().rev() {
             let inputs = self.inputs_for(task.world.rank);
-            self.launch(Job::prefix(data_type, op, &inputs[..task.prefix_len()], task.recv))?;
+            self.launch(KernelJob::prefix(data_type, op, &inputs[..task.prefix_len()], task.recv))?;
         }
         Ok(())
     }
@@ -248,7 +248,7 @@ impl CollectiveLaunch<'_> {
             for peer in 0..rank {
                 let inputs = [self.input(rank, peer), self.input(peer, rank)];
                 let outputs = [self.output(rank, peer), self.output(peer, rank)];
-                self.launch(Job::swap(inputs, outputs))?;
+                self.launch(KernelJob::swap(inputs, outputs))?;
             }
         }
         Ok(())
@@ -287,10 +287,10 @@ impl CollectiveLaunch<'_> {
     /// Copies `input` to each of `outputs` that is neither empty nor the input itself.
     fn copy(&self, input: Span<'static>, outputs: impl IntoIterator<Item = SpanMut<'static>>) -> Result<()> {
         let outputs = Vec::from_iter(outputs.into_iter().filter(|output| !output.is_empty() && **output != input));
-        self.launch(Job::copy(input, &outputs))
+        self.launch(KernelJob::copy(input, &outputs))
     }
 
-    fn launch(&self, job: Job) -> Result<()> {
+    fn launch(&self, job: KernelJob) -> Result<()> {
         self.kernel.launch(&job, self.stream)
     }
 }

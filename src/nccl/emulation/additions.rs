@@ -9,7 +9,7 @@ use super::joining;
 use super::outcome::{Failure, Outcome};
 use super::owned::{CustomReducer, UserOperator};
 use super::{group, handles};
-use crate::comm::device::Lineage;
+use crate::comm::device::CommOrigin;
 use crate::engine::Engine;
 use crate::memory::{Span, SpanMut, apply};
 use crate::nccl::abi::{CommConfig, Fold, OpCode, RawComm};
@@ -53,7 +53,7 @@ pub(super) unsafe fn stub_comm_shrink(parent: RawComm, slot: *mut RawComm, confi
     let _ = parent.revoke(joining::SHRINKING)?;
     group::manage(parent, move |parent| {
         let survivors = parent.engine()?.shrink()?;
-        joining::issue_child(parent, survivors, Lineage::Joined, options, slot)
+        joining::issue_child(parent, survivors, CommOrigin::Joined, options, slot)
     })
 }
 

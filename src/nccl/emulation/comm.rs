@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::arguments::CommOptions;
 use super::outcome::{DONE, Failure, Outcome, log};
 use super::owned::CommResources;
-use crate::comm::device::{Device, Lineage, OnNccl};
+use crate::comm::device::{CommOrigin, Device, OnNccl};
 use crate::cuda::{poll_until, within};
 use crate::engine::{Engine, UniqueId};
 use crate::executor::{Executor, Queue};
@@ -98,9 +98,9 @@ impl Comm {
     }
 
     /// Completes the init with an engine that has joined. All ranks call this at once, to agree on a backend.
-    pub fn start(&self, engine: Engine, lineage: Lineage<'_>) -> Outcome<()> {
+    pub fn start(&self, engine: Engine, lineage: CommOrigin<'_>) -> Outcome<()> {
         let executor = Executor::new(engine, self.queue.clone());
-        let (device, reason) = if executor.engine.wants_gpu {
+        let (device, reason) = if executor.engine.wants_gpu() {
             Device::choose_backend(&executor, lineage, self.options.config.clone())?
         } else {
             (None, "no rank had loaded CUDA when it joined".to_owned())
@@ -272,7 +272,7 @@ impl Comm {
     /// A revoke or an abort that follows is blamed on that rank.
     pub fn late_rank(&self, timeout: Duration) -> Option<Error> {
         let engine = self.joined_engine()?;
-        let progress = engine.headway();
+        let progress = engine.progress_count();
         let error = engine.late_rank(timeout)?;
         *lock(&self.lateness) = Some(Lateness { error: error.clone(), progress });
         Some(error)
@@ -309,7 +309,7 @@ impl Comm {
         let stopping = lock(&self.stopping);
         if let Some(engine) = self.joined_engine() {
             match lock(&self.lateness).take() {
-                Some(late) if late.progress == engine.headway() && !engine.is_inherited() => {
+                Some(late) if late.progress == engine.progress_count() && !engine.is_inherited() => {
                     engine.fail(late.error);
                 }
                 _ if self.has(CommEnd::Aborted) && self.has_finished_on_nccl() => engine.leave_at_once(reason),

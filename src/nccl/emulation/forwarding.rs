@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use super::launch::{CommTransfers, Preparation, note_on_all};
 use super::outcome::{DONE, Outcome, caught};
-use crate::comm::device::{Check, Live, Share, launch_together};
+use crate::comm::device::{CallComparison, GroupPart, LiveNccl, launch_together};
 use crate::cuda::{Locator, Place};
-use crate::executor::Order;
+use crate::executor::JobOrder;
 use crate::memory::Stream;
 use crate::nccl::abi::{CallConfig, OpCode, RawComm, RawStream, RedOp, Residence, ResultCode};
 use crate::nccl::config::Tuning;
@@ -62,8 +62,8 @@ impl CommTransfers {
     }
 
     /// Describes these calls as one communicator's part of an NCCL group.
-    fn share(&self) -> Outcome<Share<'_>> {
-        Ok(Share {
+    fn share(&self) -> Outcome<GroupPart<'_>> {
+        Ok(GroupPart {
             nccl: self.comm.forwarding()?,
             tasks: &self.tasks,
             unpaired: self.one_sided.iter().map(|each| (each.described, each.stream)).collect(),
@@ -72,13 +72,13 @@ impl CommTransfers {
     }
 
     /// Gives these calls to NCCL, inside the group that is open.
-    fn queue(&self, live: &Live) -> Result<()> {
+    fn queue(&self, live: &LiveNccl) -> Result<()> {
         debug_assert_eq!(self.tasks.len(), self.preparations.len());
-        for index in Live::order_of(&self.tasks) {
+        for index in LiveNccl::order_of(&self.tasks) {
             queue_task(live, &self.tasks[index], &self.preparations[index])?;
         }
         for OneSidedCall { symbol, stream, call, .. } in &self.one_sided {
-            live.stub.call(symbol, &live.comm, |comm| call(comm, Live::stream_for(*stream)))?;
+            live.stub.call(symbol, &live.comm, |comm| call(comm, LiveNccl::stream_for(*stream)))?;
         }
         Ok(())
     }
@@ -91,12 +91,12 @@ impl CommTransfers {
     }
 }
 
-fn queue_task(live: &Live, task: &Task<'_>, preparation: &Preparation) -> Result<()> {
+fn queue_task(live: &LiveNccl, task: &Task<'_>, preparation: &Preparation) -> Result<()> {
     let scaled_sum = scaled_sum(live, task, preparation)?;
     match preparation.tuned.as_deref() {
         Some(TunedCollective { symbol, function, tuning, call }) => live.stub.call(symbol, &live.comm, |comm| {
             let op = scaled_sum.map(|op| OpCode(op.0));
-            call(*function, op, comm, Live::stream_for(task.stream), tuning.as_ptr())
+            call(*function, op, comm, LiveNccl::stream_for(task.stream), tuning.as_ptr())
         })?,
         None => live.queue(task, scaled_sum)?,
     }
@@ -109,7 +109,7 @@ fn queue_task(live: &Live, task: &Task<'_>, preparation: &Preparation) -> Result
 
 /// Makes NCCL's operator for one call, if that is a pre-multiplied sum. The caller's operator is not one of NCCL's,
 /// because it must serve host buffers too, and the caller may have destroyed it by now.
-fn scaled_sum(live: &Live, task: &Task<'_>, preparation: &Preparation) -> Result<Option<RedOp>> {
+fn scaled_sum(live: &LiveNccl, task: &Task<'_>, preparation: &Preparation) -> Result<Option<RedOp>> {
     let Reduction::PreMulSum(factor) = &task.reduction else { return Ok(None) };
     let scalar = preparation.factor.map_or(factor.as_ptr().cast(), |span| ptr::with_exposed_provenance(span.address()));
     let residence = match preparation.factor.map(|span| Locator::new().place(span.address())) {
@@ -130,7 +130,7 @@ pub(super) enum LaunchWait {
 }
 
 /// Launches `batch` as one of NCCL's groups. `checks` says for each entry when the ranks compare its calls.
-pub(super) fn launch(batch: Vec<CommTransfers>, checks: Vec<Check>, wait: LaunchWait) -> Outcome {
+pub(super) fn launch(batch: Vec<CommTransfers>, checks: Vec<CallComparison>, wait: LaunchWait) -> Outcome {
     debug_assert_eq!(batch.len(), checks.len());
     if batch.is_empty() {
         return DONE;
@@ -149,7 +149,7 @@ pub(super) fn launch(batch: Vec<CommTransfers>, checks: Vec<Check>, wait: Launch
     for transfers in batch {
         let queue = transfers.comm.queue.clone();
         match queue.start() {
-            Ok(()) => queue.push(Order::Strict, move || {
+            Ok(()) => queue.push(JobOrder::Strict, move || {
                 transfers.settle();
                 None
             }),

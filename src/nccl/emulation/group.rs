@@ -8,7 +8,7 @@ use super::comm::Comm;
 use super::launch::{self, CommTransfers};
 use super::management::{self, ManagementCall};
 use super::outcome::{DONE, Failure, Outcome, caught};
-use crate::executor::Order;
+use crate::executor::JobOrder;
 use crate::nccl::abi::{ResultCode, SimInfo};
 
 thread_local! {
@@ -147,7 +147,7 @@ impl CallGroup {
             fail_all(&comms, &failure);
             return Err(failure);
         }
-        queue.push(Order::Strict, move || {
+        queue.push(JobOrder::Strict, move || {
             if let Err(failure) = caught(|| self.run()) {
                 fail_all(&comms, &failure);
             }

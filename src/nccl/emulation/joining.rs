@@ -12,7 +12,7 @@ use super::comm::{Comm, CommEnd};
 use super::management::ManagementCall;
 use super::outcome::{DONE, Failure, Outcome};
 use super::{group, handles, management};
-use crate::comm::device::{Device, Lineage, Parent};
+use crate::comm::device::{CommOrigin, Device, Parent};
 use crate::config::{Encryption, Settings};
 use crate::cuda::Locator;
 use crate::engine::{Engine, UniqueId};
@@ -120,7 +120,7 @@ pub(super) fn init(
     let comm = Comm::new(options, device.unwrap_or(0));
     let handle = handles::issue(comm.clone())?;
     slot.write(handle);
-    let outcome = group::manage(comm, move |comm| comm.start(join()?, Lineage::Joined));
+    let outcome = group::manage(comm, move |comm| comm.start(join()?, CommOrigin::Joined));
     if outcome.is_err() {
         slot.write(RawComm::NULL);
         drop(handles::take(handle));
@@ -132,7 +132,7 @@ pub(super) fn init(
 pub(super) fn issue_child(
     parent: &Comm,
     engine: Engine,
-    lineage: Lineage<'_>,
+    lineage: CommOrigin<'_>,
     options: CommOptions,
     slot: HandleOut,
 ) -> Outcome<()> {
@@ -237,11 +237,11 @@ fn start_all(devices: &[usize], options: &CommOptions) -> Outcome<Vec<Arc<Comm>>
     }
     let engines = Engine::local(settings_of_ranks)?;
     // Ranks that want a GPU wait for each other to agree on a backend, so each needs a thread.
-    let needs_threads = engines[0].wants_gpu;
+    let needs_threads = engines[0].wants_gpu();
     let comms = Vec::from_iter(devices.iter().map(|&device| Comm::new(options.clone(), device)));
     let starts = comms.iter().zip(engines).map(|(comm, engine)| ManagementCall {
         comm: comm.clone(),
-        work: Box::new(move |comm| comm.start(engine, Lineage::Joined)),
+        work: Box::new(move |comm| comm.start(engine, CommOrigin::Joined)),
     });
     if needs_threads {
         management::run(starts.collect())?;
@@ -288,13 +288,13 @@ pub(super) unsafe fn comm_split(
         if parent.has(CommEnd::Revoked) {
             let child = twin_of(&executor.engine)?.split(color, key.into())?;
             return match child {
-                Some(child) => issue_child(parent, child, Lineage::Subgroup, options, slot),
+                Some(child) => issue_child(parent, child, CommOrigin::Subgroup, options, slot),
                 None => Ok(()),
             };
         }
         let whole = Parent { executor, device: parent.device_side() };
         match executor.engine.split(color, key.into())? {
-            Some(child) => issue_child(parent, child, Lineage::Split(whole), options, slot),
+            Some(child) => issue_child(parent, child, CommOrigin::Split(whole), options, slot),
             None => Ok(Device::sit_out_split(whole)?),
         }
     })
@@ -328,7 +328,7 @@ pub(super) unsafe fn comm_shrink(
     }
     group::manage(parent, move |parent| {
         let child = parent.engine()?.regroup(&members, false)?;
-        issue_child(parent, child, Lineage::Subgroup, options, slot)
+        issue_child(parent, child, CommOrigin::Subgroup, options, slot)
     })
 }
 

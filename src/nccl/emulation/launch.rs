@@ -6,10 +6,10 @@ use super::comm::Comm;
 use super::forwarding::{self, LaunchWait, OneSidedCall, TunedCollective};
 use super::outcome::{Failure, Outcome, log};
 use super::owned::CustomReducer;
-use crate::comm::device::Check;
+use crate::comm::device::CallComparison;
 use crate::cuda::{self, Context, Locator, Place};
 use crate::engine::Engine;
-use crate::executor::{Executor, Plan, await_stream};
+use crate::executor::{Executor, GatedPlan, await_stream};
 use crate::memory::{Span, SpanMut, Stream};
 use crate::nccl::abi::ResultCode;
 use crate::operation::{self, Reduction, Task};
@@ -92,14 +92,14 @@ unsafe impl Send for CommTransfers {}
 
 /// How one communicator's calls get onto their streams, with no thread waiting for them.
 enum Queueing {
-    Staged(Plan),
-    Nccl(Check),
+    Staged(GatedPlan),
+    Nccl(CallComparison),
 }
 
 impl Queueing {
-    fn plan(&self) -> Option<&Plan> {
+    fn plan(&self) -> Option<&GatedPlan> {
         match self {
-            Self::Staged(plan) | Self::Nccl(Check::InStream(plan)) => Some(plan),
+            Self::Staged(plan) | Self::Nccl(CallComparison::InStream(plan)) => Some(plan),
             Self::Nccl(_) => None,
         }
     }
@@ -132,7 +132,7 @@ impl CommTransfers {
         if self.are_for_nccl() {
             let check = self.comm.forwarding()?.check_for(&self.tasks).map_err(|error| self.refusal(error))?;
             return Ok(match check {
-                Check::First => None,
+                CallComparison::First => None,
                 check => Some(Queueing::Nccl(check)),
             });
         }
@@ -150,7 +150,7 @@ impl CommTransfers {
     }
 
     /// The executor's plan for staging the tasks in stream order, or `None` if they cannot be queued.
-    fn plan(&self) -> Outcome<Option<Plan>> {
+    fn plan(&self) -> Outcome<Option<GatedPlan>> {
         if !self.tasks.iter().any(Task::on_device) {
             return Ok(None);
         }
@@ -225,7 +225,7 @@ pub(super) fn run(mut batch: Vec<CommTransfers>) -> Outcome {
         }
         return Err(note_on_all(&batch, failure));
     }
-    let checks = for_nccl.iter().map(|_| Check::Needless).collect();
+    let checks = for_nccl.iter().map(|_| CallComparison::Needless).collect();
     forwarding::launch(for_nccl, checks, LaunchWait::UntilQueued)
 }
 

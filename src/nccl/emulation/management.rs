@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 
 use super::comm::{Comm, CommEnd};
 use super::outcome::{Outcome, caught};
-use crate::executor::Order;
+use crate::executor::JobOrder;
 
 thread_local! {
     /// The communicator whose abort ends the work that this thread is doing.
@@ -42,7 +42,7 @@ pub(super) fn run(mut calls: Vec<ManagementCall>) -> Outcome<()> {
         let for_queue = take_calls_of(&comm, &mut calls);
         let sender = sender.clone();
         match comm.queue.start() {
-            Ok(()) => comm.queue.push(Order::Strict, move || {
+            Ok(()) => comm.queue.push(JobOrder::Strict, move || {
                 let outcome = run_in_order(for_queue);
                 // The queue calls this once the job no longer counts as pending.
                 Some(Box::new(move || _ = sender.send(outcome)))

@@ -16,7 +16,7 @@ use crate::cuda::{poll_until, within};
 use crate::memory::WaitCheck;
 use crate::nccl::abi::{RawComm, ResultCode};
 use crate::nccl::emulation;
-use crate::os::{self, Birthplace};
+use crate::os::{self, ForkGeneration};
 use crate::{Backend, Error, ErrorKind, Result};
 
 /// How long an abort is waited for before its thread is left behind. A healthy one takes about half a second.
@@ -46,7 +46,7 @@ pub(super) struct HandleState {
     parent: Option<Arc<HandleState>>,
     /// Set once the split or shrink has ended, after which the parent's state says nothing of this communicator.
     left_parent: AtomicBool,
-    birthplace: Birthplace,
+    fork_generation: ForkGeneration,
 }
 
 const OPEN: u8 = 0;
@@ -62,7 +62,7 @@ impl CommHandle {
             lock: HandleLock::new(),
             parent: parent.map(|parent| parent.state().clone()),
             left_parent: AtomicBool::new(parent.is_none()),
-            birthplace: Birthplace::here(),
+            fork_generation: ForkGeneration::here(),
         }))))
     }
 
@@ -248,7 +248,7 @@ impl HandleState {
         debug_assert!(end == ABORTED || end == DESTROYED);
         let was_open = self.life.compare_exchange(OPEN, end, AcqRel, Acquire).is_ok();
         // A forked child shares the parent's sockets, so freeing its copy would break the parent's communicator.
-        if !was_open || self.birthplace.is_inherited() {
+        if !was_open || self.fork_generation.is_inherited() {
             return Ok(());
         }
         if self.entries.is_thread_safe() {

@@ -21,7 +21,7 @@ use self::writer::Writer;
 use super::lock;
 
 /// The connection underneath. The end of its stream is an error.
-pub(super) trait Stream {
+pub(super) trait ByteStream {
     fn send(&self, parts: &[IoSlice<'_>]) -> io::Result<usize>;
     /// Fills `head` first, and then `tail`.
     fn receive(&self, head: &mut [u8], tail: &mut [u8]) -> io::Result<usize>;
@@ -86,7 +86,7 @@ impl Records {
     /// Writes some of `head` and then of `data`. After `WouldBlock`, the next write must begin with the same bytes,
     /// since some may be on their way.
     #[inline]
-    pub(super) fn write(&self, stream: &impl Stream, head: &[u8], data: &[u8]) -> io::Result<usize> {
+    pub(super) fn write(&self, stream: &impl ByteStream, head: &[u8], data: &[u8]) -> io::Result<usize> {
         match self.0.get() {
             Some(directions) => lock(&directions.writer).write(stream, head, data),
             None if head.is_empty() => stream.send(&[IoSlice::new(data)]),
@@ -97,7 +97,7 @@ impl Records {
 
     /// Reads into `head`, and then into `tail`.
     #[inline]
-    pub(super) fn read(&self, stream: &impl Stream, head: &mut [u8], tail: &mut [u8]) -> io::Result<usize> {
+    pub(super) fn read(&self, stream: &impl ByteStream, head: &mut [u8], tail: &mut [u8]) -> io::Result<usize> {
         match self.0.get() {
             Some(directions) => lock(&directions.reader).read(stream, head, tail),
             None => stream.receive(head, tail),

@@ -2,7 +2,7 @@
 
 use std::io::{self, ErrorKind};
 
-use super::Stream;
+use super::ByteStream;
 use super::cipher::{Cipher, TAG, tag_len};
 use super::header::Header;
 use super::packing::Unpacker;
@@ -61,7 +61,7 @@ impl Reader {
     /// Reads into `head`, and then into `tail`.
     ///
     /// No byte of an encrypted or packed record is given before all of the record has been checked.
-    pub fn read(&mut self, stream: &impl Stream, head: &mut [u8], tail: &mut [u8]) -> io::Result<usize> {
+    pub fn read(&mut self, stream: &impl ByteStream, head: &mut [u8], tail: &mut [u8]) -> io::Result<usize> {
         loop {
             self.state = match self.state {
                 ReaderState::BetweenRecords => self.receive_header(stream)?,
@@ -79,7 +79,7 @@ impl Reader {
     #[inline]
     fn pass_through(
         &mut self,
-        stream: &impl Stream,
+        stream: &impl ByteStream,
         left: usize,
         head: &mut [u8],
         tail: &mut [u8],
@@ -96,7 +96,7 @@ impl Reader {
     #[inline]
     fn give_checked(
         &mut self,
-        stream: &impl Stream,
+        stream: &impl ByteStream,
         mut record: CheckedRecord,
         head: &mut [u8],
         tail: &mut [u8],
@@ -121,7 +121,7 @@ impl Reader {
     }
 
     /// Receives the rest of a header, and returns the state in which its body is read.
-    fn receive_header(&mut self, stream: &impl Stream) -> io::Result<ReaderState> {
+    fn receive_header(&mut self, stream: &impl ByteStream) -> io::Result<ReaderState> {
         let len = Header::LEN + tag_len(self.cipher.as_ref());
         while self.header_arrived < len {
             self.header_arrived += stream.receive(&mut self.header[self.header_arrived..len], &mut [])?;
@@ -148,7 +148,7 @@ impl Reader {
     /// Receives more of a body, for a caller that can take `wanted` bytes.
     fn receive_body(
         &mut self,
-        stream: &impl Stream,
+        stream: &impl ByteStream,
         header: Header,
         mut arrived: usize,
         wanted: usize,

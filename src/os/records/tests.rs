@@ -18,7 +18,7 @@ fn some_of(len: usize) -> io::Result<usize> {
     }
 }
 
-impl Stream for Wire {
+impl ByteStream for Wire {
     fn send(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         let len = some_of(parts.iter().map(|part| part.len()).sum())?;
         self.0.borrow_mut().extend(parts.iter().flat_map(|part| part.iter()).take(len));

@@ -4,7 +4,7 @@ use std::io::{self, IoSlice};
 
 use super::cipher::{Cipher, tag_len};
 use super::header::Header;
-use super::{Records, Stream, packing};
+use super::{ByteStream, Records, packing};
 
 /// Makes records of the caller's bytes, and sends them one at a time.
 pub struct Writer {
@@ -52,7 +52,7 @@ impl Writer {
     }
 
     /// Writes some of `head` and then of `data`. After `WouldBlock`, the next write must begin with the same bytes.
-    pub fn write(&mut self, stream: &impl Stream, head: &[u8], data: &[u8]) -> io::Result<usize> {
+    pub fn write(&mut self, stream: &impl ByteStream, head: &[u8], data: &[u8]) -> io::Result<usize> {
         let offered = head.len() + data.len();
         if offered < self.buffered + self.unbuffered {
             return Err(io::Error::other("a write was abandoned in the middle of a record"));

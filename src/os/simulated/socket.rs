@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::io_errors::closed;
 use super::poller::Interest;
-use super::records::{Records, Stream};
+use super::records::{ByteStream, Records};
 use super::simulated::descriptors::Fd;
 use super::simulated::kernel::{self, Kernel, with_kernel};
 use super::simulated::network::KeepAlive;
@@ -99,7 +99,7 @@ impl Socket {
     }
 }
 
-impl Stream for Socket {
+impl ByteStream for Socket {
     fn send(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         system_call(|kernel| kernel.write(self.fd, parts))
     }

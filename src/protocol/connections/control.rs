@@ -7,7 +7,7 @@ use crate::protocol::deadline::Deadline;
 use crate::protocol::family::Family;
 use crate::protocol::message::{ControlMessage, Departure};
 use crate::protocol::overlay;
-use crate::protocol::peer::{Connection, ConnectionId, Ending, Lane, PeerState, Route};
+use crate::protocol::peer::{Connection, ConnectionId, ConnectionRoute, Ending, Lane, PeerState};
 use crate::protocol::rank_set::RankSet;
 use crate::protocol::timers::Timers;
 
@@ -31,7 +31,7 @@ impl Connections {
         family: &mut Family,
         rank: usize,
         id: ConnectionId,
-        route: Route,
+        route: ConnectionRoute,
     ) {
         family.note_route(self.id, rank, route);
         // The last heartbeat may have come a period before an outage began.
@@ -100,7 +100,9 @@ impl Connections {
         let mut quiet = Vec::new();
         let mut live = Vec::new();
         for (&rank, peer) in &mut self.peers {
-            for connection in peer.connections.iter_mut().filter(|connection| connection.route == Route::Proxied) {
+            for connection in
+                peer.connections.iter_mut().filter(|connection| connection.route == ConnectionRoute::Proxied)
+            {
                 if connection.quiet.has_passed(now) {
                     quiet.push((rank, connection.id));
                 } else {
@@ -177,8 +179,8 @@ fn was_closed_by_peers_host(connection: &Connection, ending: &Ending) -> bool {
         return false;
     }
     match connection.route {
-        Route::Local => true,
-        Route::Loopback | Route::Direct => *ending == Ending::Closed,
-        Route::Proxied => false,
+        ConnectionRoute::Local => true,
+        ConnectionRoute::Loopback | ConnectionRoute::Direct => *ending == Ending::Closed,
+        ConnectionRoute::Proxied => false,
     }
 }

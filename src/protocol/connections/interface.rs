@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::Error;
 use crate::protocol::message::ControlMessage;
-use crate::protocol::peer::{ConnectionId, Ending, Lane, Route};
+use crate::protocol::peer::{ConnectionId, ConnectionRoute, Ending, Lane};
 
 /// What a connection is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +22,7 @@ pub struct Dial {
     pub peer: usize,
     pub purpose: Purpose,
     /// How long to go on trying.
-    pub patience: Duration,
+    pub timeout: Duration,
     /// Whether a connection that has been made may have reached only a proxy.
     pub is_proxied: bool,
     /// Tells this dial from the communicator's other dials.
@@ -49,9 +49,9 @@ pub enum DialError {
 }
 
 /// What the driver reports to the machine.
-pub enum Event {
+pub enum ConnectionEvent {
     /// A dial from either end has made a control connection.
-    Connected { peer: usize, connection: ConnectionId, route: Route },
+    Connected { peer: usize, connection: ConnectionId, route: ConnectionRoute },
     /// A frame has arrived on a control connection. A frame with no messages is a heartbeat.
     Heard { peer: usize, connection: ConnectionId, messages: Vec<ControlMessage> },
     /// A control connection has ended.
@@ -59,7 +59,7 @@ pub enum Event {
     /// A collective, a send or a receive of this rank's needs a data link.
     LinkWanted { peer: usize, lane: Lane },
     /// A data link is made. Over a local socket, both lanes are.
-    Linked { peer: usize, lane: Lane, route: Route },
+    Linked { peer: usize, lane: Lane, route: ConnectionRoute },
     /// The making of a data link that this rank accepted has ended, with the link or without.
     AcceptEnded { peer: usize, lane: Lane },
     /// A dial has ended without failing. This follows the event that says what the dial made, if it made anything.

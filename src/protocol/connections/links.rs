@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::{Action, Connections, DIALS_AT_ONCE, Purpose, Reply};
 use crate::protocol::family::Family;
 use crate::protocol::message::ControlMessage;
-use crate::protocol::peer::{Lane, Route};
+use crate::protocol::peer::{ConnectionRoute, Lane};
 
 impl Connections {
     pub fn has_link(&self, peer: usize, lane: Lane) -> bool {
@@ -34,11 +34,11 @@ impl Connections {
         self.link(peer, lane).is_wanted = true;
     }
 
-    pub(super) fn note_linked(&mut self, family: &mut Family, peer: usize, lane: Lane, route: Route) {
+    pub(super) fn note_linked(&mut self, family: &mut Family, peer: usize, lane: Lane, route: ConnectionRoute) {
         family.note_route(self.id, peer, route);
         self.link(peer, lane).is_made = true;
         // A pair's shared memory holds both lanes.
-        if route == Route::Local {
+        if route == ConnectionRoute::Local {
             self.link(peer, Lane::Transfers).is_made = true;
         }
     }

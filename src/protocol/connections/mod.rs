@@ -14,10 +14,10 @@ mod suspects;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-pub use self::interface::{Action, Dial, DialError, Event, Purpose, Reply};
+pub use self::interface::{Action, ConnectionEvent, Dial, DialError, Purpose, Reply};
 use super::family::{CommunicatorId, Family};
 use super::overlay;
-use super::peer::{Lane, LinkState, Peer, PeerState, Route};
+use super::peer::{ConnectionRoute, Lane, LinkState, Peer, PeerState};
 use super::rank_set::RankSet;
 use super::timers::Timers;
 use crate::operation::World;
@@ -89,18 +89,22 @@ impl Connections {
     }
 
     /// Takes in one event. The driver must call [`handle_timeout`](Self::handle_timeout) after each batch of events.
-    pub fn handle_event(&mut self, now: Instant, family: &mut Family, event: Event) {
+    pub fn handle_event(&mut self, now: Instant, family: &mut Family, event: ConnectionEvent) {
         match event {
-            Event::Connected { peer, connection, route } => self.add_connection(now, family, peer, connection, route),
-            Event::Heard { peer, connection, messages } => {
+            ConnectionEvent::Connected { peer, connection, route } => {
+                self.add_connection(now, family, peer, connection, route)
+            }
+            ConnectionEvent::Heard { peer, connection, messages } => {
                 self.note_spoken(now, peer, connection);
                 self.hear(now, family, peer, messages);
             }
-            Event::Ended { peer, connection, ending } => self.connection_ended(family, peer, connection, ending),
-            Event::LinkWanted { peer, lane } => self.want_link(peer, lane),
-            Event::Linked { peer, lane, route } => self.note_linked(family, peer, lane, route),
-            Event::AcceptEnded { peer, lane } => self.link(peer, lane).is_accepting = false,
-            Event::DialEnded { dial, reply } => {
+            ConnectionEvent::Ended { peer, connection, ending } => {
+                self.connection_ended(family, peer, connection, ending)
+            }
+            ConnectionEvent::LinkWanted { peer, lane } => self.want_link(peer, lane),
+            ConnectionEvent::Linked { peer, lane, route } => self.note_linked(family, peer, lane, route),
+            ConnectionEvent::AcceptEnded { peer, lane } => self.link(peer, lane).is_accepting = false,
+            ConnectionEvent::DialEnded { dial, reply } => {
                 self.end_dial(dial);
                 if let Purpose::Data(lane) = dial.purpose
                     && reply == Reply::Duplicate
@@ -108,13 +112,15 @@ impl Connections {
                     self.link(dial.peer, lane).deferred_until = Some(now + Timers::REDIAL_DELAY);
                 }
             }
-            Event::DialFailed { dial, error } => self.dial_failed(now, family, dial, error),
-            Event::Closed { peer, messages } => {
+            ConnectionEvent::DialFailed { dial, error } => self.dial_failed(now, family, dial, error),
+            ConnectionEvent::Closed { peer, messages } => {
                 self.hear(now, family, peer, messages);
                 self.peer(peer).state = PeerState::Gone;
             }
-            Event::SmallPacketsPassed { peer } => family.replica_mut(self.id).note_small_packets_passed(now, peer),
-            Event::LargePacketsPassed { peer } => family.replica_mut(self.id).note_large_packets_passed(peer),
+            ConnectionEvent::SmallPacketsPassed { peer } => {
+                family.replica_mut(self.id).note_small_packets_passed(now, peer)
+            }
+            ConnectionEvent::LargePacketsPassed { peer } => family.replica_mut(self.id).note_large_packets_passed(peer),
         }
     }
 
@@ -163,8 +169,8 @@ impl Connections {
     fn dial(&mut self, family: &Family, peer: usize, purpose: Purpose, timeout: Duration) -> u64 {
         self.dials += 1;
         let number = self.dials;
-        let is_proxied = self.remote.contains(peer) && family.route(self.id, peer) == Route::Proxied;
-        self.actions.push_back(Action::Dial(Dial { peer, purpose, patience: timeout, is_proxied, number }));
+        let is_proxied = self.remote.contains(peer) && family.route(self.id, peer) == ConnectionRoute::Proxied;
+        self.actions.push_back(Action::Dial(Dial { peer, purpose, timeout, is_proxied, number }));
         number
     }
 

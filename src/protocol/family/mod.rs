@@ -14,7 +14,7 @@ use self::trouble::OverdueRank;
 use super::census::{Census, CensusMessage};
 use super::message::ControlMessage;
 use super::overlay::ControlDelivery;
-use super::peer::Route;
+use super::peer::ConnectionRoute;
 use super::rank_set::RankSet;
 use super::replica::Replica;
 
@@ -44,7 +44,7 @@ pub struct Family {
     overdue: Option<OverdueRank>,
 
     /// How each rank was last reached, by its original number.
-    routes: BTreeMap<usize, Route>,
+    routes: BTreeMap<usize, ConnectionRoute>,
     /// The ranks that this rank's last dial, in any communicator, failed to reach, by their original numbers.
     unreached: RankSet,
 }
@@ -114,7 +114,7 @@ impl Family {
 /// How ranks are reached. What one communicator finds out about a path holds for the others too.
 impl Family {
     /// Notes that `peer` of the communicator `id` has been reached by `route`.
-    pub(super) fn note_route(&mut self, id: CommunicatorId, peer: usize, route: Route) {
+    pub(super) fn note_route(&mut self, id: CommunicatorId, peer: usize, route: ConnectionRoute) {
         let original = self.replica(id).lineage.original_of(peer);
         self.routes.insert(original, route);
         self.unreached.remove(original);
@@ -138,15 +138,19 @@ impl Family {
     }
 
     /// How `peer` is reached. A peer that never has been is taken to be behind a proxy if all other hosts so far were.
-    pub(super) fn route(&self, id: CommunicatorId, peer: usize) -> Route {
+    pub(super) fn route(&self, id: CommunicatorId, peer: usize) -> ConnectionRoute {
         let original = self.replica(id).lineage.original_of(peer);
         if let Some(&route) = self.routes.get(&original) {
             return route;
         }
-        if self.has_used(Route::Proxied) && !self.has_used(Route::Direct) { Route::Proxied } else { Route::Direct }
+        if self.has_used(ConnectionRoute::Proxied) && !self.has_used(ConnectionRoute::Direct) {
+            ConnectionRoute::Proxied
+        } else {
+            ConnectionRoute::Direct
+        }
     }
 
-    fn has_used(&self, route: Route) -> bool {
+    fn has_used(&self, route: ConnectionRoute) -> bool {
         self.routes.values().any(|&used| used == route)
     }
 }

@@ -10,7 +10,7 @@ use crate::protocol::timers::Timers;
 use crate::{Error, ErrorKind, Result};
 
 /// What a rank waits to hear.
-pub enum Answer<I> {
+pub enum RendezvousAnswer<I> {
     /// What each rank has said of itself.
     Roster(Vec<I>),
     /// What each rank had to tell the others when it finished.
@@ -135,7 +135,7 @@ impl<I> Application<I> {
     }
 
     /// Takes a message from the rendezvous, and returns the answer that it holds, if any. Fails if the join has failed.
-    pub fn handle_message(&mut self, message: ServerMessage<I>) -> Result<Option<Answer<I>>> {
+    pub fn handle_message(&mut self, message: ServerMessage<I>) -> Result<Option<RendezvousAnswer<I>>> {
         let answer = match message {
             ServerMessage::Registered { hosted_by, is_readmission } => {
                 self.is_registered = true;
@@ -155,9 +155,9 @@ impl<I> Application<I> {
             ServerMessage::Failed(error) => return self.end(error.into()),
             // A rank that has failed has no use for an answer.
             _ if matches!(self.state, ApplicationState::Sharing { .. }) => return Ok(None),
-            ServerMessage::Roster(roster) if roster.len() == self.world.ranks => Answer::Roster(roster),
+            ServerMessage::Roster(roster) if roster.len() == self.world.ranks => RendezvousAnswer::Roster(roster),
             ServerMessage::Roster(_) => return self.blame_host(ErrorKind::Protocol, "sent no proper roster"),
-            ServerMessage::AllFinished(findings) => Answer::AllFinished(findings),
+            ServerMessage::AllFinished(findings) => RendezvousAnswer::AllFinished(findings),
         };
         self.state = ApplicationState::Working;
         Ok(Some(answer))

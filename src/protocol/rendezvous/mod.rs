@@ -8,8 +8,8 @@ mod registry;
 
 use std::time::Duration;
 
-pub use application::{Answer, Application};
-pub use registry::{CallerId, Order, Registry, Terms};
+pub use application::{Application, RendezvousAnswer};
+pub use registry::{CallerId, Registry, RegistryAction, Terms};
 use serde::{Deserialize, Serialize};
 
 use crate::error::WireError;

@@ -187,7 +187,7 @@ impl Replica {
 
     /// What a peer must be told if it dials after this rank has left: the failure, the outcome of a shrink, and which
     /// ranks have gone.
-    pub fn last_words(&self) -> Vec<ControlMessage> {
+    pub fn final_messages(&self) -> Vec<ControlMessage> {
         let departures = self.departures.keys().copied().map(Topic::Departure);
         self.messages([Topic::Failure, Topic::Ballot].into_iter().chain(departures))
     }

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use crate::config::Order;
 use crate::engine::Engine;
-use crate::engine::bootstrap::{PeerInfo, wire};
-use crate::engine::endpoint::Traffic;
+use crate::engine::bootstrap::{PeerInfo, connect_whole_world};
+use crate::engine::endpoint::SentTraffic;
 use crate::memory::{Span, SpanMut};
 use crate::operation::Operation::{self, *};
 use crate::operation::{Blocks, Extent, Reduction, Task, Unit, World};
@@ -27,7 +27,7 @@ fn placed(hosts: &[usize], order: Order) -> Vec<Engine> {
         info.profile.host = host as u64;
         (info, settings.clone())
     };
-    wire(hosts.iter().map(member).collect()).unwrap().into_iter().map(Engine::start).collect()
+    connect_whole_world(hosts.iter().map(member).collect()).unwrap().into_iter().map(Engine::start).collect()
 }
 
 /// Each rank's host, if the hosts have `sizes` consecutive ranks.
@@ -197,7 +197,7 @@ fn ranks_that_differ_in_their_order_do_not_join() {
 }
 
 /// What each rank sends in one call of `count` floats for each block.
-fn traffic(engines: &[Engine], operation: Operation, count: usize, memories: &[SpanMut]) -> Vec<Traffic> {
+fn traffic(engines: &[Engine], operation: Operation, count: usize, memories: &[SpanMut]) -> Vec<SentTraffic> {
     let ranks = engines.len();
     let sums = Vec::from_iter((0..PERIOD).map(|index| tree_sum((0..ranks).map(|rank| value(rank, index)).collect())));
     CollectiveCase { operation, counts: &vec![count; ranks], root: 0 }.check(engines, &sums, memories);

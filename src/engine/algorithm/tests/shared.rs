@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::*;
-use crate::engine::endpoint::sharing::{Location, Registration};
+use crate::engine::endpoint::sharing::{BufferLocation, Registration};
 use crate::memory::{PeerSegment, Segment};
 
 const BYTES: usize = 1 << 20;
@@ -64,7 +64,7 @@ fn only_what_crosses_between_hosts_goes_through_a_link() {
     let in_blocks = [(ReduceScatter, FLOATS / 8, 1), (AllGather, FLOATS / 8, 1), (AllToAll, FLOATS / 8, 4)];
     for (operation, count, crossings) in whole.into_iter().chain(in_blocks) {
         let sent: usize = traffic(&engines, operation, count, &window.memories()).iter().map(|rank| rank.bytes).sum();
-        let locations = 8 * 3 * size_of::<[Location; 2]>();
+        let locations = 8 * 3 * size_of::<[BufferLocation; 2]>();
         assert_eq!(sent, crossings * 4 * FLOATS + locations, "{operation}");
     }
 }

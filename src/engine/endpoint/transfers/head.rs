@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicUsize;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::supply::Form;
+use super::supply::Delivery;
 use crate::engine::transport::{PipeEnd, PipeReader};
 use crate::memory::SpanMut;
 use crate::operation::{Call, LabelHash, Task};
@@ -24,7 +24,7 @@ struct PipeHeader {
     abandoned: u32,
 }
 
-/// The `data_len` of a [direct send](Form::Loan), whose data does not go through the pipe.
+/// The `data_len` of a [direct send](Delivery::Direct), whose data does not go through the pipe.
 const DIRECT: u64 = u64::MAX;
 
 const HEADER_LEN: usize = size_of::<PipeHeader>();
@@ -69,7 +69,7 @@ impl MessageHead {
 
     /// Makes the head of the send `task`, which is the next to go through `writer`.
     #[inline]
-    pub fn compose(&mut self, task: &Task<'_>, form: Option<Form>, writer: &mut PipeEnd) {
+    pub fn compose(&mut self, task: &Task<'_>, form: Option<Delivery>, writer: &mut PipeEnd) {
         debug_assert!(!self.is_begun());
         let label = task.call.label();
         let mut text = None;
@@ -82,7 +82,7 @@ impl MessageHead {
         let (call, _) = task.calls(task.root);
         let header = PipeHeader {
             call,
-            data_len: if form == Some(Form::Loan) { DIRECT } else { task.send.len() as u64 },
+            data_len: if form == Some(Delivery::Direct) { DIRECT } else { task.send.len() as u64 },
             label_mark: text.as_ref().map_or(0, |text| text.len() as u32 + 1),
             abandoned,
         };

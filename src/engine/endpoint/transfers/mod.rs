@@ -10,9 +10,9 @@ mod supply;
 use std::time::Duration;
 
 use self::queue::{TransferQueue, direction_of};
-pub use self::supply::{Form, Supply};
+pub use self::supply::{BufferSupply, Delivery};
 use super::pipes::Pipes;
-use super::queued_calls::{Bystanders, Caller, Need};
+use super::queued_calls::{Caller, NeedToPass, QueuedCalls};
 use super::wait::{self, MEMORY_SPIN_COST, SOCKET_SPIN_COST, StallLength, Step, Unfinished};
 use crate::engine::control::Control;
 use crate::engine::transport::{LinkDirection, PipeEnd, PollList, Progress, Ticket};
@@ -24,11 +24,11 @@ use crate::{Result, os};
 struct TransferGroup<'a> {
     control: &'a Control,
     pipes: &'a Pipes,
-    supply: Option<&'a dyn Supply>,
+    supply: Option<&'a dyn BufferSupply>,
     is_cooperative: bool,
     tasks: &'a [Task<'a>],
     /// The calls that this group holds up, for as long as they may still be let pass.
-    queued_calls: Option<&'a dyn Bystanders>,
+    queued_calls: Option<&'a dyn QueuedCalls>,
     /// The search for a deadlock, which begins only if the queued calls depend on its result.
     cycle_search: Option<CycleSearch>,
     /// The queues that are not done, those of receives first.
@@ -42,7 +42,7 @@ struct TransferGroup<'a> {
 pub async fn transfer<'a>(
     control: &'a Control,
     pipes: &'a Pipes,
-    supply: Option<&'a dyn Supply>,
+    supply: Option<&'a dyn BufferSupply>,
     tasks: &'a [Task<'a>],
     caller: Caller<'a>,
 ) -> Result<()> {
@@ -111,9 +111,9 @@ fn take_place(control: &Control, pipes: &Pipes, caller: Caller, peer: usize, dir
 impl TransferGroup<'_> {
     /// Goes on with the search for a cycle of waits through this group, and returns whether it has found one.
     fn poll_for_deadlock(&mut self) -> bool {
-        let Control { id, relatives, .. } = self.control;
+        let Control { id, shared_family, .. } = self.control;
         let search = self.cycle_search.get_or_insert_with(|| CycleSearch::new(os::now()));
-        relatives.update(|family| search.poll(os::now(), family, *id, self.queues[0].peer()))
+        shared_family.update(|family| search.poll(os::now(), family, *id, self.queues[0].peer()))
     }
 }
 
@@ -163,9 +163,9 @@ impl<'a> Step<'a> for TransferGroup<'a> {
     fn note_stall(&mut self, length: StallLength) {
         let Some(queued_calls) = self.queued_calls else { return };
         let must_let_pass = match queued_calls.need() {
-            Need::Now => true,
-            Need::IfDeadlocked if length == StallLength::Long => self.poll_for_deadlock(),
-            Need::IfDeadlocked | Need::None => false,
+            NeedToPass::Now => true,
+            NeedToPass::IfDeadlocked if length == StallLength::Long => self.poll_for_deadlock(),
+            NeedToPass::IfDeadlocked | NeedToPass::None => false,
         };
         if must_let_pass {
             queued_calls.let_pass(self.tasks, self.pipes.next_places());

@@ -3,7 +3,7 @@
 use std::sync::MutexGuard;
 
 use super::head::MessageHead;
-use super::supply::{Form, Supply};
+use super::supply::{BufferSupply, Delivery};
 use crate::engine::control::Control;
 use crate::engine::endpoint::pipes::Pipes;
 use crate::engine::transport::{LinkDirection, PipeEnd, PipeReader, Progress};
@@ -23,7 +23,7 @@ pub(super) struct TransferQueue<'a> {
     /// How much of the data has gone through the pipe.
     data_moved: usize,
     /// What the supply answered when it was told that the transfer begins.
-    form: Option<Form>,
+    form: Option<Delivery>,
 }
 
 /// The end of the pipe, which a queue holds from its turn until its last transfer is done.
@@ -72,7 +72,12 @@ impl<'a> TransferQueue<'a> {
     }
 
     /// Moves the first transfer on, and returns whether the queue moved or is stuck.
-    pub fn advance(&mut self, control: &Control, pipes: &'a Pipes, supply: Option<&dyn Supply>) -> Result<Progress> {
+    pub fn advance(
+        &mut self,
+        control: &Control,
+        pipes: &'a Pipes,
+        supply: Option<&dyn BufferSupply>,
+    ) -> Result<Progress> {
         let task = self.tasks[0];
         let has_taken_end = self.try_take_end(pipes);
         let moved_before = self.bytes_moved();
@@ -141,7 +146,7 @@ impl<'a> TransferQueue<'a> {
     }
 
     /// Writes as much of the send `task` as the pipe takes.
-    fn send(&mut self, task: &Task<'a>, supply: Option<&dyn Supply>) -> Result<TransferState> {
+    fn send(&mut self, task: &Task<'a>, supply: Option<&dyn BufferSupply>) -> Result<TransferState> {
         let HeldEnd::Writer(writer) = &mut self.end else { return Ok(TransferState::UnderWay) };
         if !self.head.is_begun() {
             if let Some(supply) = supply {
@@ -149,7 +154,7 @@ impl<'a> TransferQueue<'a> {
             }
             self.head.compose(task, self.form, writer);
         }
-        let is_direct = self.form == Some(Form::Loan);
+        let is_direct = self.form == Some(Delivery::Direct);
         let data = if is_direct { Span::EMPTY } else { task.send.part(self.data_moved, usize::MAX) };
         let head = self.head.unwritten();
         let written = writer.write(head, data);
@@ -159,14 +164,14 @@ impl<'a> TransferQueue<'a> {
         debug_assert!(self.data_moved <= task.send.len());
 
         let has_data_left = match supply {
-            Some(supply) if is_direct => !supply.is_returned(task),
+            Some(supply) if is_direct => !supply.is_taken(task),
             _ => self.data_moved != task.send.len(),
         };
         Ok(if self.head.is_through() && !has_data_left { TransferState::Done } else { TransferState::UnderWay })
     }
 
     /// Reads as much of the receive `task` as has arrived.
-    fn receive(&mut self, task: &Task<'a>, pipes: &Pipes, supply: Option<&dyn Supply>) -> Result<TransferState> {
+    fn receive(&mut self, task: &Task<'a>, pipes: &Pipes, supply: Option<&dyn BufferSupply>) -> Result<TransferState> {
         let HeldEnd::Reader(reader) = &mut self.end else { return Ok(TransferState::UnderWay) };
         self.head.read(task, reader, pipes.read_ahead_allowance())?;
         if !self.head.is_through() {
@@ -190,13 +195,17 @@ impl<'a> TransferQueue<'a> {
     }
 
     /// Has the supply take the data of a direct send, and skips the further receives that this data fills.
-    fn receive_direct(&mut self, task: &Task<'a>, supply: Option<&dyn Supply>) -> Result<()> {
+    fn receive_direct(&mut self, task: &Task<'a>, supply: Option<&dyn BufferSupply>) -> Result<()> {
         let also_filled = match supply {
-            Some(supply) => supply.borrow(task)?,
+            Some(supply) => supply.take_direct(task)?,
             None => None,
         };
         let Some(also_filled) = also_filled else {
-            return Err(Error::of_rank(ErrorKind::Protocol, self.peer, "lent a buffer that this rank cannot take"));
+            return Err(Error::of_rank(
+                ErrorKind::Protocol,
+                self.peer,
+                "offered a direct send that this rank cannot read",
+            ));
         };
         debug_assert!(also_filled < self.tasks.len());
         self.tasks = &self.tasks[also_filled..];

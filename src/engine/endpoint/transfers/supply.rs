@@ -5,18 +5,18 @@ use crate::operation::Task;
 
 /// Provides the buffers of a group's sends and receives, so that they can take turns with a bounded amount of memory.
 /// The transfers of one peer and direction begin and end in order.
-pub trait Supply {
+pub trait BufferSupply {
     /// Makes the buffer of `task` ready to be sent or received into, and says how its data travels. Only a send can
     /// choose to be direct.
-    fn begin(&self, task: &Task<'_>) -> Result<Form>;
+    fn begin(&self, task: &Task<'_>) -> Result<Delivery>;
 
     /// Whether the receiver has taken the data of the direct send `task`.
-    fn is_returned(&self, task: &Task<'_>) -> bool;
+    fn is_taken(&self, task: &Task<'_>) -> bool;
 
     /// Takes the data of a direct send that has come for the receive `task`, in place of [`begin`](Self::begin).
     ///
     /// Returns how many of the following receives that data fills too, or `None` if `task` takes no direct sends.
-    fn borrow(&self, task: &Task<'_>) -> Result<Option<usize>>;
+    fn take_direct(&self, task: &Task<'_>) -> Result<Option<usize>>;
 
     /// Takes the buffer of `task` back, once its transfer is done.
     fn end(&self, task: &Task<'_>) -> Result<()>;
@@ -24,10 +24,10 @@ pub trait Supply {
 
 /// How a message's data travels.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Form {
+pub enum Delivery {
     /// The data follows its header through the pipe.
     Data,
     /// Only the header goes through the pipe. The receiver's supply takes the data directly from the sender's, and the
     /// send waits until it has.
-    Loan,
+    Direct,
 }

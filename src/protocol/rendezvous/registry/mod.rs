@@ -37,11 +37,11 @@ pub struct Terms {
     /// The environment variable that gave the ranks their numbers.
     pub rank_variable: Option<&'static str>,
     /// How many ranks may keep their connections. The others call now and then.
-    pub room: usize,
+    pub max_attached: usize,
 }
 
 /// What the driver does for a [`Registry`].
-pub enum Order<I> {
+pub enum RegistryAction<I> {
     /// Send the message to each of these callers, in this order.
     Send { to: Vec<CallerId>, message: ServerMessage<I> },
     /// Close this caller's connection.
@@ -125,7 +125,7 @@ pub struct Registry<I> {
     polling_ranks: BTreeMap<usize, PollingRank>,
     /// When a polling rank was last told how the join ended, or if none has been, when the join ended.
     last_told: Option<Instant>,
-    orders: VecDeque<Order<I>>,
+    actions: VecDeque<RegistryAction<I>>,
 }
 
 impl<I: Clone> Registry<I> {
@@ -133,7 +133,7 @@ impl<I: Clone> Registry<I> {
         Self {
             state: RegistryState::Unused(Deadline::after(now, terms.timeout)),
             callers: BTreeMap::new(),
-            spare_connections: terms.room,
+            spare_connections: terms.max_attached,
             roster: Vec::new(),
             first_rank: 0,
             hosted_by: None,
@@ -144,14 +144,14 @@ impl<I: Clone> Registry<I> {
             finished: BTreeMap::new(),
             polling_ranks: BTreeMap::new(),
             last_told: None,
-            orders: VecDeque::new(),
+            actions: VecDeque::new(),
             terms,
         }
     }
 
     /// The next thing for the driver to do.
-    pub fn poll_order(&mut self) -> Option<Order<I>> {
-        self.orders.pop_front()
+    pub fn poll_action(&mut self) -> Option<RegistryAction<I>> {
+        self.actions.pop_front()
     }
 
     /// How many callers will soon hang up, or have yet to say who they are.
@@ -201,7 +201,7 @@ impl<I: Clone> Registry<I> {
             // The caller has spoken out of turn.
             _ => {
                 self.handle_hang_up(now, id);
-                self.orders.push_back(Order::HangUp(id));
+                self.actions.push_back(RegistryAction::HangUp(id));
             }
         }
     }
@@ -250,7 +250,7 @@ impl<I: Clone> Registry<I> {
 
     fn send_out_roster(&mut self) {
         if self.polling_ranks.is_empty() {
-            self.orders.push_back(Order::StopListening);
+            self.actions.push_back(RegistryAction::StopListening);
         }
         self.announce(self.roster_message());
         self.state = RegistryState::Connecting;
@@ -262,7 +262,7 @@ impl<I: Clone> Registry<I> {
         if self.awaits_polling_ranks(now) {
             return false;
         }
-        self.orders.push_back(Order::StopListening);
+        self.actions.push_back(RegistryAction::StopListening);
         self.announce(self.all_finished_message());
         true
     }
@@ -271,7 +271,7 @@ impl<I: Clone> Registry<I> {
     fn poll_failed(&mut self, now: Instant, failure: &JoinFailure) -> bool {
         self.announce(ServerMessage::Failed((&failure.error).into()));
         for id in self.attached_callers() {
-            self.orders.push_back(Order::HangUp(id));
+            self.actions.push_back(RegistryAction::HangUp(id));
             self.callers.remove(&id);
         }
         let has_lingered = now >= failure.since + self.linger(failure).min(self.terms.timeout);
@@ -287,7 +287,7 @@ impl<I: Clone> Registry<I> {
     }
 
     fn send(&mut self, to: CallerId, message: ServerMessage<I>) {
-        self.orders.push_back(Order::Send { to: vec![to], message });
+        self.actions.push_back(RegistryAction::Send { to: vec![to], message });
     }
 
     /// Sends `message` to all the attached callers. The host comes last, since its process may exit once it has heard.
@@ -296,7 +296,7 @@ impl<I: Clone> Registry<I> {
         let mut to = self.attached_callers();
         to.sort_by_key(|id| self.callers[id] == host);
         if !to.is_empty() {
-            self.orders.push_back(Order::Send { to, message });
+            self.actions.push_back(RegistryAction::Send { to, message });
         }
     }
 

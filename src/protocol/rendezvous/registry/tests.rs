@@ -20,7 +20,7 @@ fn apply(registry: &mut Registry<()>, now: Instant, rank: usize) {
 #[expect(clippy::disallowed_methods, reason = "an instant can only come from the clock")]
 fn a_failed_rendezvous_stays_open_until_the_rank_that_runs_it_has_been_told() {
     let now = Instant::now();
-    let terms = Terms { timeout: Duration::from_secs(60), process: Some(0), room: 10, ..Terms::default() };
+    let terms = Terms { timeout: Duration::from_secs(60), process: Some(0), max_attached: 10, ..Terms::default() };
     let mut registry = Registry::new(now, terms);
     apply(&mut registry, now, 1);
     registry.handle_hang_up(now, 1);
@@ -28,6 +28,10 @@ fn a_failed_rendezvous_stays_open_until_the_rank_that_runs_it_has_been_told() {
 
     apply(&mut registry, now, 0);
     assert!(registry.poll(now));
-    let mut orders = std::iter::from_fn(|| registry.poll_order());
-    assert!(orders.any(|order| matches!(order, Order::Send { to, message: ServerMessage::Failed(_) } if to == [0])));
+    let mut actions = std::iter::from_fn(|| registry.poll_action());
+    assert!(
+        actions.any(
+            |action| matches!(action, RegistryAction::Send { to, message: ServerMessage::Failed(_) } if to == [0])
+        )
+    );
 }
