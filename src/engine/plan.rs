@@ -8,21 +8,26 @@ use super::transport::Layout;
 use super::tree::RADIX;
 use crate::memory::{ALIGNMENT, streaming};
 use crate::operation::{Call, Operation};
+use crate::protocol::Lane;
 use crate::{Error, ErrorKind, Result, os};
 
 /// All the shared memory that one rank maps.
 const SHARED_BYTES: usize = 8 << 20;
-/// The most that one round moves, over all peers. Each kind of private scratch is at most this big.
+/// The most that one round moves, over all peers. It also bounds the buffers of a rank's TCP links.
 const ROUND_BYTES: usize = 2 << 20;
 /// The private memory for the stripes that are in a schedule's pipeline.
 pub const PIPELINE_BYTES: usize = 3 << 20;
+/// The private memory for the operands that are copied out of the neighbours' buffers.
+pub const COPIED_OPERAND_BYTES: usize = 1 << 20;
 /// The piece between hosts. It is long enough that the system calls cost little beside the copy.
 const TCP_PIECE: usize = 256 << 10;
 /// How many pieces a direct reduction may send ahead, over all ranks. Between two ranks that is 32 MiB, the contents
 /// of a 5 Gbit/s link with a round trip of 50 ms.
 const PIECES_AHEAD: usize = 64;
-/// The buffers for encrypted or packed records, over all peers, in one direction of one lane.
+/// The buffers for encrypted or packed records, over all peers, in one direction of the links. The pipes get half.
 const RECORD_BYTES: usize = 512 << 10;
+/// The most bytes that a rank reads from its pipes before any receive has asked for them.
+pub const READ_AHEAD_BYTES: usize = 1 << 20;
 /// Operands are folded a tile at a time, so that partial results never leave the first-level cache.
 pub const FOLD_TILE: usize = 8 << 10;
 
@@ -130,8 +135,12 @@ impl Plan {
     }
 
     /// The most data in one record of a connection that is encrypted or packed.
-    pub fn record_limit(&self) -> usize {
-        RECORD_BYTES / (self.ranks - 1).max(1)
+    pub fn record_limit(&self, lane: Lane) -> usize {
+        let for_all_peers = match lane {
+            Lane::Collectives => RECORD_BYTES,
+            Lane::Transfers => RECORD_BYTES / 2,
+        };
+        for_all_peers / (self.ranks - 1).max(1)
     }
 
     /// Whether `call` sends messages as long as each link takes. Otherwise a rank may need a piece of scratch for every
@@ -141,9 +150,13 @@ impl Plan {
         !self.is_local && !call.is(Operation::AllToAll)
     }
 
-    /// The most of its data that a rank copies aside: the stripes in a schedule's pipeline, or one share.
+    /// The most data that any algorithm copies aside.
     pub fn work_bytes(&self) -> usize {
-        if self.ranks <= 2 || (self.is_local && self.is_small()) { self.piece() } else { PIPELINE_BYTES }
+        // A direct reduction keeps one share, and a scaled operand for each rank.
+        let direct = (1 + self.ranks) * self.piece();
+        let has_schedules = self.ranks > 2 && !(self.is_local && self.is_small());
+        let pipeline = if has_schedules { PIPELINE_BYTES } else { 0 };
+        direct.max(pipeline).max(COPIED_OPERAND_BYTES)
     }
 
     /// The scratch for a fold's partial results: a tile for each level of its tree. A tile holds at least
@@ -231,4 +244,36 @@ pub fn even_cut(total: usize, most: usize, size: usize) -> usize {
     let messages = total.div_ceil(most);
     // Where it can, a message ends with a cache line.
     total.div_ceil(messages).next_multiple_of(64).next_multiple_of(size).min(most)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Config, MAX_RANKS};
+
+    /// The plan of a world in which every rank has a host of its own, and so the most TCP connections.
+    fn plan_across_hosts(ranks: usize) -> Plan {
+        let profile = Profile::new(&Config::new().resolve().unwrap());
+        let mut roster = vec![profile; ranks];
+        for (host, profile) in roster.iter_mut().enumerate() {
+            profile.host = host as u64;
+        }
+        Plan::new(roster.iter(), 0).unwrap()
+    }
+
+    #[test]
+    fn all_kinds_of_scratch_together_keep_the_documented_bound() {
+        for ranks in (2..=66).chain([255, 256, MAX_RANKS]) {
+            let plan = plan_across_hosts(ranks);
+            let peers = ranks - 1;
+            let in_links = peers * plan.piece();
+            // A connection has a buffer for each direction.
+            let in_records = 2 * peers * (plan.record_limit(Lane::Collectives) + plan.record_limit(Lane::Transfers));
+            // A fold touches one tile for each level of its tree, and a tile holds at least one element.
+            let longest_tile = if ranks <= 16 { 64 << 10 } else { FOLD_TILE };
+            let in_partials = (ranks.ilog2() as usize + 1) * longest_tile;
+            let total = plan.work_bytes() + in_links + in_records + in_partials + READ_AHEAD_BYTES;
+            assert!(total <= 8 << 20, "{ranks} ranks may use {total} bytes");
+        }
+    }
 }

@@ -162,6 +162,11 @@ impl Socket {
         self.records.read(&*self.raw, head, tail)
     }
 
+    /// The next byte on the wire, which stays to be read. The end of the stream is `UnexpectedEof`.
+    pub fn peek_byte(&self) -> io::Result<u8> {
+        ByteStream::peek(&*self.raw)
+    }
+
     /// What to wait for until the socket can be written, if `writing`, or else read.
     pub fn interest(&self, writing: bool) -> Interest {
         self.registration.interest(writing)

@@ -89,9 +89,9 @@ impl Census {
         self.answers.values().filter(move |whereabouts| whereabouts.has_answered(probe))
     }
 
-    /// Whether this rank heard of the latest probe less than `period` ago.
-    pub fn is_fresh(&self, now: Instant, period: Duration) -> bool {
-        self.heard_at.is_some_and(|heard_at| now < heard_at + period)
+    /// Whether this rank heard of the latest probe less than `period` before `time`, or after it.
+    pub fn is_fresh(&self, time: Instant, period: Duration) -> bool {
+        self.heard_at.is_some_and(|heard_at| time < heard_at + period)
     }
 
     /// Records `message`, and has it sent to the neighbours if it is new.

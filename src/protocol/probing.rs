@@ -12,6 +12,8 @@ use super::timers::Timers;
 pub(super) struct Probing {
     deadline: Deadline,
     state: ProbingState,
+    /// When the next probe is due, if this process goes on running.
+    probe_due: Instant,
 }
 
 #[derive(Clone, Copy)]
@@ -41,7 +43,8 @@ pub(super) enum Probed {
 
 impl Probing {
     pub fn new(now: Instant, timeout: Duration) -> Self {
-        Self { deadline: Deadline::after(now, timeout), state: ProbingState::Early }
+        let deadline = Deadline::after(now, timeout);
+        Self { deadline, state: ProbingState::Early, probe_due: due_after(now, timeout / 2) }
     }
 
     pub fn waited(&mut self, now: Instant) -> Duration {
@@ -61,16 +64,16 @@ impl Probing {
             match &mut self.state {
                 ProbingState::Early => {
                     if waited < timeout / 2 {
-                        return Probed::Waiting(timeout / 2 - waited);
+                        return self.wait_for_probe(now, timeout / 2 - waited);
                     }
-                    let half_way = family.probe(now, id, 0);
+                    let half_way = family.probe(now, id, 0, self.probe_due);
                     self.state = ProbingState::PastHalfWay { half_way };
                 }
                 &mut ProbingState::PastHalfWay { half_way } => {
                     if waited < timeout {
-                        return Probed::Waiting(timeout - waited);
+                        return self.wait_for_probe(now, timeout - waited);
                     }
-                    let last = family.probe(now, id, half_way);
+                    let last = family.probe(now, id, half_way, self.probe_due);
                     debug_assert!(last >= half_way);
                     let answers_due = Deadline::after(now, family.replica(id).timers.answer);
                     self.state = ProbingState::Asking { probes: ProbeNumbers { half_way, last }, answers_due };
@@ -84,6 +87,16 @@ impl Probing {
             }
         }
     }
+
+    fn wait_for_probe(&mut self, now: Instant, left: Duration) -> Probed {
+        self.probe_due = due_after(now, left);
+        Probed::Waiting(left)
+    }
+}
+
+/// The time `left` after `now`. A wait is polled again long before an hour is over, so no later time is needed.
+fn due_after(now: Instant, left: Duration) -> Instant {
+    now + left.min(Duration::from_secs(3600))
 }
 
 /// Whether `probe` has been answered by the members of `id`, and by the ranks outside it that any rank waits for.

@@ -3,6 +3,7 @@
 //! Wrong results, the memory bound and hangs are caught as the job runs.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::time::Duration;
 
 use nccl_stub::ErrorKind;
@@ -33,6 +34,10 @@ struct Damage {
     withdrawn: BTreeSet<usize>,
     /// The ranks that make no more calls, and so are in no later list.
     leaving: BTreeSet<usize>,
+    /// When each rank that has ended did so.
+    ended_at: BTreeMap<usize, Duration>,
+    /// When a host's link was down.
+    outage: Option<Range<Duration>>,
     /// When a rank last finished anything.
     progressed_at: Duration,
     /// When the first call failed.
@@ -61,7 +66,10 @@ pub fn check(scenario: &Scenario, history: &History) -> Result<(), String> {
                 damage.leaving.insert(*rank);
             }
             Event::ExitedWithoutClosing { rank } => damage.note_death(scenario, *rank),
-            Event::Ended { rank, .. } => _ = damage.lost.insert(*rank),
+            Event::Ended { rank, .. } => {
+                damage.lost.insert(*rank);
+                damage.ended_at.insert(*rank, *time);
+            }
             Event::Recovered { rank, members, .. } => {
                 damage.recovered.insert(*rank, members.clone());
                 damage.progressed_at = *time;
@@ -78,6 +86,9 @@ pub fn check(scenario: &Scenario, history: &History) -> Result<(), String> {
 
 impl Damage {
     fn add(&mut self, scenario: &Scenario, time: Duration, kind: Kind) {
+        if let Kind::Outage { length, .. } = kind {
+            self.outage = Some(time..time + length);
+        }
         if kind.is_harmless() {
             self.has_harmless_fault = true;
             return;
@@ -147,8 +158,12 @@ impl Damage {
     }
 
     fn may_lack_majority(&self, scenario: &Scenario) -> bool {
-        // The goodbye of a rank that has ended may have been lost with a connection that was reset.
-        let unseen = &self.silent | &(&self.lost & &self.reset);
+        // The goodbye of a rank that has ended may have been lost with a connection that was reset, or in an outage.
+        let mut unseen = &self.silent | &(&self.lost & &self.reset);
+        if let Some(outage) = &self.outage {
+            let goodbye_is_lost = outage.start.saturating_sub(scenario.round_trip())..outage.end;
+            unseen.extend(self.ended_at.iter().filter(|(_, at)| goodbye_is_lost.contains(at)).map(|(rank, _)| rank));
+        }
         scenario.hosts.len() > 1 && unseen.len() + self.lost.len() >= scenario.ranks
     }
 
@@ -190,7 +205,16 @@ impl Damage {
         let due = match kind {
             Kind::Kill { rank } if holds(rank) => since + DEATH_SHOWS + 4 * scenario.round_trip(),
             Kind::Vanish { host } if holds_host(host) => since + scenario.host_timeout,
-            Kind::Partition { .. } | Kind::Cut { .. } => since.max(self.progressed_at) + scenario.host_timeout,
+            Kind::Partition { .. } | Kind::Cut { .. } => {
+                // What a rank sent just before it left may only be delayed, so its peers wait for that anew.
+                let has_left = failure.error.kind() == ErrorKind::RankLeft;
+                let left_at = failure.blamed().and_then(|rank| self.ended_at.get(&rank));
+                let since = match left_at {
+                    Some(&left_at) if has_left => since.max(left_at),
+                    _ => since,
+                };
+                since.max(self.progressed_at) + scenario.host_timeout
+            }
             // A rank that was still moving data half-way through a wait earns its waiters one more timeout.
             Kind::Stop { .. } | Kind::Idle { .. } => {
                 since.max(self.progressed_at + scenario.timeout / 2) + scenario.timeout + INQUIRY

@@ -18,17 +18,18 @@ const USAGE: &str = "usage: scripts/simulate [SEED | FIRST..END] [--keep-going]"
 /// One seed in this many is run twice, to show that it replays.
 const REPLAYED: u64 = 200;
 /// Seeds that show a rare fault, and so follow every range that starts at 0. They hold while the draws are unchanged.
-const RARE: [u64; 8] = [
-    // A rank exits after its last collective, in which another is paused.
-    20_441, // A rank's connection to the rendezvous is reset after the others have joined.
-    41_192,
-    // The survivor that opened the rendezvous dies between a replacement's application and its own.
-    89_725,  // A cut lies between two ranks that are neighbours only in a child.
-    117_130, // The rendezvous's host is stopped after it has let all but one of the ranks go.
-    150_112, // Behind a proxy, a data link is reset during an outage, and only the sender sees it.
-    155_284, // A rank dies behind a proxy, at the end of a long link.
-    290_320, // A rank is paused as it dials, for longer than a firewall remembers an idle connection.
-    317_618,
+#[rustfmt::skip]
+const RARE: [u64; 10] = [
+    20_441,  // A rank exits after its last collective, in which another is paused.
+    41_192,  // A rank's connection to the rendezvous is reset after the others have joined.
+    89_725,  // The survivor that opened the rendezvous dies between a replacement's application and its own.
+    117_130, // A cut lies between two ranks that are neighbours only in a child.
+    150_112, // The rendezvous's host is stopped after it has let all but one of the ranks go.
+    155_284, // Behind a proxy, a data link is reset during an outage, and only the sender sees it.
+    290_320, // A rank dies behind a proxy, at the end of a long link.
+    317_618, // A rank is paused as it dials, for longer than a firewall remembers an idle connection.
+    471_382, // Many threads on a slow host reach their deadlines while a probe is being answered.
+    471_521, // One rank needs every kind of scratch memory.
 ];
 
 thread_local!(static FIRST_PANIC: RefCell<Option<String>> = const { RefCell::new(None) });

@@ -102,14 +102,14 @@ impl<'a> Fold<'a> {
     }
 
     /// A piece of this rank's input as an operand for `rank`. If there is a factor, the product is made in scratch
-    /// memory, which has one piece for each rank.
+    /// memory. That has one piece for the algorithm's own use, and then one for each rank.
     #[inline]
     pub fn operand<'e>(&self, exchange: &Exchange<'e>, rank: usize, input: Span<'e>) -> Span<'e> {
         if self.factor.is_none() {
             return input;
         }
         debug_assert!(input.len() <= exchange.plan.piece());
-        let scaled = exchange.scratch.operands.span().part(rank * exchange.plan.piece(), input.len());
+        let scaled = exchange.scratch.work.span().part((1 + rank) * exchange.plan.piece(), input.len());
         self.prepare(scaled, input);
         *scaled
     }

@@ -10,13 +10,12 @@ use super::neighbours::Neighbours;
 use crate::Result;
 use crate::engine::endpoint::Exchange;
 use crate::engine::endpoint::sharing::PeerAccess;
+use crate::engine::plan::COPIED_OPERAND_BYTES;
 use crate::memory::{Span, SpanMut};
 use crate::operation::{Side, Task, World};
 
 /// Results are handed out a tile at a time, while they are still in the first-level cache.
 const TILE: usize = 8 << 10;
-/// The scratch memory for operands is at least this long.
-const OPERAND_SCRATCH: usize = 1 << 20;
 /// How many bytes a rank works on before it looks again at whether the communicator has failed.
 const BYTES_BETWEEN_CHECKS: usize = 256 << 10;
 
@@ -45,7 +44,7 @@ impl ZeroCopyMethod {
 
 /// The longest tile, in whole cache lines, such that one of every rank's fits the scratch memory for operands.
 pub fn longest_tile(world: World) -> usize {
-    TILE.min(OPERAND_SCRATCH / world.ranks / 64 * 64)
+    TILE.min(COPIED_OPERAND_BYTES / world.ranks / 64 * 64)
 }
 
 /// Cuts `range` into consecutive ranges of `len` bytes. The last may be shorter.
@@ -157,7 +156,7 @@ impl<'a, 'e> ZeroCopyWork<'a, 'e> {
         let world = self.task.world;
         let scratch = self.exchange.scratch;
         let stride = longest_tile(world);
-        let copies = scratch.operands.take(world.ranks * stride);
+        let copies = scratch.work.take(world.ranks * stride);
         for tile in cut(range, tile_len) {
             let copy_of = |rank: usize| copies.part(rank * stride, tile.len());
             self.exchange.note_progress()?;
@@ -228,7 +227,7 @@ impl<'a, 'e> ZeroCopyWork<'a, 'e> {
         let rank = self.task.world.rank;
         let own_block = self.own_block();
         let middle = own_block.start + own_block.len() / 2;
-        let spare = self.exchange.scratch.operands.take(TILE);
+        let spare = self.exchange.scratch.work.take(TILE);
         let kept = self.task.blocks(rank);
         kept.recv.copy_from(kept.send);
         for peer in self.neighbours.ranks().skip(1) {

@@ -171,6 +171,7 @@ impl Dialler<'_> {
         let socket = self.reactor.dial(address).await?;
         if self.options.is_proxied {
             self.reactor.readable(&socket).await;
+            socket.peek_byte()?;
         }
         Ok(socket)
     }

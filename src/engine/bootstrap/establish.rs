@@ -218,7 +218,7 @@ fn over_socket(mesh: &Mesh, socket: Socket, peer: usize, purpose: Purpose, route
     if mesh.roster[rank].packs_for(&mesh.roster[peer]) {
         socket.records.pack();
     }
-    socket.records.limit(mesh.plan.record_limit());
+    socket.records.limit(mesh.plan.record_limit(lane));
     let links = match lane {
         Lane::Transfers => MadeLinks::pipe_over_tcp(socket),
         Lane::Collectives => MadeLinks::link_over_tcp(socket, mesh.plan.link_piece(rank, peer), mesh.plan.piece()),

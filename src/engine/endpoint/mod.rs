@@ -61,7 +61,7 @@ impl Endpoint {
             number: 0,
             is_cooperative: false,
             sharing: Arc::default(),
-            workspace: Workspace::new(&plan, control.world),
+            workspace: Workspace::new(&plan),
             peers: Peers::new(control.world, links, pipes.waits.clone(), !plan.is_crowded),
             pipes,
             control,

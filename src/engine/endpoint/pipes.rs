@@ -5,13 +5,12 @@ use std::sync::{Arc, Mutex};
 
 use super::notes::Waits;
 use super::queued_calls::NextPlaces;
+use crate::engine::plan::READ_AHEAD_BYTES;
 use crate::engine::transport::{LinkDirection, LinkRequests, Pipe};
 use crate::operation::{Call, Note};
 use crate::os::lock;
 use crate::protocol::Lane;
 
-/// The most bytes that a rank reads from its pipes before any receive has asked for them.
-const MOST_READ_AHEAD: usize = 1 << 20;
 /// How many bytes are read ahead at a time.
 const READ_AHEAD_PIECE: usize = 32 << 10;
 
@@ -70,7 +69,7 @@ impl Pipes {
             requests,
             waits: Arc::new(Waits::new(ranks)),
             spins,
-            allowance: AtomicUsize::new(MOST_READ_AHEAD),
+            allowance: AtomicUsize::new(READ_AHEAD_BYTES),
             orders: (0..ranks).map(|_| Default::default()).collect(),
             read_ahead_buffer: Mutex::new(vec![0; READ_AHEAD_PIECE].into()),
         }

@@ -3,14 +3,12 @@
 use super::sharing::BufferLocation;
 use crate::engine::plan::Plan;
 use crate::memory::Scratch;
-use crate::operation::{LabelHash, World};
+use crate::operation::LabelHash;
 
 /// The scratch memory of the algorithms. Each part is allocated when it is first used.
 pub struct Workspace {
-    /// A private copy of the data, for the algorithms that need one.
+    /// Private copies of the data. One algorithm runs at a time, and divides this memory as it needs.
     pub work: Scratch,
-    /// Operands that have been copied or multiplied by a factor, one piece for each rank.
-    pub operands: Scratch,
     /// The partial results of a fold.
     pub partials: Scratch,
     /// The text of a label, on its way to peers.
@@ -20,10 +18,9 @@ pub struct Workspace {
 }
 
 impl Workspace {
-    pub(super) fn new(plan: &Plan, world: World) -> Self {
+    pub(super) fn new(plan: &Plan) -> Self {
         Self {
             work: Scratch::new(plan.work_bytes()),
-            operands: Scratch::new((world.ranks * plan.piece()).max(1 << 20)),
             partials: Scratch::new(plan.partials_bytes()),
             label: Scratch::new(LabelHash::MAX_TEXT),
             locations: Scratch::new(plan.hosts.fullest * size_of::<[BufferLocation; 2]>()),

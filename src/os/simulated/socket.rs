@@ -83,6 +83,10 @@ impl Socket {
         self.records.read(self, head, tail)
     }
 
+    pub fn peek_byte(&self) -> io::Result<u8> {
+        self.peek()
+    }
+
     pub fn interest(&self, is_writing: bool) -> Interest {
         Interest { fd: self.fd, is_writing }
     }

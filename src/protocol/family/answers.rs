@@ -52,11 +52,13 @@ impl Family {
         self.closed_steps + open_steps
     }
 
-    /// Has every rank answer a probe whose number is above `after`, and returns that number.
-    pub(in crate::protocol) fn probe(&mut self, now: Instant, id: CommunicatorId, after: u64) -> u64 {
+    /// Has every rank answer a probe whose number is above `after`, and returns that number. The caller has wanted
+    /// the probe since the time `due`.
+    pub(in crate::protocol) fn probe(&mut self, now: Instant, id: CommunicatorId, after: u64, due: Instant) -> u64 {
         let latest = self.census.latest_probe();
         // Ranks reach their deadlines together and every answer goes to all, so a probe that has only just begun serves.
-        let can_reuse = latest > after && self.census.is_fresh(now, self.replica(id).timers.answer / 8);
+        // Its age is taken at `due`, since that very probe may have kept the caller waiting for the family's lock.
+        let can_reuse = latest > after && self.census.is_fresh(due.min(now), self.replica(id).timers.answer / 8);
         if !can_reuse {
             self.census.publish(now, CensusMessage::Probe { number: latest.saturating_add(1) });
             self.answer_if_probed_since(now, latest);
