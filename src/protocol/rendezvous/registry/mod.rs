@@ -167,7 +167,8 @@ impl<I: Clone> Registry<I> {
     pub fn handle_hang_up(&mut self, now: Instant, caller: CallerId) {
         let state = self.callers.remove(&caller);
         if let Some(CallerState::Attached { rank: Some(rank) }) = state {
-            let predicate = "is lost while joining: it died, or the connection between it and the rendezvous broke";
+            let predicate = "is lost while joining: it died, its host went silent, \
+                or the connection between it and the rendezvous broke";
             self.fail(now, Error::of_rank(ErrorKind::RankLost, rank, predicate));
         }
     }
