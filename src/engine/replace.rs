@@ -31,6 +31,8 @@ impl Engine {
             return Ok(survivors);
         }
 
+        // The caller never sees the communicator of the survivors, which the ballot below ends.
+        survivors.control.mute_failure_warning();
         let whole_world = World::new(self.original_rank(self.world().rank), origin.ranks)?;
         let whole = self.rejoin(&survivors, &rendezvous, whole_world, wait)?;
         // The join may have succeeded on only some of the survivors, so they hold a ballot on whether to keep it.

@@ -59,6 +59,7 @@ fn gbdt_regains_its_size_and_learns_the_same_model() {
         let output = check(&mut command, 0, MODEL);
         let sizes: Vec<_> = output.lines().filter_map(|line| line.strip_prefix("ranks: ")?.get(..1)).collect();
         assert_eq!(sizes, ["4", "4"]);
+        assert!(!output.contains("it is shrinking"), "only the death is a failure: {output}");
     }
 }
 

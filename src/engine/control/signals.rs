@@ -22,7 +22,8 @@ pub(super) struct CallSignals {
     pub long_waits: AtomicUsize,
     /// The watchers that have yet to finish a call with the failure.
     watchers: Mutex<Vec<Watcher>>,
-    has_warned: AtomicBool,
+    /// Set once the failure has been given as a warning, or is not to be.
+    is_muted: AtomicBool,
     wakeup: Arc<Wakeup>,
 }
 
@@ -34,13 +35,17 @@ impl CallSignals {
             extensions: AtomicU64::new(0),
             long_waits: AtomicUsize::new(0),
             watchers: Mutex::default(),
-            has_warned: AtomicBool::new(false),
+            is_muted: AtomicBool::new(false),
             wakeup,
         }
     }
 
     pub fn add_watcher(&self, watcher: Watcher) {
         lock(&self.watchers).push(watcher);
+    }
+
+    pub fn mute_warning(&self) {
+        self.is_muted.store(true, Ordering::Relaxed);
     }
 
     /// Copies any new alarm of `replica`, and wakes the calls to see it. The caller holds the family's lock, so if the
@@ -63,8 +68,8 @@ impl CallSignals {
     /// lock may be held.
     pub fn tell_watchers(&self) {
         let Some(cause) = self.latch.cause() else { return };
-        let had_warned = self.has_warned.swap(true, Ordering::Relaxed);
-        if !had_warned {
+        let was_muted = self.is_muted.swap(true, Ordering::Relaxed);
+        if !was_muted {
             warning::warn(format_args!("the communicator failed: {cause}"));
         }
         // A watcher stays listed until it has run, so no caller returns while another thread has yet to finish it.

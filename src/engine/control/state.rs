@@ -160,6 +160,11 @@ impl Control {
         self.signals.tell_watchers();
     }
 
+    /// Keeps this communicator's failure from being given as a warning.
+    pub(in crate::engine) fn mute_failure_warning(&self) {
+        self.signals.mute_warning();
+    }
+
     /// Fails the communicator on every rank, unless it has failed already. Returns the first failure.
     #[cold]
     pub fn fail(&self, error: Error) -> Error {
