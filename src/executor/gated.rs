@@ -8,11 +8,15 @@
 //! job:                                    wait for that -> run the engine -> open the gate
 //! ```
 //!
-//! After a failure the gates still open, and the results are all-ones bytes.
+//! After a failure the gates still open, so that the stream does not hang. The results are then all-ones bytes, which
+//! are NaN in floating point and so do not pass for an answer.
+//!
+//! A *group* is the tasks that are queued together as one call. A *capture* is CUDA's recording of a stream's work into
+//! a graph. The work does not run then, but at each *replay* of the graph, for which the program makes no call here.
 //!
 //! An event keeps a communicator's calls in order across streams. Until a call is captured into a graph, that is the
 //! order in which they were made, so the caller pushes the job. From then on only the stream knows when a graph is
-//! replayed, so the stream pushes the job, by a host function.
+//! replayed, so the stream pushes the job, by a callback that CUDA calls a *host function*.
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -39,12 +43,15 @@ use crate::{ErrorKind, Result};
 pub(super) struct GatedStaging {
     queue: Queue,
     engine: Arc<Engine>,
-    /// Allocated at the join. It holds `None` if the ranks cannot share memory.
+    /// Staging memory that the other ranks can reach. It is allocated at the join, and holds `None` if the ranks cannot
+    /// share memory.
     window: OnceCell<Option<StagingWindow>>,
-    /// Made at the first call that could use it. It holds `None` if the driver has no gates.
+    /// The gates, the pinned memory and the events. They need a CUDA context, so they are made at the first call that
+    /// could use them. This holds `None` if the driver has no gates.
     area: OnceCell<Option<Arc<StagingArea>>>,
     /// The capture of the last call that was captured. The lock is held while any call goes on its stream.
     last_capture: Mutex<Option<Capture>>,
+    /// Whether `last_capture` is set, for readers that do not take its lock. It is never cleared.
     has_graphs: AtomicBool,
     has_failed: AtomicBool,
 }
@@ -60,7 +67,9 @@ pub(crate) struct GatedPlan {
 }
 
 impl GatedPlan {
-    /// Whether one of the two plans would wait for the other on a stream, though a thread could advance them together.
+    /// Whether the two plans, of different communicators, must not both be queued. A stream that they share would run
+    /// one after the other, and would deadlock with a rank that has them in the other order. A captured plan never
+    /// counts, because a graph cannot replay the thread that would advance both plans together.
     pub fn shares_a_stream_with(&self, other: &Self) -> bool {
         self.capture.is_none() && self.streams.iter().any(|stream| other.streams.contains(stream))
     }
@@ -91,7 +100,9 @@ struct QueuedCall {
 /// Times how long the engine has made no progress and the queue has had no job.
 #[derive(Clone, Copy)]
 struct IdleTimer {
+    /// The engine's count of progress at the last reading.
     progress: u64,
+    /// A deadline that never passes. It serves as a stopwatch that leaves out any suspension of the process.
     clock: Deadline,
 }
 
@@ -114,7 +125,7 @@ impl GatedStaging {
         Ok(())
     }
 
-    /// Whether a call has been captured, so that calls may come that no thread is seen to make.
+    /// Whether a call has been captured, so that a replay may bring work at any time, with no call being made.
     #[inline]
     pub fn has_graphs(&self) -> bool {
         self.has_graphs.load(Ordering::Relaxed)
@@ -135,7 +146,8 @@ impl GatedStaging {
         if self.has_graphs() { Some(area.last_call()) } else { None }
     }
 
-    /// Decides whether a group can be queued. `factors` is empty, or says where each task's pre-multiplier is.
+    /// Decides whether a group can be queued, and puts nothing on any stream. `factors` is empty, or has a span for
+    /// each task. That span holds the factor of a pre-multiplied sum, and is empty if there is none to be read.
     pub fn plan(
         &self,
         tasks: &[Task<'_>],
@@ -147,7 +159,8 @@ impl GatedStaging {
         // This refuses a send to self that has no matching receive.
         operation::sends_to_self(tasks)?;
 
-        // Tasks on host buffers have no stream to speak of, unless the whole group is free of data.
+        // Only the streams of the tasks with device buffers count. If no task has any, as in the data-free copy of a
+        // call on NCCL, the group must still keep its place on its streams, so all of them count.
         let has_device_buffers = tasks.iter().any(Task::on_device);
         let mut streams = Vec::new();
         let mut common_scope = None;
@@ -155,8 +168,8 @@ impl GatedStaging {
             if streams.contains(&task.stream) {
                 continue;
             }
-            let known = self.area().map(|area| area.context());
-            let context = Context::of_stream(task.stream, task.device_buffer(), known)?;
+            let known_context = self.area().map(|area| area.context());
+            let context = Context::of_stream(task.stream, task.device_buffer(), known_context)?;
             let _entered = context.enter()?;
             let scope = StreamScope { context, capture: Capture::of(task.stream)? };
             let first_scope = common_scope.get_or_insert_with(|| scope.clone());
@@ -196,7 +209,9 @@ impl GatedStaging {
         }
     }
 
-    /// Queues a call. What `then` puts on its streams counts as a part of it. An error fails the communicator.
+    /// Queues a call. What `then` puts on the call's streams counts as a part of the call, so the next call waits for
+    /// that too. NCCL's own work is launched in this way, behind the gate at which the ranks compare the call. An error
+    /// fails the communicator.
     pub fn enqueue(
         self: &Arc<Self>,
         plan: GatedPlan,
@@ -205,9 +220,11 @@ impl GatedStaging {
     ) -> Result<()> {
         let GatedPlan { call, draft, area, streams, capture } = plan;
         debug_assert!(!streams.is_empty());
-        // The lock comes first, since sends must choose between scratch and staging in the order of their queuing.
+        // The two ends of a long send choose between the shared GPU's scratch and staging, and pair their choices by
+        // counting. So the lock comes first, to make the order of the choices that of the queuing.
         let mut last_capture = lock(&self.last_capture);
         let chosen = shared_gpu.and_then(|gpu| gpu.scratch_transfer(draft.transfers(), &self.engine, capture));
+        // The turn keeps other threads from the scratch until the transfer is on its stream.
         let (scratch_transfer, _scratch_turn) = chosen.unzip();
         let schedule = draft.into_schedule(
             |task| shared_gpu?.scratch_collective(task, Some(area.context()), capture),
@@ -239,7 +256,8 @@ impl GatedStaging {
         self.has_graphs.store(last_capture.is_some(), Ordering::Relaxed);
 
         area.begin_call(streams, capture_state)?;
-        // The job comes first, because a stream with much work queued makes its caller wait.
+        // The job comes first. The driver blocks a caller whose stream has much work queued, and only the job can open
+        // the gates that let this call's work drain.
         self.arrange_job(queued, streams[0], capture)?;
         let enqueued = match area.enqueue(&queued.schedule, streams, capture_state) {
             Ok(()) => then(),
@@ -254,7 +272,8 @@ impl GatedStaging {
         ended
     }
 
-    /// Frees a stream that has only a part of a call's work, once the earlier jobs have ended.
+    /// Frees a stream that has only a part of a call's work. The stream's gates no longer match the schedule, so all
+    /// gates are opened for good. A job does that, so that the earlier calls are served first.
     fn abandon(&self, queued: &QueuedCall) {
         let schedule = queued.schedule.clone();
         let area = queued.area.clone();
@@ -266,7 +285,8 @@ impl GatedStaging {
 
     /// Has the job that serves `queued` pushed: at once, or where there are graphs, whenever `stream` gets here.
     fn arrange_job(self: &Arc<Self>, queued: &QueuedCall, stream: Stream, capture: Option<Capture>) -> Result<()> {
-        // A graph may outlive the communicator, and must then neither keep it open nor wait for it.
+        // A graph may outlive the communicator, and must then neither keep it open nor wait for it. So the reference is
+        // weak, and a replay that finds the communicator gone gets all-ones bytes from its first gate on.
         let staging = Arc::downgrade(self);
         let queued = queued.clone();
         let push_job = move || match staging.upgrade() {
@@ -306,15 +326,17 @@ impl GatedStaging {
         }
     }
 
-    /// Waits for the calls whose jobs their streams have yet to push.
+    /// Waits until the streams have run all the calls and replays so far. With graphs a stream pushes a job only when
+    /// it gets there, so an empty queue does not show that the earlier calls have ended.
     pub fn await_graphs(&self) -> Result<()> {
         let Some(last_call) = self.last_call_if_captured() else { return Ok(()) };
         if self.queue.is_current() {
-            // The later jobs cannot run until this one has ended.
+            // The caller is on the queue's thread, so it would wait for jobs that cannot run until it returns.
             return Ok(());
         }
         let engine = &*self.engine;
         engine.check_so_far()?;
+        // Asking about an event would otherwise spoil a capture that is under way on another stream.
         let _ignoring = cuda::ignore_captures();
         let timer = Cell::new(IdleTimer { progress: engine.progress_count(), clock: Deadline::never(os::now()) });
         // Only idle time counts, since a job has a deadline of its own, and can name the rank that holds it up.

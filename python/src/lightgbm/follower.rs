@@ -1,16 +1,23 @@
 //! Follows the growth of each tree through the messages of LightGBM's data learner, and corrects two things in them.
 //!
+//! The data learner is LightGBM's way to train on rows that are divided among ranks. It finds splits in *histograms*,
+//! which hold the sums of the rows' gradients and hessians for each bin of a feature.
+//!
 //! Histograms hold no counts, so a split's rows on each side are estimated from their hessians. On one machine LightGBM
 //! counts them once it has split. Across ranks it keeps the estimates, whose errors add up with depth and then decide
 //! `min_data_in_leaf`, smoothing and SHAP values. So the follower divides this rank's rows by each leaf's best split,
 //! and puts the true counts in the message that announces it.
 //!
-//! Objectives whose leaves are percentiles end a tree by averaging the ranks' own. The follower replaces what is
-//! averaged with the percentile of all the rows, and LightGBM updates its scores from that.
+//! Under `regression_l1`, `quantile` and `mape`, a leaf's value is a percentile of its rows' residuals. LightGBM ends
+//! such a tree by averaging the ranks' own percentiles, which is not the percentile of all the rows. The follower puts
+//! the true value in the place of what is averaged, and LightGBM updates its scores from that.
 //!
 //! For each tree, LightGBM gathers: the root's totals; then the best splits of the root, and of the two sides of each
 //! split that it makes, unless they are too deep or too small; then, for percentiles, the leaves' values and the
 //! number of ranks that have each leaf.
+//!
+//! The messages do not say what they are. So the follower grows the tree by LightGBM's own rules, and knows from that
+//! which message comes next.
 
 use nccl_stub::{Communicator, Op, bytemuck};
 use pyo3::prelude::*;
@@ -21,9 +28,10 @@ use super::failure::Failure;
 use super::partition::{Partition, Runs};
 use super::split::{self, Split};
 
-/// A count and two sums, in the order of the C++ library's tuple.
+/// The length of one rank's totals for a root: its number of rows, and the sums of their gradients and hessians.
+/// LightGBM sends them as the bytes of a `std::tuple`, padding included.
 const TOTALS_BYTES: usize = 24;
-/// Where the count is in libc++ and in libstdc++.
+/// Where the number of rows is in the totals. libc++ lays a tuple out in order, and libstdc++ in reverse.
 const COUNT_OFFSETS: [usize; 2] = [0, 16];
 
 /// LightGBM's parameters of the same names, as they are in this round.
@@ -39,7 +47,8 @@ pub struct Limits {
 pub struct Sample {
     /// A byte for each of the rank's rows, which is not 0 if the row is drawn.
     pub is_drawn: Vec<u8>,
-    /// Whether LightGBM is sure to draw the very same rows.
+    /// Whether LightGBM is sure to draw the very same rows. Under GOSS it is not, because the draw depends on the last
+    /// bits of the gradients.
     pub is_exact: bool,
 }
 
@@ -48,7 +57,9 @@ pub struct Message<'a> {
     pub bytes: &'a mut [u8],
     /// How many of the bytes this rank sent.
     pub own_bytes: usize,
-    /// The size of the records, if they were reduced before they were gathered. If not, each rank sent a full set.
+    /// LightGBM makes an all-reduce of a long message by a reduce-scatter and then this gather. The bytes are then one
+    /// set of reduced records, and this is the size of a record. For a short message this is `None`: the bytes are a
+    /// full set of records from each rank, which LightGBM has yet to reduce.
     pub reduced_size: Option<usize>,
 }
 
@@ -56,23 +67,27 @@ pub struct Message<'a> {
 enum Expected {
     /// Between rounds, callbacks may use the network for other things.
     Anything,
-    /// A starting score, a root's totals, or the root's best splits.
+    /// A starting score, a root's totals, or the root's best splits. Their lengths tell them apart: a score is shorter
+    /// than the totals, and splits are longer.
     Tree,
-    Splits {
-        smaller: usize,
-        larger: usize,
-    },
+    /// The best splits of the two leaves that the last split made. LightGBM lists the one with fewer rows first.
+    Splits { smaller: usize, larger: usize },
+    /// Each leaf's percentile, to be added up over the ranks.
     LeafValues,
+    /// How many ranks have rows in each leaf. LightGBM divides the sums of the percentiles by these numbers.
     LeafHolders,
 }
 
+/// The rows that go to one side of a split.
 struct Side {
+    /// Where this rank's rows of the side are in the [`Partition`].
     runs: Runs,
     /// The side's rows on all ranks together.
     rows: i32,
 }
 
 struct Leaf {
+    /// Where this rank's rows of the leaf are in the [`Partition`].
     runs: Runs,
     depth: i32,
     /// The leaf's best split, if that gains anything.
@@ -85,11 +100,15 @@ struct BestSplit {
     right: Side,
 }
 
+/// One rank's copy of the tree that LightGBM is growing.
 pub struct Follower {
+    /// The bin of each of this rank's rows for each feature, which says to which side of a split the row goes.
     binned: Binned,
-    /// Takes each row's leaf and the number of leaves, and gives the leaves' values.
+    /// A Python function, present only if the objective's leaves are percentiles. It takes each row's leaf and the
+    /// number of leaves, and gives the leaves' values over all ranks' rows.
     percentiles: Option<Py<PyAny>>,
     limits: Limits,
+    /// `None` if this round's trees are grown on all the rows.
     sample: Option<Sample>,
     /// Whether any tree of this round has a split.
     has_split: bool,
@@ -124,7 +143,7 @@ impl Follower {
         self.expected = Expected::Tree;
     }
 
-    /// Says whether any of the round's trees has a split.
+    /// Says whether any of the round's trees has a split. It fails if the follower expects more of the last tree.
     pub fn end_round(&mut self) -> Result<bool, Failure> {
         match std::mem::replace(&mut self.expected, Expected::Anything) {
             Expected::Tree => Ok(self.has_split),
@@ -132,10 +151,13 @@ impl Follower {
         }
     }
 
+    /// Whether the next message is about the leaves' percentiles, which its length alone would not show.
     pub fn expects_leaves(&self) -> bool {
         matches!(self.expected, Expected::LeafValues | Expected::LeafHolders)
     }
 
+    /// Follows one gathered message, and corrects it in place. This may make collectives of its own on `comm`, so every
+    /// rank must call it for every message.
     pub fn correct(&mut self, comm: &Communicator, message: Message<'_>) -> Result<(), Failure> {
         match self.expected {
             Expected::Anything => Ok(()),
@@ -153,11 +175,14 @@ impl Follower {
             }
             Expected::LeafHolders => {
                 self.expected = Expected::Tree;
+                // The sums are the true values already, so LightGBM must divide them by 1.
                 replace_sum(message, bytemuck::cast_slice(&vec![1i32; self.leaves.len()]))
             }
         }
     }
 
+    /// Starts a tree with all the drawn rows in its root. LightGBM's own count of this rank's rows is in `own_totals`,
+    /// and shows whether the follower has drawn as many.
     fn start_tree(&mut self, own_totals: &[u8]) -> Result<(), Failure> {
         let is_drawn = self.sample.as_ref().map(|sample| sample.is_drawn.as_slice());
         let runs = self.partition.reset(self.binned.rows(), is_drawn, self.limits.num_threads);
@@ -172,14 +197,16 @@ impl Follower {
     }
 
     /// Replaces the estimated counts in the best splits of `leaves` with the true ones. The message has pairs of
-    /// records, for the smaller leaf and the larger. For the root, the second record is blank.
+    /// records, for the smaller leaf and the larger. For the root, the second record is blank. Unless the message is
+    /// reduced, it has a pair from each rank, with the best splits among the features that the rank searched.
     fn count_sides(&mut self, comm: &Communicator, message: Message<'_>, leaves: &[usize]) -> Result<(), Failure> {
         debug_assert!(leaves.len() <= 2);
-        let size = message.reduced_size.unwrap_or(message.own_bytes / 2);
+        let record_size = message.reduced_size.unwrap_or(message.own_bytes / 2);
         let mut divided = Vec::new();
+        // These are the rows on the left and the right of the first leaf's split, and then of the second's.
         let mut counts = [0i32; 4];
         for (place, &leaf) in leaves.iter().enumerate() {
-            let best = best_of(message.bytes.chunks_exact(size).skip(place).step_by(2))?;
+            let best = best_of(message.bytes.chunks_exact(record_size).skip(place).step_by(2))?;
             if best.gain > 0.0 {
                 let sides = self.binned.sides(&best).ok_or(Failure::Unexpected("a split on a feature with no bins"))?;
                 let runs = self.partition.divide(&self.leaves[leaf].runs, &sides).map_err(PyErr::from)?;
@@ -188,6 +215,7 @@ impl Follower {
                 divided.push((place, best, runs));
             }
         }
+        // All ranks see the same splits, so all of them make this call or none does.
         if !divided.is_empty() {
             comm.all_reduce_in_place(&mut counts[..], Op::Sum)?;
         }
@@ -195,7 +223,8 @@ impl Follower {
             // Rounding errors in the hessians can propose an empty side, for which LightGBM would stop training.
             let left = Side { runs: left, rows: counts[2 * place].max(1) };
             let right = Side { runs: right, rows: counts[2 * place + 1].max(1) };
-            for record in message.bytes.chunks_exact_mut(size).skip(place).step_by(2) {
+            // LightGBM keeps only the best of the records, so the counts that the others get do no harm.
+            for record in message.bytes.chunks_exact_mut(record_size).skip(place).step_by(2) {
                 split::set_counts(record, left.rows, right.rows);
             }
             self.leaves[leaves[place]].best = Some(BestSplit { split: best, left, right });
@@ -204,7 +233,7 @@ impl Follower {
         Ok(())
     }
 
-    /// Makes the splits that LightGBM will make before its next message.
+    /// Makes the splits that LightGBM will make before its next message, and returns what that message is.
     fn grow(&mut self) -> Expected {
         while let Some((index, BestSplit { left, right, .. })) = self.take_best_split() {
             let depth = self.leaves[index].depth + 1;
@@ -216,6 +245,8 @@ impl Follower {
                 break;
             }
             let is_too_deep = self.limits.max_depth > 0 && depth >= self.limits.max_depth;
+            // A leaf can be split only if it has twice `min_data_in_leaf` rows. If neither new leaf can be split,
+            // LightGBM searches neither and sends nothing.
             let are_too_small = left.rows.max(right.rows) / 2 < self.limits.min_data_in_leaf;
             if is_too_deep || are_too_small {
                 continue;
@@ -242,6 +273,7 @@ impl Follower {
         Some((index, self.leaves[index].best.take()?))
     }
 
+    /// Each leaf's percentile over the rows of all ranks.
     fn leaf_values(&self) -> PyResult<Vec<f64>> {
         let percentiles = self.percentiles.as_ref().expect("only percentiles lead to the leaves' values");
         // Rows outside the sample are in no leaf.
@@ -258,13 +290,15 @@ impl Follower {
     }
 }
 
+/// The split that LightGBM will choose among `records`, which are the proposals for one leaf.
 fn best_of<'a>(records: impl Iterator<Item = &'a [u8]>) -> Result<Split, Failure> {
     let splits: Option<Vec<Split>> = records.map(Split::parse).collect();
     let best = splits.into_iter().flatten().reduce(|best, next| if next.beats(&best) { next } else { best });
     best.ok_or(Failure::Unexpected("a message where splits were due"))
 }
 
-/// Makes a message, which LightGBM has added up or is about to, add up to `sum`.
+/// Makes a message, which LightGBM has added up or is about to, add up to `sum`. If the ranks' sets have yet to be
+/// added, the first becomes `sum` and the others become zeros.
 fn replace_sum(message: Message<'_>, sum: &[u8]) -> Result<(), Failure> {
     let length = if message.reduced_size.is_some() { message.bytes.len() } else { message.own_bytes };
     if length != sum.len() {

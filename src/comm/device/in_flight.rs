@@ -3,6 +3,9 @@
 //! A call on device buffers returns before its work has run, so its deadline has to be kept by whoever looks later:
 //! a caller that synchronizes, or the [watchdog](super::session). Each call leaves an event behind its work, and the
 //! oldest event that has not been reached says which call is being waited for, and since when.
+//!
+//! Such an event, with what is known of its call, is a *mark*. Work that is captured into a CUDA graph gets no mark,
+//! because it runs only when the graph is *replayed*. One event that every replay records stands for all of that work.
 
 use std::collections::VecDeque;
 use std::fmt::Display;
@@ -19,13 +22,14 @@ use crate::{Error, ErrorKind, Result};
 
 /// Calls on one stream within this time share an event, so that a fast loop needs few.
 const MARK_PERIOD: Duration = Duration::from_millis(10);
-/// With more marks than this, finished ones are looked for even if nobody waits.
+/// With more marks than this, a new call first removes the finished ones, so that they do not pile up if nobody waits.
 const MAX_UNCHECKED_MARKS: usize = 16;
-/// Added to the timeout, so that a check on the call, which can name the absent rank, reaches its own first.
+/// Added to the timeout. The ranks also compare each call on the CPU engine, whose error can name the rank that has not
+/// come, so that comparison must time out first.
 const DIAGNOSIS_GRACE: Duration = Duration::from_secs(1);
 
-/// Fails if the communicator has. Work counts as finished only if this passes afterwards, since an aborted kernel also
-/// ends.
+/// Fails if the communicator has failed. An aborted kernel also reaches its event, so work counts as finished only if
+/// this check passes after the event was reached.
 type FailureCheck<'a> = &'a dyn Fn() -> Result<()>;
 
 /// One communicator's unfinished work on streams.
@@ -36,8 +40,9 @@ pub(super) struct InFlight {
 
 #[derive(Default)]
 struct InFlightState {
-    /// Every time in this file is a reading of this clock, which leaves out long gaps between readings. Whoever waits
-    /// for the work, or watches it, reads the clock often enough.
+    /// A deadline that never passes, and starts at its first reading. Every time in this file is a reading of this
+    /// clock. It leaves out long gaps between readings, so that a suspended job does not time out. Whoever waits for
+    /// the work, or watches it, reads the clock often enough.
     clock: Option<Deadline>,
     /// Oldest first.
     marks: VecDeque<StreamMark>,
@@ -47,6 +52,7 @@ struct InFlightState {
     last_finished_at: Duration,
     /// Set once a call has been captured.
     graphs: Option<GraphWork>,
+    /// Only kept here, for [`InFlight::last_needs_every_rank`].
     last_needs_every_rank: bool,
 }
 
@@ -94,12 +100,14 @@ impl InFlight {
     /// out.
     pub fn record(&self, context: &Context, tasks: &[Task<'_>]) -> Result<()> {
         let on_device = tasks.iter().filter(|task| task.on_device());
+        // NCCL refuses a group whose streams are only partly captured, so the first stream answers for all.
         if let Some(first) = on_device.clone().next()
             && Capture::of(first.stream)?.is_some()
         {
             return Ok(());
         }
         let mut state = lock(&self.state);
+        // The `root` of a send or a receive is the rank at its other end.
         let peers: Vec<_> = on_device.clone().filter(|task| task.is_point_to_point()).map(|task| task.root).collect();
         let mut previous_stream = None;
         for task in on_device {
@@ -111,7 +119,7 @@ impl InFlight {
         Ok(())
     }
 
-    /// Like [`record`](Self::record), for a call that is no task.
+    /// Like [`record`](Self::record), for a one-sided call, which has no task because the peers make no matching call.
     pub fn record_call(&self, context: &Context, call: Call, stream: Stream) -> Result<()> {
         if Capture::of(stream)?.is_some() {
             return Ok(());
@@ -130,7 +138,8 @@ impl InFlight {
         lock(&self.state).last_needs_every_rank = needs_every_rank;
     }
 
-    /// Whether the end of the last call shows that every rank has made it.
+    /// Whether the last call can end on this rank only after every rank has made it. If it has ended, the ranks'
+    /// comparison of the call is then about to end too, and is worth waiting for.
     pub fn last_needs_every_rank(&self) -> bool {
         lock(&self.state).last_needs_every_rank
     }
@@ -159,7 +168,8 @@ impl InFlight {
         }
     }
 
-    /// Waits for the work so far, and not for what other threads add meanwhile. Any error fails the communicator.
+    /// Waits for the marks that exist now, and not for those that other threads add meanwhile. Replays have no marks,
+    /// and are not waited for. Any error fails the communicator.
     pub fn finish(&self, control: &Control, check: FailureCheck<'_>) -> Result<()> {
         let Some(last_began) = lock(&self.state).marks.back().map(|mark| mark.began) else { return Ok(()) };
         let outcome = poll_until(&|_| self.check_wait(control, check), || {
@@ -195,13 +205,16 @@ impl InFlightState {
         let now = self.now();
         debug_assert!(self.marks.back().is_none_or(|last| last.began <= now));
         if self.marks.len() > MAX_UNCHECKED_MARKS {
-            // Another of the program's streams may be in a capture.
+            // Asking about an event would otherwise spoil a capture that is under way on another stream.
             let _ignoring = cuda::ignore_captures();
+            // No failure check is needed. This call leaves a mark behind, so a failure still finds work that is not
+            // confirmed.
             self.forget_finished(&|| Ok(()))?;
         }
         let mut recent = self.marks.iter().rev().take_while(|mark| now - mark.began < MARK_PERIOD);
         let alike = recent.find(|mark| mark.stream == stream && mark.peers == peers);
-        // The per-thread stream's handle may have meant another thread's stream in the earlier call.
+        // The handle `PER_THREAD` means a different stream on each thread, so an equal handle does not show that the
+        // earlier call was on this stream.
         if let Some(mark) = alike
             && stream != Stream::PER_THREAD
         {
@@ -251,6 +264,7 @@ impl GraphWork {
 }
 
 /// Fails if device work that has `waited` this long is overdue, and names the rank that holds it up if one does.
+/// `peers` are the other ends of the work's sends and receives.
 pub(super) fn check_deadline(control: &Control, waited: Duration, peers: &[usize]) -> Result<()> {
     let timeout = control.settings().timeout;
     let rank = control.world().rank;
@@ -258,6 +272,8 @@ pub(super) fn check_deadline(control: &Control, waited: Duration, peers: &[usize
         return Ok(());
     }
     let awaited_peer = peers.iter().copied().find(|&peer| peer != rank);
+    // This probes the other ranks. If the search ends at this rank itself, no peer is late, and the fault lies with
+    // NCCL or with the stream.
     if let Some(error) = control.timed_out(awaited_peer)
         && error.rank() != Some(rank)
     {

@@ -6,6 +6,11 @@
 //! each node's ranks ([`divided`]). A schedule holds fractions of a stripe and no lengths, so it serves every call that
 //! takes the same [`Route`]. `algorithm/pipeline.rs` runs it.
 //!
+//! A [`Node`] is a set of ranks: a single rank at level 0, and all the ranks at the root. An [`Interval`] is a fraction
+//! of a stripe, and a [`Share`] pairs an interval with a rank. A world has two trees. The *fixed tree* pairs ranks by
+//! their numbers alone, so a sum along it has the same bits wherever the ranks run. The *tree by hosts* pairs each
+//! host's ranks first, so less data crosses hosts.
+//!
 //! # An example
 //!
 //! Take a long all-reduce on two hosts of two ranks, and call the quarters of a stripe `a`, `b`, `c` and `d`.
@@ -87,7 +92,8 @@ pub struct Route {
     pub output: Holders,
     /// Whether a node's ranks divide the data among them. An input that the root alone has is never divided.
     pub is_divided: bool,
-    /// Whether the way up follows the fixed tree rather than the tree by hosts, to give the bits of the fixed order.
+    /// Whether the way up follows the fixed tree rather than the tree by hosts, so that the result's bits do not depend
+    /// on the ranks' hosts. The way down folds nothing, so it always follows the tree by hosts.
     pub keeps_order: bool,
 }
 
@@ -124,7 +130,8 @@ impl Ticks {
 pub struct Footprint {
     /// The sum of the [widths](Interval::width) of the areas' entries.
     pub width: usize,
-    /// The number of entries. Each needs some padding besides its width.
+    /// The number of entries. Each takes some padding besides its width, because its ends are rounded and its start is
+    /// aligned once the stripe's length is known.
     pub entries: usize,
 }
 
@@ -150,14 +157,16 @@ impl Area {
 /// One of the inputs of a phase's fold. A phase that only collects data has a single operand.
 #[derive(Debug)]
 pub struct Operand {
-    /// The operand's depth in the binary tree, which fixes the order of the fold.
+    /// The depth of the operand's subtree in the binary tree that the levels are cut from. A node can have more than
+    /// two children, and their depths say in which pairs the fold combines them.
     pub depth: u32,
     /// The rank from which each part of the operand comes. That may be this rank.
     pub parts: Vec<Share>,
     /// The index of the area in which the parts are put together.
     pub area: usize,
-    /// Whether the fold may read the operand in the link's own memory, with no copy to the area. It may if the operand
-    /// comes whole, from a peer whose link has nothing to deliver after it in that tick.
+    /// Whether the fold may read the operand in the link's own memory, with no copy to the area. A message that stays
+    /// in a link blocks the messages behind it. So the operand must come whole, in a phase of one tick, from a peer
+    /// whose link has nothing to deliver after it in that tick.
     pub may_stay_in_link: bool,
 }
 
@@ -170,11 +179,13 @@ pub struct Phase {
     pub source: usize,
     /// The interval that goes to each peer.
     pub sends: Vec<Share>,
+    /// What this rank takes in. There are no operands if the rank only sends in this phase.
     pub operands: Vec<Operand>,
-    /// The index of the area for what the operands give.
+    /// The index of the area for what the operands give. With no operands, it is the same as `source`.
     pub target: usize,
-    /// Set if the phase stays within a host, and needs no link when the host's ranks can reach each other's buffers
-    /// on this side. The first phase can read its operands from their inputs, and the last can write to their outputs.
+    /// Set if the phase stays within a host, and needs no link when the host's ranks can reach each other's buffers.
+    /// With [`Side::Send`], it is the first phase and can read its operands in those ranks' inputs. With
+    /// [`Side::Recv`], it is the last phase and can write the result to their outputs.
     pub shortcut: Option<Side>,
 }
 
@@ -210,7 +221,9 @@ pub struct Schedule {
     /// An upper bound on the footprint of any rank's areas. It is the same on every rank, so that all of them work
     /// out the same length of stripe.
     pub capacity: Footprint,
-    /// Whether the schedule's first messages are those of the barrier, in the same order.
+    /// Whether the schedule's first messages are those of the barrier, in the same order. Ranks whose calls differ find
+    /// out on the barrier's edges, so any other schedule has to add empty messages on those edges
+    /// (`algorithm/greeting.rs`).
     pub opens_as_barrier: bool,
 }
 

@@ -1,5 +1,11 @@
-//! Queues a thread's calls while a group is open, and launches them: onto their streams, at once, or for
-//! non-blocking communicators, on the executor's queue.
+//! Collects a thread's calls between `ncclGroupStart` and `ncclGroupEnd`, and launches them together.
+//!
+//! A group has two kinds of call. *Management* calls, such as inits and splits, move no data but wait for other ranks.
+//! *Transfers* are all the calls that move data, collectives included.
+//!
+//! A group of transfers alone goes onto its streams, if all of them can be queued there. Any other group needs a thread
+//! to run it. That is the caller's, unless all the group's communicators are non-blocking. A background thread then
+//! runs it, and the caller gets `ncclInProgress` and polls for the outcome.
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
@@ -14,6 +20,7 @@ use crate::nccl::abi::{ResultCode, SimInfo};
 thread_local! {
     /// How many groups are open on this thread, one inside the other.
     static DEPTH: Cell<usize> = const { Cell::new(0) };
+    /// What the open groups have collected. Nested groups share it, since only the outermost end launches anything.
     static OPEN: RefCell<OpenGroup> = RefCell::default();
 }
 
@@ -37,7 +44,8 @@ pub(super) fn is_open() -> bool {
     DEPTH.get() > 0
 }
 
-/// Makes the thread's open group, if there is one, fail at its end.
+/// Makes the thread's open group, if there is one, fail at its end. Every entry point that fails comes here, so that a
+/// group is never launched with one of its calls missing.
 pub(super) fn spoil(failure: Failure) {
     if is_open() {
         // A thread that is ending has no group left to fail.
@@ -82,8 +90,10 @@ pub(super) fn group_end() -> Outcome {
     }
 }
 
+/// Ends a group and refuses to estimate its time. None of the group's calls is launched.
 pub(super) fn group_simulate_end(_estimate: *mut SimInfo) -> Outcome {
-    // NVIDIA's library is used in its non-blocking mode, in which it would run the group in earnest.
+    // The request cannot be passed on to NVIDIA's library. That library is used in its non-blocking mode, in which it
+    // would run the group in earnest.
     let refusal = Failure::unsupported("simulating a group");
     spoil(refusal.clone());
     let _ = group_end()?;
@@ -103,7 +113,8 @@ impl CallGroup {
         &mut self.transfers[index]
     }
 
-    /// Drops the calls because of `failure`. A communicator whose init now never runs keeps the failure as its state.
+    /// Drops the calls because of `failure`, and returns the failure to give to the caller. A communicator whose init
+    /// now never runs keeps the failure as its state, or it would be in progress for ever.
     fn discard(self, mut failure: Failure) -> Failure {
         for call in &self.management {
             failure = call.comm.note(failure);
@@ -124,7 +135,9 @@ impl CallGroup {
         }
         let managed = self.management.iter().map(|call| &call.comm);
         let comms: Vec<_> = managed.chain(self.transfers.iter().map(|each| &each.comm)).cloned().collect();
+        // An empty group has no communicator whose thread could run it.
         let is_blocking = comms.is_empty() || comms.iter().any(|comm| comm.options.is_blocking);
+        // `cudaStreamPerThread` would mean another stream on a background thread, so its calls stay on this one.
         if is_blocking || self.transfers.iter().any(CommTransfers::uses_per_thread_stream) {
             return self.run();
         }
@@ -134,13 +147,16 @@ impl CallGroup {
     /// Has the first communicator's thread run all the calls. Each of `comms` is in progress until they have ended.
     fn run_in_background(self, comms: Vec<Arc<Comm>>) -> Outcome {
         debug_assert!(!comms.is_empty());
+        // Graphs that were launched earlier have yet to push their jobs, which must come before this group's.
         for comm in &comms {
             if let Ok(executor) = comm.executor() {
-                // A failure here is the communicator's, and the job will find it.
+                // A failure here also fails the communicator, so the job will find it.
                 let _ = executor.await_graphs();
             }
         }
         let queue = comms[0].queue.clone();
+        // A reservation counts as a job on another communicator's queue, so that communicator is in progress too, and
+        // its later calls wait for this group.
         let reservations: Vec<_> = comms[1..].iter().map(|comm| comm.queue.reserve()).collect();
         if let Err(error) = queue.start() {
             let failure = Failure::from(error);
@@ -151,7 +167,8 @@ impl CallGroup {
             if let Err(failure) = caught(|| self.run()) {
                 fail_all(&comms, &failure);
             }
-            // The references go first, so that once a communicator is seen to be idle, destroying it frees it.
+            // The job lets go of the communicators before their reservations end. So once a communicator is seen to be
+            // idle, destroying it frees it.
             drop(comms);
             drop(reservations);
             None
@@ -165,6 +182,7 @@ impl CallGroup {
     }
 }
 
+/// Makes `failure` the state of each communicator, which is where the caller of a non-blocking group looks for it.
 fn fail_all(comms: &[Arc<Comm>], failure: &Failure) {
     for comm in comms {
         comm.fail(failure);

@@ -1,5 +1,14 @@
 //! Takes a rank through the ballot: connects each list of survivors that is proposed, votes for it, and keeps the one
 //! that is decided.
+//!
+//! The [ballot](crate::protocol::ballot) is the state through which the survivors agree, and each rank has its copy in
+//! the replica of the old communicator. A *list* is named by the ranks that it excludes, and the other ranks are its
+//! *members*. Exclusions only grow, so each new list has no more members than the last. Once all members have called
+//! `shrink`, each connects a new communicator for the list, and then votes. A list is *decided* when all its members
+//! have voted for it.
+//!
+//! A *cut* is a pair of ranks that cannot connect, and so cannot both be members. An excluded rank *concedes* when it
+//! learns of its exclusion, which proves that it will not go on elsewhere. `docs/membership.md` says why this is safe.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -39,22 +48,27 @@ pub struct Survivors {
     /// The list that is current, by the ranks that it excludes. The deadline restarts with each new list, of which there
     /// can be no more than there are ranks.
     list: RankSet,
+    /// The current list's deadline, with one probe half-way to it and one when it comes.
     probing: Probing,
     /// Whether this list's deadline has come once already.
     has_expired: bool,
-    /// Runs while this list has no majority.
+    /// Runs while this list has no majority. When it passes, the shrink fails.
     outnumbered: Option<Deadline>,
     /// The communicator that is open for this list, and has not been voted for.
     connecting: Option<CommunicatorId>,
-    /// The communicators that this rank has voted for, by their lists. Any may turn out decided.
+    /// The communicators that this rank has voted for, by their lists. All stay open, because the other members may
+    /// have decided on an earlier list before they heard of a later exclusion.
     voted: BTreeMap<RankSet, CommunicatorId>,
-    /// The communicator to vote for if nobody is excluded.
+    /// The communicator to vote for if nobody is excluded. In `replace`, it is the whole job with its replacements.
     proposal: Option<CommunicatorId>,
 }
 
 impl Survivors {
-    /// Fails the communicator `old` if it has not failed, and says that this rank has called `shrink`. With a
-    /// `proposal`, which each rank has connected already, the ranks keep that communicator unless one of them is excluded.
+    /// Fails the communicator `old` if it has not failed, and says that this rank has called `shrink`.
+    ///
+    /// A `proposal` is a communicator that this rank has connected already, and that the ranks keep if nothing is
+    /// excluded. If any rank has a proposal, a rank that has none must exclude something first. `replace` excludes the
+    /// number after the last rank, which drops the proposal and loses no survivor.
     pub fn new(
         now: Instant,
         family: &mut Family,
@@ -62,6 +76,7 @@ impl Survivors {
         quorum: Quorum,
         proposal: Option<CommunicatorId>,
     ) -> Self {
+        // This is the member, if any, that this rank's last call in any related communicator timed out on.
         let overdue = family.overdue_member(old);
         let replica = family.replica_mut(old);
         let cause = cause_of_shrink(replica, overdue);
@@ -83,6 +98,7 @@ impl Survivors {
         });
         let probing = Probing::new(now, replica.timers.timeout);
         let list = replica.excluded();
+        // A member that went on waiting for this rank in a sub-communicator would never come to the shrink.
         family.be_absent_from_children(old);
         Self {
             old,
@@ -122,8 +138,10 @@ impl Survivors {
     /// Votes if the communicator `id`, which is open for the current list of `members`, is connected. Returns the members
     /// that this rank is not connected to yet, by their old numbers.
     fn vote_if_connected(&mut self, family: &mut Family, id: CommunicatorId, members: &[usize]) -> Result<RankSet> {
+        // A cut may have shown in a related communicator alone, so the peers that were out of reach are tried again.
         family.retry_unreached(id);
         let new = family.replica(id);
+        // A shortage lies with this rank's resources or with the settings, so no peer is excluded for it.
         if let Some(shortage) = new.shortage() {
             return Err(renumbered(shortage.clone(), members));
         }
@@ -133,7 +151,8 @@ impl Survivors {
             self.vote(family, id);
             return Ok(missing);
         }
-        // Ranks that become neighbours may find only now that they cannot reach each other.
+        // Ranks that become neighbours may find only now that they cannot reach each other. The cut is reported again
+        // in the old communicator, because the ballot that must exclude one of its ends is there.
         let own_cuts = new.cuts().filter(|(path, _)| path.by == new.rank());
         let unreachable: Vec<_> = own_cuts.map(|(path, _)| members[path.to]).collect();
         for peer in unreachable {
@@ -147,21 +166,23 @@ impl Survivors {
         family.replica_mut(self.old).change_ballot(|membership| membership.vote());
     }
 
-    /// The members that hold the ballot up at its deadline, as the answers to `probes` show.
+    /// The members that hold the ballot up at its deadline, as the answers to `probes` show. Until all members have
+    /// called `shrink`, those are the ones that have not. From then on, they are the ones that do not answer.
     fn stragglers(&self, family: &Family, probes: ProbeNumbers) -> RankSet {
         let replica = family.replica(self.old);
-        let BallotState::Gathering { absent } = replica.membership().state() else {
-            // A member that answered half-way may only be pausing, so the members that did not go first.
+        let BallotState::Gathering { absent: yet_to_call } = replica.membership().state() else {
+            // A member that answered the half-way probe may only be pausing. It is left out for missing the last probe
+            // only if no member has missed both.
             let long_silent = self.silent_members(family, probes.half_way);
             return if long_silent.is_empty() { self.silent_members(family, probes.last) } else { long_silent };
         };
         if self.has_expired {
-            return absent;
+            return yet_to_call;
         }
         // A rank that waits for another in a related communicator will come when that wait has ended, so it is given a
         // second timeout.
-        let mut stragglers = absent;
-        for rank in absent.iter() {
+        let mut stragglers = yet_to_call;
+        for rank in yet_to_call.iter() {
             let whereabouts = family.census().whereabouts(replica.lineage.original_of(rank));
             if whereabouts.has_answered(probes.half_way) && whereabouts.wait.is_some() {
                 stragglers.remove(rank);
@@ -240,7 +261,8 @@ impl Forming for Survivors {
             }
         }
         self.check_deadline(now, family, missing)?;
-        // This rank's own vote or exclusion may have settled the matter.
+        // This rank's own vote or exclusion may have changed the ballot's state. The next step is then due at once, so
+        // the machine is polled again.
         let has_moved_on = family.replica(self.old).membership().state() != state;
         if has_moved_on { self.poll(now, family) } else { Ok(FormingStep::Wait) }
     }
@@ -293,10 +315,12 @@ fn no_majority(replica: &Replica) -> Error {
 
 /// The lowest rank that is left out, or this rank if none is.
 fn first_excluded(replica: &Replica) -> usize {
+    // `replace` can exclude the number after the last rank, which an error must not name.
     let excluded = RankSet::below(replica.world.ranks) & replica.excluded();
     excluded.first().unwrap_or(replica.rank())
 }
 
+/// Reports a cut between this rank and `peer`, so that the ballot excludes one of the two.
 fn report_unreachable(old: &mut Replica, peer: usize) {
     let error = Error::of_rank(ErrorKind::RankLost, peer, format_args!("cannot be reached by rank {}", old.rank()));
     old.report_cut(peer, &error);
@@ -305,8 +329,9 @@ fn report_unreachable(old: &mut Replica, peer: usize) {
 /// The error of a rank that the others go on without.
 fn why_excluded(replica: &Replica) -> Error {
     let rank = replica.rank();
-    // The higher end of a cut is left out, unless the lower end does not speak up in time. So a cut whose higher end is
-    // this rank is the likelier cause.
+    // A cut is reported `by` one rank, about its path `to` another. If that other rank speaks up in time, the
+    // higher-numbered of the two is left out, and otherwise the silent one is. So these are the cuts that can have
+    // excluded this rank, and one whose higher end is this rank is the likelier cause.
     let own_cuts = replica.cuts().map(|(path, _)| path).filter(|path| path.to == rank || path.higher_end() == rank);
     match own_cuts.min_by_key(|path| path.higher_end() != rank) {
         Some(path) => {

@@ -3,6 +3,10 @@
 //! An algorithm lists some sends and receives (`listing.rs`), and then [completes](Exchange::complete) them: the wait
 //! loop makes attempts (`attempt.rs`) until they are done, and sleeps between attempts if it must (`waiting.rs`). The
 //! algorithm then reads any messages that were left in their links, and [finishes](Exchange::finish) the step.
+//!
+//! A message is *left in its link* so that a fold can read the data where it arrived, with no copy. A transfer's
+//! *slack* is the number of steps that may end before the transfer does. Slack lets a pipeline fold while its transfers
+//! between hosts are still under way.
 
 mod attempt;
 mod listing;
@@ -22,12 +26,13 @@ use crate::memory::{Span, SpanMut};
 use crate::operation::{Call, World};
 use crate::{Error, Result};
 
-/// A fold of up to this many bytes is quicker than the fence that waking peers needs.
+/// A fold of up to this many bytes is quicker than the fence that waking peers needs, so the peers are woken after it.
 const SHORT_FOLD: usize = 4096;
 
 /// Data on its way to a peer. Even an empty span takes one message.
 struct ListedSend<'a> {
     peer: usize,
+    /// The fingerprint that each message carries.
     call: Call,
     /// The data that has yet to be sent.
     rest: Span<'a>,
@@ -41,6 +46,7 @@ struct ListedSend<'a> {
 /// Data on its way from a peer.
 struct ListedReceive<'a> {
     peer: usize,
+    /// The fingerprint that each message must carry.
     call: Call,
     /// The part of the destination that has yet to be filled. A receive that is sure to be left in the link needs none.
     rest: SpanMut<'a>,
@@ -63,7 +69,7 @@ enum ReceiveMode {
     /// Leaves the message where it arrived, until the step is finished.
     LeaveInLink,
     /// Leaves the message in the link, unless this rank still has something to send to the peer. That send may need the
-    /// message's slot, so the message is then copied.
+    /// message's slot, so the message is then copied. If the message is left, the mode becomes `LeaveInLink`.
     LeaveInLinkOrCopy,
 }
 
@@ -77,14 +83,18 @@ struct ListedTransfer {
 /// One call's use of an endpoint. It borrows every span that it is given, so however the call ends, none outlasts it.
 pub struct Exchange<'a> {
     pub world: World,
+    /// The sizes of messages and of scratch memory, which all ranks work out alike.
     pub plan: &'a Plan,
     pub schedules: &'a Schedules,
     pub control: &'a Control,
+    /// Which buffers the ranks of this host can reach in each other's memory.
     pub sharing: &'a Sharing,
     pub scratch: &'a Workspace,
+    /// No step uses a pipe. The pipes count the sends and receives on NCCL, which notes report and check.
     pipes: &'a Pipes,
-    /// The number of the call.
+    /// The call's place among the communicator's collectives, by which failures and notes refer to it.
     number: u64,
+    /// Whether a wait hands control back to the caller, because that thread drives other ranks too.
     is_cooperative: bool,
     peers: &'a mut Peers,
     /// In both lists, the transfers with one peer are next to each other, in the order in which they use the link.
@@ -96,6 +106,7 @@ impl<'a> Exchange<'a> {
     #[inline]
     pub fn new(endpoint: &'a mut Endpoint) -> Self {
         let Endpoint { plan, schedules, control, number, is_cooperative, sharing, pipes, workspace, peers } = endpoint;
+        // The lists reuse the last call's memory, so that a call does not allocate. `drop` hands that memory back.
         let sends = peers.spare_sends.take();
         let receives = peers.spare_receives.take();
         Self {
@@ -127,6 +138,7 @@ impl<'a> Exchange<'a> {
             self.peers.traffic.rounds += 1;
         }
         wait::complete(self).await?;
+        // The time that the step has waited is put down to the rank that held it up.
         self.peers.notes.end_step(self.number);
         Ok(())
     }
@@ -172,15 +184,17 @@ impl<'a> Exchange<'a> {
         Ok(())
     }
 
-    /// Counts work that used no link as progress, and fails if the call must not go on.
+    /// Counts work that used no link as progress, so that waiting peers do not take this rank for stalled. Such work
+    /// never waits, so this also checks for a failure that must end the call.
     #[inline]
     pub fn note_progress(&self) -> Result<()> {
         self.control.step();
         self.control.check(self.number)
     }
 
-    /// Fails if the collective `call` is on NCCL and has overtaken a peer's send there, since NCCL might then give the
-    /// send's data to the collective.
+    /// Fails if the collective `call` is on NCCL and has overtaken a peer's send there: the peer made the send before
+    /// the collective, and this rank has not made the matching receive. Some collectives reach NCCL as sends and
+    /// receives, so NCCL might give the send's data to the collective. A note from the peer reveals the send.
     #[inline]
     pub fn check_nccl_order(&self, call: Call) -> Result<()> {
         match self.peers.notes.overtaken_send() {
@@ -189,8 +203,9 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    /// Wakes the listed peers that sleep. The fence waits for this rank's stores to reach them, so waking is put off
-    /// until this rank has nothing better to do.
+    /// Wakes the listed peers that sleep, if this rank has sent or released a message since it last did so. Waking
+    /// needs a fence, which waits for this rank's stores to reach the peers, so it is put off until this rank has
+    /// nothing better to do.
     #[inline]
     pub fn wake_peers(&mut self) {
         let owes_wakes = std::mem::take(&mut self.peers.owes_wakes);

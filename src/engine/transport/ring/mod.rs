@@ -7,6 +7,10 @@
 //!
 //! Two *roving* cells change hands for the same reason. Each rank starts with one, uses them in the order that it
 //! got them, and turns to its ring only when it holds neither. So in an even exchange the rings lie idle.
+//!
+//! A rank's messages so take two paths, and the marks restore their order. The reader works out the mark that the next
+//! message must have, and a cell with any other mark counts as empty. A roving message's mark says how many messages
+//! its sender had put in the ring, so it shows only once those have been popped.
 #![allow(unsafe_code)]
 
 mod layout;
@@ -34,7 +38,9 @@ use self::slots::SlotAccount;
 
 /// One rank's private view of the pair. All its counts wrap.
 pub struct RingEnd {
+    /// What this rank writes for the peer: its ring of outgoing messages, and its counters and flags.
     mine: *const RingSide,
+    /// What the peer writes for this rank.
     theirs: *const RingSide,
     /// The roving cell that this rank starts with, and then the peer's.
     roving: [*const RingCell; 2],
@@ -42,7 +48,7 @@ pub struct RingEnd {
     roved_out: u32,
     /// How many messages this rank has popped from roving cells.
     roved_in: u32,
-    /// Whether the message last found at the front is in a roving cell.
+    /// Whether the message that `front` last found is in a roving cell, which tells `pop` which count to advance.
     is_front_roving: bool,
     /// How many messages this rank has put in its ring.
     sent: u32,
@@ -93,7 +99,8 @@ impl RingEnd {
         unsafe { &*self.theirs }
     }
 
-    /// The cell of this rank's `nth` roving message. The peer's `nth` is in the other cell.
+    /// The cell of this rank's `nth` roving message. A rank answers in the cell that it last received, so its messages
+    /// alternate between the two cells, and the peer's `nth` is in the other cell.
     #[inline]
     fn roving_cell(&self, nth: u32) -> &RingCell {
         // SAFETY: the shared memory outlives this end, by the contract of `new`.
@@ -134,19 +141,22 @@ impl RingEnd {
         if !self.has_free_cell() {
             return false;
         }
+        // Inline data takes no slot, and the peer ignores the number that comes with it.
         let slot = if len > INLINE { self.slots.take() } else { Some(0) };
         let Some(slot) = slot else { return false };
         self.publish(slot, len, fill);
         true
     }
 
-    /// Pops the front message, and sends a message in its `slot`. There must be a [free cell](Self::has_free_cell), and
-    /// this rank must be [allowed to keep](Self::may_keep) the slot.
+    /// Pops the front message, and sends a message in its `slot`. `fill` runs before the pop, so it can read the old
+    /// data as it writes the new. There must be a [free cell](Self::has_free_cell), and this rank must be [allowed to
+    /// keep](Self::may_keep) the slot.
     #[inline]
     pub fn pop_and_push(&mut self, slot: usize, len: usize, fill: impl FnOnce(*mut Body, usize)) {
         debug_assert!(len > INLINE, "the peer would not look in the slot");
         self.slots.hold(slot);
         self.publish(slot, len, fill);
+        // The slot has gone out again, so the pop has none to keep or hand back.
         self.pop(None);
     }
 
@@ -171,22 +181,28 @@ impl RingEnd {
             #[inline(always)]
             |body| fill(body, slot),
         );
+        // Every message also tells the peer how much of the peer's ring this rank has consumed.
         cell.publish(mark, slot, len, self.received);
     }
 
     /// The oldest message that has not been popped.
     #[inline(always)]
     pub fn front(&mut self) -> Option<Arrival> {
-        // The ring is read first, so that a roving message which was sent before the ring's is seen too.
+        // The ring is read first. Seeing a message there makes the peer's earlier stores visible, so a roving message
+        // that was sent before it cannot be missed below.
         let in_ring = self.theirs().cells[self.received as usize % CELLS].read(ring_mark(self.received));
+        // While this rank holds both roving cells, the peer can send in neither. They still hold messages that were
+        // popped, whose marks could pass for the next.
         let is_roving_possible = self.roving_held() != 2;
         let roving = if is_roving_possible {
-            // Flipping the count's bits picks the other cell than this rank's message of the same number took.
+            // The peer's `nth` message is in the other cell than this rank's `nth`, and `!` flips the lowest bit, which
+            // picks the cell.
             self.roving_cell(!self.roved_in).read(roving_mark(self.received, self.roved_in))
         } else {
             None
         };
         self.is_front_roving = roving.is_some();
+        // If both are there, the roving message is the older: its mark shows that it was sent before the ring's.
         roving.or(in_ring)
     }
 
@@ -194,6 +210,7 @@ impl RingEnd {
     /// unread only during its collective, so the counts cannot have wrapped since.
     #[inline]
     pub fn learn_consumed(&mut self, arrival: &Arrival) {
+        // The counts wrap, so they are compared by how far each lies behind `sent`.
         let is_newer = self.sent.wrapping_sub(arrival.consumed) < self.sent.wrapping_sub(self.acknowledged);
         if is_newer {
             self.acknowledged = arrival.consumed;
@@ -221,15 +238,17 @@ impl RingEnd {
         }
     }
 
-    /// Asks to be woken, or withdraws the request. After asking, a rank calls [`sleep_fence`] and looks once
-    /// more before it sleeps.
+    /// Asks to be woken, or withdraws the request. After asking, a rank calls [`sleep_fence`] and looks once more
+    /// before it sleeps. That fence orders the flag, so its accesses are all relaxed.
     #[inline]
     pub fn set_sleeping(&self, sleeping: bool) {
         self.mine().sleeping.store(sleeping.into(), Ordering::Relaxed);
     }
 
-    /// Tells the peer that this rank is on `processor`, and returns whether the peer last told of the same one.
+    /// Tells the peer that this rank is on `processor`, and returns whether the peer last told of the same one. If so,
+    /// a rank that spins would only keep its peer from running.
     pub fn shares_processor(&self, processor: usize) -> bool {
+        // The word starts as 0, which must not pass for a processor's number.
         let here = processor as u32 + 1;
         // Relaxed: it is only a hint. Looking first leaves the line in the peer's cache.
         if self.mine().processor.load(Ordering::Relaxed) != here {
