@@ -350,10 +350,10 @@ impl GatedStaging {
 
     /// Reads `timer`, and then restarts it if there has been any activity since the last reading.
     fn read_idle_timer(&self, timer: &Cell<IdleTimer>) -> Duration {
-        let IdleTimer { progress, mut clock } = timer.get();
+        let IdleTimer { progress: earlier_progress, mut clock } = timer.get();
         let idle_time = clock.waited(os::now());
-        let is_idle = progress == self.engine.progress_count() && self.queue.pending() == 0;
         let progress = self.engine.progress_count();
+        let is_idle = progress == earlier_progress && self.queue.pending() == 0;
         if !is_idle {
             clock = Deadline::never(os::now());
         }

@@ -45,11 +45,11 @@ pub(crate) struct Reservation(Arc<QueueState>);
 
 #[derive(Default)]
 struct QueueState {
-    /// QueueState that are waiting or running, and reservations.
+    /// Jobs that are waiting or running, and reservations.
     pending: AtomicUsize,
     /// How many of the pending jobs are [strict](JobOrder::Strict).
     strict: AtomicUsize,
-    /// QueueState that have been [detached](Queue::detach_job) and have not ended.
+    /// Jobs that have been [detached](Queue::detach_job) and have not ended.
     detached: AtomicUsize,
     /// Whether a caller has waited for the job that is running.
     is_awaited: AtomicBool,

@@ -177,7 +177,11 @@ impl CallGroup {
     }
 
     fn run(self) -> Outcome {
-        management::run(self.management)?;
+        if let Err(failure) = management::run(self.management) {
+            // The peers wait for the transfers, and would otherwise pair them with this rank's later calls.
+            launch::abort_all(&self.transfers, &failure);
+            return Err(launch::note_on_all(&self.transfers, failure));
+        }
         launch::run(self.transfers)
     }
 }

@@ -219,14 +219,19 @@ pub(super) fn run(mut batch: Vec<CommTransfers>) -> Outcome {
     if let Err(failure) = run_on_engines(&mut batch) {
         // Where the comparison has passed, the peers go on to launch, and would wait for this rank's kernel.
         if failure.error.kind() != ErrorKind::InvalidArgument {
-            for engine in for_nccl.iter().filter_map(|each| each.comm.engine().ok()) {
-                engine.abort(&format!("its group failed: {}", failure.error));
-            }
+            abort_all(&for_nccl, &failure);
         }
         return Err(note_on_all(&batch, failure));
     }
     let checks = for_nccl.iter().map(|_| CallComparison::Needless).collect();
     forwarding::launch(for_nccl, checks, LaunchWait::UntilQueued)
+}
+
+/// Tells the peers that `failure` keeps this rank from launching `batch`.
+pub(super) fn abort_all(batch: &[CommTransfers], failure: &Failure) {
+    for engine in batch.iter().filter_map(|each| each.comm.engine().ok()) {
+        engine.abort(&format!("its group failed: {}", failure.error));
+    }
 }
 
 /// Fails if a task uses a stream that is capturing a graph, since a graph cannot replay what a thread does.

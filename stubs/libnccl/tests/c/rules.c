@@ -171,6 +171,24 @@ static void calls_with_a_config(void) {
     destroy(comms, 2);
 }
 
+/* The group's all-reduce is never launched, so its peer must be told. */
+static void failed_init_in_a_group(void) {
+    ncclComm_t comms[2], first, second;
+    ncclUniqueId id;
+    int value = 1;
+    OK(ncclCommInitAll(comms, 2, NULL));
+    OK(ncclGetUniqueId(&id));
+    OK(ncclGroupStart());
+    OK(ncclCommInitRank(&first, 2, id, 0));
+    OK(ncclCommInitRank(&second, 3, id, 1));
+    OK(ncclAllReduce(&value, &value, 1, ncclInt, ncclSum, comms[0], NULL));
+    CHECK(ncclGroupEnd() != ncclSuccess);
+    FAILS(ncclAllReduce(&value, &value, 1, ncclInt, ncclSum, comms[1], NULL), ncclRemoteError, "its group failed");
+    EACH(rank, 2) OK(ncclCommAbort(comms[rank]));
+    OK(ncclCommAbort(first));
+    OK(ncclCommAbort(second));
+}
+
 static void split_revoke_and_shrink(void) {
     ncclComm_t comms[RANKS], children[RANKS];
     int excluded[] = {0}, number;
@@ -280,6 +298,7 @@ int main(void) {
     configs();
     non_blocking();
     calls_with_a_config();
+    failed_init_in_a_group();
     split_revoke_and_shrink();
     grow();
     memory_and_operators();
