@@ -12,7 +12,7 @@ use crate::{Error, ErrorKind, Result, os};
 /// Added to twice the timeout, so that the other thread's own deadline, which can name a peer, always comes first.
 const MARGIN: Duration = Duration::from_secs(5);
 
-/// Watches for the other thread to stall. The waiting thread calls [`look`](Self::check) between its naps.
+/// Watches for the other thread to stall. The waiting thread calls [`check`](Self::check) between its naps.
 pub(crate) struct StallWatch<'a> {
     engine: &'a Engine,
     /// What the other thread is in, for the error's message.

@@ -27,7 +27,9 @@ mod trainer {
             for _ in 0..5 {
                 let residuals = y.iter().zip(&bins).map(|(target, &bin)| target - predictions[bin]);
                 let medians = comm.group_quantiles(residuals, &bins, &[[0.5]; 4], None)?;
-                for (prediction, median) in predictions.iter_mut().zip(medians) { *prediction += rate * median[0]; }
+                for (prediction, median) in predictions.iter_mut().zip(medians) {
+                    *prediction += rate * median[0];
+                }
             }
             Ok((edges, predictions))
         })
