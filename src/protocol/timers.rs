@@ -63,6 +63,8 @@ impl Timers {
     pub const CONFIRMATION: Duration = milliseconds(200);
     /// Ranks mostly leave together, so their places in the overlay are not filled at once.
     pub const REPAIR_DELAY: Duration = milliseconds(200);
+    /// A rank that is still in a call fills those places this soon, so that it learns of a death in time.
+    pub const REPAIR_DELAY_IN_CALL: Duration = milliseconds(10);
     /// When both ends dial a link, the loser waits this long for the winner's call.
     pub const REDIAL_DELAY: Duration = milliseconds(200);
     /// A large packet that takes this much longer than a small one is taken for lost.

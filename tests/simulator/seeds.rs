@@ -19,8 +19,9 @@ const USAGE: &str = "usage: scripts/simulate [SEED | FIRST..END] [--keep-going]"
 const REPLAYED: u64 = 200;
 /// Seeds that show a rare fault, and so follow every range that starts at 0. They hold while the draws are unchanged.
 #[rustfmt::skip]
-const RARE: [u64; 10] = [
+const RARE: [u64; 11] = [
     20_441,  // A rank exits after its last collective, in which another is paused.
+    31_232,  // A rank dies in the last collective, as all its neighbours exit.
     41_192,  // A rank's connection to the rendezvous is reset after the others have joined.
     89_725,  // The survivor that opened the rendezvous dies between a replacement's application and its own.
     117_130, // A cut lies between two ranks that are neighbours only in a child.

@@ -161,13 +161,17 @@ impl Connections {
         let count = (FEWEST_SUCCESSORS + self.misses).min(MOST_SUCCESSORS);
         let successors: RankSet = overlay::successors(self.world, candidates).take(count).collect();
         let lacking = successors - self.contacted();
-        let due = self.repair_at.take().unwrap_or(now + Timers::REPAIR_DELAY);
+        let lacking_since = self.lacking_since.take().unwrap_or(now);
+        // A call may be waiting for a rank whose death only that rank's neighbours saw, just before they left.
+        let is_in_collective = replica.progress.entered() > replica.progress.completed();
+        let is_in_call = is_in_collective || family.main_wait(|wait| wait.communicator == self.id).is_some();
+        let due = lacking_since + if is_in_call { Timers::REPAIR_DELAY_IN_CALL } else { Timers::REPAIR_DELAY };
         if self.misses > 0 || now >= due {
             for peer in lacking.iter() {
                 self.dial_control(family, peer, None);
             }
         } else if !lacking.is_empty() {
-            self.repair_at = Some(due);
+            self.lacking_since = Some(lacking_since);
             self.wake_at(due);
         }
     }

@@ -40,8 +40,8 @@ pub struct Connections {
     misses: usize,
     /// The peers whose path checks wait for earlier checks to end.
     paths_to_check: RankSet,
-    /// When to dial the successors that the overlay lacks.
-    repair_at: Option<Instant>,
+    /// Since when this rank has lacked a connection to one of its successors in the overlay.
+    lacking_since: Option<Instant>,
     /// When to send the next heartbeat on the proxied connections.
     heartbeat_at: Option<Instant>,
     /// When the neighbours were last sent what had changed.
@@ -66,7 +66,7 @@ impl Connections {
             dials: 0,
             misses: 0,
             paths_to_check: RankSet::default(),
-            repair_at: None,
+            lacking_since: None,
             heartbeat_at: None,
             relayed_at: None,
             timeout: None,
