@@ -180,6 +180,8 @@ impl Kernel {
         let far = self.stream_mut(peer);
         far.last_packet = now;
         match payload {
+            // An end that has been reset takes no more packets, so a close cannot hide the reset.
+            Payload::End if far.is_broken => {}
             Payload::End => far.has_ended = true,
             Payload::Data(_) if far.is_broken || !is_peer_open => self.send_reset(peer),
             // This saves a copy.
