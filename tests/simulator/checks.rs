@@ -164,6 +164,12 @@ impl Damage {
             let goodbye_is_lost = outage.start.saturating_sub(scenario.round_trip())..outage.end;
             unseen.extend(self.ended_at.iter().filter(|(_, at)| goodbye_is_lost.contains(at)).map(|(rank, _)| rank));
         }
+        // In a large world only a rank's neighbours hear its goodbye, and they may have gone before they passed it on.
+        for &rank in self.ended_at.keys() {
+            if neighbours(scenario.ranks, rank).all(|neighbour| self.lost.contains(&neighbour)) {
+                unseen.insert(rank);
+            }
+        }
         scenario.hosts.len() > 1 && unseen.len() + self.lost.len() >= scenario.ranks
     }
 
@@ -223,6 +229,14 @@ impl Damage {
         };
         if time > due { Err(format!("the fault showed {:?} later than promised", time - due)) } else { Ok(()) }
     }
+}
+
+/// The ranks to which `rank` has control connections, as `docs/membership.md` gives them.
+fn neighbours(ranks: usize, rank: usize) -> impl Iterator<Item = usize> {
+    (0..ranks).filter(move |&other| {
+        let distance = rank.abs_diff(other);
+        distance > 0 && (ranks <= 8 || distance.is_power_of_two() || (ranks - distance).is_power_of_two())
+    })
 }
 
 /// A replacement waits in its join until it is admitted or its own timeout has passed.
