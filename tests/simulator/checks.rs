@@ -161,7 +161,9 @@ impl Damage {
         // The goodbye of a rank that has ended may have been lost with a connection that was reset, or in an outage.
         let mut unseen = &self.silent | &(&self.lost & &self.reset);
         if let Some(outage) = &self.outage {
-            let goodbye_is_lost = outage.start.saturating_sub(scenario.round_trip())..outage.end;
+            // A connection can stay silent for as long again as the outage lasted, until the kernel's next try.
+            let recovered_at = outage.end + (outage.end - outage.start);
+            let goodbye_is_lost = outage.start.saturating_sub(scenario.round_trip())..recovered_at;
             unseen.extend(self.ended_at.iter().filter(|(_, at)| goodbye_is_lost.contains(at)).map(|(rank, _)| rank));
         }
         // In a large world only a rank's neighbours hear its goodbye, and they may have gone before they passed it on.
