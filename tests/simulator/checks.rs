@@ -236,8 +236,9 @@ impl Damage {
 /// The ranks to which `rank` has control connections, as `docs/membership.md` gives them.
 fn neighbours(ranks: usize, rank: usize) -> impl Iterator<Item = usize> {
     (0..ranks).filter(move |&other| {
-        let distance = rank.abs_diff(other);
-        distance > 0 && (ranks <= 8 || distance.is_power_of_two() || (ranks - distance).is_power_of_two())
+        let one_way = rank.abs_diff(other);
+        let distance = one_way.min(ranks - one_way);
+        distance > 0 && (ranks <= 8 || distance.is_power_of_two())
     })
 }
 
