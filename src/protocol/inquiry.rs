@@ -102,7 +102,7 @@ impl Inquiry {
         }
         // A rank that has gone since the call last looked at its links may have sent what the call needs.
         if replica.alarms() == call.alarms {
-            self.check_departures(now, replica, call)?;
+            self.check_departures(now, family, call)?;
             self.check_absences(now, replica, call)?;
             self.check_losses(now, replica, call)?;
             self.check_link(now, family, call)?;
@@ -112,13 +112,16 @@ impl Inquiry {
     }
 
     /// Fails if the call needs something from a rank that has gone. A lost rank is named before a rank that left.
-    fn check_departures(&mut self, now: Instant, replica: &Replica, call: &Stalled) -> Result<()> {
+    fn check_departures(&mut self, now: Instant, family: &Family, call: &Stalled) -> Result<()> {
+        let replica = family.replica(self.id);
         // What a departed peer sent may still be on its way, unless the path has been cut since.
+        let mut undrained = call.undrained;
         if !replica.present().includes(&call.awaited) {
             self.departed.get_or_insert(Deadline::after(now, replica.timers.silence));
+            undrained = undrained - family.cut_peers(self.id);
         }
         let is_overdue = self.departed.as_mut().is_some_and(|departed| departed.has_passed(now));
-        let drained = if is_overdue { call.awaited } else { call.awaited - call.undrained };
+        let drained = if is_overdue { call.awaited } else { call.awaited - undrained };
         let missed = replica.departures().filter_map(|(departure, ranks)| {
             // A collective needs even the ranks that it does not wait on directly.
             let went_before_call = call.is_collective() && call.number > departure.last_collective();

@@ -19,7 +19,7 @@ const USAGE: &str = "usage: scripts/simulate [SEED | FIRST..END] [--keep-going]"
 const REPLAYED: u64 = 200;
 /// Seeds that show a rare fault, and so follow every range that starts at 0. They hold while the draws are unchanged.
 #[rustfmt::skip]
-const RARE: [u64; 11] = [
+const RARE: [u64; 12] = [
     20_441,  // A rank exits after its last collective, in which another is paused.
     31_232,  // A rank dies in the last collective, as all its neighbours exit.
     41_192,  // A rank's connection to the rendezvous is reset after the others have joined.
@@ -31,6 +31,7 @@ const RARE: [u64; 11] = [
     317_618, // A rank is paused as it dials, for longer than a firewall remembers an idle connection.
     471_382, // Many threads on a slow host reach their deadlines while a probe is being answered.
     471_521, // One rank needs every kind of scratch memory.
+    785_195, // A child waits for the last data of a rank that has left, on a path that the parent has found cut.
 ];
 
 thread_local!(static FIRST_PANIC: RefCell<Option<String>> = const { RefCell::new(None) });

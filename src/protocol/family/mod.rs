@@ -137,6 +137,23 @@ impl Family {
         }
     }
 
+    /// The peers in the communicator `id` to which any communicator of the family has found this rank's path cut.
+    pub(super) fn cut_peers(&self, id: CommunicatorId) -> RankSet {
+        let mut peers = RankSet::default();
+        for replica in self.communicators.values() {
+            let Some(path) = replica.fatal_cut() else { continue };
+            let far_end = match replica.rank() {
+                rank if rank == path.by => path.to,
+                rank if rank == path.to => path.by,
+                _ => continue,
+            };
+            if let Some(peer) = self.replica(id).lineage.rank_of(replica.lineage.original_of(far_end)) {
+                peers.insert(peer);
+            }
+        }
+        peers
+    }
+
     /// How `peer` is reached. A peer that never has been is taken to be behind a proxy if all other hosts so far were.
     pub(super) fn route(&self, id: CommunicatorId, peer: usize) -> ConnectionRoute {
         let original = self.replica(id).lineage.original_of(peer);

@@ -92,6 +92,12 @@ impl Replica {
         lasting.map(|(&path, error)| (path, error.clone().into()))
     }
 
+    /// The cut that has failed this communicator. A cut does that only once its far end has shown that it is alive.
+    pub(in crate::protocol) fn fatal_cut(&self) -> Option<PathFault> {
+        let failure = self.failure()?.error.to_string();
+        self.cuts().find(|(_, error)| error.to_string() == failure).map(|(path, _)| path)
+    }
+
     /// Whether a small packet has come back from `peer`, and the large packet that followed it is overdue.
     pub(in crate::protocol) fn loses_large_packets(&self, now: Instant, peer: usize) -> bool {
         self.large_packets_missing.get(&peer).is_some_and(|&since| now > since + Timers::LARGE_PACKET_DELAY)
