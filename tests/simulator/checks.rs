@@ -86,8 +86,11 @@ pub fn check(scenario: &Scenario, history: &History) -> Result<(), String> {
 
 impl Damage {
     fn add(&mut self, scenario: &Scenario, time: Duration, kind: Kind) {
-        if let Kind::Outage { length, .. } = kind {
-            self.outage = Some(time..time + length);
+        match kind {
+            Kind::Outage { length, .. } => self.outage = Some(time..time + length),
+            // Behind a proxy, the peers of a stopped rank give up its connections as they would in an outage.
+            Kind::Pause { length, .. } if scenario.has_proxy() => self.outage = Some(time..time + length),
+            _ => {}
         }
         if kind.is_harmless() {
             self.has_harmless_fault = true;
