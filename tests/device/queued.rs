@@ -127,7 +127,12 @@ fn a_failure_frees_a_stream_with_calls_queued(rig: Rig) {
     if place.rank == 1 {
         idle();
         match case {
-            "mismatch" => comm.all_reduce_in_place(&mut buffers[0].slice_mut(1..), Op::BitOr).unwrap(),
+            // Another thread compares the calls, and may find the mismatch before this call has returned.
+            "mismatch" => {
+                if let Err(error) = comm.all_reduce_in_place(&mut buffers[0].slice_mut(1..), Op::BitOr) {
+                    assert_blames(&error, kind, culprit, &[words]);
+                }
+            }
             _ => comm.abort("enough"),
         }
         return assert!(comm.synchronize().is_err());
