@@ -106,7 +106,9 @@ static void expect_failure(ncclComm_t comm, ncclResult_t code, const char *words
 
 static void fail(void) {
     ncclComm_t comm = join(1);
-    sum(comm, COUNT - rank, ncclSum);
+    /* Another thread compares the calls, and may find the mismatch before this call has returned. */
+    ncclResult_t result = ncclAllReduce(data, data, COUNT - rank, ncclInt, ncclSum, comm, stream);
+    CHECK(result == ncclSuccess || result == ncclInvalidUsage);
     expect_failure(comm, ncclInvalidUsage, "300000 x i32");
 
     comm = join(0);
