@@ -220,9 +220,11 @@ impl<B: 'static> OutcomeCell<B> {
         status.has_ended = true;
         let waker = status.waker.take();
         let completion: Completion = if let Some(callback) = status.callback.take() {
-            // Giving a callback consumed the request, so no task can poll it again.
-            drop(waker);
-            Box::new(move || callback(outcome))
+            Box::new(move || {
+                callback(outcome);
+                // Giving a callback consumed the request, so no task can poll it again.
+                drop(waker);
+            })
         } else {
             status.refusal = refusal.map(|error| dispatcher.refusals.add(error));
             status.outcome = Some(outcome);

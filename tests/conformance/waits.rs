@@ -1,8 +1,8 @@
 //! Calls that wait for this rank's own threads and requests, and not for a peer.
 
 use std::pin::Pin;
-use std::sync::{OnceLock, mpsc};
-use std::task::{Context, Poll, Waker};
+use std::sync::{Arc, OnceLock, mpsc};
+use std::task::{Context, Poll, Wake, Waker};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -65,6 +65,31 @@ fn start_stuck(comm: &Communicator) -> (Request<[u8; 1]>, mpsc::Sender<()>) {
         Ok(())
     });
     (request, release)
+}
+
+#[test]
+fn a_waker_that_a_callback_replaces_is_dropped_after_the_callback() {
+    struct Task(mpsc::Sender<&'static str>);
+    impl Wake for Task {
+        fn wake(self: Arc<Self>) {
+            self.0.send("woken").unwrap();
+        }
+    }
+    impl Drop for Task {
+        fn drop(&mut self) {
+            self.0.send("dropped").unwrap();
+        }
+    }
+
+    let comm = alone(DEADLINE);
+    let (request, release) = start_stuck(&comm);
+    let (sender, events) = mpsc::channel();
+    request.wake_when_done(Waker::from(Arc::new(Task(sender.clone()))));
+    request.on_done(move |_| sender.send("called back").unwrap());
+    drop(release);
+    // The destructor is the caller's code, so it must wait until the request has given up its place in the order.
+    assert_eq!(events.recv_timeout(DEADLINE), Ok("called back"));
+    assert_eq!(events.recv_timeout(DEADLINE), Ok("dropped"));
 }
 
 #[test]
