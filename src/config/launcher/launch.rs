@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 use std::io::ErrorKind;
-use std::net::UdpSocket;
+use std::net::TcpListener;
 
 use super::table::{Launcher, Numbering};
 use super::{JOB, RANK, RANKS};
@@ -131,8 +131,8 @@ impl Launch<'_> {
         if self.numbers()?.rank != 0 {
             return Ok(());
         }
-        // Only the host that has an address can bind to it. Nothing is sent.
-        match UdpSocket::bind((host.host.as_str(), 0)) {
+        // Only the host that has an address can listen on it. The listener is closed at once.
+        match TcpListener::bind((host.host.as_str(), 0)) {
             Err(cause) if cause.kind() == ErrorKind::AddrNotAvailable => {
                 Err(self.needs_address(format_args!("it is not on the job's first node, {host}")))
             }
