@@ -26,6 +26,11 @@ _FAILED_TASK = re.compile(r"barrier task ResultTask\(\d+, (\d+)\)")
 _DEATH = re.compile(r"exited unexpectedly|ExecutorLostFailure|TaskKilled|TaskResultLost")
 # Spark's refusal of a barrier stage that reads a union or a coalesced frame, and ours of one with other partitions.
 _NEEDS_SHUFFLE = re.compile(r"SPARK-24820|nccl-stub needs \d+ tasks")
+# As Spark 3.5 ends the tasks of a failed stage, it can kill a Python worker that is back in its pool (SPARK-54217). The
+# next task that is given that worker fails as it starts.
+_DEAD_WORKER = re.compile(r"Socket is closed\s+at \S+\s+at \S+\.BasePythonRunner\.compute\(")
+# A try takes as many workers from the pool as it has tasks, so the dead ones are soon gone.
+_MAX_TRIES = 10
 # Under Connect, the wait also covers starting Python in each task.
 _CONNECT_WAIT_SECONDS = 60.0
 
@@ -134,7 +139,7 @@ def _place(rank: int) -> str:
 def _run_stage(task: Callable[..., Any], dataframe: DataFrame) -> list[Any]:
     """Each rank's number and outcome."""
     try:
-        return list(dataframe.mapInPandas(task, "rank int, outcome binary", barrier=True).collect())
+        return _collect(dataframe.mapInPandas(task, "rank int, outcome binary", barrier=True))
     except Exception as failure:
         text = str(failure)
         if raised := _RAISED.search(text):
@@ -148,6 +153,20 @@ def _run_stage(task: Callable[..., Any], dataframe: DataFrame) -> list[Any]:
                 raise lost(rank, _place(rank)) from failure
             noted(failure, rank, _place(rank))
         raise
+
+
+def _collect(stage: DataFrame) -> list[Any]:
+    """The stage's rows. Spark does not retry a barrier stage, so this does, if a task was given a dead worker.
+
+    No rank runs twice, since the ranks begin only after every task has reached `allGather`.
+    """
+    for _ in range(_MAX_TRIES - 1):
+        try:
+            return list(stage.collect())
+        except Exception as failure:
+            if not _DEAD_WORKER.search(str(failure)):
+                raise
+    return list(stage.collect())
 
 
 def _run_rank(
