@@ -117,7 +117,9 @@ class SlotChecks:
 
         with pytest.raises(nccl_stub.Error if is_killed else ValueError, match="rank 2"):
             map_shards(fail, partitions(1, 1, 1))
-        assert map_shards(lambda comm, shard: len(shard), partitions(2, 2, 2, 2), ranks=4) == [2] * 4
+        # Every slot is free again. Which rank has which rows depends on where the engine keeps the partitions.
+        totals = map_shards(lambda comm, shard: comm.all_reduce_value(len(shard)), partitions(2, 2, 2, 2), ranks=4)
+        assert totals == [8] * 4
 
     def test_an_exception_that_cannot_be_pickled_keeps_its_text(self, map_shards):
         class Awkward(Exception):
